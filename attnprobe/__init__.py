@@ -1,0 +1,32 @@
+"""Map where a model stops obeying a rule in a long prompt, with the attention on that rule beside it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from attnprobe.api import run
+    from attnprobe.attention.errors import UnsupportedModelError
+    from attnprobe.attention.probe import AttentionProbe
+    from attnprobe.attention.spans import find_span
+    from harness.errors import InputError
+
+__all__ = ["AttentionProbe", "InputError", "UnsupportedModelError", "find_span", "run"]
+
+# Loaded on first use, so that the command line starts without torch or pandas.
+_HOMES = {
+    "AttentionProbe": "attnprobe.attention.probe",
+    "InputError": "harness.errors",
+    "UnsupportedModelError": "attnprobe.attention.errors",
+    "find_span": "attnprobe.attention.spans",
+    "run": "attnprobe.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'attnprobe' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,103 @@
+"""Routes a model's attention through `LayerCall`, and puts the model back afterwards."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from attnprobe.attention.errors import UnsupportedModelError
+from attnprobe.attention.layer import LayerCall
+from attnprobe.attention.mask import LazyMask, make_mask
+
+# Sees each layer's call before its output is computed, and may replace the call's mask.
+Observer = Callable[[LayerCall], None]
+
+# transformers changes code paths when this name holds "sdpa" or "flash".
+IMPLEMENTATION = "attnprobe"
+
+# Tensors that models pass along to the attention function and that take no part in its maths.
+INERT_TENSORS = {"position_ids", "cache_position", "token_type_ids", "num_items_in_batch", "input_ids"}
+
+_observers: WeakKeyDictionary[nn.Module, tuple[Observer, str]] = WeakKeyDictionary()
+
+
+def model_name(model: nn.Module) -> str:
+    """The architecture's class name, under any wrapper such as PEFT's."""
+    inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), model)
+    return type(inner).__name__
+
+
+def refusal(name: str, cause: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"{name} cannot be measured: {cause}.")
+
+
+@contextmanager
+def intercept(model: nn.Module, observer: Observer) -> Iterator[None]:
+    name, decoder = model_name(model), _text_decoder(model)
+    modules = list(decoder.modules())
+    if decoder in _observers:
+        raise RuntimeError(f"{name} is already being probed. Give one AttentionProbe all the spans.")
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+    previous = decoder.config._attn_implementation
+    decoder.set_attn_implementation(IMPLEMENTATION)
+    # For such a model transformers only logs a warning.
+    if decoder.config._attn_implementation != IMPLEMENTATION:
+        raise refusal(name, "its attention bypasses transformers' AttentionInterface")
+    _observers.update(dict.fromkeys(modules, (observer, name)))
+    try:
+        yield
+    finally:
+        for module in modules:
+            del _observers[module]
+        decoder.set_attn_implementation(previous)
+
+
+def _text_decoder(model: nn.Module) -> Any:
+    """The language model inside a wrapper or beside a vision tower."""
+    models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
+    if not models:
+        raise refusal(model_name(model), "it is not a transformers model")
+    if getattr(models[0].config, "is_encoder_decoder", False):
+        raise refusal(model_name(model), "it is an encoder-decoder model, and only decoders are supported")
+    text_config = models[0].config.get_text_config(decoder=True)
+    return next((inner for inner in models if inner.config is text_config), models[0])
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    *,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **extras: object,
+) -> tuple[Tensor, None]:
+    # A second model that shares the probed model's config object arrives here with no observer.
+    observer, name = _observers.get(module, (None, type(module).__name__))
+    layer = getattr(module, "layer_idx", None)
+    unknown = [key for key, extra in extras.items() if isinstance(extra, Tensor) and key not in INERT_TENSORS]
+    if unknown:
+        raise refusal(name, f"its attention takes {', '.join(unknown)}, which the probe does not apply")
+    if not isinstance(attention_mask, LazyMask):
+        raise refusal(name, "its attention got a mask that transformers did not build, such as a 4D mask")
+    if (query.shape[2], key.shape[2]) != (len(attention_mask.queries), len(attention_mask.keys)):
+        raise refusal(name, "its keys do not correspond one to one to the tokens")
+    if not isinstance(layer, int):
+        raise refusal(name, "its attention modules have no layer_idx")
+    if dropout:
+        raise ValueError(f"{name} is in training mode, with attention dropout on. Call model.eval() first.")
+    scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+    call = LayerCall(layer, query, key, value, attention_mask, scaling, softcap, s_aux)
+    if observer is not None:
+        observer(call)
+    return call.output(), None

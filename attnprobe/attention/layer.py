@@ -1,0 +1,136 @@
+"""The maths of one attention layer: its output, and the weights of a few of its rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+
+from attnprobe.attention.mask import LazyMask
+
+# Bounds on what one step of the work holds, whatever the context's length.
+BLOCK_ELEMENTS = {"cuda": 1 << 27}
+DEFAULT_BLOCK_ELEMENTS = 1 << 22
+MAX_BLOCK_ROWS = 256
+KEYS_PER_UPCAST = 16_384
+
+
+@dataclass(slots=True)
+class LayerCall:
+    """What a model hands to its attention function. Query head h reads key head h // groups."""
+
+    layer: int
+    query: Tensor  # [batch, heads, queries, dim], after RoPE
+    key: Tensor  # [batch, key heads, keys, dim]
+    value: Tensor
+    mask: LazyMask
+    scaling: float
+    softcap: float | None
+    sinks: Tensor | None  # [heads]: a learned logit that takes part in the softmax and has no value
+
+    @property
+    def groups(self) -> int:
+        return self.query.shape[1] // self.key.shape[1]
+
+    def output(self) -> Tensor:
+        """[batch, queries, heads, value dim], as transformers expects it."""
+        fusable = self.softcap is None and self.sinks is None
+        if fusable and self.mask.plain and (whole := self._causal_output()) is not None:
+            return whole.transpose(1, 2).contiguous()
+        batch, heads, queries, _ = self.query.shape
+        output = self.query.new_empty(batch, queries, heads, self.value.shape[-1])
+        for rows in self._blocks(slice(0, queries), self.groups if fusable else heads):
+            reach = self.mask.reach(rows)
+            value = self.value[:, :, reach]
+            if fusable:
+                block = scaled_dot_product_attention(
+                    self._folded(self.query[:, :, rows]),
+                    self.key[:, :, reach],
+                    value,
+                    attn_mask=self.mask.additive(rows, self.query, repeat=self.groups),
+                    scale=self.scaling,
+                )
+            else:
+                # A padding row sees no key, and its NaN would reach real rows through the next layer.
+                block = self._folded(self._weights(rows).nan_to_num_().to(value.dtype)) @ value
+            output[:, rows] = block.reshape(batch, heads, -1, value.shape[-1]).transpose(1, 2)
+        return output
+
+    def span_mass(self, rows: slice, members: Tensor) -> tuple[Tensor, Tensor]:
+        """Mass [batch, heads, rows, spans] and the count of visible tokens [batch, rows, spans].
+
+        `members` is float32 [keys, spans]: 1 where the layer's key belongs to the span.
+        """
+        mass, visible = [], []
+        # Under autocast these products would silently run in half precision.
+        with torch.no_grad(), torch.autocast(self.query.device.type, enabled=False):
+            for block in self._blocks(rows, self.query.shape[1]):
+                reached = members[self.mask.reach(block)]
+                mass.append(self._weights(block) @ reached)
+                visible.append((self.mask.additive(block, members)[:, 0] == 0).float() @ reached)
+        return torch.cat(mass, dim=2), torch.cat(visible, dim=1)
+
+    def _causal_output(self) -> Tensor | None:
+        """One fused call with no mask in memory, where this device has a kernel for the shape."""
+        query = self.query
+        reach = self.mask.reach(slice(0, query.shape[2]))
+        key, value = self.key[:, :, reach], self.value[:, :, reach]
+        if query.shape[2] == 1:
+            output = scaled_dot_product_attention(self._folded(query), key, value, scale=self.scaling)
+            return output.reshape(*query.shape[:3], -1)
+        square = query.shape[2] == key.shape[2]
+        if query.device.type == "cpu":
+            if not square or key.shape[-1] != value.shape[-1]:
+                return None
+        elif not query.is_cuda:
+            return None
+        elif not _has_grouped_flash_kernel(query, key, value):
+            # Grouped keys would send the call to the quadratic kernel.
+            key, value = (states.repeat_interleave(self.groups, dim=1) for states in (key, value))
+        return scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            attn_mask=None if square else causal_lower_right(query.shape[2], key.shape[2]),
+            is_causal=square,
+            scale=self.scaling,
+            enable_gqa=key.shape[1] != query.shape[1],
+        )
+
+    def _weights(self, rows: slice) -> Tensor:
+        """Attention weights in float32, [batch, heads, rows, reach(rows)]."""
+        query = self._folded(self.query[:, :, rows].float() * self.scaling)
+        keys = self.key[:, :, self.mask.reach(rows)].split(KEYS_PER_UPCAST, dim=2)
+        parts = [query @ part.float().mT for part in keys]
+        logits = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        logits = logits.view(*self.query.shape[:2], -1, logits.shape[-1])
+        if self.softcap is not None:
+            logits = (logits / self.softcap).tanh() * self.softcap
+        logits += self.mask.additive(rows, logits)
+        if self.sinks is None:
+            return logits.softmax(dim=-1)
+        sinks = self.sinks.float().view(1, -1, 1, 1).expand(*logits.shape[:3], 1)
+        return torch.cat([logits, sinks], dim=-1).softmax(dim=-1)[..., :-1]
+
+    def _folded(self, per_head: Tensor) -> Tensor:
+        """Stacks each key head's query heads as extra rows, so that keys are never copied per head."""
+        return per_head.reshape(per_head.shape[0], self.key.shape[1], -1, per_head.shape[-1])
+
+    def _blocks(self, rows: slice, copies: int) -> Iterator[slice]:
+        """Splits `rows` so that `copies` of a block's rows × keys stay within the device's bound."""
+        keys = len(self.mask.keys)
+        if self.mask.causal and self.mask.window is not None:
+            keys = min(keys, self.mask.window + MAX_BLOCK_ROWS)
+        budget = BLOCK_ELEMENTS.get(self.query.device.type, DEFAULT_BLOCK_ELEMENTS)
+        step = min(max(budget // (self.query.shape[0] * copies * keys), 16), MAX_BLOCK_ROWS)
+        for start in range(rows.start, rows.stop, step):
+            yield slice(start, min(start + step, rows.stop))
+
+
+def _has_grouped_flash_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    cuda = torch.backends.cuda
+    return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, value, None, 0.0, False, True))
