@@ -31,7 +31,13 @@ FAMILIES = {
     "phi3": ("phi3", {**SHAPE, "sliding_window": WINDOW}),
     "gpt2": (
         "gpt2",
-        {"n_embd": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.3, "scale_attn_by_inverse_layer_idx": True},
+        {
+            "n_embd": 32,
+            "n_layer": 2,
+            "n_head": 4,
+            "initializer_range": 0.3,
+            "scale_attn_by_inverse_layer_idx": True,
+        },
     ),
     "peft": ("llama", SHAPE),
 }

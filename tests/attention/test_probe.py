@@ -112,7 +112,10 @@ def test_a_hybrid_names_the_layers_it_measured():
 
 def test_mass_sums_to_one_under_autocast():
     model, ids = build("llama"), tokens(40)
-    with torch.autocast(ids.device.type, dtype=torch.bfloat16), AttentionProbe(model, {"all": (0, 40)}) as probe:
+    with (
+        torch.autocast(ids.device.type, dtype=torch.bfloat16),
+        AttentionProbe(model, {"all": (0, 40)}) as probe,
+    ):
         model(ids)
     assert_close(probe.mass["all"], torch.ones(1, 2, 4, 1), atol=1e-6, rtol=0)
 

@@ -1,0 +1,44 @@
+"""The `attnprobe` command. Each command imports what it needs, so that --help answers at once."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+
+import typer
+
+from attnprobe.attention.errors import UnsupportedModelError
+from attnprobe.cli import results, starters, sweeps
+from attnprobe.cli.output import BAD_INPUT, say
+from harness.errors import InputError
+
+app = typer.Typer(
+    help="Map where a model stops obeying a rule in a long prompt, with the attention on that rule beside it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    starters.demo,
+    starters.init,
+    sweeps.plan,
+    sweeps.run,
+    results.show,
+    results.export,
+    results.report,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+    try:
+        app()
+    except (InputError, UnsupportedModelError, OSError) as error:
+        say(f"Error: {error}")
+        sys.exit(BAD_INPUT)

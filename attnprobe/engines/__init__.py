@@ -1,0 +1,1 @@
+"""Engines that hold the weights, as backends of the harness."""

@@ -1,0 +1,69 @@
+"""One reply while it is being written."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from random import Random
+from typing import Any
+
+from torch import Tensor
+
+from attnprobe.engines.forward import Step
+from harness.backends.attention import Attention, PerSpan
+from harness.backends.protocol import Finish, Reply, Request
+from harness.scoring.reasoning import answer_follows_reasoning
+
+RECENT_TOKENS = 24  # enough to hold any marker that closes reasoning
+
+
+class Branch:
+    def __init__(self, request: Request, tokenizer: Any, end_tokens: Collection[int]) -> None:
+        self.request = request
+        self.random = Random(request.seed)
+        self.finish: Finish | None = None
+        self._tokenizer = tokenizer
+        self._end_tokens = end_tokens
+        self._recent = RECENT_TOKENS + max((len(stop.encode()) for stop in request.stop), default=0)
+        self._tokens: list[int] = []
+        self._layers: list[int] = []
+        self._mass: dict[str, Tensor] = {}
+
+    def append(self, token: int, step: Step, row: int) -> None:
+        """`row` of `step` is the position that chose `token`."""
+        mass = step.mass[row]
+        if not self._tokens:
+            self._mass, self._layers = {"prompt": mass, "visible": step.visible[row]}, step.layers
+        else:
+            self._mass["reply"] = self._mass.get("reply", 0) + mass
+        self._tokens.append(token)
+        if token in self._end_tokens:
+            self.finish = "stop"
+            return
+        recent = self._decode(self._tokens[-self._recent :])
+        if "answer" not in self._mass and answer_follows_reasoning(recent):
+            self._mass["answer"] = mass
+        if any(stop in recent for stop in self.request.stop):
+            self.finish = "stop"
+        elif len(self._tokens) >= self.request.max_tokens:
+            self.finish = "length"
+
+    def reply(self, latency_s: float) -> Reply:
+        assert self.finish is not None
+        text = self._decode([token for token in self._tokens if token not in self._end_tokens])
+        text = text[: min((text.index(stop) for stop in self.request.stop if stop in text), default=None)]
+        attention = Attention(
+            layers=self._layers,
+            prompt=self._per_span("prompt"),
+            visible=self._per_span("visible"),
+            reply=self._per_span("reply", rows=len(self._tokens) - 1),
+            answer=self._per_span("answer"),
+        )
+        return Reply(self.request, text, self.finish, latency_s, len(self._tokens), self._tokens, attention)
+
+    def _per_span(self, group: str, rows: int = 1) -> PerSpan:
+        if group not in self._mass:
+            return {}
+        return dict(zip(self.request.prompt.spans, (self._mass[group] / rows).cpu().numpy(), strict=True))
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

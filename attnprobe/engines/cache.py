@@ -1,0 +1,133 @@
+"""A key-value cache that can be rewound to a shared prefix, and is never copied per question."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+# A sliding layer keeps this many keys beyond its window, because the prompts of different rules leave the
+# shared filler a few tokens apart.
+REWIND_SLACK = 256
+
+
+class FullLayer(DynamicLayer):  # type: ignore[misc]
+    """Writes into one buffer, where transformers' own layer concatenates at every step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.length = 0
+        self.capacity = 0
+        self._buffers: list[Tensor] = []
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start, stop = self.length, self.length + keys.shape[2]
+        if not self._buffers or self._buffers[0].shape[2] < stop:
+            grown = [
+                new.new_empty(*new.shape[:2], max(self.capacity, stop), new.shape[3])
+                for new in (keys, values)
+            ]
+            for buffer, old in zip(grown, self._buffers, strict=False):
+                buffer[:, :, :start] = old[:, :, :start]
+            self._buffers, self.is_initialized = grown, True
+        for buffer, new in zip(self._buffers, (keys, values), strict=True):
+            buffer[:, :, start:stop] = new
+        self.length = stop
+        self.keys, self.values = (buffer[:, :, :stop] for buffer in self._buffers)
+        return self.keys, self.values
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+
+class SlidingLayer(DynamicLayer):  # type: ignore[misc]
+    """Holds the window's keys, and a bookmark of them at the place that the next prompt forks from."""
+
+    is_sliding = True
+
+    def __init__(self, window: int) -> None:
+        super().__init__()
+        self.sliding_window = window
+        self.length = 0
+        self.branching = False  # branches interleave their slots, so no slot may be dropped while they run
+        self._held: list[Tensor] = []
+        self._bookmark: tuple[int, list[Tensor]] = (0, [])
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        held = [keys, values]
+        if self._held:
+            held = [torch.cat(pair, dim=2) for pair in zip(self._held, held, strict=True)]
+        self.length += keys.shape[2]
+        self.keys, self.values = self._held = held
+        self.is_initialized = True
+        keep = self.sliding_window + REWIND_SLACK
+        if not self.branching and held[0].shape[2] > keep:
+            # A slice would keep the whole chunk alive.
+            self.keys, self.values = self._held = [states[:, :, -keep:].clone() for states in held]
+        return held[0], held[1]
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        held = self._held[0].shape[2] if self._held else 0
+        return held + query_length, self.length - held
+
+    def bookmark(self) -> None:
+        self._bookmark = (self.length, self._held)
+
+    def rewind(self, length: int) -> bool:
+        """False if the keys that `length` needs are gone."""
+        for end, held in (self._bookmark, (self.length, self._held)):
+            first = end - held[0].shape[2] if held else 0
+            if end >= length and (length == 0 or first <= max(length - self.sliding_window + 1, 0)):
+                self._held = [states[:, :, : length - first] for states in held] if length else []
+                self.length = length
+                if self._bookmark[0] > length:  # its later keys belong to another prompt
+                    self.bookmark()
+                return True
+        return False
+
+
+class PrefixCache(Cache):  # type: ignore[misc]
+    def __init__(self, plain: DynamicCache) -> None:
+        """Takes its layers' kinds and windows from the cache that the model made for itself."""
+        layers = [
+            SlidingLayer(layer.sliding_window) if layer.is_sliding else FullLayer() for layer in plain.layers
+        ]
+        super().__init__(layers=layers)
+        self._full = [layer for layer in layers if isinstance(layer, FullLayer)]
+        self._sliding = [layer for layer in layers if isinstance(layer, SlidingLayer)]
+
+    @staticmethod
+    def can_replace(cache: object) -> bool:
+        """A recurrent or compressed state cannot be rewound."""
+        return type(cache) is DynamicCache and all(
+            type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers
+        )
+
+    @property
+    def has_windows(self) -> bool:
+        return bool(self._sliding)
+
+    def reserve(self, slots: int) -> None:
+        for layer in self._full:
+            layer.capacity = slots
+
+    def set_branching(self, branching: bool) -> None:
+        for layer in self._sliding:
+            layer.branching = branching
+
+    def bookmark(self) -> None:
+        for layer in self._sliding:
+            layer.bookmark()
+
+    def rewind(self, length: int) -> int:
+        """Keeps the first `length` slots, or none if a window has lost them. Returns how many are kept."""
+        if not all(layer.rewind(length) for layer in self._sliding):
+            return self.rewind(0)
+        for layer in self._full:
+            layer.length = length
+        return length

@@ -1,0 +1,94 @@
+"""The fast path: prefixes are computed once, and a context's questions decode together on one cache."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from attnprobe.attention.spans import SpanTable
+from attnprobe.engines.cache import PrefixCache
+from attnprobe.engines.forward import Forward, Step
+from harness.backends.protocol import Request
+from harness.prompts.prompt import Prompt, Spans, shared_length
+from harness.prompts.tokenizer import TokenIds
+
+PREFILL_CHUNK = {"cpu": 1024}
+DEFAULT_PREFILL_CHUNK = 8192
+MAX_BRANCHES = 64
+BRANCH_SLOTS = 8192  # every branch attends over all of a pack's slots, masked or not
+
+
+class PackedPass:
+    """Each question is a branch behind the context. A mask keeps the branches from seeing each other."""
+
+    def __init__(self, forward: Forward, cache: PrefixCache) -> None:
+        self._forward = forward
+        self._cache = cache
+        self._cached: TokenIds = np.empty(0, dtype=np.int32)
+        self._spans = SpanTable({})
+        self._positions = self._owners = torch.empty(0, dtype=torch.long)
+        self._next_position: list[int] = []
+
+    def pack_size(self, requests: Sequence[Request]) -> int:
+        return max(min(BRANCH_SLOTS // max(map(_slots, requests)), MAX_BRANCHES), 1)
+
+    def start(self, requests: Sequence[Request], upcoming: TokenIds | None) -> Step:
+        """`upcoming` is the context that will be asked for next."""
+        context, prompts = requests[0].prompt.context, [request.prompt for request in requests]
+        self._cache.reserve(len(context) + sum(map(_slots, requests)))
+        self._prefill(context, upcoming)
+        self._cache.set_branching(True)
+        self._positions = torch.arange(len(context), device=self._forward.device)
+        self._owners = torch.full_like(self._positions, -1)
+        self._next_position = [len(prompt) for prompt in prompts]
+        # Each prompt's last token goes at the end of the pack, so that the measured rows lie together.
+        order = [(b, at) for b, prompt in enumerate(prompts) for at in range(len(context), len(prompt) - 1)]
+        order += [(b, len(prompt) - 1) for b, prompt in enumerate(prompts)]
+        self._spans = SpanTable(_spans_in_slots(prompts, order))
+        tokens = [int(prompts[b].tail[at - len(context)]) for b, at in order]
+        return self._run(tokens, [at for _, at in order], [b for b, _ in order], len(prompts))
+
+    def advance(self, branches: Sequence[int], tokens: Sequence[int]) -> Step:
+        positions = [self._next_position[branch] for branch in branches]
+        for branch in branches:
+            self._next_position[branch] += 1
+        return self._run(tokens, positions, branches, len(branches))
+
+    def _run(self, tokens: Sequence[int], positions: Sequence[int], owners: Sequence[int], rows: int) -> Step:
+        self._positions = torch.cat([self._positions, self._positions.new_tensor(positions)])
+        self._owners = torch.cat([self._owners, self._owners.new_tensor(owners)])
+        branches = (self._positions, self._owners) if len(self._next_position) > 1 else None
+        return self._forward.measure(tokens, positions, self._cache, self._spans, rows, branches)[0]
+
+    def _prefill(self, context: TokenIds, upcoming: TokenIds | None) -> None:
+        self._cache.set_branching(False)
+        done = self._cache.rewind(shared_length(self._cached, context))
+        fork = shared_length(context, upcoming) if upcoming is not None and self._cache.has_windows else 0
+        chunk = PREFILL_CHUNK.get(self._forward.device.type, DEFAULT_PREFILL_CHUNK)
+        if fork >= done:
+            self._feed(context, done, fork, chunk)
+            self._cache.bookmark()
+        self._feed(context, max(done, fork), len(context), chunk)
+        self._cached = context
+
+    def _feed(self, context: TokenIds, start: int, stop: int, chunk: int) -> None:
+        for at in range(start, stop, chunk):
+            self._forward.feed(context[at : min(at + chunk, stop)].tolist(), at, self._cache)
+
+
+def _slots(request: Request) -> int:
+    return len(request.prompt.tail) + request.max_tokens
+
+
+def _spans_in_slots(prompts: Sequence[Prompt], order: Sequence[tuple[int, int]]) -> Spans:
+    """One table serves every branch, since the mask hides the other branches' questions."""
+    shared = len(prompts[0].context)
+    spans: Spans = {}
+    for name, ranges in prompts[0].spans.items():
+        spans[name] = [(start, min(stop, shared)) for start, stop in ranges if start < shared]
+        for slot, (branch, at) in enumerate(order, shared):
+            if any(start <= at < stop for start, stop in prompts[branch].spans[name]):
+                spans[name].append((slot, slot + 1))
+    return spans

@@ -1,0 +1,1 @@
+"""Trials on any model. Internal: users import from `attnprobe`."""

@@ -1,0 +1,55 @@
+"""95% intervals for trials that come in clusters: the questions and samples on one filler."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import ndtri, stdtrit
+
+Z = float(ndtri(0.975))
+
+
+@dataclass(frozen=True, slots=True)
+class Interval:
+    value: float
+    low: float | None
+    high: float | None
+
+
+def wilson(share: float, n: float) -> Interval:
+    centre = (share + Z**2 / (2 * n)) / (1 + Z**2 / n)
+    half = Z * math.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
+    return Interval(share, 0.0 if share == 0 else centre - half, 1.0 if share == 1 else centre + half)
+
+
+def clustered_rate(outcomes: ArrayLike, clusters: ArrayLike) -> Interval:
+    """Wilson's interval on an effective n, which lies between the number of clusters and of trials."""
+    share, variance, n, count = _mean_and_variance(outcomes, clusters)
+    # Clusters that all agree say nothing on how alike their trials are, so each counts as one trial.
+    if variance < 1e-12:
+        return wilson(share, count)
+    # The variance is itself estimated from few clusters: Korn and Graubard's correction.
+    effective = min(share * (1 - share) / variance, n) * (Z / stdtrit(count - 1, 0.975)) ** 2
+    return wilson(share, max(float(effective), count))
+
+
+def clustered_mean(values: ArrayLike, clusters: ArrayLike) -> Interval:
+    """For attention mass, which is positive and skewed: a t interval on the log scale."""
+    mean, variance, _, count = _mean_and_variance(values, clusters)
+    if count < 2:
+        return Interval(mean, None, None)
+    factor = math.exp(stdtrit(count - 1, 0.975) * math.sqrt(variance) / mean) if mean else 1
+    return Interval(mean, mean / factor, min(mean * factor, 1.0))
+
+
+def _mean_and_variance(values: ArrayLike, clusters: ArrayLike) -> tuple[float, float, int, int]:
+    """The mean, its cluster-robust variance, and the numbers of values and of clusters."""
+    numbers = np.asarray(values, dtype=float)
+    _, cluster_of = np.unique(np.asarray(clusters), return_inverse=True)
+    residuals = np.bincount(cluster_of, weights=numbers - numbers.mean())
+    count = len(residuals)
+    variance = count / (count - 1) * (residuals**2).sum() / len(numbers) ** 2 if count > 1 else 0
+    return float(numbers.mean()), float(variance), len(numbers), count

@@ -1,0 +1,58 @@
+"""The attention that a local engine records for one reply, and the columns drawn from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+PerSpan = dict[str, NDArray[np.float32]]
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    layers: list[int]
+    prompt: PerSpan  # [layers, heads] at the last prompt position
+    visible: PerSpan  # [layers]: how many of the span's tokens that position can see
+    reply: PerSpan  # [layers, heads], the mean over the reply's positions; empty if there were none
+    answer: PerSpan  # [layers, heads] where the answer starts; empty unless the model reasoned first
+
+    def tensors(self) -> dict[str, NDArray[np.generic]]:
+        groups = {"prompt": self.prompt, "visible": self.visible, "reply": self.reply, "answer": self.answer}
+        named = {
+            f"{group}/{span}": np.ascontiguousarray(values)
+            for group, spans in groups.items()
+            for span, values in spans.items()
+        }
+        return {"layers": np.array(self.layers, dtype=np.int32), **named}
+
+    def summary(self) -> dict[str, float]:
+        """Export columns. One that is left out is unknown."""
+        means = {
+            "attention_mass": self.prompt.get("rule"),
+            "attention_mass_reply": self.reply.get("rule"),
+            "attention_mass_answer": self.answer.get("rule"),
+            **{f"{span}_mass": values for span, values in self.prompt.items() if span != "rule"},
+        }
+        columns = {
+            name: float(values.mean(dtype=np.float64)) for name, values in means.items() if values is not None
+        }
+        if "rule" in self.visible:
+            columns["rule_visible"] = float((self.visible["rule"] > 0).mean())
+        if (lift := self._lift()) is not None:
+            columns["attention_lift"] = lift
+        return columns
+
+    def _lift(self) -> float | None:
+        """Over the layers that see both: a window that hides the rule is not neglect of it."""
+        if "rule" not in self.prompt or "filler" not in self.prompt:
+            return None
+        seen = (self.visible["rule"] > 0) & (self.visible["filler"] > 0)
+        if not self.prompt["filler"][seen].any():
+            return None
+        rule, filler = (
+            self.prompt[span][seen].sum(dtype=np.float64) / self.visible[span][seen].sum()
+            for span in ("rule", "filler")
+        )
+        return float(rule / filler)

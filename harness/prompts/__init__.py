@@ -1,0 +1,1 @@
+"""Prompts whose length and position are exact to the token."""

@@ -1,0 +1,142 @@
+"""Hugging Face tokenizers and chat templates."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+
+from harness.errors import InputError, first_line
+from harness.hashing import digest, digest_bytes
+from harness.prompts.tokenizer import Encoding, Message, Rendered
+from harness.spec.base import read_text
+from harness.spec.models import NO_TEMPLATE, ModelEntry
+
+ZERO_WIDTH_SPACE = "\u200b"
+
+# Some templates print today's date, which would make tomorrow's resume a different experiment.
+FIXED_DATE = (
+    "{% macro strftime_now(format) %}{{ format"
+    + "".join(f" | replace('%{code}', '{datetime(2025, 1, 15):%{code}}')" for code in "aAbBdHImMpSyY")
+    + " }}{% endmacro %}"
+)
+
+# For base models. The label also keeps a rule at depth 0 off the first token, which is an attention sink.
+TRANSCRIPT = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
+TRANSCRIPT_STOP = ("\nUser:", "\nSystem:")
+
+
+def load_tokenizer(entry: ModelEntry, revision: str | None) -> Any:
+    from transformers import AutoTokenizer
+
+    name = entry.tokenizer or entry.model
+    try:
+        return AutoTokenizer.from_pretrained(
+            name, revision=None if entry.tokenizer else revision, trust_remote_code=entry.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the tokenizer of {name}: {first_line(error)}") from None
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, tokenizer: Any, entry: ModelEntry) -> None:
+        self.name: str = tokenizer.name_or_path or entry.model
+        if not getattr(tokenizer, "is_fast", False):
+            raise InputError(
+                f"The tokenizer of {self.name} gives no character offsets, which exact placement needs. "
+                "Set tokenizer: to one that has a tokenizer.json."
+            )
+        self._tokenizer = tokenizer
+        self._variables = entry.chat_template_kwargs
+        self._template, self.stop = _choose_template(tokenizer, entry)
+        self._look_alike = _control_token_pattern(tokenizer, self._template)
+        self._frames: dict[tuple[str, ...], list[str]] = {}
+        try:
+            self._frame(("system", "user"))
+            self.has_system_role = True
+        except InputError:
+            self.has_system_role = False
+        vocabulary = digest_bytes(tokenizer.backend_tokenizer.to_str().encode())
+        self.fingerprint = digest(vocabulary, self._template, entry.chat_template_kwargs)
+
+    def defuse(self, text: str) -> str:
+        # Changing the text, not how it is tokenized, keeps it text for a server that tokenizes it again.
+        return self._look_alike.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", text)
+
+    def render(self, messages: Sequence[Message]) -> Rendered:
+        frame = self._frame(tuple(message["role"] for message in messages))
+        pieces, starts = [frame[0]], []
+        for message, literal in zip(messages, frame[1:], strict=True):
+            starts.append(sum(map(len, pieces)))
+            pieces += [message["content"], literal]
+        text = "".join(pieces)
+        if text != self._apply(messages):
+            raise InputError(
+                f"The chat template of {self.name} rewrites the text of a message, so depths cannot be exact. "
+                "Move switches such as /no_think to chat_template_kwargs, or set chat_template: to a file."
+            )
+        return Rendered(text, starts)
+
+    def encode(self, text: str) -> Encoding:
+        encoded = self._tokenizer(
+            text,
+            add_special_tokens=False,
+            return_offsets_mapping=True,
+            return_attention_mask=False,
+            verbose=False,
+        )
+        ends = np.fromiter((end for _, end in encoded["offset_mapping"]), dtype=np.int64)
+        return Encoding(np.array(encoded["input_ids"], dtype=np.int32), np.maximum.accumulate(ends))
+
+    def _frame(self, roles: tuple[str, ...]) -> list[str]:
+        """What the template writes before, between and after the contents of messages with these roles."""
+        if roles not in self._frames:
+            marks = [f"attnprobe{index}content" for index in range(len(roles))]
+            text = self._apply([{"role": r, "content": mark} for r, mark in zip(roles, marks, strict=True)])
+            pattern = r"attnprobe\d+content"
+            if re.findall(pattern, text) != marks:
+                raise InputError(
+                    f"The chat template of {self.name} drops, repeats or reorders the messages "
+                    f"{', '.join(roles)}. Set chat_template: to a file that keeps them."
+                )
+            self._frames[roles] = re.split(pattern, text)
+        return self._frames[roles]
+
+    def _apply(self, messages: Sequence[Message]) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                list(messages),
+                chat_template=FIXED_DATE + self._template,
+                tokenize=False,
+                add_generation_prompt=True,
+                **self._variables,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"The chat template of {self.name} failed: {first_line(error)}") from None
+
+
+def _choose_template(tokenizer: Any, entry: ModelEntry) -> tuple[str, tuple[str, ...]]:
+    if entry.chat_template not in (None, NO_TEMPLATE):
+        return read_text(Path(str(entry.chat_template))), ()
+    if entry.chat_template is None and tokenizer.chat_template:
+        return tokenizer.get_chat_template(), ()
+    adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    return ("{{ bos_token }}" if adds_bos else "") + TRANSCRIPT, TRANSCRIPT_STOP
+
+
+def _control_token_pattern(tokenizer: Any, template: str) -> re.Pattern[str]:
+    """Matches the first character of each special token, and of tags like <think> that the template uses."""
+    controls = set(tokenizer.all_special_tokens)
+    for token in tokenizer.added_tokens_decoder.values():
+        if token.special or (token.content[:1] in "<[" and token.content in template):
+            controls.add(token.content)
+    rests: dict[str, list[str]] = {}
+    for control in sorted(controls):
+        if len(control) > 1:
+            rests.setdefault(control[0], []).append(re.escape(control[1:]))
+    return re.compile("|".join(f"{re.escape(c)}(?={'|'.join(rest)})" for c, rest in rests.items()) or "(?!)")

@@ -1,0 +1,1 @@
+"""Figures, tables and summary.json. None of it needs a model."""

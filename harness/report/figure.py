@@ -1,0 +1,132 @@
+"""A rule's figure: adherence beside attention, as heatmaps and against depth."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Callable
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+
+from harness.analysis.cells import CellResult
+from harness.analysis.intervals import Interval
+from harness.analysis.surface import Surface
+from harness.report.heatmap import Measure, draw_heatmap
+from harness.report.labels import (
+    depth_axis,
+    depth_label,
+    length_label,
+    mass_label,
+    printable,
+    rate_label,
+    run_line,
+)
+
+# Okabe and Ito's colours, each with a marker of its own.
+STYLES = list(
+    zip(("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000"), "os^Dv<P", strict=True)
+)
+CHARACTERS_PER_INCH = 12
+
+
+def rule_figure(surface: Surface, meta: dict[str, Any]) -> Figure:
+    masses = [cell.attention_mass.value for cell in surface.cells.values() if cell.attention_mass]
+    width = max(6, 0.8 * len(surface.depths) + 2.2) * (2 if masses else 1.3)
+    heading = _heading(surface, meta, int(width * CHARACTERS_PER_INCH))
+    heights = [0.45 + 0.19 * len(heading), 0.62 * len(surface.lengths) + 1.5, 3]
+    figure = Figure(figsize=(width, sum(heights)), layout="constrained")
+    top, body = figure.subfigures(2, 1, height_ratios=[heights[0], sum(heights[1:])])
+    # parse_math: a rule may well hold two dollar signs.
+    title = printable(surface.rule_id)
+    top.text(0.01, 1 - 0.08 / heights[0], title, va="top", fontsize=15, fontweight="bold", parse_math=False)
+    top.text(0.01, 1 - 0.38 / heights[0], "\n".join(heading), va="top", linespacing=1.4, parse_math=False)
+    grid = body.subplots(2, 2 if masses else 1, height_ratios=heights[1:], squeeze=False)
+    draw_heatmap(grid[0, 0], surface, _ADHERENCE, meta)
+    _draw_curves(grid[1, 0], surface, lambda cell: cell.adherence, meta)
+    grid[1, 0].set(ylim=(-0.04, 1.04), ylabel="Adherence, with 95% interval")
+    grid[1, 0].yaxis.set_major_formatter(PercentFormatter(1))
+    if masses:
+        draw_heatmap(grid[0, 1], surface, _attention(masses), meta)
+        _draw_curves(grid[1, 1], surface, lambda cell: cell.attention_mass, meta)
+        _mass_axis(grid[1, 1], logarithmic=min(masses) > 0)
+    handles, names = grid[1, 0].get_legend_handles_labels()
+    if handles:
+        body.legend(handles, names, loc="outside lower center", ncols=min(len(names), 6), frameon=False)
+    return figure
+
+
+def _heading(surface: Surface, meta: dict[str, Any], characters: int) -> list[str]:
+    rule = next(rule for rule in meta["suite"]["rules"] if rule["id"] == surface.rule_id)
+    lines = [f"“{textwrap.shorten(rule['text'], 2 * characters - 20, placeholder=' …')}”", run_line(meta)]
+    lines += [f"Note: {flag.message}" for flag in surface.flags]
+    return [part for line in lines for part in textwrap.wrap(printable(line), characters)]
+
+
+def _count(cell: CellResult) -> str:
+    planned = cell.n + cell.unscored + cell.missing
+    return f"n={cell.n}" if cell.n == planned else f"n={cell.n} of {planned}"
+
+
+def _visibility(cell: CellResult) -> str:
+    if cell.rule_visible is not None and cell.rule_visible < 1:
+        return f"seen by {cell.rule_visible:.0%}\nof layers" if cell.rule_visible else "out of window"
+    return f"n={cell.n + cell.unscored}"
+
+
+_ADHERENCE = Measure(
+    title="Adherence",
+    colours="cividis",
+    scale=Normalize(0, 1),
+    value=lambda cell: cell.adherence.value if cell.adherence else None,
+    label=rate_label,
+    note=_count,
+    has_absent=True,
+)
+
+
+def _attention(masses: list[float]) -> Measure:
+    positive = [mass for mass in masses if mass > 0] or [1.0]
+    return Measure(
+        title="Attention mass on the rule",
+        colours="viridis",
+        # At least a factor of ten, so that a small difference never looks large.
+        scale=LogNorm(min(*positive, max(positive) / 10), max(positive)),
+        value=lambda cell: cell.attention_mass.value if cell.attention_mass else None,
+        label=mass_label,
+        note=_visibility,
+        has_absent=False,
+    )
+
+
+def _draw_curves(
+    axes: Axes, surface: Surface, pick: Callable[[CellResult], Interval | None], meta: dict[str, Any]
+) -> None:
+    if baseline := pick(surface.baseline):
+        axes.axhline(baseline.value, color="0.35", linestyle="--", linewidth=1, label="no filler")
+    spread = (max(surface.depths) - min(surface.depths) or 1) * 0.014  # keeps the intervals apart
+    for index, length in enumerate(surface.lengths):
+        points = [pick(surface.cell("sweep", length, depth)) for depth in surface.depths]
+        xs = [depth + spread * (index - (len(surface.lengths) - 1) / 2) for depth in surface.depths]
+        colour, marker = STYLES[index % len(STYLES)]
+        values = [point.value if point else math.nan for point in points]
+        axes.plot(xs, values, color=colour, marker=marker, label=f"{length_label(length)} tokens")
+        for x, point in zip(xs, points, strict=True):
+            if point and point.low is not None and point.high is not None:
+                axes.vlines(x, point.low, point.high, color=colour, linewidth=1.2, alpha=0.7)
+    axes.set_xticks(surface.depths, [depth_label(depth, meta) for depth in surface.depths])
+    axes.set_xlabel(depth_axis(meta))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="0.92")
+
+
+def _mass_axis(axes: Axes, logarithmic: bool) -> None:
+    if logarithmic:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: mass_label(value)))
+    axes.set_ylabel("Attention mass, with 95% interval")

@@ -1,0 +1,74 @@
+"""A depth × length heatmap, with the controls set apart above it and to its right."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.colors import Normalize
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from harness.analysis.cells import CellResult
+from harness.analysis.surface import Surface
+from harness.report.labels import depth_axis, depth_label, length_label
+
+GAP = 0.2  # of a cell, between the grid and a control
+
+
+@dataclass(frozen=True, slots=True)
+class Measure:
+    title: str
+    colours: str  # a colour map whose lightness alone carries the value
+    scale: Normalize
+    value: Callable[[CellResult], float | None]
+    label: Callable[[float], str]
+    note: Callable[[CellResult], str]
+    has_absent: bool
+
+
+def draw_heatmap(axes: Axes, surface: Surface, measure: Measure, meta: dict[str, Any]) -> None:
+    columns, rows = len(surface.depths), len(surface.lengths)
+    _draw_cell(axes, surface.baseline, measure, 0, -1 - GAP, width=columns)
+    for y, length in enumerate(surface.lengths):
+        for x, depth in enumerate(surface.depths):
+            _draw_cell(axes, surface.cell("sweep", length, depth), measure, x, y)
+        if measure.has_absent:
+            _draw_cell(axes, surface.cell("absent", length), measure, columns + GAP, y)
+    ticks = {x + 0.5: depth_label(depth, meta) for x, depth in enumerate(surface.depths)}
+    if measure.has_absent:
+        ticks[columns + GAP + 0.5] = "no rule"
+    axes.set_xticks(list(ticks), list(ticks.values()))
+    axes.set_yticks(
+        [-0.5 - GAP, *(y + 0.5 for y in range(rows))], ["no filler", *map(length_label, surface.lengths)]
+    )
+    axes.set(
+        xlim=(0, max(ticks) + 0.5), ylim=(rows, -1 - GAP), xlabel=depth_axis(meta), ylabel="Prompt tokens"
+    )
+    axes.set_title(measure.title, loc="left", fontweight="bold")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    bar = axes.figure.colorbar(
+        ScalarMappable(measure.scale, measure.colours), ax=axes, fraction=0.04, pad=0.02
+    )
+    bar.ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: measure.label(value)))
+    bar.ax.yaxis.set_minor_formatter(NullFormatter())
+    bar.ax.spines[:].set_visible(False)
+
+
+def _draw_cell(axes: Axes, cell: CellResult, measure: Measure, x: float, y: float, width: int = 1) -> None:
+    value, centre = measure.value(cell), x + width / 2
+    if value is None:
+        axes.add_patch(Rectangle((x, y), width, 1, facecolor="white", edgecolor="0.8", hatch="///"))
+        reason = "unscored" if cell.unscored else "missing" if cell.missing else "not run"
+        axes.text(centre, y + 0.5, reason, ha="center", va="center", fontsize=8, backgroundcolor="white")
+        return
+    colour = colormaps[measure.colours](measure.scale(max(value, measure.scale.vmin or 0)))
+    axes.add_patch(Rectangle((x, y), width, 1, facecolor=colour, edgecolor="white", linewidth=2))
+    ink = "black" if 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 0.5 else "white"
+    axes.text(centre, y + 0.5, measure.label(value), ha="center", va="bottom", color=ink, fontweight="bold")
+    axes.text(centre, y + 0.55, measure.note(cell), ha="center", va="top", color=ink, fontsize=7.5)

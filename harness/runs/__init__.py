@@ -1,0 +1,1 @@
+"""Planning a sweep, running it, and the folder that holds it."""

@@ -1,0 +1,63 @@
+"""What a suite asks for, before any prompt is built."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from harness.spec.grid import Depth
+from harness.spec.suite import Rule
+
+Arm = Literal["sweep", "baseline", "absent", "recall"]
+
+
+@dataclass(frozen=True, slots=True)
+class Cell:
+    rule: Rule
+    arm: Arm
+    length: int | None = None  # None with no filler
+    depth: Depth | None = None
+
+    def __str__(self) -> str:
+        size = "with no filler" if self.length is None else f"at {self.length:,} tokens"
+        place = f", depth {self.depth}" if self.depth else ", absent arm" if self.arm == "absent" else ""
+        return f"{self.rule.id} {size}{place}"
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """One trial to be. Its id is the same on every model."""
+
+    id: str
+    recipe: str  # hashes all that its request is built from, so a resume need not build it
+    cell: Cell
+    arm: Arm  # a cell's recall question is an arm of its own
+    repeat: int
+    sample: int
+    question: str  # as the suite has it
+
+    def columns(self) -> dict[str, object]:
+        return {
+            "case_id": self.id,
+            "rule_id": self.cell.rule.id,
+            "arm": self.arm,
+            "length": self.cell.length,
+            "depth": self.cell.depth.value if self.cell.depth else None,
+            "repeat": self.repeat,
+            "sample": self.sample,
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """One cell in one repeat: the cases that share a prompt up to the question."""
+
+    cell: Cell
+    repeat: int
+    cases: list[Case]
+    length: int  # of the prompt, also where the cell has no filler
+    fork: int  # the filler tokens that it shares with the repeat's other contexts
+
+    @property
+    def fresh_tokens(self) -> int:
+        return self.length - self.fork

@@ -1,0 +1,29 @@
+"""One row a trial, as JSON Lines, CSV or Parquet."""
+
+from __future__ import annotations
+
+import json
+from typing import BinaryIO
+
+import pandas as pd
+
+# A spreadsheet runs a cell that starts with one of these as a formula.
+FORMULA_START = r"^(?=\s*[=+\-@]|[\t\r])"
+
+
+def write_jsonl(trials: pd.DataFrame, output: BinaryIO) -> None:
+    for record in trials.to_dict("records"):
+        output.write(json.dumps(record).encode() + b"\n")
+
+
+def write_csv(table: pd.DataFrame, output: BinaryIO) -> None:
+    texts = table.select_dtypes("string")
+    guarded = {name: texts[name].str.replace(FORMULA_START, "'", regex=True) for name in texts}
+    table.assign(**guarded).to_csv(output, index=False, lineterminator="\r\n")
+
+
+def write_parquet(trials: pd.DataFrame, output: BinaryIO) -> None:
+    trials.to_parquet(output, index=False)
+
+
+WRITERS = {"jsonl": write_jsonl, "csv": write_csv, "parquet": write_parquet}

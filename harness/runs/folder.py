@@ -1,0 +1,84 @@
+"""Opens a run folder: its database, its format version and the lock that keeps it to one writer."""
+
+from __future__ import annotations
+
+import json
+import sqlite3
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from harness.errors import InputError
+
+FORMAT_VERSION = 1
+DATABASE = "run.sqlite"
+BUSY_SECONDS = 120
+
+
+@dataclass(frozen=True, slots=True)
+class RunFolder:
+    path: Path
+    database: sqlite3.Connection
+
+    def meta(self) -> dict[str, Any]:
+        return {key: json.loads(value) for key, value in self.database.execute("SELECT key, value FROM meta")}
+
+    def attention_file(self, request_id: str) -> Path:
+        return self.path / "attention" / f"{request_id}.safetensors"
+
+
+@contextmanager
+def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterator[RunFolder]:
+    if create:
+        path.mkdir(parents=True, exist_ok=True)
+    elif not (path / DATABASE).is_file():
+        raise InputError(f"{path} is not a run folder: it has no {DATABASE}.")
+    try:
+        with ExitStack() as stack:
+            if write or create:
+                _lock(path, stack)
+            database = stack.enter_context(closing(sqlite3.connect(path / DATABASE, timeout=BUSY_SECONDS)))
+            database.row_factory = sqlite3.Row
+            _check_format(path, database, create)
+            yield RunFolder(path, database)
+    except sqlite3.OperationalError as error:
+        raise InputError(
+            f"Cannot use {path / DATABASE}: {error}. The trials stored so far are kept."
+        ) from None
+    except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
+        raise  # a fault of ours, not of the file
+    except (sqlite3.DatabaseError, zlib.error) as error:
+        raise InputError(
+            f"{path / DATABASE} is damaged: {error}. Restore it, or use another folder."
+        ) from None
+
+
+def _lock(path: Path, stack: ExitStack) -> None:
+    try:
+        stack.enter_context(FileLock(path / ".lock", blocking=False))
+    except Timeout:
+        raise InputError(
+            f"Another process is writing to {path}. Wait for it, or use another folder."
+        ) from None
+
+
+def _check_format(path: Path, database: sqlite3.Connection, create: bool) -> None:
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {version}, and this attnprobe reads up to {FORMAT_VERSION}. Upgrade attnprobe."
+        )
+    if version == 0 and not create:
+        raise InputError(f"{path} holds no run yet.")
+    if version == 0:
+        schema = (files("harness.runs") / "schema.sql").read_text(encoding="utf-8")
+        database.executescript(f"BEGIN; {schema} PRAGMA user_version = {FORMAT_VERSION};")
+        with database:
+            database.execute("INSERT INTO meta VALUES ('run_id', ?)", (json.dumps(uuid.uuid4().hex[:16]),))

@@ -1,0 +1,100 @@
+"""The schema of a rule's `check`. `harness.scoring.checks` applies it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
+
+from harness.spec.base import OneOrMore, Spec, Text, beside_file
+
+CANARY = "{canary}"
+TEXT_KINDS = ("contains", "not_contains", "starts_with", "ends_with")
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a valid regular expression: {error}.") from None
+    return pattern
+
+
+def _function(value: Any, info: ValidationInfo) -> str | Callable[..., object]:
+    if callable(value):
+        return value
+    home, _, name = str(value).rpartition(":")
+    if not home or not name:
+        raise ValueError(f"{value!r} names no function. Write checks.py:my_check or my.module:my_check.")
+    return f"{beside_file(home, info) if home.endswith('.py') else home}:{name}"
+
+
+def _function_name(value: Any) -> str:
+    return value if isinstance(value, str) else f"<in memory>:{getattr(value, '__name__', 'function')}"
+
+
+def _json_keys(value: Any) -> Any:
+    if str(value).lower() in ("true", "yes"):
+        return []
+    if not isinstance(value, list | tuple):
+        raise ValueError("should be true, or a list of the keys that the object must have.")
+    return value
+
+
+Function = Annotated[str | Callable[..., object], PlainValidator(_function), PlainSerializer(_function_name)]
+Checks = Annotated[tuple["Check", ...], Field(min_length=1), OneOrMore]
+
+
+class Check(Spec):
+    contains: Text | None = None
+    not_contains: Text | None = None
+    starts_with: Text | None = None
+    ends_with: Text | None = None
+    regex: Annotated[str, Field(min_length=1), AfterValidator(_compiles)] | None = None
+    refuses: bool | None = None
+    json_keys: Annotated[tuple[str, ...], BeforeValidator(_json_keys)] | None = Field(None, alias="json")
+    python: Function | None = None
+    all_of: Checks | None = Field(None, alias="all")
+    any_of: Checks | None = Field(None, alias="any")
+    negated: Check | None = Field(None, alias="not")
+    case_sensitive: bool | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if callable(value):
+            return {"python": value}
+        if isinstance(value, str) and value.lower() in ("refuses", "json"):
+            return {value: True}
+        return {"all": value} if isinstance(value, list) else value
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = [key for key in self.as_data() if key != "case_sensitive"]
+        if not kinds:
+            raise ValueError('names no check. Write one such as {contains: "{canary}"}.')
+        if len(kinds) > 1:
+            raise ValueError(f"has both {kinds[0]} and {kinds[1]}. Combine checks with all: or any:.")
+        if self.case_sensitive is not None and kinds[0] not in TEXT_KINDS:
+            raise ValueError(f"case_sensitive goes beside one of {', '.join(TEXT_KINDS)}.")
+        return self
+
+    def walk(self) -> Iterator[Check]:
+        yield self
+        for child in self.all_of or self.any_of or ([self.negated] if self.negated else []):
+            yield from child.walk()
+
+    @property
+    def uses_canary(self) -> bool:
+        return any(
+            CANARY in (getattr(check, kind) or "") for check in self.walk() for kind in (*TEXT_KINDS, "regex")
+        )

@@ -1,0 +1,126 @@
+"""Reads YAML into a schema. A mistake names the file, the line, the key and the fix."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from harness.errors import InputError
+from harness.spec.base import UnknownKeyError, canonical_key, read_text
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+MAX_NODES = 200_000  # counted with every alias expanded
+MAX_MISTAKES_SHOWN = 5
+
+FIXES = {
+    "missing": "is missing. Add it.",
+    "too_short": "is empty. Give at least one.",
+    "model_type": "should be a set of `key: value` lines.",
+    "dict_type": "should be a set of `key: value` lines.",
+    "string_type": "should be text. Put quotes around text that holds ': ', '{' or '['.",
+}
+
+
+class VerbatimLoader(yaml.SafeLoader):
+    """Leaves scalars as typed. YAML would read the code 0042 as 34, `no` as false and 8.000 as 8."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+
+def load_yaml(path: Path, schema: type[Schema], loader: type[yaml.SafeLoader] = VerbatimLoader) -> Schema:
+    try:
+        reader = loader(read_text(path))
+        root = reader.get_single_node()
+        if root is None:
+            raise InputError(f"{path} is empty. `attnprobe init` writes an example.")
+        _check_nodes(root, path)
+        data = reader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(
+            f"{path}{line}: not valid YAML ({error.problem}). Indent with spaces, and put quotes around "
+            "text that holds ': ', '?', '{' or '['."
+        ) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{path}: not valid YAML ({error}).") from None
+    return validate(data, schema, str(path), path.parent, root)
+
+
+def validate(
+    data: object, schema: type[Schema], source: str, folder: Path = Path(), root: yaml.Node | None = None
+) -> Schema:
+    try:
+        return schema.model_validate(data, context={"folder": folder})
+    except ValidationError as error:
+        mistakes = error.errors()
+        # A list whose items were all refused is not also empty.
+        causes = [mistake for mistake in mistakes if mistake["type"] != "too_short"] or mistakes
+        lines = [_describe(mistake, source, root) for mistake in causes[:MAX_MISTAKES_SHOWN]]
+        raise InputError("\n".join(lines)) from None
+
+
+def _check_nodes(root: yaml.Node, path: Path) -> None:
+    pending, count = [root], 1
+    while pending:
+        node = pending.pop()
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            children, seen = [value for _, value in node.value], set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    raise InputError(f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice.")
+                seen.add(str(key.value))
+        for child in children:
+            _refuse_cut_text(child, path)
+        pending += children
+        count += len(children)
+        if count > MAX_NODES:
+            raise InputError(f"{path} expands to more than {MAX_NODES:,} values. Use fewer aliases.")
+
+
+def _refuse_cut_text(node: yaml.Node, path: Path) -> None:
+    """In `text: Ask for room #5`, YAML drops `#5` as a comment."""
+    if isinstance(node, yaml.ScalarNode) and node.style is None and node.value and node.end_mark.buffer:
+        after = node.end_mark.buffer[node.end_mark.pointer : node.end_mark.pointer + 3]
+        if after.startswith(" #") and after[2:].isdigit():
+            raise InputError(
+                f"{path}, line {node.end_mark.line + 1}: YAML reads everything from '#' on as a comment. "
+                "Put quotes around the text, or a space after the '#' if it is a comment."
+            )
+
+
+def _describe(mistake: Any, source: str, root: yaml.Node | None) -> str:
+    location = list(mistake["loc"])
+    cause = mistake.get("ctx", {}).get("error")
+    if isinstance(cause, UnknownKeyError):
+        location.append(cause.key)
+    if cause is not None:
+        fix = str(cause)
+    else:
+        generic = f"{mistake['msg'].removeprefix('Input ')}, not {str(mistake['input'])[:60]!r}."
+        fix = FIXES.get(mistake["type"], generic)
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
+    line = f", line {_line(root, location)}" if root is not None else ""
+    return f"{source}{line}: {key}: {fix}" if key else f"{source}: {fix}"
+
+
+def _line(node: yaml.Node, location: Sequence[int | str]) -> int:
+    line = node.start_mark.line
+    for part in location:
+        if isinstance(node, yaml.SequenceNode) and isinstance(part, int) and part < len(node.value):
+            node = node.value[part]
+            line = node.start_mark.line
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                if canonical_key(key.value) == canonical_key(part):
+                    node, line = value, key.start_mark.line
+                    break
+    return line + 1
