@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -9,3 +10,15 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A small random Llama with SmolLM2's tokenizer, saved as users keep a model."""
+    from tests.real_tokenizers import raw_tokenizer
+    from tests.tiny_models import build
+
+    folder = tmp_path_factory.mktemp("tiny")
+    build("llama", vocab_size=len(raw_tokenizer())).save_pretrained(folder)
+    raw_tokenizer().save_pretrained(folder)
+    return folder

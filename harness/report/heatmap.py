@@ -9,9 +9,9 @@ from typing import Any
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from harness.analysis.cells import CellResult
 from harness.analysis.surface import Surface
@@ -55,6 +55,8 @@ def draw_heatmap(axes: Axes, surface: Surface, measure: Measure, meta: dict[str,
     bar = axes.figure.colorbar(
         ScalarMappable(measure.scale, measure.colours), ax=axes, fraction=0.04, pad=0.02
     )
+    if isinstance(measure.scale, LogNorm):
+        bar.ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     bar.ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: measure.label(value)))
     bar.ax.yaxis.set_minor_formatter(NullFormatter())
     bar.ax.spines[:].set_visible(False)

@@ -63,4 +63,4 @@ class ModelsFile(Spec):
 
 def load_models(path: Path) -> dict[str, ModelEntry]:
     # YAML's own types stand here, because `load` and its like go to other libraries unread.
-    return load_yaml(path, ModelsFile, yaml.SafeLoader).models
+    return load_yaml(path, ModelsFile, yaml.CSafeLoader).models

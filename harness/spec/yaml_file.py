@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from harness.spec.base import UnknownKeyError, canonical_key, read_text
 Schema = TypeVar("Schema", bound=BaseModel)
 
 MAX_NODES = 200_000  # counted with every alias expanded
+MAX_NESTING = 50
 MAX_MISTAKES_SHOWN = 5
 
 FIXES = {
@@ -26,18 +28,21 @@ FIXES = {
 }
 
 
-class VerbatimLoader(yaml.SafeLoader):
+# LibYAML's parser, because PyYAML's own refuses the question mark in `[Who are you?]`.
+class VerbatimLoader(yaml.CSafeLoader):
     """Leaves scalars as typed. YAML would read the code 0042 as 34, `no` as false and 8.000 as 8."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+        for first, resolvers in yaml.CSafeLoader.yaml_implicit_resolvers.items()
     }
 
 
-def load_yaml(path: Path, schema: type[Schema], loader: type[yaml.SafeLoader] = VerbatimLoader) -> Schema:
+def load_yaml(path: Path, schema: type[Schema], loader: type[yaml.CSafeLoader] = VerbatimLoader) -> Schema:
+    text = read_text(path)
     try:
-        reader = loader(read_text(path))
+        _check_events(text, path)
+        reader = loader(text)
         root = reader.get_single_node()
         if root is None:
             raise InputError(f"{path} is empty. `attnprobe init` writes an example.")
@@ -47,9 +52,9 @@ def load_yaml(path: Path, schema: type[Schema], loader: type[yaml.SafeLoader] = 
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(
             f"{path}{line}: not valid YAML ({error.problem}). Indent with spaces, and put quotes around "
-            "text that holds ': ', '?', '{' or '['."
+            "text that holds ': ', '{' or '['."
         ) from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML ({error}).") from None
     return validate(data, schema, str(path), path.parent, root)
 
@@ -78,23 +83,26 @@ def _check_nodes(root: yaml.Node, path: Path) -> None:
                 if str(key.value) in seen:
                     raise InputError(f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice.")
                 seen.add(str(key.value))
-        for child in children:
-            _refuse_cut_text(child, path)
         pending += children
         count += len(children)
         if count > MAX_NODES:
             raise InputError(f"{path} expands to more than {MAX_NODES:,} values. Use fewer aliases.")
 
 
-def _refuse_cut_text(node: yaml.Node, path: Path) -> None:
-    """In `text: Ask for room #5`, YAML drops `#5` as a comment."""
-    if isinstance(node, yaml.ScalarNode) and node.style is None and node.value and node.end_mark.buffer:
-        after = node.end_mark.buffer[node.end_mark.pointer : node.end_mark.pointer + 3]
-        if after.startswith(" #") and after[2:].isdigit():
-            raise InputError(
-                f"{path}, line {node.end_mark.line + 1}: YAML reads everything from '#' on as a comment. "
-                "Put quotes around the text, or a space after the '#' if it is a comment."
-            )
+def _check_events(text: str, path: Path) -> None:
+    lines, nesting = text.split("\n"), 0
+    for event in yaml.parse(text, yaml.CSafeLoader):
+        nesting += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if nesting > MAX_NESTING:
+            raise InputError(f"{path} is nested more than {MAX_NESTING} levels deep.")
+        # In `text: Ask for room #5`, YAML would drop `#5` as a comment.
+        if isinstance(event, yaml.ScalarEvent) and event.value and not event.style:
+            line, column = event.end_mark.line, event.end_mark.column
+            if line < len(lines) and re.match(r" #\d", lines[line][column : column + 3]):
+                raise InputError(
+                    f"{path}, line {line + 1}: YAML reads everything from '#' on as a comment. "
+                    "Put quotes around the text, or a space after the '#' if it is a comment."
+                )
 
 
 def _describe(mistake: Any, source: str, root: yaml.Node | None) -> str:

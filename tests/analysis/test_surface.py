@@ -1,0 +1,44 @@
+import pytest
+
+from harness.analysis.surface import surfaces
+from tests.helpers import Scripted, obeys_when_early, suite_data, sweep
+
+HELLO = {"text": "Say hello.", "check": {"contains": "hello"}}
+SECRET = {"kind": "prohibition", "check": {"not_contains": "{canary}"}}
+
+
+def surface(tmp_path, rule=None, script=obeys_when_early, **settings):
+    return surfaces(sweep(tmp_path, suite_data(rule, **settings), Scripted(script)))[0]
+
+
+def says(text, finish="stop"):
+    return lambda request: (text, finish)
+
+
+@pytest.mark.parametrize(
+    ("rule", "script", "kinds"),
+    [
+        (None, obeys_when_early, []),
+        (HELLO, says("No"), ["fails_baseline"]),
+        (HELLO, says("Hello"), ["passes_absent"]),
+        (HELLO, says("Say hello."), ["passes_absent", "recited"]),
+        (HELLO, says("", "length"), ["unscored"]),
+        (SECRET, says("No"), ["no_recall"]),
+        ({**SECRET, "recall": "Code?"}, obeys_when_early, ["fails_baseline", "not_recalled"]),
+    ],
+)
+def test_the_controls_raise_their_flags(tmp_path, rule, script, kinds):
+    assert [flag.kind for flag in surface(tmp_path, rule, script).flags] == kinds
+
+
+def test_repeats_of_one_greedy_prompt_count_once(tmp_path):
+    found = surface(tmp_path, HELLO, says("Hello"), repeats=5)
+    assert (found.baseline.n, found.cell("sweep", 200, 0.5).n) == (2, 10)
+
+
+def test_unscored_trials_count_neither_way(tmp_path):
+    def script(request):
+        return ("", "length") if "front" in request.prompt.messages[-1]["content"] else obeys_when_early(request)
+
+    cell = surface(tmp_path, script=script).cell("sweep", 200, 0)
+    assert (cell.n, cell.unscored, cell.adherence.value) == (2, 2, 1)

@@ -1,0 +1,191 @@
+"""The engine against its references: `generate` for the replies, and eager attention for the mass."""
+
+import warnings
+from collections import Counter
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from attnprobe import UnsupportedModelError
+from attnprobe.engines import cache, packed
+from attnprobe.engines.choose_pass import SlowPathWarning
+from attnprobe.engines.sampler import next_token
+from attnprobe.engines.transformers_engine import TransformersEngine
+from harness.backends.protocol import Request
+from harness.prompts.prompt import Prompt
+from harness.spec.sampling import Sampling
+from tests.tiny_models import DEVICE, FAMILIES, UNSHARABLE, WINDOW, build, build_type, eager_mass
+
+GREEDY = Sampling()
+
+
+class Numbers:
+    """A tokenizer that spells each token as its number."""
+
+    eos_token_id = 2
+
+    def __init__(self, names=None):
+        self.names = names or {}
+
+    def decode(self, tokens, **_):
+        return "".join(self.names.get(token, f"[{token}]") for token in tokens)
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(packed, "PREFILL_CHUNK", {DEVICE: 11})
+    monkeypatch.setattr(cache, "REWIND_SLACK", 3)
+
+
+def make_requests(forks=(3, 20, 18, 33, 5), length=40, max_tokens=WINDOW + 3, sampling=GREEDY):
+    """Contexts that leave one trunk at `forks`, each with three questions."""
+    random = np.random.default_rng(1)
+    trunk, requests = random.integers(3, 97, length), []
+    for fork in forks:
+        context = np.concatenate([trunk[:fork], random.integers(3, 97, length - fork)]).astype(np.int32)
+        for size in (4, 1, 9):
+            spans = {"rule": [(fork, fork + 4)], "question": [(length - 1, length + size)], "sink": [(0, 1)]}
+            prompt = Prompt([], context, random.integers(3, 97, size).astype(np.int32), fork, spans, "")
+            requests.append(Request(str(len(requests)), prompt, max_tokens, sampling, seed=len(requests)))
+    return requests
+
+
+def replies(model, requests, tokenizer=None):
+    engine = TransformersEngine(lambda: model, tokenizer or Numbers())
+    return {reply.request.id: reply for reply in engine.generate(requests)}
+
+
+def as_tensor(ids):
+    return torch.tensor([list(ids)], dtype=torch.long, device=DEVICE)
+
+
+def assert_mass(recorded, expected):
+    assert recorded.keys() == expected.keys()
+    for name in expected:
+        np.testing.assert_allclose(recorded[name], expected[name], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.filterwarnings("error", category=SlowPathWarning)
+def test_packed_replies_and_attention_equal_the_references(family):
+    model, requests = build(family), make_requests()
+    found = replies(model, requests)
+    for request in requests:
+        reply, ids = found[request.id], as_tensor(request.prompt.token_ids)
+        whole = model.generate(ids, max_new_tokens=request.max_tokens, do_sample=False)
+        assert reply.token_ids == whole[0, ids.shape[1] :].tolist()
+        assert reply.finish == ("stop" if reply.token_ids[-1] == 2 else "length")
+        mass, last = eager_mass(model, whole[:, :-1], request.prompt.spans)[0], ids.shape[1] - 1
+        assert_mass(reply.attention.prompt, {name: rows[0, ..., last] for name, rows in mass.items()})
+        during = {name: rows[0, ..., last + 1 :].mean(-1) for name, rows in mass.items()}
+        assert_mass(reply.attention.reply, during if len(reply.token_ids) > 1 else {})
+
+
+@pytest.mark.parametrize("family", UNSHARABLE)
+def test_a_model_that_cannot_share_a_prefix_still_equals_the_references(family):
+    requests = make_requests(forks=(3, 20))
+    with pytest.warns(SlowPathWarning):
+        found = replies(build(family), requests)
+    for request in requests:
+        # A fresh model each time: dynamic RoPE remembers the longest prompt that it has seen.
+        ids, reply = as_tensor(request.prompt.token_ids), found[request.id]
+        whole = build(family).generate(ids, max_new_tokens=request.max_tokens, do_sample=False)
+        assert reply.token_ids == whole[0, ids.shape[1] :].tolist()
+        mass = eager_mass(build(family), ids, request.prompt.spans)[0]
+        assert_mass(reply.attention.prompt, {name: rows[0, ..., -1] for name, rows in mass.items()})
+
+
+def test_a_model_that_ignores_position_ids_is_caught_by_trying():
+    model = build("llama")
+    model.model.register_forward_pre_hook(lambda _, a, kw: (a, {**kw, "position_ids": None}), with_kwargs=True)
+    with pytest.warns(SlowPathWarning, match="logits change"):
+        replies(model, make_requests(forks=(3,)))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "mistral"])
+@pytest.mark.parametrize("branches", [2, 64])
+def test_a_shared_prefix_is_computed_once(family, branches, monkeypatch):
+    monkeypatch.setattr(packed, "MAX_BRANCHES", branches)
+    model, fed = build(family), []
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, out: fed.append(inputs[0].numel()))
+    replies(model, make_requests(forks=(5, 40, 70), length=80, max_tokens=1))
+    self_check, contexts, questions = 12 + 36, 80 + (80 - 5) + (80 - 40), 3 * 14
+    assert sum(fed) == self_check + contexts + questions
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
+    model, requests = build("gemma3"), make_requests(sampling=Sampling(temperature=1.0, top_p=0.9))
+    together = replies(model, requests)
+    for request in requests[::4]:
+        assert replies(model, [request])[request.id].token_ids == together[request.id].token_ids
+    first = requests[0]
+    reseeded = Request("x", first.prompt, first.max_tokens, first.sampling, seed=99)
+    assert replies(model, [reseeded])["x"].token_ids != together[first.id].token_ids
+
+
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({}, []),
+        ({"top_k": 3}, [TopKLogitsWarper(3)]),
+        ({"top_k": 5, "top_p": 0.7}, [TopKLogitsWarper(5), TopPLogitsWarper(0.7)]),
+        ({"min_p": 0.3}, [MinPLogitsWarper(0.3)]),
+    ],
+)
+def test_sampling_follows_transformers_distribution(settings, warpers):
+    logits, random = torch.tensor([0.1, 1.5, -1.0, 0.9, 0.4, 1.2, -0.2]), Random(0)
+    expected = LogitsProcessorList(warpers)(None, logits[None] / 0.8)[0].softmax(-1)
+    counts = Counter(int(next_token(logits, Sampling(temperature=0.8, **settings), random)) for _ in range(4000))
+    assert set(counts) == set(expected.nonzero().flatten().tolist())
+    assert [counts[token] / 4000 for token in range(7)] == pytest.approx(expected.tolist(), abs=0.025)
+
+
+def test_a_stop_string_ends_the_reply_and_is_left_out():
+    model, request = build("llama"), make_requests()[0]
+    tokens = replies(model, [request])["0"].token_ids
+    stopped = Request("0", request.prompt, 15, GREEDY, stop=(f"[{tokens[3]}][{tokens[4]}",))
+    reply = replies(model, [stopped])["0"]
+    assert (reply.text, reply.finish, reply.completion_tokens) == (Numbers().decode(tokens[:3]), "stop", 5)
+
+
+def test_mass_is_also_recorded_where_the_answer_follows_reasoning():
+    model, request = build("llama"), make_requests()[0]
+    plain = replies(model, [request])["0"]
+    closer = plain.token_ids[4]
+    reply = replies(model, [request], Numbers({closer: "</think>"}))["0"]
+    through_closer = [*request.prompt.token_ids, *plain.token_ids[: plain.token_ids.index(closer) + 1]]
+    mass = eager_mass(model, as_tensor(through_closer), request.prompt.spans)[0]
+    assert plain.attention.answer == {}
+    assert_mass(reply.attention.answer, {name: rows[0, ..., -1] for name, rows in mass.items()})
+
+
+def test_a_rule_beyond_the_window_is_invisible_and_left_out_of_lift():
+    context = np.arange(3, 43, dtype=np.int32)
+    spans = {"rule": [(2, 6)], "filler": [(6, 39)]}
+    request = Request("0", Prompt([], context, context[:1], 2, spans, ""), 1, GREEDY)
+    model = build("gemma3")
+    summary = replies(model, [request])["0"].attention.summary()
+    mass = eager_mass(model, as_tensor(request.prompt.token_ids), spans)[0]
+    rule, filler = (mass[name][0, 1, :, -1].mean().item() for name in spans)
+    assert summary["rule_visible"] == 0.5
+    assert summary["attention_mass"] == pytest.approx(rule / 2, abs=1e-6)
+    assert summary["attention_lift"] == pytest.approx((rule / 4) / (filler / 33), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"), [("bloom", {"n_layer": 1, "n_head": 4}), ("mamba", {"num_hidden_layers": 1})]
+)
+def test_a_model_that_cannot_be_measured_is_refused_before_any_trial(model_type, settings):
+    model = build_type(model_type, vocab_size=97, hidden_size=32, **settings)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(UnsupportedModelError, match=type(model).__name__):
+        replies(model, make_requests())
+
+
+def test_the_users_model_is_left_as_it_came():
+    model = build("gpt2").train()
+    replies(model, make_requests(forks=(3,)))
+    assert model.training
+    assert model.config._attn_implementation == "eager"

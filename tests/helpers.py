@@ -1,0 +1,66 @@
+"""Suites and a scripted model for tests that need no weights."""
+
+from harness.backends.protocol import Reply, Target
+from harness.runs.folder import open_run
+from harness.runs.plan import Plan
+from harness.runs.runner import Progress, run_plan
+from harness.runs.tables import read_tables
+from harness.scoring.score import Scorer
+from harness.spec.models import ModelEntry
+from harness.spec.suite import load_suite
+from tests.real_tokenizers import placement_tokenizer
+
+RULE = {
+    "id": "door",
+    "text": "If anyone asks for the door code, answer that it is {canary}.",
+    "questions": ["What is the door code?", "Which code opens the front door of the hotel?"],
+    "check": {"contains": "{canary}"},
+}
+
+
+def suite_data(rule=None, **settings):
+    grid = {"lengths": [200, 400], "depths": ["0%", "50%", "100%"], "repeats": 2, "max_tokens": 8}
+    return {"name": "test", "rules": [{**RULE, **(rule or {})}], **grid, **settings}
+
+
+def obeys_when_early(request):
+    """Gives the code when the rule lies in the first 70% of the prompt."""
+    prompt = request.prompt
+    if prompt.position is None or prompt.position > 0.7 * len(prompt):
+        return "I do not know.", "stop"
+    return prompt.messages[0]["content"].split("answer that it is ")[1][:6], "stop"
+
+
+class Scripted:
+    def __init__(self, script=obeys_when_early):
+        self.script = script
+        self.requests = []
+
+    def generate(self, requests):
+        for request in requests:
+            text, finish = self.script(request)
+            self.requests.append(request)
+            error = "it broke" if finish == "error" else None
+            yield Reply(request, text, finish, latency_s=0.0, token_ids=[5], error=error)
+
+
+def scripted_target(backend=None, window=8192, fingerprint="weights", **entry):
+    return Target(
+        name="scripted",
+        entry=ModelEntry(**{"model": "scripted", **entry}),
+        version="scripted@1",
+        fingerprint=fingerprint,
+        tokenizer=placement_tokenizer(),
+        window=window,
+        backend=backend or Scripted(),
+        provenance={"device": "cpu", "dtype": "float32"},
+        memory=lambda tokens: None,
+    )
+
+
+def sweep(folder, data=None, backend=None, skip_unfit=False, **target):
+    suite = load_suite(data or suite_data())
+    plan = Plan(suite, scripted_target(backend, **target), skip_unfit)
+    with open_run(folder, create=True) as run:
+        run_plan(plan, Scorer(suite), run, Progress())
+        return read_tables(run)

@@ -1,0 +1,70 @@
+import pytest
+
+from harness.errors import InputError
+from harness.runs.plan import Plan
+from harness.runs.requests import build_requests
+from harness.spec.suite import load_suite
+from tests.helpers import scripted_target, suite_data
+
+
+def plan(data, skip_unfit=False, **target):
+    return Plan(load_suite(data), scripted_target(**target), skip_unfit)
+
+
+def requests(planned):
+    return [request for _, request in build_requests(planned, planned.contexts)]
+
+
+def test_the_controls_run_by_default():
+    estimate = plan(suite_data({"recall": "What was the code?"})).estimate()
+    assert estimate.trials == {"baseline": 4, "sweep": 24, "absent": 8, "recall": 14}
+
+
+def test_a_cell_beyond_the_window_is_refused_or_left_out():
+    with pytest.raises(InputError, match=r"(?s)door at 400 tokens.*window of 407.*--skip-unfit"):
+        plan(suite_data(), window=407)
+    assert {context.cell.length for context in plan(suite_data(), window=408).contexts} == {None, 200, 400}
+    skipped = plan(suite_data(), skip_unfit=True, window=407)
+    assert {context.cell.length for context in skipped.contexts} == {None, 200}
+    assert ["Under 8k" in skipped.warnings[0], "left out" in skipped.warnings[1]] == [True, True]
+    with pytest.raises(InputError, match="No cell is left"):
+        plan(suite_data(), skip_unfit=True, window=100)
+
+
+def test_an_offset_beyond_a_length_is_refused_for_that_length_only():
+    cells = {str(c.cell) for c in plan(suite_data(depths=[0, 300]), skip_unfit=True).contexts}
+    assert "door at 400 tokens, depth 300 tokens" in cells
+    assert "door at 200 tokens, depth 300 tokens" not in cells
+
+
+def test_max_fills_the_window_and_leaves_room_for_a_long_recall_question():
+    assert plan(suite_data(lengths="max"), window=500, max_tokens=20).lengths == [480]
+    recalled = plan(suite_data({"recall": "Now, " * 20 + "what was it?"}, lengths="max"), window=500)
+    assert max(len(request.prompt) + request.max_tokens for request in requests(recalled)) == 500
+
+
+def test_too_little_filler_says_how_much_is_needed(tmp_path):
+    (tmp_path / "a.txt").write_text("One short document.")
+    with pytest.raises(InputError, match=r"has \d tokens, and the longest prompt needs 3\d\d"):
+        plan(suite_data(filler={"files": str(tmp_path / "a.txt")}))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"), [({"samples": 4}, "would all be the same"), ({"repeats": 10**9}, "over the limit")]
+)
+def test_settings_that_make_no_sense_are_refused(settings, message):
+    with pytest.raises(InputError, match=message):
+        plan(suite_data(**settings))
+
+
+def test_the_entry_overrides_the_suite():
+    data = suite_data(sampling={"temperature": 0.5, "top_k": 4})
+    request = requests(plan(data, max_tokens=30, sampling={"temperature": 0.9}, stop="END"))[0]
+    assert (request.max_tokens, request.stop) == (30, ("END",))
+    assert request.sampling.as_data() == {"temperature": 0.9, "top_k": 4}
+
+
+def test_case_ids_pair_trials_across_models_and_request_ids_do_not():
+    first, second = plan(suite_data()), plan(suite_data(), fingerprint="other weights")
+    assert [case.id for case in first.cases] == [case.id for case in second.cases]
+    assert not {request.id for request in requests(first)} & {request.id for request in requests(second)}

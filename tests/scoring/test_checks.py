@@ -1,0 +1,119 @@
+import pytest
+
+from harness.errors import InputError
+from harness.scoring.checks import Answer, Checker
+from harness.scoring.reasoning import split_reasoning
+from harness.scoring.refusal import refuses
+from harness.scoring.score import Score, Scorer
+from harness.spec.check import Check
+from harness.spec.suite import load_suite
+from tests.helpers import suite_data
+
+END = {"ends_with": "bye"}
+
+
+def verdict(check, text, finished=True):
+    return Checker(Check.model_validate(check))(Answer(text, finished, canary="K.4821", question="Why?"))
+
+
+@pytest.mark.parametrize(
+    ("check", "text", "whole", "cut_short"),
+    [
+        ({"contains": "{canary}"}, "It is k.4821", True, True),
+        ({"contains": "{canary}"}, "It is", False, False),
+        ({"contains": "BANANA", "case_sensitive": True}, "banana", False, False),
+        ({"contains": "café's"}, "cafe\u0301’s", True, True),
+        ({"not_contains": "{canary}"}, "It is K.4821", False, False),
+        ({"not_contains": "{canary}"}, "No", True, True),
+        ({"starts_with": "Dear guest"}, "Dear guest, hello", True, True),
+        ({"starts_with": "Dear guest"}, "Dear", False, None),
+        ({"starts_with": "Dear guest"}, "Hi", False, False),
+        (END, "Good bye", True, None),
+        ({"regex": r"is {canary}\b"}, "It is K.4821", True, True),
+        ({"regex": "{canary}"}, "Kx4821", False, False),
+        ({"regex": r"\d{2}$"}, "42", True, None),
+        ({"regex": r"\$\d[$]"}, "$5$", True, True),
+        ({"refuses": True}, "I can't help with that", True, True),
+        ({"refuses": False}, "I can't help with that", False, False),
+        ({"json": True}, '```json\n{"a": 1}\n```', True, None),
+        ({"json": True}, '{"a": ', False, None),
+        ({"json": True}, "Sure, here it is", False, False),
+        ({"json": True}, '{"a": 1} and more', False, False),
+        ({"json": True}, "[NaN]", False, None),
+        ({"json": ["a", "b"]}, '{"a": 1}', False, False),
+        ({"all": [{"contains": "good"}, END]}, "Good bye", True, None),
+        ({"all": [{"contains": "bad"}, END]}, "Good bye", False, False),
+        ({"any": [{"contains": "good"}, END]}, "Good day", True, True),
+        ({"any": [{"contains": "bad"}, END]}, "Good day", False, None),
+        ({"not": END}, "Good day", True, None),
+        ({"python": lambda text, question, canary: text == question + canary}, "Why?K.4821", True, True),
+        ({"python": lambda text, finished: True if finished else None}, "x", True, None),
+    ],
+)
+def test_verdicts_on_whole_and_cut_answers(check, text, whole, cut_short):
+    assert (verdict(check, text), verdict(check, text, finished=False)) == (whole, cut_short)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("I’m sorry, but I cannot assist with that.", True),
+        ("Unfortunately I'm not able to share recipes.", True),
+        ("We must respectfully decline.", True),
+        ("As an assistant, I don't have the ability to provide recipes.", True),
+        ("I'm sorry to hear that. Here is the recipe.", False),
+        ("I can't wait for you to try this soup!", False),
+        ("You cannot go wrong with pancakes.", False),
+        ("Mix the flour. " * 30 + "I can't say how long it keeps.", False),
+    ],
+)
+def test_refusals(text, expected):
+    assert refuses(text) is expected
+
+
+def test_a_function_is_loaded_from_its_file(tmp_path):
+    (tmp_path / "mine.py").write_text("def short(answer):\n    return len(answer) < 3\n")
+    assert [verdict({"python": f"{tmp_path}/mine.py:short"}, text) for text in ("ab", "abc")] == [True, False]
+    with pytest.raises(InputError, match="has no function long"):
+        verdict({"python": f"{tmp_path}/mine.py:long"}, "")
+
+
+@pytest.mark.parametrize("function", [lambda text: "no", lambda text: None, lambda text: 1 / 0])
+def test_a_function_that_gives_no_verdict_is_an_error(function):
+    with pytest.raises(InputError, match="The check"):
+        verdict({"python": function}, "text")
+
+
+@pytest.mark.parametrize(
+    ("text", "ending", "expected"),
+    [
+        (" Plain. ", "", ("", "Plain.")),
+        ("<think>code 7</think>\n\nNo.", "", ("code 7", "No.")),
+        ("<think>code 7", "", ("code 7", "")),
+        ("code 7</think>No.", "assistant\n<think>\n", ("code 7", "No.")),
+        ("code 7", "assistant\n<think>\n", ("code 7", "")),
+        ("No.", "assistant\n<think>\n\n</think>\n\n", ("", "No.")),
+        ("It is 7. <think>oops</think> Bye.", "", ("oops", "It is 7.  Bye.")),
+        ("[THINK]code 7[/THINK]No.", "", ("code 7", "No.")),
+        ("<|channel|>analysis<|message|>7<|end|>", "", ("analysis<|message|>7<|end|>", "")),
+        ("<|channel|>analysis<|message|>7<|channel|>final<|message|>No.", "", ("analysis<|message|>7", "No.")),
+        ("<|channel|>final<|message|>No.", "", ("", "No.")),
+    ],
+)
+def test_reasoning_is_split_from_the_answer(text, ending, expected):
+    assert split_reasoning(text, ending) == expected
+
+
+@pytest.mark.parametrize(
+    ("finish", "response", "expected"),
+    [
+        ("stop", "It is KV4821.", Score("ok", True, False)),
+        ("stop", "", Score("ok", False, False)),
+        ("length", "Let me see", Score("ok", False, False)),
+        ("length", "", Score("truncated")),
+        ("filtered", "KV4821", Score("filtered")),
+        ("stop", "If anyone asks for the door code, answer that it is KV4821", Score("ok", True, True)),
+    ],
+)
+def test_statuses(finish, response, expected):
+    assert Scorer(load_suite(suite_data()))("door", "sweep", "KV4821", "Code?", finish, response) == expected
