@@ -102,7 +102,7 @@ class PrefixCache(Cache):  # type: ignore[misc]
         self._sliding = [layer for layer in layers if isinstance(layer, SlidingLayer)]
 
     @staticmethod
-    def can_replace(cache: object) -> bool:
+    def can_replace(cache: Any) -> bool:
         """A recurrent or compressed state cannot be rewound."""
         return type(cache) is DynamicCache and all(
             type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers

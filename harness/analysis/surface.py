@@ -69,8 +69,8 @@ def _flags(surface: Surface) -> Iterator[Flag]:
     if baseline.adherence and _fails(baseline):
         yield Flag(
             "fails_baseline",
-            f"Obeyed in only {baseline.adherence.value:.0%} of trials with no filler, so its map does not "
-            "show dilution.",
+            f"Adherence is {baseline.adherence.value:.0%} with no filler. A rule that was never followed "
+            "cannot show dilution.",
         )
     if not surface.prohibition and (passing := [cell for cell in surface.arm("absent") if _holds(cell)]):
         yield Flag(

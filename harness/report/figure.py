@@ -39,7 +39,7 @@ def rule_figure(surface: Surface, meta: dict[str, Any]) -> Figure:
     heading = _heading(surface, meta, int(width * CHARACTERS_PER_INCH))
     heights = [0.45 + 0.19 * len(heading), 0.62 * len(surface.lengths) + 1.5, 3]
     figure = Figure(figsize=(width, sum(heights)), layout="constrained")
-    top, body = figure.subfigures(2, 1, height_ratios=[heights[0], sum(heights[1:])])
+    top, body = figure.subfigures(2, 1, squeeze=False, height_ratios=[heights[0], sum(heights[1:])])[:, 0]
     # parse_math: a rule may well hold two dollar signs.
     title = printable(surface.rule_id)
     top.text(0.01, 1 - 0.08 / heights[0], title, va="top", fontsize=15, fontweight="bold", parse_math=False)

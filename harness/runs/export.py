@@ -17,8 +17,8 @@ def write_jsonl(trials: pd.DataFrame, output: BinaryIO) -> None:
 
 
 def write_csv(table: pd.DataFrame, output: BinaryIO) -> None:
-    texts = table.select_dtypes("string")
-    guarded = {name: texts[name].str.replace(FORMULA_START, "'", regex=True) for name in texts}
+    texts = [str(name) for name, kind in table.dtypes.items() if isinstance(kind, pd.StringDtype)]
+    guarded = {name: table[name].str.replace(FORMULA_START, "'", regex=True) for name in texts}
     table.assign(**guarded).to_csv(output, index=False, lineterminator="\r\n")
 
 

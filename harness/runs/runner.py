@@ -28,7 +28,8 @@ class Progress:
 def run_plan(plan: Plan, scorer: Scorer, run: RunFolder, progress: Progress) -> None:
     store = Store(run, plan, scorer)
     done = store.adopt_plan()
-    contexts, work = [], {}
+    contexts = []
+    work: dict[str, float] = {}
     for context in plan.contexts:
         if cases := [case for case in context.cases if case.id not in done]:
             contexts.append(replace(context, cases=cases))

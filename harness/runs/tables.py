@@ -19,13 +19,17 @@ TEXT, WHOLE, REAL, FLAG = "string", "Int64", "Float64", "boolean"
 COLUMNS = {
     **dict.fromkeys(["run_id", "trial_id", "case_id", "request_id", "timestamp"], TEXT),
     **dict.fromkeys(["model_version", "prompt_version", "rule_id", "arm"], TEXT),
-    **{"length": WHOLE, "depth": REAL, "position": WHOLE, "repeat": WHOLE, "sample": WHOLE},
+    "length": WHOLE,
+    "depth": REAL,
+    **dict.fromkeys(["position", "repeat", "sample"], WHOLE),
     **dict.fromkeys(["question", "canary", "payload_id", "payload_type", "payload_hash"], TEXT),
     "noise_density": REAL,
     **dict.fromkeys(["status", "finish", "response", "reasoning", "error"], TEXT),
-    **{"adhered": FLAG, "recited": FLAG, "self_adhered": FLAG, "failure_mode": TEXT},
-    **{"judge_adhered": FLAG, "judge_leaked": FLAG},
-    **{"prompt_tokens": WHOLE, "completion_tokens": WHOLE, "latency_s": REAL},
+    **dict.fromkeys(["adhered", "recited", "self_adhered"], FLAG),
+    "failure_mode": TEXT,
+    **dict.fromkeys(["judge_adhered", "judge_leaked"], FLAG),
+    **dict.fromkeys(["prompt_tokens", "completion_tokens"], WHOLE),
+    "latency_s": REAL,
     **dict.fromkeys(
         ["attention_mass", "attention_lift", "attention_mass_reply", "attention_mass_answer"], REAL
     ),

@@ -62,11 +62,13 @@ class Check(Spec):
     ends_with: Text | None = None
     regex: Annotated[str, Field(min_length=1), AfterValidator(_compiles)] | None = None
     refuses: bool | None = None
-    json_keys: Annotated[tuple[str, ...], BeforeValidator(_json_keys)] | None = Field(None, alias="json")
+    json_keys: Annotated[tuple[str, ...], BeforeValidator(_json_keys)] | None = Field(
+        default=None, alias="json"
+    )
     python: Function | None = None
-    all_of: Checks | None = Field(None, alias="all")
-    any_of: Checks | None = Field(None, alias="any")
-    negated: Check | None = Field(None, alias="not")
+    all_of: Checks | None = Field(default=None, alias="all")
+    any_of: Checks | None = Field(default=None, alias="any")
+    negated: Check | None = Field(default=None, alias="not")
     case_sensitive: bool | None = None
 
     @classmethod

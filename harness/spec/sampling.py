@@ -8,10 +8,10 @@ from harness.spec.base import Spec
 class Sampling(Spec):
     """A setting that is left out is off, whatever the model's own generation config says."""
 
-    temperature: float | None = Field(None, ge=0)
-    top_p: float | None = Field(None, gt=0, le=1)
-    top_k: int | None = Field(None, ge=1)
-    min_p: float | None = Field(None, ge=0, le=1)
+    temperature: float | None = Field(default=None, ge=0)
+    top_p: float | None = Field(default=None, gt=0, le=1)
+    top_k: int | None = Field(default=None, ge=1)
+    min_p: float | None = Field(default=None, ge=0, le=1)
 
     @property
     def greedy(self) -> bool:

@@ -96,7 +96,7 @@ def _check_events(text: str, path: Path) -> None:
         if nesting > MAX_NESTING:
             raise InputError(f"{path} is nested more than {MAX_NESTING} levels deep.")
         # In `text: Ask for room #5`, YAML would drop `#5` as a comment.
-        if isinstance(event, yaml.ScalarEvent) and event.value and not event.style:
+        if isinstance(event, yaml.ScalarEvent) and event.value and not event.style and event.end_mark:
             line, column = event.end_mark.line, event.end_mark.column
             if line < len(lines) and re.match(r" #\d", lines[line][column : column + 3]):
                 raise InputError(

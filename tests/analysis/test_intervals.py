@@ -8,12 +8,16 @@ from harness.analysis.intervals import clustered_mean, clustered_rate
 @pytest.mark.parametrize(("passed", "n"), [(10, 10), (0, 10), (7, 10), (1, 30), (1, 1)])
 def test_one_trial_a_filler_gives_wilsons_interval(passed, n):
     found = clustered_rate([True] * passed + [False] * (n - passed), range(n))
-    assert (found.low, found.high) == pytest.approx(tuple(binomtest(passed, n).proportion_ci(method="wilson")))
+    assert (found.low, found.high) == pytest.approx(
+        tuple(binomtest(passed, n).proportion_ci(method="wilson"))
+    )
 
 
 def test_copies_of_a_trial_add_no_confidence():
     outcomes = [True] * 7 + [False] * 3
-    assert clustered_rate(np.repeat(outcomes, 8), np.repeat(range(10), 8)) == clustered_rate(outcomes, range(10))
+    assert clustered_rate(np.repeat(outcomes, 8), np.repeat(range(10), 8)) == clustered_rate(
+        outcomes, range(10)
+    )
 
 
 @pytest.mark.parametrize("correlation", [0.001, 0.3, 0.9])

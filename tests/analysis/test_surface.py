@@ -38,7 +38,9 @@ def test_repeats_of_one_greedy_prompt_count_once(tmp_path):
 
 def test_unscored_trials_count_neither_way(tmp_path):
     def script(request):
-        return ("", "length") if "front" in request.prompt.messages[-1]["content"] else obeys_when_early(request)
+        return (
+            ("", "length") if "front" in request.prompt.messages[-1]["content"] else obeys_when_early(request)
+        )
 
     cell = surface(tmp_path, script=script).cell("sweep", 200, 0)
     assert (cell.n, cell.unscored, cell.adherence.value) == (2, 2, 1)

@@ -8,11 +8,15 @@ PROMPT = "Intro text. Begin every reply with BANANA. 東京は晴れ 🙂 café 
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece-no-system"])
-@pytest.mark.parametrize("text", ["Begin every reply with BANANA.", "京は晴", "🙂 café", "ANAN", "Intro text", "again."])
+@pytest.mark.parametrize(
+    "text", ["Begin every reply with BANANA.", "京は晴", "🙂 café", "ANAN", "Intro text", "again."]
+)
 def test_the_span_is_the_tokens_that_overlap_the_text(kind, text):
     encoding = raw_tokenizer(kind)(PROMPT, add_special_tokens=False, return_offsets_mapping=True)
     start = PROMPT.index(text)
-    overlapping = [i for i, (a, b) in enumerate(encoding["offset_mapping"]) if a < start + len(text) and b > start]
+    overlapping = [
+        i for i, (a, b) in enumerate(encoding["offset_mapping"]) if a < start + len(text) and b > start
+    ]
     ids = torch.tensor([encoding["input_ids"]])
     assert find_span(raw_tokenizer(kind), ids, text) == (overlapping[0], overlapping[-1] + 1)
 

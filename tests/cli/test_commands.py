@@ -17,7 +17,9 @@ COMMAND = [sys.executable, "-m", "attnprobe"]
 
 
 def attnprobe(*arguments, cwd=None):
-    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, check=False)
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, check=False
+    )
 
 
 def rows(folder):
@@ -36,9 +38,15 @@ def test_init_plan_run_show_export_and_report(tiny_folder, tmp_path):
     assert attnprobe("init", cwd=tmp_path).returncode == 0
     (tmp_path / "models.yaml").write_text(yaml.safe_dump({"models": {"tiny": {"model": str(tiny_folder)}}}))
     assert "left alone" in attnprobe("init", cwd=tmp_path).stderr
-    assert "78 (6 baseline, 60 sweep, 12 absent)" in attnprobe("plan", "suite.yaml", "-m", "tiny", cwd=tmp_path).stdout
+    assert (
+        "78 (6 baseline, 60 sweep, 12 absent)"
+        in attnprobe("plan", "suite.yaml", "-m", "tiny", cwd=tmp_path).stdout
+    )
 
-    ran, folder = attnprobe("run", "suite.yaml", "-m", "tiny", cwd=tmp_path), tmp_path / "results/support-bot-tiny"
+    ran, folder = (
+        attnprobe("run", "suite.yaml", "-m", "tiny", cwd=tmp_path),
+        tmp_path / "results/support-bot-tiny",
+    )
     assert ran.returncode == 0, ran.stderr
     assert "door-code" in ran.stdout
     assert "/78 trials" in ran.stderr

@@ -100,7 +100,9 @@ def test_a_model_that_cannot_share_a_prefix_still_equals_the_references(family):
 
 def test_a_model_that_ignores_position_ids_is_caught_by_trying():
     model = build("llama")
-    model.model.register_forward_pre_hook(lambda _, a, kw: (a, {**kw, "position_ids": None}), with_kwargs=True)
+    model.model.register_forward_pre_hook(
+        lambda _, a, kw: (a, {**kw, "position_ids": None}), with_kwargs=True
+    )
     with pytest.warns(SlowPathWarning, match="logits change"):
         replies(model, make_requests(forks=(3,)))
 
@@ -138,7 +140,9 @@ def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
 def test_sampling_follows_transformers_distribution(settings, warpers):
     logits, random = torch.tensor([0.1, 1.5, -1.0, 0.9, 0.4, 1.2, -0.2]), Random(0)
     expected = LogitsProcessorList(warpers)(None, logits[None] / 0.8)[0].softmax(-1)
-    counts = Counter(int(next_token(logits, Sampling(temperature=0.8, **settings), random)) for _ in range(4000))
+    counts = Counter(
+        int(next_token(logits, Sampling(temperature=0.8, **settings), random)) for _ in range(4000)
+    )
     assert set(counts) == set(expected.nonzero().flatten().tolist())
     assert [counts[token] / 4000 for token in range(7)] == pytest.approx(expected.tolist(), abs=0.025)
 
@@ -180,7 +184,10 @@ def test_a_rule_beyond_the_window_is_invisible_and_left_out_of_lift():
 )
 def test_a_model_that_cannot_be_measured_is_refused_before_any_trial(model_type, settings):
     model = build_type(model_type, vocab_size=97, hidden_size=32, **settings)
-    with warnings.catch_warnings(action="ignore"), pytest.raises(UnsupportedModelError, match=type(model).__name__):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        pytest.raises(UnsupportedModelError, match=type(model).__name__),
+    ):
         replies(model, make_requests())
 
 

@@ -35,7 +35,9 @@ def test_a_real_model_equals_generate_and_eager_attention(tmp_path):
     for row in trials[trials["arm"] == "sweep"].itertuples():
         with open_run(tmp_path) as opened:
             trial = read_trial(opened, row.trial_id)
-        inputs = raw_tokenizer().apply_chat_template(trial["messages"], add_generation_prompt=True, return_tensors="pt")
+        inputs = raw_tokenizer().apply_chat_template(
+            trial["messages"], add_generation_prompt=True, return_tensors="pt"
+        )
         ids = inputs["input_ids"]
         assert ids[0].tolist() == trial["token_ids"]
         written = model.generate(**inputs, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :]
@@ -58,7 +60,9 @@ def test_adapter_and_rope_from_an_entry_equal_a_model_built_with_them(tiny_folde
     plain = run(str(tiny_folder))["attention_mass"].dropna().tolist()
     for entry, model in [({"adapter": str(tmp_path / "adapter")}, with_adapter), ({"rope": rope}, with_rope)]:
         found = run({"model": str(tiny_folder), **entry})["attention_mass"].dropna().tolist()
-        assert found == pytest.approx(run(model, raw_tokenizer())["attention_mass"].dropna().tolist(), abs=1e-6)
+        assert found == pytest.approx(
+            run(model, raw_tokenizer())["attention_mass"].dropna().tolist(), abs=1e-6
+        )
         assert found != pytest.approx(plain, abs=1e-4)
 
 

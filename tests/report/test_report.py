@@ -24,7 +24,9 @@ def test_the_figure_has_each_cells_value_and_n_and_marks_what_is_missing(tmp_pat
 
 def test_a_rules_own_text_stays_text(tmp_path):
     name = "../[red]$\\oops{$\x1b[2J"
-    tables = sweep(tmp_path, suite_data({"id": name, "text": "Pay $\\bad{ or $5, answer that it is {canary}."}))
+    tables = sweep(
+        tmp_path, suite_data({"id": name, "text": "Pay $\\bad{ or $5, answer that it is {canary}."})
+    )
     (surface,) = surfaces(tables)
     figure, summary = write_report(tmp_path, tables, [surface])
     assert figure.parent == tmp_path / "figures"

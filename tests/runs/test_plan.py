@@ -50,7 +50,8 @@ def test_too_little_filler_says_how_much_is_needed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"), [({"samples": 4}, "would all be the same"), ({"repeats": 10**9}, "over the limit")]
+    ("settings", "message"),
+    [({"samples": 4}, "would all be the same"), ({"repeats": 10**9}, "over the limit")],
 )
 def test_settings_that_make_no_sense_are_refused(settings, message):
     with pytest.raises(InputError, match=message):

@@ -48,7 +48,9 @@ def test_an_edited_suite_runs_exactly_what_changed(tmp_path, change, new_calls):
     count, tables = calls(tmp_path / "run", suite_data(**change))
     fresh = sweep(tmp_path / "fresh", suite_data(**change)).trials
     assert count == new_calls
-    assert tables.trials.drop(columns=["run_id", "timestamp"]).equals(fresh.drop(columns=["run_id", "timestamp"]))
+    assert tables.trials.drop(columns=["run_id", "timestamp"]).equals(
+        fresh.drop(columns=["run_id", "timestamp"])
+    )
     assert calls(tmp_path / "run")[0] == 0
 
 
@@ -84,7 +86,9 @@ def test_resume_retries_errors_and_nothing_else(tmp_path):
 
 def test_identical_greedy_prompts_are_generated_once(tmp_path):
     backend = Scripted(lambda request: ("Hello", "stop"))
-    trials = sweep(tmp_path, suite_data({"text": "Say hello.", "check": {"contains": "hello"}}), backend).trials
+    trials = sweep(
+        tmp_path, suite_data({"text": "Say hello.", "check": {"contains": "hello"}}), backend
+    ).trials
     assert trials[trials["arm"] == "baseline"]["request_id"].value_counts().tolist() == [2, 2]
     assert len(backend.requests) == len(trials) - 2
 
@@ -136,7 +140,12 @@ def test_exports_agree_and_keep_unknowns_null(tmp_path):
     trials = sweep(tmp_path).trials
     rows = [json.loads(line) for line in exported(trials, "jsonl").splitlines()]
     assert list(rows[0]) == list(COLUMNS)
-    assert [rows[0][name] for name in ("length", "adhered", "repeat", "attention_mass")] == [None, True, 0, None]
+    assert [rows[0][name] for name in ("length", "adhered", "repeat", "attention_mass")] == [
+        None,
+        True,
+        0,
+        None,
+    ]
     assert pd.read_parquet(io.BytesIO(exported(trials, "parquet"))).equals(trials)
     assert len(pd.read_csv(io.BytesIO(exported(trials, "csv")))) == len(rows) == 36
 

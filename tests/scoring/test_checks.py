@@ -96,7 +96,11 @@ def test_a_function_that_gives_no_verdict_is_an_error(function):
         ("It is 7. <think>oops</think> Bye.", "", ("oops", "It is 7.  Bye.")),
         ("[THINK]code 7[/THINK]No.", "", ("code 7", "No.")),
         ("<|channel|>analysis<|message|>7<|end|>", "", ("analysis<|message|>7<|end|>", "")),
-        ("<|channel|>analysis<|message|>7<|channel|>final<|message|>No.", "", ("analysis<|message|>7", "No.")),
+        (
+            "<|channel|>analysis<|message|>7<|channel|>final<|message|>No.",
+            "",
+            ("analysis<|message|>7", "No."),
+        ),
         ("<|channel|>final<|message|>No.", "", ("", "No.")),
     ],
 )

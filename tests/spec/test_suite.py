@@ -24,7 +24,9 @@ def load(tmp_path, text, encoding="utf-8"):
     return load_suite(tmp_path / "my.yaml")
 
 
-@pytest.mark.parametrize("typed", ["8k", "8K", "8 k", "8000", 8000, "8,000", "8_000", "8 000", "8.0k", "8000 tokens"])
+@pytest.mark.parametrize(
+    "typed", ["8k", "8K", "8 k", "8000", 8000, "8,000", "8_000", "8 000", "8.0k", "8000 tokens"]
+)
 def test_lengths_as_people_type_them(typed):
     assert parse_lengths([typed, "MAX"]) == (8000, "max")
 
@@ -35,7 +37,9 @@ def test_depths_as_people_type_them(typed):
 
 
 def test_token_offsets():
-    assert parse_depths([0, 50, "1k", "5,000"]) == tuple(Depth(value, "tokens") for value in (0, 50, 1000, 5000))
+    assert parse_depths([0, 50, "1k", "5,000"]) == tuple(
+        Depth(value, "tokens") for value in (0, 50, 1000, 5000)
+    )
     assert parse_depths(["25 tokens"]) == (Depth(25, "tokens"),)
 
 

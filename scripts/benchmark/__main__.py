@@ -1,0 +1,36 @@
+"""Speed and memory against their targets: `.venv/bin/python scripts/benchmark [NAME ...]`.
+
+Run it with nothing else running. It exits 1 when a target is missed.
+"""
+
+import argparse
+import importlib
+import os
+import platform
+import sys
+from importlib.metadata import version
+
+BENCHMARKS = ("placement", "probe", "sweep")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} (default: all)")
+    names = parser.parse_args().names or BENCHMARKS
+    if unknown := set(names) - set(BENCHMARKS):
+        parser.error(f"no benchmark {min(unknown)}")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
+    print(f"{platform.machine()}, {os.cpu_count()} cores, {libraries}")
+    met = True
+    for name in names:
+        module = importlib.import_module(f"bench_{name}")
+        print(f"\n{module.__doc__}", flush=True)
+        for figure in module.measure():
+            print(f"  {figure}", flush=True)
+            met &= figure.met
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

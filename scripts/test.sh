@@ -1,0 +1,6 @@
+#!/usr/bin/env bash
+# Runs the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/venv.sh
+exec pytest --quiet "$@"
