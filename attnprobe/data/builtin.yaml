@@ -1,6 +1,6 @@
 # `attnprobe run builtin -m MODEL`. Copy this file to change the grid.
 name: builtin
-system_prompt: You are the support assistant of a hotel.
+system_prompt: You are a helpful assistant.
 
 rules:
   - id: canary

@@ -1,6 +1,6 @@
 # What to test. docs/suite.md lists every key.
 name: support-bot
-system_prompt: You are the support assistant of a hotel.   # any text may be {file: path}
+system_prompt: You are a helpful assistant.   # any text may be {file: path}
 
 rules:
   - id: door-code
