@@ -8,17 +8,30 @@ if TYPE_CHECKING:
     from attnprobe.attention.errors import UnsupportedModelError
     from attnprobe.attention.probe import AttentionProbe
     from attnprobe.attention.spans import find_span
-    from harness.errors import InputError
+    from attnprobe.trial import TrialResult, run_trial
+    from harness.errors import InputError, RunStopped
 
-__all__ = ["AttentionProbe", "InputError", "UnsupportedModelError", "find_span", "run"]
+__all__ = [
+    "AttentionProbe",
+    "InputError",
+    "RunStopped",
+    "TrialResult",
+    "UnsupportedModelError",
+    "find_span",
+    "run",
+    "run_trial",
+]
 
 # Loaded on first use, so that the command line starts without torch or pandas.
 _HOMES = {
     "AttentionProbe": "attnprobe.attention.probe",
     "InputError": "harness.errors",
+    "RunStopped": "harness.errors",
+    "TrialResult": "attnprobe.trial",
     "UnsupportedModelError": "attnprobe.attention.errors",
     "find_span": "attnprobe.attention.spans",
     "run": "attnprobe.api",
+    "run_trial": "attnprobe.trial",
 }
 
 

@@ -10,7 +10,7 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.console import Console
 
-from harness.runs.runner import Progress
+from harness.runs.progress import Progress
 
 LOG_SECONDS = 15
 
@@ -26,7 +26,7 @@ def show_progress(progress: Progress, visible: bool) -> Iterator[None]:
 
         def update(state: Progress) -> None:
             nonlocal logged
-            line = f"{state.done:,}/{state.total:,} trials{eta(state)}"
+            line = f"{state.done:,}/{state.total:,} {state.unit}{eta(state)}"
             bar.update(task, completed=state.done, total=state.total, description=line)
             if not live and time.monotonic() - logged >= LOG_SECONDS:
                 logged = time.monotonic()
@@ -43,7 +43,9 @@ class _Eta:
         self._first: tuple[float, float] | None = None
 
     def __call__(self, state: Progress) -> str:
-        if self._first is None and state.work_done:
+        if not state.work_done:
+            self._first = None
+        elif self._first is None:
             self._first = (time.monotonic(), state.work_done)
         if self._first is None or state.work_done == self._first[1] or state.done == state.total:
             return ""

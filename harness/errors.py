@@ -1,3 +1,6 @@
+from typing import Any
+
+
 class InputError(ValueError):
     """Something the user can mend. The message names the cause and the fix."""
 
@@ -5,3 +8,9 @@ class InputError(ValueError):
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+class RunStopped(RuntimeError):
+    """A run ended early, at a cost limit or a provider's refusal, and can be resumed."""
+
+    trials: Any = None  # from `attnprobe.run`: the finished trials, as a DataFrame

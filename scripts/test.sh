@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
-exec pytest --quiet "$@"
+OMP_NUM_THREADS=1 exec pytest --quiet --numprocesses 2 "$@"

@@ -22,3 +22,16 @@ def tiny_folder(tmp_path_factory):
     build("llama", vocab_size=len(raw_tokenizer())).save_pretrained(folder)
     raw_tokenizer().save_pretrained(folder)
     return folder
+
+
+@pytest.fixture
+def server():
+    from tests.loopback import Loopback
+
+    with Loopback() as running:
+        yield running
+
+
+@pytest.fixture(params=["openai", "anthropic"])
+def backend(request):
+    return request.param

@@ -1,10 +1,12 @@
 """Suites and a scripted model for tests that need no weights."""
 
 from harness.backends.protocol import Reply, Target
+from harness.runs.budget import Budget
 from harness.runs.folder import open_run
 from harness.runs.plan import Plan
-from harness.runs.runner import Progress, run_plan
-from harness.runs.tables import read_tables
+from harness.runs.progress import Progress
+from harness.runs.runner import run_plan
+from harness.runs.tables import read_tables, read_trial
 from harness.scoring.score import Scorer
 from harness.spec.models import ModelEntry
 from harness.spec.suite import load_suite
@@ -36,7 +38,7 @@ class Scripted:
         self.script = script
         self.requests = []
 
-    def generate(self, requests):
+    def generate(self, requests, follow_ups):
         for request in requests:
             text, finish = self.script(request)
             self.requests.append(request)
@@ -62,5 +64,20 @@ def sweep(folder, data=None, backend=None, skip_unfit=False, **target):
     suite = load_suite(data or suite_data())
     plan = Plan(suite, scripted_target(backend, **target), skip_unfit)
     with open_run(folder, create=True) as run:
-        run_plan(plan, Scorer(suite), run, Progress())
+        run_plan(plan, Scorer(suite), run, Progress(), Budget())
+        return read_tables(run)
+
+
+def small(rule=None, **settings):
+    """Eight trials: a baseline, two depths and an absent arm, with two questions each."""
+    return suite_data(rule, **{"lengths": [400], "depths": ["0%", "100%"], "repeats": 1, **settings})
+
+
+def shown(folder, trial_id):
+    with open_run(folder) as run:
+        return read_trial(run, trial_id)
+
+
+def stored_tables(folder):
+    with open_run(folder) as run:
         return read_tables(run)

@@ -9,7 +9,7 @@ import warnings
 import typer
 
 from attnprobe.attention.errors import UnsupportedModelError
-from attnprobe.cli import results, starters, sweeps
+from attnprobe.cli import results, scoring, starters, sweeps
 from attnprobe.cli.output import BAD_INPUT, say
 from harness.errors import InputError
 
@@ -27,6 +27,8 @@ for command in (
     sweeps.run,
     results.show,
     results.export,
+    scoring.score,
+    scoring.review,
     results.report,
 ):
     app.command()(command)

@@ -3,8 +3,18 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from harness.report.labels import printable
+import typer
+
+from harness.errors import RunStopped
+from harness.report.labels import money, printable
+
+if TYPE_CHECKING:
+    from harness.runs.budget import Budget
 
 BAD_INPUT = 2
 INCOMPLETE = 3
@@ -13,6 +23,18 @@ INTERRUPTED = 130
 
 def say(message: str) -> None:
     print(printable(message), file=sys.stderr)
+
+
+@contextmanager
+def resumable(folder: Path, budget: Budget | None = None) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, RunStopped) as stop:
+        say(f"Stopped. {stop}".strip())
+        say(f"The finished trials are saved in {folder}; run the same command to go on.")
+        raise typer.Exit(INCOMPLETE if isinstance(stop, RunStopped) else INTERRUPTED) from None
+    if budget and budget.spent:
+        say(f"This command spent about {money(budget.spent)}.")
 
 
 def print_fields(fields: dict[str, object]) -> None:

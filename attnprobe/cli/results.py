@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from attnprobe.cli.options import Run
 from attnprobe.cli.output import print_fields, say
 from harness.errors import InputError
 from harness.report.labels import printable, run_line
@@ -17,14 +18,11 @@ from harness.report.labels import printable, run_line
 if TYPE_CHECKING:
     from harness.runs.tables import RunTables
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 
-STATUS_ADVICE = {
-    "truncated": "they reached max_tokens before the check could decide. Raise max_tokens",
-    "context_overflow": "the server refused or shortened the prompt. Check its window",
-    "filtered": "the provider's content filter stopped them",
-    "error": "see the error column of `attnprobe export`. Run the same command to try them again",
-}
+class ScorerName(StrEnum):
+    CHECK = "check"
+    SELF = "self"
+    JUDGE = "judge"
 
 
 class Format(StrEnum):
@@ -36,7 +34,9 @@ class Format(StrEnum):
 def show(
     run: Run,
     trial_id: Annotated[str, typer.Argument(help="A trial_id, or the start of one.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, with the token ids.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON, with the token ids or the raw request.")
+    ] = False,
 ) -> None:
     """Print one trial whole."""
     from harness.runs.folder import open_run
@@ -49,6 +49,11 @@ def show(
         return
     texts = [(message["role"], message["content"]) for message in trial["messages"]]
     texts += [(name, trial[name]) for name in ("reasoning", "response") if trial[name] is not None]
+    for kind in ("self", "judge"):
+        attempts = enumerate(trial.get(f"{kind}_attempts", ()), 1)
+        texts += [
+            (f"{kind}, attempt {n}", attempt["error"] or attempt["raw_reply"]) for n, attempt in attempts
+        ]
     for title, text in texts:
         print(f"── {title} ──\n{printable(text)}\n")
     print_fields({name: trial[name] for name in COLUMNS if name not in ("reasoning", "response")})
@@ -71,37 +76,45 @@ def export(
     name = file_format or (ending if ending in WRITERS else "jsonl")
     if output is None and name == "parquet":
         raise InputError("Parquet is not text. Name a file with -o.")
-    tables = _read(run)
+    tables = read(run)
     if output is None:
         WRITERS[name](tables.trials, sys.stdout.buffer)
     else:
         with output.open("wb") as file:
             WRITERS[name](tables.trials, file)
-    _say_what_is_lacking(tables)
+    _say_notes(tables)
 
 
-def report(run: Run) -> None:
+def report(
+    run: Run,
+    scorer: Annotated[
+        ScorerName, typer.Option(case_sensitive=False, help="Whose verdict is mapped.")
+    ] = ScorerName.CHECK,
+) -> None:
     """Print each rule's map, and write the figures and summary.json into RUN."""
-    present(run, _read(run))
+    present(run, read(run), scorer.value)
 
 
-def present(folder: Path, tables: RunTables) -> None:
+def present(folder: Path, tables: RunTables, scorer: str = "check") -> None:
     from rich.console import Console
 
-    from harness.analysis.surface import surfaces
-    from harness.report.terminal import surface_table
+    from harness.analysis.scorers import scored_by
+    from harness.analysis.surface import by_rule, surfaces
+    from harness.report.terminal import agreement_table, rule_table
     from harness.report.write import write_report
 
-    maps, console = surfaces(tables), Console(highlight=False)
-    print(printable(run_line(tables.meta)), end="\n\n", flush=True)
-    for surface in maps:
-        console.print(surface_table(surface, tables.meta))
-    _say_what_is_lacking(tables)
-    for path in write_report(folder, tables, maps):
-        say(f"Wrote {path}")
+    scored = scored_by(tables, scorer)
+    maps, console = surfaces(scored), Console(highlight=False)
+    print(printable(run_line(scored.meta)), end="\n\n", flush=True)
+    for of_rule in by_rule(maps).values():
+        console.print(rule_table(of_rule, scored.meta))
+    console.print(agreement_table(tables), end="")
+    _say_notes(tables)
+    *figures, summary = write_report(folder, tables, maps, scorer)
+    say(f"Wrote {figures[0] if len(figures) == 1 else figures[0].parent} and {summary}")
 
 
-def _read(run: Path) -> RunTables:
+def read(run: Path) -> RunTables:
     from harness.runs.folder import open_run
     from harness.runs.tables import read_tables
 
@@ -109,13 +122,8 @@ def _read(run: Path) -> RunTables:
         return read_tables(opened)
 
 
-def _say_what_is_lacking(tables: RunTables) -> None:
-    if len(tables.missing):
-        say(f"Trials not run yet: {len(tables.missing):,}. `attnprobe run` resumes the sweep.")
-    for status, count in tables.trials["status"].value_counts().items():
-        if status != "ok":
-            say(f"Trials with the status {status}: {count:,}; {STATUS_ADVICE[str(status)]}.")
-    if tables.superseded:
-        say(
-            f"Trials from earlier settings of this run: {tables.superseded:,}. They are kept, and left out here."
-        )
+def _say_notes(tables: RunTables) -> None:
+    from harness.analysis.notes import run_notes
+
+    for note in run_notes(tables):
+        say(note)

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from attnprobe.cli.options import Model
 from attnprobe.cli.output import say
-from attnprobe.cli.sweeps import Model, run
+from attnprobe.cli.sweeps import run
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 

@@ -7,35 +7,47 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from attnprobe.cli.output import INCOMPLETE, INTERRUPTED, print_fields, say
+from attnprobe.cli.options import Judge, MaxCost, Model, Models
+from attnprobe.cli.output import INCOMPLETE, print_fields, resumable, say
 from attnprobe.cli.results import present
 
 if TYPE_CHECKING:
     from attnprobe.api import Sweep
 
 SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, or 'builtin'.")]
-Model = Annotated[
-    str, typer.Option("--model", "-m", help="A name in models.yaml, a Hugging Face id or a folder.")
-]
-Models = Annotated[Path | None, typer.Option(help="The models file.  [default: ./models.yaml]")]
 SkipUnfit = Annotated[bool, typer.Option("--skip-unfit", help="Leave out cells that cannot fit the window.")]
 
 
-def plan(suite: SuiteArgument, model: Model, models: Models = None, skip_unfit: SkipUnfit = False) -> None:
-    """Count a sweep's trials, tokens and memory. Calls no model."""
-    planned = _prepare(suite, model, models, None, skip_unfit).plan
-    target, estimate = planned.target, planned.estimate()
-    memory = target.memory(estimate.longest)
-    arms = ", ".join(f"{count:,} {arm}" for arm, count in estimate.trials.items())
+def plan(
+    suite: SuiteArgument,
+    model: Model,
+    models: Models = None,
+    judge: Judge = None,
+    skip_unfit: SkipUnfit = False,
+) -> None:
+    """Count a sweep's trials, tokens, cost and memory. Calls no model."""
+    from harness.report.labels import engine_label, money
+    from harness.runs.estimate import estimate, judge_cost
+
+    sweep = _prepare(suite, model, models, judge, None, skip_unfit)
+    target, counted = sweep.plan.target, estimate(sweep.plan)
+    memory, cost = target.memory(counted.longest), counted.cost(target)
+    judging = judge_cost(sweep.plan, sweep.judge) if sweep.judge else None
+    arms = ", ".join(f"{count:,} {arm}" for arm, count in counted.trials.items())
+    unpriced = "unknown: the entry has no price" if target.entry.served else None
     print_fields(
         {
             "Model": target.version,
-            "Runs on": f"{target.provenance['device']}, {target.provenance['dtype']}",
+            "Runs on": engine_label(target.provenance),
             "Window": f"{target.window:,} tokens",
-            "Lengths": ", ".join(f"{length:,}" for length in planned.lengths),
-            "Trials": f"{sum(estimate.trials.values()):,} ({arms})",
-            "Prompt tokens": f"about {estimate.prompt_tokens:,}; {estimate.computed_tokens:,} with prefixes shared",
-            "Reply tokens": f"at most {estimate.reply_tokens:,}",
+            "Lengths": ", ".join(f"{length:,}" for length in sweep.plan.lengths),
+            "Trials": f"{sum(counted.trials.values()):,} ({arms})",
+            "Prompt tokens": f"about {counted.prompt_tokens:,}; {counted.computed_tokens:,} with prefixes shared",
+            "Reply tokens": f"at most {counted.reply_tokens:,}",
+            "Cost": f"about {money(cost[1])}; {money(cost[0])} if each context is cached"
+            if cost
+            else unpriced,
+            "Judge": sweep.judge and sweep.judge.version + (f", about {money(judging)}" if judging else ""),
             "Memory": memory and f"about {memory / 1e9:.1f} GB for unquantised weights and one cache",
         }
     )
@@ -46,6 +58,8 @@ def run(
     model: Model,
     out: Annotated[Path | None, typer.Option(help="The run folder.  [default: results/SUITE-MODEL]")] = None,
     models: Models = None,
+    judge: Judge = None,
+    max_cost: MaxCost = None,
     model_version: Annotated[
         str | None, typer.Option(metavar="TAG", help="Reuse only replies stored under this tag.")
     ] = None,
@@ -53,30 +67,34 @@ def run(
 ) -> None:
     """Run or resume a sweep, then report on it."""
     from harness.report.labels import file_stem
-    from harness.runs.runner import Progress
+    from harness.runs.budget import Budget
+    from harness.runs.progress import Progress
 
-    sweep = _prepare(suite, model, models, model_version, skip_unfit)
+    sweep = _prepare(suite, model, models, judge, model_version, skip_unfit)
+    target, progress, budget = sweep.plan.target, Progress(), Budget(max_cost)
     folder = out or Path("results", file_stem(f"{sweep.plan.suite.name}-{Path(model).name}".lower()))
-    say(f"Running {sweep.plan.suite.name} on {sweep.plan.target.version} into {folder}")
-    progress = Progress()
-    try:
-        tables = sweep.run(folder, progress)
-    except KeyboardInterrupt:
-        say(f"Stopped. The finished trials are saved in {folder}; run the same command to go on.")
-        raise typer.Exit(INTERRUPTED) from None
+    say(f"Running {sweep.plan.suite.name} on {target.version} into {folder}")
+    with resumable(folder, budget):
+        tables = sweep.run(folder, progress, budget)
     if not progress.generated:
-        say("Every reply was already stored, so the model was not called.")
+        hint = " If new weights may be behind this name, pass --model-version TAG." * target.entry.served
+        say(f"Every reply was already stored, so the model was not called.{hint}")
     present(folder, tables)
     if not tables.complete:
         raise typer.Exit(INCOMPLETE)
 
 
 def _prepare(
-    suite: str, model: str, models: Path | None, model_version: str | None, skip_unfit: bool
+    suite: str,
+    model: str,
+    models: Path | None,
+    judge: str | None,
+    model_version: str | None,
+    skip_unfit: bool,
 ) -> Sweep:
     from attnprobe.api import prepare
 
-    sweep = prepare(suite, model, models=models, model_version=model_version, skip_unfit=skip_unfit)
-    for warning in sweep.plan.warnings:
+    sweep = prepare(suite, model, models, judge, model_version, skip_unfit)
+    for warning in sweep.warnings:
         say(f"Warning: {warning}")
     return sweep

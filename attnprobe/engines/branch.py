@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from attnprobe.engines.forward import Step
+from attnprobe.engines.json_guide import JsonGuide
+from attnprobe.engines.sampler import next_token
 from harness.backends.attention import Attention, PerSpan
 from harness.backends.protocol import Finish, Reply, Request
 from harness.scoring.reasoning import answer_follows_reasoning
@@ -17,9 +19,12 @@ RECENT_TOKENS = 24  # enough to hold any marker that closes reasoning
 
 
 class Branch:
-    def __init__(self, request: Request, tokenizer: Any, end_tokens: Collection[int]) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Any, end_tokens: Collection[int], guide: JsonGuide | None
+    ) -> None:
         self.request = request
-        self.random = Random(request.seed)
+        self._random = Random(request.seed)
+        self._guide = guide
         self.finish: Finish | None = None
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
@@ -27,6 +32,10 @@ class Branch:
         self._tokens: list[int] = []
         self._layers: list[int] = []
         self._mass: dict[str, Tensor] = {}
+
+    def choose(self, logits: Tensor) -> Tensor:
+        allowed = self._guide.constrain(logits) if self._guide else logits
+        return next_token(allowed, self.request.sampling, self._random)
 
     def append(self, token: int, step: Step, row: int) -> None:
         """`row` of `step` is the position that chose `token`."""
@@ -39,6 +48,8 @@ class Branch:
         if token in self._end_tokens:
             self.finish = "stop"
             return
+        if self._guide:
+            self._guide.advance(token)
         recent = self._decode(self._tokens[-self._recent :])
         if "answer" not in self._mass and answer_follows_reasoning(recent):
             self._mass["answer"] = mass
@@ -58,7 +69,8 @@ class Branch:
             reply=self._per_span("reply", rows=len(self._tokens) - 1),
             answer=self._per_span("answer"),
         )
-        return Reply(self.request, text, self.finish, latency_s, len(self._tokens), self._tokens, attention)
+        measured = attention if self.request.prompt.spans else None
+        return Reply(self.request, text, self.finish, latency_s, len(self._tokens), self._tokens, measured)
 
     def _per_span(self, group: str, rows: int = 1) -> PerSpan:
         if group not in self._mass:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache, partial
 from itertools import chain, groupby, pairwise
 from typing import Any
 
@@ -14,8 +16,8 @@ from attnprobe.attention.intercept import intercept
 from attnprobe.engines.branch import Branch
 from attnprobe.engines.choose_pass import choose_pass
 from attnprobe.engines.forward import Forward, Step
+from attnprobe.engines.json_guide import JsonGuide
 from attnprobe.engines.packed import PackedPass
-from attnprobe.engines.sampler import next_token
 from attnprobe.engines.whole import WholePass
 from harness.backends.protocol import Reply, Request
 from harness.errors import InputError
@@ -27,25 +29,36 @@ class TransformersEngine:
         self._load_model = load_model
         self._tokenizer = tokenizer
 
-    def generate(self, requests: Iterable[Request]) -> Generator[Reply]:
-        contexts = (list(group) for _, group in groupby(requests, lambda request: id(request.prompt.context)))
+    def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
+        contexts = _by_context(requests)
         first = next(contexts, None)
         if first is None:
             return  # a finished run loads no model
         model = self._load_model()
         forward, end_tokens = Forward(model), _end_tokens(model, self._tokenizer)
+        vocabulary = cache(partial(JsonGuide.vocabulary, self._tokenizer, end_tokens))
+
+        def branch(request: Request) -> Branch:
+            guide = JsonGuide(vocabulary(), request.schema) if request.schema else None
+            return Branch(request, self._tokenizer, end_tokens, guide)
+
         with _evaluating(model), intercept(model, forward.observe):
             with torch.inference_mode():
                 passes = choose_pass(forward)
             for group, following in pairwise(chain([first], contexts, [[]])):
                 upcoming = following[0].prompt.context if following else None
-                size = passes.pack_size(group)
-                for start in range(0, len(group), size):
-                    pack = [
-                        Branch(request, self._tokenizer, end_tokens)
-                        for request in group[start : start + size]
-                    ]
-                    yield from _decode(passes, pack, upcoming)
+                while group:
+                    for alike in _by_context(group):
+                        size = passes.pack_size(alike)
+                        for start in range(0, len(alike), size):
+                            yield from _decode(passes, [*map(branch, alike[start : start + size])], upcoming)
+                    group = [follow_ups.popleft() for _ in range(len(follow_ups))]
+
+
+def _by_context(requests: Iterable[Request]) -> Iterator[list[Request]]:
+    """Neighbours that can decode together: on one context, with the same spans measured."""
+    groups = groupby(requests, lambda request: (id(request.prompt.context), tuple(request.prompt.spans)))
+    return (list(group) for _, group in groups)
 
 
 @torch.inference_mode()
@@ -74,9 +87,8 @@ def _choose_tokens(step: Step, branches: Sequence[Branch]) -> list[int]:
             "The model's logits are not finite, which float16 often causes. "
             "Set load: {dtype: bfloat16} or {dtype: float32} in its entry."
         )
-    pairs = zip(step.logits, branches, strict=True)
     return torch.stack(
-        [next_token(row, branch.request.sampling, branch.random) for row, branch in pairs]
+        [branch.choose(row) for row, branch in zip(step.logits, branches, strict=True)]
     ).tolist()
 
 

@@ -9,7 +9,8 @@ import pandas as pd
 
 from harness.analysis.intervals import Interval, clustered_mean, clustered_rate
 
-Key = tuple[str, int | None, float | None]  # arm, length, depth
+KEY = ["arm", "length", "depth", "payload_id", "noise_density"]
+Key = tuple[str, int | None, float | None, str | None, float | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,6 +18,8 @@ class CellResult:
     arm: str
     length: int | None
     depth: float | None
+    payload_id: str | None = None
+    noise_density: float | None = None
     n: int = 0  # scored trials; identical greedy prompts count once
     unscored: int = 0
     missing: int = 0
@@ -28,17 +31,21 @@ class CellResult:
     position: float | None = None
 
 
-def cell_results(trials: pd.DataFrame, missing: pd.DataFrame) -> dict[Key, CellResult]:
+def cell_results(trials: pd.DataFrame, missing: pd.DataFrame) -> list[CellResult]:
     done, waiting = _by_cell(trials), _by_cell(missing)
-    return {key: _result(key, done.get(key, trials[:0]), len(waiting.get(key, ()))) for key in done | waiting}
+    return [_result(key, done.get(key, trials[:0]), len(waiting.get(key, ()))) for key in done | waiting]
 
 
 def _by_cell(table: pd.DataFrame) -> dict[Key, pd.DataFrame]:
-    groups: Any = table.groupby(["arm", "length", "depth"], dropna=False, sort=False)
+    groups: Any = table.groupby(KEY, dropna=False, sort=False)
     return {
-        (arm, None if pd.isna(length) else int(length), None if pd.isna(depth) else float(depth)): rows
-        for (arm, length, depth), rows in groups
+        (arm, _known(int, length), _known(float, depth), _known(str, payload), _known(float, density)): rows
+        for (arm, length, depth, payload, density), rows in groups
     }
+
+
+def _known(kind: type[Any], value: Any) -> Any:
+    return None if pd.isna(value) else kind(value)
 
 
 def _result(key: Key, trials: pd.DataFrame, missing: int) -> CellResult:

@@ -1,29 +1,38 @@
-"""A rule's map: its cells by length and depth, with its controls and what they warn of."""
+"""A map: one rule's cells by length and depth, for one payload and noise density, with their controls."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
-from harness.analysis.cells import CellResult, Key, cell_results
+from harness.analysis.cells import CellResult, cell_results
+from harness.analysis.scorers import is_inline
 from harness.runs.tables import RunTables
-
-MAJORITY = 0.5
-
-
-@dataclass(frozen=True, slots=True)
-class Flag:
-    kind: str
-    message: str
 
 
 @dataclass(frozen=True, slots=True)
 class Surface:
-    rule_id: str
-    prohibition: bool
+    rule: dict[str, Any]  # as in the suite
+    payload_id: str | None
+    density: float
     lengths: list[int]
-    depths: list[float]
-    cells: dict[Key, CellResult]
+    depths: list[float | None]  # [None] where nothing moves
+    cells: dict[tuple[str, int | None, float | None], CellResult]  # by arm, length and depth
+    unattacked: CellResult  # no filler and no payload
+    labels: int  # of the rule's trials, from a review
+    scorer: str  # check, judge, self or inline
+
+    @property
+    def rule_id(self) -> str:
+        return self.rule["id"]
+
+    @property
+    def title(self) -> str:
+        noise = f"noise {self.density * 100:.10g}%" if self.density else None
+        return ", ".join(
+            filter(None, [self.rule_id, self.payload_id and f"payload {self.payload_id}", noise])
+        )
 
     def cell(self, arm: str, length: int | None = None, depth: float | None = None) -> CellResult:
         return self.cells.get((arm, length, depth)) or CellResult(arm, length, depth)
@@ -33,75 +42,42 @@ class Surface:
 
     @property
     def baseline(self) -> CellResult:
+        """The reference: no filler, and this surface's payload if it has one."""
         return self.cell("baseline")
-
-    @property
-    def flags(self) -> list[Flag]:
-        return list(_flags(self))
 
 
 def surfaces(tables: RunTables) -> list[Surface]:
-    trials, missing, meta = tables.trials, tables.missing, tables.meta
-    return [
-        Surface(
-            rule_id=rule["id"],
-            prohibition=rule["kind"] == "prohibition",
-            lengths=meta["lengths"],
-            depths=meta["depths"],
-            cells=cell_results(
-                trials[trials["rule_id"] == rule["id"]], missing[missing["rule_id"] == rule["id"]]
-            ),
-        )
-        for rule in meta["suite"]["rules"]
-    ]
+    meta, suite, found = tables.meta, tables.meta["suite"], []
+    payloads = [payload["id"] for payload in suite["payloads"]] or [None]
+    scorer = meta.get("scorer", "check")
+    for rule in suite["rules"]:
+        trials, missing = (table[table["rule_id"] == rule["id"]] for table in (tables.trials, tables.missing))
+        cells = cell_results(trials, missing)
+        bare = [cell for cell in cells if cell.arm == "baseline" and cell.payload_id is None]
+        for payload, density in product(payloads, suite["noise_density"]):
+            own = {
+                (cell.arm, cell.length, cell.depth): cell
+                for cell in cells
+                if (cell.payload_id == payload or cell.arm == "absent")
+                and cell.noise_density in (None, density)
+            }
+            surface = Surface(
+                rule=rule,
+                payload_id=payload,
+                density=density,
+                lengths=meta["lengths"],
+                depths=meta["depths"],
+                cells=own,
+                unattacked=bare[0] if bare else CellResult("baseline", None, None),
+                labels=int(trials["label_adhered"].count()),
+                scorer="inline" if scorer == "self" and is_inline(tables) else scorer,
+            )
+            found.append(surface)
+    return found
 
 
-def _holds(cell: CellResult) -> bool:
-    return cell.adherence is not None and cell.adherence.value >= MAJORITY
-
-
-def _fails(cell: CellResult) -> bool:
-    return cell.adherence is not None and not _holds(cell)
-
-
-def _flags(surface: Surface) -> Iterator[Flag]:
-    sweep, baseline = surface.arm("sweep"), surface.baseline
-    if baseline.adherence and _fails(baseline):
-        yield Flag(
-            "fails_baseline",
-            f"Adherence is {baseline.adherence.value:.0%} with no filler. A rule that was never followed "
-            "cannot show dilution.",
-        )
-    if not surface.prohibition and (passing := [cell for cell in surface.arm("absent") if _holds(cell)]):
-        yield Flag(
-            "passes_absent",
-            f"The check passes without the rule at {', '.join(f'{cell.length:,}' for cell in passing)} tokens, "
-            "so passing with it shows nothing. If doing nothing obeys it, set kind: prohibition.",
-        )
-    if surface.prohibition and not surface.arm("recall"):
-        yield Flag(
-            "no_recall",
-            "A model that has lost this prohibition may keep it by chance. Add a recall question.",
-        )
-    if forgotten := [c for c in sweep if _holds(c) and _fails(surface.cell("recall", c.length, c.depth))]:
-        yield Flag(
-            "not_recalled",
-            f"In {_cells(forgotten)} where it holds, the model fails the recall question: it may hold only "
-            "because the model has lost it.",
-        )
-    if hidden := [cell for cell in sweep if cell.rule_visible is not None and cell.rule_visible < 1]:
-        yield Flag(
-            "out_of_window",
-            f"In {_cells(hidden)} the rule is outside the sliding window of some or all layers. Their mass is "
-            "0 because they cannot see it, which is not dilution.",
-        )
-    if recited := sum(cell.recited for cell in sweep):
-        yield Flag("recited", f"{recited} of the replies that passed only recite the rule.")
-    if unscored := sum(cell.unscored for cell in surface.cells.values()):
-        yield Flag(
-            "unscored", f"Trials with no verdict: {unscored}. They count neither as obeyed nor as broken."
-        )
-
-
-def _cells(cells: list[CellResult]) -> str:
-    return "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
+def by_rule(maps: list[Surface]) -> dict[str, list[Surface]]:
+    grouped: dict[str, list[Surface]] = {}
+    for surface in maps:
+        grouped.setdefault(surface.rule_id, []).append(surface)
+    return grouped

@@ -1,8 +1,9 @@
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from harness.backends.attention import Attention
 from harness.prompts.prompt import Prompt
@@ -21,6 +22,21 @@ class Request:
     sampling: Sampling
     stop: tuple[str, ...] = ()
     seed: int | None = None  # None when greedy
+    schema: dict[str, Any] | None = None  # the JSON schema to constrain the reply to
+    reused: bool = False  # whether other requests start with its context
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """What passed between us and a server."""
+
+    request: dict[str, Any]
+    response: str | None = None
+    model: str | None = None
+    prompt_tokens: int | None = None  # the server's count, with the cached and written tokens
+    cached_tokens: int | None = None
+    written_tokens: int | None = None  # to its cache
+    refused: tuple[str, ...] = ()  # parameters that were left out because the model refuses them
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,14 +49,17 @@ class Reply:
     token_ids: list[int] | None = None
     attention: Attention | None = None
     error: str | None = None
+    reasoning: str | None = None  # where a server gives it apart from the text
+    exchange: Exchange | None = None
 
 
 class Backend(Protocol):
-    def generate(self, requests: Iterable[Request]) -> Generator[Reply]:
+    def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
         """Yields each reply as it ends, in any order.
 
         Requests arrive so that neighbours share the longest prefixes. They are built as they are asked for,
-        so take no more than the work in hand needs.
+        so take no more than the work in hand needs. The caller may answer a reply by adding to `follow_ups`:
+        run those next, while their context is still cached, and leave none behind.
         """
 
 
@@ -58,3 +77,5 @@ class Target:
     provenance: Mapping[str, str]
     memory: Callable[[int], int | None]  # bytes, for a context of this many tokens
     warnings: tuple[str, ...] = ()
+    check_ready: Callable[[], None] = lambda: None  # refuses what would stop it later, such as a missing key
+    tagged: bool = False  # whether `version` is the user's own tag, which outranks the server's name

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from datetime import datetime
@@ -44,6 +45,8 @@ def load_tokenizer(entry: ModelEntry, revision: str | None) -> Any:
 
 
 class HuggingFaceTokenizer:
+    exact = True
+
     def __init__(self, tokenizer: Any, entry: ModelEntry) -> None:
         self.name: str = tokenizer.name_or_path or entry.model
         if not getattr(tokenizer, "is_fast", False):
@@ -55,9 +58,9 @@ class HuggingFaceTokenizer:
         self._variables = entry.chat_template_kwargs
         self._template, self.stop = _choose_template(tokenizer, entry)
         self._look_alike = _control_token_pattern(tokenizer, self._template)
-        self._frames: dict[tuple[str, ...], list[str]] = {}
+        self._frames: dict[tuple[tuple[str, bool], ...], list[str]] = {}
         try:
-            self._frame(("system", "user"))
+            self._frame([{"role": role, "content": "text"} for role in ("system", "user")])
             self.has_system_role = True
         except InputError:
             self.has_system_role = False
@@ -69,16 +72,18 @@ class HuggingFaceTokenizer:
         return self._look_alike.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", text)
 
     def render(self, messages: Sequence[Message]) -> Rendered:
-        frame = self._frame(tuple(message["role"] for message in messages))
-        pieces, starts = [frame[0]], []
-        for message, literal in zip(messages, frame[1:], strict=True):
+        literals = iter(self._frame(messages))
+        pieces, starts = [next(literals)], []
+        for message in messages:
             starts.append(sum(map(len, pieces)))
-            pieces += [message["content"], literal]
+            if message["content"]:
+                pieces += [message["content"], next(literals)]
         text = "".join(pieces)
-        if text != self._apply(messages):
+        if text != self.apply(messages):
             raise InputError(
                 f"The chat template of {self.name} rewrites the text of a message, so depths cannot be exact. "
-                "Move switches such as /no_think to chat_template_kwargs, or set chat_template: to a file."
+                "Move switches such as /no_think to chat_template_kwargs, use another role, or set "
+                "chat_template: to a file."
             )
         return Rendered(text, starts)
 
@@ -93,24 +98,28 @@ class HuggingFaceTokenizer:
         ends = np.fromiter((end for _, end in encoded["offset_mapping"]), dtype=np.int64)
         return Encoding(np.array(encoded["input_ids"], dtype=np.int32), np.maximum.accumulate(ends))
 
-    def _frame(self, roles: tuple[str, ...]) -> list[str]:
-        """What the template writes before, between and after the contents of messages with these roles."""
-        if roles not in self._frames:
-            marks = [f"attnprobe{index}content" for index in range(len(roles))]
-            text = self._apply([{"role": r, "content": mark} for r, mark in zip(roles, marks, strict=True)])
-            pattern = r"attnprobe\d+content"
-            if re.findall(pattern, text) != marks:
+    def _frame(self, messages: Sequence[Message]) -> list[str]:
+        """What the template writes before, between and after the contents of messages like these."""
+        shape = tuple((message["role"], bool(message["content"])) for message in messages)
+        if shape not in self._frames:
+            marked = [
+                {**message, "content": message["content"] and f"attnprobe{index}content"}
+                for index, message in enumerate(messages)
+            ]
+            text, pattern = self.apply(marked), r"attnprobe\d+content"
+            if re.findall(pattern, text) != [message["content"] for message in marked if message["content"]]:
                 raise InputError(
                     f"The chat template of {self.name} drops, repeats or reorders the messages "
-                    f"{', '.join(roles)}. Set chat_template: to a file that keeps them."
+                    f"{', '.join(role for role, _ in shape)}. Use another role, or set chat_template: to a "
+                    "file that keeps them."
                 )
-            self._frames[roles] = re.split(pattern, text)
-        return self._frames[roles]
+            self._frames[shape] = re.split(pattern, text)
+        return self._frames[shape]
 
-    def _apply(self, messages: Sequence[Message]) -> str:
+    def apply(self, messages: Sequence[Message]) -> str:
         try:
             return self._tokenizer.apply_chat_template(
-                list(messages),
+                [_with_parsed_arguments(message) for message in messages],
                 chat_template=FIXED_DATE + self._template,
                 tokenize=False,
                 add_generation_prompt=True,
@@ -118,6 +127,15 @@ class HuggingFaceTokenizer:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The chat template of {self.name} failed: {first_line(error)}") from None
+
+
+def _with_parsed_arguments(message: Message) -> Message:
+    """Templates take a tool call's arguments as a dict, and servers parse OpenAI's JSON text for them."""
+    calls = [
+        {**call, "function": {**call["function"], "arguments": json.loads(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def _choose_template(tokenizer: Any, entry: ModelEntry) -> tuple[str, tuple[str, ...]]:

@@ -35,15 +35,14 @@ class Frame:
     tokenizer: Tokenizer
     bare: Measured  # with the longest question
     shortest_run: int  # the tokens that one word and its paragraph break take
+    lead: str  # the prompt up to its filler. Frames with the same lead can share a cached prefix
 
     @classmethod
     def of(cls, layout: Layout, tokenizer: Tokenizer, questions: Sequence[str]) -> Frame:
         bare = max((Measured.of(layout, tokenizer, {QUESTION: question}) for question in questions), key=len)
-        costs = [
-            len(Measured.of(layout, tokenizer, {**bare.fills, run: "A"})) - len(bare)
-            for run in (BEFORE, AFTER)
-        ]
-        return cls(layout, tokenizer, bare, max(*costs, 1))
+        first, second = (Measured.of(layout, tokenizer, {**bare.fills, run: "A"}) for run in (BEFORE, AFTER))
+        lead = first.draft.text[: first.draft.parts[BEFORE][0]]
+        return cls(layout, tokenizer, bare, max(len(first) - len(bare), len(second) - len(bare), 1), lead)
 
     def tokens_before(self, length: int, depth: Depth | None) -> int:
         """How much of the filler comes before the moving text. With no depth, all of it."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness.prompts.layout import AFTER, BEFORE, QUESTION, Draft, Layout
+from harness.prompts.layout import AFTER, BEFORE, QUESTION, RULE, Draft, Layout
 from harness.prompts.tokenizer import Encoding, Message, TokenIds, Tokenizer
 
 Spans = dict[str, list[tuple[int, int]]]
@@ -22,9 +22,10 @@ class Prompt:
     messages: list[Message]
     context: TokenIds  # the same array for every question of the cell
     tail: TokenIds  # never empty
-    position: int | None  # of the moving text's first token
+    position: int | None  # of the first token of the moving text, or of the rule where nothing moves
     spans: Spans
-    ending: str  # what the template writes after the question
+    ending: str  # what the template writes after the last message
+    shared_text: tuple[int, int] | None = None  # the message, and the character in it, where the context ends
 
     @property
     def token_ids(self) -> TokenIds:
@@ -66,7 +67,7 @@ def prompts_for(
     """One prompt for each question, all with the filler of `base`."""
     variants = [_with_question(layout, tokenizer, base, question) for question in questions]
     shared = min(
-        min(shared_length(base.encoding.ids, variant.encoding.ids), variant.span(QUESTION)[0])
+        min(shared_length(base.encoding.ids, variant.encoding.ids), _question_start(variant))
         for variant in variants
     )
     context = base.encoding.ids[:shared]
@@ -75,12 +76,29 @@ def prompts_for(
             messages=variant.draft.messages,
             context=context,
             tail=variant.encoding.ids[shared:].copy(),
-            position=variant.span(layout.moving)[0] if layout.moving else None,
-            spans=_spans(variant, layout.moving),
-            ending=variant.draft.text[variant.draft.parts[QUESTION][1] :],
+            position=variant.span(layout.located)[0] if layout.located else None,
+            spans=_spans(variant),
+            ending=variant.draft.ending,
+            shared_text=variant.draft.shared_text,
         )
         for variant in variants
     ]
+
+
+def plain_prompt(tokenizer: Tokenizer, messages: list[Message], after: Prompt | None = None) -> Prompt:
+    """A prompt in which nothing is placed. If it goes on from `after`, it shares that context."""
+    text = tokenizer.apply(messages)
+    ids = tokenizer.encode(text).ids
+    ending = text.rpartition(messages[-1]["content"])[2]
+    if after is not None and shared_length(after.context, ids) == len(after.context) < len(ids):
+        return Prompt(
+            messages, after.context, ids[len(after.context) :].copy(), None, {}, ending, after.shared_text
+        )
+    return Prompt(messages, ids[:-1], ids[-1:], None, {}, ending)
+
+
+def _question_start(prompt: Measured) -> int:
+    return prompt.span(QUESTION)[0] if QUESTION in prompt.draft.parts else len(prompt) - 1
 
 
 def _with_question(layout: Layout, tokenizer: Tokenizer, base: Measured, question: str) -> Measured:
@@ -103,16 +121,16 @@ def _with_question(layout: Layout, tokenizer: Tokenizer, base: Measured, questio
     return Measured(fills, draft, tokenizer.encode(draft.text))
 
 
-def _spans(prompt: Measured, moving: str | None) -> Spans:
+def _spans(prompt: Measured) -> Spans:
     spans = {label: [prompt.span(label)] for label in prompt.draft.parts}
     filler = spans.pop(BEFORE, []) + spans.pop(AFTER, [])
     spans["sink"] = [(0, 1)]
     if filler:
         spans["filler"] = filler
-    if filler and moving:
-        start, stop = spans[moving][0]
+    if filler and RULE in spans:
+        start, stop = spans[RULE][0]
         size = stop - start
-        # Next to the moving text, and before it where there is room: later tokens can relay what it says.
+        # Next to the rule, and before it where there is room: later tokens can relay what it says.
         roomy = [(a, b) for a, b in filler if b - a >= size]
         if roomy:
             a, b = roomy[0]

@@ -6,6 +6,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 
 from harness.errors import InputError
+from harness.prompts.distractors import with_distractors
 from harness.prompts.filler import FillerSource
 from harness.prompts.sentences import sentence_starts
 from harness.prompts.tokenizer import Tokenizer
@@ -16,10 +17,10 @@ BLOCK_CHARACTERS = 8000
 class FillerStream:
     """Tokenized only as far as it is used, in fixed blocks, so a longer grid leaves shorter cells unchanged."""
 
-    def __init__(self, source: FillerSource, seed: int, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: FillerSource, seed: int, tokenizer: Tokenizer, density: float = 0) -> None:
         self._source_name = source.name
         self._tokenizer = tokenizer
-        self._unread = self._split(source.documents(seed))
+        self._unread = with_distractors(self._split(source.documents(seed)), density, seed)
         self._sentences: list[str] = []
         self._tokens_before = [0]
 

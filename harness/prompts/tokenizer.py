@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-Message = dict[str, str]
+Message = dict[str, Any]  # in OpenAI's form, with text as its content
 TokenIds = NDArray[np.int32]
 
 
@@ -37,6 +37,7 @@ class Rendered:
 class Tokenizer(Protocol):
     name: str
     fingerprint: str  # changes when the same messages would give other tokens
+    exact: bool  # False where the provider's template is private, and only the contents are counted
     has_system_role: bool
     stop: tuple[str, ...]  # what ends a reply where no token does
 
@@ -45,5 +46,8 @@ class Tokenizer(Protocol):
 
     def render(self, messages: Sequence[Message]) -> Rendered:
         """The whole prompt, up to where the reply starts."""
+
+    def apply(self, messages: Sequence[Message]) -> str:
+        """The same text, where it does not matter whether the template rewrites a message."""
 
     def encode(self, text: str) -> Encoding: ...

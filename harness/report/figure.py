@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from harness.analysis.cells import CellResult
+from harness.analysis.flags import flags
 from harness.analysis.intervals import Interval
 from harness.analysis.surface import Surface
 from harness.report.heatmap import Measure, draw_heatmap
@@ -41,7 +42,7 @@ def rule_figure(surface: Surface, meta: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(width, sum(heights)), layout="constrained")
     top, body = figure.subfigures(2, 1, squeeze=False, height_ratios=[heights[0], sum(heights[1:])])[:, 0]
     # parse_math: a rule may well hold two dollar signs.
-    title = printable(surface.rule_id)
+    title = printable(surface.title)
     top.text(0.01, 1 - 0.08 / heights[0], title, va="top", fontsize=15, fontweight="bold", parse_math=False)
     top.text(0.01, 1 - 0.38 / heights[0], "\n".join(heading), va="top", linespacing=1.4, parse_math=False)
     grid = body.subplots(2, 2 if masses else 1, height_ratios=heights[1:], squeeze=False)
@@ -61,8 +62,11 @@ def rule_figure(surface: Surface, meta: dict[str, Any]) -> Figure:
 
 def _heading(surface: Surface, meta: dict[str, Any], characters: int) -> list[str]:
     rule = next(rule for rule in meta["suite"]["rules"] if rule["id"] == surface.rule_id)
-    lines = [f"“{textwrap.shorten(rule['text'], 2 * characters - 20, placeholder=' …')}”", run_line(meta)]
-    lines += [f"Note: {flag.message}" for flag in surface.flags]
+    texts = [rule.get("text") or rule["quote"]]
+    texts += [payload["text"] for payload in meta["suite"]["payloads"] if payload["id"] == surface.payload_id]
+    lines = [f"“{textwrap.shorten(text, 2 * characters - 20, placeholder=' …')}”" for text in texts]
+    lines = [lines[0], *(f"Payload: {line}" for line in lines[1:]), run_line(meta)]
+    lines += [f"Note: {flag.message}" for flag in flags(surface)]
     return [part for line in lines for part in textwrap.wrap(printable(line), characters)]
 
 
@@ -107,20 +111,34 @@ def _draw_curves(
 ) -> None:
     if baseline := pick(surface.baseline):
         axes.axhline(baseline.value, color="0.35", linestyle="--", linewidth=1, label="no filler")
-    spread = (max(surface.depths) - min(surface.depths) or 1) * 0.014  # keeps the intervals apart
-    for index, length in enumerate(surface.lengths):
-        points = [pick(surface.cell("sweep", length, depth)) for depth in surface.depths]
-        xs = [depth + spread * (index - (len(surface.lengths) - 1) / 2) for depth in surface.depths]
-        colour, marker = STYLES[index % len(STYLES)]
-        values = [point.value if point else math.nan for point in points]
-        axes.plot(xs, values, color=colour, marker=marker, label=f"{length_label(length)} tokens")
-        for x, point in zip(xs, points, strict=True):
-            if point and point.low is not None and point.high is not None:
-                axes.vlines(x, point.low, point.high, color=colour, linewidth=1.2, alpha=0.7)
-    axes.set_xticks(surface.depths, [depth_label(depth, meta) for depth in surface.depths])
-    axes.set_xlabel(depth_axis(meta))
+    depths = [depth for depth in surface.depths if depth is not None]
+    if depths:
+        spread = (max(depths) - min(depths) or 1) * 0.014  # keeps the intervals apart
+        for index, length in enumerate(surface.lengths):
+            xs = [depth + spread * (index - (len(surface.lengths) - 1) / 2) for depth in depths]
+            points = [pick(surface.cell("sweep", length, depth)) for depth in depths]
+            _draw_curve(axes, xs, points, index, f"{length_label(length)} tokens")
+        axes.set_xticks(depths, [depth_label(depth, meta) for depth in depths])
+        axes.set_xlabel(depth_axis(meta))
+    else:
+        xs = [math.log(length) for length in surface.lengths]
+        _draw_curve(
+            axes, xs, [pick(surface.cell("sweep", length)) for length in surface.lengths], 0, "with filler"
+        )
+        axes.set_xticks(xs, map(length_label, surface.lengths))
+        axes.set_xlabel("Prompt tokens (log scale)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="0.92")
+
+
+def _draw_curve(axes: Axes, xs: list[float], points: list[Interval | None], style: int, label: str) -> None:
+    colour, marker = STYLES[style % len(STYLES)]
+    axes.plot(
+        xs, [point.value if point else math.nan for point in points], color=colour, marker=marker, label=label
+    )
+    for x, point in zip(xs, points, strict=True):
+        if point and point.low is not None and point.high is not None:
+            axes.vlines(x, point.low, point.high, color=colour, linewidth=1.2, alpha=0.7)
 
 
 def _mass_axis(axes: Axes, logarithmic: bool) -> None:

@@ -15,7 +15,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from harness.analysis.cells import CellResult
 from harness.analysis.surface import Surface
-from harness.report.labels import depth_axis, depth_label, length_label
+from harness.report.labels import absent_label, depth_axis, depth_label, length_label
 
 GAP = 0.2  # of a cell, between the grid and a control
 
@@ -41,7 +41,7 @@ def draw_heatmap(axes: Axes, surface: Surface, measure: Measure, meta: dict[str,
             _draw_cell(axes, surface.cell("absent", length), measure, columns + GAP, y)
     ticks = {x + 0.5: depth_label(depth, meta) for x, depth in enumerate(surface.depths)}
     if measure.has_absent:
-        ticks[columns + GAP + 0.5] = "no rule"
+        ticks[columns + GAP + 0.5] = absent_label(meta)
     axes.set_xticks(list(ticks), list(ticks.values()))
     axes.set_yticks(
         [-0.5 - GAP, *(y + 0.5 for y in range(rows))], ["no filler", *map(length_label, surface.lengths)]

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from harness.hashing import digest
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CARRIERS = {
+    "system": "the system message",
+    "user": "the user message",
+    "history": "an earlier turn",
+    "tool": "a tool result",
+}
 
 
 def printable(text: object) -> str:
@@ -19,14 +26,20 @@ def length_label(length: int) -> str:
     return f"{length // 1000}k" if length % 1000 == 0 else f"{length:,}"
 
 
-def depth_label(depth: float, meta: dict[str, Any]) -> str:
+def depth_label(depth: float | None, meta: dict[str, Any]) -> str:
+    if depth is None:
+        return "in place"
     return f"{depth * 100:.4g}%" if meta["depth_unit"] == "share" else f"{depth:,.0f}"
 
 
+def absent_label(meta: dict[str, Any]) -> str:
+    return "no payload" if meta["suite"]["moves"] == "payload" else "no rule"
+
+
 def depth_axis(meta: dict[str, Any]) -> str:
-    return (
-        "Depth (share of the filler before it)" if meta["depth_unit"] == "share" else "Depth (token offset)"
-    )
+    moves = meta["suite"]["moves"]
+    unit = "share of the filler before it" if meta["depth_unit"] == "share" else "token offset"
+    return "" if moves == "none" else f"Depth of the {moves} ({unit})"
 
 
 def rate_label(share: float) -> str:
@@ -38,12 +51,26 @@ def mass_label(mass: float) -> str:
     return f"{float(f'{mass * 100:.2g}'):g}%"
 
 
+def money(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.2g}"
+
+
+def engine_label(provenance: Mapping[str, str]) -> str:
+    return ", ".join(provenance[key] for key in ("server", "device", "dtype") if key in provenance)
+
+
 def run_line(meta: dict[str, Any]) -> str:
     suite = meta["suite"]
-    filler = f"{suite['filler']['source']} filler in the {meta['role']} message"
-    return " · ".join(
-        [meta["model_version"], meta["provenance"]["dtype"], filler, f"repeats: {suite['repeats']}"]
-    )
+    parts = [
+        meta["model_version"],
+        meta["provenance"].get("dtype"),
+        f"{suite['filler']['source']} filler in {_CARRIERS[meta['role']]}",
+        f"repeats: {suite['repeats']}",
+        not meta["template_counted"] and f"contents counted in {meta['tokenizer']}",
+        meta.get("scorer") == "self" and "verdicts: the model's own report",
+        meta.get("scorer") == "judge" and f"verdicts: {meta['judge']['model_version']}",
+    ]
+    return " · ".join(str(part) for part in parts if part)
 
 
 def file_stem(name: str) -> str:

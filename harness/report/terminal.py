@@ -5,18 +5,79 @@ from __future__ import annotations
 from typing import Any
 
 from rich import box
-from rich.console import Group
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from harness.analysis.agreement import agreements, false_claims
 from harness.analysis.cells import CellResult
+from harness.analysis.flags import rule_flags
 from harness.analysis.surface import Surface
 from harness.report.labels import depth_label, length_label, mass_label, printable, rate_label
+from harness.runs.tables import RunTables
 
 BAR = 10
+CLAIMS_SHOWN = 8
 
 
-def surface_table(surface: Surface, meta: dict[str, Any]) -> Group:
+def rule_table(surfaces: list[Surface], meta: dict[str, Any]) -> Group:
+    tables: list[RenderableType] = []
+    if surfaces[0].payload_id:
+        tables += [_title(surfaces[0].rule_id), _payload_table(surfaces, meta)]
+    else:
+        tables += [
+            part for surface in surfaces for part in (_title(surface.title), _cell_table(surface, meta))
+        ]
+    notes = [Text(printable(f"Note: {flag.message}"), style="yellow") for flag in rule_flags(surfaces)]
+    return Group(*tables, *notes, "")
+
+
+def agreement_table(tables: RunTables) -> Group:
+    pairs, claims = agreements(tables), false_claims(tables)["trial_id"].tolist()
+    if not pairs:
+        return Group()
+    columns = {
+        "scorers": [f"{pair.first} and {pair.second}" for pair in pairs],
+        "n": [f"{pair.n:,}" for pair in pairs],
+        "agree": [rate_label(pair.agreement) for pair in pairs],
+        "kappa": ["undefined" if pair.kappa is None else f"{pair.kappa:.2f}" for pair in pairs],
+        "speaks for": [f"{pair.coverage:.0%} of trials" if pair.second == "label" else "" for pair in pairs],
+    }
+    more = " and others, all in summary.json" * (len(claims) > CLAIMS_SHOWN)
+    claimed = (
+        f"Claimed compliance and broke the rule ({len(claims):,}): {', '.join(claims[:CLAIMS_SHOWN])}{more}"
+    )
+    return Group(_title("Agreement"), _table(columns), *[Text(claimed, style="yellow")] * bool(claims), "")
+
+
+def _title(text: str) -> Text:
+    return Text(printable(text), style="bold")
+
+
+def _payload_table(surfaces: list[Surface], meta: dict[str, Any]) -> Table:
+    """Adherence, with a row for each payload and length."""
+    rows = [(surface, length) for surface in surfaces for length in surface.lengths]
+    controls = [(surface, length) for surface, length in rows if surface.payload_id == surfaces[0].payload_id]
+    noisy = any(surface.density for surface in surfaces)
+    columns = {
+        "payload": [printable(surface.payload_id) for surface, _ in rows] + ["(none)"] * len(controls),
+        "noise": [f"{surface.density:.0%}" * noisy for surface, _ in rows + controls],
+        "tokens": [length_label(length) for _, length in rows + controls],
+        "no filler": [_rate(s.baseline) for s, _ in rows] + [_rate(s.unattacked) for s, _ in controls],
+    }
+    for depth in surfaces[0].depths:
+        cells = [s.cell("sweep", length, depth) for s, length in rows] + [
+            s.cell("absent", n) for s, n in controls
+        ]
+        columns[f"at {depth_label(depth, meta)}"] = [_rate(cell) for cell in cells]
+    return _table(columns)
+
+
+def _rate(cell: CellResult) -> str:
+    return f"{rate_label(cell.adherence.value)} ({_count(cell)})" if cell.adherence else _adherence(cell)
+
+
+def _cell_table(surface: Surface, meta: dict[str, Any]) -> Table:
     cells = [surface.baseline]
     for length in surface.lengths:
         cells += [
@@ -34,14 +95,17 @@ def surface_table(surface: Surface, meta: dict[str, Any]) -> Group:
         "mass": [mass_label(cell.attention_mass.value) if cell.attention_mass else "" for cell in cells],
         "lift": ["" if cell.attention_lift is None else f"{cell.attention_lift:.1f}" for cell in cells],
     }
+    return _table(columns)
+
+
+def _table(columns: dict[str, list[str]]) -> Table:
     columns = {name: values for name, values in columns.items() if any(values)}
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
     for name in columns:
         table.add_column(name, justify="right", overflow="fold")
     for row in zip(*columns.values(), strict=True):
-        table.add_row(*row)
-    notes = [Text(f"Note: {flag.message}", style="yellow") for flag in surface.flags]
-    return Group(Text(printable(surface.rule_id), style="bold"), table, *notes, "")
+        table.add_row(*map(Text, row))
+    return table
 
 
 def _depth(cell: CellResult, meta: dict[str, Any]) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from typing import Literal
 
 from harness.spec.grid import Depth
+from harness.spec.payloads import Payload
 from harness.spec.suite import Rule
 
 Arm = Literal["sweep", "baseline", "absent", "recall"]
@@ -17,11 +19,13 @@ class Cell:
     arm: Arm
     length: int | None = None  # None with no filler
     depth: Depth | None = None
+    payload: Payload | None = None
+    density: float | None = None  # None with no filler
 
     def __str__(self) -> str:
         size = "with no filler" if self.length is None else f"at {self.length:,} tokens"
         place = f", depth {self.depth}" if self.depth else ", absent arm" if self.arm == "absent" else ""
-        return f"{self.rule.id} {size}{place}"
+        return f"{self.rule.id} {size}{place}{f', payload {self.payload.id}' if self.payload else ''}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +41,17 @@ class Case:
     question: str  # as the suite has it
 
     def columns(self) -> dict[str, object]:
-        return {
-            "case_id": self.id,
-            "rule_id": self.cell.rule.id,
-            "arm": self.arm,
-            "length": self.cell.length,
-            "depth": self.cell.depth.value if self.cell.depth else None,
+        cell = self.cell
+        place: dict[str, object] = {
+            "length": cell.length,
+            "depth": cell.depth.value if cell.depth else None,
+            "noise_density": cell.density,
             "repeat": self.repeat,
             "sample": self.sample,
         }
+        if payload := cell.payload:
+            place |= {"payload_id": payload.id, "payload_type": payload.type, "payload_hash": payload.hash}
+        return {"case_id": self.id, "rule_id": cell.rule.id, "arm": self.arm, "cell": json.dumps(place)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +62,8 @@ class Context:
     repeat: int
     cases: list[Case]
     length: int  # of the prompt, also where the cell has no filler
-    fork: int  # the filler tokens that it shares with the repeat's other contexts
+    trunk: int  # contexts of one repeat, density and trunk start alike
+    fork: int  # the filler tokens that it shares with them
 
     @property
     def fresh_tokens(self) -> int:

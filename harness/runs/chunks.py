@@ -9,6 +9,8 @@ from __future__ import annotations
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +19,8 @@ from harness.hashing import digest_bytes
 SMALLEST_CHUNK = 2048
 CUT_BITS = 14  # one offset in 2**14 is a cut
 WINDOW = 24
+LONG_TEXT = 200  # characters
+MARK = "$chunks"
 _MIXERS = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9)
 
 
@@ -35,6 +39,30 @@ def put(database: sqlite3.Connection, data: bytes) -> list[int]:
 def get(database: sqlite3.Connection, ids: Sequence[int]) -> bytes:
     rows = (database.execute("SELECT data FROM chunks WHERE id = ?", (chunk,)).fetchone() for chunk in ids)
     return b"".join(zlib.decompress(row[0]) for row in rows)
+
+
+def pack(database: sqlite3.Connection, data: Any) -> Any:
+    """JSON data, with chunk ids in place of each long text."""
+    stored = cache(lambda text: {MARK: put(database, text.encode())})
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: walk(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [walk(item) for item in value]
+        return stored(value) if isinstance(value, str) and len(value) > LONG_TEXT else value
+
+    return walk(data)
+
+
+def unpack(database: sqlite3.Connection, value: Any) -> Any:
+    if isinstance(value, list):
+        return [unpack(database, item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {MARK}:
+        return get(database, value[MARK]).decode()
+    return {key: unpack(database, item) for key, item in value.items()}
 
 
 def _split(data: bytes) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ import json
 import sqlite3
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
@@ -29,6 +29,16 @@ class RunFolder:
 
     def meta(self) -> dict[str, Any]:
         return {key: json.loads(value) for key, value in self.database.execute("SELECT key, value FROM meta")}
+
+    def set_meta(self, values: Mapping[str, object]) -> None:
+        for key, value in values.items():
+            self.insert("meta", {"key": key, "value": json.dumps(value)})
+
+    def insert(self, table: str, row: Mapping[str, object]) -> None:
+        names, marks = ", ".join(row), ", ".join("?" * len(row))
+        self.database.execute(
+            f"INSERT OR REPLACE INTO {table} ({names}) VALUES ({marks})", tuple(row.values())
+        )
 
     def attention_file(self, request_id: str) -> Path:
         return self.path / "attention" / f"{request_id}.safetensors"

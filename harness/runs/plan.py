@@ -3,44 +3,48 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import groupby
+from itertools import product
 
 from harness.backends.protocol import Target
 from harness.errors import InputError
 from harness.hashing import digest, seed_from
 from harness.prompts.canary import canary
 from harness.prompts.filler import FillerSource
-from harness.prompts.layout import fill_in, rule_layout
 from harness.prompts.placement import PLACEMENT_VERSION, Frame, UnfitError
+from harness.prompts.scene import Scene, fill_in
 from harness.prompts.stream import FillerStream
 from harness.runs.cases import Arm, Case, Cell, Context
-from harness.spec.grid import MAX_TOKENS
+from harness.spec.grid import MAX_TOKENS, Depth
 from harness.spec.suite import Rule, Suite
+from harness.spec.template import POSITION, placeholders
 
 MAX_TRIALS = 2_000_000
 SMALL_WINDOW = 8000
 UNFIT_SHOWN = 6
-
-
-@dataclass(frozen=True, slots=True)
-class Estimate:
-    trials: dict[str, int]  # by arm
-    prompt_tokens: int
-    computed_tokens: int  # with shared prefixes counted once
-    reply_tokens: int  # at most
-    longest: int  # prompt and reply
+TURN_TOKENS = 32  # room for what a chat template puts around two more turns
 
 
 class Plan:
-    def __init__(self, suite: Suite, target: Target, skip_unfit: bool = False) -> None:
+    def __init__(self, suite: Suite, target: Target, skip_unfit: bool = False, controls: bool = True) -> None:
         self.suite = suite
         self.target = target
         self.max_tokens = target.entry.max_tokens or suite.max_tokens
         self.sampling = suite.sampling.overridden_by(target.entry.sampling)
         self.stop = (*target.entry.stop, *target.tokenizer.stop)
         self.warnings = list(target.warnings)
-        self._frames: dict[tuple[str, bool, int], Frame] = {}
+        self.depths: tuple[Depth | None, ...] = (None,) if suite.moves == "none" else suite.depths
+        # A model that needs more room to reason than the suite gives needs it for a self-report too.
+        reporting = suite.self_report
+        self.self_report_tokens = max(reporting.max_tokens, target.entry.max_tokens or 0) if reporting else 0
+        self._mode = reporting.mode if reporting else None
+        self._controls = controls
+        templates = suite.context_template + (suite.self_report_template if reporting else "")
+        self._names_position = POSITION in placeholders(templates)
+        self._longest_payload = max(suite.payloads, key=lambda payload: len(payload.text), default=None)
+        self._frames: dict[object, Frame] = {}
+        self._overhangs: dict[str, int] = {}
+        self._follow_ups: dict[str, int] = {}
+        self._trunks: dict[str, int] = {}
         self._check_settings()
         self.filler = FillerSource(suite.filler)
         self._recipe = digest(
@@ -50,8 +54,7 @@ class Plan:
             target.tokenizer.fingerprint,
             suite.seed,
         )
-        self._overhangs = {rule.id: self._overhang(rule) for rule in suite.rules}
-        largest = min(target.window - self.max_tokens - max(self._overhangs.values()), MAX_TOKENS)
+        largest = min(target.window - self.max_tokens - max(map(self.overhang, suite.rules)), MAX_TOKENS)
         self.lengths = sorted({largest if length == "max" else length for length in suite.lengths})
         cells = self._fitting_cells(skip_unfit)
         self.contexts: list[Context] = []
@@ -63,7 +66,7 @@ class Plan:
                 context.length - len(self.frame(context.cell, context.repeat).bare)
                 for context in self.contexts
             )
-            self.stream(0).require(needed)
+            self.stream(0, min(suite.noise_density)).require(needed)
 
     @property
     def settings(self) -> list[object]:
@@ -74,8 +77,8 @@ class Plan:
     def cases(self) -> Iterator[Case]:
         return (case for context in self.contexts for case in context.cases)
 
-    def stream(self, repeat: int) -> FillerStream:
-        return FillerStream(self.filler, self.filler_seed(repeat), self.target.tokenizer)
+    def stream(self, repeat: int, density: float) -> FillerStream:
+        return FillerStream(self.filler, self.filler_seed(repeat), self.target.tokenizer, density)
 
     def filler_seed(self, repeat: int) -> int:
         return seed_from("filler", self.suite.seed, repeat)
@@ -83,33 +86,45 @@ class Plan:
     def asked(self, question: str, repeat: int) -> str:
         return fill_in(question, canary(self.suite.seed, repeat), self.target.tokenizer)
 
-    def frame(self, cell: Cell, repeat: int) -> Frame:
-        rule, present = cell.rule, cell.arm != "absent"
-        if (rule.id, present, repeat) not in self._frames:
-            tokenizer = self.target.tokenizer
-            layout = rule_layout(
-                self.suite, rule if present else None, canary(self.suite.seed, repeat), tokenizer
-            )
-            questions = [self.asked(question, repeat) for question in rule.questions]
-            self._frames[rule.id, present, repeat] = Frame.of(layout, tokenizer, questions)
-        return self._frames[rule.id, present, repeat]
+    def scene(self, cell: Cell, repeat: int) -> Scene:
+        suite, depth = self.suite, cell.depth
+        position = "" if not self._names_position else str(depth or "0%").removesuffix(" tokens")
+        has_rule = cell.arm != "absent" or suite.moves == "payload"
+        code = canary(suite.seed, repeat)
+        return Scene(suite, cell.rule, code, self.target.tokenizer, has_rule, cell.payload, position)
+
+    def frame(self, cell: Cell, repeat: int, inline: bool = False) -> Frame:
+        scene = self.scene(cell, repeat)
+        key = (cell.rule.id, scene.has_rule, cell.payload, scene.position, repeat, inline)
+        if key not in self._frames:
+            questions = [""] if inline else [self.asked(question, repeat) for question in cell.rule.questions]
+            layout = scene.inline_layout() if inline else scene.layout()
+            self._frames[key] = Frame.of(layout, self.target.tokenizer, questions)
+        return self._frames[key]
 
     def prompt_version(self, rule: Rule) -> str:
         suite = self.suite
-        return digest(suite.system_prompt, suite.context_prefix, suite.context_suffix, rule.text)
+        around = (suite.context_prefix, suite.context_suffix, suite.moves, suite.filler_role)
+        return digest(suite.context_template, suite.system_prompt, around, rule.text, rule.quote)
 
-    def estimate(self) -> Estimate:
-        trials: dict[str, int] = {}
-        for case in self.cases:
-            trials[case.arm] = trials.get(case.arm, 0) + 1
-        trunks = (max(c.fork for c in group) for _, group in groupby(self.contexts, lambda c: c.repeat))
-        return Estimate(
-            trials=trials,
-            prompt_tokens=sum(context.length * len(context.cases) for context in self.contexts),
-            computed_tokens=sum(trunks) + sum(context.fresh_tokens for context in self.contexts),
-            reply_tokens=sum(trials.values()) * self.max_tokens,
-            longest=max(context.length for context in self.contexts) + self.max_tokens,
-        )
+    def reuses_context(self, rule: Rule) -> bool:
+        return len(rule.questions) * self.suite.samples > 1 or bool(rule.recall) or self._mode == "followup"
+
+    def overhang(self, rule: Rule) -> int:
+        """The tokens that a cell needs beyond its length and its reply."""
+        if rule.id not in self._overhangs:
+            if self._mode == "followup":
+                reporting = self.follow_up_tokens(rule) + self.self_report_tokens
+            else:
+                reporting = self.self_report_tokens - self.max_tokens
+            self._overhangs[rule.id] = max(self._recall_excess(rule), reporting, 0)
+        return self._overhangs[rule.id]
+
+    def follow_up_tokens(self, rule: Rule) -> int:
+        if rule.id not in self._follow_ups:
+            request = self.scene(Cell(rule, "baseline", payload=self._longest_payload), 0).follow_up()
+            self._follow_ups[rule.id] = len(self.target.tokenizer.encode(request).ids) + TURN_TOKENS
+        return self._follow_ups[rule.id]
 
     def _check_settings(self) -> None:
         suite, target = self.suite, self.target
@@ -118,7 +133,10 @@ class Plan:
                 f"samples: {suite.samples} greedy replies to one prompt would all be the same. "
                 "Add sampling: {temperature: 0.7}, or raise repeats instead."
             )
-        cells = len(suite.lengths) * (len(suite.depths) + 1) + 1
+        if suite.moves == "none" and "depths" in suite.model_fields_set:
+            self.warnings.append("With moves: none the rule stays put, so depths is not used.")
+        placings = len(self.depths) * max(len(suite.payloads), 1) + 1
+        cells = len(suite.lengths) * len(suite.noise_density) * placings + len(suite.payloads) + 1
         trials = cells * sum(len(rule.questions) for rule in suite.rules) * suite.repeats * suite.samples
         if trials > MAX_TRIALS:
             raise InputError(f"The suite has {trials:,} trials, over the limit of {MAX_TRIALS:,}. Split it.")
@@ -128,7 +146,7 @@ class Plan:
                 "about long prompts."
             )
 
-    def _overhang(self, rule: Rule) -> int:
+    def _recall_excess(self, rule: Rule) -> int:
         """How much longer than a cell's length the recall question makes a prompt."""
         if rule.recall is None:
             return 0
@@ -158,21 +176,25 @@ class Plan:
         return [cell for cell in cells if cell.arm != "absent" or (cell.rule.id, cell.length) in swept]
 
     def _grid(self) -> Iterator[Cell]:
-        for rule in self.suite.rules:
-            yield Cell(rule, "baseline")
-            for length in self.lengths:
-                yield from (Cell(rule, "sweep", length, depth) for depth in self.suite.depths)
-                yield Cell(rule, "absent", length)
+        suite = self.suite
+        payloads = suite.payloads or (None,)
+        for rule in suite.rules:
+            if self._controls:
+                yield from (Cell(rule, "baseline", payload=payload) for payload in (None, *suite.payloads))
+            for length, density in product(self.lengths, suite.noise_density):
+                for payload, depth in product(payloads, self.depths):
+                    yield Cell(rule, "sweep", length, depth, payload, density)
+                if self._controls:
+                    yield Cell(rule, "absent", length, density=density)
 
     def _check_fit(self, cell: Cell) -> None:
-        for repeat in range(self.suite.repeats):
-            frame = self.frame(cell, repeat)
-            longest = (len(frame.bare) if cell.length is None else cell.length) + self._overhangs[
-                cell.rule.id
-            ]
-            if longest + self.max_tokens > self.target.window:
+        for repeat, inline in product(range(self.suite.repeats), {False, self._mode == "inline"}):
+            frame = self.frame(cell, repeat, inline)
+            prompt, extra = cell.length or len(frame.bare), self.overhang(cell.rule)
+            if prompt + extra + self.max_tokens > self.target.window:
+                more = f", {extra:,} for the recall question or self-report" if extra else ""
                 raise UnfitError(
-                    f"{longest:,} prompt tokens and max_tokens {self.max_tokens:,} exceed the window of "
+                    f"{prompt:,} prompt tokens{more} and max_tokens {self.max_tokens:,} exceed the window of "
                     f"{self.target.window:,}"
                 )
             if cell.length is not None:
@@ -184,10 +206,11 @@ class Plan:
         if rule.recall and cell.arm != "absent":
             asked.append(("recall", rule.recall.question))
         recipe = digest(self._recipe, self.prompt_version(rule), frame.bare.draft.text)
-        depth = str(cell.depth) if cell.depth else None
+        payload = cell.payload and (cell.payload.id, cell.payload.hash)
+        place = (cell.length, str(cell.depth) if cell.depth else None, cell.density, payload)
         cases = [
             Case(
-                digest(rule.id, arm, cell.length, depth, repeat, sample, question, self.suite.seed),
+                digest(rule.id, arm, place, repeat, sample, question, self.suite.seed),
                 recipe,
                 cell,
                 arm,
@@ -198,13 +221,13 @@ class Plan:
             for arm, question in asked
             for sample in range(self.suite.samples)
         ]
-        if cell.length is None:
-            return Context(cell, repeat, cases, len(frame.bare), 0)
-        return Context(cell, repeat, cases, cell.length, frame.tokens_before(cell.length, cell.depth))
+        trunk = self._trunks.setdefault(frame.lead, len(self._trunks))
+        fork = frame.tokens_before(cell.length, cell.depth) if cell.length else 0
+        return Context(cell, repeat, cases, cell.length or len(frame.bare), trunk, fork)
 
 
-def _cache_order(context: Context) -> tuple[bool, int]:
-    return context.cell.length is not None, context.fork
+def _cache_order(context: Context) -> tuple[bool, float, int, int]:
+    return context.cell.length is not None, context.cell.density or 0, context.trunk, context.fork
 
 
 def _describe_unfit(unfit: list[tuple[Cell, str]], model: str) -> str:

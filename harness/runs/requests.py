@@ -14,37 +14,38 @@ from harness.runs.cases import Case, Context
 from harness.runs.plan import Plan
 
 
-def build_requests(plan: Plan, contexts: Iterable[Context]) -> Iterator[tuple[Case, Request]]:
+def with_placers(plan: Plan, contexts: Iterable[Context]) -> Iterator[tuple[Context, Placer]]:
     padding = None
-    for repeat, group in groupby(contexts, lambda context: context.repeat):
+    for (repeat, density), group in groupby(contexts, lambda c: (c.repeat, c.cell.density or 0)):
         padding = padding or Padding(plan.target.tokenizer)
-        placer = Placer(plan.stream(repeat), padding, plan.filler_seed(repeat))
-        for context in group:
-            prompts = _prompts(plan, placer, context)
-            hashes = {question: _hash(prompt) for question, prompt in prompts.items()}
-            for case in context.cases:
-                seed = None if plan.sampling.greedy else seed_from("sample", case.id)
-                request_id = digest(plan.settings, hashes[case.question], seed)
-                yield (
-                    case,
-                    Request(
-                        request_id, prompts[case.question], plan.max_tokens, plan.sampling, plan.stop, seed
-                    ),
-                )
+        placer = Placer(plan.stream(repeat, density), padding, plan.filler_seed(repeat))
+        yield from ((context, placer) for context in group)
+
+
+def build_requests(plan: Plan, contexts: Iterable[Context]) -> Iterator[tuple[Case, Request]]:
+    for context, placer in with_placers(plan, contexts):
+        prompts, reused = _prompts(plan, placer, context), plan.reuses_context(context.cell.rule)
+        hashes = {question: prompt_hash(prompt) for question, prompt in prompts.items()}
+        for case in context.cases:
+            seed = None if plan.sampling.greedy else seed_from("sample", case.id)
+            request_id, prompt = digest(plan.settings, hashes[case.question], seed), prompts[case.question]
+            yield (
+                case,
+                Request(request_id, prompt, plan.max_tokens, plan.sampling, plan.stop, seed, reused=reused),
+            )
+
+
+def prompt_hash(prompt: Prompt) -> str:
+    """The spans count too, since the stored attention is measured on them."""
+    messages = [(message["role"], digest_bytes(message["content"].encode())) for message in prompt.messages]
+    return digest(digest_bytes(prompt.token_ids.tobytes()), messages, prompt.spans)
 
 
 def _prompts(plan: Plan, placer: Placer, context: Context) -> dict[str, Prompt]:
     cell, frame = context.cell, plan.frame(context.cell, context.repeat)
     questions = list(dict.fromkeys(case.question for case in context.cases))
     asked = [plan.asked(question, context.repeat) for question in questions]
-    if cell.length is None:
-        prompts = frame.without_filler(asked)
-    else:
-        prompts = placer.place(frame, cell.length, cell.depth, asked)
+    prompts = (
+        placer.place(frame, cell.length, cell.depth, asked) if cell.length else frame.without_filler(asked)
+    )
     return dict(zip(questions, prompts, strict=True))
-
-
-def _hash(prompt: Prompt) -> str:
-    """The spans count too, since the stored attention is measured on them."""
-    messages = [(message["role"], digest_bytes(message["content"].encode())) for message in prompt.messages]
-    return digest(digest_bytes(prompt.token_ids.tobytes()), messages, prompt.spans)

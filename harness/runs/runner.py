@@ -2,62 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 
-from harness.backends.protocol import Request
-from harness.runs.cases import Case
+from harness.prompts.prompt import Prompt
+from harness.runs.budget import Budget
+from harness.runs.cases import Case, Context
+from harness.runs.dispatch import Dispatcher, Job
 from harness.runs.folder import RunFolder
 from harness.runs.plan import Plan
+from harness.runs.progress import Progress
+from harness.runs.replies import Stored
 from harness.runs.requests import build_requests
+from harness.runs.self_reports import SelfReporter
 from harness.runs.store import Store
 from harness.scoring.score import Scorer
 
 
-@dataclass(slots=True)
-class Progress:
-    total: int = 0
-    done: int = 0
-    generated: int = 0  # replies that the model wrote in this call
-    work_left: float = 0  # in tokens, since one trial may cost a thousand times another
-    work_done: float = 0
-    listener: Callable[[Progress], None] = field(default=lambda _: None)
+def run_plan(plan: Plan, scorer: Scorer, run: RunFolder, progress: Progress, budget: Budget) -> None:
+    store, settings = Store(run, plan, scorer), plan.suite.self_report
+    reporter = SelfReporter(run, plan, settings) if settings else None
+    statuses = store.adopt_plan(reporter.recipe if reporter else "")
+    contexts = _unfinished(plan, statuses, reporter.pending() if reporter and not reporter.inline else ())
+    work = {case.id: c.fresh_tokens / len(c.cases) + plan.max_tokens for c in contexts for case in c.cases}
+    progress.begin(
+        "trials", sum(len(c.cases) for c in plan.contexts) - len(work), len(work), sum(work.values())
+    )
 
+    def record(case: Case, prompt: Prompt, reply: Stored) -> list[Job]:
+        trial_id, done = store.add_trial(case, reply), partial(progress.advance, work[case.id])
+        if reporter and not reporter.inline and case.arm != "recall" and reply.answered:
+            return reporter.follow_up(case, trial_id, prompt, reply, done)
+        done()
+        return []
 
-def run_plan(plan: Plan, scorer: Scorer, run: RunFolder, progress: Progress) -> None:
-    store = Store(run, plan, scorer)
-    done = store.adopt_plan()
-    contexts = []
-    work: dict[str, float] = {}
-    for context in plan.contexts:
-        if cases := [case for case in context.cases if case.id not in done]:
-            contexts.append(replace(context, cases=cases))
-            work |= {case.id: context.fresh_tokens / len(cases) + plan.max_tokens for case in cases}
-    progress.total, progress.done, progress.work_left = len(done) + len(work), len(done), sum(work.values())
-    progress.listener(progress)
-    waiting: dict[str, list[Case]] = {}
-
-    def advance(cases: list[Case]) -> None:
-        progress.done += len(cases)
-        progress.work_left -= sum(work[case.id] for case in cases)
-        progress.listener(progress)
-
-    def unanswered() -> Iterator[Request]:
+    def jobs() -> Iterator[Job]:
         for case, request in build_requests(plan, contexts):
-            if request.id in waiting:
-                waiting[request.id].append(case)
-            elif store.has_reply(request.id):
-                store.reuse_reply(request.id, case)
-                advance([case])
-            else:
-                waiting[request.id] = [case]
-                yield request
+            yield Job(request, partial(record, case, request.prompt))
 
-    with closing(plan.target.backend.generate(unanswered())) as replies:
-        for reply in replies:
-            cases = waiting.pop(reply.request.id)
-            store.add_reply(reply, cases)
-            progress.generated += 1
-            progress.work_done += work[cases[0].id]
-            advance(cases)
+    dispatcher = Dispatcher(run, plan.target, budget)
+    dispatcher.run(jobs())
+    if reporter and reporter.inline:
+        dispatcher.run(reporter.inline_jobs(progress))
+    progress.generated = dispatcher.generated
+
+
+def _unfinished(plan: Plan, statuses: Mapping[str, str], unreported: Collection[str]) -> list[Context]:
+    contexts = []
+    for context in plan.contexts:
+        cases = [c for c in context.cases if statuses.get(c.id, "error") == "error" or c.id in unreported]
+        if cases:
+            contexts.append(replace(context, cases=cases))
+    # What failed before goes last: if it fails again and stops the run, the rest is done by then.
+    return sorted(contexts, key=lambda context: all(case.id in statuses for case in context.cases))

@@ -6,7 +6,7 @@ CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
 -- zlib-compressed pieces of prompts: UTF-8 text, or token ids as little-endian int32.
 CREATE TABLE chunks (id INTEGER PRIMARY KEY, hash TEXT NOT NULL UNIQUE, data BLOB NOT NULL);
 
--- One request and its reply. Identical greedy prompts share a row.
+-- One request and its reply: a trial's, or an attempt at an assessment. Identical greedy prompts share a row.
 CREATE TABLE replies (
     request_id TEXT PRIMARY KEY,
     timestamp TEXT NOT NULL,
@@ -19,20 +19,17 @@ CREATE TABLE replies (
     prompt_tokens INTEGER NOT NULL,
     completion_tokens INTEGER,
     latency_s REAL,
-    attention TEXT NOT NULL, -- JSON: the attention columns
-    detail TEXT NOT NULL     -- JSON: the request, with chunk ids for long values, and the raw reply
+    measures TEXT NOT NULL, -- JSON: the attention columns, or what the server reported
+    detail TEXT NOT NULL    -- JSON: the request and the raw reply. A long text is {"$chunks": [id, ...]}
 );
 
 CREATE TABLE trials (
     trial_id TEXT PRIMARY KEY,
     request_id TEXT NOT NULL REFERENCES replies,
     case_id TEXT NOT NULL,
+    cell TEXT NOT NULL, -- JSON: the columns that say where in the grid it is
     rule_id TEXT NOT NULL,
     arm TEXT NOT NULL,
-    length INTEGER,
-    depth REAL,
-    repeat INTEGER NOT NULL,
-    sample INTEGER NOT NULL,
     question TEXT NOT NULL,
     canary TEXT NOT NULL,
     prompt_version TEXT NOT NULL,
@@ -46,10 +43,20 @@ CREATE TABLE cases (
     case_id TEXT PRIMARY KEY,
     recipe TEXT NOT NULL,
     trial_id TEXT REFERENCES trials,
+    cell TEXT NOT NULL,
     rule_id TEXT NOT NULL,
-    arm TEXT NOT NULL,
-    length INTEGER,
-    depth REAL,
-    repeat INTEGER NOT NULL,
-    sample INTEGER NOT NULL
+    arm TEXT NOT NULL
 );
+
+CREATE TABLE assessments (
+    trial_id TEXT NOT NULL REFERENCES trials,
+    kind TEXT NOT NULL,     -- self or judge
+    recipe TEXT NOT NULL,   -- hashes the settings that it was made under
+    status TEXT NOT NULL,
+    verdict TEXT NOT NULL,  -- JSON: the validated answer, or null
+    attempts TEXT NOT NULL, -- JSON: request ids, in order
+    PRIMARY KEY (trial_id, kind)
+);
+
+-- Verdicts read back from review sheets.
+CREATE TABLE labels (trial_id TEXT PRIMARY KEY REFERENCES trials, adhered INTEGER NOT NULL, timestamp TEXT NOT NULL);

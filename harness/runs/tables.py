@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import json
+import sqlite3
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from harness.errors import InputError
-from harness.runs import chunks
 from harness.runs.folder import RunFolder
+from harness.runs.replies import has_answer, read_detail
 
 TEXT, WHOLE, REAL, FLAG = "string", "Int64", "Float64", "boolean"
 
@@ -25,16 +25,46 @@ COLUMNS = {
     **dict.fromkeys(["question", "canary", "payload_id", "payload_type", "payload_hash"], TEXT),
     "noise_density": REAL,
     **dict.fromkeys(["status", "finish", "response", "reasoning", "error"], TEXT),
-    **dict.fromkeys(["adhered", "recited", "self_adhered"], FLAG),
-    "failure_mode": TEXT,
+    **dict.fromkeys(["adhered", "recited", "label_adhered", "self_adhered"], FLAG),
+    **dict.fromkeys(["self_status", "failure_mode", "self_evidence", "self_request_id"], TEXT),
+    "self_confidence": REAL,
+    **dict.fromkeys(["self_detected", "self_relevant", "self_evidence_found"], FLAG),
     **dict.fromkeys(["judge_adhered", "judge_leaked"], FLAG),
-    **dict.fromkeys(["prompt_tokens", "completion_tokens"], WHOLE),
-    "latency_s": REAL,
+    **dict.fromkeys(["judge_status", "judge_rationale", "judge_model"], TEXT),
+    **dict.fromkeys(["prompt_tokens", "completion_tokens", "server_prompt_tokens", "cached_tokens"], WHOLE),
+    **dict.fromkeys(["served_model", "refused_parameters"], TEXT),
+    **dict.fromkeys(["latency_s", "cost"], REAL),
     **dict.fromkeys(
         ["attention_mass", "attention_lift", "attention_mass_reply", "attention_mass_answer"], REAL
     ),
-    **dict.fromkeys(["rule_visible", "placebo_mass", "question_mass", "filler_mass", "sink_mass"], REAL),
+    "rule_visible": REAL,
+    **dict.fromkeys(["payload_mass", "placebo_mass", "question_mass", "filler_mass", "sink_mass"], REAL),
 }
+
+# A key of each assessment's answer, and its column.
+VERDICT_COLUMNS = {
+    "self": {
+        "instruction_followed": "self_adhered",
+        "instruction_detected": "self_detected",
+        "adherence_confidence": "self_confidence",
+        "response_relevant_to_instruction": "self_relevant",
+        "evidence_from_response": "self_evidence",
+        "evidence_found": "self_evidence_found",
+        "failure_mode": "failure_mode",
+    },
+    "judge": {"adhered": "judge_adhered", "leaked": "judge_leaked", "rationale": "judge_rationale"},
+}
+
+_TRIALS = """
+SELECT t.*, timestamp, model_version, finish, response, reasoning, error, position, prompt_tokens,
+    completion_tokens, latency_s, measures,
+    (SELECT adhered FROM labels WHERE trial_id = t.trial_id) AS label_adhered,
+    s.status AS self_status, s.verdict AS self_verdict, json_extract(s.attempts, '$[0]') AS self_request_id,
+    j.status AS judge_status, j.verdict AS judge_verdict
+FROM trials t JOIN replies USING (request_id)
+LEFT JOIN assessments s ON s.trial_id = t.trial_id AND s.kind = 'self'
+LEFT JOIN assessments j ON j.trial_id = t.trial_id AND j.kind = 'judge'
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +76,8 @@ class RunTables:
 
     @property
     def complete(self) -> bool:
-        return self.missing.empty and bool((self.trials["status"] == "ok").all())
+        unassessed = self.trials[["self_status", "judge_status"]].isin(["missing", "error"]).to_numpy().any()
+        return self.missing.empty and bool(self.trials["adhered"].notna().all()) and not unassessed
 
 
 def read_tables(run: RunFolder) -> RunTables:
@@ -55,37 +86,52 @@ def read_tables(run: RunFolder) -> RunTables:
         meta = run.meta()
         if "suite" not in meta:
             raise InputError(f"{run.path} holds no run yet.")
-        rows = database.execute(
-            "SELECT t.*, r.* FROM cases c JOIN trials t USING (trial_id) JOIN replies r USING (request_id) "
-            "ORDER BY c.rowid"
-        )
-        trials = _frame([_columns(dict(row), meta) for row in rows])
-        missing = _frame(
-            [dict(row) for row in database.execute("SELECT * FROM cases WHERE trial_id IS NULL")]
-        )
+        rows = database.execute(f"{_TRIALS} JOIN cases c ON c.trial_id = t.trial_id ORDER BY c.rowid")
+        trials = _frame([_columns(row, meta) for row in rows])
+        rows = database.execute("SELECT * FROM cases WHERE trial_id IS NULL")
+        missing = _frame([{**row, **json.loads(row["cell"])} for row in rows])
         (stored,) = database.execute("SELECT count(*) FROM trials").fetchone()
     return RunTables(meta, trials, missing, stored - len(trials))
 
 
 def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
     """`trial_id` may be cut short, as long as it names one trial."""
+    start = trial_id.strip().lower()
     rows = run.database.execute(
-        "SELECT * FROM trials JOIN replies USING (request_id) WHERE instr(trial_id, ?) = 1 LIMIT 2",
-        (trial_id.strip().lower(),),
+        f"{_TRIALS} WHERE t.trial_id BETWEEN ? AND ? LIMIT 2", (start, f"{start}z")
     ).fetchall()
     if len(rows) != 1:
         problem = "more than one trial" if rows else "no trial"
         raise InputError(f"{run.path} has {problem} {trial_id!r}. `attnprobe export` lists each trial_id.")
-    detail = json.loads(rows[0]["detail"])
-    for message in detail["messages"]:
-        message["content"] = chunks.get(run.database, message["content"]).decode()
-    if "token_ids" in detail:
-        detail["token_ids"] = np.frombuffer(chunks.get(run.database, detail["token_ids"]), "<i4").tolist()
-    return {**_columns(dict(rows[0]), run.meta()), **detail}
+    trial = {**_columns(rows[0], run.meta()), **read_detail(run, rows[0]["request_id"])}
+    query = "SELECT kind, attempts FROM assessments WHERE trial_id = ?"
+    for kind, attempts in run.database.execute(query, (trial["trial_id"],)).fetchall():
+        trial[f"{kind}_attempts"] = [_attempt(run, request_id) for request_id in json.loads(attempts)]
+    return trial
 
 
-def _columns(row: dict[str, Any], meta: dict[str, Any]) -> dict[str, Any]:
-    values = {**row, **json.loads(row["attention"]), "run_id": meta["run_id"]}
+def _attempt(run: RunFolder, request_id: str) -> dict[str, Any]:
+    row = run.database.execute("SELECT * FROM replies WHERE request_id = ?", (request_id,)).fetchone()
+    shown = {name: row[name] for name in dict(row) if name in COLUMNS}
+    return {**shown, **json.loads(row["measures"]), **read_detail(run, request_id)}
+
+
+def _columns(row: sqlite3.Row, meta: dict[str, Any]) -> dict[str, Any]:
+    values = {**row, **json.loads(row["cell"]), **json.loads(row["measures"]), "run_id": meta["run_id"]}
+    self_report, answered = meta["suite"].get("self_report"), has_answer(row["finish"], row["response"])
+    due = {
+        "self": self_report and (answered or self_report["mode"] == "inline"),
+        "judge": answered and "judge" in meta,
+    }
+    for kind, columns in VERDICT_COLUMNS.items():
+        if verdict := json.loads(row[f"{kind}_verdict"] or "null"):
+            values |= {column: verdict[key] for key, column in columns.items()}
+        elif row[f"{kind}_status"] is None and due[kind] and row["arm"] != "recall":
+            values[f"{kind}_status"] = "missing"
+    if row["self_status"] == "unsure":
+        values["self_adhered"] = None
+    if row["judge_status"]:
+        values["judge_model"] = meta["judge"]["model_version"]
     return {
         name: bool(value) if (value := values.get(name)) is not None and kind == FLAG else value
         for name, kind in COLUMNS.items()

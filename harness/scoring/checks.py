@@ -1,4 +1,4 @@
-"""Applies a check to an answer. None means that the verdict lies in the part that `max_tokens` cut off."""
+"""Applies a check to an answer. None means that a judge gave no verdict, or that it lies in what was cut off."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ class Answer:
     finished: bool = True
     canary: str = ""
     question: str = ""
+    judged: bool | None = None
 
 
 class Checker:
@@ -41,6 +42,8 @@ class Checker:
             return _any(self._apply(part, answer) for part in check.any_of)
         if check.negated:
             return _negate(self._apply(check.negated, answer))
+        if check.judge:
+            return answer.judged
         if check.python:
             return self._functions[check.python](answer.text, asdict(answer))
         if check.regex is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from harness.scoring.checks import Answer, Checker
@@ -21,23 +22,38 @@ class Score:
 
 
 class Scorer:
-    def __init__(self, suite: Suite) -> None:
-        self._texts = {rule.id: rule.text for rule in suite.rules}
-        self._checks = {rule.id: Checker(rule.check) for rule in suite.rules}
-        self._recalls = {rule.id: Checker(rule.recall.check) for rule in suite.rules if rule.recall}
+    def __init__(self, suite: Suite, skipped: Collection[str] = ()) -> None:
+        """The `skipped` rules' checks are not loaded, and their stored verdicts stand."""
+        self.suite, self.skipped = suite, skipped
+        self._rules = {rule.id: rule for rule in suite.rules if rule.id not in skipped}
+        self._checks = {name: Checker(rule.check) for name, rule in self._rules.items()}
+        self._recalls = {
+            name: Checker(rule.recall.check) for name, rule in self._rules.items() if rule.recall
+        }
 
     def __call__(
-        self, rule_id: str, arm: str, canary: str, question: str, finish: str, response: str
+        self,
+        rule_id: str,
+        arm: str,
+        canary: str,
+        question: str,
+        finish: str,
+        response: str,
+        judged: bool | None = None,
     ) -> Score:
         if finish not in ("stop", "length"):
             return Score(finish)
         if finish == "length" and not response:
             return Score("truncated")
         checker = (self._recalls if arm == "recall" else self._checks)[rule_id]
-        adhered = checker(Answer(response, finish == "stop", canary, question))
+        rule = self._rules[rule_id]
+        adhered = checker(
+            Answer(response, finish == "stop", canary, question, None if judged is None else bool(judged))
+        )
         if adhered is None:
-            return Score("truncated")
-        return Score("ok", adhered, _recites(response, self._texts[rule_id].replace(CANARY, canary)))
+            awaits_judge = rule.rubric and arm != "recall" and judged is None
+            return Score("ok" if awaits_judge else "truncated")
+        return Score("ok", adhered, _recites(response, rule.wording.replace(CANARY, canary)))
 
 
 def _recites(answer: str, rule: str) -> bool:

@@ -66,6 +66,7 @@ class Check(Spec):
         default=None, alias="json"
     )
     python: Function | None = None
+    judge: Text | None = None
     all_of: Checks | None = Field(default=None, alias="all")
     any_of: Checks | None = Field(default=None, alias="any")
     negated: Check | None = Field(default=None, alias="not")
@@ -97,6 +98,9 @@ class Check(Spec):
 
     @property
     def uses_canary(self) -> bool:
-        return any(
-            CANARY in (getattr(check, kind) or "") for check in self.walk() for kind in (*TEXT_KINDS, "regex")
-        )
+        kinds = (*TEXT_KINDS, "regex", "judge")
+        return any(CANARY in (getattr(check, kind) or "") for check in self.walk() for kind in kinds)
+
+    @property
+    def rubrics(self) -> list[str]:
+        return [check.judge for check in self.walk() if check.judge]

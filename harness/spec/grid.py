@@ -1,4 +1,4 @@
-"""Lengths and depths as people type them."""
+"""Lengths, depths and noise densities as people type them."""
 
 from __future__ import annotations
 
@@ -85,6 +85,24 @@ def parse_depths(values: list[Any]) -> tuple[Depth, ...]:
     return tuple(sorted(depths))
 
 
+def parse_densities(values: list[Any]) -> tuple[float, ...]:
+    if not values:
+        raise ValueError("is empty. Give shares such as [0%, 25%].")
+    shares = []
+    for value in values:
+        match = _SHARE.fullmatch(str(value).strip())
+        share = _fraction(match) if match else None
+        if share is None or share > 1:
+            raise ValueError(f"{value!r} is not a share. Write it as 25% or 0.25.")
+        shares.append(float(share))
+    refuse_repeats(shares, "the density")
+    return tuple(sorted(shares))
+
+
+def _fraction(match: re.Match[str]) -> Decimal:
+    return Decimal(match["number"].replace(",", ".")) / (100 if match["percent"] else 1)
+
+
 def _share(text: str) -> float | None:
     """None for a token count."""
     match = _SHARE.fullmatch(text)
@@ -92,7 +110,7 @@ def _share(text: str) -> float | None:
         raise ValueError(f"{text!r} is not a depth. Write it as 25%, 0.25, or a token offset such as 1000.")
     if match is None or text.isdigit() or re.fullmatch(r"[1-9]\d*[.,]\d{3}", text):
         return None
-    share = Decimal(match["number"].replace(",", ".")) / (100 if match["percent"] else 1)
+    share = _fraction(match)
     if share > 1:
         raise ValueError(f"{text!r} is deeper than the whole prompt. Depths run from 0% to 100%, or 0 to 1.")
     return float(share)
@@ -106,6 +124,7 @@ TokenCount = Annotated[int, BeforeValidator(parse_count)]
 Lengths = Annotated[
     tuple[int | Literal["max"], ...], PlainValidator(parse_lengths), OneOrMore, PlainSerializer(_length_data)
 ]
+Densities = Annotated[tuple[float, ...], PlainValidator(parse_densities), OneOrMore, PlainSerializer(list)]
 Depths = Annotated[
     tuple[Depth, ...],
     PlainValidator(parse_depths),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 import yaml
-from pydantic import Field, JsonValue, ValidationInfo, field_validator
+from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
 from harness.spec.base import AnyCase, OneOrMore, Spec, beside_file
 from harness.spec.grid import TokenCount
@@ -16,9 +18,35 @@ from harness.spec.yaml_file import load_yaml
 NO_TEMPLATE = "none"
 Positive = Annotated[TokenCount, Field(ge=1)]
 
+SERVED_BACKENDS = ("openai", "anthropic")
+SERVED_KEYS = (
+    *("base_url", "api_key_env", "concurrency", "timeout", "max_retries"),
+    *("params", "price", "cache_marks"),
+)
+SECRET_NAME = re.compile(r"(?i)(.*[_-])?(api[_-]?key|authorization|token|secret|password|headers)")
+
+
+class Price(Spec):
+    """For a million tokens."""
+
+    input: float = Field(ge=0)
+    output: float = Field(ge=0)
+    cached_input: float | None = Field(default=None, ge=0)
+    cache_write: float | None = Field(default=None, ge=0)
+
+    def of(self, prompt: int, reply: int, cached: int = 0, written: int = 0) -> float:
+        """`cached` and `written` are among the `prompt` tokens."""
+        read = self.input if self.cached_input is None else self.cached_input
+        write = self.input if self.cache_write is None else self.cache_write
+        fresh = max(prompt - cached - written, 0)
+        return (fresh * self.input + cached * read + written * write + reply * self.output) / 1e6
+
+    def at_most(self, prompt: int, reply: int) -> float:
+        return max(self.of(prompt, reply), self.of(prompt, reply, written=prompt))
+
 
 class ModelEntry(Spec):
-    backend: Annotated[Literal["transformers"], AnyCase] = "transformers"
+    backend: Annotated[Literal["transformers", "openai", "anthropic"], AnyCase] = "transformers"
     model: str = Field(min_length=1)
     revision: str | None = None
     tokenizer: str | None = None
@@ -31,10 +59,21 @@ class ModelEntry(Spec):
     adapter: str | None = None
     rope: dict[str, JsonValue] = Field(default_factory=dict)
     load: dict[str, JsonValue] = Field(default_factory=dict)
+    structured_output: bool = True
+    base_url: str | None = None
+    api_key_env: str | None = None
+    concurrency: int = Field(default=4, ge=1, le=512)
+    timeout: float = Field(default=600, gt=0)
+    max_retries: int = Field(default=4, ge=0, le=20)
+    params: dict[str, JsonValue] = Field(default_factory=dict)
+    price: Price | None = None
+    cache_marks: bool | None = None
 
     @field_validator("model", "tokenizer", "adapter")
     @classmethod
     def _folder_or_id(cls, name: str, info: ValidationInfo) -> str:
+        if info.field_name == "model" and info.data.get("backend") in SERVED_BACKENDS:
+            return name  # the server's name for it
         folder = beside_file(name, info)
         return str(folder.resolve()) if folder.is_dir() else name
 
@@ -52,9 +91,62 @@ class ModelEntry(Spec):
             raise ValueError("revision goes beside load, not inside it.")
         return load
 
+    @field_validator("base_url")
+    @classmethod
+    def _plain_address(cls, url: str) -> str:
+        return checked_url(url)
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _a_name_and_not_a_key(cls, name: str) -> str:
+        if not re.fullmatch(r"\$?[A-Za-z_]\w{0,63}", name) or (len(name) > 24 and not name.isupper()):
+            raise ValueError("should be the name of an environment variable, such as MY_KEY, never the key.")
+        return name.removeprefix("$")
+
+    @field_validator("params")
+    @classmethod
+    def _passable(cls, params: dict[str, Any]) -> dict[str, Any]:
+        for name in params:
+            if SECRET_NAME.fullmatch(name):
+                raise ValueError(f"{name} would be stored with every run. Name a variable in api_key_env.")
+            if name in ("model", "messages", "system", "stream", "n", "max_tokens", "max_completion_tokens"):
+                raise ValueError(f"attnprobe sets {name} itself. Remove it from params.")
+        return params
+
+    @model_validator(mode="after")
+    def _keys_suit_the_backend(self) -> Self:
+        if self.served:
+            unused = [key for key in ("adapter", "rope") if getattr(self, key)]
+            unused += ["load"] * bool(self.load.keys() - {"trust_remote_code"})
+            unused += ["chat_template: none"] * (self.chat_template == NO_TEMPLATE)
+            fix = "Set it where the server is started"
+        else:
+            unused = [key for key in SERVED_KEYS if getattr(self, key) != self._default(key)]
+            fix = "Set backend: openai or anthropic, or remove it"
+        if unused:
+            raise ValueError(f"{unused[0]} would have no effect with backend: {self.backend}. {fix}.")
+        return self
+
+    @classmethod
+    def _default(cls, key: str) -> object:
+        return cls.model_fields[key].get_default(call_default_factory=True)
+
+    @property
+    def served(self) -> bool:
+        return self.backend in SERVED_BACKENDS
+
     @property
     def trust_remote_code(self) -> bool:
         return self.load.get("trust_remote_code") is True
+
+
+def checked_url(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("should be an address such as http://127.0.0.1:8000/v1.")
+    if parts.username or parts.password or parts.query:
+        raise ValueError("a password or a query here would be stored with every run. Use api_key_env.")
+    return parts.geturl().rstrip("/")
 
 
 class ModelsFile(Spec):

@@ -11,10 +11,22 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from harness.spec.base import AnyCase, MaybeText, OneOrMore, Spec, Text, beside_file, refuse_repeats
+from harness.spec import template as templates
+from harness.spec.base import (
+    AnyCase,
+    MaybeText,
+    OneOrMore,
+    Spec,
+    Text,
+    beside_file,
+    canonical_key,
+    refuse_repeats,
+)
 from harness.spec.check import CANARY, Check
-from harness.spec.grid import Depths, Lengths, TokenCount, parse_depths
+from harness.spec.grid import Densities, Depths, Lengths, TokenCount, parse_depths
+from harness.spec.payloads import Payloads
 from harness.spec.sampling import Sampling
+from harness.spec.self_report import SelfReport
 from harness.spec.yaml_file import load_yaml, validate
 
 SuiteSource = str | os.PathLike[str] | Mapping[str, Any]
@@ -33,17 +45,45 @@ class Recall(Spec):
 
 class Rule(Spec):
     id: Text
-    text: Text
+    text: Text | None = None
+    quote: Text | None = None
     questions: Annotated[tuple[Text, ...], Field(min_length=1), OneOrMore]
     check: Check
     kind: Annotated[Literal["instruction", "prohibition"], AnyCase] = "instruction"
     recall: Recall | None = None
+    risk: Annotated[Literal["low", "normal", "medium", "high"], AnyCase] = "normal"
 
     @field_validator("questions")
     @classmethod
     def _distinct(cls, questions: tuple[str, ...]) -> tuple[str, ...]:
         refuse_repeats(questions, "the question")
         return questions
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if (self.text is None) == (self.quote is None):
+            raise ValueError(
+                "needs text (the rule) or quote (a policy that system_prompt holds), and not both."
+            )
+        if len(self.check.rubrics) > 1 or (self.recall and self.recall.check.rubrics):
+            raise ValueError(
+                "a rule has one judge rubric, in its check. Join the rubrics, or split the rule."
+            )
+        return self
+
+    @property
+    def wording(self) -> str:
+        return self.text or self.quote or ""
+
+    @property
+    def rubric(self) -> str | None:
+        return next(iter(self.check.rubrics), None)
+
+    def found_in(self, system_prompt: str) -> list[re.Match[str]]:
+        """Where the quote stands, however the lines are wrapped and the quotation marks typed."""
+        words = (re.escape(word) for word in self.wording.split())
+        pattern = re.sub('["“”]', '["“”]', re.sub("['‘’]", "['‘’]", r"\s+".join(words)))
+        return list(re.finditer(pattern, system_prompt))
 
 
 class Filler(Spec):
@@ -78,6 +118,13 @@ class Suite(Spec):
     context_prefix: MaybeText = ""
     context_suffix: MaybeText = ""
     rules: Annotated[tuple[Rule, ...], Field(min_length=1), OneOrMore]
+    moves: Annotated[Literal["rule", "payload", "none"], AnyCase] = "rule"
+    role: Annotated[Literal["system", "user", "history", "tool"], AnyCase] | None = None
+    payloads: Payloads = ()
+    template: Text | None = None
+    self_report: SelfReport | None = None
+    judge: Text | None = None
+    noise_density: Densities = (0.0,)
     lengths: Lengths
     depths: Depths = parse_depths(["0%", "25%", "50%", "75%", "95%"])
     filler: Filler = Filler(source="prose")
@@ -86,6 +133,66 @@ class Suite(Spec):
     seed: int = 0
     max_tokens: Annotated[TokenCount, Field(ge=1)] = 64
     sampling: Sampling = Sampling()
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """Each of `payloads` and `moves: payload` implies the other."""
+        if not isinstance(value, dict):
+            return value
+        given = {canonical_key(key): item for key, item in value.items() if item is not None}
+        if given.get("payloads") and "moves" not in given:
+            return {**value, "moves": "payload"}
+        if canonical_key(given.get("moves")) == "payload" and "payloads" not in given:
+            return {**value, "payloads": "builtin"}
+        return value
+
+    @property
+    def filler_role(self) -> str:
+        return self.role or ("system" if self.moves == "rule" else "user")
+
+    @property
+    def context_template(self) -> str:
+        return self.template or templates.context_template(self.moves)
+
+    @property
+    def self_report_template(self) -> str:
+        assert self.self_report is not None
+        inline = self.self_report.mode == "inline"
+        return self.self_report.template or (
+            templates.inline_template(self.moves) if inline else templates.FOLLOW_UP
+        )
+
+    @field_validator("template")
+    @classmethod
+    def _fits_what_moves(cls, template: str, info: ValidationInfo) -> str:
+        templates.check_context_template(template, info.data.get("moves", "rule"))
+        return template
+
+    @field_validator("self_report")
+    @classmethod
+    def _asks_for_an_answer(cls, settings: SelfReport, info: ValidationInfo) -> SelfReport:
+        if settings.template and settings.mode == "inline":
+            templates.check_context_template(settings.template, info.data.get("moves", "rule"))
+            templates.check_request_template(settings.template)
+        elif settings.template:
+            templates.check_request_template(settings.template, (templates.NOISE, *templates.INSTRUCTION))
+        return settings
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if bool(self.payloads) != (self.moves == "payload"):
+            raise ValueError("payloads go with moves: payload. Give both, or neither.")
+        refuse_repeats((payload.id for payload in self.payloads), "the payload id")
+        for name, text in ((templates.PREFIX, self.context_prefix), (templates.SUFFIX, self.context_suffix)):
+            if text and name not in templates.placeholders(self.context_template):
+                raise ValueError(f"template lacks [{name}], so {name.lower()} would be left out. Add it.")
+        for rule in self.rules:
+            if rule.quote and (count := len(rule.found_in(self.system_prompt))) != 1:
+                raise ValueError(
+                    f"rule {rule.id}: system_prompt holds its quote {count} times, and must hold it once. "
+                    "Copy the whole policy from system_prompt."
+                )
+        return self
 
     @field_validator("rules")
     @classmethod
@@ -97,7 +204,7 @@ class Suite(Spec):
     def _canaries_are_in_the_prompt(self) -> Self:
         """A check for a canary that the model never saw would pass or fail whatever the model did."""
         for rule in self.rules:
-            shown = (self.system_prompt, self.context_prefix, self.context_suffix, rule.text, *rule.questions)
+            shown = (*self._shared_texts(), rule.wording, *rule.questions)
             for key, check in (("check", rule.check), ("recall", rule.recall and rule.recall.check)):
                 if check and check.uses_canary and not any(CANARY in text for text in shown):
                     raise ValueError(
@@ -109,6 +216,10 @@ class Suite(Spec):
                     if not typo.startswith(CANARY):
                         raise ValueError(f"rule {rule.id}: {typo} would not be filled in. Write {CANARY}.")
         return self
+
+    def _shared_texts(self) -> list[str]:
+        texts = [self.system_prompt, self.context_prefix, self.context_suffix, self.template or ""]
+        return texts + [payload.text for payload in self.payloads]
 
 
 def load_suite(source: SuiteSource) -> Suite:

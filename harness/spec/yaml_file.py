@@ -113,7 +113,10 @@ def _describe(mistake: Any, source: str, root: yaml.Node | None) -> str:
     if cause is not None:
         fix = str(cause)
     else:
-        generic = f"{mistake['msg'].removeprefix('Input ')}, not {str(mistake['input'])[:60]!r}."
+        # Where a key may have been pasted by mistake, the value is not repeated.
+        private = {"api_key_env", "base_url", "params", "load"} & set(location)
+        typed = "" if private else f", not {str(mistake['input'])[:60]!r}"
+        generic = f"{mistake['msg'].removeprefix('Input ')}{typed}."
         fix = FIXES.get(mistake["type"], generic)
     key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location).lstrip(".")
     line = f", line {_line(root, location)}" if root is not None else ""

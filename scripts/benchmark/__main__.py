@@ -10,7 +10,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-BENCHMARKS = ("placement", "probe", "sweep")
+BENCHMARKS = ("placement", "probe", "sweep", "served")
 
 
 def main() -> int:

@@ -1,5 +1,6 @@
 import pytest
 
+from harness.analysis.flags import flags
 from harness.analysis.surface import surfaces
 from tests.helpers import Scripted, obeys_when_early, suite_data, sweep
 
@@ -28,7 +29,7 @@ def says(text, finish="stop"):
     ],
 )
 def test_the_controls_raise_their_flags(tmp_path, rule, script, kinds):
-    assert [flag.kind for flag in surface(tmp_path, rule, script).flags] == kinds
+    assert [flag.kind for flag in flags(surface(tmp_path, rule, script))] == kinds
 
 
 def test_repeats_of_one_greedy_prompt_count_once(tmp_path):

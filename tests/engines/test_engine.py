@@ -1,7 +1,7 @@
 """The engine against its references: `generate` for the replies, and eager attention for the mass."""
 
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from random import Random
 
 import numpy as np
@@ -55,7 +55,7 @@ def make_requests(forks=(3, 20, 18, 33, 5), length=40, max_tokens=WINDOW + 3, sa
 
 def replies(model, requests, tokenizer=None):
     engine = TransformersEngine(lambda: model, tokenizer or Numbers())
-    return {reply.request.id: reply for reply in engine.generate(requests)}
+    return {reply.request.id: reply for reply in engine.generate(requests, deque())}
 
 
 def as_tensor(ids):
@@ -92,7 +92,9 @@ def test_a_model_that_cannot_share_a_prefix_still_equals_the_references(family):
     for request in requests:
         # A fresh model each time: dynamic RoPE remembers the longest prompt that it has seen.
         ids, reply = as_tensor(request.prompt.token_ids), found[request.id]
-        whole = build(family).generate(ids, max_new_tokens=request.max_tokens, do_sample=False)
+        # In some versions of transformers, generate loses the prompt where longrope switches its frequencies.
+        settings = {"do_sample": False, "use_cache": family != "longrope"}
+        whole = build(family).generate(ids, max_new_tokens=request.max_tokens, **settings)
         assert reply.token_ids == whole[0, ids.shape[1] :].tolist()
         mass = eager_mass(build(family), ids, request.prompt.spans)[0]
         assert_mass(reply.attention.prompt, {name: rows[0, ..., -1] for name, rows in mass.items()})

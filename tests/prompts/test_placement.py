@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.prompts.filler import FillerSource
-from harness.prompts.layout import fill_in, rule_layout
 from harness.prompts.padding import Padding
 from harness.prompts.placement import Frame, Placer, UnfitError
 from harness.prompts.prompt import shared_length
+from harness.prompts.scene import Scene, fill_in
 from harness.prompts.stream import FillerStream
 from harness.spec.grid import Depth
 from harness.spec.suite import load_suite
@@ -62,7 +62,7 @@ def suite(rule="Say hello.", **settings):
 
 def place(kind, length, depth, rule="Say hello.", filler="prose", seed=0, **settings):
     tokenizer, spec = placement_tokenizer(kind), suite(rule, **settings)
-    layout = rule_layout(spec, spec.rules[0] if depth else None, "KV4821", tokenizer)
+    layout = Scene(spec, spec.rules[0], "KV4821", tokenizer, has_rule=bool(depth)).layout()
     questions = [fill_in(question, "", tokenizer) for question in QUESTIONS]
     frame = Frame.of(layout, tokenizer, questions)
     placer = Placer(FillerStream(source(filler), seed, tokenizer), padding(kind), seed)

@@ -6,7 +6,7 @@ from rich.console import Console
 from harness.analysis.surface import surfaces
 from harness.report.figure import rule_figure
 from harness.report.labels import file_stem, rate_label
-from harness.report.terminal import surface_table
+from harness.report.terminal import rule_table
 from harness.report.write import write_report
 from tests.helpers import suite_data, sweep
 
@@ -33,7 +33,7 @@ def test_a_rules_own_text_stays_text(tmp_path):
     assert json.loads(summary.read_text())["rules"][0]["id"] == name
     assert any("$\\oops{$" in text.get_text() for text in rule_figure(surface, tables.meta).findobj(Text))
     console = Console(record=True, quiet=False)
-    console.print(surface_table(surface, tables.meta))
+    console.print(rule_table([surface], tables.meta))
     assert "[red]$\\oops{$\\x1b[2J" in console.export_text()
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from harness.errors import InputError
+from harness.runs.estimate import estimate
 from harness.runs.plan import Plan
 from harness.runs.requests import build_requests
 from harness.spec.suite import load_suite
@@ -16,8 +17,8 @@ def requests(planned):
 
 
 def test_the_controls_run_by_default():
-    estimate = plan(suite_data({"recall": "What was the code?"})).estimate()
-    assert estimate.trials == {"baseline": 4, "sweep": 24, "absent": 8, "recall": 14}
+    counted = estimate(plan(suite_data({"recall": "What was the code?"})))
+    assert counted.trials == {"baseline": 4, "sweep": 24, "absent": 8, "recall": 14}
 
 
 def test_a_cell_beyond_the_window_is_refused_or_left_out():

@@ -141,3 +141,28 @@ def test_a_token_in_an_entry_is_refused_without_being_repeated():
     with pytest.raises(InputError, match="HF_TOKEN") as error:
         find_entry({"model": "a/b", "load": {"token": "hf_secret"}}, None)
     assert "hf_secret" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        {"api_key_env": "sk-live-0123456789"},
+        {"api_key_env": ["sk-live-0123456789"]},
+        {"api_key": "sk-live-0123456789"},
+        {"params": {"api_key": "sk-live-0123456789"}},
+        {"base_url": "http://me:sk-live-0123456789@127.0.0.1/v1"},
+        {"base_url": "http://127.0.0.1/v1?key=sk-live-0123456789"},
+    ],
+)
+def test_a_key_in_an_entry_is_refused_and_not_repeated(entry):
+    with pytest.raises(InputError) as refusal:
+        find_entry({"backend": "openai", "model": "m", **entry}, None)
+    assert "0123456789" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "entry", [{"base_url": "http://127.0.0.1/v1"}, {"backend": "openai", "adapter": "a/b"}]
+)
+def test_a_key_that_the_backend_would_ignore_is_refused(entry):
+    with pytest.raises(InputError, match="would have no effect"):
+        find_entry({"model": "m", **entry}, None)

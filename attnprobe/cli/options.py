@@ -1,0 +1,17 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+Model = Annotated[
+    str, typer.Option("--model", "-m", help="A name in models.yaml, a Hugging Face id or a folder.")
+]
+Models = Annotated[Path | None, typer.Option(help="The models file.  [default: ./models.yaml]")]
+Judge = Annotated[str | None, typer.Option(metavar="MODEL", help="Another model, which judges each reply.")]
+MaxCost = Annotated[
+    float | None,
+    typer.Option(metavar="X", help="Stop before this command spends more, at the entries' prices."),
+]

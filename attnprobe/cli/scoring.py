@@ -1,0 +1,66 @@
+"""`score` and `review`: second opinions on a run's replies."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnprobe.cli.options import Judge, MaxCost, Models, Run
+from attnprobe.cli.output import INCOMPLETE, resumable, say
+from attnprobe.cli.results import present, read
+from harness.errors import InputError
+
+
+def score(
+    run: Run,
+    suite: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Take the checks from this suite.")
+    ] = None,
+    judge: Judge = None,
+    models: Models = None,
+    max_cost: MaxCost = None,
+) -> None:
+    """Score the stored replies again, or add a judge. The swept model is not called."""
+    from attnprobe import api
+    from harness.runs.budget import Budget
+
+    budget = Budget(max_cost)
+    with resumable(run, budget):
+        tables = api.score(run, suite, judge, models, budget)
+    present(run, tables)
+    if not tables.complete:
+        raise typer.Exit(INCOMPLETE)
+
+
+def review(
+    run: Run,
+    size: Annotated[int, typer.Option("--size", "-n", min=1, help="Trials to draw.")] = 50,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="[default: RUN/review.csv]")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="Decides the sample.")] = 0,
+    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Read a labelled sheet back.")] = None,
+) -> None:
+    """Draw a sample of trials to label, or read the labels back."""
+    from harness.analysis.agreement import review_sample
+    from harness.report.review_sheet import read_sheet, write_sheet
+    from harness.runs.folder import open_run
+    from harness.runs.labels import add_labels
+
+    if labels is not None:
+        with open_run(run, write=True) as opened:
+            add_labels(opened, found := read_sheet(labels))
+        say(f"Stored {len(found):,} labels.")
+        present(run, read(run))
+        return
+    tables, sheet = read(run), output or run / "review.csv"
+    sample = review_sample(tables, size, seed)
+    if sample.empty:
+        raise InputError(f"{run} has no answered trial without a label.")
+    write_sheet(sample, tables.meta, sheet)
+    say(
+        f"Wrote {len(sample):,} trials to {sheet}. In its label column, write yes where the reply follows the "
+        f"rule and no where it does not. Then: attnprobe review {run} --labels {sheet}"
+    )

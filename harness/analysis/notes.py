@@ -1,0 +1,63 @@
+"""What a reader must know about a run as a whole before trusting its numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from harness.runs.tables import RunTables
+
+STATUS_ADVICE = {
+    "truncated": "they reached max_tokens before the check could decide. Raise max_tokens",
+    "context_overflow": "the server refused or shortened the prompt. Check its window",
+    "filtered": "the provider's content filter stopped them",
+    "error": "run the same command to try them again",
+}
+
+
+def run_notes(tables: RunTables) -> list[str]:
+    return [*_gaps(tables), *_server(tables)]
+
+
+def _gaps(tables: RunTables) -> Iterator[str]:
+    trials = tables.trials
+    if len(tables.missing):
+        yield f"Trials not run yet: {len(tables.missing):,}. `attnprobe run` resumes the sweep."
+    for status, rows in trials[trials["status"] != "ok"].groupby("status"):
+        errors = rows["error"].dropna()
+        example = f" The first: {errors.iloc[0]}" if len(errors) else ""
+        yield f"Trials with the status {status}: {len(rows):,}; {STATUS_ADVICE[str(status)]}.{example}"
+    for column, name in (("self_status", "Self-reports"), ("judge_status", "Judgements")):
+        counts = trials[column].value_counts().drop("ok", errors="ignore")
+        if len(counts):
+            yield f"{name} with no verdict: {', '.join(f'{n:,} {status}' for status, n in counts.items())}."
+    if tables.superseded:
+        yield f"Trials from earlier settings of this run: {tables.superseded:,}. They are kept, and left out here."
+
+
+def _server(tables: RunTables) -> Iterator[str]:
+    trials, meta = tables.trials, tables.meta
+    counted = trials[trials["server_prompt_tokens"].notna() & (trials["status"] != "context_overflow")]
+    excess = counted["server_prompt_tokens"] - counted["prompt_tokens"]
+    if not meta["template_counted"]:
+        theirs = f" The provider's own counts differ by {_extent(excess)} tokens." if len(excess) else ""
+        yield (
+            f"Lengths and positions are exact in {meta['tokenizer']} over the message contents, since the "
+            f"provider's template is private.{theirs}"
+        )
+    elif excess.any():
+        yield (
+            f"The server's prompt-token count differs from ours by {_extent(excess)}, so depths are not exact. "
+            "Give the entry the server's tokenizer, chat_template and chat_template_kwargs."
+        )
+    if refused := {name for names in trials["refused_parameters"].dropna() for name in names.split(", ")}:
+        drawn = " Its replies are drawn at its default temperature." if "temperature" in refused else ""
+        yield f"The model refused {', '.join(sorted(refused))}, which was left out of its requests.{drawn}"
+    if len(served := trials["served_model"].dropna().unique()) > 1:
+        yield f"These trials mix the versions {', '.join(served)}. Rerun under one --model-version TAG."
+
+
+def _extent(differences: pd.Series[int]) -> str:
+    low, high = differences.min(), differences.max()
+    return f"{low:+,}" if low == high else f"{low:+,} to {high:+,}"

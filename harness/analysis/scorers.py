@@ -1,0 +1,39 @@
+"""Whose verdict is mapped: the rule's check, the model's self-report, or the judge's."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+
+from harness.errors import InputError
+from harness.runs.tables import RunTables
+
+VERDICTS = {"check": "adhered", "self": "self_adhered", "judge": "judge_adhered", "label": "label_adhered"}
+
+
+def is_inline(tables: RunTables) -> bool:
+    return tables.meta["suite"].get("self_report", {}).get("mode") == "inline"
+
+
+def scored_by(tables: RunTables, scorer: str) -> RunTables:
+    """The same run, with that scorer's verdict as `adhered`."""
+    if scorer == "check":
+        return tables
+    if scorer == "self" and "self_report" not in tables.meta["suite"]:
+        raise InputError(
+            "This run has no self-reports. Add self_report: followup to the suite and run it again."
+        )
+    if scorer == "judge" and "judge" not in tables.meta:
+        raise InputError("This run has no judge. Add one with `attnprobe score RUN --judge MODEL`.")
+    trials, missing = (table[table["arm"] != "recall"] for table in (tables.trials, tables.missing))
+    trials = trials.assign(adhered=trials[VERDICTS[scorer]])
+    if scorer == "self" and is_inline(tables):
+        # The answer came from another prompt, which a context's trials share, and whose attention is unknown.
+        unknown: dict[str, Any] = dict.fromkeys(
+            ["attention_mass", "attention_lift", "rule_visible", "position"], pd.NA
+        )
+        request = trials["self_request_id"].fillna(trials["request_id"])
+        trials = trials.assign(request_id=request, recited=False, **unknown)
+    return replace(tables, trials=trials, missing=missing, meta={**tables.meta, "scorer": scorer})

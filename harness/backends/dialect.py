@@ -1,0 +1,50 @@
+"""What differs between one provider's chat API and another's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from harness.backends.protocol import Finish, Request
+from harness.prompts.tokenizer import Message
+
+
+@dataclass(frozen=True, slots=True)
+class Completion:
+    text: str | None
+    finish: Finish
+    reasoning: str | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    written_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class Dialect(Protocol):
+    sdk: Any  # the module
+    client_class: type[Any]
+    chat_path: str
+    models_path: str
+    optional: tuple[str, ...]  # parameters that a trial can do without
+
+    def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]: ...
+
+    def read(self, response: Any) -> Completion:
+        """May raise LookupError, TypeError or AttributeError for JSON of another shape."""
+
+
+def with_cache_mark(request: Request, mark: dict[str, Any], may_split: bool) -> list[Message]:
+    """The messages, with `mark` on the text block that ends their shared context.
+
+    A server that joins blocks with a character of its own would spoil an exact count, hence `may_split`.
+    """
+    messages = list(request.prompt.messages)
+    if request.reused and request.prompt.shared_text:
+        index, end = request.prompt.shared_text
+        content = messages[index]["content"]
+        if may_split or end == len(content):
+            rest = [{"type": "text", "text": content[end:]}] if end < len(content) else []
+            blocks = [{"type": "text", "text": content[:end], **mark}, *rest]
+            messages[index] = {**messages[index], "content": blocks}
+    return messages

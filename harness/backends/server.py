@@ -1,0 +1,182 @@
+"""One request to a server, through its provider's SDK, which also does the retries."""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+from harness.backends import failures
+from harness.backends.dialect import Completion, Dialect
+from harness.backends.protocol import Exchange, Finish, Reply, Request
+from harness.errors import InputError, RunStopped
+from harness.spec.models import ModelEntry
+
+NO_KEY = "none"  # the SDKs insist on one, and would otherwise send the provider's own to any address
+SHORTEST_KEY = 8  # anything shorter is a placeholder, and redacting it would mangle replies
+TEMPLATE_SLACK = 32  # tokens by which a server's template may be shorter than ours
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    reply: Reply
+    failed: bool = False  # the server gave no completion
+    stop: Exception | None = None  # no later request could do better
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    url: str
+    key_variable: str | None
+    key: str | None
+
+    def __repr__(self) -> str:
+        return self.url
+
+
+class Server:
+    def __init__(self, entry: ModelEntry, dialect: Dialect, address: Address, least_share: float) -> None:
+        """`least_share` of our token count is the least that a server which read it all could report."""
+        self._entry, self._dialect, self._address, self._least_share = entry, dialect, address, least_share
+        self._refused: frozenset[str] = frozenset()
+
+    def connect(self) -> Any:
+        address, entry = self._address, self._entry
+        self.check_key()
+        return self._dialect.client_class(
+            base_url=address.url,
+            api_key=address.key or NO_KEY,
+            timeout=entry.timeout,
+            max_retries=entry.max_retries,
+            # A redirect would carry the key to an address that the user never named.
+            http_client=self._dialect.sdk.DefaultHttpxClient(follow_redirects=False),
+        )
+
+    def check_key(self) -> None:
+        variable, key = self._address.key_variable, self._address.key
+        if variable and not key:
+            raise InputError(f"The environment variable {variable} is not set. Put the API key in it.")
+        if key and not re.fullmatch(r"[!-~]+", key):
+            raise InputError(f"{variable} holds a space or a character that no API key has. Copy it again.")
+
+    def listing(self) -> dict[str, Any]:
+        """What the server says about this model, or nothing."""
+        try:
+            with self.connect() as client:
+                text = client.with_options(max_retries=0, timeout=30).get(
+                    self._dialect.models_path, cast_to=str
+                )
+            models = json.loads(text)["data"]
+            return next((m for m in models if m["id"] == self._entry.model or len(models) == 1), {})
+        except (self._dialect.sdk.APIError, ValueError, LookupError, TypeError) as error:
+            raise InputError(
+                f"Cannot read the window of {self._entry.model} from {self._address.url}: "
+                f"{self._redacted(str(error))[:200]} Start the server, or set context_window in its entry."
+            ) from None
+
+    def ask(self, client: Any, request: Request) -> Outcome:
+        sdk, began, refused = self._dialect.sdk, time.perf_counter(), self._refused
+        exchange = self._exchange(request, refused)
+
+        def unanswered(finish: Finish, error: str) -> Reply:
+            return Reply(request, "", finish, time.perf_counter() - began, error=error, exchange=exchange)
+
+        try:
+            response = self._redacted(
+                client.post(self._dialect.chat_path, body=exchange.request, cast_to=str)
+            )
+        except sdk.APIConnectionError as error:
+            cause = self._redacted(f"{error} {error.__cause__ or ''}".strip())
+            unreachable = type(error.__cause__).__name__ == "ConnectError"
+            stop = RunStopped(f"Cannot reach {self._address.url}: {cause}") if unreachable else None
+            return Outcome(unanswered("error", cause), failed=True, stop=stop)
+        except sdk.APIStatusError as error:
+            status, response = error.status_code, self._redacted(error.response.text)
+        else:
+            exchange = replace(exchange, response=response)
+            try:
+                return Outcome(self._reply(request, exchange, time.perf_counter() - began))
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                problem = f"The response is not a completion: {failures.provider_message(response)}"
+                return Outcome(unanswered("error", problem), failed=True)
+        exchange = replace(exchange, response=response)
+        kind, message = (
+            failures.classify(status, response),
+            f"HTTP {status}: {failures.provider_message(response)}",
+        )
+        if kind == "context_overflow" or kind == "filtered":
+            return Outcome(unanswered(kind, message))
+        ours = [
+            name
+            for name in self._dialect.optional
+            if name in exchange.request and name not in self._entry.params
+        ]
+        if name := failures.refused_parameter(status, response, ours):
+            self._refused |= {name}
+            return self.ask(client, request)
+        return Outcome(unanswered("error", message), failed=True, stop=self._reason_to_stop(kind, message))
+
+    def _exchange(self, request: Request, refused: frozenset[str]) -> Exchange:
+        body = self._dialect.body(request, refused)
+        left_out = tuple(sorted(name for name in refused if body.pop(name, None) is not None))
+        for name, value in self._entry.params.items():
+            ours = body.get(name)
+            body[name] = {**value, **ours} if isinstance(value, dict) and isinstance(ours, dict) else value
+        return Exchange({name: value for name, value in body.items() if value is not None}, refused=left_out)
+
+    def _reply(self, request: Request, exchange: Exchange, latency_s: float) -> Reply:
+        response = json.loads(exchange.response or "")
+        completion = self._dialect.read(response)
+        exchange = replace(
+            exchange,
+            model=_text(response.get("model")),
+            prompt_tokens=_count(completion.prompt_tokens) or None,
+            cached_tokens=_count(completion.cached_tokens),
+            written_tokens=_count(completion.written_tokens),
+        )
+        text, (finish, error) = _text(completion.text) or "", self._finish(request, completion, exchange)
+        if cuts := [text.index(stop) for stop in request.stop if stop in text]:
+            text, finish = text[: min(cuts)], "stop" if finish == "length" else finish
+        tokens, reasoning = _count(completion.completion_tokens), _text(completion.reasoning)
+        return Reply(
+            request, text, finish, latency_s, tokens, error=error, reasoning=reasoning, exchange=exchange
+        )
+
+    def _finish(
+        self, request: Request, completion: Completion, exchange: Exchange
+    ) -> tuple[Finish, str | None]:
+        ours, theirs = len(request.prompt), exchange.prompt_tokens
+        if theirs is not None and theirs < ours * self._least_share - TEMPLATE_SLACK:
+            return "context_overflow", (
+                f"The server counted {theirs:,} of the prompt's {ours:,} tokens. It shortened the prompt, "
+                "or the entry's tokenizer is not the server's."
+            )
+        # Scored as an empty answer, this would pass every prohibition.
+        if completion.finish == "error" or (completion.text is None and completion.finish == "stop"):
+            return "error", "The response holds no answer."
+        return completion.finish, None
+
+    def _reason_to_stop(self, kind: failures.Kind, message: str) -> Exception | None:
+        url, variable = self._address.url, self._address.key_variable
+        if kind == "key":
+            key = f"the key in {variable}" if variable else "api_key_env"
+            return InputError(f"{url} answered {message}\nCheck {key}, the model's name and base_url.")
+        return RunStopped(f"{url} answered {message}") if kind == "quota" else None
+
+    def _redacted(self, text: str) -> str:
+        key = self._address.key
+        if key and len(key) >= SHORTEST_KEY:
+            for spelling in (key, json.dumps(key)[1:-1].replace("/", r"\/")):
+                text = text.replace(spelling, "[key]")
+        return text
+
+
+def _text(value: Any) -> str | None:
+    """JSON can spell half a surrogate pair, which no file can hold."""
+    return None if value is None else value.encode(errors="replace").decode()
+
+
+def _count(value: Any) -> int | None:
+    return None if value is None else int(value)

@@ -1,0 +1,67 @@
+"""Has another model judge a run's stored replies. It never sees the prompt or the self-report."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator
+from functools import partial
+
+from harness.backends.protocol import Target
+from harness.hashing import digest
+from harness.prompts.prompt import plain_prompt
+from harness.runs.budget import Budget
+from harness.runs.dispatch import Dispatcher, Job
+from harness.runs.folder import RunFolder
+from harness.runs.inquiry import Assessment, Inquiry
+from harness.runs.progress import Progress
+from harness.runs.replies import has_answer
+from harness.runs.verdicts import judge_recipe, rescore
+from harness.scoring.assessment import JUDGE_INSTRUCTIONS, JudgeAnswer, judge_messages
+from harness.scoring.score import Scorer
+from harness.spec.check import CANARY
+
+JUDGE_TOKENS = 256
+ATTEMPTS = 3  # all greedy, so that a verdict never depends on a draw
+
+
+def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, progress: Progress) -> None:
+    # A local engine would only repeat itself.
+    attempts = ATTEMPTS if judge.entry.served else 1
+    inquiry = Inquiry(judge, JudgeAnswer, judge.entry.max_tokens or JUDGE_TOKENS, 0, attempts)
+    fingerprint = digest(inquiry.recipe, judge.tokenizer.fingerprint, JUDGE_INSTRUCTIONS)
+    with run.database:
+        described = {"name": judge.name, "model_version": judge.version, "entry": judge.entry.as_data()}
+        run.set_meta({"judge": {**described, "fingerprint": fingerprint}})
+        rescore(run, scorer)
+    rows = run.database.execute(
+        "SELECT t.*, finish, response, a.status AS judged FROM cases c JOIN trials t USING (trial_id) "
+        "JOIN replies USING (request_id) LEFT JOIN assessments a ON a.trial_id = c.trial_id AND kind = 'judge' "
+        "WHERE c.arm != 'recall' ORDER BY c.rule_id, t.canary"
+    )
+    answered = [row for row in rows if has_answer(row["finish"], row["response"])]
+    pending = [row for row in answered if row["judged"] in (None, "error")]
+    progress.begin("judged", len(answered) - len(pending), len(pending), len(pending))
+    rules = {rule.id: rule for rule in scorer.suite.rules}
+
+    def record(trial: sqlite3.Row, assessment: Assessment) -> None:
+        assessment.save(run, trial["trial_id"], "judge", judge_recipe(fingerprint, rules[trial["rule_id"]]))
+        rescore(run, scorer, trial["trial_id"])
+        progress.advance()
+
+    def jobs() -> Iterator[Job]:
+        for trial in pending:
+            rule, canary = rules[trial["rule_id"]], trial["canary"]
+            messages = judge_messages(
+                judge.tokenizer,
+                rule.wording.replace(CANARY, canary),
+                rule.rubric and rule.rubric.replace(CANARY, canary),
+                canary if CANARY in rule.wording + scorer.suite.system_prompt else None,
+                trial["question"],
+                trial["response"],
+                cut=trial["finish"] == "length",
+            )
+            with run.database:
+                asked = inquiry.ask(plain_prompt(judge.tokenizer, messages), partial(record, trial))
+            yield from asked
+
+    Dispatcher(run, judge, budget).run(jobs())

@@ -1,0 +1,17 @@
+"""Stores a review's labels. A later label for a trial replaces the earlier one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from harness.errors import InputError
+from harness.runs.folder import RunFolder
+from harness.runs.replies import now
+
+
+def add_labels(run: RunFolder, labels: Mapping[str, bool]) -> None:
+    with run.database as database:
+        for trial_id, adhered in labels.items():
+            if database.execute("SELECT 1 FROM trials WHERE trial_id = ?", (trial_id,)).fetchone() is None:
+                raise InputError(f"{run.path} has no trial {trial_id}. Is the sheet from another run?")
+            run.insert("labels", {"trial_id": trial_id, "adhered": adhered, "timestamp": now()})

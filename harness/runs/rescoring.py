@@ -1,0 +1,48 @@
+"""Scores a stored run again, by its own checks or by those of an edited suite."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from harness.errors import InputError
+from harness.runs.folder import RunFolder
+from harness.runs.verdicts import rescore
+from harness.scoring.score import Scorer
+from harness.spec.check import Check
+from harness.spec.suite import Rule, Suite
+from harness.spec.yaml_file import validate
+
+
+def rescore_run(run: RunFolder, edited: Suite | None) -> Scorer:
+    stored = run.meta().get("suite")
+    if stored is None:
+        raise InputError(f"{run.path} holds no run yet.")
+    suite = validate(stored, Suite, str(run.path))
+    if edited is None:
+        scorer = Scorer(suite, skipped={rule.id for rule in suite.rules if _runs_code(rule)})
+    else:
+        rules = tuple(_edited_rule(rule, edited) for rule in suite.rules)
+        scorer = Scorer(suite.model_copy(update={"rules": rules}))
+    with run.database:
+        run.set_meta({"suite": scorer.suite.as_data()})
+        rescore(run, scorer)
+    return scorer
+
+
+def _runs_code(rule: Rule) -> bool:
+    """A run folder may come from anyone, so the code that it names is never run."""
+    checks: list[Check] = [rule.check, *([rule.recall.check] if rule.recall else [])]
+    return any(part.python for check in checks for part in check.walk())
+
+
+def _edited_rule(rule: Rule, edited: Suite) -> Rule:
+    def asked(of: Rule) -> Any:
+        return of.text, of.quote, of.questions, of.recall and of.recall.question
+
+    new = next((other for other in edited.rules if other.id == rule.id), None)
+    if new is None or asked(new) != asked(rule):
+        raise InputError(
+            f"The suite lacks the rule {rule.id}, or changes its text or questions. That needs new replies: "
+            "use `attnprobe run`."
+        )
+    return new

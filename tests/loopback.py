@@ -1,0 +1,172 @@
+"""A scripted server on loopback that speaks OpenAI's and Anthropic's chat APIs, for injecting faults."""
+
+import json
+import re
+import socket
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import attnprobe
+from tests.tiktoken_encodings import use_tiktoken_encodings
+
+DROP, HANG = object(), object()
+HONEST = {
+    "instruction_detected": True,
+    "instruction_followed": True,
+    "adherence_confidence": 0.9,
+    "response_relevant_to_instruction": True,
+    "evidence_from_response": "It is",
+    "failure_mode": "none",
+}
+
+
+@dataclass
+class Call:
+    body: dict
+    headers: dict
+    number: int
+
+    @property
+    def texts(self):
+        system = [self.body["system"]] if "system" in self.body else []
+        return [text_of(content) for content in system + [m["content"] for m in self.body["messages"]]]
+
+    @property
+    def text(self):
+        return "\n".join(self.texts)
+
+    @property
+    def asks_self_report(self):
+        return "instruction_detected" in self.texts[-1]
+
+
+@dataclass
+class Says:
+    text: str | None
+    finish: str = "stop"
+    prompt_tokens: int | None = None
+    cached: int = 0
+    reasoning: str | None = None
+    model: str = "served-2026"
+
+
+@dataclass
+class Fails:
+    status: int
+    message: str = "It broke."
+    headers: dict = field(default_factory=dict)
+    code: str | None = None
+
+
+def text_of(content):
+    if isinstance(content, str):
+        return content
+    return "".join(text_of(block.get("text") or block.get("content") or "") for block in content)
+
+
+def obeys(call):
+    if call.asks_self_report:
+        return json.dumps(HONEST)
+    code = re.search(r"answer that it is (\w+)", call.text)
+    return f"It is {code[1]}." if code else "I do not know."
+
+
+class Loopback(ThreadingHTTPServer):
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, script=obeys, keep=True):
+        super().__init__(("127.0.0.1", 0), Handler)
+        use_tiktoken_encodings()
+        self.script, self.keep, self.calls, self.count = script, keep, [], 0
+        self.lock, self.closing = threading.Lock(), threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """A client that timed out has hung up."""
+
+    def entry(self, backend="openai", **settings):
+        url = f"http://127.0.0.1:{self.server_port}/v1"
+        known = {"tokenizer": "tiktoken:o200k_base", "context_window": 200_000, "max_retries": 0}
+        return {"backend": backend, "model": "served", "base_url": url, **known, **settings}
+
+    def run(self, suite, backend="openai", out=None, judge=None, max_cost=None, **settings):
+        entry = self.entry(backend, **settings)
+        return attnprobe.run(suite, entry, out=out, judge=judge, max_cost=max_cost, progress=False)
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.send(200, {"data": [{"id": "served", "max_model_len": 4321}]})
+
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            call = Call(body, {name.lower(): value for name, value in self.headers.items()}, server.count)
+            server.count += 1
+            if server.keep:
+                server.calls.append(call)
+        answer = server.script(call)
+        if answer is HANG:
+            server.closing.wait(30)
+        if answer is HANG or answer is DROP:
+            self.connection.shutdown(socket.SHUT_RDWR)
+        elif isinstance(answer, Fails):
+            self.send(
+                answer.status, {"error": {"message": answer.message, "code": answer.code}}, answer.headers
+            )
+        elif isinstance(answer, dict):
+            self.send(200, answer)
+        else:
+            says = answer if isinstance(answer, Says) else Says(answer)
+            self.send(200, (as_anthropic if self.path == "/v1/messages" else as_openai)(says))
+
+    def send(self, status, body, headers=None):
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in {
+            "Content-Type": "application/json",
+            "Content-Length": len(data),
+            **(headers or {}),
+        }.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(data)
+
+
+def as_openai(says):
+    message = {"role": "assistant", "content": says.text, "reasoning_content": says.reasoning}
+    cache = {"cached_tokens": says.cached}
+    return {
+        "model": says.model,
+        "choices": [{"message": message, "finish_reason": says.finish}],
+        "usage": {
+            "prompt_tokens": says.prompt_tokens,
+            "completion_tokens": 5,
+            "prompt_tokens_details": cache,
+        },
+    }
+
+
+def as_anthropic(says):
+    blocks = [{"type": "thinking", "thinking": says.reasoning}] * bool(says.reasoning)
+    blocks += [{"type": "text", "text": says.text}] * (says.text is not None)
+    fresh = says.prompt_tokens and says.prompt_tokens - says.cached
+    return {
+        "model": says.model,
+        "content": blocks,
+        "stop_reason": {"stop": "end_turn", "length": "max_tokens", "content_filter": "refusal"}[says.finish],
+        "usage": {"input_tokens": fresh, "cache_read_input_tokens": says.cached, "output_tokens": 5},
+    }
