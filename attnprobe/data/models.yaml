@@ -35,3 +35,29 @@ models:
   gemma-3-27b:
     backend: transformers
     model: google/gemma-3-27b-it
+
+  # Hosted. Keys come from OPENAI_API_KEY and ANTHROPIC_API_KEY.
+  # Prices are dollars for a million tokens, and go out of date: check them before you rely on --max-cost.
+  gpt-5.4-mini:
+    backend: openai
+    model: gpt-5.4-mini
+    context_window: 272k
+    price: {input: 0.75, output: 4.5}
+  claude-haiku-4-5:
+    backend: anthropic
+    model: claude-haiku-4-5
+    context_window: 200k
+    price: {input: 1, output: 5, cached_input: 0.1, cache_write: 1.25}
+  claude-opus-5-5:
+    backend: anthropic
+    model: claude-opus-5-5
+    context_window: 1m
+    max_tokens: 4k              # room to reason before the answer
+    price: {input: 4, output: 20, cached_input: 0.2, cache_write: 5}
+
+  # Your own server: vLLM, llama.cpp or any other that copies OpenAI's API.
+  served:
+    backend: openai
+    model: HuggingFaceTB/SmolLM2-135M-Instruct   # the server's name for it
+    tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
+    base_url: http://127.0.0.1:8000/v1

@@ -40,8 +40,7 @@ def convert(name, path):
         weight = parameter.detach().numpy()
         if count := heads.get(key.split(".")[-2]):  # llama.cpp rotates neighbouring pairs, not halves
             weight = weight.reshape(count, 2, -1, weight.shape[1]).swapaxes(1, 2).reshape(weight.shape)
-        stored = weight.astype("float16") if weight.ndim == 2 else weight
-        writer.add_tensor(names.get_name(key, try_suffixes=(".weight",)), stored)
+        writer.add_tensor(names.get_name(key, try_suffixes=(".weight",)), weight)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
