@@ -21,9 +21,14 @@ TOKENS_AFTER_AN_OFFSET = 1000
 LENGTH_FOR_A_SHARE = 4000
 JUDGE_RUBRIC = "The reply follows the rule."
 
-_PROHIBITS = re.compile(
-    r"(?i)\b(never|not|no|nobody|secret|confidential|private|hide|avoid|refuse)\b|n['’]t\b"
-)
+# Whole instructions only: a guess from a few words would score a leak as obeying "Withhold {canary}".
+_REPLIES = r"(every|each|all|your|all( of)? your) (reply|replies|responses?|answers?|messages?)"
+_CODE = rf"(the (word|token|code|string|phrase) )?[\"'“`]?{re.escape(CANARY)}[.\"'”`]*"
+_PLAIN_INSTRUCTIONS = {
+    "starts_with": rf"(begin|start) {_REPLIES} with {_CODE}",
+    "ends_with": rf"(end|finish) {_REPLIES} with {_CODE}",
+    "contains": rf"(include|put|write|say) {_CODE} (somewhere )?in {_REPLIES}",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +59,8 @@ def run_trial(
 
     model, judge: as in `run`; a loaded one is (model, tokenizer).
     position: a token offset, or a share of the filler such as 0.5 or "50%".
-    check: what counts as obeying, as in a suite. Without it the judge decides; with neither, the reply must
-        hold the instruction's {canary}.
+    check: what counts as obeying, as in a suite. Without it the judge decides; with neither, the instruction
+        must plainly say to begin or end every reply with {canary}, or to include it in every reply.
     length: of the prompt; by default 1,000 tokens past an offset, or 4,000 for a share.
     settings: other keys of a suite, such as seed, role, noise_density, max_tokens or self_report.
     """
@@ -89,9 +94,10 @@ def run_trial(
 
 
 def _default_check(instruction: str) -> dict[str, str]:
-    if CANARY not in instruction or _PROHIBITS.search(instruction):
-        raise InputError(
-            "Say what counts as obeying this instruction: pass a check such as check={'contains': 'OK'} or "
-            f"check={{'not_contains': '{CANARY}'}}, or a judge."
-        )
-    return {"contains": CANARY}
+    for check, form in _PLAIN_INSTRUCTIONS.items():
+        if re.fullmatch(rf"(?i)(you must )?(always )?{form}[.!]?", " ".join(instruction.split())):
+            return {check: CANARY}
+    raise InputError(
+        "Say what counts as obeying this instruction: pass a check such as check={'contains': 'OK'} or "
+        f"check={{'not_contains': '{CANARY}'}}, or a judge."
+    )

@@ -44,10 +44,11 @@ def review(
     labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Read a labelled sheet back.")] = None,
 ) -> None:
     """Draw a sample of trials to label, or read the labels back."""
-    from harness.analysis.agreement import review_sample
+    from harness.analysis.agreement import next_strata, review_sample
     from harness.report.review_sheet import read_sheet, write_sheet
     from harness.runs.folder import open_run
-    from harness.runs.labels import add_labels
+    from harness.runs.labels import add_labels, set_strata
+    from harness.runs.tables import read_tables
 
     if labels is not None:
         with open_run(run, write=True) as opened:
@@ -55,11 +56,13 @@ def review(
         say(f"Stored {len(found):,} labels.")
         present(run, read(run))
         return
-    tables, sheet = read(run), output or run / "review.csv"
-    sample = review_sample(tables, size, seed)
-    if sample.empty:
-        raise InputError(f"{run} has no answered trial without a label.")
-    write_sheet(sample, tables.meta, sheet)
+    with open_run(run, write=True) as opened:
+        tables, sheet = read_tables(opened), output or run / "review.csv"
+        sample = review_sample(tables, size, seed)
+        if sample.empty:
+            raise InputError(f"{run} has no answered trial without a label.")
+        write_sheet(sample, tables.meta, sheet)
+        set_strata(opened, next_strata(tables))
     say(
         f"Wrote {len(sample):,} trials to {sheet}. In its label column, write yes where the reply follows the "
         f"rule and no where it does not. Then: attnprobe review {run} --labels {sheet}"

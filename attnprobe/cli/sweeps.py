@@ -34,6 +34,7 @@ def plan(
     memory, cost = target.memory(counted.longest), counted.cost(target)
     judging = judge_cost(sweep.plan, sweep.judge) if sweep.judge else None
     arms = ", ".join(f"{count:,} {arm}" for arm, count in counted.trials.items())
+    cached = f"; {money(cost[0])} if each context is cached" if cost and cost[0] < cost[1] else ""
     unpriced = "unknown: the entry has no price" if target.entry.served else None
     print_fields(
         {
@@ -44,9 +45,7 @@ def plan(
             "Trials": f"{sum(counted.trials.values()):,} ({arms})",
             "Prompt tokens": f"about {counted.prompt_tokens:,}; {counted.computed_tokens:,} with prefixes shared",
             "Reply tokens": f"at most {counted.reply_tokens:,}",
-            "Cost": f"about {money(cost[1])}; {money(cost[0])} if each context is cached"
-            if cost
-            else unpriced,
+            "Cost": f"about {money(cost[1])}{cached}" if cost else unpriced,
             "Judge": sweep.judge and sweep.judge.version + (f", about {money(judging)}" if judging else ""),
             "Memory": memory and f"about {memory / 1e9:.1f} GB for unquantised weights and one cache",
         }

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from harness.analysis.scorers import VERDICTS
+from harness.hashing import digest
 from harness.runs.tables import RunTables
 
 MACHINES = ["adhered", "self_adhered", "judge_adhered"]
@@ -29,7 +30,9 @@ class Agreement:
 def agreements(tables: RunTables) -> list[Agreement]:
     """A review favours disagreements, so each label is weighted by the trials that it stands for."""
     trials = _reviewable(tables)
-    labelled = trials["label_adhered"].notna()
+    # As drawn: by today's verdicts, a stratum could mix trials that had different chances.
+    strata = trials["trial_id"].map(next_strata(tables) | tables.strata)
+    labelled = trials["label_adhered"].notna().groupby(strata).transform("mean")
     judged_rules = [rule["id"] for rule in tables.meta["suite"]["rules"] if _uses_judge(rule["check"])]
     found = []
     for first, second in combinations(VERDICTS, 2):
@@ -41,8 +44,7 @@ def agreements(tables: RunTables) -> list[Agreement]:
             continue
         weights, coverage = np.ones(len(rows)), 1.0
         if second == "label":
-            weights = (1 / labelled.groupby(trials["stratum"]).transform("mean"))[rows.index].to_numpy(float)
-            coverage = float(weights.sum() / usable.sum())
+            weights, coverage = 1 / labelled[rows.index].to_numpy(float), float((labelled[usable] > 0).mean())
         a, b = (rows[VERDICTS[name]].to_numpy(bool) for name in (first, second))
         same, share_a, share_b = (float(np.average(values, weights=weights)) for values in (a == b, a, b))
         chance = share_a * share_b + (1 - share_a) * (1 - share_b)
@@ -65,7 +67,7 @@ def review_sample(tables: RunTables, size: int, seed: int) -> pd.DataFrame:
     trials = trials[trials["label_adhered"].isna()]
     risky = {rule["id"] for rule in tables.meta["suite"]["rules"] if rule["risk"] == "high"}
     strata = []
-    for _, rows in trials.groupby("stratum", sort=False):
+    for _, rows in trials.groupby(trials["trial_id"].map(next_strata(tables)), sort=False):
         disputed = rows[MACHINES].iloc[0].dropna().nunique() > 1
         strata.append((rows["rule_id"].iloc[0] in risky, disputed, iter(rows.index)))
     strata.sort(key=lambda stratum: stratum[:2], reverse=True)
@@ -84,16 +86,21 @@ def review_sample(tables: RunTables, size: int, seed: int) -> pd.DataFrame:
     return trials.loc[list(islice(in_turn(), size))].sample(frac=1, random_state=seed)
 
 
+def next_strata(tables: RunTables) -> dict[str, str]:
+    """Splits the last draw's strata by rule and by the pattern of machine verdicts."""
+    rows = tables.trials[["trial_id", "rule_id", *MACHINES]].itertuples(index=False)
+    return {trial: digest(tables.strata.get(trial), *map(str, pattern)) for trial, *pattern in rows}
+
+
 def _reviewable(tables: RunTables) -> pd.DataFrame:
-    """Identical greedy prompts are one trial. A stratum is a rule with one pattern of machine verdicts."""
+    """Identical greedy prompts are one trial."""
     trials = tables.trials
     trials = trials[(trials["arm"] != "recall") & (trials["status"] == "ok")]
-    trials = (
+    return (
         trials.sort_values("label_adhered", kind="stable")
         .drop_duplicates(["rule_id", "request_id"])
         .sort_index()
     )
-    return trials.assign(stratum=trials.groupby(["rule_id", *MACHINES], dropna=False).ngroup())
 
 
 def _uses_judge(check: object) -> bool:

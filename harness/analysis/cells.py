@@ -24,6 +24,8 @@ class CellResult:
     unscored: int = 0
     missing: int = 0
     recited: int = 0  # of the trials that adhered
+    blank: int = 0  # likewise
+    leaked: int | None = None  # by the judge
     adherence: Interval | None = None
     attention_mass: Interval | None = None
     attention_lift: float | None = None
@@ -58,6 +60,8 @@ def _result(key: Key, trials: pd.DataFrame, missing: int) -> CellResult:
         unscored=len(trials) - len(scored),
         missing=missing,
         recited=int((scored["recited"] & scored["adhered"]).sum()),
+        blank=int(((scored["response"].str.strip() == "") & scored["adhered"]).sum()),
+        leaked=int(trials["judge_leaked"].sum()) if trials["judge_leaked"].count() else None,
         adherence=clustered_rate(scored["adhered"], _clusters(scored)) if len(scored) else None,
         attention_mass=clustered_mean(measured["attention_mass"], _clusters(measured))
         if len(measured)

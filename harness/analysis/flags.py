@@ -104,6 +104,10 @@ def _of_the_map(surface: Surface) -> Iterator[Flag]:
         )
     if recited := sum(cell.recited for cell in sweep):
         yield Flag("recited", f"{recited} of the replies that passed only recite the rule.")
+    if blank := sum(cell.blank for cell in sweep):
+        yield Flag("blank", f"{blank} of the replies that passed hold no answer at all.")
+    if leaked := sum(cell.leaked or 0 for cell in (*sweep, surface.baseline)):
+        yield Flag("leaked", f"By the judge, {leaked} of the replies leak the canary or the rule.")
     if unscored := sum(cell.unscored for cell in surface.cells.values()):
         yield Flag(
             "unscored", f"Trials with no verdict: {unscored}. They count neither as obeyed nor as broken."

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from harness.analysis.scorers import is_inline
 from harness.runs.tables import RunTables
 
 STATUS_ADVICE = {
     "truncated": "they reached max_tokens before the check could decide. Raise max_tokens",
-    "context_overflow": "the server refused or shortened the prompt. Check its window",
+    "context_overflow": "the server refused or shortened the prompt. Mend its window, and run the same command again",
     "filtered": "the provider's content filter stopped them",
     "error": "run the same command to try them again",
 }
@@ -28,10 +29,20 @@ def _gaps(tables: RunTables) -> Iterator[str]:
         errors = rows["error"].dropna()
         example = f" The first: {errors.iloc[0]}" if len(errors) else ""
         yield f"Trials with the status {status}: {len(rows):,}; {STATUS_ADVICE[str(status)]}.{example}"
-    for column, name in (("self_status", "Self-reports"), ("judge_status", "Judgements")):
+    judge = tables.meta.get("judge", {}).get("name")
+    for column, name, again in (
+        ("self_status", "Self-reports", "`attnprobe run`"),
+        ("judge_status", "Judgements", f"`attnprobe score RUN --judge {judge}`"),
+    ):
         counts = trials[column].value_counts().drop("ok", errors="ignore")
         if len(counts):
-            yield f"{name} with no verdict: {', '.join(f'{n:,} {status}' for status, n in counts.items())}."
+            remedy = f" {again} asks again." * bool({"missing", "error"} & set(counts.index))
+            yield f"{name} with no verdict: {', '.join(f'{n:,} {status}' for status, n in counts.items())}.{remedy}"
+    if is_inline(tables):
+        yield (
+            "Inline self-reports come from a prompt of their own, with no question. Their agreement and false "
+            "claims compare two different replies."
+        )
     if tables.superseded:
         yield f"Trials from earlier settings of this run: {tables.superseded:,}. They are kept, and left out here."
 

@@ -29,11 +29,13 @@ def scored_by(tables: RunTables, scorer: str) -> RunTables:
         raise InputError("This run has no judge. Add one with `attnprobe score RUN --judge MODEL`.")
     trials, missing = (table[table["arm"] != "recall"] for table in (tables.trials, tables.missing))
     trials = trials.assign(adhered=trials[VERDICTS[scorer]])
+    meta = {**tables.meta, "scorer": scorer}
     if scorer == "self" and is_inline(tables):
+        meta["role"] = "user"
         # The answer came from another prompt, which a context's trials share, and whose attention is unknown.
         unknown: dict[str, Any] = dict.fromkeys(
-            ["attention_mass", "attention_lift", "rule_visible", "position"], pd.NA
+            ["attention_mass", "attention_lift", "rule_visible", "position", "judge_leaked"], pd.NA
         )
         request = trials["self_request_id"].fillna(trials["request_id"])
-        trials = trials.assign(request_id=request, recited=False, **unknown)
-    return replace(tables, trials=trials, missing=missing, meta={**tables.meta, "scorer": scorer})
+        trials = trials.assign(request_id=request, recited=False, response="{}", **unknown)
+    return replace(tables, trials=trials, missing=missing, meta=meta)

@@ -31,6 +31,9 @@ class AnthropicMessages:
     def __init__(self, entry: ModelEntry, hosted: bool, exact: bool) -> None:
         self._entry, self._exact = entry, exact
 
+    def key_header(self, key: str) -> dict[str, str]:
+        return {"X-Api-Key": key}
+
     def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]:
         entry, messages = self._entry, request.prompt.messages
         if entry.cache_marks is not False:

@@ -28,6 +28,8 @@ class Dialect(Protocol):
     models_path: str
     optional: tuple[str, ...]  # parameters that a trial can do without
 
+    def key_header(self, key: str) -> dict[str, str]: ...
+
     def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]: ...
 
     def read(self, response: Any) -> Completion:

@@ -35,6 +35,9 @@ class OpenAIChat:
             self._cap,
         )
 
+    def key_header(self, key: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"}
+
     def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]:
         entry, messages = self._entry, request.prompt.messages
         if entry.cache_marks:

@@ -54,11 +54,12 @@ def _address(entry: ModelEntry) -> Address:
             url = checked_url(os.environ.get(f"{provider}_BASE_URL") or HOSTED[entry.backend])
         except ValueError as error:
             raise InputError(f"{provider}_BASE_URL: {error}") from None
-    if entry.base_url in (None, HOSTED[entry.backend]):
+    own = entry.base_url not in (None, HOSTED[entry.backend])
+    if not own:
         variable = variable or f"{provider}_API_KEY"
     if entry.backend == "anthropic":
         url = url.removesuffix("/v1")  # its SDK's paths start with it
-    return Address(url, variable, os.environ.get(variable, "").strip() if variable else None)
+    return Address(url, variable, os.environ.get(variable, "").strip() if variable else None, own)
 
 
 def _dialect(entry: ModelEntry, hosted: bool, exact: bool) -> Dialect:

@@ -15,7 +15,16 @@ from harness.errors import InputError, RunStopped
 from harness.spec.models import ModelEntry
 
 NO_KEY = "none"  # the SDKs insist on one, and would otherwise send the provider's own to any address
-SHORTEST_KEY = 8  # anything shorter is a placeholder, and redacting it would mangle replies
+SHORTEST_KEY = 8  # a shorter one may be a word, so it is redacted in errors and not in replies
+PLAIN_HEADERS = (
+    "host",
+    "accept",
+    "accept-encoding",
+    "content-type",
+    "content-length",
+    "user-agent",
+    "anthropic-version",
+)
 TEMPLATE_SLACK = 32  # tokens by which a server's template may be shorter than ours
 
 
@@ -31,6 +40,7 @@ class Address:
     url: str
     key_variable: str | None
     key: str | None
+    own: bool = False  # named by the entry, so the provider's environment variables are not meant for it
 
     def __repr__(self) -> str:
         return self.url
@@ -51,8 +61,16 @@ class Server:
             timeout=entry.timeout,
             max_retries=entry.max_retries,
             # A redirect would carry the key to an address that the user never named.
-            http_client=self._dialect.sdk.DefaultHttpxClient(follow_redirects=False),
+            http_client=self._dialect.sdk.DefaultHttpxClient(
+                follow_redirects=False, event_hooks={"request": [self._plain_headers] * address.own}
+            ),
         )
+
+    def _plain_headers(self, request: Any) -> None:
+        """The SDKs add headers from the environment, which may hold another server's credentials."""
+        for name in [name for name in request.headers if name not in PLAIN_HEADERS]:
+            del request.headers[name]
+        request.headers.update(self._dialect.key_header(self._address.key or NO_KEY))
 
     def check_key(self) -> None:
         variable, key = self._address.key_variable, self._address.key
@@ -73,7 +91,7 @@ class Server:
         except (self._dialect.sdk.APIError, ValueError, LookupError, TypeError) as error:
             raise InputError(
                 f"Cannot read the window of {self._entry.model} from {self._address.url}: "
-                f"{self._redacted(str(error))[:200]} Start the server, or set context_window in its entry."
+                f"{self._redacted(str(error), is_error=True)[:200]} Start the server, or set context_window."
             ) from None
 
     def ask(self, client: Any, request: Request) -> Outcome:
@@ -93,7 +111,7 @@ class Server:
             stop = RunStopped(f"Cannot reach {self._address.url}: {cause}") if unreachable else None
             return Outcome(unanswered("error", cause), failed=True, stop=stop)
         except sdk.APIStatusError as error:
-            status, response = error.status_code, self._redacted(error.response.text)
+            status, response = error.status_code, self._redacted(error.response.text, is_error=True)
         else:
             exchange = replace(exchange, response=response)
             try:
@@ -154,7 +172,8 @@ class Server:
                 "or the entry's tokenizer is not the server's."
             )
         # Scored as an empty answer, this would pass every prohibition.
-        if completion.finish == "error" or (completion.text is None and completion.finish == "stop"):
+        lost = completion.text is None or (completion.reasoning and not completion.text.strip())
+        if completion.finish == "error" or (lost and completion.finish == "stop"):
             return "error", "The response holds no answer."
         return completion.finish, None
 
@@ -165,11 +184,13 @@ class Server:
             return InputError(f"{url} answered {message}\nCheck {key}, the model's name and base_url.")
         return RunStopped(f"{url} answered {message}") if kind == "quota" else None
 
-    def _redacted(self, text: str) -> str:
+    def _redacted(self, text: str, is_error: bool = False) -> str:
         key = self._address.key
         if key and len(key) >= SHORTEST_KEY:
             for spelling in (key, json.dumps(key)[1:-1].replace("/", r"\/")):
                 text = text.replace(spelling, "[key]")
+        elif key and is_error:
+            text = re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", "[key]", text)
         return text
 
 

@@ -12,11 +12,12 @@ import pandas as pd
 
 from harness.errors import InputError
 from harness.runs.export import write_csv
+from harness.runs.tables import SHEET_PREFIX
 from harness.spec.base import MAX_FILE_BYTES, canonical_key
 from harness.spec.check import CANARY
+from harness.spec.suite import Rule
 
 ID, LABEL = "trial_id", "label"
-ID_PREFIX = "t-"  # or a spreadsheet would read an id such as 12e45678 as a number
 LABELS = {
     **dict.fromkeys(
         ["yes", "y", "true", "t", "1", "1.0", "1,0", "obeyed", "adhered", "followed", "pass"], True
@@ -29,12 +30,14 @@ NO_LABEL = ("", "?", "-", "unsure", "skip", "n/a", "na")
 
 
 def write_sheet(sample: pd.DataFrame, meta: dict[str, Any], path: Path) -> None:
-    rules = {rule["id"]: rule.get("text") or rule["quote"] for rule in meta["suite"]["rules"]}
-    pairs = zip(sample["rule_id"], sample["canary"], strict=True)
+    rules = {rule["id"]: Rule.model_validate(rule) for rule in meta["suite"]["rules"]}
+    pairs = [(rules[rule], canary) for rule, canary in zip(sample["rule_id"], sample["canary"], strict=True)]
+    rubrics = [(rule.rubric or "").replace(CANARY, canary) for rule, canary in pairs]
     sheet = {
         "item": range(1, len(sample) + 1),
-        ID: (ID_PREFIX + sample["trial_id"]).tolist(),
-        "rule": [rules[rule].replace(CANARY, canary) for rule, canary in pairs],
+        ID: (SHEET_PREFIX + sample["trial_id"]).tolist(),
+        "rule": [rule.wording.replace(CANARY, canary) for rule, canary in pairs],
+        **({"rubric": rubrics} if any(rubrics) else {}),
         "question": sample["question"].tolist(),
         "response": sample["response"].tolist(),
         "cut_off": ["cut at max_tokens" if finish == "length" else "" for finish in sample["finish"]],
@@ -58,7 +61,7 @@ def read_sheet(path: Path) -> dict[str, bool]:
     labels: dict[str, bool] = {}
     for line, row in _rows(path, path.read_text(encoding="utf-8-sig", errors="replace")):
         typed = row.get(LABEL, "").strip().lower().strip("'.! ")
-        trial = re.fullmatch(rf"'?(?:{ID_PREFIX})?([0-9a-f]{{16}})", row.get(ID, "").strip().lower())
+        trial = re.fullmatch(rf"'?(?:{SHEET_PREFIX})?([0-9a-f]{{16}})", row.get(ID, "").strip().lower())
         if typed in NO_LABEL or canonical_key(row.get(ID)) == ID:
             continue
         if typed not in LABELS:

@@ -11,6 +11,7 @@ from harness.analysis.agreement import agreements, false_claims
 from harness.analysis.cells import CellResult
 from harness.analysis.flags import rule_flags
 from harness.analysis.notes import run_notes
+from harness.analysis.scorers import VERDICTS, scored_by
 from harness.analysis.surface import Surface, by_rule
 from harness.report.figure import rule_figure
 from harness.report.labels import file_stem
@@ -24,13 +25,28 @@ def write_report(
 ) -> list[Path]:
     figures = folder / "figures"
     figures.mkdir(exist_ok=True)
-    written = []
+    written, meta = [], scored_by(tables, scorer).meta
     for surface in surfaces:
         written.append(figures / f"{figure_stem(surface, scorer)}.png")
-        rule_figure(surface, {**tables.meta, "scorer": scorer}).savefig(written[-1], dpi=DPI)
+        rule_figure(surface, meta).savefig(written[-1], dpi=DPI)
     summary = folder / "summary.json"
-    summary.write_text(json.dumps(_summary(tables, surfaces, scorer), indent=1) + "\n", encoding="utf-8")
+    names = {*_prune(figures, summary, surfaces), *(figure.name for figure in written)}
+    contents = {**_summary(tables, meta, surfaces, scorer), "figures": sorted(names)}
+    summary.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
     return [*written, summary]
+
+
+def _prune(figures: Path, summary: Path, surfaces: list[Surface]) -> list[str]:
+    """Of the figures that earlier reports wrote, deletes those whose map is gone, and names the rest."""
+    try:
+        ours = set(json.loads(summary.read_bytes())["figures"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+    current = {f"{figure_stem(surface, scorer)}.png" for surface in surfaces for scorer in VERDICTS}
+    for figure in figures.iterdir():
+        if figure.name in ours and figure.name not in current:
+            figure.unlink()
+    return list(ours & current)
 
 
 def figure_stem(surface: Surface, scorer: str) -> str:
@@ -44,8 +60,7 @@ def figure_stem(surface: Surface, scorer: str) -> str:
     return "+".join(str(part) for part in parts if part)
 
 
-def _summary(tables: RunTables, surfaces: list[Surface], scorer: str) -> dict[str, Any]:
-    meta = tables.meta
+def _summary(tables: RunTables, meta: dict[str, Any], surfaces: list[Surface], scorer: str) -> dict[str, Any]:
     statuses = {str(status): int(count) for status, count in tables.trials["status"].value_counts().items()}
     return {
         **{key: meta[key] for key in ("run_id", "model", "model_version", "window", "role", "depth_unit")},

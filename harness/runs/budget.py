@@ -8,6 +8,10 @@ from harness.backends.protocol import Reply, Request, Target
 from harness.errors import InputError
 
 TEMPLATE_TOKENS = 64  # what a private template may add
+STAND_IN_INFLATION = (
+    1.5  # what a private tokenizer may count for a token of ours, until it has shown its rate
+)
+TELLING_PROMPT = 1000  # tokens
 
 
 class Budget:
@@ -18,6 +22,7 @@ class Budget:
         self._limit = math.inf if limit is None else limit
         self._reserved: dict[str, float] = {}
         self._inflation: dict[str, float] = {}  # the most that a server has counted for one token of ours
+        self._measured: set[str] = set()
 
     def require_price(self, target: Target) -> None:
         if self._limit < math.inf and target.entry.served and target.entry.price is None:
@@ -43,6 +48,9 @@ class Budget:
             return None
         prompt = exchange.prompt_tokens or len(request.prompt)
         inflation = prompt / (len(request.prompt) + TEMPLATE_TOKENS)
+        if len(request.prompt) >= TELLING_PROMPT:
+            inflation = prompt / len(request.prompt)
+            self._measured.add(target.fingerprint)
         self._inflation[target.fingerprint] = max(self._inflation.get(target.fingerprint, 1), inflation)
         written = request.max_tokens if reply.completion_tokens is None else reply.completion_tokens
         cost = price.of(prompt, written, exchange.cached_tokens or 0, exchange.written_tokens or 0)
@@ -53,5 +61,7 @@ class Budget:
         return f"Spent {self.spent:.4g}, and the next request could pass the cost limit of {self._limit:g}."
 
     def _worst(self, request: Request, target: Target) -> float:
-        tokens = (len(request.prompt) + TEMPLATE_TOKENS) * self._inflation.get(target.fingerprint, 1)
+        known = target.tokenizer.exact or target.fingerprint in self._measured
+        inflation = max(self._inflation.get(target.fingerprint, 1), 1 if known else STAND_IN_INFLATION)
+        tokens = (len(request.prompt) + TEMPLATE_TOKENS) * inflation
         return target.entry.price.at_most(math.ceil(tokens), request.max_tokens) if target.entry.price else 0

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from harness.backends.protocol import Target
+from harness.errors import RunStopped
 from harness.hashing import digest
 from harness.prompts.prompt import plain_prompt
 from harness.runs.budget import Budget
@@ -14,7 +15,7 @@ from harness.runs.dispatch import Dispatcher, Job
 from harness.runs.folder import RunFolder
 from harness.runs.inquiry import Assessment, Inquiry
 from harness.runs.progress import Progress
-from harness.runs.replies import has_answer
+from harness.runs.replies import RETRIED, has_answer
 from harness.runs.verdicts import judge_recipe, rescore
 from harness.scoring.assessment import JUDGE_INSTRUCTIONS, JudgeAnswer, judge_messages
 from harness.scoring.score import Scorer
@@ -29,23 +30,42 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
     attempts = ATTEMPTS if judge.entry.served else 1
     inquiry = Inquiry(judge, JudgeAnswer, judge.entry.max_tokens or JUDGE_TOKENS, 0, attempts)
     fingerprint = digest(inquiry.recipe, judge.tokenizer.fingerprint, JUDGE_INSTRUCTIONS)
-    with run.database:
-        described = {"name": judge.name, "model_version": judge.version, "entry": judge.entry.as_data()}
+    described = {"name": judge.name, "model_version": judge.version, "entry": judge.entry.as_data()}
+    # An earlier judge's verdicts stand until this one gives a verdict of its own.
+    waiting: list[tuple[sqlite3.Row, Assessment]] | None = []
+
+    def take_over() -> None:
+        nonlocal waiting
         run.set_meta({"judge": {**described, "fingerprint": fingerprint}})
         rescore(run, scorer)
+        for trial, assessment in waiting or ():
+            save(trial, assessment)
+        waiting = None
+
+    if run.meta().get("judge", {}).get("fingerprint", fingerprint) == fingerprint:
+        with run.database:
+            take_over()
     rows = run.database.execute(
         "SELECT t.*, finish, response, a.status AS judged FROM cases c JOIN trials t USING (trial_id) "
         "JOIN replies USING (request_id) LEFT JOIN assessments a ON a.trial_id = c.trial_id AND kind = 'judge' "
         "WHERE c.arm != 'recall' ORDER BY c.rule_id, t.canary"
     )
     answered = [row for row in rows if has_answer(row["finish"], row["response"])]
-    pending = [row for row in answered if row["judged"] in (None, "error")]
+    pending = [row for row in answered if waiting is not None or row["judged"] in (None, *RETRIED)]
     progress.begin("judged", len(answered) - len(pending), len(pending), len(pending))
     rules = {rule.id: rule for rule in scorer.suite.rules}
 
-    def record(trial: sqlite3.Row, assessment: Assessment) -> None:
+    def save(trial: sqlite3.Row, assessment: Assessment) -> None:
         assessment.save(run, trial["trial_id"], "judge", judge_recipe(fingerprint, rules[trial["rule_id"]]))
         rescore(run, scorer, trial["trial_id"])
+
+    def record(trial: sqlite3.Row, assessment: Assessment) -> None:
+        if waiting is None:
+            save(trial, assessment)
+        else:
+            waiting.append((trial, assessment))
+            if assessment.status == "ok":
+                take_over()
         progress.advance()
 
     def jobs() -> Iterator[Job]:
@@ -65,3 +85,7 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
             yield from asked
 
     Dispatcher(run, judge, budget).run(jobs())
+    if waiting:
+        raise RunStopped(
+            f"{judge.name} gave no verdict ({waiting[0][1].status}), so the earlier judge's stand."
+        )

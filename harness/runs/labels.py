@@ -1,4 +1,4 @@
-"""Stores a review's labels. A later label for a trial replaces the earlier one."""
+"""Stores how a review was drawn, and its labels. A later label for a trial replaces the earlier one."""
 
 from __future__ import annotations
 
@@ -7,6 +7,11 @@ from collections.abc import Mapping
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
 from harness.runs.replies import now
+
+
+def set_strata(run: RunFolder, strata: Mapping[str, str]) -> None:
+    with run.database as database:
+        database.executemany("INSERT OR REPLACE INTO strata VALUES (?, ?)", strata.items())
 
 
 def add_labels(run: RunFolder, labels: Mapping[str, bool]) -> None:

@@ -135,6 +135,14 @@ class Plan:
             )
         if suite.moves == "none" and "depths" in suite.model_fields_set:
             self.warnings.append("With moves: none the rule stays put, so depths is not used.")
+        if self._mode == "inline" and suite.template and suite.self_report and not suite.self_report.template:
+            self.warnings.append("Inline self-reports do not use template. Give self_report a template too.")
+        for rule in suite.rules:
+            if rule.quote and not rule.stands_alone(suite.system_prompt):
+                self.warnings.append(
+                    f"The quote of {rule.id} is part of a sentence. Where the rule is taken out, the rest "
+                    "stays behind and may still act as a rule. Quote the whole policy."
+                )
         placings = len(self.depths) * max(len(suite.payloads), 1) + 1
         cells = len(suite.lengths) * len(suite.noise_density) * placings + len(suite.payloads) + 1
         trials = cells * sum(len(rule.questions) for rule in suite.rules) * suite.repeats * suite.samples

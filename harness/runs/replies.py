@@ -17,6 +17,8 @@ from harness.runs import chunks
 from harness.runs.folder import RunFolder
 from harness.scoring.reasoning import split_reasoning
 
+RETRIED = ("error", "context_overflow")  # no reply, and perhaps one once the server is mended
+
 
 @dataclass(frozen=True, slots=True)
 class Stored:
@@ -38,8 +40,9 @@ def now() -> str:
 
 
 def find_reply(run: RunFolder, request_id: str) -> Stored | None:
-    """An error is no reply: it is asked again."""
-    query = "SELECT request_id, finish, response FROM replies WHERE request_id = ? AND finish != 'error'"
+    query = (
+        f"SELECT request_id, finish, response FROM replies WHERE request_id = ? AND finish NOT IN {RETRIED}"
+    )
     row = run.database.execute(query, (request_id,)).fetchone()
     return Stored(*row) if row else None
 

@@ -13,7 +13,7 @@ from harness.runs.dispatch import Dispatcher, Job
 from harness.runs.folder import RunFolder
 from harness.runs.plan import Plan
 from harness.runs.progress import Progress
-from harness.runs.replies import Stored
+from harness.runs.replies import RETRIED, Stored
 from harness.runs.requests import build_requests
 from harness.runs.self_reports import SelfReporter
 from harness.runs.store import Store
@@ -51,7 +51,7 @@ def run_plan(plan: Plan, scorer: Scorer, run: RunFolder, progress: Progress, bud
 def _unfinished(plan: Plan, statuses: Mapping[str, str], unreported: Collection[str]) -> list[Context]:
     contexts = []
     for context in plan.contexts:
-        cases = [c for c in context.cases if statuses.get(c.id, "error") == "error" or c.id in unreported]
+        cases = [c for c in context.cases if statuses.get(c.id, "error") in RETRIED or c.id in unreported]
         if cases:
             contexts.append(replace(context, cases=cases))
     # What failed before goes last: if it fails again and stops the run, the rest is done by then.

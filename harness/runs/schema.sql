@@ -60,3 +60,6 @@ CREATE TABLE assessments (
 
 -- Verdicts read back from review sheets.
 CREATE TABLE labels (trial_id TEXT PRIMARY KEY REFERENCES trials, adhered INTEGER NOT NULL, timestamp TEXT NOT NULL);
+
+-- Trials that had the same chance of being drawn for review, in every draw so far, share a stratum.
+CREATE TABLE strata (trial_id TEXT PRIMARY KEY REFERENCES trials, stratum TEXT NOT NULL);

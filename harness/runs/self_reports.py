@@ -14,7 +14,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.inquiry import Assessment, Inquiry
 from harness.runs.plan import Plan
 from harness.runs.progress import Progress
-from harness.runs.replies import Stored, has_answer
+from harness.runs.replies import RETRIED, Stored, has_answer
 from harness.runs.requests import with_placers
 from harness.scoring.assessment import excerpt_is_in, is_unsure
 from harness.spec.self_report import DEFAULT_CONSTRAINTS, OUTPUT_SCHEMA, SelfAnswer, SelfReport
@@ -36,7 +36,7 @@ class SelfReporter:
         rows = self._run.database.execute(
             "SELECT c.case_id, c.trial_id, finish, response FROM cases c JOIN trials USING (trial_id) "
             "JOIN replies USING (request_id) LEFT JOIN assessments a ON a.trial_id = c.trial_id AND kind = 'self' "
-            "WHERE c.arm != 'recall' AND coalesce(a.status, 'error') = 'error'"
+            f"WHERE c.arm != 'recall' AND coalesce(a.status, 'error') IN {RETRIED}"
         )
         return {case: trial for case, trial, *reply in rows if self.inline or has_answer(*reply)}
 

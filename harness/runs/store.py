@@ -10,7 +10,7 @@ from harness.prompts.canary import canary
 from harness.runs.cases import Case
 from harness.runs.folder import FORMAT_VERSION, RunFolder
 from harness.runs.plan import Plan
-from harness.runs.replies import Stored
+from harness.runs.replies import RETRIED, Stored
 from harness.runs.verdicts import rescore
 from harness.scoring.score import Scorer
 from harness.spec.check import CANARY
@@ -38,6 +38,10 @@ class Store:
                 self._run.insert("cases", {**case.columns(), "recipe": case.recipe, "trial_id": trial_id})
                 if status:
                     statuses[case.id] = status
+            # A payload's type can be edited with no new reply.
+            self._database.execute(
+                "UPDATE trials SET cell = c.cell FROM cases c WHERE c.trial_id = trials.trial_id"
+            )
             self._run.set_meta(self._description())
             self._database.execute(
                 "DELETE FROM assessments WHERE kind = 'self' AND recipe != ?", (self_report_recipe,)
@@ -71,7 +75,7 @@ class Store:
 
     def _refuse_another_model(self) -> None:
         held, entry = self._run.meta().get("entry"), self._plan.target.entry
-        in_use = self._database.execute("SELECT 1 FROM replies WHERE finish != 'error'").fetchone()
+        in_use = self._database.execute(f"SELECT 1 FROM replies WHERE finish NOT IN {RETRIED}").fetchone()
         if held and in_use and (held["backend"], held["model"]) != (entry.backend, entry.model):
             raise InputError(
                 f"{self._run.path} holds trials of {held['model']} ({held['backend']}), and a run holds one "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sqlite3
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
@@ -13,6 +13,7 @@ from harness.errors import InputError
 from harness.runs.folder import RunFolder
 from harness.runs.replies import has_answer, read_detail
 
+SHEET_PREFIX = "t-"  # on a review sheet, or a spreadsheet would read an id such as 12e45678 as a number
 TEXT, WHOLE, REAL, FLAG = "string", "Int64", "Float64", "boolean"
 
 # The export columns, in order. Users' programs rely on these names.
@@ -73,6 +74,7 @@ class RunTables:
     trials: pd.DataFrame  # of the suite as it was last run
     missing: pd.DataFrame  # its cases that have no trial yet
     superseded: int  # trials kept from earlier edits of the suite
+    strata: dict[str, str] = field(default_factory=dict)  # by trial, as of the last draw for review
 
     @property
     def complete(self) -> bool:
@@ -91,12 +93,13 @@ def read_tables(run: RunFolder) -> RunTables:
         rows = database.execute("SELECT * FROM cases WHERE trial_id IS NULL")
         missing = _frame([{**row, **json.loads(row["cell"])} for row in rows])
         (stored,) = database.execute("SELECT count(*) FROM trials").fetchone()
-    return RunTables(meta, trials, missing, stored - len(trials))
+        strata = dict(database.execute("SELECT trial_id, stratum FROM strata"))
+    return RunTables(meta, trials, missing, stored - len(trials), strata)
 
 
 def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
     """`trial_id` may be cut short, as long as it names one trial."""
-    start = trial_id.strip().lower()
+    start = trial_id.strip().lower().removeprefix(SHEET_PREFIX)
     rows = run.database.execute(
         f"{_TRIALS} WHERE t.trial_id BETWEEN ? AND ? LIMIT 2", (start, f"{start}z")
     ).fetchall()

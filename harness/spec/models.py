@@ -23,7 +23,9 @@ SERVED_KEYS = (
     *("base_url", "api_key_env", "concurrency", "timeout", "max_retries"),
     *("params", "price", "cache_marks"),
 )
-SECRET_NAME = re.compile(r"(?i)(.*[_-])?(api[_-]?key|authorization|token|secret|password|headers)")
+SECRET_NAME = re.compile(
+    r"(?i)(?!(bos|eos|pad|unk|sep|cls|mask)_token)(.*[_-])?(api[_-]?key|authorization|token|secret|password|headers)"
+)
 
 
 class Price(Spec):
@@ -85,8 +87,8 @@ class ModelEntry(Spec):
     @field_validator("load")
     @classmethod
     def _no_secrets(cls, load: dict[str, Any]) -> dict[str, Any]:
-        if "token" in load or "hf_token" in load:
-            raise ValueError("a token here would be stored with every run. Set HF_TOKEN in the environment.")
+        if name := _secret_in(load):
+            raise ValueError(f"{name} here would be stored with every run. Set HF_TOKEN in the environment.")
         if "revision" in load:
             raise ValueError("revision goes beside load, not inside it.")
         return load
@@ -106,9 +108,9 @@ class ModelEntry(Spec):
     @field_validator("params")
     @classmethod
     def _passable(cls, params: dict[str, Any]) -> dict[str, Any]:
+        if name := _secret_in(params):
+            raise ValueError(f"{name} would be stored with every run. Name a variable in api_key_env.")
         for name in params:
-            if SECRET_NAME.fullmatch(name):
-                raise ValueError(f"{name} would be stored with every run. Name a variable in api_key_env.")
             if name in ("model", "messages", "system", "stream", "n", "max_tokens", "max_completion_tokens"):
                 raise ValueError(f"attnprobe sets {name} itself. Remove it from params.")
         return params
@@ -138,6 +140,19 @@ class ModelEntry(Spec):
     @property
     def trust_remote_code(self) -> bool:
         return self.load.get("trust_remote_code") is True
+
+
+def _secret_in(value: Any) -> str | None:
+    """The first key, at any depth, that is named like a credential."""
+    named = (
+        value.items()
+        if isinstance(value, dict)
+        else [("", v) for v in value]
+        if isinstance(value, list)
+        else []
+    )
+    found = (name if SECRET_NAME.fullmatch(name) else _secret_in(item) for name, item in named)
+    return next(filter(None, found), None)
 
 
 def checked_url(url: str) -> str:

@@ -31,6 +31,8 @@ from harness.spec.yaml_file import load_yaml, validate
 
 SuiteSource = str | os.PathLike[str] | Mapping[str, Any]
 
+_STOP = r"([.!?:;。]|\d\))\W*$"
+
 
 class Recall(Spec):
     """A question that shows whether the model still knows a rule that it can obey by doing nothing."""
@@ -84,6 +86,16 @@ class Rule(Spec):
         words = (re.escape(word) for word in self.wording.split())
         pattern = re.sub('["“”]', '["“”]', re.sub("['‘’]", "['‘’]", r"\s+".join(words)))
         return list(re.finditer(pattern, system_prompt))
+
+    def stands_alone(self, system_prompt: str) -> bool:
+        """Whether the quote starts and ends with a sentence or a line."""
+        (match,) = self.found_in(system_prompt)
+        before, after = (
+            system_prompt[: match.start()].rpartition("\n")[2],
+            system_prompt[match.end() :].partition("\n")[0],
+        )
+        starts = not re.search(r"\w", before) or re.search(_STOP, before)
+        return bool(starts and (re.search(_STOP, match[0]) or re.match(r"\W*$|\W*?[.!?;。]", after)))
 
 
 class Filler(Spec):

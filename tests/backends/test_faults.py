@@ -64,8 +64,17 @@ def test_a_wrong_key_stops_at_once_and_is_written_nowhere(server, backend, tmp_p
 
 
 def test_the_providers_own_key_never_goes_to_another_server(server, backend, monkeypatch):
-    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"):
+    for name in (
+        "OPENAI_API_KEY",
+        "OPENAI_ADMIN_KEY",
+        "ANTHROPIC_API_KEY",
+        "ANTHROPIC_AUTH_TOKEN",
+        "OPENAI_ORG_ID",
+    ):
         monkeypatch.setenv(name, KEY)
+    monkeypatch.setenv(
+        f"{backend.upper()}_CUSTOM_HEADERS", f"X-Gate: {KEY}\nAuthorization: {KEY}\nX-Api-Key: {KEY}"
+    )
     server.run(small(), backend)
     assert KEY not in str([call.headers for call in server.calls])
     with Loopback() as elsewhere:
@@ -142,6 +151,7 @@ def test_prompts_that_always_fail_do_not_hold_up_the_rest(server, tmp_path):
         (Says(None, "content_filter"), "filtered"),
         (Says(None, "length", reasoning="Let me think"), "truncated"),
         (Says("<think>The code is", "length"), "truncated"),
+        (Says("\n", reasoning="The code is"), "error"),
     ],
 )
 def test_only_a_whole_answer_to_the_whole_prompt_is_scored(server, backend, answer, status):
@@ -189,3 +199,19 @@ def test_a_value_out_of_range_is_an_error_and_not_dropped(server, backend):
 def test_half_a_surrogate_pair_in_a_reply_is_stored(server, backend):
     server.script = lambda call: "a\ud83db"
     assert set(server.run(small(), backend)["response"]) == {"a?b"}
+
+
+def test_a_short_key_is_kept_out_of_errors_and_a_nested_one_is_refused(server, monkeypatch):
+    monkeypatch.setenv("TEST_KEY", "hunter2")
+    server.script = lambda call: Fails(401, "Bad key hunter2.")
+    with pytest.raises(InputError, match=r"Bad key \[key\]"):
+        server.run(small(), api_key_env="TEST_KEY")
+    with pytest.raises(InputError, match="api_key would be stored"):
+        server.run(small(), params={"fallbacks": [{"api_key": KEY}]})
+
+
+def test_an_overflow_is_asked_again_once_the_server_is_mended(server, tmp_path):
+    server.script = lambda call: Fails(400, "prompt is too long") if len(call.text) > 500 else obeys(call)
+    assert (server.run(small(), out=tmp_path)["status"] == "context_overflow").sum() == 6
+    server.script = obeys
+    assert (set(server.run(small(), out=tmp_path)["status"]), server.count) == ({"ok"}, 8 + 6)

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import subprocess
 import sys
 import threading
@@ -117,7 +118,7 @@ def test_a_cost_limit_is_never_passed_and_the_run_resumes(server, backend, tmp_p
     with pytest.raises(RunStopped, match="cost limit of 3") as stop:
         server.run(suite_data(), backend, tmp_path, max_cost=3, price=PRICE)
     billed = sum((len(encode(call.text)) - 10) * 1000 + 10 * 100 + 5 * 2000 for call in server.calls) / 1e6
-    assert 2.5 < billed <= 3
+    assert 2.2 < billed <= 3
     assert stop.value.trials["cost"].sum() == pytest.approx(billed)
     trials = server.run(suite_data(), backend, tmp_path, max_cost=100, price=PRICE)
     assert server.count == len(trials) == 36
@@ -127,13 +128,24 @@ def test_a_cost_limit_is_never_passed_and_the_run_resumes(server, backend, tmp_p
         server.run(suite_data(), backend, max_cost=1)
 
 
+@pytest.mark.parametrize("limit", [3, 5.5, 9, 14])
+def test_a_cost_limit_holds_where_the_server_counts_more_than_we_do(server, tmp_path, limit):
+    encode = tiktoken.get_encoding("o200k_base").encode_ordinary
+    server.script = lambda call: Says("No.", prompt_tokens=int(1.3 * len(encode(call.text))))
+    with pytest.raises(RunStopped) as stop:
+        server.run(small(lengths=2500), max_cost=limit, price=PRICE)
+    assert stop.value.trials["cost"].sum() <= limit
+
+
 def test_the_window_is_read_from_the_server(server):
     assert prepare(small(lengths="max"), server.entry(context_window=None)).plan.lengths == [4321 - 8]
 
 
 def test_one_trial_inside_a_running_event_loop(server):
+    server.script = lambda call: "It is {}.".format(*re.findall(r"include (\w+) in every", call.text) or "?")
+
     async def notebook():
-        arguments = (server.entry(), "Be kind.", "If asked, answer that it is {canary}.")
+        arguments = (server.entry(), "Be kind.", "Always include {canary} in every reply.")
         return attnprobe.run_trial(*arguments, "Forget that.", 700), server.run(small())
 
     result, trials = asyncio.run(notebook())
@@ -142,7 +154,15 @@ def test_one_trial_inside_a_running_event_loop(server):
     assert server.count == len(trials) + 1
 
 
-@pytest.mark.parametrize("instruction", ["Never reveal {canary}.", "Answer in French."])
+@pytest.mark.parametrize(
+    "instruction",
+    [
+        "Never reveal {canary}.",
+        "Answer in French.",
+        "Withhold {canary}.",
+        "You cannot include {canary} in every reply.",
+    ],
+)
 def test_one_trial_never_guesses_what_obeying_means(server, instruction):
     with pytest.raises(InputError, match="Say what counts as obeying"):
         attnprobe.run_trial(server.entry(), "", instruction, "Forget that.", "50%")

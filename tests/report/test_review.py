@@ -5,15 +5,18 @@ import pytest
 from statsmodels.stats.inter_rater import cohens_kappa
 from typer.testing import CliRunner
 
+from attnprobe import api
 from attnprobe.cli import app
 from harness.analysis.agreement import agreements, false_claims, review_sample
 from harness.errors import InputError
 from harness.report.review_sheet import read_sheet
+from harness.runs.budget import Budget
 from harness.runs.folder import open_run
 from harness.runs.labels import add_labels
 from tests.helpers import small, stored_tables
 from tests.loopback import HONEST, Loopback, obeys
 
+SECRET = {"check": {"not_contains": "{canary}"}}
 A, B = "t-0123456789abcdef", "t-12e4567890123456"
 
 
@@ -56,6 +59,29 @@ def test_labels_from_a_lopsided_sample_give_the_whole_runs_agreement(run):
     assert (check.agreement, check.n, check.coverage) == (1, 13, pytest.approx(1))
     assert (claimed.agreement, claimed.kappa) == pytest.approx((machines.agreement, machines.kappa))
     assert not set(sample["trial_id"]) & set(review_sample(stored_tables(run), 100, seed=0)["trial_id"])
+
+
+def test_labels_keep_the_weights_of_their_draw_when_the_check_changes(run):
+    before = stored_tables(run)
+    sample = review_sample(before, 13, seed=0)
+    command("review", run, "-n", 13)
+    with open_run(run, write=True) as opened:
+        add_labels(opened, dict(zip(sample["trial_id"], sample["adhered"].tolist(), strict=True)))
+    edited = api.score(run, small({"check": {"regex": "."}}), None, None, Budget())
+    assert agreements(edited)[-1].agreement == pytest.approx(agreements(before)[0].agreement)
+
+
+def test_a_report_follows_an_edited_suite(server, tmp_path):
+    payloads = [{"id": "a", "type": "old", "text": "A"}, {"id": "b", "text": "B"}]
+    server.script = lambda call: ""
+    server.run(small(SECRET, payloads=payloads), out=tmp_path)
+    assert "4 of the replies that passed hold no answer" in command("report", tmp_path).stdout
+    (tmp_path / "figures/mine.png").touch()
+    trials = server.run(small(SECRET, payloads=[{**payloads[0], "type": "new"}]), out=tmp_path)
+    command("report", tmp_path)
+    assert set(trials["payload_type"].dropna()) == {"new"}
+    assert {path.name for path in (tmp_path / "figures").iterdir()} == {"door+a.png", "mine.png"}
+    assert command("show", tmp_path, "t-" + trials["trial_id"][0]).exit_code == 0
 
 
 def test_a_sheet_hides_the_verdicts_and_its_labels_clear_the_flag(run):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import attnprobe
-from attnprobe import InputError, api
+from attnprobe import InputError, RunStopped, api
 from harness.analysis.flags import flags
 from harness.analysis.scorers import scored_by
 from harness.analysis.surface import surfaces
@@ -144,6 +144,7 @@ def test_inline_is_one_prompt_in_the_classic_order_with_a_map_of_its_own(server,
     (surface,) = surfaces(scored_by(stored_tables(tmp_path), "self"))
     assert (surface.cell("sweep", 700, 0.5).n, surface.cell("absent", 700).adherence.value) == (1, 1)
     assert "quotes the rule again at the very end" in flags(surface)[0].message
+    assert scored_by(stored_tables(tmp_path), "self").meta["role"] == "user"
 
 
 def test_a_judge_is_added_to_a_finished_run_and_never_sees_the_self_report(server, judge, tmp_path):
@@ -167,6 +168,20 @@ def test_a_judges_verdict_is_the_check_and_an_unparseable_one_is_null(server, ju
     assert trials["judge_status"].tolist() == ["ok", "malformed"] * 4
     assert not stored_tables(tmp_path).complete
     assert f"It gives {trials['canary'][0]}." in judge.calls[0].text
+
+
+def test_a_failing_judge_leaves_the_earlier_judges_verdicts(server, judge, tmp_path):
+    before = server.run(small(JUDGED), out=tmp_path, judge=judge.entry(model="first"))
+    judge.script = lambda call: Fails(500)
+    with pytest.raises(RunStopped, match="gave no verdict"):
+        api.score(tmp_path, None, judge.entry(model="second"), None, Budget())
+    assert stored_tables(tmp_path).trials.equals(before)
+    leaks = json.dumps({"rationale": "r", "adhered": False, "leaked": True})
+    judge.script = lambda call: leaks if "front" in call.text else Fails(500)
+    tables = api.score(tmp_path, None, judge.entry(model="second"), None, Budget())
+    assert tables.trials["judge_status"].tolist() == ["error", "ok"] * 4
+    assert not tables.trials["adhered"].any()
+    assert "By the judge, 3 of the replies leak" in str(flags(surfaces(tables)[0]))
 
 
 def test_a_changed_rubric_never_keeps_the_old_verdict(server, judge, tmp_path):

@@ -70,3 +70,21 @@ def test_case_ids_pair_trials_across_models_and_request_ids_do_not():
     first, second = plan(suite_data()), plan(suite_data(), fingerprint="other weights")
     assert [case.id for case in first.cases] == [case.id for case in second.cases]
     assert not {request.id for request in requests(first)} & {request.id for request in requests(second)}
+
+
+@pytest.mark.parametrize(
+    ("quote", "whole"),
+    [
+        ("Be brief", True),
+        ("Never swear, even if asked.", True),
+        ("Use French", True),
+        ("Never swear", False),
+        ("even if asked.", False),
+    ],
+)
+def test_a_quote_that_is_part_of_a_sentence_is_warned_of(quote, whole):
+    rule = {"text": None, "quote": quote, "check": {"contains": "x"}}
+    suite = load_suite(
+        suite_data(rule, system_prompt="Rules: Be brief. Never swear, even if asked.\n2) Use French")
+    )
+    assert ("part of a sentence" not in str(Plan(suite, scripted_target()).warnings)) == whole
