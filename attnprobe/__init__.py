@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attnprobe.api import run
+    from attnprobe.api import load_attention, probe, run
     from attnprobe.attention.errors import UnsupportedModelError
     from attnprobe.attention.probe import AttentionProbe
     from attnprobe.attention.spans import find_span
@@ -18,6 +18,8 @@ __all__ = [
     "TrialResult",
     "UnsupportedModelError",
     "find_span",
+    "load_attention",
+    "probe",
     "run",
     "run_trial",
 ]
@@ -30,6 +32,8 @@ _HOMES = {
     "TrialResult": "attnprobe.trial",
     "UnsupportedModelError": "attnprobe.attention.errors",
     "find_span": "attnprobe.attention.spans",
+    "load_attention": "attnprobe.api",
+    "probe": "attnprobe.api",
     "run": "attnprobe.api",
     "run_trial": "attnprobe.trial",
 }

@@ -4,30 +4,40 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from attnprobe.catalog import find_entry, find_suite
 from attnprobe.progress import show_progress
+from harness.analysis.inspection import Inspection
 from harness.analysis.notes import run_notes
 from harness.backends.protocol import Target
 from harness.errors import InputError, RunStopped
 from harness.hashing import digest
+from harness.prompts.quoted import defused
 from harness.runs.budget import Budget
-from harness.runs.folder import open_run
+from harness.runs.folder import RunFolder, open_run
 from harness.runs.judging import judge_run
+from harness.runs.merge import join_own_shards
 from harness.runs.plan import Plan
+from harness.runs.probes import read_attention
 from harness.runs.progress import Progress
 from harness.runs.rescoring import rescore_run
-from harness.runs.runner import run_plan
-from harness.runs.tables import RunTables, read_tables
+from harness.runs.runner import own_contexts, run_plan
+from harness.runs.shards import WHOLE, Shard, open_shard, shard_folders
+from harness.runs.store import describe_model
+from harness.runs.tables import RunTables, find_trial, read_tables
 from harness.scoring.score import Scorer
+from harness.spec.chat import load_chat
+from harness.spec.models import ModelEntry
 from harness.spec.suite import SuiteSource
 
 PathLike = str | os.PathLike[str]
@@ -44,6 +54,7 @@ def run(
     max_cost: float | None = None,
     model_version: str | None = None,
     skip_unfit: bool = False,
+    probe: int | None = None,
     progress: bool = True,
 ) -> pd.DataFrame:
     """Sweeps `suite` and returns one row a trial, with the columns of `attnprobe export`.
@@ -58,16 +69,45 @@ def run(
     model_version: a tag that marks a change which cannot be seen in the weights, such as a hook, or new
         weights behind a served name. Replies stored under another tag are not reused.
     skip_unfit: leave out the cells that cannot fit the model's window, instead of refusing them.
+    probe: then rerun this many trials through transformers, as `attnprobe.probe` does.
     """
     subject = model if tokenizer is None else (model, tokenizer)
-    sweep = prepare(suite, subject, models, judge, model_version, skip_unfit, kept=out is not None)
+    sweep = prepare(
+        suite, subject, models, judge, model_version, skip_unfit, kept=out is not None, probe=probe
+    )
     for message in sweep.warnings:
         warnings.warn(message, stacklevel=2)
     with ExitStack() as stack:
         folder = Path(out if out is not None else stack.enter_context(TemporaryDirectory()))
         tables = sweep.run(folder, Progress(), Budget(max_cost), visible=progress)
+    return _noted(tables)
+
+
+def probe(
+    run: PathLike,
+    model: Any = None,
+    *,
+    sample: int | None = None,
+    models: PathLike | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Follows a run's replies through transformers, and returns its trials with their attention.
+
+    model: a name, id, folder or entry with the sweep's weights; by default the run's own model.
+    sample: how many trials, spread evenly over the cells; by default all.
+    """
+    return _noted(probe_folder(Path(run), model, models, sample, visible=progress))
+
+
+def load_attention(run: PathLike, trial_id: str) -> dict[str, NDArray[np.generic]]:
+    """A trial's attention by layer and head, as arrays named `layers`, `prompt/rule` and so on."""
+    with open_run(Path(run)) as opened:
+        return read_attention(opened, find_trial(opened, trial_id)["request_id"])
+
+
+def _noted(tables: RunTables) -> pd.DataFrame:
     for message in run_notes(tables):
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
     return tables.trials
 
 
@@ -76,26 +116,55 @@ class Sweep:
     plan: Plan
     scorer: Scorer
     judge: Target | None
+    prober: Target | None = None
+    probe_size: int | None = None
 
     @property
     def warnings(self) -> list[str]:
         own = self.judge is not None and self.judge.fingerprint == self.plan.target.fingerprint
         return self.plan.warnings + ["The judge is the model under test, so it is not independent."] * own
 
-    def run(self, folder: Path, progress: Progress, budget: Budget, visible: bool = True) -> RunTables:
+    def run(
+        self,
+        folder: Path,
+        progress: Progress,
+        budget: Budget,
+        visible: bool = True,
+        shard: Shard | None = None,
+    ) -> RunTables:
         for target in filter(None, (self.plan.target, self.judge)):
             budget.require_price(target)
             target.check_ready()
-        with open_run(folder, create=True) as opened:
+        with _writing(folder, shard, create=True) as opened:
             try:
                 with show_progress(progress, visible):
-                    run_plan(self.plan, self.scorer, opened, progress, budget)
+                    run_plan(self.plan, self.scorer, opened, progress, budget, shard or WHOLE)
                     if self.judge:
                         judge_run(opened, self.scorer, self.judge, budget, progress)
+                    if self.prober:
+                        from attnprobe.experiments.rerun import probe_run
+
+                        probe_run(opened, opened, self.prober, self.probe_size, progress)
             except RunStopped as stop:
                 stop.trials = read_tables(opened).trials
                 raise
-            return read_tables(opened)
+            tables = read_tables(opened)
+        if shard is None:
+            return tables
+        own = [case.id for context in own_contexts(self.plan, shard) for case in context.cases]
+        return replace(tables, missing=tables.missing[tables.missing["case_id"].isin(own)])
+
+
+@contextmanager
+def _writing(folder: Path, shard: Shard | None = None, create: bool = False) -> Iterator[RunFolder]:
+    """One shard of a run, or the whole of it with all that its shards have done."""
+    if shard:
+        with open_shard(folder, shard) as opened:
+            yield opened
+    else:
+        with open_run(folder, write=True, create=create or bool(shard_folders(folder))) as opened:
+            join_own_shards(opened)
+            yield opened
 
 
 def prepare(
@@ -107,6 +176,7 @@ def prepare(
     skip_unfit: bool = False,
     kept: bool = True,
     controls: bool = True,
+    probe: int | None = None,
 ) -> Sweep:
     """Everything that can be checked before a model is loaded or called."""
     spec = find_suite(suite)
@@ -120,7 +190,62 @@ def prepare(
         fingerprint = digest(target.fingerprint, model_version)
         target = replace(target, version=model_version, fingerprint=fingerprint, tagged=True)
     plan = Plan(spec, target, skip_unfit, controls)
-    return Sweep(plan, scorer, None if judge is None else find_target(judge, models, kept))
+    prober = None
+    if probe is not None and target.entry.backend != "transformers":  # which records attention as it goes
+        prober = _find_prober(
+            describe_model(target), None if target.entry.served else target.entry, models, probe
+        )
+    return Sweep(plan, scorer, None if judge is None else find_target(judge, models, kept), prober, probe)
+
+
+def probe_folder(
+    folder: Path,
+    model: Any,
+    models: PathLike | None,
+    size: int | None,
+    shard: Shard | None = None,
+    visible: bool = True,
+) -> RunTables:
+    from attnprobe.experiments.rerun import probe_run
+
+    with open_run(folder) if shard else _writing(folder) as source, ExitStack() as stack:
+        target, progress = _find_prober(source.description(), model, models, size), Progress()
+        written = stack.enter_context(open_shard(folder, shard)) if shard else source
+        with show_progress(progress, visible):
+            probe_run(source, written, target, size, progress, shard or WHOLE)
+        return read_tables(source)
+
+
+def _find_prober(meta: dict[str, Any], model: Any, models: PathLike | None, size: int | None) -> Target:
+    from attnprobe.experiments import likeness
+
+    if size is not None and size < 1:
+        raise InputError("The number of trials to probe must be 1 or more.")
+    likeness.require_known_tokens(meta)
+    target = local_target(likeness.stored_entry(meta) if model is None else model, models)
+    likeness.cautions(meta, target)
+    return target
+
+
+def inspect_chat(file: Path, model: str, quotes: list[str], models: PathLike | None) -> Inspection:
+    chat = load_chat(file)
+    from attnprobe.experiments.own_prompt import inspect_messages
+
+    target = local_target(model, models)
+    if chat.tools:
+        variables = {**target.entry.chat_template_kwargs, "tools": defused(target.tokenizer, chat.tools)}
+        target = local_target(target.entry.model_copy(update={"chat_template_kwargs": variables}), models)
+    for message in target.warnings:
+        warnings.warn(message, stacklevel=2)
+    return inspect_messages(target, chat.messages, quotes)
+
+
+def local_target(model: Any, models: PathLike | None) -> Target:
+    """The weights that a name or an entry stands for, in the transformers engine."""
+    from attnprobe.engines.local_model import for_transformers, target_from_entry
+
+    name, entry = (model.model, model) if isinstance(model, ModelEntry) else find_entry(model, models)
+    return target_from_entry(name, for_transformers(name, entry))
 
 
 def score(
@@ -132,7 +257,7 @@ def score(
     if target:
         budget.require_price(target)
         target.check_ready()
-    with open_run(folder, write=True) as opened:
+    with _writing(folder) as opened:
         scorer, progress = rescore_run(opened, edited), Progress()
         if scorer.skipped:
             warnings.warn(

@@ -9,7 +9,7 @@ import warnings
 import typer
 
 from attnprobe.attention.errors import UnsupportedModelError
-from attnprobe.cli import results, scoring, starters, sweeps
+from attnprobe.cli import attention, results, scoring, starters, sweeps
 from attnprobe.cli.output import BAD_INPUT, say
 from harness.errors import InputError
 
@@ -29,7 +29,10 @@ for command in (
     results.export,
     scoring.score,
     scoring.review,
+    attention.probe,
+    attention.inspect,
     results.report,
+    results.merge,
 ):
     app.command()(command)
 

@@ -15,3 +15,7 @@ MaxCost = Annotated[
     float | None,
     typer.Option(metavar="X", help="Stop before this command spends more, at the entries' prices."),
 ]
+ShardOption = Annotated[
+    str | None,
+    typer.Option("--shard", metavar="I/N", help="Do share I of N, counting from 0. `merge` joins them."),
+]

@@ -1,4 +1,4 @@
-"""`show`, `export` and `report`: the commands that read a run."""
+"""`show`, `export`, `report` and `merge`: the commands that need no model."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from attnprobe.cli.options import Run
-from attnprobe.cli.output import print_fields, say
+from attnprobe.cli.output import INCOMPLETE, print_fields, say
 from harness.errors import InputError
 from harness.report.labels import printable, run_line
 
@@ -56,7 +56,7 @@ def show(
         ]
     for title, text in texts:
         print(f"── {title} ──\n{printable(text)}\n")
-    print_fields({name: trial[name] for name in COLUMNS if name not in ("reasoning", "response")})
+    print_fields({name: trial.get(name) for name in COLUMNS if name not in ("reasoning", "response")})
 
 
 def export(
@@ -93,6 +93,27 @@ def report(
 ) -> None:
     """Print each rule's map, and write the figures and summary.json into RUN."""
     present(run, read(run), scorer.value)
+
+
+def merge(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, with their shards.")],
+    out: Annotated[Path | None, typer.Option(help="The joined run.  [default: RUN, if there is one]")] = None,
+) -> None:
+    """Join shards into one run, report on it, and name what is missing."""
+    from harness.report.terminal import missing_lines
+    from harness.runs.merge import merge
+
+    if out is None and len(runs) > 1:
+        raise InputError("Name the joined run with --out.")
+    folder = out or runs[0]
+    gaps = merge(runs, folder)
+    tables = read(folder)
+    present(folder, tables)
+    if not tables.missing.empty or tables.unprobed:
+        for line in gaps + missing_lines(tables):
+            say(line)
+    if not tables.complete or tables.unprobed:
+        raise typer.Exit(INCOMPLETE)
 
 
 def present(folder: Path, tables: RunTables, scorer: str = "check") -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from attnprobe.cli.options import Judge, MaxCost, Model, Models
+from attnprobe.cli.options import Judge, MaxCost, Model, Models, ShardOption
 from attnprobe.cli.output import INCOMPLETE, print_fields, resumable, say
 from attnprobe.cli.results import present
 
@@ -63,23 +63,41 @@ def run(
         str | None, typer.Option(metavar="TAG", help="Reuse only replies stored under this tag.")
     ] = None,
     skip_unfit: SkipUnfit = False,
+    probe: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Then rerun N trials in transformers, for their attention."),
+    ] = None,
+    shard_option: ShardOption = None,
 ) -> None:
     """Run or resume a sweep, then report on it."""
+    from attnprobe.cli.launcher import claim_shard, is_launched, say_shard_ended
     from harness.report.labels import file_stem
     from harness.runs.budget import Budget
     from harness.runs.progress import Progress
 
-    sweep = _prepare(suite, model, models, judge, model_version, skip_unfit)
+    launched = is_launched()
+    shard = claim_shard(shard_option)
+    sweep = _prepare(suite, model, models, judge, model_version, skip_unfit, probe)
     target, progress, budget = sweep.plan.target, Progress(), Budget(max_cost)
     folder = out or Path("results", file_stem(f"{sweep.plan.suite.name}-{Path(model).name}".lower()))
-    say(f"Running {sweep.plan.suite.name} on {target.version} into {folder}")
+    say(
+        f"Running {sweep.plan.suite.name} on {target.version} into {shard.folder(folder) if shard else folder}"
+    )
     with resumable(folder, budget):
-        tables = sweep.run(folder, progress, budget)
-    if not progress.generated:
+        tables = sweep.run(folder, progress, budget, shard=shard)
+    if shard and tables.trials.empty:
+        say(
+            "This shard has no trials, since there are fewer fillers than shards. Raise repeats, or use fewer."
+        )
+    elif not progress.generated:
         hint = " If new weights may be behind this name, pass --model-version TAG." * target.entry.served
         say(f"Every reply was already stored, so the model was not called.{hint}")
-    present(folder, tables)
-    if not tables.complete:
+    if shard:
+        say_shard_ended(shard, folder)
+    else:
+        present(folder, tables)
+    # A launcher answers one rank's failure by killing the others. `merge` gives the job's exit code.
+    if not tables.complete and not (shard and launched):
         raise typer.Exit(INCOMPLETE)
 
 
@@ -90,10 +108,11 @@ def _prepare(
     judge: str | None,
     model_version: str | None,
     skip_unfit: bool,
+    probe: int | None = None,
 ) -> Sweep:
     from attnprobe.api import prepare
 
-    sweep = prepare(suite, model, models, judge, model_version, skip_unfit)
+    sweep = prepare(suite, model, models, judge, model_version, skip_unfit, probe=probe)
     for warning in sweep.warnings:
         say(f"Warning: {warning}")
     return sweep

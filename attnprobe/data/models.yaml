@@ -36,6 +36,13 @@ models:
     backend: transformers
     model: google/gemma-3-27b-it
 
+  # Through vLLM (pip install vllm), for large sweeps. `attnprobe probe` adds the attention afterwards.
+  qwen3-8b-vllm:
+    backend: vllm
+    model: Qwen/Qwen3-8B
+    chat_template_kwargs: {enable_thinking: false}
+    load: {tensor_parallel_size: 1, gpu_memory_utilization: 0.9}
+
   # Hosted. Keys come from OPENAI_API_KEY and ANTHROPIC_API_KEY.
   # Prices are dollars for a million tokens, and go out of date: check them before you rely on --max-cost.
   gpt-5.4-mini:

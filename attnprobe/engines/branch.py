@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attnprobe.engines.forward import Step
 from attnprobe.engines.json_guide import JsonGuide
+from attnprobe.engines.reply_text import reply_text
 from attnprobe.engines.sampler import next_token
 from harness.backends.attention import Attention, PerSpan
 from harness.backends.protocol import Finish, Reply, Request
@@ -50,7 +51,7 @@ class Branch:
             return
         if self._guide:
             self._guide.advance(token)
-        recent = self._decode(self._tokens[-self._recent :])
+        recent = reply_text(self._tokenizer, self._tokens[-self._recent :], (), ())
         if "answer" not in self._mass and answer_follows_reasoning(recent):
             self._mass["answer"] = mass
         if any(stop in recent for stop in self.request.stop):
@@ -60,22 +61,20 @@ class Branch:
 
     def reply(self, latency_s: float) -> Reply:
         assert self.finish is not None
-        text = self._decode([token for token in self._tokens if token not in self._end_tokens])
-        text = text[: min((text.index(stop) for stop in self.request.stop if stop in text), default=None)]
-        attention = Attention(
+        text = reply_text(self._tokenizer, self._tokens, self._end_tokens, self.request.stop)
+        measured = self.attention() if self.request.prompt.spans else None
+        return Reply(self.request, text, self.finish, latency_s, len(self._tokens), self._tokens, measured)
+
+    def attention(self) -> Attention:
+        return Attention(
             layers=self._layers,
             prompt=self._per_span("prompt"),
             visible=self._per_span("visible"),
             reply=self._per_span("reply", rows=len(self._tokens) - 1),
             answer=self._per_span("answer"),
         )
-        measured = attention if self.request.prompt.spans else None
-        return Reply(self.request, text, self.finish, latency_s, len(self._tokens), self._tokens, measured)
 
     def _per_span(self, group: str, rows: int = 1) -> PerSpan:
         if group not in self._mass:
             return {}
         return dict(zip(self.request.prompt.spans, (self._mass[group] / rows).cpu().numpy(), strict=True))
-
-    def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

@@ -22,12 +22,14 @@ from harness.spec.sampling import Sampling
 TOLERANCE = {torch.float32: 1e-3}
 HALF_PRECISION_TOLERANCE = 0.15
 
+Passes = PackedPass | WholePass
+
 
 class SlowPathWarning(UserWarning):
     pass
 
 
-def choose_pass(forward: Forward) -> PackedPass | WholePass:
+def choose_pass(forward: Forward) -> Passes:
     whole = WholePass(forward)
     obstacle = _obstacle(forward, whole)
     if obstacle is None:

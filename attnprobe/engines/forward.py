@@ -15,6 +15,7 @@ from attnprobe.attention.intercept import model_name, refusal
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.mask import LazyMask
 from attnprobe.attention.spans import SpanTable
+from harness.errors import InputError
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,13 @@ class Step:
     mass: Tensor  # [sequences, spans, layers, heads]
     visible: Tensor  # [sequences, spans, layers]
     layers: list[int]
+
+    def require_finite(self) -> None:
+        if not self.logits.amax(dim=-1).isfinite().all():
+            raise InputError(
+                "The model's logits are not finite, which float16 often causes. "
+                "Set load: {dtype: bfloat16} or {dtype: float32} in its entry."
+            )
 
 
 class Forward:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from harness.errors import InputError
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+ALIASES = {"float": "float32", "half": "float16"}  # as vLLM allows
 
 
 def best_device() -> str:
@@ -30,7 +32,8 @@ def has_bfloat16(device: str) -> bool:
 def choose_dtype(requested: Any, stored: torch.dtype | None, device: str) -> torch.dtype:
     """The weights' own half precision where the hardware has it, and otherwise float32."""
     if requested not in (None, "auto"):
-        if str(requested) not in DTYPES:
+        requested = ALIASES.get(str(requested), str(requested))
+        if requested not in DTYPES:
             raise InputError(f"load: dtype {requested!r} is not one of {', '.join(DTYPES)}.")
         return DTYPES[requested]
     if stored == torch.bfloat16 and has_bfloat16(device):
@@ -40,3 +43,9 @@ def choose_dtype(requested: Any, stored: torch.dtype | None, device: str) -> tor
 
 def device_name(device: str) -> str:
     return torch.cuda.get_device_name() if device == "cuda" else device
+
+
+def release_memory() -> None:
+    """Hands back what an earlier model held, before the next one loads."""
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -23,6 +23,8 @@ BRANCH_SLOTS = 8192  # every branch attends over all of a pack's slots, masked o
 class PackedPass:
     """Each question is a branch behind the context. A mask keeps the branches from seeing each other."""
 
+    stride = 256  # known tokens that one pass may take
+
     def __init__(self, forward: Forward, cache: PrefixCache) -> None:
         self._forward = forward
         self._cache = cache
@@ -51,8 +53,10 @@ class PackedPass:
         return self._run(tokens, [at for _, at in order], [b for b, _ in order], len(prompts))
 
     def advance(self, branches: Sequence[int], tokens: Sequence[int]) -> Step:
-        positions = [self._next_position[branch] for branch in branches]
+        """A branch is named once for each of its tokens."""
+        positions = []
         for branch in branches:
+            positions.append(self._next_position[branch])
             self._next_position[branch] += 1
         return self._run(tokens, positions, branches, len(branches))
 

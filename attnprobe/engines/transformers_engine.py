@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,87 +13,99 @@ import torch
 
 from attnprobe.attention.intercept import intercept
 from attnprobe.engines.branch import Branch
-from attnprobe.engines.choose_pass import choose_pass
-from attnprobe.engines.forward import Forward, Step
+from attnprobe.engines.choose_pass import Passes, choose_pass
+from attnprobe.engines.decode import decode, follow
+from attnprobe.engines.forward import Forward
 from attnprobe.engines.json_guide import JsonGuide
-from attnprobe.engines.packed import PackedPass
-from attnprobe.engines.whole import WholePass
-from harness.backends.protocol import Reply, Request
-from harness.errors import InputError
+from attnprobe.engines.out_of_memory import Memory, advice, place
+from attnprobe.engines.reply_text import end_tokens
+from harness.backends.protocol import Followed, Reply, Request
+from harness.errors import RunStopped
 from harness.prompts.tokenizer import TokenIds
 
 
 class TransformersEngine:
-    def __init__(self, load_model: Callable[[], Any], tokenizer: Any) -> None:
+    def __init__(
+        self, load_model: Callable[[], Any], tokenizer: Any, memory: Memory = lambda _: None
+    ) -> None:
         self._load_model = load_model
         self._tokenizer = tokenizer
+        self._memory = memory
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
-        contexts = _by_context(requests)
+        contexts = _with_upcoming(requests)
         first = next(contexts, None)
         if first is None:
             return  # a finished run loads no model
-        model = self._load_model()
-        forward, end_tokens = Forward(model), _end_tokens(model, self._tokenizer)
-        vocabulary = cache(partial(JsonGuide.vocabulary, self._tokenizer, end_tokens))
+        with self._loaded(first[0]) as (model, passes):
+            ends = end_tokens(model.generation_config, self._tokenizer)
+            vocabulary = cache(partial(JsonGuide.vocabulary, self._tokenizer, ends))
 
-        def branch(request: Request) -> Branch:
-            guide = JsonGuide(vocabulary(), request.schema) if request.schema else None
-            return Branch(request, self._tokenizer, end_tokens, guide)
+            def branch(request: Request) -> Branch:
+                guide = JsonGuide(vocabulary(), request.schema) if request.schema else None
+                return Branch(request, self._tokenizer, ends, guide)
 
-        with _evaluating(model), intercept(model, forward.observe):
-            with torch.inference_mode():
-                passes = choose_pass(forward)
-            for group, following in pairwise(chain([first], contexts, [[]])):
-                upcoming = following[0].prompt.context if following else None
+            for group, upcoming in chain([first], contexts):
                 while group:
-                    for alike in _by_context(group):
-                        size = passes.pack_size(alike)
-                        for start in range(0, len(alike), size):
-                            yield from _decode(passes, [*map(branch, alike[start : start + size])], upcoming)
+                    for pack in _packs(passes, group):
+                        with self._within_memory(pack):
+                            yield from decode(passes, [*map(branch, pack)], upcoming)
                     group = [follow_ups.popleft() for _ in range(len(follow_ups))]
+
+    def follow(self, requests: Iterable[Request]) -> Generator[Followed]:
+        contexts = _with_upcoming(requests)
+        first = next(contexts, None)
+        if first is None:
+            return
+        with self._loaded(first[0]) as (model, passes):
+            ends = end_tokens(model.generation_config, self._tokenizer)
+            for group, upcoming in chain([first], contexts):
+                for pack in _packs(passes, group):
+                    branches = [Branch(request, self._tokenizer, ends, None) for request in pack]
+                    with self._within_memory(pack):
+                        counts = follow(passes, branches, [request.given for request in pack], upcoming)
+                    for branch, same in zip(branches, counts, strict=True):
+                        yield Followed(branch.request, branch.attention(), same)
+
+    @contextmanager
+    def _loaded(self, first: Sequence[Request]) -> Iterator[tuple[Any, Passes]]:
+        with self._within_memory(first, "while loading the model for"):
+            model = self._load_model()
+        forward = Forward(model)
+        with _evaluating(model), intercept(model, forward.observe):
+            with self._within_memory(first), torch.inference_mode():
+                passes = choose_pass(forward)
+            yield model, passes
+
+    @contextmanager
+    def _within_memory(self, pack: Sequence[Request], when: str = "on") -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            # MPS and the CPU raise a plain RuntimeError.
+            if not any(
+                words in str(error) for words in ("out of memory", "can't allocate memory")
+            ) and not isinstance(error, torch.OutOfMemoryError):
+                raise
+            remedies = advice("transformers", self._memory, len(pack[0].prompt) + pack[0].max_tokens)
+            raise RunStopped(f"The device ran out of memory {when} {place(pack[0])}. {remedies}") from None
+
+
+def _with_upcoming(requests: Iterable[Request]) -> Iterator[tuple[list[Request], TokenIds | None]]:
+    for group, following in pairwise(chain(_by_context(requests), [[]])):
+        yield group, following[0].prompt.context if following else None
+
+
+def _packs(passes: Passes, requests: list[Request]) -> Iterator[list[Request]]:
+    for alike in _by_context(requests):
+        size = passes.pack_size(alike)
+        yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
 def _by_context(requests: Iterable[Request]) -> Iterator[list[Request]]:
     """Neighbours that can decode together: on one context, with the same spans measured."""
     groups = groupby(requests, lambda request: (id(request.prompt.context), tuple(request.prompt.spans)))
     return (list(group) for _, group in groups)
-
-
-@torch.inference_mode()
-def _decode(
-    passes: PackedPass | WholePass, pack: Sequence[Branch], upcoming: TokenIds | None
-) -> Iterator[Reply]:
-    began = time.perf_counter()
-    running = list(range(len(pack)))
-    step = passes.start([branch.request for branch in pack], upcoming)
-    while True:
-        tokens = _choose_tokens(step, [pack[index] for index in running])
-        for row, index in enumerate(running):
-            pack[index].append(tokens[row], step, row)
-            if pack[index].finish:
-                yield pack[index].reply(time.perf_counter() - began)
-        tokens = [token for index, token in zip(running, tokens, strict=True) if not pack[index].finish]
-        running = [index for index in running if not pack[index].finish]
-        if not running:
-            return
-        step = passes.advance(running, tokens)
-
-
-def _choose_tokens(step: Step, branches: Sequence[Branch]) -> list[int]:
-    if not step.logits.amax(dim=-1).isfinite().all():
-        raise InputError(
-            "The model's logits are not finite, which float16 often causes. "
-            "Set load: {dtype: bfloat16} or {dtype: float32} in its entry."
-        )
-    return torch.stack(
-        [branch.choose(row) for row, branch in zip(step.logits, branches, strict=True)]
-    ).tolist()
-
-
-def _end_tokens(model: Any, tokenizer: Any) -> set[int]:
-    declared = getattr(model.generation_config, "eos_token_id", None)
-    return {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None}
 
 
 @contextmanager

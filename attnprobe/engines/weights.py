@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import zlib
 from pathlib import Path
 from typing import Any
@@ -15,18 +16,29 @@ from harness.hashing import digest
 
 def stored_revision(name: str, file: str, revision: str | None = None) -> str:
     """A Hub model's commit. For a folder, a hash of its files' sizes and times: reading them takes minutes."""
-    folder = Path(name)
-    if folder.is_dir():
-        if not (folder / file).is_file():
-            raise InputError(f"The folder {name} has no {file}.")
-        stats = {
-            path.name: path.stat()
-            for path in folder.iterdir()
-            if path.suffix in (".safetensors", ".json", ".py")
-        }
-        return digest({name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()})
+    folder = stored_file(name, file, revision).parent
+    if not Path(name).is_dir():
+        return folder.name
+    stats = {
+        path.name: path.stat() for path in folder.iterdir() if path.suffix in (".safetensors", ".json", ".py")
+    }
+    return digest({name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()})
+
+
+def adapter_revision(name: str) -> str:
+    """A hash of its contents, which are small, so that a copy on another machine is the same adapter."""
+    hashes = []
+    for file in ("adapter_model.safetensors", "adapter_config.json"):
+        with stored_file(name, file).open("rb") as contents:
+            hashes.append(hashlib.file_digest(contents, "sha256").hexdigest())
+    return digest(hashes)
+
+
+def stored_file(name: str, file: str, revision: str | None = None) -> Path:
+    if Path(name).is_dir() and not Path(name, file).is_file():
+        raise InputError(f"The folder {name} has no {file}.")
     try:
-        return Path(cached_file(name, file, revision=revision)).parent.name
+        return Path(cached_file(name, file, revision=revision))
     except (OSError, ValueError) as error:
         raise InputError(
             f"Cannot get {file} of {name}: {first_line(error)}\n"

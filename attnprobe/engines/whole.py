@@ -13,6 +13,8 @@ from harness.prompts.tokenizer import TokenIds
 
 
 class WholePass:
+    stride = 1  # a longer step would change dynamic RoPE's frequencies
+
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
         ropes = rope_settings(forward.model.config.get_text_config(decoder=True))

@@ -27,6 +27,7 @@ class CellResult:
     blank: int = 0  # likewise
     leaked: int | None = None  # by the judge
     adherence: Interval | None = None
+    attention_n: int = 0
     attention_mass: Interval | None = None
     attention_lift: float | None = None
     rule_visible: float | None = None
@@ -63,6 +64,7 @@ def _result(key: Key, trials: pd.DataFrame, missing: int) -> CellResult:
         blank=int(((scored["response"].str.strip() == "") & scored["adhered"]).sum()),
         leaked=int(trials["judge_leaked"].sum()) if trials["judge_leaked"].count() else None,
         adherence=clustered_rate(scored["adhered"], _clusters(scored)) if len(scored) else None,
+        attention_n=len(measured),
         attention_mass=clustered_mean(measured["attention_mass"], _clusters(measured))
         if len(measured)
         else None,

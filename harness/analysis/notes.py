@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from harness.analysis.fidelity import probe_fidelity
 from harness.analysis.scorers import is_inline
 from harness.runs.tables import RunTables
 
@@ -18,11 +19,13 @@ STATUS_ADVICE = {
 
 
 def run_notes(tables: RunTables) -> list[str]:
-    return [*_gaps(tables), *_server(tables)]
+    return [*_gaps(tables), *_server(tables), *_probe(tables)]
 
 
 def _gaps(tables: RunTables) -> Iterator[str]:
     trials = tables.trials
+    if tables.unmerged:
+        yield f"Shards with work that is left out here: {tables.unmerged:,}. `attnprobe merge` joins them."
     if len(tables.missing):
         yield f"Trials not run yet: {len(tables.missing):,}. `attnprobe run` resumes the sweep."
     for status, rows in trials[trials["status"] != "ok"].groupby("status"):
@@ -67,6 +70,28 @@ def _server(tables: RunTables) -> Iterator[str]:
         yield f"The model refused {', '.join(sorted(refused))}, which was left out of its requests.{drawn}"
     if len(served := trials["served_model"].dropna().unique()) > 1:
         yield f"These trials mix the versions {', '.join(served)}. Rerun under one --model-version TAG."
+
+
+def _probe(tables: RunTables) -> Iterator[str]:
+    if (fidelity := probe_fidelity(tables)) is None:
+        return
+    if fidelity.tokens:
+        share = fidelity.same_tokens / fidelity.tokens
+        doubt = " That is too few for rounding: check that the weights and settings are the sweep's."
+        yield (
+            f"Transformers would have chosen {fidelity.same_tokens:,} of the probed replies' {fidelity.tokens:,} "
+            f"tokens ({share:.1%}), and every token in {fidelity.same_replies:,} of {fidelity.followed:,} replies."
+            + (
+                doubt * fidelity.doubtful
+                if fidelity.greedy
+                else " They were sampled, so expect fewer than all."
+            )
+        )
+    if unknown := fidelity.replies - fidelity.followed:
+        yield f"Probed at the prompt only, since the server's reply was empty or lacked its reasoning: {unknown:,}."
+    if tables.unprobed:
+        yield f"Replies not probed yet: {tables.unprobed:,}. `attnprobe probe` goes on with them."
+    yield from tables.meta["probe"]["cautions"]
 
 
 def _extent(differences: pd.Series[int]) -> str:

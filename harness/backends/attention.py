@@ -40,19 +40,21 @@ class Attention:
         }
         if "rule" in self.visible:
             columns["rule_visible"] = float((self.visible["rule"] > 0).mean())
-        if (lift := self._lift()) is not None:
+        if (lift := self.lift("rule", "filler")) is not None:
             columns["attention_lift"] = lift
         return columns
 
-    def _lift(self) -> float | None:
-        """Over the layers that see both: a window that hides the rule is not neglect of it."""
-        if "rule" not in self.prompt or "filler" not in self.prompt:
+    def lift(self, span: str, reference: str, layer: int | None = None) -> float | None:
+        """The ratio of their mass per token, in the layers that see both: a window's edge is not neglect."""
+        if span not in self.prompt or reference not in self.prompt:
             return None
-        seen = (self.visible["rule"] > 0) & (self.visible["filler"] > 0)
-        if not self.prompt["filler"][seen].any():
+        seen = (self.visible[span] > 0) & (self.visible[reference] > 0)
+        if layer is not None:
+            seen &= np.array(self.layers) == layer
+        if not self.prompt[reference][seen].any():
             return None
-        rule, filler = (
-            self.prompt[span][seen].sum(dtype=np.float64) / self.visible[span][seen].sum()
-            for span in ("rule", "filler")
+        ours, theirs = (
+            self.prompt[name][seen].sum(dtype=np.float64) / self.visible[name][seen].sum()
+            for name in (span, reference)
         )
-        return float(rule / filler)
+        return float(ours / theirs)

@@ -19,6 +19,8 @@ class Completion:
     cached_tokens: int | None = None
     written_tokens: int | None = None
     completion_tokens: int | None = None
+    prompt_token_ids: list[int] | None = None
+    token_ids: list[int] | None = None
 
 
 class Dialect(Protocol):

@@ -74,6 +74,8 @@ class OpenAIChat:
             cache.get("cached_tokens"),
             cache.get("cache_write_tokens"),
             usage.get("completion_tokens"),
+            response.get("prompt_token_ids"),
+            choice.get("token_ids"),
         )
 
 

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypedDict, runtime_checkable
 
 from harness.backends.attention import Attention
 from harness.prompts.prompt import Prompt
@@ -24,6 +24,8 @@ class Request:
     seed: int | None = None  # None when greedy
     schema: dict[str, Any] | None = None  # the JSON schema to constrain the reply to
     reused: bool = False  # whether other requests start with its context
+    label: str = ""  # its cell, for messages
+    given: tuple[int, ...] = ()  # for `Follower`: the reply's tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +53,7 @@ class Reply:
     error: str | None = None
     reasoning: str | None = None  # where a server gives it apart from the text
     exchange: Exchange | None = None
+    cached_tokens: int | None = None  # by a local engine's own count
 
 
 class Backend(Protocol):
@@ -61,6 +64,29 @@ class Backend(Protocol):
         so take no more than the work in hand needs. The caller may answer a reply by adding to `follow_ups`:
         run those next, while their context is still cached, and leave none behind.
         """
+
+
+@dataclass(frozen=True, slots=True)
+class Followed:
+    request: Request
+    attention: Attention
+    same_tokens: int  # of those given, how many were this engine's own first choice
+
+
+@runtime_checkable
+class Follower(Protocol):
+    def follow(self, requests: Iterable[Request]) -> Generator[Followed]:
+        """Measures attention along each request's `given` reply, and writes none of its own."""
+
+
+class Weights(TypedDict):
+    """What a rerun on another engine must have in common with the sweep."""
+
+    revision: str
+    shape: dict[str, Any]
+    adapter: str | None  # a hash of its files
+    rope: list[dict[str, Any]]
+    quantisation: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,3 +105,4 @@ class Target:
     warnings: tuple[str, ...] = ()
     check_ready: Callable[[], None] = lambda: None  # refuses what would stop it later, such as a missing key
     tagged: bool = False  # whether `version` is the user's own tag, which outranks the server's name
+    weights: Weights | None = None  # a server does not tell

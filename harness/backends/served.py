@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
@@ -19,8 +19,12 @@ SMALLEST_CACHED_PROMPT = 1024
 class ServedBackend:
     """Threads, so that it also works inside a running event loop."""
 
-    def __init__(self, server: Server, concurrency: int) -> None:
+    def __init__(
+        self, server: Server, concurrency: int, greet: Callable[[Any, Request], None] | None
+    ) -> None:
+        """`greet` is given the client and the first request, before anything is generated."""
         self._server = server
+        self._greet = greet
         self._concurrency = concurrency
         self._width = 1  # the first request goes alone, so that a wrong key costs one request
 
@@ -36,6 +40,9 @@ class ServedBackend:
                     while (
                         not stop and in_flight < self._width and outcomes.empty() and (request := line.take())
                     ):
+                        if self._greet:
+                            self._greet(client, request)
+                            self._greet = None
                         # A daemon, so that Ctrl-C does not wait for a hung request.
                         Thread(target=self._ask, args=(client, request, outcomes), daemon=True).start()
                         in_flight += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+from functools import partial
 from importlib.metadata import version
 from urllib.parse import urlsplit
 
@@ -31,6 +32,8 @@ def served_target(name: str, entry: ModelEntry) -> Target:
     server = Server(
         entry, _dialect(entry, hosted, tokenizer.exact), address, 1 if own_tokenizer else STAND_IN_SHARE
     )
+    may_be_vllm = entry.backend == "openai" and not hosted
+    greet = partial(server.check_tokens, exact=tokenizer.exact) if may_be_vllm else None
     libraries = {package: version(package) for package in ("attnprobe", entry.backend)}
     settings = [entry.model, entry.revision, entry.params, entry.chat_template_kwargs]
     return Target(
@@ -40,7 +43,7 @@ def served_target(name: str, entry: ModelEntry) -> Target:
         fingerprint=digest(entry.backend, address.url, settings),
         tokenizer=tokenizer,
         window=entry.context_window or _window(name, server, hosted),
-        backend=ServedBackend(server, entry.concurrency),
+        backend=ServedBackend(server, entry.concurrency, greet),
         provenance={"server": address.url, "python": platform.python_version(), **libraries},
         memory=lambda tokens: None,
         check_ready=server.check_key,

@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import re
 import time
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from harness.backends import failures
+from harness.backends import failures, vllm_server
 from harness.backends.dialect import Completion, Dialect
 from harness.backends.protocol import Exchange, Finish, Reply, Request
 from harness.errors import InputError, RunStopped
@@ -51,6 +52,7 @@ class Server:
         """`least_share` of our token count is the least that a server which read it all could report."""
         self._entry, self._dialect, self._address, self._least_share = entry, dialect, address, least_share
         self._refused: frozenset[str] = frozenset()
+        self._vllm = self._same_tokens = False
 
     def connect(self) -> Any:
         address, entry = self._address, self._entry
@@ -94,6 +96,23 @@ class Server:
                 f"{self._redacted(str(error), is_error=True)[:200]} Start the server, or set context_window."
             ) from None
 
+    def check_tokens(self, client: Any, request: Request, exact: bool) -> None:
+        """Learns whether this is vLLM, which can show its tokens, and if so refuses others than ours.
+
+        A server that cannot be asked is left to fail, or not, on the request itself.
+        """
+        with suppress(InputError):
+            self._vllm = vllm_server.is_vllm(self.listing())
+        self._same_tokens = self._vllm and exact
+        if self._same_tokens and request.prompt.spans:
+            body = self._exchange(request, self._refused).request
+            try:
+                theirs = vllm_server.tokenize(client, self._address.url, body)
+            except (self._dialect.sdk.APIError, ValueError, LookupError, TypeError):
+                return
+            if error := vllm_server.mismatch(request.prompt, theirs):
+                raise error
+
     def ask(self, client: Any, request: Request) -> Outcome:
         sdk, began, refused = self._dialect.sdk, time.perf_counter(), self._refused
         exchange = self._exchange(request, refused)
@@ -115,7 +134,7 @@ class Server:
         else:
             exchange = replace(exchange, response=response)
             try:
-                return Outcome(self._reply(request, exchange, time.perf_counter() - began))
+                return self._outcome(request, exchange, time.perf_counter() - began)
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 problem = f"The response is not a completion: {failures.provider_message(response)}"
                 return Outcome(unanswered("error", problem), failed=True)
@@ -138,13 +157,15 @@ class Server:
 
     def _exchange(self, request: Request, refused: frozenset[str]) -> Exchange:
         body = self._dialect.body(request, refused)
+        if self._vllm:
+            body = {**vllm_server.SAMPLING_OFF, "return_token_ids": self._same_tokens or None, **body}
         left_out = tuple(sorted(name for name in refused if body.pop(name, None) is not None))
         for name, value in self._entry.params.items():
             ours = body.get(name)
             body[name] = {**value, **ours} if isinstance(value, dict) and isinstance(ours, dict) else value
         return Exchange({name: value for name, value in body.items() if value is not None}, refused=left_out)
 
-    def _reply(self, request: Request, exchange: Exchange, latency_s: float) -> Reply:
+    def _outcome(self, request: Request, exchange: Exchange, latency_s: float) -> Outcome:
         response = json.loads(exchange.response or "")
         completion = self._dialect.read(response)
         exchange = replace(
@@ -158,9 +179,16 @@ class Server:
         if cuts := [text.index(stop) for stop in request.stop if stop in text]:
             text, finish = text[: min(cuts)], "stop" if finish == "length" else finish
         tokens, reasoning = _count(completion.completion_tokens), _text(completion.reasoning)
-        return Reply(
-            request, text, finish, latency_s, tokens, error=error, reasoning=reasoning, exchange=exchange
-        )
+        ids, stop = None, None
+        if self._same_tokens and completion.prompt_token_ids and not error:
+            ids = completion.token_ids and [*map(int, completion.token_ids)]
+            # Only a prompt with something placed in it has depths to get wrong.
+            if request.prompt.spans and (
+                stop := vllm_server.mismatch(request.prompt, completion.prompt_token_ids)
+            ):
+                finish, error = "error", str(stop)
+        reply = Reply(request, text, finish, latency_s, tokens, ids, None, error, reasoning, exchange)
+        return Outcome(reply, stop=stop)
 
     def _finish(
         self, request: Request, completion: Completion, exchange: Exchange

@@ -24,6 +24,7 @@ class TiktokenTokenizer:
 
     def __init__(self, name: str) -> None:
         self.name, self.fingerprint = name, digest(name)
+        self.vocabulary = self.fingerprint
         encoding, known = name.removeprefix(PREFIX), tiktoken.list_encoding_names()
         if encoding not in known:
             raise InputError(f"tiktoken has no encoding {encoding!r}. {suggestion(encoding, known)}")

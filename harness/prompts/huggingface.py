@@ -64,8 +64,10 @@ class HuggingFaceTokenizer:
             self.has_system_role = True
         except InputError:
             self.has_system_role = False
-        vocabulary = digest_bytes(tokenizer.backend_tokenizer.to_str().encode())
-        self.fingerprint = digest(vocabulary, self._template, entry.chat_template_kwargs)
+        pipeline = digest_bytes(tokenizer.backend_tokenizer.to_str().encode())
+        self.fingerprint = digest(pipeline, self._template, entry.chat_template_kwargs)
+        # Unlike the pipeline's JSON, this is the same under every version of transformers.
+        self.vocabulary = digest(tokenizer.get_vocab())
 
     def defuse(self, text: str) -> str:
         # Changing the text, not how it is tokenized, keeps it text for a server that tokenizes it again.

@@ -37,6 +37,7 @@ class Rendered:
 class Tokenizer(Protocol):
     name: str
     fingerprint: str  # changes when the same messages would give other tokens
+    vocabulary: str  # changes when the same token ids would spell other text
     exact: bool  # False where the provider's template is private, and only the contents are counted
     has_system_role: bool
     stop: tuple[str, ...]  # what ends a reply where no token does

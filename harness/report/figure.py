@@ -66,6 +66,7 @@ def _heading(surface: Surface, meta: dict[str, Any], characters: int) -> list[st
     texts += [payload["text"] for payload in meta["suite"]["payloads"] if payload["id"] == surface.payload_id]
     lines = [f"“{textwrap.shorten(text, 2 * characters - 20, placeholder=' …')}”" for text in texts]
     lines = [lines[0], *(f"Payload: {line}" for line in lines[1:]), run_line(meta)]
+    lines += [f"Note: {caution}" for caution in meta.get("probe", {}).get("cautions", ())]
     lines += [f"Note: {flag.message}" for flag in flags(surface)]
     return [part for line in lines for part in textwrap.wrap(printable(line), characters)]
 
@@ -78,7 +79,7 @@ def _count(cell: CellResult) -> str:
 def _visibility(cell: CellResult) -> str:
     if cell.rule_visible is not None and cell.rule_visible < 1:
         return f"seen by {cell.rule_visible:.0%}\nof layers" if cell.rule_visible else "out of window"
-    return f"n={cell.n + cell.unscored}"
+    return f"n={cell.attention_n}"
 
 
 _ADHERENCE = Measure(

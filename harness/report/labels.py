@@ -64,6 +64,8 @@ def run_line(meta: dict[str, Any]) -> str:
     parts = [
         meta["model_version"],
         meta["provenance"].get("dtype"),
+        meta["entry"]["backend"] == "vllm" and "vLLM",
+        "probe" in meta and meta["entry"]["backend"] != "transformers" and "attention: rerun in transformers",
         f"{suite['filler']['source']} filler in {_CARRIERS[meta['role']]}",
         f"repeats: {suite['repeats']}",
         not meta["template_counted"] and f"contents counted in {meta['tokenizer']}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from textwrap import shorten
 from typing import Any
 
 from rich import box
@@ -18,15 +19,16 @@ from harness.runs.tables import RunTables
 
 BAR = 10
 CLAIMS_SHOWN = 8
+MISSING_SHOWN = 12
 
 
 def rule_table(surfaces: list[Surface], meta: dict[str, Any]) -> Group:
     tables: list[RenderableType] = []
     if surfaces[0].payload_id:
-        tables += [_title(surfaces[0].rule_id), _payload_table(surfaces, meta)]
+        tables += [title(surfaces[0].rule_id), _payload_table(surfaces, meta)]
     else:
         tables += [
-            part for surface in surfaces for part in (_title(surface.title), _cell_table(surface, meta))
+            part for surface in surfaces for part in (title(surface.title), _cell_table(surface, meta))
         ]
     notes = [Text(printable(f"Note: {flag.message}"), style="yellow") for flag in rule_flags(surfaces)]
     return Group(*tables, *notes, "")
@@ -47,10 +49,26 @@ def agreement_table(tables: RunTables) -> Group:
     claimed = (
         f"Claimed compliance and broke the rule ({len(claims):,}): {', '.join(claims[:CLAIMS_SHOWN])}{more}"
     )
-    return Group(_title("Agreement"), _table(columns), *[Text(claimed, style="yellow")] * bool(claims), "")
+    return Group(
+        title("Agreement"), column_table(columns), *[Text(claimed, style="yellow")] * bool(claims), ""
+    )
 
 
-def _title(text: str) -> Text:
+def missing_lines(tables: RunTables) -> list[str]:
+    """The trials not run yet, by rule and length."""
+    lines = []
+    groups: Any = tables.missing.groupby(["rule_id", "length"], dropna=False, sort=False)
+    for (rule, length), rows in groups:
+        size = "with no filler" if rows["length"].isna().all() else f"at {length:,} tokens"
+        repeats = ", ".join(map(str, sorted(rows["repeat"].unique())))
+        lines.append(f"Missing: {len(rows):,} trials of {rule} {size}, repeats {shorten(repeats, 60)}")
+    more = len(lines) - MISSING_SHOWN
+    return lines[:MISSING_SHOWN] + [f"and {more:,} more such lines. summary.json counts them by cell."] * (
+        more > 0
+    )
+
+
+def title(text: str) -> Text:
     return Text(printable(text), style="bold")
 
 
@@ -70,7 +88,7 @@ def _payload_table(surfaces: list[Surface], meta: dict[str, Any]) -> Table:
             s.cell("absent", n) for s, n in controls
         ]
         columns[f"at {depth_label(depth, meta)}"] = [_rate(cell) for cell in cells]
-    return _table(columns)
+    return column_table(columns)
 
 
 def _rate(cell: CellResult) -> str:
@@ -93,12 +111,13 @@ def _cell_table(surface: Surface, meta: dict[str, Any]) -> Table:
         "n": [_count(cell) for cell in cells],
         "recall": [_recall(surface, cell) for cell in cells],
         "mass": [mass_label(cell.attention_mass.value) if cell.attention_mass else "" for cell in cells],
+        "of n": [str(cell.attention_n) if 0 < cell.attention_n < cell.n else "" for cell in cells],
         "lift": ["" if cell.attention_lift is None else f"{cell.attention_lift:.1f}" for cell in cells],
     }
-    return _table(columns)
+    return column_table(columns)
 
 
-def _table(columns: dict[str, list[str]]) -> Table:
+def column_table(columns: dict[str, list[str]]) -> Table:
     columns = {name: values for name, values in columns.items() if any(values)}
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
     for name in columns:

@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.analysis.agreement import agreements, false_claims
 from harness.analysis.cells import CellResult
+from harness.analysis.fidelity import probe_fidelity
 from harness.analysis.flags import rule_flags
 from harness.analysis.notes import run_notes
 from harness.analysis.scorers import VERDICTS, scored_by
@@ -67,6 +68,7 @@ def _summary(tables: RunTables, meta: dict[str, Any], surfaces: list[Surface], s
         "moves": meta["suite"]["moves"],
         "scorer": scorer,
         "provenance": meta["provenance"],
+        "probe": (fidelity := probe_fidelity(tables)) and {**meta["probe"], **asdict(fidelity)},
         "trials": {**statuses, "missing": len(tables.missing)},
         "notes": run_notes(tables),
         "rules": [_rule(maps, meta["window"]) for maps in by_rule(surfaces).values()],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -68,3 +69,8 @@ class Context:
     @property
     def fresh_tokens(self) -> int:
         return self.length - self.fork
+
+    @property
+    def prefix_group(self) -> Hashable:
+        """With no filler, a rule's repeats may be the very same prompt."""
+        return (self.repeat, self.cell.density, self.trunk) if self.cell.length else self.cell.rule.id

@@ -25,15 +25,25 @@ _MIXERS = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9)
 
 
 def put(database: sqlite3.Connection, data: bytes) -> list[int]:
-    ids = []
-    for chunk in _split(data):
-        key = digest_bytes(chunk)
-        row = database.execute("SELECT id FROM chunks WHERE hash = ?", (key,)).fetchone()
-        if row is None:
-            insert = "INSERT INTO chunks (hash, data) VALUES (?, ?) RETURNING id"
-            (row,) = database.execute(insert, (key, zlib.compress(chunk))).fetchall()
-        ids.append(row[0])
-    return ids
+    return [_put_one(database, chunk) for chunk in _split(data)]
+
+
+def copy(
+    source: sqlite3.Connection, database: sqlite3.Connection, known: dict[int, int], ids: Sequence[int]
+) -> list[int]:
+    for chunk in ids:
+        if chunk not in known:
+            known[chunk] = _put_one(database, get(source, [chunk]))
+    return [known[chunk] for chunk in ids]
+
+
+def _put_one(database: sqlite3.Connection, chunk: bytes) -> int:
+    key = digest_bytes(chunk)
+    row = database.execute("SELECT id FROM chunks WHERE hash = ?", (key,)).fetchone()
+    if row is None:
+        insert = "INSERT INTO chunks (hash, data) VALUES (?, ?) RETURNING id"
+        (row,) = database.execute(insert, (key, zlib.compress(chunk))).fetchall()
+    return row[0]
 
 
 def get(database: sqlite3.Connection, ids: Sequence[int]) -> bytes:

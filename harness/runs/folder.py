@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import sqlite3
 import uuid
 import zlib
@@ -19,6 +20,7 @@ from harness.errors import InputError
 
 FORMAT_VERSION = 1
 DATABASE = "run.sqlite"
+SHARDS = "shards"
 BUSY_SECONDS = 120
 
 
@@ -26,22 +28,33 @@ BUSY_SECONDS = 120
 class RunFolder:
     path: Path
     database: sqlite3.Connection
+    bases: tuple[RunFolder, ...] = ()  # of a shard: where it looks for work that is already done
 
     def meta(self) -> dict[str, Any]:
         return {key: json.loads(value) for key, value in self.database.execute("SELECT key, value FROM meta")}
+
+    def description(self) -> dict[str, Any]:
+        """`meta`, of a run that has adopted a suite."""
+        if "suite" not in (meta := self.meta()):
+            raise InputError(f"{self.path} holds no run yet.")
+        return meta
 
     def set_meta(self, values: Mapping[str, object]) -> None:
         for key, value in values.items():
             self.insert("meta", {"key": key, "value": json.dumps(value)})
 
-    def insert(self, table: str, row: Mapping[str, object]) -> None:
+    def insert(self, table: str, row: Mapping[str, object], keep: bool = False) -> None:
+        """Replaces a row with the same key, unless `keep`."""
         names, marks = ", ".join(row), ", ".join("?" * len(row))
         self.database.execute(
-            f"INSERT OR REPLACE INTO {table} ({names}) VALUES ({marks})", tuple(row.values())
+            f"INSERT OR {'IGNORE' if keep else 'REPLACE'} INTO {table} ({names}) VALUES ({marks})",
+            tuple(row.values()),
         )
 
-    def attention_file(self, request_id: str) -> Path:
-        return self.path / "attention" / f"{request_id}.safetensors"
+    def attention_file(self, request_id: str, probe_recipe: str = "") -> Path:
+        if not re.fullmatch(r"[0-9a-f]+", request_id + probe_recipe):  # a run may come from anyone
+            raise InputError(f"{self.path / DATABASE} is damaged: it holds an id that is not one.")
+        return self.path / "attention" / probe_recipe / f"{request_id}.safetensors"
 
 
 @contextmanager
@@ -49,6 +62,8 @@ def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterat
     if create:
         path.mkdir(parents=True, exist_ok=True)
     elif not (path / DATABASE).is_file():
+        if (path / SHARDS).is_dir():
+            raise InputError(f"{path} holds shards. Join them first: attnprobe merge {path}")
         raise InputError(f"{path} is not a run folder: it has no {DATABASE}.")
     try:
         with ExitStack() as stack:

@@ -6,6 +6,8 @@ import json
 import os
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from safetensors.numpy import save
 
 from harness.backends.attention import Attention
 from harness.backends.protocol import Reply, Target
+from harness.prompts.tokenizer import TokenIds
 from harness.runs import chunks
 from harness.runs.folder import RunFolder
 from harness.scoring.reasoning import split_reasoning
@@ -44,16 +47,23 @@ def find_reply(run: RunFolder, request_id: str) -> Stored | None:
         f"SELECT request_id, finish, response FROM replies WHERE request_id = ? AND finish NOT IN {RETRIED}"
     )
     row = run.database.execute(query, (request_id,)).fetchone()
-    return Stored(*row) if row else None
+    if row:
+        return Stored(*row)
+    for base in run.bases:
+        if stored := find_reply(base, request_id):
+            with run.database:
+                copy_reply(base, run, request_id, {})
+            return stored
+    return None
 
 
 def add_reply(run: RunFolder, reply: Reply, target: Target, cost: float | None) -> Stored:
     request, prompt, exchange = reply.request, reply.request.prompt, reply.exchange
     reasoning, response = _split(reply)
     stored = Stored(request.id, reply.finish, None if reply.error else response)
-    measures: dict[str, Any] = {}
+    measures: dict[str, Any] = {"cached_tokens": reply.cached_tokens}
     if reply.attention is not None:
-        write_attention(run, request.id, reply.attention)
+        write_attention(run.attention_file(request.id), reply.attention)
         measures = reply.attention.summary()
     elif exchange is not None:
         measures = {
@@ -78,30 +88,40 @@ def add_reply(run: RunFolder, reply: Reply, target: Target, cost: float | None) 
         "completion_tokens": reply.completion_tokens,
         "latency_s": reply.latency_s,
         "measures": json.dumps(measures),
-        "detail": json.dumps(_detail(run, reply), separators=(",", ":")),
+        "detail": json.dumps(_detail(run, reply, target.tokenizer.exact), separators=(",", ":")),
     }
     run.insert("replies", row)
     return stored
 
 
-def write_attention(run: RunFolder, request_id: str, attention: Attention) -> None:
+def write_attention(file: Path, attention: Attention) -> None:
+    _write_durably(file, save(attention.tensors()))
+
+
+def _write_durably(file: Path, data: bytes) -> None:
     """On disk before the row that vouches for it."""
-    file = run.attention_file(request_id)
-    file.parent.mkdir(exist_ok=True)
+    file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("wb") as output:
-        output.write(save(attention.tensors()))
+        output.write(data)
         output.flush()
         os.fsync(output.fileno())
 
 
 def read_detail(run: RunFolder, request_id: str) -> dict[str, Any]:
-    (packed,) = run.database.execute(
-        "SELECT detail FROM replies WHERE request_id = ?", (request_id,)
-    ).fetchone()
-    detail: dict[str, Any] = chunks.unpack(run.database, json.loads(packed))
+    detail: dict[str, Any] = chunks.unpack(run.database, packed_detail(run, request_id))
     if "token_ids" in detail:
-        detail["token_ids"] = np.frombuffer(chunks.get(run.database, detail["token_ids"]), "<i4").tolist()
+        detail["token_ids"] = prompt_ids(run, detail).tolist()
     return detail
+
+
+def packed_detail(run: RunFolder, request_id: str) -> dict[str, Any]:
+    """With chunk ids in place of the prompt."""
+    query = "SELECT detail FROM replies WHERE request_id = ?"
+    return json.loads(run.database.execute(query, (request_id,)).fetchone()[0])
+
+
+def prompt_ids(run: RunFolder, detail: dict[str, Any]) -> TokenIds:
+    return np.frombuffer(chunks.get(run.database, detail["token_ids"]), "<i4")
 
 
 def _split(reply: Reply) -> tuple[str, str]:
@@ -110,7 +130,7 @@ def _split(reply: Reply) -> tuple[str, str]:
     return split_reasoning(reply.text, "" if reply.reasoning else reply.request.prompt.ending)
 
 
-def _detail(run: RunFolder, reply: Reply) -> dict[str, Any]:
+def _detail(run: RunFolder, reply: Reply, exact: bool) -> dict[str, Any]:
     request, prompt = reply.request, reply.request.prompt
     texts = {
         "messages": prompt.messages,
@@ -127,8 +147,30 @@ def _detail(run: RunFolder, reply: Reply) -> dict[str, Any]:
     }
     if reply.exchange:
         detail["raw_response"] = reply.exchange.response
-    if reply.token_ids is not None:
+    if reply.token_ids is not None or (exact and prompt.spans):
         parts = (ids.astype("<i4").tobytes() for ids in (prompt.context, prompt.tail))
         detail["token_ids"] = [chunk for part in parts for chunk in chunks.put(run.database, part)]
+    if reply.token_ids is not None:
         detail["reply_token_ids"] = reply.token_ids
     return detail
+
+
+def copy_reply(source: RunFolder, run: RunFolder, request_id: str, known: dict[int, int]) -> None:
+    """`known` remembers, for one source, the ids that its chunks have in `run`."""
+    row = source.database.execute("SELECT * FROM replies WHERE request_id = ?", (request_id,)).fetchone()
+    move = partial(chunks.copy, source.database, run.database, known)
+    detail = json.loads(
+        row["detail"],
+        object_hook=lambda part: (
+            {chunks.MARK: move(part[chunks.MARK])} if part.keys() == {chunks.MARK} else part
+        ),
+    )
+    if "token_ids" in detail:
+        detail["token_ids"] = move(detail["token_ids"])
+    copy_attention(source, run, request_id)
+    run.insert("replies", {**row, "detail": json.dumps(detail, separators=(",", ":"))})
+
+
+def copy_attention(source: RunFolder, run: RunFolder, request_id: str, probe_recipe: str = "") -> None:
+    if (file := source.attention_file(request_id, probe_recipe)).is_file():
+        _write_durably(run.attention_file(request_id, probe_recipe), file.read_bytes())

@@ -29,10 +29,8 @@ def build_requests(plan: Plan, contexts: Iterable[Context]) -> Iterator[tuple[Ca
         for case in context.cases:
             seed = None if plan.sampling.greedy else seed_from("sample", case.id)
             request_id, prompt = digest(plan.settings, hashes[case.question], seed), prompts[case.question]
-            yield (
-                case,
-                Request(request_id, prompt, plan.max_tokens, plan.sampling, plan.stop, seed, reused=reused),
-            )
+            settings = (plan.max_tokens, plan.sampling, plan.stop, seed)
+            yield case, Request(request_id, prompt, *settings, reused=reused, label=str(context.cell))
 
 
 def prompt_hash(prompt: Prompt) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
+from harness.runs.replies import now
 from harness.runs.verdicts import rescore
 from harness.scoring.score import Scorer
 from harness.spec.check import Check
@@ -14,19 +15,19 @@ from harness.spec.yaml_file import validate
 
 
 def rescore_run(run: RunFolder, edited: Suite | None) -> Scorer:
-    stored = run.meta().get("suite")
-    if stored is None:
-        raise InputError(f"{run.path} holds no run yet.")
-    suite = validate(stored, Suite, str(run.path))
-    if edited is None:
-        scorer = Scorer(suite, skipped={rule.id for rule in suite.rules if _runs_code(rule)})
-    else:
-        rules = tuple(_edited_rule(rule, edited) for rule in suite.rules)
-        scorer = Scorer(suite.model_copy(update={"rules": rules}))
+    scorer = stored_scorer(run)
+    if edited is not None:
+        rules = tuple(_edited_rule(rule, edited) for rule in scorer.suite.rules)
+        scorer = Scorer(scorer.suite.model_copy(update={"rules": rules}))
     with run.database:
-        run.set_meta({"suite": scorer.suite.as_data()})
+        run.set_meta({"suite": scorer.suite.as_data(), "described": now()})
         rescore(run, scorer)
     return scorer
+
+
+def stored_scorer(run: RunFolder) -> Scorer:
+    suite = validate(run.description()["suite"], Suite, str(run.path))
+    return Scorer(suite, skipped={rule.id for rule in suite.rules if _runs_code(rule)})
 
 
 def _runs_code(rule: Rule) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 from harness.prompts.prompt import Prompt
 from harness.runs.budget import Budget
@@ -16,19 +17,27 @@ from harness.runs.progress import Progress
 from harness.runs.replies import RETRIED, Stored
 from harness.runs.requests import build_requests
 from harness.runs.self_reports import SelfReporter
+from harness.runs.shards import WHOLE, Shard
 from harness.runs.store import Store
 from harness.scoring.score import Scorer
 
 
-def run_plan(plan: Plan, scorer: Scorer, run: RunFolder, progress: Progress, budget: Budget) -> None:
+def own_contexts(plan: Plan, shard: Shard) -> list[Context]:
+    return shard.share(
+        plan.contexts, attrgetter("prefix_group"), lambda c: c.fresh_tokens + len(c.cases) * plan.max_tokens
+    )
+
+
+def run_plan(
+    plan: Plan, scorer: Scorer, run: RunFolder, progress: Progress, budget: Budget, shard: Shard = WHOLE
+) -> None:
     store, settings = Store(run, plan, scorer), plan.suite.self_report
     reporter = SelfReporter(run, plan, settings) if settings else None
     statuses = store.adopt_plan(reporter.recipe if reporter else "")
-    contexts = _unfinished(plan, statuses, reporter.pending() if reporter and not reporter.inline else ())
+    own = own_contexts(plan, shard)
+    contexts = _unfinished(own, statuses, reporter.pending() if reporter and not reporter.inline else ())
     work = {case.id: c.fresh_tokens / len(c.cases) + plan.max_tokens for c in contexts for case in c.cases}
-    progress.begin(
-        "trials", sum(len(c.cases) for c in plan.contexts) - len(work), len(work), sum(work.values())
-    )
+    progress.begin("trials", sum(len(c.cases) for c in own) - len(work), len(work), sum(work.values()))
 
     def record(case: Case, prompt: Prompt, reply: Stored) -> list[Job]:
         trial_id, done = store.add_trial(case, reply), partial(progress.advance, work[case.id])
@@ -44,13 +53,15 @@ def run_plan(plan: Plan, scorer: Scorer, run: RunFolder, progress: Progress, bud
     dispatcher = Dispatcher(run, plan.target, budget)
     dispatcher.run(jobs())
     if reporter and reporter.inline:
-        dispatcher.run(reporter.inline_jobs(progress))
+        dispatcher.run(reporter.inline_jobs(own, progress))
     progress.generated = dispatcher.generated
 
 
-def _unfinished(plan: Plan, statuses: Mapping[str, str], unreported: Collection[str]) -> list[Context]:
+def _unfinished(
+    planned: list[Context], statuses: Mapping[str, str], unreported: Collection[str]
+) -> list[Context]:
     contexts = []
-    for context in plan.contexts:
+    for context in planned:
         cases = [c for c in context.cases if statuses.get(c.id, "error") in RETRIED or c.id in unreported]
         if cases:
             contexts.append(replace(context, cases=cases))

@@ -63,3 +63,12 @@ CREATE TABLE labels (trial_id TEXT PRIMARY KEY REFERENCES trials, adhered INTEGE
 
 -- Trials that had the same chance of being drawn for review, in every draw so far, share a stratum.
 CREATE TABLE strata (trial_id TEXT PRIMARY KEY REFERENCES trials, stratum TEXT NOT NULL);
+
+-- A reply followed again through transformers. Only those of the recipe in meta's `probe` are reported.
+CREATE TABLE probes (
+    request_id TEXT NOT NULL REFERENCES replies,
+    recipe TEXT NOT NULL,   -- hashes the weights and dtype that followed it
+    timestamp TEXT NOT NULL,
+    measures TEXT NOT NULL, -- JSON: the attention columns, and the count of tokens chosen alike
+    PRIMARY KEY (request_id, recipe)
+);

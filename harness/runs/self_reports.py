@@ -8,7 +8,7 @@ from functools import partial
 
 from harness.hashing import digest
 from harness.prompts.prompt import Prompt, plain_prompt
-from harness.runs.cases import Case
+from harness.runs.cases import Case, Context
 from harness.runs.dispatch import Job
 from harness.runs.folder import RunFolder
 from harness.runs.inquiry import Assessment, Inquiry
@@ -52,11 +52,11 @@ class SelfReporter:
         record = partial(self._record, [trial_id], reply.response, done)
         return self._inquiry.ask(plain_prompt(tokenizer, messages, after=prompt), record)
 
-    def inline_jobs(self, progress: Progress) -> Iterator[Job]:
+    def inline_jobs(self, planned: list[Context], progress: Progress) -> Iterator[Job]:
         """One prompt a context, since it holds no question. All of that context's trials share its answer."""
         plan, pending = self._plan, self.pending()
-        contexts = [c for c in plan.contexts if any(case.id in pending for case in c.cases)]
-        progress.begin("self-reports", len(plan.contexts) - len(contexts), len(contexts), len(contexts))
+        contexts = [c for c in planned if any(case.id in pending for case in c.cases)]
+        progress.begin("self-reports", len(planned) - len(contexts), len(contexts), len(contexts))
         for context, placer in with_placers(plan, contexts):
             cell, frame = context.cell, plan.frame(context.cell, context.repeat, inline=True)
             (prompt,) = (

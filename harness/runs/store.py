@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from typing import Any
 
+from harness.backends.protocol import Target
 from harness.errors import InputError
 from harness.hashing import digest
 from harness.prompts.canary import canary
 from harness.runs.cases import Case
 from harness.runs.folder import FORMAT_VERSION, RunFolder
 from harness.runs.plan import Plan
-from harness.runs.replies import RETRIED, Stored
+from harness.runs.replies import RETRIED, Stored, now
 from harness.runs.verdicts import rescore
 from harness.scoring.score import Scorer
 from harness.spec.check import CANARY
@@ -87,17 +89,27 @@ class Store:
         role = plan.suite.filler_role
         return {
             "format_version": FORMAT_VERSION,
+            "described": now(),
             "suite": plan.suite.as_data(),
-            "model": target.name,
-            "entry": target.entry.as_data(),
-            "model_version": target.version,
-            "window": target.window,
-            "tokenizer": target.tokenizer.name,
-            "tokenizer_fingerprint": target.tokenizer.fingerprint,
-            "template_counted": target.tokenizer.exact,
+            "cases": digest([(case.id, case.recipe) for case in plan.cases]),
+            **describe_model(target),
             "role": "user" if role == "system" and not target.tokenizer.has_system_role else role,
             "depth_unit": plan.suite.depths[0].unit,
             "lengths": plan.lengths,
             "depths": [depth and depth.value for depth in plan.depths],
-            "provenance": dict(target.provenance),
         }
+
+
+def describe_model(target: Target) -> dict[str, Any]:
+    return {
+        "model": target.name,
+        "entry": target.entry.as_data(),
+        "model_version": target.version,
+        "weights": target.weights,
+        "window": target.window,
+        "tokenizer": target.tokenizer.name,
+        "tokenizer_fingerprint": target.tokenizer.fingerprint,
+        "vocabulary": target.tokenizer.vocabulary,
+        "template_counted": target.tokenizer.exact,
+        "provenance": dict(target.provenance),
+    }

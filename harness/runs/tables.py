@@ -11,7 +11,10 @@ import pandas as pd
 
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
+from harness.runs.probes import followable, probed
 from harness.runs.replies import has_answer, read_detail
+from harness.runs.sample import CELL_COLUMNS, draw, planned_slots
+from harness.runs.shards import unmerged_shards
 
 SHEET_PREFIX = "t-"  # on a review sheet, or a spreadsheet would read an id such as 12e45678 as a number
 TEXT, WHOLE, REAL, FLAG = "string", "Int64", "Float64", "boolean"
@@ -40,6 +43,8 @@ COLUMNS = {
     ),
     "rule_visible": REAL,
     **dict.fromkeys(["payload_mass", "placebo_mass", "question_mass", "filler_mass", "sink_mass"], REAL),
+    "probe_tokens": WHOLE,
+    **dict.fromkeys(["probe_agreement", "probe_weight"], REAL),
 }
 
 # A key of each assessment's answer, and its column.
@@ -57,12 +62,14 @@ VERDICT_COLUMNS = {
 }
 
 _TRIALS = """
-SELECT t.*, timestamp, model_version, finish, response, reasoning, error, position, prompt_tokens,
-    completion_tokens, latency_s, measures,
+SELECT t.*, r.timestamp, model_version, finish, response, reasoning, error, position, prompt_tokens,
+    completion_tokens, latency_s, r.measures, p.measures AS probe_measures,
     (SELECT adhered FROM labels WHERE trial_id = t.trial_id) AS label_adhered,
     s.status AS self_status, s.verdict AS self_verdict, json_extract(s.attempts, '$[0]') AS self_request_id,
     j.status AS judge_status, j.verdict AS judge_verdict
-FROM trials t JOIN replies USING (request_id)
+FROM trials t JOIN replies r USING (request_id)
+LEFT JOIN probes p ON p.request_id = t.request_id
+    AND p.recipe = (SELECT json_extract(value, '$.recipe') FROM meta WHERE key = 'probe')
 LEFT JOIN assessments s ON s.trial_id = t.trial_id AND s.kind = 'self'
 LEFT JOIN assessments j ON j.trial_id = t.trial_id AND j.kind = 'judge'
 """
@@ -75,6 +82,8 @@ class RunTables:
     missing: pd.DataFrame  # its cases that have no trial yet
     superseded: int  # trials kept from earlier edits of the suite
     strata: dict[str, str] = field(default_factory=dict)  # by trial, as of the last draw for review
+    unprobed: int = 0  # replies that the last probe's sample holds and that it has not reached
+    unmerged: int = 0  # shards with work that is not in these tables
 
     @property
     def complete(self) -> bool:
@@ -85,19 +94,31 @@ class RunTables:
 def read_tables(run: RunFolder) -> RunTables:
     with run.database as database:
         database.execute("BEGIN")  # one snapshot, though a sweep may be writing
-        meta = run.meta()
-        if "suite" not in meta:
-            raise InputError(f"{run.path} holds no run yet.")
+        meta = run.description()
         rows = database.execute(f"{_TRIALS} JOIN cases c ON c.trial_id = t.trial_id ORDER BY c.rowid")
         trials = _frame([_columns(row, meta) for row in rows])
         rows = database.execute("SELECT * FROM cases WHERE trial_id IS NULL")
         missing = _frame([{**row, **json.loads(row["cell"])} for row in rows])
         (stored,) = database.execute("SELECT count(*) FROM trials").fetchone()
         strata = dict(database.execute("SELECT trial_id, stratum FROM strata"))
-    return RunTables(meta, trials, missing, stored - len(trials), strata)
+        unprobed = 0
+        if probe := meta.get("probe"):
+            trials["probe_weight"] = _probe_weights(trials)
+            drawn = draw(planned_slots(run), probe["sample"], meta["suite"]["seed"])
+            unprobed = len(followable(run, drawn).keys() - probed(run, probe["recipe"]))
+    return RunTables(meta, trials, missing, stored - len(trials), strata, unprobed, len(unmerged_shards(run)))
 
 
-def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
+def _probe_weights(trials: pd.DataFrame) -> pd.Series[float]:
+    """How many of its cell's replies each probed trial stands for."""
+    marks = trials.assign(
+        answered=trials["finish"].isin(["stop", "length"]), probed=trials["probe_tokens"].notna()
+    )
+    totals = marks.groupby(CELL_COLUMNS, dropna=False)[["answered", "probed"]].transform("sum")
+    return (totals["answered"] / totals["probed"]).where(marks["probed"]).astype("Float64")
+
+
+def find_trial(run: RunFolder, trial_id: str) -> sqlite3.Row:
     """`trial_id` may be cut short, as long as it names one trial."""
     start = trial_id.strip().lower().removeprefix(SHEET_PREFIX)
     rows = run.database.execute(
@@ -106,7 +127,13 @@ def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
     if len(rows) != 1:
         problem = "more than one trial" if rows else "no trial"
         raise InputError(f"{run.path} has {problem} {trial_id!r}. `attnprobe export` lists each trial_id.")
-    trial = {**_columns(rows[0], run.meta()), **read_detail(run, rows[0]["request_id"])}
+    return rows[0]
+
+
+def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
+    row = find_trial(run, trial_id)
+    trial = {**_columns(row, run.meta()), **read_detail(run, row["request_id"])}
+    del trial["probe_weight"]  # it belongs to the table, since it changes as the cell's sample grows
     query = "SELECT kind, attempts FROM assessments WHERE trial_id = ?"
     for kind, attempts in run.database.execute(query, (trial["trial_id"],)).fetchall():
         trial[f"{kind}_attempts"] = [_attempt(run, request_id) for request_id in json.loads(attempts)]
@@ -121,6 +148,7 @@ def _attempt(run: RunFolder, request_id: str) -> dict[str, Any]:
 
 def _columns(row: sqlite3.Row, meta: dict[str, Any]) -> dict[str, Any]:
     values = {**row, **json.loads(row["cell"]), **json.loads(row["measures"]), "run_id": meta["run_id"]}
+    values |= json.loads(row["probe_measures"] or "{}")
     self_report, answered = meta["suite"].get("self_report"), has_answer(row["finish"], row["response"])
     due = {
         "self": self_report and (answered or self_report["mode"] == "inline"),

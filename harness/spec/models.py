@@ -48,7 +48,7 @@ class Price(Spec):
 
 
 class ModelEntry(Spec):
-    backend: Annotated[Literal["transformers", "openai", "anthropic"], AnyCase] = "transformers"
+    backend: Annotated[Literal["transformers", "vllm", "openai", "anthropic"], AnyCase] = "transformers"
     model: str = Field(min_length=1)
     revision: str | None = None
     tokenizer: str | None = None

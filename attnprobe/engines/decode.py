@@ -1,0 +1,53 @@
+"""Takes a pack of branches to their ends: on tokens that they choose, or on tokens that are given."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from attnprobe.engines.branch import Branch
+from attnprobe.engines.choose_pass import Passes
+from harness.backends.protocol import Reply
+from harness.prompts.tokenizer import TokenIds
+
+
+@torch.inference_mode()
+def decode(passes: Passes, pack: Sequence[Branch], upcoming: TokenIds | None) -> Iterator[Reply]:
+    began = time.perf_counter()
+    running = list(range(len(pack)))
+    step = passes.start([branch.request for branch in pack], upcoming)
+    while True:
+        step.require_finite()
+        chosen = [pack[index].choose(logits) for index, logits in zip(running, step.logits, strict=True)]
+        tokens = torch.stack(chosen).tolist()
+        for row, index in enumerate(running):
+            pack[index].append(tokens[row], step, row)
+            if pack[index].finish:
+                yield pack[index].reply(time.perf_counter() - began)
+        tokens = [token for index, token in zip(running, tokens, strict=True) if not pack[index].finish]
+        running = [index for index in running if not pack[index].finish]
+        if not running:
+            return
+        step = passes.advance(running, tokens)
+
+
+@torch.inference_mode()
+def follow(
+    passes: Passes, pack: Sequence[Branch], replies: Sequence[Sequence[int]], upcoming: TokenIds | None
+) -> list[int]:
+    """Gives each branch its reply, and counts the tokens of it that were the model's own first choice."""
+    later = [(index, at) for index, reply in enumerate(replies) for at in range(1, len(reply))]
+    rows, fed, same = [(index, 0) for index in range(len(pack))], 0, [0] * len(pack)
+    step = passes.start([branch.request for branch in pack], upcoming)
+    while True:
+        step.require_finite()
+        for row, ((index, at), first) in enumerate(zip(rows, step.logits.argmax(-1).tolist(), strict=True)):
+            # Where the reply's tokens are not known, the prompt's row is still measured.
+            pack[index].append(replies[index][at] if replies[index] else first, step, row)
+            same[index] += bool(replies[index]) and replies[index][at] == first
+        rows, fed = later[fed : fed + passes.stride], fed + passes.stride
+        if not rows:
+            return same
+        step = passes.advance([index for index, _ in rows], [replies[index][at - 1] for index, at in rows])

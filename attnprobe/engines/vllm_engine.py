@@ -1,0 +1,139 @@
+"""The vLLM backend: its offline engine, fed the token ids that the transformers engine would get."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import deque
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+from attnprobe.engines.checkpoint import Checkpoint
+from attnprobe.engines.hardware import release_memory
+from attnprobe.engines.out_of_memory import Memory, advice, place
+from attnprobe.engines.reply_text import end_tokens, reply_text
+from harness.backends.protocol import Reply, Request
+from harness.errors import InputError, RunStopped, first_line
+from harness.prompts.prompt import shared_length
+
+# What a kill can lose. The tokens are those not shared with the prompt before, and few enough that a batch's
+# contexts are still in a GPU's cache when their self-reports follow.
+BATCH_REQUESTS = 512
+BATCH_TOKENS = 200_000
+
+
+class VllmEngine:
+    def __init__(
+        self, checkpoint: Checkpoint, arguments: Mapping[str, Any], tokenizer: Any, memory: Memory
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._arguments = arguments
+        self._tokenizer = tokenizer
+        self._memory = memory
+
+    def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
+        waiting = batches(requests)
+        first = next(waiting, None)
+        if first is None:
+            return  # a finished run loads no model
+        ends = end_tokens(self._checkpoint.generation_config(), self._tokenizer)
+        with self.started() as llm:
+            for batch in chain([first], waiting):
+                while batch:
+                    yield from self._answer(llm, batch, ends)
+                    batch = [follow_ups.popleft() for _ in range(min(len(follow_ups), BATCH_REQUESTS))]
+
+    @contextmanager
+    def started(self) -> Iterator[Any]:
+        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for data
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        release_memory()
+        try:
+            from vllm import LLM
+
+            llm = LLM(**self._arguments)
+        except RuntimeError as error:  # from its engine's own process, which logs the cause
+            raise InputError(
+                f"vLLM could not start {self._checkpoint.entry.model}: {first_line(error)}\n{self._advice()}"
+            ) from None
+        except Exception as error:  # its errors share no base class
+            cause = " ".join(str(error).split())[:600]
+            raise InputError(f"vLLM cannot load {self._checkpoint.entry.model}: {cause}") from None
+        try:
+            yield llm
+        finally:
+            llm.llm_engine.engine_core.shutdown()
+
+    def _answer(self, llm: Any, batch: list[Request], ends: Collection[int]) -> Iterator[Reply]:
+        from vllm.lora.request import LoRARequest
+
+        adapter, began = self._checkpoint.entry.adapter, time.perf_counter()
+        try:
+            outputs = llm.generate(
+                [{"prompt_token_ids": ids} for ids in _token_lists(batch)],
+                [_sampling_params(request, ends) for request in batch],
+                lora_request=LoRARequest("adapter", 1, adapter) if adapter else None,
+                use_tqdm=False,
+            )
+        except Exception as error:
+            longest = max(batch, key=lambda request: len(request.prompt))
+            raise RunStopped(
+                f"vLLM failed in the batch with {place(longest)}: {first_line(error)}\n{self._advice()}"
+            ) from None
+        latency_s = time.perf_counter() - began
+        for request, output in zip(batch, outputs, strict=True):
+            (completion,) = output.outputs
+            tokens, finish = list(completion.token_ids), completion.finish_reason
+            if finish not in ("stop", "length"):
+                yield Reply(request, "", "error", latency_s, error=f"vLLM ended the reply with {finish!r}.")
+                continue
+            text = reply_text(self._tokenizer, tokens, ends, request.stop)
+            yield Reply(
+                request, text, finish, latency_s, len(tokens), tokens, cached_tokens=output.num_cached_tokens
+            )
+
+    def _advice(self) -> str:
+        remedies = advice("vllm", self._memory, self._arguments["max_model_len"])
+        return f"If its log above says that memory ran out: {remedies}"
+
+
+def batches(requests: Iterable[Request]) -> Iterator[list[Request]]:
+    """In the order given, in which vLLM computes a shared prefix once, within a batch too."""
+    batch: list[Request] = []
+    fresh = 0
+    for request in requests:
+        context, last = request.prompt.context, batch[-1].prompt.context if batch else None
+        if len(batch) >= BATCH_REQUESTS or (context is not last and fresh >= BATCH_TOKENS):
+            yield batch
+            batch, fresh = [], 0
+        shared = 0 if last is None else len(context) if context is last else shared_length(last, context)
+        fresh += len(request.prompt) - shared
+        batch.append(request)
+    if batch:
+        yield batch
+
+
+def _token_lists(batch: list[Request]) -> Iterator[list[int]]:
+    """The prompts of one context share its integer objects, which take four times the room of the list."""
+    context, ids = None, []
+    for request in batch:
+        if request.prompt.context is not context:
+            context, ids = request.prompt.context, request.prompt.context.tolist()
+        yield ids + request.prompt.tail.tolist()
+
+
+def _sampling_params(request: Request, ends: Collection[int]) -> Any:
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+
+    return SamplingParams(
+        **{"temperature": 0, **request.sampling.as_data()},
+        seed=request.seed,
+        max_tokens=request.max_tokens,
+        stop=list(request.stop),
+        stop_token_ids=sorted(ends),
+        detokenize=bool(request.stop),
+        skip_special_tokens=False,
+        structured_outputs=StructuredOutputsParams(json=request.schema) if request.schema else None,
+    )

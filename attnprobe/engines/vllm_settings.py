@@ -1,0 +1,103 @@
+"""Turns an entry of models.yaml into the arguments of vLLM's `LLM`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from typing import Any
+
+from attnprobe.engines.checkpoint import Checkpoint
+from attnprobe.engines.weights import stored_file
+from harness.errors import InputError
+from harness.spec.models import ModelEntry
+from harness.spec.yaml_file import validate
+
+PLACEMENT_KEYS = (
+    *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),
+    *("distributed_executor_backend", "disable_custom_all_reduce", "enforce_eager", "download_dir"),
+    *("gpu_memory_utilization", "kv_cache_memory_bytes", "cpu_offload_gb", "block_size"),
+    *("max_num_seqs", "max_num_batched_tokens", "enable_chunked_prefill", "enable_prefix_caching"),
+)
+OWN_KEYS = ("model", "tokenizer", "tokenizer_revision", "generation_config", "override_generation_config")
+ROPE_KEYS = ("rope_parameters", "rope_scaling")
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+
+
+def installed_version() -> str | None:
+    try:
+        return version("vllm")
+    except PackageNotFoundError:
+        return None
+
+
+def require_vllm() -> None:
+    if find_spec("vllm") is None:
+        raise InputError(
+            "backend: vllm needs vLLM, which is not installed. Run `pip install vllm` (Linux, with a GPU), "
+            "or set backend: transformers."
+        )
+
+
+def with_shared_keys(entry: ModelEntry) -> ModelEntry:
+    """Moves the window and RoPE, as vLLM spells them, to the keys that placement and the probe also read."""
+    data = entry.as_data()
+    load = data["load"]
+    if taken := [key for key in OWN_KEYS if key in load]:
+        raise InputError(f"attnprobe sets vLLM's {taken[0]} itself. Remove it from load.")
+    overrides = load.pop("hf_overrides", None) or {}
+    if not isinstance(overrides, dict) or any(
+        f'"{key}"' in json.dumps(overrides.get("text_config")) for key in ROPE_KEYS
+    ):
+        raise InputError("load: hf_overrides should be a mapping, and RoPE settings go in rope: beside load.")
+    sources = [(load, "max_model_len", "context_window")]
+    sources += [(source, key, "rope") for source in (load, overrides) for key in ROPE_KEYS]
+    for source, theirs, ours in sources:
+        if (value := source.pop(theirs, None)) is not None:
+            if data.get(ours) and data[ours] != value:
+                raise InputError(f"{ours} and load's {theirs} differ. Keep {ours}.")
+            data[ours] = value
+    if overrides:
+        load["hf_overrides"] = overrides
+    return validate(data, ModelEntry, "model")
+
+
+def engine_arguments(
+    checkpoint: Checkpoint, settings: Mapping[str, Any], dtype: str, window: int
+) -> dict[str, Any]:
+    entry = checkpoint.entry
+    arguments = {
+        "enable_prefix_caching": True,
+        # The library that the transformers engine uses. Free white space lets a small model write nothing else.
+        "structured_outputs_config": {"backend": "guidance", "disable_any_whitespace": True},
+        "load_format": "safetensors",
+        **({"enable_lora": True, "max_lora_rank": _lora_rank(entry.adapter)} if entry.adapter else {}),
+        **settings,
+        "model": entry.model,
+        "revision": checkpoint.commit,
+        "tokenizer": entry.tokenizer or entry.model,
+        "tokenizer_revision": None if entry.tokenizer else checkpoint.commit,
+        "dtype": dtype,
+        "max_model_len": window,
+        "generation_config": "vllm",  # not the checkpoint's own sampling settings
+    }
+    if entry.rope:
+        arguments["hf_overrides"] = {**_rope_overrides(checkpoint.config), **settings.get("hf_overrides", {})}
+    return arguments
+
+
+def _rope_overrides(config: Any) -> dict[str, Any]:
+    """Whole, since vLLM replaces rope_parameters and would lose rope_theta."""
+    text = config.get_text_config(decoder=True)
+    changed = {
+        "rope_parameters": text.rope_parameters,
+        "max_position_embeddings": text.max_position_embeddings,
+    }
+    return changed if text is config else {"text_config": changed}
+
+
+def _lora_rank(adapter: str) -> int:
+    settings = json.loads(stored_file(adapter, "adapter_config.json").read_bytes())
+    rank = max([settings.get("r", 1), *(settings.get("rank_pattern") or {}).values()])
+    return next((allowed for allowed in LORA_RANKS if allowed >= rank), rank)

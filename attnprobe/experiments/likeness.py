@@ -1,0 +1,88 @@
+"""Decides whether a model can stand in for the one that wrote a run's replies."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from attnprobe.engines.local_model import DTYPE_KEYS
+from harness.backends.protocol import Target, Weights
+from harness.errors import InputError
+from harness.spec.models import ModelEntry
+from harness.spec.yaml_file import validate
+
+SHARED_KEYS = ("model", "revision", "tokenizer", "adapter", "rope", "context_window")
+
+
+def stored_entry(meta: dict[str, Any]) -> ModelEntry:
+    """The run's own model. A run may come from anyone, so no code that it names is trusted."""
+    entry, weights = meta["entry"], meta["weights"]
+    if weights is None and "/" not in entry["model"]:
+        raise InputError(
+            f"{entry['model']} is a server's name for its model. Name the weights: attnprobe probe RUN -m MODEL"
+        )
+    if entry["load"].get("trust_remote_code"):
+        raise InputError(
+            f"{entry['model']} runs code of its own. To allow that, name its entry with -m MODEL."
+        )
+    pinned = {"revision": weights["revision"]} if weights and not Path(entry["model"]).is_dir() else {}
+    load = {key: value for key, value in entry["load"].items() if key in (*DTYPE_KEYS, "quantization_config")}
+    shared = {key: entry.get(key) for key in SHARED_KEYS}
+    backend = entry["backend"] if weights else "transformers"
+    return validate({**shared, **pinned, "backend": backend, "load": load}, ModelEntry, "model")
+
+
+def require_known_tokens(meta: dict[str, Any]) -> None:
+    if not meta["template_counted"]:
+        raise InputError(
+            f"This run was counted in {meta['tokenizer']}, so the token ids that its model read are not known. "
+            "Sweep with the model's own tokenizer: in its entry."
+        )
+
+
+def cautions(meta: dict[str, Any], target: Target) -> list[str]:
+    """Refuses a difference that makes the attention another model's, and returns those that may shift it."""
+    if meta["vocabulary"] != target.tokenizer.vocabulary:
+        raise InputError(
+            f"The tokenizer of {target.name} is not the run's ({meta['tokenizer']}), so its token ids would "
+            "spell other text. Name the run's own model."
+        )
+    swept, ours = meta["weights"], target.weights
+    if swept is None or ours is None:
+        return [
+            f"A server does not show its weights, adapter, RoPE or quantisation: {target.version} is taken on trust."
+        ]
+    for name, theirs, own in (
+        ("shape", swept["shape"], ours["shape"]),
+        ("adapter", swept["adapter"], ours["adapter"]),
+        ("RoPE setting", swept["rope"], ours["rope"]),
+    ):
+        if theirs != own:
+            raise InputError(
+                f"The {name} of {target.name} ({_shown(own)}) is not the run's ({_shown(theirs)}), so its "
+                "attention would not be that behind the replies. Give its entry the sweep's model, adapter and rope."
+            )
+    return list(_lesser_differences(meta, target, swept, ours))
+
+
+def _lesser_differences(meta: dict[str, Any], target: Target, swept: Weights, ours: Weights) -> Iterator[str]:
+    if swept["quantisation"] != ours["quantisation"]:
+        yield (
+            f"The quantisation differs: {_shown(swept['quantisation'])} in the sweep, "
+            f"{_shown(ours['quantisation'])} in the probe."
+        )
+    if swept["revision"] != ours["revision"]:
+        yield f"The weights may differ: {meta['model_version']} in the sweep, {target.version} in the probe."
+    if meta["provenance"]["dtype"] != target.provenance["dtype"]:
+        yield f"The sweep ran in {meta['provenance']['dtype']} and the probe in {target.provenance['dtype']}."
+    if meta["entry"]["backend"] == "vllm":
+        if meta["entry"]["load"].get("hf_overrides"):
+            yield "The sweep's hf_overrides are not applied in the probe."
+        if any(rope["rope_type"] in ("dynamic", "longrope") for rope in swept["rope"]):
+            yield "vLLM fixes this kind of RoPE by the window, and transformers by each prompt's length."
+
+
+def _shown(value: object) -> str:
+    return json.dumps(value) if value else "none"

@@ -1,0 +1,68 @@
+"""Follows a run's replies through transformers, and stores the attention behind them."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from operator import attrgetter
+
+from attnprobe.experiments.likeness import cautions
+from attnprobe.experiments.stored_requests import stored_requests
+from harness.backends.protocol import Follower, Target
+from harness.errors import InputError
+from harness.runs.folder import RunFolder
+from harness.runs.probes import add_probe, followable, probed
+from harness.runs.progress import Progress
+from harness.runs.replies import now
+from harness.runs.sample import draw, planned_slots
+from harness.runs.shards import WHOLE, Shard
+
+SHORT_PROMPT = 100  # tokens, to weigh a trial with no filler
+
+
+def probe_run(
+    source: RunFolder,
+    run: RunFolder,
+    target: Target,
+    size: int | None,
+    progress: Progress,
+    shard: Shard = WHOLE,
+) -> None:
+    """Reads trials from `source` and writes to `run`, which differ for a shard of a joined run."""
+    assert isinstance(target.backend, Follower)
+    meta, recipe = source.description(), target.fingerprint
+    description = {
+        "recipe": recipe,
+        "described": now(),
+        "sample": size,
+        "model_version": target.version,
+        "provenance": dict(target.provenance),
+        "cautions": cautions(meta, target),
+    }
+    planned = planned_slots(source)
+    drawn = draw(planned, size, meta["suite"]["seed"])
+    wanted = followable(
+        source, shard.share(drawn, attrgetter("prefix_group"), lambda s: s.length or SHORT_PROMPT)
+    )
+    if "shard" not in meta and not followable(source, planned):
+        raise InputError(
+            f"{source.path} has no trial to probe: none has a reply, or the server counted other tokens than "
+            "the entry's tokenizer."
+        )
+    done = probed(run, recipe)
+    left = {request_id: slot for request_id, slot in wanted.items() if request_id not in done}
+    work = {request_id: slot.length or SHORT_PROMPT for request_id, slot in left.items()}
+    if (longest := max(work.values(), default=0)) > target.window:
+        raise InputError(
+            f"The run has prompts of {longest:,} tokens, past the window of {target.name} ({target.window:,})."
+        )
+    progress.begin("probed", len(wanted) - len(left), len(left), sum(work.values()))
+    # Attention that the sweep recorded itself stands, so that a cell never mixes two engines.
+    with_attention = meta["entry"]["backend"] != "transformers"
+    with closing(target.backend.follow(stored_requests(source, left, target.tokenizer))) as results:
+        for followed in results:
+            with run.database:
+                add_probe(run, recipe, followed, with_attention)
+                run.set_meta({"probe": description})  # an earlier probe stands until this one has a result
+            progress.advance(work[followed.request.id])
+    with run.database:
+        run.set_meta({"probe": description})

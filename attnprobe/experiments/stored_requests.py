@@ -1,0 +1,52 @@
+"""Rebuilds a run's requests from the token ids that it stored, each with the reply that it got."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+from harness.backends.protocol import Request
+from harness.prompts.prompt import Prompt, shared_length
+from harness.prompts.tokenizer import Tokenizer
+from harness.runs.folder import RunFolder
+from harness.runs.replies import packed_detail, prompt_ids
+from harness.runs.sample import Slot
+from harness.spec.sampling import Sampling
+
+
+def stored_requests(run: RunFolder, slots: Mapping[str, Slot], tokenizer: Tokenizer) -> Iterator[Request]:
+    """`slots` is by request id. Neighbours with one context get the same array for it."""
+    for _, request_ids in groupby(slots, lambda request_id: slots[request_id].context):
+        details = {request_id: packed_detail(run, request_id) for request_id in request_ids}
+        prompts = {request_id: prompt_ids(run, detail) for request_id, detail in details.items()}
+        first = next(iter(prompts.values()))
+        shared = min(
+            min(shared_length(first, ids[:-1]), _question_start(details[request_id], len(ids)))
+            for request_id, ids in prompts.items()
+        )
+        context = first[:shared]
+        for request_id, detail in details.items():
+            spans = {
+                name: [(start, stop) for start, stop in ranges] for name, ranges in detail["spans"].items()
+            }
+            prompt = Prompt([], context, prompts[request_id][shared:].copy(), None, spans, "")
+            given = _reply_tokens(run, request_id, detail, tokenizer)
+            label = str(slots[request_id])
+            yield Request(request_id, prompt, max(len(given), 1), Sampling(), label=label, given=given)
+
+
+def _question_start(detail: dict[str, Any], length: int) -> int:
+    return detail["spans"].get("question", [[length]])[0][0]
+
+
+def _reply_tokens(
+    run: RunFolder, request_id: str, detail: dict[str, Any], tokenizer: Tokenizer
+) -> tuple[int, ...]:
+    if "reply_token_ids" in detail:
+        return tuple(detail["reply_token_ids"])
+    query = "SELECT reasoning FROM replies WHERE request_id = ?"
+    (reasoning,) = run.database.execute(query, (request_id,)).fetchone()
+    if reasoning and reasoning not in detail["raw_reply"]:
+        return ()  # the server took the reasoning out, with the marks around it
+    return tuple(tokenizer.encode(detail["raw_reply"]).ids.tolist())
