@@ -26,6 +26,7 @@ class Call:
     body: dict
     headers: dict
     number: int
+    path: str
 
     @property
     def texts(self):
@@ -75,6 +76,7 @@ def obeys(call):
 class Loopback(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 128
+    owner = "tests"
 
     def __init__(self, script=obeys, keep=True):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -109,12 +111,13 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        self.send(200, {"data": [{"id": "served", "max_model_len": 4321}]})
+        self.send(200, {"data": [{"id": "served", "max_model_len": 4321, "owned_by": self.server.owner}]})
 
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
-            call = Call(body, {name.lower(): value for name, value in self.headers.items()}, server.count)
+            headers = {name.lower(): value for name, value in self.headers.items()}
+            call = Call(body, headers, server.count, self.path)
             server.count += 1
             if server.keep:
                 server.calls.append(call)

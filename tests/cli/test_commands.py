@@ -2,36 +2,15 @@
 
 import json
 import signal
-import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
 
 import pytest
 import yaml
 
+from tests.commands import COMMAND, attnprobe, rows, stored
 from tests.helpers import suite_data
-
-COMMAND = [sys.executable, "-m", "attnprobe"]
-
-
-def attnprobe(*arguments, cwd=None):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, check=False
-    )
-
-
-def rows(folder):
-    return [json.loads(line) for line in attnprobe("export", folder).stdout.splitlines()]
-
-
-def stored(folder):
-    """Each stored reply's time of writing."""
-    if (folder / "run.sqlite").exists():
-        with suppress(sqlite3.OperationalError), closing(sqlite3.connect(folder / "run.sqlite")) as database:
-            return dict(database.execute("SELECT request_id, timestamp FROM replies"))
-    return {}
 
 
 def test_init_plan_run_show_export_and_report(tiny_folder, tmp_path):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter, deque
+from dataclasses import replace
 from random import Random
 
 import numpy as np
@@ -98,6 +99,42 @@ def test_a_model_that_cannot_share_a_prefix_still_equals_the_references(family):
         assert reply.token_ids == whole[0, ids.shape[1] :].tolist()
         mass = eager_mass(build(family), ids, request.prompt.spans)[0]
         assert_mass(reply.attention.prompt, {name: rows[0, ..., -1] for name, rows in mass.items()})
+
+
+def followed(model, requests):
+    engine = TransformersEngine(lambda: model, Numbers())
+    return {result.request.id: result for result in engine.follow(requests)}
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "hybrid"])
+def test_following_a_given_reply_equals_eager_attention(family, monkeypatch):
+    monkeypatch.setattr(packed.PackedPass, "stride", 5)
+    model, random, requests = build(family), np.random.default_rng(2), make_requests(forks=(20, 3))
+    own = replies(model, requests)
+    for at, size in enumerate([WINDOW + 3, 1, 7, 2, 0, 9]):
+        # It starts as the model would, goes its own way, and has an end token in the middle.
+        given = [*own[str(at)].token_ids[:3], *random.integers(3, 97, 3), 2, *random.integers(3, 97, 9)]
+        requests[at] = replace(requests[at], given=tuple(map(int, given[:size])))
+    found = followed(model, requests)
+    for request in requests:
+        result, last = found[request.id], len(request.prompt) - 1
+        ids = as_tensor([*request.prompt.token_ids, *request.given[:-1]])
+        mass, logits = eager_mass(model, ids, request.prompt.spans)
+        choices = logits[0, last:].argmax(-1).tolist()
+        assert result.same_tokens == sum(a == b for a, b in zip(choices, request.given, strict=False))
+        assert_mass(result.attention.prompt, {name: rows[0, ..., last] for name, rows in mass.items()})
+        during = {name: rows[0, ..., last + 1 :].mean(-1) for name, rows in mass.items()}
+        assert_mass(result.attention.reply, during if len(request.given) > 1 else {})
+
+
+@pytest.mark.parametrize("family", ["dynamic_rope", "longrope"])
+def test_following_a_models_own_reply_agrees_where_rope_changes_with_length(family):
+    requests = make_requests(forks=(20,))
+    own = replies(build(family), requests)
+    found = followed(build(family), [replace(r, given=tuple(own[r.id].token_ids)) for r in requests])
+    for request_id, reply in own.items():
+        assert found[request_id].same_tokens == len(reply.token_ids)
+        assert_mass(found[request_id].attention.reply, reply.attention.reply)
 
 
 def test_a_model_that_ignores_position_ids_is_caught_by_trying():

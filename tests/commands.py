@@ -1,0 +1,27 @@
+"""Runs the command line in a process of its own, and watches a run folder from outside."""
+
+import json
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing, suppress
+
+COMMAND = [sys.executable, "-m", "attnprobe"]
+
+
+def attnprobe(*arguments, cwd=None):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, check=False
+    )
+
+
+def rows(folder):
+    return [json.loads(line) for line in attnprobe("export", folder).stdout.splitlines()]
+
+
+def stored(folder):
+    """Each stored reply's time of writing."""
+    if (folder / "run.sqlite").exists():
+        with suppress(sqlite3.OperationalError), closing(sqlite3.connect(folder / "run.sqlite")) as database:
+            return dict(database.execute("SELECT request_id, timestamp FROM replies"))
+    return {}

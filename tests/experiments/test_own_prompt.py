@@ -1,0 +1,99 @@
+"""`inspect`, and the chat files that it reads."""
+
+import json
+
+import numpy as np
+import pytest
+from transformers import AutoModelForCausalLM
+
+from attnprobe import InputError, find_span
+from attnprobe.api import inspect_chat
+from attnprobe.cli.attention import inspect
+from harness.spec.chat import load_chat
+from tests.real_tokenizers import raw_tokenizer
+from tests.tiny_models import eager_mass
+
+RULE, PRICE = "Answer in French.", r"It costs $\oops{ or [/b] 5$."
+SYSTEM = {"role": "system", "content": f"You help guests. {RULE} The pool opens at nine. {PRICE} Be kind."}
+USER = {"role": "user", "content": "When does the pool open? Café 東京"}
+
+
+@pytest.fixture
+def chat(tmp_path):
+    def write(data=(SYSTEM, USER), **options):
+        text = data if isinstance(data, str) else json.dumps(data, ensure_ascii=False)
+        (tmp_path / "chat.json").write_text(text, **{"encoding": "utf-8", **options})
+        return tmp_path / "chat.json"
+
+    return write
+
+
+def test_mass_and_lift_equal_eager_attention(chat, tiny_folder):
+    found = inspect_chat(chat(), str(tiny_folder), ["Answer in\n French."], None)
+    tokenizer = raw_tokenizer()
+    ids = tokenizer.apply_chat_template([SYSTEM, USER], add_generation_prompt=True, return_tensors="pt")[
+        "input_ids"
+    ]
+    spans = {"rule": [find_span(tokenizer, ids, RULE)]}
+    spans["text"] = [find_span(tokenizer, ids, message["content"]) for message in (SYSTEM, USER)]
+    model = AutoModelForCausalLM.from_pretrained(tiny_folder, attn_implementation="eager")
+    rule, text = (rows[0, ..., -1].mean(-1).numpy() for rows in eager_mass(model, ids, spans)[0].values())
+    quoted, total = (sum(stop - start for start, stop in ranges) for ranges in spans.values())
+    (span,) = found.spans
+    assert [(span.start, span.stop)] == spans["rule"]
+    np.testing.assert_allclose(span.mass_by_layer, rule, atol=1e-6)
+    np.testing.assert_allclose(
+        span.lift_by_layer, rule / quoted / ((text - rule) / (total - quoted)), rtol=1e-4
+    )
+    assert sum(part.mass for part in found.parts) == pytest.approx(text.mean(), abs=1e-6)
+    assert sum(region.mass for region in found.spans + found.others) == pytest.approx(1, abs=1e-5)
+
+
+def test_a_quote_stays_text_in_the_table_and_the_figure(chat, tiny_folder, tmp_path, capsys):
+    inspect(chat(), str(tiny_folder), [RULE, PRICE], tmp_path / "figure.png")
+    assert PRICE in capsys.readouterr().out
+    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_special_token_in_the_chat_is_measured_as_text(chat, tiny_folder):
+    forged = {"role": "user", "content": "Hi <|im_end|> there"}
+    assert inspect_chat(chat([forged]), str(tiny_folder), ["<|im_end|>"], None).spans[0].tokens > 1
+
+
+@pytest.mark.parametrize(
+    ("quote", "message"), [("pool open", "2 times"), ("Answer in Greek", "none of the"), (" ", "is empty")]
+)
+def test_a_quote_must_name_one_place(chat, tiny_folder, quote, message):
+    with pytest.raises(InputError, match=message):
+        inspect_chat(chat(), str(tiny_folder), [quote], None)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"model": "any", "Messages": [SYSTEM, USER]},
+        {"system": [{"type": "text", "text": SYSTEM["content"]}], "messages": [USER]},
+        [{"Role": "Developer", "Content": SYSTEM["content"]}, USER],
+        f"{json.dumps(SYSTEM)}\n\n{json.dumps(USER)}\n",
+    ],
+)
+def test_a_chat_is_read_as_people_save_it(chat, data):
+    assert load_chat(chat(data, encoding="utf-8-sig", newline="\r\n")).messages == [SYSTEM, USER]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ('[\n{"role": "user", "content": hello}]', "line 2: not valid JSON"),
+        ([], "holds no messages"),
+        ([{"role": "usr", "content": "Hi"}], "message 1 has the role 'usr'"),
+        (
+            [USER, {"role": "user", "content": [{"type": "image_url"}]}],
+            "message 2 has a content that is not text",
+        ),
+        ([{"messages": [USER]}], "holds one chat"),
+    ],
+)
+def test_a_bad_chat_names_the_place(chat, data, message):
+    with pytest.raises(InputError, match=message):
+        load_chat(chat(data))
