@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests against real servers and engines on loopback. A missing one fails.
-# Usage: scripts/integration.sh [llama] [accelerate] [vllm]    (default: all)
+# Usage: scripts/integration.sh [PART...]    (default: llama accelerate vllm)
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
@@ -26,6 +26,12 @@ test_vllm() (
     # vLLM holds transformers back, so the probe must equal eager attention there too.
     python -c 'import transformers; print("Parity under transformers", transformers.__version__)'
     OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 tests/attention tests/engines/test_engine.py
+)
+
+# For CI, which has time for one start of the engine.
+test_vllm_brief() (
+    source scripts/vllm_venv.sh
+    pytest --quiet tests/integration/vllm/test_offline.py::test_rope_and_stop_strings_give_transformers_replies
 )
 
 [ $# -gt 0 ] || set -- llama accelerate vllm

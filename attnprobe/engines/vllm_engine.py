@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import time
 from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any
+
+import psutil
 
 from attnprobe.engines.checkpoint import Checkpoint
 from attnprobe.engines.hardware import release_memory
@@ -22,6 +25,7 @@ from harness.prompts.prompt import shared_length
 # contexts are still in a GPU's cache when their self-reports follow.
 BATCH_REQUESTS = 512
 BATCH_TOKENS = 200_000
+EXIT_SECONDS = 20
 
 
 class VllmEngine:
@@ -50,6 +54,7 @@ class VllmEngine:
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for data
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
         release_memory()
+        others = set(multiprocessing.active_children())
         try:
             from vllm import LLM
 
@@ -64,7 +69,7 @@ class VllmEngine:
         try:
             yield llm
         finally:
-            llm.llm_engine.engine_core.shutdown()
+            _shut_down(llm, set(multiprocessing.active_children()) - others)
 
     def _answer(self, llm: Any, batch: list[Request], ends: Collection[int]) -> Iterator[Reply]:
         from vllm.lora.request import LoRARequest
@@ -97,6 +102,17 @@ class VllmEngine:
     def _advice(self) -> str:
         remedies = advice("vllm", self._memory, self._arguments["max_model_len"])
         return f"If its log above says that memory ran out: {remedies}"
+
+
+def _shut_down(llm: Any, engines: Collection[Any]) -> None:
+    """vLLM kills its processes and does not wait, and the next model would find their memory still taken."""
+    workers = []
+    with suppress(psutil.NoSuchProcess):
+        workers = [worker for engine in engines for worker in psutil.Process(engine.pid).children(True)]
+    llm.llm_engine.engine_core.shutdown()
+    for engine in engines:
+        engine.join(EXIT_SECONDS)
+    psutil.wait_procs(workers, EXIT_SECONDS)
 
 
 def batches(requests: Iterable[Request]) -> Iterator[list[Request]]:

@@ -11,13 +11,19 @@ import sys
 from importlib.metadata import version
 
 BENCHMARKS = ("placement", "probe", "sweep", "served")
+ON_REQUEST = ("vllm",)  # needs an environment with vLLM
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"{', '.join(BENCHMARKS)} (the default), or {', '.join(ON_REQUEST)}",
+    )
     names = parser.parse_args().names or BENCHMARKS
-    if unknown := set(names) - set(BENCHMARKS):
+    if unknown := set(names) - {*BENCHMARKS, *ON_REQUEST}:
         parser.error(f"no benchmark {min(unknown)}")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     libraries = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers"))
