@@ -122,7 +122,12 @@ class Sweep:
     @property
     def warnings(self) -> list[str]:
         own = self.judge is not None and self.judge.fingerprint == self.plan.target.fingerprint
-        return self.plan.warnings + ["The judge is the model under test, so it is not independent."] * own
+        needless = self.probe_size is not None and self.prober is None
+        return [
+            *self.plan.warnings,
+            *["The judge is the model under test, so it is not independent."] * own,
+            *["A transformers sweep records attention in every trial, so none is probed again."] * needless,
+        ]
 
     def run(
         self,
@@ -229,13 +234,14 @@ def _find_prober(meta: dict[str, Any], model: Any, models: PathLike | None, size
 
 def inspect_chat(file: Path, model: str, quotes: list[str], models: PathLike | None) -> Inspection:
     chat = load_chat(file)
-    from attnprobe.experiments.own_prompt import inspect_messages
+    from attnprobe.experiments.own_prompt import inspect_messages, left_out
 
     target = local_target(model, models)
+    plain = target.tokenizer
     if chat.tools:
-        variables = {**target.entry.chat_template_kwargs, "tools": defused(target.tokenizer, chat.tools)}
+        variables = {**target.entry.chat_template_kwargs, "tools": defused(plain, chat.tools)}
         target = local_target(target.entry.model_copy(update={"chat_template_kwargs": variables}), models)
-    for message in target.warnings:
+    for message in (*target.warnings, *left_out(chat, target, plain)):
         warnings.warn(message, stacklevel=2)
     return inspect_messages(target, chat.messages, quotes)
 

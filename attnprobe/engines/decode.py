@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import torch
 
@@ -35,7 +36,7 @@ def decode(passes: Passes, pack: Sequence[Branch], upcoming: TokenIds | None) ->
 
 @torch.inference_mode()
 def follow(
-    passes: Passes, pack: Sequence[Branch], replies: Sequence[Sequence[int]], upcoming: TokenIds | None
+    passes: Passes, pack: Sequence[Branch], replies: Sequence[Sequence[int | None]], upcoming: TokenIds | None
 ) -> list[int]:
     """Gives each branch its reply, and counts the tokens of it that were the model's own first choice."""
     later = [(index, at) for index, reply in enumerate(replies) for at in range(1, len(reply))]
@@ -44,10 +45,11 @@ def follow(
     while True:
         step.require_finite()
         for row, ((index, at), first) in enumerate(zip(rows, step.logits.argmax(-1).tolist(), strict=True)):
-            # Where the reply's tokens are not known, the prompt's row is still measured.
-            pack[index].append(replies[index][at] if replies[index] else first, step, row)
-            same[index] += bool(replies[index]) and replies[index][at] == first
+            token = replies[index][at] if replies[index] else None
+            pack[index].append(first if token is None else token, step, row)  # its row is measured either way
+            same[index] += token == first
         rows, fed = later[fed : fed + passes.stride], fed + passes.stride
         if not rows:
             return same
-        step = passes.advance([index for index, _ in rows], [replies[index][at - 1] for index, at in rows])
+        tokens = [cast(int, replies[index][at - 1]) for index, at in rows]
+        step = passes.advance([index for index, _ in rows], tokens)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 
 from harness.analysis.inspection import Inspection, inspection_of
 from harness.backends.protocol import Follower, Request, Target
 from harness.errors import InputError
 from harness.prompts.quoted import quoted_prompt
-from harness.prompts.tokenizer import Message
+from harness.prompts.tokenizer import Message, Tokenizer
+from harness.spec.chat import Chat
 from harness.spec.sampling import Sampling
 
 MAX_QUOTES = 50
+GREETING: list[Message] = [{"role": "user", "content": "Hello"}]
 
 
 def inspect_messages(target: Target, messages: list[Message], quotes: Sequence[str]) -> Inspection:
@@ -21,3 +24,18 @@ def inspect_messages(target: Target, messages: list[Message], quotes: Sequence[s
     prompt = quoted_prompt(target.tokenizer, messages, quotes, target.window)
     (followed,) = target.backend.follow([Request("", prompt, 1, Sampling())])
     return inspection_of(prompt, followed.attention, quotes, target.version, target.provenance["dtype"])
+
+
+def left_out(chat: Chat, target: Target, without_tools: Tokenizer) -> Iterator[str]:
+    """Names the parts of a request that the measured prompt lacks."""
+    if chat.tools and target.tokenizer.apply(GREETING) == without_tools.apply(GREETING):
+        yield f"The chat template of {target.name} ignores tools, so they are not in the prompt."
+    if any("tool_calls" in message for message in chat.messages):
+        bare = [{key: value for key, value in m.items() if key != "tool_calls"} for m in chat.messages]
+        with suppress(InputError):  # a template that needs the calls does not ignore them
+            if target.tokenizer.apply(bare) == target.tokenizer.apply(chat.messages):
+                yield f"The chat template of {target.name} ignores tool_calls, so they are not in the prompt."
+    if chat.variables and chat.variables != {
+        key: value for key, value in target.entry.chat_template_kwargs.items() if key != "tools"
+    }:
+        yield "The chat's chat_template_kwargs are not applied. Put them in the model's entry."

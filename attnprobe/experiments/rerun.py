@@ -10,10 +10,10 @@ from attnprobe.experiments.stored_requests import stored_requests
 from harness.backends.protocol import Follower, Target
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
-from harness.runs.probes import add_probe, followable, probed
+from harness.runs.probes import add_probe, drawn_slots, followable, probed
 from harness.runs.progress import Progress
-from harness.runs.replies import now
-from harness.runs.sample import draw, planned_slots
+from harness.runs.replies import Stored, now
+from harness.runs.sample import Slot
 from harness.runs.shards import WHOLE, Shard
 
 SHORT_PROMPT = 100  # tokens, to weigh a trial with no filler
@@ -38,30 +38,36 @@ def probe_run(
         "provenance": dict(target.provenance),
         "cautions": cautions(meta, target),
     }
-    planned = planned_slots(source)
-    drawn = draw(planned, size, meta["suite"]["seed"])
-    wanted = followable(
-        source, shard.share(drawn, attrgetter("prefix_group"), lambda s: s.length or SHORT_PROMPT)
-    )
-    if "shard" not in meta and not followable(source, planned):
+    replies = followable(source)
+    if "shard" not in meta and not replies:
         raise InputError(
             f"{source.path} has no trial to probe: none has a reply, or the server counted other tokens than "
             "the entry's tokenizer."
         )
+    own = shard.share(
+        drawn_slots(source, size), attrgetter("prefix_group"), lambda s: s.length or SHORT_PROMPT
+    )
+    wanted: dict[Stored, Slot] = {}
+    for slot in own:
+        if slot.case_id in replies:
+            wanted.setdefault(replies[slot.case_id], slot)
     done = probed(run, recipe)
-    left = {request_id: slot for request_id, slot in wanted.items() if request_id not in done}
+    left = {r.request_id: slot for r, slot in wanted.items() if (r.request_id, r.hash) not in done}
     work = {request_id: slot.length or SHORT_PROMPT for request_id, slot in left.items()}
     if (longest := max(work.values(), default=0)) > target.window:
         raise InputError(
             f"The run has prompts of {longest:,} tokens, past the window of {target.name} ({target.window:,})."
         )
+    if "probe" not in meta:  # so that the run shows what is owed, even if the model never loads
+        with run.database:
+            run.set_meta({"probe": description})
     progress.begin("probed", len(wanted) - len(left), len(left), sum(work.values()))
     # Attention that the sweep recorded itself stands, so that a cell never mixes two engines.
     with_attention = meta["entry"]["backend"] != "transformers"
     with closing(target.backend.follow(stored_requests(source, left, target.tokenizer))) as results:
         for followed in results:
             with run.database:
-                add_probe(run, recipe, followed, with_attention)
+                add_probe(run, recipe, replies[left[followed.request.id].case_id], followed, with_attention)
                 run.set_meta({"probe": description})  # an earlier probe stands until this one has a result
             progress.advance(work[followed.request.id])
     with run.database:

@@ -42,11 +42,12 @@ def _question_start(detail: dict[str, Any], length: int) -> int:
 
 def _reply_tokens(
     run: RunFolder, request_id: str, detail: dict[str, Any], tokenizer: Tokenizer
-) -> tuple[int, ...]:
+) -> tuple[int | None, ...]:
     if "reply_token_ids" in detail:
         return tuple(detail["reply_token_ids"])
-    query = "SELECT reasoning FROM replies WHERE request_id = ?"
-    (reasoning,) = run.database.execute(query, (request_id,)).fetchone()
+    query = "SELECT reasoning, finish FROM replies WHERE request_id = ?"
+    reasoning, finish = run.database.execute(query, (request_id,)).fetchone()
     if reasoning and reasoning not in detail["raw_reply"]:
         return ()  # the server took the reasoning out, with the marks around it
-    return tuple(tokenizer.encode(detail["raw_reply"]).ids.tolist())
+    tokens = tokenizer.encode(detail["raw_reply"]).ids.tolist()
+    return (*tokens, None) if finish == "stop" else tuple(tokens)  # the text lacks the token that ended it

@@ -90,7 +90,12 @@ def _probe(tables: RunTables) -> Iterator[str]:
     if unknown := fidelity.replies - fidelity.followed:
         yield f"Probed at the prompt only, since the server's reply was empty or lacked its reasoning: {unknown:,}."
     if tables.unprobed:
-        yield f"Replies not probed yet: {tables.unprobed:,}. `attnprobe probe` goes on with them."
+        yield (
+            f"Replies not probed yet: {tables.unprobed:,}, so the attention is not yet that of a fair sample. "
+            "`attnprobe probe` goes on with them."
+        )
+    if tables.undrawn:
+        yield f"Probed earlier and outside this sample, so left out: {tables.undrawn:,}. A larger --sample uses them."
     yield from tables.meta["probe"]["cautions"]
 
 

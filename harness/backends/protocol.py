@@ -25,7 +25,7 @@ class Request:
     schema: dict[str, Any] | None = None  # the JSON schema to constrain the reply to
     reused: bool = False  # whether other requests start with its context
     label: str = ""  # its cell, for messages
-    given: tuple[int, ...] = ()  # for `Follower`: the reply's tokens
+    given: tuple[int | None, ...] = ()  # for `Follower`: the reply's tokens, of which the last may be unknown
 
 
 @dataclass(frozen=True, slots=True)

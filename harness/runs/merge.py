@@ -14,6 +14,7 @@ from harness.runs.folder import RunFolder, open_run
 from harness.runs.replies import RETRIED, copy_attention, copy_reply, find_reply
 from harness.runs.rescoring import stored_scorer
 from harness.runs.shards import Shard, holds_run, shard_folders, stamp, unmerged_shards
+from harness.runs.store import refuse_another_model
 from harness.runs.verdicts import rescore
 
 Meta = dict[str, Any]
@@ -74,6 +75,12 @@ def _join(run: RunFolder, metas: dict[Path, Meta]) -> None:
     newest = _newest(everyone)
     if newest is None:
         return
+    for path in everyone:
+        with open_run(path) as member:
+            refuse_another_model(member, newest["entry"])
+    run.database.execute(
+        "PRAGMA cache_spill = OFF"
+    )  # or a long merge locks out the shards that read this run
     with run.database:
         leader = next(path for path, meta in everyone.items() if meta is newest)
         if leader != run.path:
@@ -121,7 +128,7 @@ def _absorb(run: RunFolder, source: RunFolder) -> None:
         elif (held.finish, held.response) != (finish, response):
             differing.add(request_id)  # the first answer stands, and no verdict on another may attach to it
     for probe in source.database.execute("SELECT * FROM probes"):
-        if probe["request_id"] not in differing:
+        if (held := find_reply(run, probe["request_id"])) and held.hash == probe["reply_hash"]:
             copy_attention(source, run, probe["request_id"], probe["recipe"])
             run.insert("probes", dict(probe))
     ours, theirs = run.meta(), source.meta()
@@ -144,7 +151,13 @@ def _absorb(run: RunFolder, source: RunFolder) -> None:
 
 
 def _take_trial(run: RunFolder, source: RunFolder, trial: sqlite3.Row, kinds: list[str]) -> None:
-    run.insert("trials", dict(trial))
+    # A Python check is not run again here, so its later verdict must outlast the shard's.
+    later = run.database.execute(
+        "SELECT status, adhered, recited, scored FROM trials "
+        f"WHERE trial_id = ? AND scored > ? AND status NOT IN {RETRIED}",
+        (trial["trial_id"], trial["scored"]),
+    ).fetchone()
+    run.insert("trials", {**trial, **(later or {})})
     run.database.execute(
         "UPDATE cases SET trial_id = ? WHERE case_id = ?", (trial["trial_id"], trial["case_id"])
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,46 +13,51 @@ from safetensors.numpy import load_file
 from harness.backends.protocol import Followed
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
-from harness.runs.replies import now, write_attention
-from harness.runs.sample import Slot
+from harness.runs.replies import Stored, now, write_attention
+from harness.runs.sample import Slot, draw, planned_slots
 
 
-def add_probe(run: RunFolder, recipe: str, followed: Followed, with_attention: bool) -> None:
-    request = followed.request
+def add_probe(run: RunFolder, recipe: str, reply: Stored, followed: Followed, with_attention: bool) -> None:
     measures: dict[str, Any] = {}
     if with_attention:
-        write_attention(run.attention_file(request.id, recipe), followed.attention)
+        write_attention(run.attention_file(reply.request_id, recipe), followed.attention)
         measures = followed.attention.summary()
-    measures |= {"probe_tokens": len(request.given)}
-    if request.given:
-        measures["probe_agreement"] = followed.same_tokens / len(request.given)
-    row = {"request_id": request.id, "recipe": recipe, "timestamp": now(), "measures": json.dumps(measures)}
-    run.insert("probes", row)
+    known = sum(token is not None for token in followed.request.given)
+    measures |= {"probe_tokens": known}
+    if known:
+        measures["probe_agreement"] = followed.same_tokens / known
+    row = {"request_id": reply.request_id, "recipe": recipe, "reply_hash": reply.hash, "timestamp": now()}
+    run.insert("probes", {**row, "measures": json.dumps(measures)})
 
 
-def probed(run: RunFolder, recipe: str) -> set[str]:
-    query = "SELECT request_id FROM probes WHERE recipe = ?"
-    return {row[0] for folder in (run, *run.bases) for row in folder.database.execute(query, (recipe,))}
+def probed(run: RunFolder, recipe: str) -> set[tuple[str, str]]:
+    """Each request's id, with the hash of the reply that was followed."""
+    query = "SELECT request_id, reply_hash FROM probes WHERE recipe = ?"
+    return {tuple(row) for folder in (run, *run.bases) for row in folder.database.execute(query, (recipe,))}
 
 
-def followable(run: RunFolder, slots: Iterable[Slot]) -> dict[str, Slot]:
-    """By request id, those with a reply to the very prompt that was stored."""
+def drawn_slots(run: RunFolder, size: int | None) -> list[Slot]:
+    """The sample of the suite as it is now, with the cases that have not been run yet."""
+    answerable = followable(run)
+    tried = run.database.execute("SELECT case_id FROM cases WHERE trial_id IS NOT NULL")
+    unusable = {case_id for (case_id,) in tried} - answerable.keys()
+    return draw(planned_slots(run), size, run.description()["suite"]["seed"], unusable)
+
+
+def followable(run: RunFolder) -> dict[str, Stored]:
+    """By case, the replies to the very prompt that was stored."""
     rows = run.database.execute(
-        "SELECT c.case_id, request_id FROM cases c JOIN trials USING (trial_id) JOIN replies USING (request_id) "
-        "WHERE finish IN ('stop', 'length') "
+        "SELECT c.case_id, request_id, finish, response FROM cases c JOIN trials USING (trial_id) "
+        "JOIN replies USING (request_id) WHERE finish IN ('stop', 'length') "
         "AND coalesce(json_extract(measures, '$.server_prompt_tokens'), prompt_tokens) = prompt_tokens"
     )
-    requests, found = dict(rows), dict[str, Slot]()
-    for slot in slots:
-        if slot.case_id in requests:
-            found.setdefault(requests[slot.case_id], slot)
-    return found
+    return {case_id: Stored(*reply) for case_id, *reply in rows}
 
 
 def read_attention(run: RunFolder, request_id: str) -> dict[str, NDArray[np.generic]]:
     """The sweep's own, where it recorded any."""
     file, recipe = run.attention_file(request_id), run.meta().get("probe", {}).get("recipe", "")
-    if not file.is_file() and request_id in probed(run, recipe):
+    if not file.is_file() and request_id in dict(probed(run, recipe)):
         file = run.attention_file(request_id, recipe)
     if not file.is_file():
         raise InputError(f"{run.path} has no attention for this trial. `attnprobe probe` measures it.")

@@ -15,6 +15,7 @@ from safetensors.numpy import save
 
 from harness.backends.attention import Attention
 from harness.backends.protocol import Reply, Target
+from harness.hashing import digest
 from harness.prompts.tokenizer import TokenIds
 from harness.runs import chunks
 from harness.runs.folder import RunFolder
@@ -32,6 +33,10 @@ class Stored:
     @property
     def answered(self) -> bool:
         return has_answer(self.finish, self.response)
+
+    @property
+    def hash(self) -> str:
+        return digest(self.finish, self.response)
 
 
 def has_answer(finish: str, response: str | None) -> bool:

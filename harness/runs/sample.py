@@ -1,9 +1,10 @@
-"""Chooses the trials to probe. It looks at no reply, so any process can draw it before the sweep has run."""
+"""Chooses the trials to probe. It reads no reply's text, so a shard can draw its part without the others."""
 
 from __future__ import annotations
 
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from harness.hashing import digest
@@ -66,14 +67,15 @@ def planned_slots(run: RunFolder) -> list[Slot]:
     return [Slot(case_id, rule, arm, *map(json.loads(cell).get, keys)) for case_id, rule, arm, cell in rows]
 
 
-def draw(slots: list[Slot], size: int | None, seed: int) -> list[Slot]:
+def draw(slots: list[Slot], size: int | None, seed: int, unusable: Collection[str] = ()) -> list[Slot]:
     """`size` trials, spread evenly over the cells, and at least one in each. A larger sample holds a smaller.
 
     Within a cell every trial has the same chance. Picks go to new repeats and new questions first, and in the
-    same order in every cell, so that cells share fillers and their cached prefixes.
+    same order in every cell, so that cells share fillers and their cached prefixes. An `unusable` case gives
+    its place to the next in its cell.
     """
     if size is None:
-        return slots
+        return [slot for slot in slots if slot.case_id not in unusable]
     cells: dict[tuple[object, ...], dict[int, list[Slot]]] = defaultdict(lambda: defaultdict(list))
     for slot in slots:
         cells[slot.cell][slot.repeat].append(slot)
@@ -84,6 +86,11 @@ def draw(slots: list[Slot], size: int | None, seed: int) -> list[Slot]:
         tie = digest("cell", seed, cell)
         for rank in range(len(repeats) * len(turns)):
             lap, at = divmod(rank, len(repeats))
-            ranked.append((rank, tie, by_repeat[repeats[at]][turns[(at + lap) % len(turns)]].case_id))
-    chosen = {case_id for *_, case_id in sorted(ranked)[: max(size, len(cells))]}
+            ranked.append((rank, tie, by_repeat[repeats[at]][turns[(at + lap) % len(turns)]]))
+    order = [slot for *_, slot in sorted(ranked, key=lambda pick: pick[:2])]
+    places, chosen = Counter(slot.cell for slot in order[: max(size, len(cells))]), set()
+    for slot in order:
+        if places[slot.cell] and slot.case_id not in unusable:
+            places[slot.cell] -= 1
+            chosen.add(slot.case_id)
     return [slot for slot in slots if slot.case_id in chosen]

@@ -35,7 +35,8 @@ CREATE TABLE trials (
     prompt_version TEXT NOT NULL,
     status TEXT NOT NULL,
     adhered INTEGER,
-    recited INTEGER
+    recited INTEGER,
+    scored TEXT NOT NULL -- when the verdict was given
 );
 
 -- The suite as it was last run. Trials that no case points to belong to an earlier edit of it.
@@ -68,6 +69,7 @@ CREATE TABLE strata (trial_id TEXT PRIMARY KEY REFERENCES trials, stratum TEXT N
 CREATE TABLE probes (
     request_id TEXT NOT NULL REFERENCES replies,
     recipe TEXT NOT NULL,   -- hashes the weights and dtype that followed it
+    reply_hash TEXT NOT NULL, -- of the reply that was followed, since two shards may hold different ones
     timestamp TEXT NOT NULL,
     measures TEXT NOT NULL, -- JSON: the attention columns, and the count of tokens chosen alike
     PRIMARY KEY (request_id, recipe)

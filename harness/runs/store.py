@@ -27,7 +27,8 @@ class Store:
 
     def adopt_plan(self, self_report_recipe: str = "") -> dict[str, str]:
         """Makes the plan the run's current one, and rescores. Returns the status of each case with a trial."""
-        self._refuse_another_model()
+        for folder in (self._run, *self._run.bases):
+            refuse_another_model(folder, self._plan.target.entry.as_data())
         rows = self._database.execute(
             "SELECT c.case_id, recipe, trial_id, status FROM cases c JOIN trials USING (trial_id)"
         )
@@ -70,19 +71,11 @@ class Store:
             "question": question,
             "canary": code,
             "prompt_version": self._plan.prompt_version(rule),
+            "scored": now(),
         }
         self._run.insert("trials", row)
         self._database.execute("UPDATE cases SET trial_id = ? WHERE case_id = ?", (trial_id, case.id))
         return trial_id
-
-    def _refuse_another_model(self) -> None:
-        held, entry = self._run.meta().get("entry"), self._plan.target.entry
-        in_use = self._database.execute(f"SELECT 1 FROM replies WHERE finish NOT IN {RETRIED}").fetchone()
-        if held and in_use and (held["backend"], held["model"]) != (entry.backend, entry.model):
-            raise InputError(
-                f"{self._run.path} holds trials of {held['model']} ({held['backend']}), and a run holds one "
-                "model. Use another --out folder."
-            )
 
     def _description(self) -> dict[str, object]:
         plan, target = self._plan, self._plan.target
@@ -98,6 +91,16 @@ class Store:
             "lengths": plan.lengths,
             "depths": [depth and depth.value for depth in plan.depths],
         }
+
+
+def refuse_another_model(run: RunFolder, entry: dict[str, Any]) -> None:
+    held = run.meta().get("entry")
+    in_use = run.database.execute(f"SELECT 1 FROM replies WHERE finish NOT IN {RETRIED}").fetchone()
+    if held and in_use and (held["backend"], held["model"]) != (entry["backend"], entry["model"]):
+        raise InputError(
+            f"{run.path} holds trials of {held['model']} ({held['backend']}), and a run holds one model. "
+            f"Give {entry['model']} ({entry['backend']}) another folder."
+        )
 
 
 def describe_model(target: Target) -> dict[str, Any]:

@@ -11,9 +11,9 @@ import pandas as pd
 
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
-from harness.runs.probes import followable, probed
+from harness.runs.probes import drawn_slots, followable
 from harness.runs.replies import has_answer, read_detail
-from harness.runs.sample import CELL_COLUMNS, draw, planned_slots
+from harness.runs.sample import CELL_COLUMNS
 from harness.runs.shards import unmerged_shards
 
 SHEET_PREFIX = "t-"  # on a review sheet, or a spreadsheet would read an id such as 12e45678 as a number
@@ -84,6 +84,7 @@ class RunTables:
     strata: dict[str, str] = field(default_factory=dict)  # by trial, as of the last draw for review
     unprobed: int = 0  # replies that the last probe's sample holds and that it has not reached
     unmerged: int = 0  # shards with work that is not in these tables
+    undrawn: int = 0  # probed replies that are left out, since the last probe's sample does not hold them
 
     @property
     def complete(self) -> bool:
@@ -95,18 +96,35 @@ def read_tables(run: RunFolder) -> RunTables:
     with run.database as database:
         database.execute("BEGIN")  # one snapshot, though a sweep may be writing
         meta = run.description()
+        # Probes left from another sample or an earlier suite had another chance of being drawn.
+        drawn = (
+            {slot.case_id for slot in drawn_slots(run, meta["probe"]["sample"])} if "probe" in meta else set()
+        )
         rows = database.execute(f"{_TRIALS} JOIN cases c ON c.trial_id = t.trial_id ORDER BY c.rowid")
-        trials = _frame([_columns(row, meta) for row in rows])
+        records, probed = [], set()
+        for row in rows:
+            records.append(_columns(row, meta, with_probe=row["case_id"] in drawn))
+            if row["probe_measures"]:
+                probed.add(row["request_id"])
+        trials = _frame(records)
         rows = database.execute("SELECT * FROM cases WHERE trial_id IS NULL")
         missing = _frame([{**row, **json.loads(row["cell"])} for row in rows])
         (stored,) = database.execute("SELECT count(*) FROM trials").fetchone()
         strata = dict(database.execute("SELECT trial_id, stratum FROM strata"))
-        unprobed = 0
-        if probe := meta.get("probe"):
+        wanted = set()
+        if drawn:
             trials["probe_weight"] = _probe_weights(trials)
-            drawn = draw(planned_slots(run), probe["sample"], meta["suite"]["seed"])
-            unprobed = len(followable(run, drawn).keys() - probed(run, probe["recipe"]))
-    return RunTables(meta, trials, missing, stored - len(trials), strata, unprobed, len(unmerged_shards(run)))
+            wanted = {reply.request_id for case_id, reply in followable(run).items() if case_id in drawn}
+    return RunTables(
+        meta,
+        trials,
+        missing,
+        superseded=stored - len(trials),
+        strata=strata,
+        unprobed=len(wanted - probed),
+        unmerged=len(unmerged_shards(run)),
+        undrawn=len(probed - wanted),
+    )
 
 
 def _probe_weights(trials: pd.DataFrame) -> pd.Series[float]:
@@ -146,9 +164,10 @@ def _attempt(run: RunFolder, request_id: str) -> dict[str, Any]:
     return {**shown, **json.loads(row["measures"]), **read_detail(run, request_id)}
 
 
-def _columns(row: sqlite3.Row, meta: dict[str, Any]) -> dict[str, Any]:
+def _columns(row: sqlite3.Row, meta: dict[str, Any], with_probe: bool = True) -> dict[str, Any]:
     values = {**row, **json.loads(row["cell"]), **json.loads(row["measures"]), "run_id": meta["run_id"]}
-    values |= json.loads(row["probe_measures"] or "{}")
+    if with_probe:
+        values |= json.loads(row["probe_measures"] or "{}")
     self_report, answered = meta["suite"].get("self_report"), has_answer(row["finish"], row["response"])
     due = {
         "self": self_report and (answered or self_report["mode"] == "inline"),

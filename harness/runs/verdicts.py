@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 from harness.hashing import digest
 from harness.runs.folder import RunFolder
+from harness.runs.replies import now
 from harness.scoring.score import Scorer
 from harness.spec.suite import Rule
 
@@ -26,8 +27,13 @@ def rescore(run: RunFolder, scorer: Scorer, trial_id: str | None = None) -> None
         [trial_id] if trial_id else [],
     ).fetchall()
     run.database.executemany(
-        "UPDATE trials SET status = :status, adhered = :adhered, recited = :recited WHERE trial_id = :trial_id",
-        [{**asdict(scorer(*row[1:])), "trial_id": row[0]} for row in rows if row[1] not in scorer.skipped],
+        "UPDATE trials SET status = :status, adhered = :adhered, recited = :recited, scored = :scored "
+        "WHERE trial_id = :trial_id",
+        [
+            {**asdict(scorer(*row[1:])), "trial_id": row[0], "scored": now()}
+            for row in rows
+            if row[1] not in scorer.skipped
+        ],
     )
 
 

@@ -19,6 +19,7 @@ EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 class Chat:
     messages: list[dict[str, Any]]
     tools: list[Any] | None  # a template writes them into the prompt
+    variables: Any  # a request's chat_template_kwargs
 
 
 def load_chat(path: Path) -> Chat:
@@ -30,7 +31,7 @@ def load_chat(path: Path) -> Chat:
     read = [_message(message, f"{path}, message {number}") for number, message in enumerate(messages, 1)]
     if request.get("system"):
         read.insert(0, _message({"role": "system", "content": request["system"]}, f"{path}, system"))
-    return Chat(read, request.get("tools") or None)
+    return Chat(read, request.get("tools") or None, request.get("chat_template_kwargs"))
 
 
 def _parse(path: Path) -> Any:

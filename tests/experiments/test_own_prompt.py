@@ -97,3 +97,16 @@ def test_a_chat_is_read_as_people_save_it(chat, data):
 def test_a_bad_chat_names_the_place(chat, data, message):
     with pytest.raises(InputError, match=message):
         load_chat(chat(data))
+
+
+def test_parts_of_a_request_that_miss_the_prompt_are_named(chat, tiny_folder):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "hours", "arguments": "{}"}}]}
+    request = {
+        "messages": [SYSTEM, USER, call, {"role": "tool", "content": "Nine"}],
+        "tools": [{"type": "function", "function": {"name": "hours"}}],
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
+    with pytest.warns(UserWarning) as caught:
+        inspect_chat(chat(request), str(tiny_folder), [RULE], None)
+    said = " ".join(str(warning.message) for warning in caught)
+    assert all(words in said for words in ("ignores tools", "ignores tool_calls", "kwargs are not applied"))

@@ -3,6 +3,7 @@
 import json
 import shutil
 from random import Random
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,10 +17,12 @@ from attnprobe.engines.vllm_engine import VllmEngine
 from harness.analysis.fidelity import probe_fidelity
 from harness.analysis.notes import run_notes
 from harness.backends.protocol import Reply
+from harness.runs.budget import Budget
 from harness.runs.merge import merge
+from harness.runs.progress import Progress
 from harness.runs.shards import Shard
 from tests.helpers import shown, small, stored_tables
-from tests.loopback import Says
+from tests.loopback import Fails, Says
 from tests.real_tokenizers import raw_tokenizer
 from tests.tiny_models import build, eager_mass
 
@@ -71,7 +74,8 @@ def test_attention_belongs_to_the_reply_that_was_scored(entry, tmp_path):
 
 
 def test_a_transformers_sweep_keeps_its_attention_and_agrees_with_itself(tiny_folder, tmp_path):
-    swept = sweep(str(tiny_folder), tmp_path)
+    with pytest.warns(UserWarning, match="none is probed again"):
+        swept = sweep(str(tiny_folder), tmp_path, probe=4)
     trials, fidelity = probe(tmp_path), probe_fidelity(stored_tables(tmp_path))
     assert trials["attention_mass"].equals(swept["attention_mass"])
     assert (
@@ -156,14 +160,87 @@ def test_code_that_a_run_names_is_not_trusted(entry, tmp_path):
         probe(tmp_path)
 
 
+def our_count(call):
+    return len(
+        raw_tokenizer().apply_chat_template(call.body["messages"], add_generation_prompt=True)["input_ids"]
+    )
+
+
+def in_shards(folder, suite, entry):
+    for index in range(2):
+        api.prepare(suite, entry).run(folder, Progress(), Budget(), visible=False, shard=Shard(index, 2))
+    merge([folder], folder)
+
+
+def probe_in_shards(folder, model=None):
+    for index in range(2):
+        api.probe_folder(folder, model, None, None, Shard(index, 2), visible=False)
+    merge([folder], folder)
+    return stored_tables(folder)
+
+
+def test_probes_of_an_earlier_sample_do_not_bias_the_next(entry, tmp_path):
+    sweep(entry, tmp_path / "grown", {**SUITE, "repeats": 1}, probe=100)
+    grown, fresh = (sweep(entry, tmp_path / name, probe=5) for name in ("grown", "fresh"))
+    assert grown["probe_weight"].equals(fresh["probe_weight"])
+    assert grown["probe_tokens"].count() == 5
+    assert "outside this sample" in notes(tmp_path / "grown")
+
+
+def test_a_drawn_trial_with_no_answer_gives_its_place_to_another(entry, tmp_path, monkeypatch):
+    drawn = set(sweep(entry, None, probe=1).dropna(subset="probe_tokens")["request_id"])
+    babble = VllmEngine.generate
+
+    def fails_where_drawn(*arguments):
+        for reply in babble(*arguments):
+            yield Reply(reply.request, "", "error", 0.0, error="no") if reply.request.id in drawn else reply
+
+    monkeypatch.setattr(VllmEngine, "generate", fails_where_drawn)
+    trials = sweep(entry, tmp_path, probe=1)
+    assert trials.groupby(["arm", "depth"], dropna=False)["probe_weight"].sum().tolist() == [3] * 4
+
+
+def test_a_probe_that_never_began_is_owed(entry, tmp_path, monkeypatch):
+    sweep(entry, tmp_path)
+    monkeypatch.setattr(transformers_engine, "choose_pass", Mock(side_effect=torch.OutOfMemoryError()))
+    with pytest.raises(RunStopped):
+        probe(tmp_path)
+    assert "Replies not probed yet: 16" in notes(tmp_path)
+
+
+def test_a_sharded_probe_keeps_a_later_verdict_of_a_python_check(entry, tmp_path):
+    run, check = tmp_path / "run", tmp_path / "verdict.py"
+    suite = small({"check": {"python": f"{check}:check"}}, lengths=120, repeats=2)
+    check.write_text("def check(*_, **__): return True")
+    in_shards(run, suite, entry)
+    assert stored_tables(run).trials["adhered"].all()
+    check.write_text("def check(*_, **__): return False")
+    api.score(run, suite, None, None, Budget())
+    assert probe_in_shards(run).trials["adhered"].tolist() == [False] * 16
+
+
+def test_a_sharded_probe_follows_replies_that_were_retried_unsharded(server, tiny_folder, tmp_path):
+    def script(call):
+        return Fails(500) if call.number == 3 else Says("Yes", prompt_tokens=our_count(call))
+
+    server.script, entry = script, server.entry(tokenizer=str(tiny_folder))
+    in_shards(tmp_path, SUITE, entry)
+    assert not stored_tables(tmp_path).complete
+    sweep(entry, tmp_path)
+    trials = probe_in_shards(tmp_path, str(tiny_folder)).trials
+    assert trials["probe_tokens"].tolist() == [1] * 16
+
+    # The row that chose to end the reply is measured too, as in a transformers sweep.
+    trial = shown(tmp_path, trials["trial_id"][0])
+    model = AutoModelForCausalLM.from_pretrained(tiny_folder, attn_implementation="eager")
+    ids = torch.tensor([trial["token_ids"] + raw_tokenizer().encode("Yes", add_special_tokens=False)])
+    expected = eager_mass(model, ids, trial["spans"])[0]["rule"][0, ..., -1].mean().item()
+    assert trial["attention_mass_reply"] == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_served_run_is_probed_where_the_server_read_our_tokens(server, tiny_folder, tmp_path):
     def script(call):
-        count = len(
-            raw_tokenizer().apply_chat_template(call.body["messages"], add_generation_prompt=True)[
-                "input_ids"
-            ]
-        )
-        return Says("It is so.", prompt_tokens=count + ("Which" in call.texts[-1]))
+        return Says("It is so.", prompt_tokens=our_count(call) + ("Which" in call.texts[-1]))
 
     server.script = script
     server.run(SUITE, out=tmp_path, tokenizer=str(tiny_folder))

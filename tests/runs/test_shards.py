@@ -2,6 +2,8 @@
 
 import json
 import os
+import sqlite3
+from contextlib import closing
 
 import pytest
 import torch
@@ -129,3 +131,35 @@ def test_a_launched_rank_takes_its_share_and_its_gpus(option, visible, shard, ow
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     assert claim_shard(option) == shard
     assert os.environ == {"CUDA_VISIBLE_DEVICES": own}
+
+
+def test_a_shard_cannot_bring_another_model_into_a_run(server, tmp_path):
+    def other(folder, shard):
+        sweep = api.prepare(SUITE, server.entry(model="other"))
+        sweep.run(folder, Progress(), Budget(), visible=False, shard=Shard.parse(shard))
+
+    expected, asked = server.run(SUITE, out=tmp_path / "whole"), server.count
+    with pytest.raises(InputError, match="a run holds one model"):
+        other(tmp_path / "whole", "0/2")
+    assert (server.count, stored_tables(tmp_path / "whole").unmerged) == (asked, 0)
+    merge([tmp_path / "whole"], tmp_path / "whole")
+    assert_same(tmp_path / "whole", expected)
+
+    run_shard(server, tmp_path / "split", "0/2")
+    other(tmp_path / "split", "1/2")
+    with pytest.raises(InputError, match=r"0-of-2 holds trials of .* a run holds one model"):
+        merge([tmp_path / "split"], tmp_path / "split")
+
+
+def test_a_large_merge_does_not_lock_out_a_running_shard(server, tmp_path, monkeypatch):
+    counts = []
+
+    def outgrow_the_page_cache(run, _):
+        run.insert("chunks", {"hash": "large", "data": bytes(8_000_000)})
+        with closing(sqlite3.connect(tmp_path / "run.sqlite", timeout=0)) as reader:
+            counts.append(reader.execute("SELECT count(*) FROM replies").fetchone())
+
+    run_shard(server, tmp_path, "0/2")
+    monkeypatch.setattr("harness.runs.merge.rescore", outgrow_the_page_cache)
+    merge([tmp_path], tmp_path)
+    assert counts == [(0,)]
