@@ -37,7 +37,10 @@ def test_a_payload_sweep_with_self_report_and_judge(entry, tmp_path):
     suite = small(
         {"questions": "The code?"}, payloads=payloads, self_report=tokens, noise_density=0.25, depths="50%"
     )
-    trials = attnprobe.run(suite, entry, judge={**entry, **tokens}, out=tmp_path, progress=False)
+    # Only two prompts share a long prefix, and sent together neither would find it cached.
+    trials = attnprobe.run(
+        suite, {**entry, "concurrency": 1}, judge={**entry, **tokens}, out=tmp_path, progress=False
+    )
     assert set(trials["status"]) == {"ok"}
     assert trials["server_prompt_tokens"].equals(trials["prompt_tokens"])
     assert trials["cached_tokens"].max() > 100
