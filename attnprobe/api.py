@@ -236,10 +236,9 @@ def inspect_chat(file: Path, model: str, quotes: list[str], models: PathLike | N
     chat = load_chat(file)
     from attnprobe.experiments.own_prompt import inspect_messages, left_out
 
-    target = local_target(model, models)
-    plain = target.tokenizer
+    target = plain = local_target(model, models)
     if chat.tools:
-        variables = {**target.entry.chat_template_kwargs, "tools": defused(plain, chat.tools)}
+        variables = {**target.entry.chat_template_kwargs, "tools": defused(target.tokenizer, chat.tools)}
         target = local_target(target.entry.model_copy(update={"chat_template_kwargs": variables}), models)
     for message in (*target.warnings, *left_out(chat, target, plain)):
         warnings.warn(message, stacklevel=2)

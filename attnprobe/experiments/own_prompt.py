@@ -9,7 +9,7 @@ from harness.analysis.inspection import Inspection, inspection_of
 from harness.backends.protocol import Follower, Request, Target
 from harness.errors import InputError
 from harness.prompts.quoted import quoted_prompt
-from harness.prompts.tokenizer import Message, Tokenizer
+from harness.prompts.tokenizer import Message
 from harness.spec.chat import Chat
 from harness.spec.sampling import Sampling
 
@@ -26,16 +26,14 @@ def inspect_messages(target: Target, messages: list[Message], quotes: Sequence[s
     return inspection_of(prompt, followed.attention, quotes, target.version, target.provenance["dtype"])
 
 
-def left_out(chat: Chat, target: Target, without_tools: Tokenizer) -> Iterator[str]:
+def left_out(chat: Chat, target: Target, without_tools: Target) -> Iterator[str]:
     """Names the parts of a request that the measured prompt lacks."""
-    if chat.tools and target.tokenizer.apply(GREETING) == without_tools.apply(GREETING):
+    if chat.tools and target.tokenizer.apply(GREETING) == without_tools.tokenizer.apply(GREETING):
         yield f"The chat template of {target.name} ignores tools, so they are not in the prompt."
     if any("tool_calls" in message for message in chat.messages):
         bare = [{key: value for key, value in m.items() if key != "tool_calls"} for m in chat.messages]
         with suppress(InputError):  # a template that needs the calls does not ignore them
             if target.tokenizer.apply(bare) == target.tokenizer.apply(chat.messages):
                 yield f"The chat template of {target.name} ignores tool_calls, so they are not in the prompt."
-    if chat.variables and chat.variables != {
-        key: value for key, value in target.entry.chat_template_kwargs.items() if key != "tools"
-    }:
+    if chat.variables and chat.variables != without_tools.entry.chat_template_kwargs:
         yield "The chat's chat_template_kwargs are not applied. Put them in the model's entry."

@@ -45,7 +45,7 @@ def probe_run(
             "the entry's tokenizer."
         )
     own = shard.share(
-        drawn_slots(source, size), attrgetter("prefix_group"), lambda s: s.length or SHORT_PROMPT
+        drawn_slots(source, size, replies), attrgetter("prefix_group"), lambda s: s.length or SHORT_PROMPT
     )
     wanted: dict[Stored, Slot] = {}
     for slot in own:

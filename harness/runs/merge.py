@@ -78,9 +78,8 @@ def _join(run: RunFolder, metas: dict[Path, Meta]) -> None:
     for path in everyone:
         with open_run(path) as member:
             refuse_another_model(member, newest["entry"])
-    run.database.execute(
-        "PRAGMA cache_spill = OFF"
-    )  # or a long merge locks out the shards that read this run
+    # Spilling takes the exclusive lock early, which would shut out the shards that read this run.
+    run.database.execute("PRAGMA cache_spill = OFF")
     with run.database:
         leader = next(path for path, meta in everyone.items() if meta is newest)
         if leader != run.path:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -36,11 +37,10 @@ def probed(run: RunFolder, recipe: str) -> set[tuple[str, str]]:
     return {tuple(row) for folder in (run, *run.bases) for row in folder.database.execute(query, (recipe,))}
 
 
-def drawn_slots(run: RunFolder, size: int | None) -> list[Slot]:
-    """The sample of the suite as it is now, with the cases that have not been run yet."""
-    answerable = followable(run)
+def drawn_slots(run: RunFolder, size: int | None, replies: Mapping[str, Stored]) -> list[Slot]:
+    """The sample of the suite as it is now, with the cases not run yet. `replies` is `followable`."""
     tried = run.database.execute("SELECT case_id FROM cases WHERE trial_id IS NOT NULL")
-    unusable = {case_id for (case_id,) in tried} - answerable.keys()
+    unusable = {case_id for (case_id,) in tried} - replies.keys()
     return draw(planned_slots(run), size, run.description()["suite"]["seed"], unusable)
 
 

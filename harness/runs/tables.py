@@ -97,9 +97,7 @@ def read_tables(run: RunFolder) -> RunTables:
         database.execute("BEGIN")  # one snapshot, though a sweep may be writing
         meta = run.description()
         # Probes left from another sample or an earlier suite had another chance of being drawn.
-        drawn = (
-            {slot.case_id for slot in drawn_slots(run, meta["probe"]["sample"])} if "probe" in meta else set()
-        )
+        drawn = _drawn_requests(run, meta["probe"]["sample"]) if "probe" in meta else {}
         rows = database.execute(f"{_TRIALS} JOIN cases c ON c.trial_id = t.trial_id ORDER BY c.rowid")
         records, probed = [], set()
         for row in rows:
@@ -111,10 +109,9 @@ def read_tables(run: RunFolder) -> RunTables:
         missing = _frame([{**row, **json.loads(row["cell"])} for row in rows])
         (stored,) = database.execute("SELECT count(*) FROM trials").fetchone()
         strata = dict(database.execute("SELECT trial_id, stratum FROM strata"))
-        wanted = set()
-        if drawn:
-            trials["probe_weight"] = _probe_weights(trials)
-            wanted = {reply.request_id for case_id, reply in followable(run).items() if case_id in drawn}
+    if drawn:
+        trials["probe_weight"] = _probe_weights(trials)
+    wanted = set(drawn.values())
     return RunTables(
         meta,
         trials,
@@ -125,6 +122,13 @@ def read_tables(run: RunFolder) -> RunTables:
         unmerged=len(unmerged_shards(run)),
         undrawn=len(probed - wanted),
     )
+
+
+def _drawn_requests(run: RunFolder, size: int | None) -> dict[str, str]:
+    """By case, the requests whose replies the probe's sample holds."""
+    replies = followable(run)
+    cases = (slot.case_id for slot in drawn_slots(run, size, replies))
+    return {case_id: replies[case_id].request_id for case_id in cases if case_id in replies}
 
 
 def _probe_weights(trials: pd.DataFrame) -> pd.Series[float]:
