@@ -1,8 +1,11 @@
 """Small random models of real architectures, built from their configs."""
 
+from contextlib import contextmanager
+
 import peft
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 WINDOW = 12
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -89,3 +92,30 @@ def eager_mass(model, ids, spans, **inputs):
         for name, ranges in spans.items()
     }
     return mass, output.logits
+
+
+@contextmanager
+def masked(model, mask):
+    """Adds `mask`, [layers, heads, queries, keys], to the mask that each layer's eager attention is given."""
+
+    def add(module, args, kwargs):
+        own = mask[layers.index(module)].to(DEVICE)
+        return args, {**kwargs, "attention_mask": kwargs["attention_mask"] + own}
+
+    layers = [module for module in model.modules() if type(module).__name__.endswith("Attention")]
+    hooks = [module.register_forward_pre_hook(add, with_kwargs=True) for module in layers]
+    yield
+    for hook in hooks:
+        hook.remove()
+
+
+class Largest(TorchDispatchMode):
+    """Counts the elements of the largest tensor that is made inside it."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result

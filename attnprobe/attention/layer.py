@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
+from attnprobe.attention.bias import KeyBias, bias_for
 from attnprobe.attention.mask import LazyMask
 
 # Bounds on what one step of the work holds, whatever the context's length.
@@ -31,6 +32,7 @@ class LayerCall:
     scaling: float
     softcap: float | None
     sinks: Tensor | None  # [heads]: a learned logit that takes part in the softmax and has no value
+    bias: KeyBias | None = None
 
     @property
     def groups(self) -> int:
@@ -39,6 +41,10 @@ class LayerCall:
     def output(self) -> Tensor:
         """[batch, queries, heads, value dim], as transformers expects it."""
         fusable = self.softcap is None and self.sinks is None
+        if fusable and self.bias is not None:
+            query, key, value = self.bias.widened(self.query, self.key, self.value, self.scaling)
+            widened = replace(self, query=query, key=key, value=value, bias=None)
+            return widened.output()[..., : self.value.shape[-1]].contiguous()
         if fusable and self.mask.plain and (whole := self._causal_output()) is not None:
             return whole.transpose(1, 2).contiguous()
         batch, heads, queries, _ = self.query.shape
@@ -74,6 +80,16 @@ class LayerCall:
                 visible.append((self.mask.additive(block, members)[:, 0] == 0).float() @ reached)
         return torch.cat(mass, dim=2), torch.cat(visible, dim=1)
 
+    def bias_to_reach(self, rows: slice, members: Tensor, targets: Tensor) -> Tensor:
+        """What to add to the present bias for the mass `targets`. Both are [batch, heads, rows, spans]."""
+        amounts = []
+        with torch.no_grad(), torch.autocast(self.query.device.type, enabled=False):
+            for block in self._blocks(rows, self.query.shape[1]):
+                reached = pad(members[self.mask.reach(block)], (0, 0, 0, int(self.sinks is not None)))
+                wanted = targets[:, :, block.start - rows.start : block.stop - rows.start]
+                amounts.append(bias_for(wanted, self._logits(block), reached))
+        return torch.cat(amounts, dim=2)
+
     def _causal_output(self) -> Tensor | None:
         """One fused call with no mask in memory, where this device has a kernel for the shape."""
         query = self.query
@@ -103,6 +119,11 @@ class LayerCall:
 
     def _weights(self, rows: slice) -> Tensor:
         """Attention weights in float32, [batch, heads, rows, reach(rows)]."""
+        weights = self._logits(rows).softmax(dim=-1)
+        return weights if self.sinks is None else weights[..., :-1]
+
+    def _logits(self, rows: slice) -> Tensor:
+        """A learned sink's logit follows those of the keys."""
         query = self._folded(self.query[:, :, rows].float() * self.scaling)
         keys = self.key[:, :, self.mask.reach(rows)].split(KEYS_PER_UPCAST, dim=2)
         parts = [query @ part.float().mT for part in keys]
@@ -111,10 +132,12 @@ class LayerCall:
         if self.softcap is not None:
             logits = (logits / self.softcap).tanh() * self.softcap
         logits += self.mask.additive(rows, logits)
+        if self.bias is not None:
+            logits += self.bias.logits(rows, self.mask.reach(rows))
         if self.sinks is None:
-            return logits.softmax(dim=-1)
+            return logits
         sinks = self.sinks.float().view(1, -1, 1, 1).expand(*logits.shape[:3], 1)
-        return torch.cat([logits, sinks], dim=-1).softmax(dim=-1)[..., :-1]
+        return torch.cat([logits, sinks], dim=-1)
 
     def _folded(self, per_head: Tensor) -> Tensor:
         """Stacks each key head's query heads as extra rows, so that keys are never copied per head."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from attnprobe.attention.intercept import intercept, model_name, refusal
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.spans import Span, SpanTable
+from attnprobe.attention.steering import Amounts, Steering
 
 
 class AttentionProbe:
@@ -22,10 +23,22 @@ class AttentionProbe:
     A span is a half-open range of indices into `input_ids`, or a list of them. The probe measures the last
     `rows` positions of the prompt, then every position decoded after it. The prompt ends where the first
     forward pass ends, unless `prompt_length` says otherwise.
+
+    `bias` is added to a span's attention logits at every position from `bias_from` on: a number, or a tensor
+    [layers, heads]; -inf knocks the span out. `target` instead gives the mass to reach, in the same forms or
+    by row like `mass`; NaN leaves a head alone. Decoded positions keep the last prompt position's bias.
     """
 
     def __init__(
-        self, model: nn.Module, spans: Mapping[str, Span], rows: int = 1, *, prompt_length: int | None = None
+        self,
+        model: nn.Module,
+        spans: Mapping[str, Span],
+        rows: int = 1,
+        *,
+        prompt_length: int | None = None,
+        bias: Amounts | None = None,
+        target: Amounts | None = None,
+        bias_from: int = 0,
     ) -> None:
         if not spans:
             raise ValueError("AttentionProbe needs at least one span, such as {'rule': (812, 826)}.")
@@ -33,6 +46,7 @@ class AttentionProbe:
             raise ValueError("rows and prompt_length must be at least 1.")
         self._model = model
         self._spans = SpanTable(spans)
+        self._steering = Steering(self._spans, bias or {}, target or {}, bias_from)
         self._rows = rows
         self._declared_length = prompt_length
         self._exit = ExitStack()
@@ -50,6 +64,8 @@ class AttentionProbe:
                 model_name(self._model),
                 "no softmax attention layer ran in the block. The model has none, or it was never called",
             )
+        if kind is None:
+            self._steering.require_layers(len(self._next_slot))
 
     @property
     def layers(self) -> list[int]:
@@ -86,6 +102,7 @@ class AttentionProbe:
                 "cache on: open a new block for each prompt."
             )
         self._next_slot[call.layer] = queries.stop
+        self._steering.apply(call, list(self._next_slot).index(call.layer), self._prompt_length)
         if queries.stop > first_row:
             rows = slice(max(first_row - queries.start, 0), len(queries))
             mass, visible = call.span_mass(rows, self._spans.members(call.mask.keys, call.key.device))
@@ -102,6 +119,11 @@ class AttentionProbe:
             raise ValueError(
                 f"rows={self._rows} starts at position {first_row}, and the positions before "
                 f"{call.mask.queries.start} were cached before the block. Lower rows, or cache less."
+            )
+        if self._steering.first_row(prompt_length) < call.mask.queries.start:
+            raise ValueError(
+                f"The positions before {call.mask.queries.start} were cached before the block, so they cannot "
+                "be biased. Raise bias_from, or cache less."
             )
         padding = call.mask.padding
         if padding is not None and not padding[:, prompt_length - 1 : prompt_length].all():

@@ -2,11 +2,10 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnprobe import AttentionProbe, UnsupportedModelError
 from attnprobe.attention import layer
-from tests.tiny_models import FAMILIES, MIXED, SHAPE, WINDOW, build, build_type, eager_mass, tokens
+from tests.tiny_models import FAMILIES, MIXED, SHAPE, WINDOW, Largest, build, build_type, eager_mass, tokens
 
 SPANS = {"early": [(3, 9)], "late": [(30, 36)], "split": [(0, 1), (20, 33)]}
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -122,15 +121,6 @@ def test_mass_sums_to_one_under_autocast():
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
 def test_no_tensor_is_quadratic(family):
-    class Largest(TorchDispatchMode):
-        elements = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            result = func(*args, **(kwargs or {}))
-            if isinstance(result, torch.Tensor):
-                self.elements = max(self.elements, result.numel())
-            return result
-
     model = build(family)
     with AttentionProbe(model, SPANS, rows=32), Largest() as largest:
         model(tokens(1000), logits_to_keep=1)
