@@ -6,6 +6,8 @@ from collections.abc import Collection
 from random import Random
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from attnprobe.engines.forward import Step
@@ -33,8 +35,13 @@ class Branch:
         self._tokens: list[int] = []
         self._layers: list[int] = []
         self._mass: dict[str, Tensor] = {}
+        self._doubt: Tensor | float = 0.0
+        self.trace: NDArray[np.float32] | None = None
+        self.expect_probability: float | None = None
 
     def choose(self, logits: Tensor) -> Tensor:
+        if self.request.intervention:
+            self._doubt = self._doubt - logits.log_softmax(-1).max()
         allowed = self._guide.constrain(logits) if self._guide else logits
         return next_token(allowed, self.request.sampling, self._random)
 
@@ -63,7 +70,18 @@ class Branch:
         assert self.finish is not None
         text = reply_text(self._tokenizer, self._tokens, self._end_tokens, self.request.stop)
         measured = self.attention() if self.request.prompt.spans else None
-        return Reply(self.request, text, self.finish, latency_s, len(self._tokens), self._tokens, measured)
+        doubt = float(self._doubt) / len(self._tokens) if self.request.intervention else None
+        return Reply(
+            self.request,
+            text,
+            self.finish,
+            latency_s,
+            len(self._tokens),
+            self._tokens,
+            measured,
+            expect_probability=self.expect_probability,
+            doubt=doubt,
+        )
 
     def attention(self) -> Attention:
         return Attention(
@@ -72,6 +90,7 @@ class Branch:
             visible=self._per_span("visible"),
             reply=self._per_span("reply", rows=len(self._tokens) - 1),
             answer=self._per_span("answer"),
+            rows={} if self.trace is None else {"rule": self.trace},
         )
 
     def _per_span(self, group: str, rows: int = 1) -> PerSpan:

@@ -10,6 +10,7 @@ import torch
 
 from attnprobe.engines.branch import Branch
 from attnprobe.engines.choose_pass import Passes
+from attnprobe.engines.forward import Step
 from harness.backends.protocol import Reply
 from harness.prompts.tokenizer import TokenIds
 
@@ -19,6 +20,7 @@ def decode(passes: Passes, pack: Sequence[Branch], upcoming: TokenIds | None) ->
     began = time.perf_counter()
     running = list(range(len(pack)))
     step = passes.start([branch.request for branch in pack], upcoming)
+    _measure_prompts(passes, pack, step)
     while True:
         step.require_finite()
         chosen = [pack[index].choose(logits) for index, logits in zip(running, step.logits, strict=True)]
@@ -32,6 +34,26 @@ def decode(passes: Passes, pack: Sequence[Branch], upcoming: TokenIds | None) ->
         if not running:
             return
         step = passes.advance(running, tokens)
+
+
+def _measure_prompts(passes: Passes, pack: Sequence[Branch], first: Step) -> None:
+    """What an intervention asks for beside the reply."""
+    plans = {index: plan for index, branch in enumerate(pack) if (plan := branch.request.intervention)}
+    for index, plan in plans.items():
+        if plan.traced:
+            pack[index].trace = passes.steerer.trace(index)
+    expected = {index: plan.expect for index, plan in plans.items() if plan.expect}
+    totals = {index: first.logits[index].log_softmax(-1)[tokens[0]] for index, tokens in expected.items()}
+    later = [(index, at) for index, tokens in expected.items() for at in range(1, len(tokens))]
+    for fed in range(0, len(later), passes.stride):
+        rows = later[fed : fed + passes.stride]
+        step = passes.advance([index for index, _ in rows], [expected[index][at - 1] for index, at in rows])
+        for (index, at), logits in zip(rows, step.logits, strict=True):
+            totals[index] = totals[index] + logits.log_softmax(-1)[expected[index][at]]
+    if later:
+        passes.forget_replies()
+    for index, total in totals.items():
+        pack[index].expect_probability = total.double().exp().item()
 
 
 @torch.inference_mode()

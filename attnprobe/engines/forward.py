@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from attnprobe.attention.intercept import model_name, refusal
+from attnprobe.attention.intercept import Observer, model_name, refusal
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.mask import LazyMask
 from attnprobe.attention.spans import SpanTable
@@ -52,12 +52,13 @@ class Forward:
         self._rows = 0
         self._spans = SpanTable({})
         self._branches: tuple[Tensor, Tensor] | None = None
+        self._steer: Observer | None = None
         self._masks: dict[LazyMask, LazyMask] = {}
         self._recorded: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def feed(self, tokens: Sequence[int], start: int, cache: Any) -> Any:
+    def feed(self, tokens: Sequence[int], start: int, cache: Any, steer: Observer | None = None) -> Any:
         """Extends the cache and measures nothing."""
-        self._rows, self._branches = 0, None
+        self._rows, self._branches, self._steer = 0, None, steer
         return self._call(tokens, range(start, start + len(tokens)), cache)[1]
 
     def measure(
@@ -68,9 +69,10 @@ class Forward:
         spans: SpanTable,
         rows: int = 1,
         branches: tuple[Tensor, Tensor] | None = None,
+        steer: Observer | None = None,
     ) -> tuple[Step, Any]:
         """`branches` gives each slot's position and owner, where several sequences share the cache."""
-        self._rows, self._spans, self._branches = rows, spans, branches
+        self._rows, self._spans, self._branches, self._steer = rows, spans, branches, steer
         logits, cache = self._call(tokens, positions, cache)
         if not self._recorded:
             raise refusal(model_name(self.model), "it has no softmax attention layer")
@@ -93,6 +95,8 @@ class Forward:
                     *(part.to(call.mask.device) for part in self._branches)
                 )
             call.mask = self._masks[call.mask]
+        if self._steer:
+            self._steer(call)
         if self._rows:
             if call.layer in self._recorded:
                 raise refusal(model_name(self.model), f"layer {call.layer} attends twice in one pass")

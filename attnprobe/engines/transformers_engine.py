@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import chain, groupby, pairwise
 from typing import Any
@@ -19,7 +19,7 @@ from attnprobe.engines.forward import Forward
 from attnprobe.engines.json_guide import JsonGuide
 from attnprobe.engines.out_of_memory import Memory, advice, place
 from attnprobe.engines.reply_text import end_tokens
-from harness.backends.protocol import Followed, Reply, Request
+from harness.backends.protocol import Answerer, Followed, Reply, Request
 from harness.errors import RunStopped
 from harness.prompts.tokenizer import TokenIds
 
@@ -33,24 +33,28 @@ class TransformersEngine:
         self._memory = memory
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
-        contexts = _with_upcoming(requests)
-        first = next(contexts, None)
-        if first is None:
-            return  # a finished run loads no model
-        with self._loaded(first[0]) as (model, passes):
-            ends = end_tokens(model.generation_config, self._tokenizer)
-            vocabulary = cache(partial(JsonGuide.vocabulary, self._tokenizer, ends))
-
-            def branch(request: Request) -> Branch:
-                guide = JsonGuide(vocabulary(), request.schema) if request.schema else None
-                return Branch(request, self._tokenizer, ends, guide)
-
-            for group, upcoming in chain([first], contexts):
+        with self.opened() as answer:
+            for group, upcoming in _with_upcoming(requests):
                 while group:
-                    for pack in _packs(passes, group):
+                    yield from answer(group, upcoming)
+                    group = [follow_ups.popleft() for _ in range(len(follow_ups))]
+
+    @contextmanager
+    def opened(self) -> Iterator[Answerer]:
+        """A finished run loads no model."""
+        with ExitStack() as stack:
+            loaded: list[tuple[Passes, Callable[[Request], Branch]]] = []
+
+            def answer(requests: Sequence[Request], upcoming: TokenIds | None) -> Iterator[Reply]:
+                if requests and not loaded:
+                    model, passes = stack.enter_context(self._loaded(requests))
+                    loaded.append((passes, self._brancher(model)))
+                for passes, branch in loaded:
+                    for pack in _packs(passes, requests):
                         with self._within_memory(pack):
                             yield from decode(passes, [*map(branch, pack)], upcoming)
-                    group = [follow_ups.popleft() for _ in range(len(follow_ups))]
+
+            yield answer
 
     def follow(self, requests: Iterable[Request]) -> Generator[Followed]:
         contexts = _with_upcoming(requests)
@@ -66,6 +70,16 @@ class TransformersEngine:
                         counts = follow(passes, branches, [request.given for request in pack], upcoming)
                     for branch, same in zip(branches, counts, strict=True):
                         yield Followed(branch.request, branch.attention(), same)
+
+    def _brancher(self, model: Any) -> Callable[[Request], Branch]:
+        ends = end_tokens(model.generation_config, self._tokenizer)
+        vocabulary = cache(partial(JsonGuide.vocabulary, self._tokenizer, ends))
+
+        def branch(request: Request) -> Branch:
+            guide = JsonGuide(vocabulary(), request.schema) if request.schema else None
+            return Branch(request, self._tokenizer, ends, guide)
+
+        return branch
 
     @contextmanager
     def _loaded(self, first: Sequence[Request]) -> Iterator[tuple[Any, Passes]]:
@@ -96,15 +110,15 @@ def _with_upcoming(requests: Iterable[Request]) -> Iterator[tuple[list[Request],
         yield group, following[0].prompt.context if following else None
 
 
-def _packs(passes: Passes, requests: list[Request]) -> Iterator[list[Request]]:
+def _packs(passes: Passes, requests: Sequence[Request]) -> Iterator[list[Request]]:
     for alike in _by_context(requests):
         size = passes.pack_size(alike)
         yield from (alike[start : start + size] for start in range(0, len(alike), size))
 
 
 def _by_context(requests: Iterable[Request]) -> Iterator[list[Request]]:
-    """Neighbours that can decode together: on one context, with the same spans measured."""
-    groups = groupby(requests, lambda request: (id(request.prompt.context), tuple(request.prompt.spans)))
+    """Neighbours that can decode together: on one context, with the same spans measured and hidden."""
+    groups = groupby(requests, lambda r: (id(r.prompt.context), tuple(r.prompt.spans), r.hidden))
     return (list(group) for _, group in groups)
 
 

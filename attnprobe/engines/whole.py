@@ -8,12 +8,15 @@ from typing import Any
 from attnprobe.attention.spans import SpanTable
 from attnprobe.engines.forward import Forward, Step
 from attnprobe.engines.rope import rope_settings
+from attnprobe.engines.steerer import Steerer
 from harness.backends.protocol import Request
 from harness.prompts.tokenizer import TokenIds
 
 
 class WholePass:
     stride = 1  # a longer step would change dynamic RoPE's frequencies
+    steerer: Steerer
+    _request: Request
 
     def __init__(self, forward: Forward) -> None:
         self._forward = forward
@@ -32,6 +35,7 @@ class WholePass:
     def start(self, requests: Sequence[Request], upcoming: TokenIds | None) -> Step:
         (request,) = requests
         self._tokens, self._spans = request.prompt.token_ids.tolist(), SpanTable(request.prompt.spans)
+        self._request, self.steerer = request, Steerer(requests, request.prompt.spans)
         if self._dynamic:
             # Dynamic RoPE keeps the frequencies of the longest prompt so far, until a short one resets it.
             self._forward.feed(self._tokens[:1], 0, None)
@@ -43,11 +47,18 @@ class WholePass:
         # Past this length longrope changes its frequencies, and the cached keys no longer match them.
         return self._run(0 if cached in self._switches else cached)
 
+    def forget_replies(self) -> None:
+        """Goes back to where `start` ended."""
+        self.start([self._request], None)
+
     def _run(self, start: int) -> Step:
         if start == 0:
             self.cache = None
         elif self.cache is None:  # the model keeps none
             start = 0
         positions = range(start, len(self._tokens))
-        step, self.cache = self._forward.measure(self._tokens[start:], positions, self.cache, self._spans)
+        steer = self.steerer.observer([0] * len(positions), positions)
+        step, self.cache = self._forward.measure(
+            self._tokens[start:], positions, self.cache, self._spans, steer=steer
+        )
         return step

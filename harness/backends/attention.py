@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +17,16 @@ class Attention:
     visible: PerSpan  # [layers]: how many of the span's tokens that position can see
     reply: PerSpan  # [layers, heads], the mean over the reply's positions; empty if there were none
     answer: PerSpan  # [layers, heads] where the answer starts; empty unless the model reasoned first
+    rows: PerSpan = field(default_factory=dict)  # [layers, heads, question rows], where they were traced
 
     def tensors(self) -> dict[str, NDArray[np.generic]]:
-        groups = {"prompt": self.prompt, "visible": self.visible, "reply": self.reply, "answer": self.answer}
+        groups = {
+            "prompt": self.prompt,
+            "visible": self.visible,
+            "reply": self.reply,
+            "answer": self.answer,
+            "rows": self.rows,
+        }
         named = {
             f"{group}/{span}": np.ascontiguousarray(values)
             for group, spans in groups.items()

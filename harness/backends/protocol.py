@@ -1,17 +1,36 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypedDict, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from harness.backends.attention import Attention
 from harness.prompts.prompt import Prompt
-from harness.prompts.tokenizer import Tokenizer
+from harness.prompts.tokenizer import TokenIds, Tokenizer
 from harness.spec.models import ModelEntry
 from harness.spec.sampling import Sampling
 
 Finish = Literal["stop", "length", "context_overflow", "filtered", "error"]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Intervention:
+    """A change to the attention on one span. Reply rows keep the bias of the prompt's last row."""
+
+    span: str = "rule"
+    rows: int = 0  # the prompt's last rows, which lie in its tail
+    bias: float = 0
+    target: NDArray[np.float32] | None = (
+        None  # the mass to reach, [layers, heads, rows]; NaN leaves a head alone
+    )
+    hidden: bool = False  # from every row, in place of all the above
+    traced: bool = False  # whether to record the mass on the rule at each of `rows`
+    expect: tuple[int, ...] = ()  # the tokens whose probability as the reply's start is wanted
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +45,11 @@ class Request:
     reused: bool = False  # whether other requests start with its context
     label: str = ""  # its cell, for messages
     given: tuple[int | None, ...] = ()  # for `Follower`: the reply's tokens, of which the last may be unknown
+    intervention: Intervention | None = None  # for `Intervener`
+
+    @property
+    def hidden(self) -> str | None:
+        return self.intervention.span if self.intervention and self.intervention.hidden else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +78,8 @@ class Reply:
     reasoning: str | None = None  # where a server gives it apart from the text
     exchange: Exchange | None = None
     cached_tokens: int | None = None  # by a local engine's own count
+    expect_probability: float | None = None  # under an intervention
+    doubt: float | None = None  # likewise: the mean of -ln(the likeliest token's probability) along the reply
 
 
 class Backend(Protocol):
@@ -77,6 +103,16 @@ class Followed:
 class Follower(Protocol):
     def follow(self, requests: Iterable[Request]) -> Generator[Followed]:
         """Measures attention along each request's `given` reply, and writes none of its own."""
+
+
+# Answers requests in order. The second argument is the context that will be asked for next.
+Answerer = Callable[[Sequence[Request], TokenIds | None], Iterator[Reply]]
+
+
+@runtime_checkable
+class Intervener(Protocol):
+    def opened(self) -> AbstractContextManager[Answerer]:
+        """For requests that are built from earlier replies. The model is loaded when it is first needed."""
 
 
 class Weights(TypedDict):

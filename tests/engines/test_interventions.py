@@ -1,0 +1,83 @@
+"""Interventions that share a cache, against `AttentionProbe` on each whole prompt alone."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from attnprobe import AttentionProbe
+from attnprobe.engines import cache, packed
+from harness.backends.protocol import Intervention
+from tests.engines.test_engine import as_tensor, make_requests, replies
+from tests.tiny_models import DEVICE, FAMILIES, build
+
+EXPECT = (11, 12, 13)
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(packed, "PREFILL_CHUNK", {DEVICE: 11})
+    monkeypatch.setattr(cache, "REWIND_SLACK", 3)
+    with torch.no_grad():
+        yield
+
+
+def intervened(layers):
+    """Plain, hidden and plain again on overlapping contexts, so that a wrongly reused prefix shows."""
+    random, requests = np.random.default_rng(0), []
+    for index, request in enumerate(make_requests(forks=(33, 34, 20, 35), max_tokens=4)):
+        fork, rows = request.prompt.position, len(request.prompt.tail)
+        spans = {
+            **request.prompt.spans,
+            "placebo": [(fork - 4, fork)],
+            "filler": [(2, fork - 1), (fork + 4, 41)],
+        }
+        target = random.uniform(0.01, 0.9, (layers, 4, rows)).astype(np.float32)
+        target[0, 1] = np.nan
+        plans = {
+            0: [Intervention(rows=rows, traced=True), Intervention("placebo", rows, target=target)],
+            3: [Intervention("rule", rows, target=target), Intervention("placebo", rows, bias=-math.inf)],
+        }.get(index % 9, [Intervention("rule", rows, bias=3.0)])
+        if index // 3 in (1, 2):
+            plans = [Intervention("filler", hidden=True)] * (rows != 9)
+        elif rows == 9:
+            plans = [
+                *plans,
+                Intervention("rule", 5, target=target[..., 4:]),
+                Intervention(rows=7, traced=True),
+            ]
+        for plan in plans:
+            prompt, plan = replace(request.prompt, spans=spans), replace(plan, expect=EXPECT)
+            requests.append(replace(request, id=str(len(requests)), prompt=prompt, intervention=plan))
+    return requests
+
+
+def probe_for(model, request):
+    plan, length = request.intervention, len(request.prompt)
+    settings = {"bias": {plan.span: plan.bias}, "bias_from": length - plan.rows}
+    if plan.hidden:
+        settings = {"bias": {plan.span: -math.inf}}
+    elif plan.target is not None:
+        settings = {"target": {plan.span: torch.from_numpy(plan.target)}}
+    return AttentionProbe(model, request.prompt.spans, max(plan.rows, 1), prompt_length=length, **settings)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "hybrid"])
+def test_each_branch_gets_its_own_intervention_and_no_other(family):
+    model, requests = build(family), intervened(1 if family == "hybrid" else 2)
+    found = replies(model, requests)
+    for request in requests:
+        reply, ids, plan = found[request.id], request.prompt.token_ids.tolist(), request.intervention
+        with probe_for(model, request) as probe:
+            logits = model(as_tensor(ids + reply.token_ids[:-1])).logits[0, len(ids) - 1 :]
+        assert reply.token_ids == logits.argmax(-1).tolist()
+        assert reply.doubt == pytest.approx(-logits.log_softmax(-1).amax(-1).mean().item(), abs=1e-4)
+        mass = probe.mass["rule"][0, ..., : max(plan.rows, 1)]
+        np.testing.assert_allclose(reply.attention.prompt["rule"], mass[..., -1], atol=1e-5)
+        if plan.traced:
+            np.testing.assert_allclose(reply.attention.rows["rule"], mass, atol=1e-5)
+        with probe_for(model, request):
+            chances = model(as_tensor(ids + list(EXPECT[:-1]))).logits[0, -3:].softmax(-1)
+        assert reply.expect_probability == pytest.approx(chances[range(3), EXPECT].prod().item(), rel=1e-3)
