@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attnprobe.api import load_attention, probe, run
+    from attnprobe.api import explain, load_attention, probe, run
     from attnprobe.attention.errors import UnsupportedModelError
     from attnprobe.attention.probe import AttentionProbe
     from attnprobe.attention.spans import find_span
@@ -17,6 +17,7 @@ __all__ = [
     "RunStopped",
     "TrialResult",
     "UnsupportedModelError",
+    "explain",
     "find_span",
     "load_attention",
     "probe",
@@ -31,6 +32,7 @@ _HOMES = {
     "RunStopped": "harness.errors",
     "TrialResult": "attnprobe.trial",
     "UnsupportedModelError": "attnprobe.attention.errors",
+    "explain": "attnprobe.api",
     "find_span": "attnprobe.attention.spans",
     "load_attention": "attnprobe.api",
     "probe": "attnprobe.api",

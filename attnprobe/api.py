@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,8 @@ from numpy.typing import NDArray
 
 from attnprobe.catalog import find_entry, find_suite
 from attnprobe.progress import show_progress
+from harness.analysis.explain.explanation import explanations
+from harness.analysis.explain.settings import CELLS, Settings
 from harness.analysis.inspection import Inspection
 from harness.analysis.notes import run_notes
 from harness.backends.protocol import Target
@@ -28,9 +30,9 @@ from harness.runs.folder import RunFolder, open_run
 from harness.runs.judging import judge_run
 from harness.runs.merge import join_own_shards
 from harness.runs.plan import Plan
-from harness.runs.probes import read_attention
+from harness.runs.probes import attention_reader
 from harness.runs.progress import Progress
-from harness.runs.rescoring import rescore_run
+from harness.runs.rescoring import edited_scorer, rescore_run
 from harness.runs.runner import own_contexts, run_plan
 from harness.runs.shards import WHOLE, Shard, open_shard, shard_folders
 from harness.runs.store import describe_model
@@ -39,6 +41,9 @@ from harness.scoring.score import Scorer
 from harness.spec.chat import load_chat
 from harness.spec.models import ModelEntry
 from harness.spec.suite import SuiteSource
+
+if TYPE_CHECKING:
+    from attnprobe.experiments.intervene import Cost
 
 PathLike = str | os.PathLike[str]
 
@@ -99,10 +104,41 @@ def probe(
     return _noted(probe_folder(Path(run), model, models, sample, visible=progress))
 
 
+def explain(
+    run: PathLike,
+    model: Any = None,
+    tokenizer: Any = None,
+    *,
+    rules: str | Sequence[str] | None = None,
+    cells: int = CELLS,
+    doses: Sequence[float] | None = None,
+    heads: int | None = None,
+    suite: SuiteSource | None = None,
+    models: PathLike | None = None,
+    progress: bool = True,
+) -> dict[str, dict[str, Any]]:
+    """Tests by intervention whether lost attention is why a rule fails. Returns each rule's explanation.
+
+    model: the sweep's weights, given as in `run`; by default the run's own model.
+    rules: their ids; by default all.
+    cells: how many of a rule's worst cells to explain.
+    doses: the biases of the dose-response curve.
+    heads: how many top heads to test against random ones; by default 5% of them.
+    suite: takes the checks and `expect` from it. A rule with a Python check needs it.
+    """
+    subject, settings = (
+        model if tokenizer is None else (model, tokenizer),
+        Settings.of(rules, cells, doses, heads),
+    )
+    tables = explain_folder(Path(run), subject, models, suite, settings, visible=progress)
+    _noted(tables)
+    return {found.rule_id: found.as_data() for found in explanations(tables)}
+
+
 def load_attention(run: PathLike, trial_id: str) -> dict[str, NDArray[np.generic]]:
     """A trial's attention by layer and head, as arrays named `layers`, `prompt/rule` and so on."""
     with open_run(Path(run)) as opened:
-        return read_attention(opened, find_trial(opened, trial_id)["request_id"])
+        return attention_reader(opened)(find_trial(opened, trial_id)["request_id"])
 
 
 def _noted(tables: RunTables) -> pd.DataFrame:
@@ -221,6 +257,32 @@ def probe_folder(
         return read_tables(source)
 
 
+def explain_folder(
+    folder: Path,
+    model: Any,
+    models: PathLike | None,
+    suite: SuiteSource | None,
+    settings: Settings,
+    shard: Shard | None = None,
+    dry_run: bool = False,
+    announce: Callable[[Cost], None] = lambda _: None,
+    visible: bool = True,
+) -> RunTables:
+    from attnprobe.experiments.intervene import Experiment
+
+    edited, reading = None if suite is None else find_suite(suite), shard or dry_run
+    with open_run(folder) if reading else _writing(folder) as source, ExitStack() as stack:
+        target, progress = _find_prober(source.description(), model, models, None), Progress()
+        scorer = edited_scorer(source, edited) if reading or not edited else rescore_run(source, edited)
+        written = stack.enter_context(open_shard(folder, shard)) if shard and not dry_run else source
+        experiment = Experiment(source, written, target, scorer, settings, shard or WHOLE)
+        announce(experiment.cost())
+        if not dry_run:
+            with show_progress(progress, visible):
+                experiment.run(progress)
+        return read_tables(source)
+
+
 def _find_prober(meta: dict[str, Any], model: Any, models: PathLike | None, size: int | None) -> Target:
     from attnprobe.experiments import likeness
 
@@ -249,6 +311,8 @@ def local_target(model: Any, models: PathLike | None) -> Target:
     """The weights that a name or an entry stands for, in the transformers engine."""
     from attnprobe.engines.local_model import for_transformers, target_from_entry
 
+    if not isinstance(model, str | os.PathLike | Mapping | ModelEntry):
+        return find_target(model, models)  # already loaded
     name, entry = (model.model, model) if isinstance(model, ModelEntry) else find_entry(model, models)
     return target_from_entry(name, for_transformers(name, entry))
 

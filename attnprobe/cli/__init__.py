@@ -9,7 +9,7 @@ import warnings
 import typer
 
 from attnprobe.attention.errors import UnsupportedModelError
-from attnprobe.cli import attention, results, scoring, starters, sweeps
+from attnprobe.cli import attention, explain, results, scoring, starters, sweeps
 from attnprobe.cli.output import BAD_INPUT, say
 from harness.errors import InputError
 
@@ -30,6 +30,7 @@ for command in (
     scoring.score,
     scoring.review,
     attention.probe,
+    explain.explain,
     attention.inspect,
     results.report,
     results.merge,

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from attnprobe.cli.options import Model, Models, Run, ShardOption
+from attnprobe.cli.options import Model, Models, Run, ShardOption, SweptModel
 from attnprobe.cli.output import INCOMPLETE, resumable, say
 from attnprobe.cli.results import present
 from harness.errors import InputError, RunStopped
@@ -17,9 +17,7 @@ from harness.errors import InputError, RunStopped
 
 def probe(
     run: Run,
-    model: Annotated[
-        str | None, typer.Option("--model", "-m", help="The sweep's weights.  [default: the run's model]")
-    ] = None,
+    model: SweptModel = None,
     sample: Annotated[
         int | None,
         typer.Option(

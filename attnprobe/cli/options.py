@@ -9,6 +9,9 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Model = Annotated[
     str, typer.Option("--model", "-m", help="A name in models.yaml, a Hugging Face id or a folder.")
 ]
+SweptModel = Annotated[
+    str | None, typer.Option("--model", "-m", help="The sweep's weights.  [default: the run's model]")
+]
 Models = Annotated[Path | None, typer.Option(help="The models file.  [default: ./models.yaml]")]
 Judge = Annotated[str | None, typer.Option(metavar="MODEL", help="Another model, which judges each reply.")]
 MaxCost = Annotated[

@@ -16,6 +16,7 @@ from harness.errors import InputError
 from harness.report.labels import printable, run_line
 
 if TYPE_CHECKING:
+    from harness.analysis.explain.explanation import Explanation
     from harness.runs.tables import RunTables
 
 
@@ -40,7 +41,7 @@ def show(
 ) -> None:
     """Print one trial whole."""
     from harness.runs.folder import open_run
-    from harness.runs.tables import COLUMNS, read_trial
+    from harness.runs.tables import INTERVENTION_COLUMNS, read_trial
 
     with open_run(run) as opened:
         trial = read_trial(opened, trial_id)
@@ -56,7 +57,9 @@ def show(
         ]
     for title, text in texts:
         print(f"── {title} ──\n{printable(text)}\n")
-    print_fields({name: trial.get(name) for name in COLUMNS if name not in ("reasoning", "response")})
+    print_fields(
+        {name: trial.get(name) for name in INTERVENTION_COLUMNS if name not in ("reasoning", "response")}
+    )
 
 
 def export(
@@ -68,6 +71,9 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="[default: stdout]")
     ] = None,
+    interventions: Annotated[
+        bool, typer.Option("--interventions", help="The trials of `explain`, in place of the sweep's.")
+    ] = False,
 ) -> None:
     """Write one row a trial."""
     from harness.runs.export import WRITERS
@@ -77,11 +83,12 @@ def export(
     if output is None and name == "parquet":
         raise InputError("Parquet is not text. Name a file with -o.")
     tables = read(run)
+    rows = tables.interventions if interventions else tables.trials
     if output is None:
-        WRITERS[name](tables.trials, sys.stdout.buffer)
+        WRITERS[name](rows, sys.stdout.buffer)
     else:
         with output.open("wb") as file:
-            WRITERS[name](tables.trials, file)
+            WRITERS[name](rows, file)
     _say_notes(tables)
 
 
@@ -108,31 +115,40 @@ def merge(
     folder = out or runs[0]
     gaps = merge(runs, folder)
     tables = read(folder)
-    present(folder, tables)
-    if not tables.missing.empty or tables.unprobed:
+    unexplained = not all(found.complete for found in present(folder, tables))
+    if not tables.missing.empty or tables.unprobed or unexplained:
         for line in gaps + missing_lines(tables):
             say(line)
-    if not tables.complete or tables.unprobed:
+    if not tables.complete or tables.unprobed or unexplained:
         raise typer.Exit(INCOMPLETE)
 
 
-def present(folder: Path, tables: RunTables, scorer: str = "check") -> None:
+def present(
+    folder: Path, tables: RunTables, scorer: str = "check", with_maps: bool = True
+) -> list[Explanation]:
     from rich.console import Console
 
+    from harness.analysis.explain.explanation import explanations
     from harness.analysis.scorers import scored_by
     from harness.analysis.surface import by_rule, surfaces
+    from harness.report.explain_terminal import explanation_table
     from harness.report.terminal import agreement_table, rule_table
     from harness.report.write import write_report
 
     scored = scored_by(tables, scorer)
     maps, console = surfaces(scored), Console(highlight=False)
     print(printable(run_line(scored.meta)), end="\n\n", flush=True)
-    for of_rule in by_rule(maps).values():
-        console.print(rule_table(of_rule, scored.meta))
-    console.print(agreement_table(tables), end="")
+    if with_maps:
+        for of_rule in by_rule(maps).values():
+            console.print(rule_table(of_rule, scored.meta))
+        console.print(agreement_table(tables), end="")
+    explained = explanations(tables)
+    for explanation in explained:
+        console.print(explanation_table(explanation, tables.meta))
     _say_notes(tables)
-    *figures, summary = write_report(folder, tables, maps, scorer)
+    *figures, summary = write_report(folder, tables, maps, scorer, explained)
     say(f"Wrote {figures[0] if len(figures) == 1 else figures[0].parent} and {summary}")
+    return explained
 
 
 def read(run: Path) -> RunTables:

@@ -21,7 +21,7 @@ def stored_entry(meta: dict[str, Any]) -> ModelEntry:
     entry, weights = meta["entry"], meta["weights"]
     if weights is None and "/" not in entry["model"]:
         raise InputError(
-            f"{entry['model']} is a server's name for its model. Name the weights: attnprobe probe RUN -m MODEL"
+            f"{entry['model']} is a server's name for its model. Name the weights with -m MODEL."
         )
     if entry["load"].get("trust_remote_code"):
         raise InputError(
@@ -71,15 +71,15 @@ def _lesser_differences(meta: dict[str, Any], target: Target, swept: Weights, ou
     if swept["quantisation"] != ours["quantisation"]:
         yield (
             f"The quantisation differs: {_shown(swept['quantisation'])} in the sweep, "
-            f"{_shown(ours['quantisation'])} in the probe."
+            f"{_shown(ours['quantisation'])} in the rerun."
         )
     if swept["revision"] != ours["revision"]:
-        yield f"The weights may differ: {meta['model_version']} in the sweep, {target.version} in the probe."
+        yield f"The weights may differ: {meta['model_version']} in the sweep, {target.version} in the rerun."
     if meta["provenance"]["dtype"] != target.provenance["dtype"]:
-        yield f"The sweep ran in {meta['provenance']['dtype']} and the probe in {target.provenance['dtype']}."
+        yield f"The sweep ran in {meta['provenance']['dtype']} and the rerun in {target.provenance['dtype']}."
     if meta["entry"]["backend"] == "vllm":
         if meta["entry"]["load"].get("hf_overrides"):
-            yield "The sweep's hf_overrides are not applied in the probe."
+            yield "The sweep's hf_overrides are not applied in the rerun."
         if any(rope["rope_type"] in ("dynamic", "longrope") for rope in swept["rope"]):
             yield "vLLM fixes this kind of RoPE by the window, and transformers by each prompt's length."
 

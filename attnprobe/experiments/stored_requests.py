@@ -1,14 +1,16 @@
-"""Rebuilds a run's requests from the token ids that it stored, each with the reply that it got."""
+"""Rebuilds a run's requests from the token ids that it stored."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
 from harness.backends.protocol import Request
 from harness.prompts.prompt import Prompt, shared_length
 from harness.prompts.tokenizer import Tokenizer
+from harness.runs import chunks
 from harness.runs.folder import RunFolder
 from harness.runs.replies import packed_detail, prompt_ids
 from harness.runs.sample import Slot
@@ -16,24 +18,48 @@ from harness.spec.sampling import Sampling
 
 
 def stored_requests(run: RunFolder, slots: Mapping[str, Slot], tokenizer: Tokenizer) -> Iterator[Request]:
-    """`slots` is by request id. Neighbours with one context get the same array for it."""
+    """Each with the reply that it got. `slots` is by request id.
+
+    Neighbours with one context get the same array for it.
+    """
     for _, request_ids in groupby(slots, lambda request_id: slots[request_id].context):
-        details = {request_id: packed_detail(run, request_id) for request_id in request_ids}
-        prompts = {request_id: prompt_ids(run, detail) for request_id, detail in details.items()}
-        first = next(iter(prompts.values()))
-        shared = min(
-            min(shared_length(first, ids[:-1]), _question_start(details[request_id], len(ids)))
-            for request_id, ids in prompts.items()
-        )
-        context = first[:shared]
-        for request_id, detail in details.items():
-            spans = {
-                name: [(start, stop) for start, stop in ranges] for name, ranges in detail["spans"].items()
-            }
-            prompt = Prompt([], context, prompts[request_id][shared:].copy(), None, spans, "")
+        for request_id, (prompt, detail) in _prompts(run, request_ids).items():
             given = _reply_tokens(run, request_id, detail, tokenizer)
             label = str(slots[request_id])
             yield Request(request_id, prompt, max(len(given), 1), Sampling(), label=label, given=given)
+
+
+def whole_requests(run: RunFolder, request_ids: Iterable[str]) -> dict[str, Request]:
+    """The requests of one context as they were asked, messages and seeds included."""
+    requests = {}
+    for request_id, (prompt, detail) in _prompts(run, request_ids).items():
+        messages = chunks.unpack(run.database, detail["messages"])
+        settings = (
+            detail["max_tokens"],
+            Sampling(**detail["sampling"]),
+            tuple(detail["stop"]),
+            detail["seed"],
+        )
+        requests[request_id] = Request(request_id, replace(prompt, messages=messages), *settings)
+    return requests
+
+
+def _prompts(run: RunFolder, request_ids: Iterable[str]) -> dict[str, tuple[Prompt, dict[str, Any]]]:
+    details = {request_id: packed_detail(run, request_id) for request_id in dict.fromkeys(request_ids)}
+    ids = {request_id: prompt_ids(run, detail) for request_id, detail in details.items()}
+    first = next(iter(ids.values()))
+    shared = min(
+        min(shared_length(first, own[:-1]), _question_start(details[request_id], len(own)))
+        for request_id, own in ids.items()
+    )
+    context, prompts = first[:shared], {}
+    for request_id, detail in details.items():
+        spans = {name: [(start, stop) for start, stop in ranges] for name, ranges in detail["spans"].items()}
+        prompts[request_id] = (
+            Prompt([], context, ids[request_id][shared:].copy(), None, spans, detail["ending"]),
+            detail,
+        )
+    return prompts
 
 
 def _question_start(detail: dict[str, Any], length: int) -> int:

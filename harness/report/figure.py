@@ -9,7 +9,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from harness.analysis.cells import CellResult
@@ -38,14 +38,9 @@ def rule_figure(surface: Surface, meta: dict[str, Any]) -> Figure:
     masses = [cell.attention_mass.value for cell in surface.cells.values() if cell.attention_mass]
     width = max(6, 0.8 * len(surface.depths) + 2.2) * (2 if masses else 1.3)
     heading = _heading(surface, meta, int(width * CHARACTERS_PER_INCH))
-    heights = [0.45 + 0.19 * len(heading), 0.62 * len(surface.lengths) + 1.5, 3]
-    figure = Figure(figsize=(width, sum(heights)), layout="constrained")
-    top, body = figure.subfigures(2, 1, squeeze=False, height_ratios=[heights[0], sum(heights[1:])])[:, 0]
-    # parse_math: a rule may well hold two dollar signs.
-    title = printable(surface.title)
-    top.text(0.01, 1 - 0.08 / heights[0], title, va="top", fontsize=15, fontweight="bold", parse_math=False)
-    top.text(0.01, 1 - 0.38 / heights[0], "\n".join(heading), va="top", linespacing=1.4, parse_math=False)
-    grid = body.subplots(2, 2 if masses else 1, height_ratios=heights[1:], squeeze=False)
+    heights = [0.62 * len(surface.lengths) + 1.5, 3]
+    figure, body = headed_figure(surface.title, heading, width, sum(heights))
+    grid = body.subplots(2, 2 if masses else 1, height_ratios=heights, squeeze=False)
     draw_heatmap(grid[0, 0], surface, _ADHERENCE, meta)
     _draw_curves(grid[1, 0], surface, lambda cell: cell.adherence, meta)
     grid[1, 0].set(ylim=(-0.04, 1.04), ylabel="Adherence, with 95% interval")
@@ -58,6 +53,19 @@ def rule_figure(surface: Surface, meta: dict[str, Any]) -> Figure:
     if handles:
         body.legend(handles, names, loc="outside lower center", ncols=min(len(names), 6), frameon=False)
     return figure
+
+
+def headed_figure(title: str, lines: list[str], width: float, height: float) -> tuple[Figure, SubFigure]:
+    """The figure, and its body of that size below the text."""
+    heading = 0.45 + 0.19 * len(lines)
+    figure = Figure(figsize=(width, heading + height), layout="constrained")
+    top, body = figure.subfigures(2, 1, squeeze=False, height_ratios=[heading, height])[:, 0]
+    # parse_math: a rule may well hold two dollar signs.
+    top.text(
+        0.01, 1 - 0.08 / heading, printable(title), va="top", fontsize=15, fontweight="bold", parse_math=False
+    )
+    top.text(0.01, 1 - 0.38 / heading, "\n".join(lines), va="top", linespacing=1.4, parse_math=False)
+    return figure, body
 
 
 def _heading(surface: Surface, meta: dict[str, Any], characters: int) -> list[str]:
@@ -118,12 +126,12 @@ def _draw_curves(
         for index, length in enumerate(surface.lengths):
             xs = [depth + spread * (index - (len(surface.lengths) - 1) / 2) for depth in depths]
             points = [pick(surface.cell("sweep", length, depth)) for depth in depths]
-            _draw_curve(axes, xs, points, index, f"{length_label(length)} tokens")
+            draw_curve(axes, xs, points, index, f"{length_label(length)} tokens")
         axes.set_xticks(depths, [depth_label(depth, meta) for depth in depths])
         axes.set_xlabel(depth_axis(meta))
     else:
         xs = [math.log(length) for length in surface.lengths]
-        _draw_curve(
+        draw_curve(
             axes, xs, [pick(surface.cell("sweep", length)) for length in surface.lengths], 0, "with filler"
         )
         axes.set_xticks(xs, map(length_label, surface.lengths))
@@ -132,7 +140,7 @@ def _draw_curves(
     axes.grid(axis="y", color="0.92")
 
 
-def _draw_curve(axes: Axes, xs: list[float], points: list[Interval | None], style: int, label: str) -> None:
+def draw_curve(axes: Axes, xs: list[float], points: list[Interval | None], style: int, label: str) -> None:
     colour, marker = STYLES[style % len(STYLES)]
     axes.plot(
         xs, [point.value if point else math.nan for point in points], color=colour, marker=marker, label=label

@@ -134,8 +134,12 @@ def _depth(cell: CellResult, meta: dict[str, Any]) -> str:
 def _adherence(cell: CellResult) -> str:
     if cell.adherence is None:
         return "unscored" if cell.unscored else "missing" if cell.missing else "not run"
-    filled = round(cell.adherence.value * BAR)
-    return f"{rate_label(cell.adherence.value)} {'█' * filled}{'·' * (BAR - filled)}"
+    return rate_bar(cell.adherence.value)
+
+
+def rate_bar(rate: float) -> str:
+    filled = round(rate * BAR)
+    return f"{rate_label(rate)} {'█' * filled}{'·' * (BAR - filled)}"
 
 
 def _interval(cell: CellResult) -> str:

@@ -14,6 +14,7 @@ from harness.runs.budget import Budget
 from harness.runs.dispatch import Dispatcher, Job
 from harness.runs.folder import RunFolder
 from harness.runs.inquiry import Assessment, Inquiry
+from harness.runs.interventions import ARM
 from harness.runs.progress import Progress
 from harness.runs.replies import RETRIED, has_answer
 from harness.runs.verdicts import judge_recipe, rescore
@@ -46,14 +47,16 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
         with run.database:
             take_over()
     rows = run.database.execute(
-        "SELECT t.*, finish, response, a.status AS judged FROM cases c JOIN trials t USING (trial_id) "
+        "SELECT t.*, finish, response, a.status AS judged FROM current_trials c JOIN trials t USING (trial_id) "
         "JOIN replies USING (request_id) LEFT JOIN assessments a ON a.trial_id = c.trial_id AND kind = 'judge' "
-        "WHERE c.arm != 'recall' ORDER BY c.rule_id, t.canary"
+        "WHERE t.arm != 'recall' ORDER BY t.rule_id, t.canary"
     )
-    answered = [row for row in rows if has_answer(row["finish"], row["response"])]
+    rules = {rule.id: rule for rule in scorer.suite.rules}
+    # An intervention is judged only where its check needs it.
+    due = (row for row in rows if row["arm"] != ARM or rules[row["rule_id"]].rubric)
+    answered = [row for row in due if has_answer(row["finish"], row["response"])]
     pending = [row for row in answered if waiting is not None or row["judged"] in (None, *RETRIED)]
     progress.begin("judged", len(answered) - len(pending), len(pending), len(pending))
-    rules = {rule.id: rule for rule in scorer.suite.rules}
 
     def save(trial: sqlite3.Row, assessment: Assessment) -> None:
         assessment.save(run, trial["trial_id"], "judge", judge_recipe(fingerprint, rules[trial["rule_id"]]))

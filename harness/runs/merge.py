@@ -11,6 +11,7 @@ from typing import Any
 from harness.errors import InputError
 from harness.hashing import digest
 from harness.runs.folder import RunFolder, open_run
+from harness.runs.interventions import adopt_newer_designs
 from harness.runs.replies import RETRIED, copy_attention, copy_reply, find_reply
 from harness.runs.rescoring import stored_scorer
 from harness.runs.shards import Shard, holds_run, shard_folders, stamp, unmerged_shards
@@ -18,7 +19,7 @@ from harness.runs.store import refuse_another_model
 from harness.runs.verdicts import rescore
 
 Meta = dict[str, Any]
-OWN_META = ("run_id", "shard", "merged", "probe")
+OWN_META = ("run_id", "shard", "merged", "probe", "explain")
 
 
 def merge(sources: Sequence[Path], out: Path) -> list[str]:
@@ -130,6 +131,7 @@ def _absorb(run: RunFolder, source: RunFolder) -> None:
         if (held := find_reply(run, probe["request_id"])) and held.hash == probe["reply_hash"]:
             copy_attention(source, run, probe["request_id"], probe["recipe"])
             run.insert("probes", dict(probe))
+    adopt_newer_designs(run, source)
     ours, theirs = run.meta(), source.meta()
     same_plan, kinds = _plan_id(ours) == _plan_id(theirs), ["self"]
     if (
@@ -138,7 +140,7 @@ def _absorb(run: RunFolder, source: RunFolder) -> None:
     ):
         run.set_meta({"judge": ours["judge"]})
         kinds.append("judge")
-    current = {trial_id for (trial_id,) in source.database.execute("SELECT trial_id FROM cases")}
+    current = {trial_id for (trial_id,) in source.database.execute("SELECT trial_id FROM current_trials")}
     for trial in source.database.execute("SELECT * FROM trials"):
         if trial["request_id"] in differing:
             continue

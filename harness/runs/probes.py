@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -54,14 +54,20 @@ def followable(run: RunFolder) -> dict[str, Stored]:
     return {case_id: Stored(*reply) for case_id, *reply in rows}
 
 
-def read_attention(run: RunFolder, request_id: str) -> dict[str, NDArray[np.generic]]:
-    """The sweep's own, where it recorded any."""
-    file, recipe = run.attention_file(request_id), run.meta().get("probe", {}).get("recipe", "")
-    if not file.is_file() and request_id in dict(probed(run, recipe)):
-        file = run.attention_file(request_id, recipe)
-    if not file.is_file():
-        raise InputError(f"{run.path} has no attention for this trial. `attnprobe probe` measures it.")
-    try:
-        return load_file(file)
-    except SafetensorError as error:
-        raise InputError(f"{file} is damaged: {error}") from None
+def attention_reader(run: RunFolder) -> Callable[[str], dict[str, NDArray[np.generic]]]:
+    """By request: the sweep's own attention, where it recorded any, or else the probe's."""
+    recipe = run.meta().get("probe", {}).get("recipe", "")
+    followed = dict(probed(run, recipe))
+
+    def read(request_id: str) -> dict[str, NDArray[np.generic]]:
+        file = run.attention_file(request_id)
+        if not file.is_file() and request_id in followed:
+            file = run.attention_file(request_id, recipe)
+        if not file.is_file():
+            raise InputError(f"{run.path} has no attention for this trial. `attnprobe probe` measures it.")
+        try:
+            return load_file(file)
+        except SafetensorError as error:
+            raise InputError(f"{file} is damaged: {error}") from None
+
+    return read

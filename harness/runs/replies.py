@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -62,9 +63,15 @@ def find_reply(run: RunFolder, request_id: str) -> Stored | None:
     return None
 
 
-def add_reply(run: RunFolder, reply: Reply, target: Target, cost: float | None) -> Stored:
+def add_reply(
+    run: RunFolder,
+    reply: Reply,
+    target: Target,
+    cost: float | None,
+    extra: Mapping[str, object] | None = None,
+) -> Stored:
     request, prompt, exchange = reply.request, reply.request.prompt, reply.exchange
-    reasoning, response = _split(reply)
+    reasoning, response = split_reply(reply)
     stored = Stored(request.id, reply.finish, None if reply.error else response)
     measures: dict[str, Any] = {"cached_tokens": reply.cached_tokens}
     if reply.attention is not None:
@@ -92,7 +99,7 @@ def add_reply(run: RunFolder, reply: Reply, target: Target, cost: float | None) 
         "prompt_tokens": len(prompt),
         "completion_tokens": reply.completion_tokens,
         "latency_s": reply.latency_s,
-        "measures": json.dumps(measures),
+        "measures": json.dumps({**measures, **(extra or {})}),
         "detail": json.dumps(_detail(run, reply, target.tokenizer.exact), separators=(",", ":")),
     }
     run.insert("replies", row)
@@ -129,7 +136,7 @@ def prompt_ids(run: RunFolder, detail: dict[str, Any]) -> TokenIds:
     return np.frombuffer(chunks.get(run.database, detail["token_ids"]), "<i4")
 
 
-def _split(reply: Reply) -> tuple[str, str]:
+def split_reply(reply: Reply) -> tuple[str, str]:
     if reply.request.schema is not None and reply.text.lstrip().startswith("{"):
         return "", reply.text.strip()  # constrained from its first token, whatever the template opened
     return split_reasoning(reply.text, "" if reply.reasoning else reply.request.prompt.ending)
@@ -144,6 +151,7 @@ def _detail(run: RunFolder, reply: Reply, exact: bool) -> dict[str, Any]:
     detail = {
         **chunks.pack(run.database, texts),
         "spans": prompt.spans,
+        "ending": prompt.ending,
         "max_tokens": request.max_tokens,
         "sampling": request.sampling.as_data(),
         "stop": request.stop,

@@ -15,14 +15,19 @@ from harness.spec.yaml_file import validate
 
 
 def rescore_run(run: RunFolder, edited: Suite | None) -> Scorer:
-    scorer = stored_scorer(run)
-    if edited is not None:
-        rules = tuple(_edited_rule(rule, edited) for rule in scorer.suite.rules)
-        scorer = Scorer(scorer.suite.model_copy(update={"rules": rules}))
+    scorer = edited_scorer(run, edited)
     with run.database:
         run.set_meta({"suite": scorer.suite.as_data(), "described": now()})
         rescore(run, scorer)
     return scorer
+
+
+def edited_scorer(run: RunFolder, edited: Suite | None) -> Scorer:
+    scorer = stored_scorer(run)
+    if edited is None:
+        return scorer
+    rules = tuple(_edited_rule(rule, edited) for rule in scorer.suite.rules)
+    return Scorer(scorer.suite.model_copy(update={"rules": rules}))
 
 
 def stored_scorer(run: RunFolder) -> Scorer:

@@ -74,3 +74,18 @@ CREATE TABLE probes (
     measures TEXT NOT NULL, -- JSON: the attention columns, and the count of tokens chosen alike
     PRIMARY KEY (request_id, recipe)
 );
+
+-- The trials that the last `explain` of each rule planned. One that has run is in `trials`, in the arm
+-- `intervention`. meta's `explain` holds the cells and heads that were chosen.
+CREATE TABLE interventions (
+    trial_id TEXT PRIMARY KEY,
+    rule_id TEXT NOT NULL,
+    source_id TEXT NOT NULL,   -- the sweep's trial that it explains
+    reference_id TEXT NOT NULL -- that trial's counterpart with no filler
+);
+
+CREATE VIEW current_interventions AS SELECT rowid AS rank, * FROM interventions
+    WHERE source_id IN (SELECT trial_id FROM cases) AND reference_id IN (SELECT trial_id FROM cases);
+
+CREATE VIEW current_trials AS SELECT trial_id FROM cases WHERE trial_id IS NOT NULL
+    UNION ALL SELECT trial_id FROM current_interventions;

@@ -90,6 +90,6 @@ def unmerged_shards(run: RunFolder) -> list[Path]:
     merged, found = set(run.meta().get("merged", ())), []
     for path in shard_folders(run.path):
         with open_run(path) as shard:
-            if shard.meta().keys() & {"suite", "probe"} and stamp(shard) not in merged:
+            if shard.meta().keys() & {"suite", "probe", "explain"} and stamp(shard) not in merged:
                 found.append(path)
     return found

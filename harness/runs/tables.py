@@ -11,6 +11,7 @@ import pandas as pd
 
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
+from harness.runs.interventions import ARM
 from harness.runs.probes import drawn_slots, followable
 from harness.runs.replies import has_answer, read_detail
 from harness.runs.sample import CELL_COLUMNS
@@ -47,6 +48,12 @@ COLUMNS = {
     **dict.fromkeys(["probe_agreement", "probe_weight"], REAL),
 }
 
+INTERVENTION_COLUMNS = {
+    **COLUMNS,
+    **dict.fromkeys(["source_trial_id", "intervention", "degenerate"], TEXT),
+    **dict.fromkeys(["bias", "expect_probability"], REAL),
+}
+
 # A key of each assessment's answer, and its column.
 VERDICT_COLUMNS = {
     "self": {
@@ -80,6 +87,7 @@ class RunTables:
     meta: dict[str, Any]
     trials: pd.DataFrame  # of the suite as it was last run
     missing: pd.DataFrame  # its cases that have no trial yet
+    interventions: pd.DataFrame  # the trials that the last `explain` of each rule planned, and that have run
     superseded: int  # trials kept from earlier edits of the suite
     strata: dict[str, str] = field(default_factory=dict)  # by trial, as of the last draw for review
     unprobed: int = 0  # replies that the last probe's sample holds and that it has not reached
@@ -107,7 +115,11 @@ def read_tables(run: RunFolder) -> RunTables:
         trials = _frame(records)
         rows = database.execute("SELECT * FROM cases WHERE trial_id IS NULL")
         missing = _frame([{**row, **json.loads(row["cell"])} for row in rows])
-        (stored,) = database.execute("SELECT count(*) FROM trials").fetchone()
+        rows = database.execute(
+            f"{_TRIALS} JOIN current_interventions i ON i.trial_id = t.trial_id ORDER BY rank"
+        )
+        interventions = _frame([_columns(row, meta) for row in rows], INTERVENTION_COLUMNS)
+        (stored,) = database.execute("SELECT count(*) FROM trials WHERE arm != ?", (ARM,)).fetchone()
         strata = dict(database.execute("SELECT trial_id, stratum FROM strata"))
     if drawn:
         trials["probe_weight"] = _probe_weights(trials)
@@ -116,6 +128,7 @@ def read_tables(run: RunFolder) -> RunTables:
         meta,
         trials,
         missing,
+        interventions,
         superseded=stored - len(trials),
         strata=strata,
         unprobed=len(wanted - probed),
@@ -180,7 +193,7 @@ def _columns(row: sqlite3.Row, meta: dict[str, Any], with_probe: bool = True) ->
     for kind, columns in VERDICT_COLUMNS.items():
         if verdict := json.loads(row[f"{kind}_verdict"] or "null"):
             values |= {column: verdict[key] for key, column in columns.items()}
-        elif row[f"{kind}_status"] is None and due[kind] and row["arm"] != "recall":
+        elif row[f"{kind}_status"] is None and due[kind] and row["arm"] not in ("recall", ARM):
             values[f"{kind}_status"] = "missing"
     if row["self_status"] == "unsure":
         values["self_adhered"] = None
@@ -188,11 +201,11 @@ def _columns(row: sqlite3.Row, meta: dict[str, Any], with_probe: bool = True) ->
         values["judge_model"] = meta["judge"]["model_version"]
     return {
         name: bool(value) if (value := values.get(name)) is not None and kind == FLAG else value
-        for name, kind in COLUMNS.items()
+        for name, kind in (INTERVENTION_COLUMNS if row["arm"] == ARM else COLUMNS).items()
     }
 
 
-def _frame(rows: list[dict[str, Any]]) -> pd.DataFrame:
+def _frame(rows: list[dict[str, Any]], columns: dict[str, str] = COLUMNS) -> pd.DataFrame:
     return pd.DataFrame(
-        {name: pd.Series([row.get(name) for row in rows], dtype=kind) for name, kind in COLUMNS.items()}
+        {name: pd.Series([row.get(name) for row in rows], dtype=kind) for name, kind in columns.items()}
     )

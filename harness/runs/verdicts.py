@@ -23,7 +23,7 @@ def rescore(run: RunFolder, scorer: Scorer, trial_id: str | None = None) -> None
         "SELECT t.trial_id, rule_id, arm, canary, question, finish, response, "
         "json_extract(a.verdict, '$.adhered') FROM trials t JOIN replies USING (request_id) "
         "LEFT JOIN assessments a ON a.trial_id = t.trial_id AND kind = 'judge' "
-        f"WHERE t.trial_id {'= ?' if trial_id else 'IN (SELECT trial_id FROM cases)'}",
+        f"WHERE t.trial_id {'= ?' if trial_id else 'IN (SELECT trial_id FROM current_trials)'}",
         [trial_id] if trial_id else [],
     ).fetchall()
     run.database.executemany(

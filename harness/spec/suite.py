@@ -51,6 +51,7 @@ class Rule(Spec):
     quote: Text | None = None
     questions: Annotated[tuple[Text, ...], Field(min_length=1), OneOrMore]
     check: Check
+    expect: Text | None = None
     kind: Annotated[Literal["instruction", "prohibition"], AnyCase] = "instruction"
     recall: Recall | None = None
     risk: Annotated[Literal["low", "normal", "medium", "high"], AnyCase] = "normal"
@@ -223,7 +224,9 @@ class Suite(Spec):
                         f"rule {rule.id}: {key} looks for {CANARY}, which the prompt never holds. "
                         f"Put {CANARY} in the rule's text, or give {key} something else to look for."
                     )
-            for text in (*shown, str(rule.check.as_data())):
+            if CANARY in (rule.expect or "") and not any(CANARY in text for text in shown):
+                raise ValueError(f"rule {rule.id}: expect holds {CANARY}, which the prompt never does.")
+            for text in (*shown, str(rule.check.as_data()), rule.expect or ""):
                 for typo in set(re.findall(r"\{+\s*canary\s*\}+", text, re.IGNORECASE)) - {CANARY}:
                     if not typo.startswith(CANARY):
                         raise ValueError(f"rule {rule.id}: {typo} would not be filled in. Write {CANARY}.")

@@ -1,0 +1,180 @@
+"""Plans the interventions on one rule. The same run and settings give the same plan, in every shard."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from random import Random
+from typing import Any
+
+import pandas as pd
+
+from harness.analysis.explain.choice import CELL, CHOOSING_STRIDE, Fall, choose_cells, chooses, sweep_stamp
+from harness.analysis.explain.heads import mass_by_layer, rule_heads
+from harness.analysis.explain.settings import Settings
+from harness.backends.protocol import Intervention, Target
+from harness.hashing import digest, seed_from
+from harness.runs.folder import RunFolder
+from harness.runs.interventions import Row
+from harness.runs.probes import attention_reader, followable
+from harness.runs.replies import now, packed_detail
+from harness.spec.check import CANARY
+from harness.spec.suite import Rule
+
+METHOD_VERSION = 1  # raise it when an intervention changes, so that no stored reply is taken for the new one
+Heads = tuple[tuple[int, int], ...]
+
+# Within a repeat, a trial's stage follows that of the trial whose attention it aims for.
+STAGES = {"baseline": 0, "starve": 2, "knock_out": 3, "mask_filler": 4}
+ON_THE_LONG_PROMPT = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One trial to be."""
+
+    name: str
+    source: Row  # the sweep's trial that it explains
+    reference: Row  # that trial's counterpart with no filler
+    prompted: Row  # one of those two
+    tail: int  # about how many tokens of that prompt follow the shared context
+    change: Intervention  # without its target, which another trial has yet to measure
+    aim: str | None = None  # that trial's request
+    heads: Heads | None = None  # None is all
+    request_id: str = ""
+
+    @property
+    def stage(self) -> int:
+        return STAGES.get(self.name, ON_THE_LONG_PROMPT)
+
+    @property
+    def dose(self) -> float | None:
+        return self.change.bias if self.change.bias and math.isfinite(self.change.bias) else None
+
+    @property
+    def trial_id(self) -> str:
+        return digest(self.request_id, self.source["trial_id"], self.reference["trial_id"], self.name)
+
+    def columns(self) -> Row:
+        return {
+            "trial_id": self.trial_id,
+            "case_id": digest(self.source["case_id"], self.name, self.dose),
+            "source_trial_id": self.source["trial_id"],
+            "intervention": self.name,
+            "bias": self.dose,
+        }
+
+    def planned(self) -> Row:
+        ids = {"source_id": self.source["trial_id"], "reference_id": self.reference["trial_id"]}
+        return {"trial_id": self.trial_id, "rule_id": self.source["rule_id"], **ids}
+
+
+class Designer:
+    def __init__(self, run: RunFolder, target: Target, settings: Settings, cautions: list[str]) -> None:
+        self._run, self._target, self._settings, self._cautions = run, target, settings, cautions
+        self._usable, self._tensors = followable(run), attention_reader(run)
+        meta = run.description()
+        # A served run's attention is that of whatever probed it.
+        self._same_heads = (
+            bool(meta["weights"]) or meta.get("probe", {}).get("model_version") == target.version
+        )
+
+    def design(self, rule: Rule, trials: pd.DataFrame) -> tuple[dict[str, Any], list[Step]]:
+        """`trials` are the rule's. Returns what was chosen, as the run stores it, and the trials to run."""
+        cells = choose_cells(trials, self._settings.cells)
+        measured = trials if self._same_heads else trials.assign(attention_mass=None)
+        heads = rule_heads(measured, self._tensors, self._settings.heads)
+        steps = [
+            step
+            for source, reference, dosed in self._pairs(trials, cells)
+            for step in self._steps(rule, source, reference, dosed, heads)
+        ]
+        design = {
+            "described": now(),
+            "sweep": sweep_stamp(trials),
+            "model_version": self._target.version,
+            "provenance": dict(self._target.provenance),
+            "cautions": self._cautions,
+            "trials": len(steps),
+            "cells": [asdict(cell) for cell in cells],
+            "heads": heads,
+            "mass_by_layer": mass_by_layer(trials, self._tensors),
+        }
+        return design, steps
+
+    def _pairs(self, trials: pd.DataFrame, cells: list[Fall]) -> Iterator[tuple[Row, Row, bool]]:
+        """In the sweep's order. One trial of each context gets the doses, and the questions take turns."""
+        rows: Any = trials[~chooses(trials) & trials["case_id"].isin(self._usable)].to_dict("records")
+
+        def counterpart(row: Row, payload: str | None) -> tuple[object, ...]:
+            return row["repeat"], row["question"], row["sample"], payload
+
+        baselines = {counterpart(row, row["payload_id"]): row for row in rows if row["arm"] == "baseline"}
+        chosen = {tuple(getattr(cell, name) for name in CELL): cell for cell in cells}
+        contexts: dict[tuple[int, Fall], list[tuple[Row, Row]]] = {}
+        for row in rows:
+            cell = chosen.get(tuple(row[name] for name in CELL)) if row["arm"] == "sweep" else None
+            if cell and (reference := baselines.get(counterpart(row, cell.reference_payload))):
+                contexts.setdefault((row["repeat"], cell), []).append((row, reference))
+        for (repeat, cell), pairs in contexts.items():
+            turn = (repeat - repeat // CHOOSING_STRIDE + cells.index(cell)) % len(pairs)
+            yield from ((*pair, index == turn) for index, pair in enumerate(pairs))
+
+    def _steps(self, rule: Rule, source: Row, reference: Row, dosed: bool, heads: Row) -> Iterator[Step]:
+        long, short = (packed_detail(self._run, row["request_id"]) for row in (source, reference))
+        rows, short_rows = _question_rows(long, source), _question_rows(short, reference)
+        expect = self._expected(rule, reference, short)
+
+        def step(
+            name: str, on: Row, aim: Step | None = None, only: Heads | None = None, **change: Any
+        ) -> Step:
+            if aim:
+                change["rows"] = min(rows, short_rows)
+            plan = Intervention(**change, expect=expect)
+            made = Step(name, source, reference, on, rows, plan, aim.request_id if aim else None, only)
+            asked = (on["request_id"], asdict(plan), made.aim, only)
+            return replace(made, request_id=digest(METHOD_VERSION, self._target.fingerprint, asked))
+
+        yield (baseline := step("baseline", reference, rows=short_rows, traced=True))
+        yield (unbiased := step("unbiased", source, rows=rows, traced=True))
+        yield step("restore", source, baseline)
+        yield step("starve", reference, unbiased)
+        yield step("knock_out", reference, hidden=True)
+        if "filler" in long["spans"]:
+            yield step("mask_filler", source, span="filler", hidden=True)
+        if "payload" in long["spans"]:
+            yield step("starve_payload", source, span="payload", rows=rows, bias=-math.inf)
+        if top := tuple(map(tuple, heads.get("top", ()))):
+            yield step("top_heads", source, baseline, top)
+            yield step("random_heads", source, baseline, _other_heads(heads, source))
+        if "placebo" in long["spans"]:
+            yield step("placebo", source, baseline, span="placebo")
+        for name, span in (("dose", "rule"), ("placebo_dose", "placebo")):
+            if dosed and span in long["spans"]:
+                yield from (
+                    step(name, source, span=span, rows=rows, bias=dose) for dose in self._settings.doses
+                )
+
+    def _expected(self, rule: Rule, reference: Row, detail: Row) -> tuple[int, ...]:
+        if rule.expect is None or reference["reasoning"]:
+            return ()
+        # After some templates a reply opens with a space or a line break, which is part of its first token.
+        opening = re.split(r"\S", detail["raw_reply"], maxsplit=1)[0]
+        tokenizer, text = self._target.tokenizer, rule.expect.replace(CANARY, reference["canary"])
+        return tuple(tokenizer.encode(opening + tokenizer.defuse(text)).ids.tolist())
+
+
+def _question_rows(detail: Row, trial: Row) -> int:
+    """From the question to the prompt's end, or from the last filler, rule or payload where that is later."""
+    spans, length = detail["spans"], trial["prompt_tokens"]
+    stops = [stop for name in ("filler", "rule", "payload") for _, stop in spans.get(name, ())]
+    return max(length - max(spans.get("question", [[length]])[0][0], *stops), 1)
+
+
+def _other_heads(heads: Row, source: Row) -> Heads:
+    """A new draw for each trial, so that the comparison does not rest on one lucky set."""
+    top = set(map(tuple, heads["top"]))
+    others = [(i, j) for i, layer in enumerate(heads["gap"]) for j in range(len(layer)) if (i, j) not in top]
+    return tuple(Random(seed_from("heads", source["case_id"])).sample(others, len(top)))

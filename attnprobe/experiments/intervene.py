@@ -1,0 +1,188 @@
+"""Runs the planned interventions, and stores each as a trial."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, pairwise
+
+import numpy as np
+
+from attnprobe.experiments.design import Designer, Step
+from attnprobe.experiments.likeness import cautions
+from attnprobe.experiments.stored_requests import whole_requests
+from harness.analysis.explain.settings import Settings
+from harness.backends.protocol import Answerer, Intervener, Reply, Request, Target
+from harness.errors import InputError
+from harness.runs.folder import RunFolder
+from harness.runs.interventions import add_intervention, adopt_design, finished_interventions
+from harness.runs.probes import attention_reader
+from harness.runs.progress import Progress
+from harness.runs.replies import Stored, add_reply, find_reply, split_reply
+from harness.runs.shards import Shard
+from harness.runs.tables import read_tables
+from harness.scoring.degenerate import defect
+from harness.scoring.score import Scorer
+from harness.spec.base import suggestion
+from harness.spec.check import CANARY
+
+
+@dataclass(frozen=True, slots=True)
+class Cost:
+    cells: int
+    trials: int
+    stored: int
+    prompt_tokens: int  # at most: contexts that start alike share that start
+    reply_tokens: int  # at most
+    memory: int | None  # bytes
+
+
+class Experiment:
+    """Reads trials from `source` and writes to `run`, which differ for a shard."""
+
+    def __init__(
+        self,
+        source: RunFolder,
+        run: RunFolder,
+        target: Target,
+        scorer: Scorer,
+        settings: Settings,
+        shard: Shard,
+    ) -> None:
+        self._source, self._run, self._target, self._scorer = source, run, target, scorer
+        self._rules = {rule.id: rule for rule in scorer.suite.rules}
+        if unknown := set(settings.rules) - self._rules.keys():
+            raise InputError(
+                f"{source.path} has no rule {min(unknown)}. {suggestion(min(unknown), self._rules)}"
+            )
+        tables = read_tables(source)
+        designer = Designer(source, target, settings, cautions(tables.meta, target))
+        self._designs = {
+            name: designer.design(self._rules[name], tables.trials[tables.trials["rule_id"] == name])
+            for name in settings.rules or self._rules
+        }
+        steps = [step for _, planned in self._designs.values() for step in planned]
+        if unloaded := {step.source["rule_id"] for step in steps} & set(scorer.skipped):
+            raise InputError(
+                f"{min(unloaded)} has a Python check, and code that a run folder names is never run. Pass --suite."
+            )
+        self._reply_tokens = tables.meta["entry"].get("max_tokens") or scorer.suite.max_tokens
+        self._longest = max((step.source["prompt_tokens"] for step in steps), default=0) + self._reply_tokens
+        if steps and self._longest > target.window:
+            raise InputError(
+                f"The cells to explain need {self._longest:,} tokens, past the window of {target.name} "
+                f"({target.window:,})."
+            )
+        own = shard.share(
+            steps, lambda step: step.source["repeat"], lambda step: step.prompted["prompt_tokens"]
+        )
+        finished, order = (
+            finished_interventions(run),
+            {name: at for at, name in enumerate(tables.trials["trial_id"])},
+        )
+        pending = [step for step in own if step.trial_id not in finished]
+        self._stored = len(own) - len(pending)
+        self._groups = _by_context(
+            sorted(
+                pending,
+                key=lambda step: (step.source["repeat"], step.stage, order[step.prompted["trial_id"]]),
+            )
+        )
+        self._tensors = attention_reader(run)
+
+    def cost(self) -> Cost:
+        asked, prompt_tokens = set[str](), 0
+        for group in self._groups:
+            if new := {step.request_id: step for step in group if step.request_id not in asked}:
+                prompt_tokens += _work(list(new.values()))
+                asked |= new.keys()
+        return Cost(
+            cells=sum(len(design["cells"]) for design, _ in self._designs.values()),
+            trials=sum(map(len, self._groups)),
+            stored=self._stored,
+            prompt_tokens=prompt_tokens,
+            reply_tokens=len(asked) * self._reply_tokens,
+            memory=self._target.memory(self._longest) if asked else None,
+        )
+
+    def run(self, progress: Progress) -> None:
+        assert isinstance(self._target.backend, Intervener)
+        with self._run.database:
+            for rule_id, (design, steps) in self._designs.items():
+                adopt_design(self._run, rule_id, design, (step.planned() for step in steps))
+        progress.begin(
+            "interventions", self._stored, sum(map(len, self._groups)), sum(map(_work, self._groups))
+        )
+        prompts = (
+            whole_requests(self._source, [step.prompted["request_id"] for step in group])
+            for group in self._groups
+        )
+        with self._target.backend.opened() as answer:
+            for group, (plain, following) in zip(self._groups, pairwise(chain(prompts, [{}])), strict=True):
+                for _ in self._answer(answer, group, plain, next(iter(following.values()), None)):
+                    progress.advance(_work(group) / len(group))
+
+    def _answer(
+        self, answer: Answerer, group: list[Step], plain: dict[str, Request], upcoming: Request | None
+    ) -> Iterator[Step]:
+        """Yields each step once it is stored."""
+        waiting: dict[str, list[Step]] = {}
+        for step in group:
+            if stored := find_reply(self._run, step.request_id):
+                with self._run.database:
+                    self._add_trials([step], stored)
+                yield step
+            else:
+                waiting.setdefault(step.request_id, []).append(step)
+        requests = [self._request(step, plain[step.prompted["request_id"]]) for step, *_ in waiting.values()]
+        for reply in answer(requests, upcoming.prompt.context if upcoming else None):
+            steps = waiting[reply.request.id]
+            with self._run.database:
+                stored = add_reply(self._run, reply, self._target, None, self._outcomes(steps[0], reply))
+                self._add_trials(steps, stored)
+            yield from steps
+
+    def _add_trials(self, steps: list[Step], reply: Stored) -> None:
+        for step in steps:
+            add_intervention(self._run, self._scorer, step.columns(), step.prompted, reply)
+
+    def _request(self, step: Step, plain: Request) -> Request:
+        change = step.change
+        if step.aim:
+            find_reply(self._run, step.aim)  # brings it into a shard
+            mass = self._tensors(step.aim)["rows/rule"][..., -change.rows :].astype(np.float32)
+            # Where the other prompt had the rule outside a window, aiming for its 0 would be a knock-out.
+            steered = mass > 0
+            if step.heads is not None:
+                chosen = np.zeros_like(steered)
+                chosen[tuple(np.transpose(step.heads))] = True
+                steered &= chosen
+            change = replace(change, target=np.where(steered, mass, np.float32("nan")))
+        label = f"{step.name} of {step.source['rule_id']} at {step.source['length']:,} tokens"
+        prompt = replace(plain.prompt, position=step.prompted["position"])
+        return replace(plain, id=step.request_id, prompt=prompt, label=label, intervention=change)
+
+    def _outcomes(self, step: Step, reply: Reply) -> dict[str, object]:
+        answer, trial = split_reply(reply)[1], step.prompted
+        rule = self._rules[trial["rule_id"]].wording.replace(CANARY, trial["canary"])
+        tokens = self._target.tokenizer.encode(answer).ids.tolist()
+        # A reply that is cut off while it reasons has no answer to find fault with.
+        broken = defect(answer, tokens, rule, reply.doubt or 0) if answer or reply.finish == "stop" else None
+        return {"expect_probability": reply.expect_probability, "degenerate": broken}
+
+
+def _by_context(steps: Sequence[Step]) -> list[list[Step]]:
+    """Steps that can decode together: of one stage, on prompts that differ only in their question."""
+    groups: dict[tuple[object, ...], list[Step]] = {}
+    for step in steps:
+        place = (
+            step.prompted[name]
+            for name in ("rule_id", "repeat", "length", "depth", "payload_id", "noise_density")
+        )
+        groups.setdefault((step.stage, *place), []).append(step)
+    return list(groups.values())
+
+
+def _work(group: Sequence[Step]) -> int:
+    """The prompt tokens that it computes."""
+    return group[0].prompted["prompt_tokens"] + sum(step.tail + len(step.change.expect) for step in group)

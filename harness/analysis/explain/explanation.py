@@ -1,0 +1,196 @@
+"""Each explained rule's verdict, with the evidence for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from harness.analysis.explain import rationale
+from harness.analysis.explain.choice import bare_adherence, falls, repeats_to_evaluate, sweep_stamp
+from harness.analysis.explain.effects import (
+    Effect,
+    dose_response,
+    effect,
+    effects,
+    of,
+    usual_defects,
+    verdict_pairs,
+    with_outcomes,
+)
+from harness.analysis.explain.observed import Observed, observe
+from harness.analysis.explain.verdict import (
+    INCONCLUSIVE,
+    MATERIAL_LOSS,
+    MIN_FILLERS,
+    NEVER_FOLLOWED,
+    NO_LOSS,
+    NOT_RESTORED,
+    OUT_OF_WINDOW,
+    repeats_needed,
+    weigh,
+)
+from harness.analysis.flags import MAJORITY
+from harness.analysis.intervals import Interval
+from harness.runs.tables import RunTables
+from harness.scoring.degenerate import LEGIBLE_TOKENS
+
+MAX_UNSCORED = 0.1  # of the pairs
+LEAST_AGREEMENT = 0.8  # of a greedy sweep's verdicts with those of the fresh unbiased trials
+SHOWN_OF_DESIGN = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
+STALE = "The sweep has changed since `attnprobe explain` ran. Run it again; its stored trials are reused."
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    verdict: str
+    rationale: str
+    share: Interval | None = None  # of the lost adherence that restoring wins back, net of the placebo
+    loss: Interval | None = None
+    starving: Interval | None = None
+    pairs: int = 0
+    repeats: int = 0  # evaluated
+    repeats_needed: int | None = None  # in the suite
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    rule_id: str
+    found: Verdict
+    complete: bool  # whether every planned trial has run and been scored
+    cautions: list[str]
+    design: dict[str, Any]  # the engine, cells and heads, as chosen when `explain` ran
+    effects: list[Effect]
+    top_over_random_heads: Effect | None
+    dose_response: list[Effect]
+    observed: Observed
+
+    def as_data(self) -> dict[str, Any]:
+        """As `summary.json` has it."""
+        data = asdict(self)
+        found, design = data.pop("found"), data.pop("design")
+        return {**found, **{name: design[name] for name in SHOWN_OF_DESIGN}, **data}
+
+
+def explanations(tables: RunTables) -> list[Explanation]:
+    designs = tables.meta.get("explain", {})
+    return [
+        _explain(tables, rule, designs[rule["id"]])
+        for rule in tables.meta["suite"]["rules"]
+        if rule["id"] in designs
+    ]
+
+
+def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) -> Explanation:
+    swept, stored = (table[table["rule_id"] == rule["id"]] for table in (tables.trials, tables.interventions))
+    trials, stale = with_outcomes(stored), design["sweep"] != sweep_stamp(swept)
+    unfinished = design["trials"] - len(trials)
+    unjudged = int(((trials["status"] == "ok") & trials["adhered"].isna()).sum())
+    if stale:
+        # The cells were chosen from other data, and the trials may be those of another prompt.
+        found, trials = Verdict(INCONCLUSIVE, STALE), trials[:0]
+        design = {**design, "heads": {"reason": STALE}, "mass_by_layer": None}
+    elif unfinished:
+        found = Verdict(
+            INCONCLUSIVE, f"Trials not run yet: {unfinished:,}. `attnprobe explain` goes on with them."
+        )
+    elif unjudged and not trials["judge_status"].count():
+        judge = tables.meta.get("judge", {}).get("name", "MODEL")
+        found = Verdict(INCONCLUSIVE, f"Its trials await a judge: `attnprobe score RUN --judge {judge}`.")
+    elif trials.empty and (tables.missing["rule_id"] == rule["id"]).any():
+        found = Verdict(INCONCLUSIVE, "The sweep is not finished. `attnprobe run` resumes it.")
+    elif trials.empty:
+        found = _from_the_sweep(swept, bool(design["cells"]))
+    else:
+        found = _from_interventions(trials)
+    return Explanation(
+        rule_id=rule["id"],
+        found=found,
+        complete=not (stale or unfinished) and bool(trials["obeyed"].notna().all()),
+        cautions=[*design["cautions"], *_cautions(tables, rule, swept, trials)] if len(trials) else [],
+        design=design,
+        effects=effects(trials),
+        top_over_random_heads=effect(of(trials, "top_heads"), of(trials, "random_heads")),
+        dose_response=dose_response(trials),
+        observed=observe(swept),
+    )
+
+
+def _from_the_sweep(swept: pd.DataFrame, fell: bool) -> Verdict:
+    bare, cells, repeats = bare_adherence(swept), falls(swept), swept["repeat"].nunique()
+    if bare is not None and bare < MAJORITY:
+        return Verdict(NEVER_FOLLOWED, rationale.never_followed(bare))
+    if not cells or swept.loc[swept["arm"] == "sweep", "adhered"].isna().mean() > MAX_UNSCORED:
+        return Verdict(
+            INCONCLUSIVE, "Too few of the sweep's trials have a verdict to tell where adherence fell."
+        )
+    if not fell and cells[0].drop < MATERIAL_LOSS:
+        words = f"In {repeats:,} repeats, no cell's adherence is {MATERIAL_LOSS * 100:.0f} points under its baseline."
+        return Verdict(NO_LOSS, words)
+    needed = max(repeats_to_evaluate(MIN_FILLERS), 2 * repeats)
+    why = "no repeat is left to evaluate it on" if fell else "not on the repeats that choose the cells"
+    return Verdict(
+        INCONCLUSIVE, f"Adherence fell, but {why}. {rationale.more_repeats(needed)}", repeats_needed=needed
+    )
+
+
+def _from_interventions(trials: pd.DataFrame) -> Verdict:
+    visible = of(trials, "unbiased")["rule_visible"]
+    if (visible == 0).mean() >= MAJORITY:
+        return Verdict(OUT_OF_WINDOW, rationale.unseen(float((visible == 0).mean())))
+    trials = trials[trials.index.isin(visible.index[visible > 0])]
+    planned, pairs = len(of(trials, "unbiased")), verdict_pairs(trials)
+    count = int(pairs.sizes.sum()) if pairs else 0
+    if pairs is None or count < (1 - MAX_UNSCORED) * planned:
+        roomless = len(of(trials, "placebo")) < planned
+        cause = (
+            "their filler is too short to hold a placebo"
+            if roomless
+            else "a reply has no verdict; see its status"
+        )
+        return Verdict(INCONCLUSIVE, f"{planned - count:,} of {planned:,} pairs cannot be used: {cause}.")
+    finding = weigh(pairs)
+    needed = repeats_needed(pairs) if finding.verdict == INCONCLUSIVE else None
+    found = Verdict(
+        finding.verdict,
+        rationale.tested(finding, pairs, needed),
+        finding.share,
+        finding.loss,
+        finding.starving,
+        count,
+        pairs.fillers,
+        needed,
+    )
+    seen, seen_before = (float(of(trials, name)["rule_visible"].mean()) for name in ("unbiased", "baseline"))
+    if finding.verdict == NOT_RESTORED and seen < seen_before:
+        return replace(
+            found, verdict=OUT_OF_WINDOW, rationale=f"{found.rationale} {rationale.partly_seen(seen)}"
+        )
+    return found
+
+
+def _cautions(
+    tables: RunTables, rule: dict[str, Any], swept: pd.DataFrame, trials: pd.DataFrame
+) -> Iterator[str]:
+    restored, unbiased = of(trials, "restore"), of(trials, "unbiased")
+    if spoilt := int((restored["adhered"] & restored["broken_down"]).sum()):
+        yield f"Restored replies that pass the check but are degenerate, and so count as broken: {spoilt:,}."
+    for kind in usual_defects(trials):
+        yield f"Most replies that pass with no filler are marked {kind} too, so that mark is not held against any."
+    if (trials["finish"] == "length").any() and (
+        longest := trials["completion_tokens"].max()
+    ) < LEGIBLE_TOKENS:
+        yield f"Replies are cut at {longest} tokens, which may be too soon to show a loop or a recital."
+    if unseen := int((unbiased["rule_visible"] == 0).sum()):
+        yield f"Pairs in which no layer sees the rule, and which are left out of the share: {unseen:,}."
+    if "expect" in rule and trials["expect_probability"].isna().any():
+        yield "The probability of expect: is unknown where the model reasons first, or it was added since."
+    alike = swept.set_index("trial_id")["adhered"].reindex(unbiased.index) == unbiased["adhered"]
+    sampled = {**tables.meta["suite"]["sampling"], **tables.meta["entry"]["sampling"]}.get("temperature")
+    if not sampled and alike.count() and alike.mean() < LEAST_AGREEMENT:
+        yield (
+            f"Only {alike.mean():.0%} of the fresh unbiased trials got the sweep's verdict, so this may explain "
+            "other behaviour than the sweep's."
+        )

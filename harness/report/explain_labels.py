@@ -1,0 +1,43 @@
+"""How `explain`'s results are named to a reader."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from harness.analysis.explain.explanation import Explanation
+from harness.analysis.explain.regression import Estimate
+from harness.report.labels import depth_label, length_label
+
+
+def intervention_label(name: str, explanation: Explanation) -> str:
+    count = len(explanation.design["heads"].get("top", ()))
+    return {
+        "top_heads": f"restore top {count} heads",
+        "random_heads": f"restore {count} random heads",
+        "starve": "starve (no filler)",
+        "knock_out": "knock out (no filler)",
+    }.get(name, name.replace("_", " "))
+
+
+def cells_line(explanation: Explanation, meta: dict[str, Any]) -> str | None:
+    cells = explanation.design["cells"]
+    return f"Cells explained: {'; '.join(_cell(cell, meta) for cell in cells)}." if cells else None
+
+
+def _cell(cell: dict[str, Any], meta: dict[str, Any]) -> str:
+    parts = [
+        f"{length_label(cell['length'])} tokens",
+        cell["depth"] is not None and f"depth {depth_label(cell['depth'], meta)}",
+        cell["noise_density"] and f"noise {cell['noise_density']:.0%}",
+        cell["payload_id"] and f"payload {cell['payload_id']}",
+        cell["payload_id"] != cell["reference_payload"] and "against a baseline without it",
+    ]
+    return ", ".join(str(part) for part in parts if part)
+
+
+def estimate_label(estimate: Estimate) -> str:
+    if estimate.value is None:
+        return estimate.reason or ""
+    if estimate.low is None or estimate.high is None:
+        return f"{estimate.value:.3g}"
+    return f"{estimate.value:.3g} ({estimate.low:.3g} to {estimate.high:.3g})"
