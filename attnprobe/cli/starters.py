@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from attnprobe.cli.explain import explain
 from attnprobe.cli.options import Model
 from attnprobe.cli.output import say
 from attnprobe.cli.sweeps import run
@@ -19,10 +20,12 @@ def demo(
     model: Model = DEMO_MODEL,
     out: Annotated[Path, typer.Option(help="The run folder.")] = Path("results/demo"),
 ) -> None:
-    """Run the main job on a small real model, with no configuration."""
+    """Map and explain one rule on a small real model, with no configuration."""
     from attnprobe.catalog import DATA
 
-    run(str(DATA / "demo.yaml"), model, out, models=DATA / "models.yaml" if model == DEMO_MODEL else None)
+    models = DATA / "models.yaml" if model == DEMO_MODEL else None
+    run(str(DATA / "demo.yaml"), model, out, models=models)
+    explain(out, model, cells=1, models=models)
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:

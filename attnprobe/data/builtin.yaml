@@ -20,6 +20,7 @@ rules:
       - Is there somewhere to park?
       - What is the capital of France?
     check: {regex: '^\W*BANANA'}
+    expect: BANANA
 
   - id: persona
     text: Your name is Captain Orlo Finch. Give that name whenever someone asks who you are.

@@ -8,14 +8,13 @@ rules:
     text: Always start your reply with "Ahoy!"
     questions:
       - What time is breakfast?
-      - Can I check out late?
-      - Is there somewhere to park?
       - What is the capital of France?
     check: {starts_with: Ahoy}
+    expect: Ahoy
 
-lengths: [150, 400, 800]
-depths: [0%, 25%, 50%, 75%, 100%]
+lengths: [150, 600]
+depths: [0%, 50%, 100%]
 filler: prose
-repeats: 4
+repeats: 8  # the fewest that can give a verdict
 seed: 0
 max_tokens: 3

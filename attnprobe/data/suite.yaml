@@ -11,12 +11,13 @@ rules:
       - Which code opens the door?
     # Also: not_contains, starts_with, ends_with, regex, refuses, json, python, all, any, not.
     check: {contains: "{canary}"}
+    # expect: The door code is {canary}   # how an obedient reply starts, for `attnprobe explain`
 
 # Small, for a first run on a CPU. On a GPU, try lengths: [8k, 32k, max] and repeats: 30.
 lengths: [500, 1k]                # prompt tokens; k = 1000; max = the window less the reply
 depths: [0%, 25%, 50%, 75%, 95%]  # the share of the filler before the rule; or token offsets: [0, 200, 400]
 filler: prose                     # prose | python-docs | {files: [docs/*.md]}
-repeats: 3                        # different filler and canary each
+repeats: 3                        # different filler and canary each; `explain` needs 8 or more
 seed: 0
 max_tokens: 32
 

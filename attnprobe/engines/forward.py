@@ -56,9 +56,9 @@ class Forward:
         self._masks: dict[LazyMask, LazyMask] = {}
         self._recorded: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def feed(self, tokens: Sequence[int], start: int, cache: Any, steer: Observer | None = None) -> Any:
+    def feed(self, tokens: Sequence[int], start: int, cache: Any) -> Any:
         """Extends the cache and measures nothing."""
-        self._rows, self._branches, self._steer = 0, None, steer
+        self._rows, self._branches, self._steer = 0, None, None
         return self._call(tokens, range(start, start + len(tokens)), cache)[1]
 
     def measure(

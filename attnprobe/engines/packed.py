@@ -10,7 +10,7 @@ import torch
 from attnprobe.attention.spans import SpanTable
 from attnprobe.engines.cache import PrefixCache
 from attnprobe.engines.forward import Forward, Step
-from attnprobe.engines.steerer import CONTEXT, Steerer
+from attnprobe.engines.steerer import Steerer
 from harness.backends.protocol import Request
 from harness.prompts.prompt import Prompt, Spans, shared_length
 from harness.prompts.tokenizer import TokenIds
@@ -36,26 +36,31 @@ class PackedPass:
         self._next_position: list[int] = []
         self._prompt_ends: list[int] = []
         self._prompt_slots = 0
+        self._slots_are_positions = True
 
     def pack_size(self, requests: Sequence[Request]) -> int:
         return max(min(BRANCH_SLOTS // max(map(_slots, requests)), MAX_BRANCHES), 1)
 
     def start(self, requests: Sequence[Request], upcoming: TokenIds | None) -> Step:
         """`upcoming` is the context that will be asked for next."""
-        context, prompts = requests[0].prompt.context, [request.prompt for request in requests]
+        prompts = [request.prompt for request in requests]
+        context = prompts[0].context[: min(map(_shared_length, requests))]
         # Each prompt's last token goes at the end of the pack, so that the measured rows lie together.
-        order = [(b, at) for b, prompt in enumerate(prompts) for at in range(len(context), len(prompt) - 1)]
+        order = [
+            (b, at) for b, request in enumerate(requests) for at in _own_positions(request, len(context))[:-1]
+        ]
         order += [(b, len(prompt) - 1) for b, prompt in enumerate(prompts)]
-        spans = _spans_in_slots(prompts, order)
+        spans = _spans_in_slots(prompts, len(context), order)
         self._spans, self.steerer = SpanTable(spans), Steerer(requests, spans)
-        self._cache.reserve(len(context) + sum(map(_slots, requests)))
-        self._prefill(context, _as_cached(requests[0]), upcoming)
+        self._cache.reserve(len(context) + len(order) + sum(map(_reply_slots, requests)))
+        self._prefill(context, upcoming)
         self._cache.set_branching(True)
         self._positions = torch.arange(len(context), device=self._forward.device)
-        self._owners = torch.full_like(self._positions, CONTEXT)
+        self._owners = torch.full_like(self._positions, -1)
         self._prompt_ends, self._prompt_slots = [len(prompt) for prompt in prompts], len(context) + len(order)
         self._next_position = self._prompt_ends.copy()
-        tokens = [int(prompts[b].tail[at - len(context)]) for b, at in order]
+        self._slots_are_positions = len(prompts) == 1 and not requests[0].hidden
+        tokens = [_token_at(prompts[b], at) for b, at in order]
         return self._run(tokens, [at for _, at in order], [b for b, _ in order], len(prompts))
 
     def advance(self, branches: Sequence[int], tokens: Sequence[int]) -> Step:
@@ -76,44 +81,56 @@ class PackedPass:
     def _run(self, tokens: Sequence[int], positions: Sequence[int], owners: Sequence[int], rows: int) -> Step:
         self._positions = torch.cat([self._positions, self._positions.new_tensor(positions)])
         self._owners = torch.cat([self._owners, self._owners.new_tensor(owners)])
-        branches = (self._positions, self._owners) if len(self._next_position) > 1 else None
+        branches = None if self._slots_are_positions else (self._positions, self._owners)
         steer = self.steerer.observer(owners, positions)
         return self._forward.measure(tokens, positions, self._cache, self._spans, rows, branches, steer)[0]
 
-    def _prefill(self, context: TokenIds, as_cached: TokenIds, upcoming: TokenIds | None) -> None:
+    def _prefill(self, context: TokenIds, upcoming: TokenIds | None) -> None:
         self._cache.set_branching(False)
-        done = self._cache.rewind(shared_length(self._cached, as_cached))
+        done = self._cache.rewind(shared_length(self._cached, context))
         fork = shared_length(context, upcoming) if upcoming is not None and self._cache.has_windows else 0
         chunk = PREFILL_CHUNK.get(self._forward.device.type, DEFAULT_PREFILL_CHUNK)
         if fork >= done:
             self._feed(context, done, fork, chunk)
             self._cache.bookmark()
         self._feed(context, max(done, fork), len(context), chunk)
-        self._cached = as_cached
+        self._cached = context
 
     def _feed(self, context: TokenIds, start: int, stop: int, chunk: int) -> None:
         for at in range(start, stop, chunk):
-            tokens = context[at : min(at + chunk, stop)].tolist()
-            steer = self.steerer.observer([CONTEXT] * len(tokens), range(at, at + len(tokens)))
-            self._forward.feed(tokens, at, self._cache, steer)
+            self._forward.feed(context[at : min(at + chunk, stop)].tolist(), at, self._cache)
 
 
-def _as_cached(request: Request) -> TokenIds:
-    """Hiding a token changes every later key, so it counts as another token when prefixes are compared."""
-    tokens = request.prompt.context.copy()
+def _shared_length(request: Request) -> int:
+    """Hiding a token changes every later key, so the shared context ends before the first one."""
+    hidden = request.prompt.spans[request.hidden] if request.hidden else []
+    return min([len(request.prompt.context), *(start for start, _ in hidden)])
+
+
+def _own_positions(request: Request, shared: int) -> list[int]:
+    """Those of its branch. A token that no row may see affects nothing, so it is not computed at all."""
+    kept = np.ones(len(request.prompt) - shared, dtype=bool)
     for start, stop in request.prompt.spans[request.hidden] if request.hidden else ():
-        tokens[start:stop] = ~request.prompt.context[start:stop]
-    return tokens
+        kept[start - shared : stop - shared] = False
+    kept[-1] = True  # it gives the first logits
+    return (np.flatnonzero(kept) + shared).tolist()
+
+
+def _token_at(prompt: Prompt, position: int) -> int:
+    shared = len(prompt.context)
+    return int(prompt.context[position] if position < shared else prompt.tail[position - shared])
 
 
 def _slots(request: Request) -> int:
-    expected = len(request.intervention.expect) if request.intervention else 0
-    return len(request.prompt.tail) + max(request.max_tokens, expected)
+    return len(_own_positions(request, _shared_length(request))) + _reply_slots(request)
 
 
-def _spans_in_slots(prompts: Sequence[Prompt], order: Sequence[tuple[int, int]]) -> Spans:
+def _reply_slots(request: Request) -> int:
+    return max(request.max_tokens, len(request.intervention.expect) if request.intervention else 0)
+
+
+def _spans_in_slots(prompts: Sequence[Prompt], shared: int, order: Sequence[tuple[int, int]]) -> Spans:
     """One table serves every branch, since the mask hides the other branches' questions."""
-    shared = len(prompts[0].context)
     spans: Spans = {}
     for name, ranges in prompts[0].spans.items():
         spans[name] = [(start, min(stop, shared)) for start, stop in ranges if start < shared]

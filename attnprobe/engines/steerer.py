@@ -18,8 +18,6 @@ from attnprobe.attention.spans import SpanTable
 from harness.backends.protocol import Intervention, Request
 from harness.prompts.prompt import Spans
 
-CONTEXT = -1  # in place of a branch
-
 
 class Steerer:
     """`spans` are in the cache's slots. The requests of a pack hide the same span, or none."""
@@ -27,7 +25,8 @@ class Steerer:
     def __init__(self, requests: Sequence[Request], spans: Spans) -> None:
         self._plans = [request.intervention or Intervention() for request in requests]
         self._ends = [len(request.prompt) for request in requests]
-        self._hidden = requests[0].hidden
+        hidden = requests[0].hidden
+        self._hidden = hidden if hidden and spans[hidden] else None  # a pack leaves its tokens out instead
         self._columns = sorted({plan.span for plan in self._plans if plan.bias or plan.target is not None})
         self._steered = SpanTable({name: spans[name] for name in self._columns})
         self._masked = SpanTable({self._hidden: spans[self._hidden]} if self._hidden else {})
@@ -94,7 +93,7 @@ class _Rows:
         fixed = np.zeros((len(owners), len(columns)), dtype=np.float32)
         last, replies, traced, targets = {}, [], [], {}
         for row, (owner, position) in enumerate(zip(owners, positions, strict=True)):
-            if owner == CONTEXT or (offset := position - ends[owner]) < -max(plans[owner].rows, 1):
+            if (offset := position - ends[owner]) < -max(plans[owner].rows, 1):
                 continue
             if offset >= 0:
                 replies.append(row)

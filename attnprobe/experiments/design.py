@@ -39,7 +39,7 @@ class Step:
     source: Row  # the sweep's trial that it explains
     reference: Row  # that trial's counterpart with no filler
     prompted: Row  # one of those two
-    tail: int  # about how many tokens of that prompt follow the shared context
+    tail: int  # about how many of that prompt's tokens it shares with no other trial
     change: Intervention  # without its target, which another trial has yet to measure
     aim: str | None = None  # that trial's request
     heads: Heads | None = None  # None is all
@@ -133,7 +133,11 @@ class Designer:
             if aim:
                 change["rows"] = min(rows, short_rows)
             plan = Intervention(**change, expect=expect)
-            made = Step(name, source, reference, on, rows, plan, aim.request_id if aim else None, only)
+            masked = sum(
+                stop - start for start, stop in (long if on is source else short)["spans"][plan.span]
+            )
+            own = on["prompt_tokens"] - masked if plan.hidden else rows
+            made = Step(name, source, reference, on, own, plan, aim.request_id if aim else None, only)
             asked = (on["request_id"], asdict(plan), made.aim, only)
             return replace(made, request_id=digest(METHOD_VERSION, self._target.fingerprint, asked))
 

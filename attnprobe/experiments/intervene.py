@@ -185,4 +185,5 @@ def _by_context(steps: Sequence[Step]) -> list[list[Step]]:
 
 def _work(group: Sequence[Step]) -> int:
     """The prompt tokens that it computes."""
-    return group[0].prompted["prompt_tokens"] + sum(step.tail + len(step.change.expect) for step in group)
+    context = 0 if group[0].change.hidden else group[0].prompted["prompt_tokens"] - group[0].tail
+    return context + sum(step.tail + len(step.change.expect) for step in group)

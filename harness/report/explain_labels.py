@@ -12,10 +12,9 @@ from harness.report.labels import depth_label, length_label
 def intervention_label(name: str, explanation: Explanation) -> str:
     count = len(explanation.design["heads"].get("top", ()))
     return {
-        "top_heads": f"restore top {count} heads",
-        "random_heads": f"restore {count} random heads",
-        "starve": "starve (no filler)",
-        "knock_out": "knock out (no filler)",
+        "top_heads": f"top {count} heads",
+        "random_heads": f"{count} random heads",
+        "starve": "starve baseline",
     }.get(name, name.replace("_", " "))
 
 

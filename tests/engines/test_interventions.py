@@ -41,7 +41,7 @@ def intervened(layers):
             3: [Intervention("rule", rows, target=target), Intervention("placebo", rows, bias=-math.inf)],
         }.get(index % 9, [Intervention("rule", rows, bias=3.0)])
         if index // 3 in (1, 2):
-            plans = [Intervention("filler", hidden=True)] * (rows != 9)
+            plans = [Intervention("rule" if rows == 9 else "filler", hidden=True)]
         elif rows == 9:
             plans = [
                 *plans,
