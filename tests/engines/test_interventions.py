@@ -32,7 +32,7 @@ def intervened(layers):
         spans = {
             **request.prompt.spans,
             "placebo": [(fork - 4, fork)],
-            "filler": [(2, fork - 1), (fork + 4, 41)],
+            "filler": [(2, fork - 1), (fork + 4, 40 + (rows > 1))],
         }
         target = random.uniform(0.01, 0.9, (layers, 4, rows)).astype(np.float32)
         target[0, 1] = np.nan
