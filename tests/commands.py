@@ -15,8 +15,8 @@ def attnprobe(*arguments, cwd=None):
     )
 
 
-def rows(folder):
-    return [json.loads(line) for line in attnprobe("export", folder).stdout.splitlines()]
+def rows(folder, *options):
+    return [json.loads(line) for line in attnprobe("export", folder, *options).stdout.splitlines()]
 
 
 def stored(folder):

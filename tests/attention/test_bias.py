@@ -171,3 +171,20 @@ def test_misuse_is_an_error(settings, message):
     model = build("llama")
     with pytest.raises(ValueError, match=message), AttentionProbe(model, SPANS, **settings):
         model(tokens(40))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_half_precision_kernels_agree_with_eager_at_real_head_sizes(dtype, head_dim):
+    """A GPU picks its kernel by dtype, head size and shape: square, behind a cache, and one row."""
+    model, ids, bias = build("llama", head_dim=head_dim, initializer_range=0.15), tokens(300), {"wide": 3.0}
+    with masked(model, additive(bias, 130, 300)):
+        mass, expected = eager_mass(model, ids, SPANS)
+    unbiased, cache, logits = model(ids).logits, None, []
+    with AttentionProbe(model.to(dtype), SPANS, rows=8, prompt_length=300, bias=bias, bias_from=130) as probe:
+        for chunk in ids.split([50, 50, 150, 49, 1], dim=1):
+            output = model(chunk, past_key_values=cache)
+            cache, logits = output.past_key_values, [*logits, output.logits]
+    errors = (torch.cat(logits, dim=1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+    assert errors.max() < 0.1 < ((unbiased - expected).norm(dim=-1) / expected.norm(dim=-1))[:, 130:].min()
+    assert_close(probe.mass["wide"], mass["wide"][..., -8:], atol=0.02, rtol=0)

@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from tests.commands import attnprobe, rows, stored
+from tests.experiments.planted import planted, planted_suite
 from tests.helpers import suite_data
 from tests.integration.servers import free_port
 
@@ -27,10 +28,10 @@ def finish(*arguments, log):
     assert launch(*arguments, log=log).wait(300) == 0, log.read_text()
 
 
-def assert_merges_to(folder, expected):
+def assert_merges_to(folder, expected, *options):
     merged = attnprobe("merge", folder)
     assert merged.returncode == 0, merged.stderr
-    for row, reference in zip(rows(folder), expected, strict=True):
+    for row, reference in zip(rows(folder, *options), expected, strict=True):
         for name in reference.keys() - {"run_id", "timestamp", "latency_s"}:
             value = reference[name]
             assert row[name] == (pytest.approx(value, rel=1e-3) if isinstance(value, float) else value), name
@@ -61,6 +62,18 @@ def test_two_ranks_run_and_probe_as_one_process_does(job, tmp_path):
     probed = shutil.copytree(whole, tmp_path / "probed")
     assert attnprobe("probe", probed, "--sample", 40).returncode == 0
     assert_merges_to(split, rows(probed))
+
+
+def test_two_ranks_explain_as_one_process_does(tmp_path):
+    for part in planted():
+        part.save_pretrained(tmp_path / "model")
+    (tmp_path / "suite.yaml").write_text(yaml.safe_dump(planted_suite()))
+    whole, split = tmp_path / "whole", tmp_path / "split"
+    assert attnprobe("run", tmp_path / "suite.yaml", "-m", tmp_path / "model", "--out", whole).returncode == 0
+    finish("explain", shutil.copytree(whole, split), log=tmp_path / "log")
+    assert all(stored(split / "shards" / name) for name in ("0-of-2", "1-of-2"))
+    assert "Verdict: dilution" in attnprobe("explain", whole).stdout
+    assert_merges_to(split, rows(whole, "--interventions"), "--interventions")
 
 
 def test_a_job_whose_rank_was_killed_is_started_again(job, tmp_path):

@@ -65,6 +65,7 @@ def test_token_offsets():
         ('"{canary}"}', "a, regex: b}", "Combine checks with all: or any:"),
         ('contains: "{canary}"', 'regex: "("', "not a valid regular expression"),
         ("is {canary}.", "is 5.", "which the prompt never holds"),
+        ("    check:", "    expect: It is {Canary}\n    check:", "{Canary} would not be filled in"),
         ("The code", "{Canary} code", "not valid YAML"),
         ("is {canary}.", "is {canary} or {{canary}}.", "{{canary}} would not be filled in"),
         ("is {canary}.", "for room #5 is {canary}.", "as a comment"),
