@@ -18,6 +18,7 @@ ALIGNMENT = 8  # the kernels take head sizes that are multiples of this
 class KeyBias:
     members: Tensor  # float32 [keys, spans]: 1 where the layer's key belongs to the span
     amounts: Tensor  # float32 [batch, heads, queries, spans], within ±LIMIT; batch and heads may be 1
+    first_row: int = 0  # the amounts of earlier queries are all 0
 
     def logits(self, rows: slice, keys: slice) -> Tensor:
         with torch.autocast(self.members.device.type, enabled=False):

@@ -41,29 +41,22 @@ class LayerCall:
     def output(self) -> Tensor:
         """[batch, queries, heads, value dim], as transformers expects it."""
         fusable = self.softcap is None and self.sinks is None
+        batch, heads, queries, _ = self.query.shape
+        if fusable and self.bias is not None and queries - self.bias.first_row <= MAX_BLOCK_ROWS < queries:
+            # A few last rows are cheaper to do again than wider heads are for all.
+            output = replace(self, bias=None).output()
+            for rows in self._blocks(slice(self.bias.first_row, queries), heads):
+                output[:, rows] = self._weighted(rows)
+            return output
         if fusable and self.bias is not None:
             query, key, value = self.bias.widened(self.query, self.key, self.value, self.scaling)
             widened = replace(self, query=query, key=key, value=value, bias=None)
             return widened.output()[..., : self.value.shape[-1]].contiguous()
         if fusable and self.mask.plain and (whole := self._causal_output()) is not None:
             return whole.transpose(1, 2).contiguous()
-        batch, heads, queries, _ = self.query.shape
         output = self.query.new_empty(batch, queries, heads, self.value.shape[-1])
         for rows in self._blocks(slice(0, queries), self.groups if fusable else heads):
-            reach = self.mask.reach(rows)
-            value = self.value[:, :, reach]
-            if fusable:
-                block = scaled_dot_product_attention(
-                    self._folded(self.query[:, :, rows]),
-                    self.key[:, :, reach],
-                    value,
-                    attn_mask=self.mask.additive(rows, self.query, repeat=self.groups),
-                    scale=self.scaling,
-                )
-            else:
-                # A padding row sees no key, and its NaN would reach real rows through the next layer.
-                block = self._folded(self._weights(rows).nan_to_num_().to(value.dtype)) @ value
-            output[:, rows] = block.reshape(batch, heads, -1, value.shape[-1]).transpose(1, 2)
+            output[:, rows] = self._masked(rows) if fusable else self._weighted(rows)
         return output
 
     def span_mass(self, rows: slice, members: Tensor) -> tuple[Tensor, Tensor]:
@@ -116,6 +109,25 @@ class LayerCall:
             scale=self.scaling,
             enable_gqa=key.shape[1] != query.shape[1],
         )
+
+    def _masked(self, rows: slice) -> Tensor:
+        reach, mask = self.mask.reach(rows), self.mask.additive(rows, self.query, repeat=self.groups)
+        query, key, value = (
+            self._folded(self.query[:, :, rows]),
+            self.key[:, :, reach],
+            self.value[:, :, reach],
+        )
+        return self._by_row(
+            scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=self.scaling)
+        )
+
+    def _weighted(self, rows: slice) -> Tensor:
+        # A padding row sees no key, and its NaN would reach real rows through the next layer.
+        weights = self._weights(rows).nan_to_num_().to(self.value.dtype)
+        return self._by_row(self._folded(weights) @ self.value[:, :, self.mask.reach(rows)])
+
+    def _by_row(self, folded: Tensor) -> Tensor:
+        return folded.reshape(*self.query.shape[:2], -1, folded.shape[-1]).transpose(1, 2)
 
     def _weights(self, rows: slice) -> Tensor:
         """Attention weights in float32, [batch, heads, rows, reach(rows)]."""

@@ -47,7 +47,7 @@ class Steering:
         first = max(self._start - queries.start, 0)
         for column, name in enumerate(self._biases):
             amounts[:, :, first:, column] = _of_layer(self._biases, name, index, members.device)
-        call.bias = KeyBias(members, amounts)
+        call.bias = KeyBias(members, amounts, first)
         if not self._targets:
             return
         reply = min(max(prompt_length - queries.start, 0), len(queries))
