@@ -7,20 +7,11 @@ import torch
 from torch.testing import assert_close
 
 from attnprobe import AttentionProbe
-from attnprobe.attention import layer
 from tests.tiny_models import FAMILIES, WINDOW, Largest, build, eager_mass, masked, tokens
 
 SPANS = {"early": [(3, 9)], "late": [(30, 33), (35, 36)], "wide": [(6, 32)]}
 PER_HEAD = torch.tensor([[2.0, -1.0, 0.0, -math.inf], [0.5, 4.0, -3.0, 1.0]])
 every_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(layer, "MAX_BLOCK_ROWS", 7)
-    monkeypatch.setattr(layer, "KEYS_PER_UPCAST", 16)
-    with torch.no_grad():
-        yield
 
 
 def additive(bias, start, length):

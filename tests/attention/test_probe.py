@@ -4,20 +4,10 @@ import transformers
 from torch.testing import assert_close
 
 from attnprobe import AttentionProbe, UnsupportedModelError
-from attnprobe.attention import layer
 from tests.tiny_models import FAMILIES, MIXED, SHAPE, WINDOW, Largest, build, build_type, eager_mass, tokens
 
 SPANS = {"early": [(3, 9)], "late": [(30, 36)], "split": [(0, 1), (20, 33)]}
 every_family = pytest.mark.parametrize("family", FAMILIES)
-
-
-@pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    """Makes 40 tokens cross the block boundaries that a long prompt crosses."""
-    monkeypatch.setattr(layer, "MAX_BLOCK_ROWS", 7)
-    monkeypatch.setattr(layer, "KEYS_PER_UPCAST", 16)
-    with torch.no_grad():
-        yield
 
 
 def assert_mass(probe, expected, rows):

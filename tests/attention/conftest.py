@@ -1,0 +1,13 @@
+import pytest
+import torch
+
+from attnprobe.attention import layer
+
+
+@pytest.fixture(autouse=True)
+def small_blocks(monkeypatch):
+    """Makes 40 tokens cross the block boundaries that a long prompt crosses."""
+    monkeypatch.setattr(layer, "MAX_BLOCK_ROWS", 7)
+    monkeypatch.setattr(layer, "KEYS_PER_UPCAST", 16)
+    with torch.no_grad():
+        yield
