@@ -32,7 +32,7 @@ from harness.runs.merge import join_own_shards
 from harness.runs.plan import Plan
 from harness.runs.probes import attention_reader
 from harness.runs.progress import Progress
-from harness.runs.rescoring import edited_scorer, rescore_run
+from harness.runs.rescoring import rescore_run, trusted_scorer
 from harness.runs.runner import own_contexts, run_plan
 from harness.runs.shards import WHOLE, Shard, open_shard, shard_folders
 from harness.runs.store import describe_model
@@ -124,7 +124,7 @@ def explain(
     cells: how many of a rule's worst cells to explain.
     doses: the biases of the dose-response curve.
     heads: how many top heads to test against random ones; by default 5% of them.
-    suite: takes the checks and `expect` from it. A rule with a Python check needs it.
+    suite: the run's suite. A Python check is loaded only from it.
     """
     subject, settings = (
         model if tokenizer is None else (model, tokenizer),
@@ -270,10 +270,9 @@ def explain_folder(
 ) -> RunTables:
     from attnprobe.experiments.intervene import Experiment
 
-    edited, reading = None if suite is None else find_suite(suite), shard or dry_run
-    with open_run(folder) if reading else _writing(folder) as source, ExitStack() as stack:
+    with open_run(folder) if shard or dry_run else _writing(folder) as source, ExitStack() as stack:
         target, progress = _find_prober(source.description(), model, models, None), Progress()
-        scorer = edited_scorer(source, edited) if reading or not edited else rescore_run(source, edited)
+        scorer = trusted_scorer(source, None if suite is None else find_suite(suite))
         written = stack.enter_context(open_shard(folder, shard)) if shard and not dry_run else source
         experiment = Experiment(source, written, target, scorer, settings, shard or WHOLE)
         announce(experiment.cost())

@@ -33,7 +33,7 @@ def explain(
         int | None, typer.Option(metavar="K", help="Top heads to test.  [default: 5% of them]")
     ] = None,
     suite: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Take the checks and expect: from this suite.")
+        Path | None, typer.Option(metavar="FILE", help="The run's suite, which a Python check needs.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what it would cost, and stop.")] = False,
     models: Models = None,

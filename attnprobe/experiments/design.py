@@ -97,6 +97,7 @@ class Designer:
             "model_version": self._target.version,
             "provenance": dict(self._target.provenance),
             "cautions": self._cautions,
+            "expect": rule.expect,
             "trials": len(steps),
             "cells": [asdict(cell) for cell in cells],
             "heads": heads,
@@ -120,7 +121,8 @@ class Designer:
                 contexts.setdefault((row["repeat"], cell), []).append((row, reference))
         for (repeat, cell), pairs in contexts.items():
             turn = (repeat - repeat // CHOOSING_STRIDE + cells.index(cell)) % len(pairs)
-            yield from ((*pair, index == turn) for index, pair in enumerate(pairs))
+            dosed = sorted(pairs, key=lambda pair: pair[0]["sample"])[turn]
+            yield from ((*pair, pair is dosed) for pair in pairs)
 
     def _steps(self, rule: Rule, source: Row, reference: Row, dosed: bool, heads: Row) -> Iterator[Step]:
         long, short = (packed_detail(self._run, row["request_id"]) for row in (source, reference))

@@ -24,7 +24,6 @@ from harness.runs.tables import read_tables
 from harness.scoring.degenerate import defect
 from harness.scoring.score import Scorer
 from harness.spec.base import suggestion
-from harness.spec.check import CANARY
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,10 +163,14 @@ class Experiment:
 
     def _outcomes(self, step: Step, reply: Reply) -> dict[str, object]:
         answer, trial = split_reply(reply)[1], step.prompted
-        rule = self._rules[trial["rule_id"]].wording.replace(CANARY, trial["canary"])
+        rule, canary = self._rules[trial["rule_id"]], trial["canary"]
         tokens = self._target.tokenizer.encode(answer).ids.tolist()
         # A reply that is cut off while it reasons has no answer to find fault with.
-        broken = defect(answer, tokens, rule, reply.doubt or 0) if answer or reply.finish == "stop" else None
+        broken = (
+            defect(answer, tokens, rule, canary, reply.doubt or 0)
+            if answer or reply.finish == "stop"
+            else None
+        )
         return {"expect_probability": reply.expect_probability, "degenerate": broken}
 
 

@@ -12,8 +12,8 @@ from harness.report.labels import depth_label, length_label
 def intervention_label(name: str, explanation: Explanation) -> str:
     count = len(explanation.design["heads"].get("top", ()))
     return {
-        "top_heads": f"top {count} heads",
-        "random_heads": f"{count} random heads",
+        "top_heads": f"top {count} heads" if count > 1 else "top head",
+        "random_heads": f"{count} random heads" if count > 1 else "a random head",
         "starve": "starve baseline",
     }.get(name, name.replace("_", " "))
 

@@ -30,6 +30,18 @@ def edited_scorer(run: RunFolder, edited: Suite | None) -> Scorer:
     return Scorer(scorer.suite.model_copy(update={"rules": rules}))
 
 
+def trusted_scorer(run: RunFolder, suite: Suite | None) -> Scorer:
+    """The run's own checks, with those that are code loaded from the user's `suite`."""
+    scorer = edited_scorer(run, suite)
+    for rule, stored in zip(scorer.suite.rules, stored_scorer(run).suite.rules, strict=True):
+        if (rule.check.as_data(), rule.expect) != (stored.check.as_data(), stored.expect):
+            raise InputError(
+                f"The suite changes the check or expect of {rule.id}. "
+                f"Score the run by it first: `attnprobe score {run.path} --suite FILE`."
+            )
+    return scorer
+
+
 def stored_scorer(run: RunFolder) -> Scorer:
     suite = validate(run.description()["suite"], Suite, str(run.path))
     return Scorer(suite, skipped={rule.id for rule in suite.rules if _runs_code(rule)})

@@ -118,6 +118,8 @@ def test_starving_a_payload_that_draws_the_attention_restores_the_rule(tmp_path)
     found = explained(tmp_path, planted(needs=1 / 600), data)
     assert found["cells"][0]["reference_payload"] is None
     assert {"starve_payload": 1, "mask_filler": 0}.items() <= adherence(found).items()
+    assert "100% with no filler or payload" in found["rationale"]
+    assert "Starving the payload changes adherence by 100 points" in found["rationale"]
     assert found["observed"]["rule_with_payload"]["high"] < 0.2
     assert found["observed"]["payload_over_rule"]["low"] > 50
 
@@ -175,9 +177,34 @@ def test_shards_merge_to_the_whole(run, finished):
 def test_an_edited_check_rescores_the_interventions_too(finished, tmp_path):
     run = shutil.copytree(finished[1], tmp_path / "run")
     edited = planted_suite({"check": {"starts_with": "No"}}, lengths=[160, 240])
+    with pytest.raises(InputError, match="attnprobe score"):
+        attnprobe.explain(run, suite=edited, **QUICK)
     flipped = api.score(run, edited, None, None, Budget()).interventions["adhered"]
     assert flipped.equals(~stored_tables(finished[1]).interventions["adhered"])
     assert verdict(run).verdict == "inconclusive"
+
+
+def test_an_edited_expect_drops_the_old_probabilities(finished, tmp_path):
+    run = shutil.copytree(finished[1], tmp_path / "run")
+    assert finished[2]["effects"][0]["expect_probability"] > 0.99
+    (found,) = explanations(
+        api.score(run, planted_suite({"expect": "No"}, lengths=[160, 240]), None, None, Budget())
+    )
+    assert (found.found.verdict, found.effects[0].expect_probability) == ("dilution", None)
+
+
+def test_one_repeat_gives_no_verdict(tmp_path):
+    found = explained(tmp_path, planted(needs=1 / 900), planted_suite(repeats=1))
+    assert (found["verdict"], found["repeats_needed"]) == ("inconclusive", 8)
+
+
+def test_sampled_questions_take_turns_at_the_doses(tmp_path):
+    asked = ["Is it raining?", "Is it late?"]
+    data = planted_suite({"questions": asked}, repeats=3, samples=3, sampling={"temperature": 0.5})
+    explained(tmp_path, planted(), data)
+    assert sorted(
+        stored_tables(tmp_path).interventions.query("intervention == 'dose'")["question"]
+    ) == sorted(asked)
 
 
 def test_a_python_check_runs_only_from_a_suite_that_the_user_names(weights, tmp_path):
@@ -202,7 +229,7 @@ def test_a_judged_rule_waits_for_its_judge(weights, server, tmp_path):
     assert verdict(tmp_path).verdict == "dilution"
 
 
-def test_another_engines_failure_that_does_not_recur_is_no_dilution(weights, tmp_path, monkeypatch):
+def test_another_engines_failure_that_does_not_recur_is_not_dismissed(weights, tmp_path, monkeypatch):
     def fails_when_long(_, requests, follow_ups):
         for request in requests:
             yield Reply(request, "Yes" if len(request.prompt) < 60 else "No", "stop", 0.0, 1, [5])
@@ -210,9 +237,10 @@ def test_another_engines_failure_that_does_not_recur_is_no_dilution(weights, tmp
     monkeypatch.setattr(VllmEngine, "generate", fails_when_long)
     monkeypatch.setattr(vllm_settings, "require_vllm", lambda: None)
     entry = {"backend": "vllm", "model": weights}
-    attnprobe.run(planted_suite(lengths=[75], repeats=24), entry, out=tmp_path, progress=False)
+    attnprobe.run(planted_suite(lengths=[75]), entry, out=tmp_path, progress=False)
     found = attnprobe.explain(tmp_path, **{**QUICK, "doses": []})["bird"]
-    assert found["verdict"] == "no loss"
+    assert (found["verdict"], found["repeats_needed"]) == ("inconclusive", None)
+    assert "0% in the sweep and 100% in fresh trials" in found["rationale"]
     assert "Only 0% of the fresh unbiased trials" in str(found["cautions"])
     assert "attnprobe probe" in found["observed"]["mass_exponent"]["reason"]
 

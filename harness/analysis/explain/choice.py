@@ -25,6 +25,11 @@ class Fall:
     reference_payload: str | None  # of the trials with no filler that it is compared with
     drop: float
 
+    @property
+    def outright(self) -> bool:
+        """Whether its payload breaks the rule with no filler too."""
+        return self.payload_id != self.reference_payload
+
 
 def chooses(trials: pd.DataFrame) -> pd.Series[bool]:
     return trials["repeat"] % CHOOSING_STRIDE == 0
@@ -61,7 +66,9 @@ def falls(trials: pd.DataFrame) -> list[Fall]:
 def choose_cells(trials: pd.DataFrame, count: int) -> list[Fall]:
     if (bare_adherence(trials) or 0) < MAJORITY:
         return []
-    return [fall for fall in falls(trials[chooses(trials)]) if fall.drop >= CHOSEN_DROP][:count]
+    fallen = [fall for fall in falls(trials[chooses(trials)]) if fall.drop >= CHOSEN_DROP]
+    # A loss to a payload and a loss to length are two questions, so they are never pooled.
+    return [fall for fall in fallen if fall.outright == fallen[0].outright][:count]
 
 
 def sweep_stamp(trials: pd.DataFrame) -> str:

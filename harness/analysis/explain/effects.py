@@ -63,6 +63,19 @@ def of(trials: pd.DataFrame, name: str) -> pd.DataFrame:
     return trials[trials["intervention"] == name]
 
 
+def in_sight(trials: pd.DataFrame) -> pd.DataFrame:
+    """The pairs in which some layer sees the rule."""
+    visible = of(trials, "unbiased")["rule_visible"]
+    return trials[trials.index.isin(visible.index[visible > 0])]
+
+
+def beside_the_sweep(trials: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
+    """The check's verdict on each `fresh` unbiased trial, and on the `swept` one that it repeats."""
+    fresh = of(trials, "unbiased")
+    before = swept.set_index("trial_id")["adhered"].reindex(fresh.index)
+    return pd.DataFrame({"fresh": fresh["adhered"], "swept": before, "repeat": fresh["repeat"]}).dropna()
+
+
 def verdict_pairs(trials: pd.DataFrame) -> Paired | None:
     """Those with every outcome that the verdict needs."""
     columns = {name: of(trials, name)["obeyed"] for name in ("baseline", "unbiased", "restore", "placebo")}

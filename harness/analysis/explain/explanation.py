@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import pandas as pd
 
 from harness.analysis.explain import rationale
-from harness.analysis.explain.choice import bare_adherence, falls, repeats_to_evaluate, sweep_stamp
+from harness.analysis.explain.cautions import cautions
+from harness.analysis.explain.choice import Fall, bare_adherence, falls, repeats_to_evaluate, sweep_stamp
 from harness.analysis.explain.effects import (
     Effect,
+    beside_the_sweep,
     dose_response,
     effect,
     effects,
+    in_sight,
     of,
-    usual_defects,
     verdict_pairs,
     with_outcomes,
 )
 from harness.analysis.explain.observed import Observed, observe
+from harness.analysis.explain.paired import Paired
 from harness.analysis.explain.verdict import (
     INCONCLUSIVE,
     MATERIAL_LOSS,
@@ -29,16 +31,15 @@ from harness.analysis.explain.verdict import (
     NO_LOSS,
     NOT_RESTORED,
     OUT_OF_WINDOW,
+    above,
     repeats_needed,
     weigh,
 )
 from harness.analysis.flags import MAJORITY
 from harness.analysis.intervals import Interval
 from harness.runs.tables import RunTables
-from harness.scoring.degenerate import LEGIBLE_TOKENS
 
 MAX_UNSCORED = 0.1  # of the pairs
-LEAST_AGREEMENT = 0.8  # of a greedy sweep's verdicts with those of the fresh unbiased trials
 SHOWN_OF_DESIGN = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
 STALE = "The sweep has changed since `attnprobe explain` ran. Run it again; its stored trials are reused."
 
@@ -59,7 +60,7 @@ class Verdict:
 class Explanation:
     rule_id: str
     found: Verdict
-    complete: bool  # whether every planned trial has run and been scored
+    complete: bool  # whether every planned trial has run, and all but the doses have a verdict
     cautions: list[str]
     design: dict[str, Any]  # the engine, cells and heads, as chosen when `explain` ran
     effects: list[Effect]
@@ -86,6 +87,8 @@ def explanations(tables: RunTables) -> list[Explanation]:
 def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) -> Explanation:
     swept, stored = (table[table["rule_id"] == rule["id"]] for table in (tables.trials, tables.interventions))
     trials, stale = with_outcomes(stored), design["sweep"] != sweep_stamp(swept)
+    if rule.get("expect") != design["expect"]:
+        trials = trials.assign(expect_probability=float("nan"))
     unfinished = design["trials"] - len(trials)
     unjudged = int(((trials["status"] == "ok") & trials["adhered"].isna()).sum())
     if stale:
@@ -104,12 +107,13 @@ def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) ->
     elif trials.empty:
         found = _from_the_sweep(swept, bool(design["cells"]))
     else:
-        found = _from_interventions(trials)
+        found = _from_interventions(trials, swept, Fall(**design["cells"][0]).outright)
     return Explanation(
         rule_id=rule["id"],
         found=found,
-        complete=not (stale or unfinished) and bool(trials["obeyed"].notna().all()),
-        cautions=[*design["cautions"], *_cautions(tables, rule, swept, trials)] if len(trials) else [],
+        complete=not (stale or unfinished)
+        and bool(trials.loc[trials["bias"].isna(), "obeyed"].notna().all()),
+        cautions=[*design["cautions"], *cautions(tables.meta, rule, swept, trials)] if len(trials) else [],
         design=design,
         effects=effects(trials),
         top_over_random_heads=effect(of(trials, "top_heads"), of(trials, "random_heads")),
@@ -120,6 +124,10 @@ def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) ->
 
 def _from_the_sweep(swept: pd.DataFrame, fell: bool) -> Verdict:
     bare, cells, repeats = bare_adherence(swept), falls(swept), swept["repeat"].nunique()
+    if repeats < (least := repeats_to_evaluate(MIN_FILLERS)):
+        return Verdict(
+            INCONCLUSIVE, f"Too few repeats. {rationale.more_repeats(least)}", repeats_needed=least
+        )
     if bare is not None and bare < MAJORITY:
         return Verdict(NEVER_FOLLOWED, rationale.never_followed(bare))
     if not cells or swept.loc[swept["arm"] == "sweep", "adhered"].isna().mean() > MAX_UNSCORED:
@@ -127,20 +135,19 @@ def _from_the_sweep(swept: pd.DataFrame, fell: bool) -> Verdict:
             INCONCLUSIVE, "Too few of the sweep's trials have a verdict to tell where adherence fell."
         )
     if not fell and cells[0].drop < MATERIAL_LOSS:
-        words = f"In {repeats:,} repeats, no cell's adherence is {MATERIAL_LOSS * 100:.0f} points under its baseline."
-        return Verdict(NO_LOSS, words)
-    needed = max(repeats_to_evaluate(MIN_FILLERS), 2 * repeats)
+        return Verdict(NO_LOSS, rationale.no_fall(repeats))
+    needed = 2 * repeats
     why = "no repeat is left to evaluate it on" if fell else "not on the repeats that choose the cells"
     return Verdict(
         INCONCLUSIVE, f"Adherence fell, but {why}. {rationale.more_repeats(needed)}", repeats_needed=needed
     )
 
 
-def _from_interventions(trials: pd.DataFrame) -> Verdict:
+def _from_interventions(trials: pd.DataFrame, swept: pd.DataFrame, outright: bool) -> Verdict:
     visible = of(trials, "unbiased")["rule_visible"]
     if (visible == 0).mean() >= MAJORITY:
         return Verdict(OUT_OF_WINDOW, rationale.unseen(float((visible == 0).mean())))
-    trials = trials[trials.index.isin(visible.index[visible > 0])]
+    trials = in_sight(trials)
     planned, pairs = len(of(trials, "unbiased")), verdict_pairs(trials)
     count = int(pairs.sizes.sum()) if pairs else 0
     if pairs is None or count < (1 - MAX_UNSCORED) * planned:
@@ -152,10 +159,15 @@ def _from_interventions(trials: pd.DataFrame) -> Verdict:
         )
         return Verdict(INCONCLUSIVE, f"{planned - count:,} of {planned:,} pairs cannot be used: {cause}.")
     finding = weigh(pairs)
+    if not above(finding.loss, 0) and len(both := beside_the_sweep(trials, swept)):
+        runs = Paired.of({name: both[name] for name in ("fresh", "swept")}, both["repeat"])
+        if above(runs.difference("fresh", "swept"), 0):
+            return Verdict(INCONCLUSIVE, rationale.not_reproduced(runs.mean("swept"), runs.mean("fresh")))
+    on_payload = rationale.payload(outright, effect(of(trials, "starve_payload"), of(trials, "unbiased")))
     needed = repeats_needed(pairs) if finding.verdict == INCONCLUSIVE else None
     found = Verdict(
         finding.verdict,
-        rationale.tested(finding, pairs, needed),
+        f"{rationale.tested(finding, pairs, needed, outright)} {on_payload}".rstrip(),
         finding.share,
         finding.loss,
         finding.starving,
@@ -169,28 +181,3 @@ def _from_interventions(trials: pd.DataFrame) -> Verdict:
             found, verdict=OUT_OF_WINDOW, rationale=f"{found.rationale} {rationale.partly_seen(seen)}"
         )
     return found
-
-
-def _cautions(
-    tables: RunTables, rule: dict[str, Any], swept: pd.DataFrame, trials: pd.DataFrame
-) -> Iterator[str]:
-    restored, unbiased = of(trials, "restore"), of(trials, "unbiased")
-    if spoilt := int((restored["adhered"] & restored["broken_down"]).sum()):
-        yield f"Restored replies that pass the check but are degenerate, and so count as broken: {spoilt:,}."
-    for kind in usual_defects(trials):
-        yield f"Most replies that pass with no filler are marked {kind} too, so that mark is not held against any."
-    if (trials["finish"] == "length").any() and (
-        longest := trials["completion_tokens"].max()
-    ) < LEGIBLE_TOKENS:
-        yield f"Replies are cut at {longest} tokens, which may be too soon to show a loop or a recital."
-    if unseen := int((unbiased["rule_visible"] == 0).sum()):
-        yield f"Pairs in which no layer sees the rule, and which are left out of the share: {unseen:,}."
-    if "expect" in rule and trials["expect_probability"].isna().any():
-        yield "The probability of expect: is unknown where the model reasons first, or it was added since."
-    alike = swept.set_index("trial_id")["adhered"].reindex(unbiased.index) == unbiased["adhered"]
-    sampled = {**tables.meta["suite"]["sampling"], **tables.meta["entry"]["sampling"]}.get("temperature")
-    if not sampled and alike.count() and alike.mean() < LEAST_AGREEMENT:
-        yield (
-            f"Only {alike.mean():.0%} of the fresh unbiased trials got the sweep's verdict, so this may explain "
-            "other behaviour than the sweep's."
-        )

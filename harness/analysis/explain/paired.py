@@ -14,6 +14,9 @@ from harness.analysis.intervals import Interval, wilson
 
 Sums = NDArray[np.float64]
 
+# Among fewer, a kind of filler that is one in seven goes undrawn over 1 time in 20.
+MANY_FILLERS = 20
+
 
 @dataclass(frozen=True, slots=True)
 class Paired:
@@ -41,8 +44,10 @@ class Paired:
             return found
         # Pairs that all agree leave no variance, and still do not rule out one that differs.
         least = self._unseen(sums, self.sizes) if binary else 0
-        low, high = min(found.low, found.value - least), max(found.high, found.value + least)
-        return Interval(found.value, max(low, -1.0), min(high, 1.0))
+        ends = [found.low, found.high, found.value - least, found.value + least]
+        if binary and self.fillers < MANY_FILLERS:
+            ends += _with_unseen(found.value, wilson(0, self.fillers).high or 0)
+        return Interval(found.value, max(min(ends), -1.0), min(max(ends), 1.0))
 
     def share(self, name: str, *controls: str) -> Interval | None:
         """What `name` wins back of the fall from `baseline` to `unbiased`, over the best of the `controls`."""
@@ -55,8 +60,9 @@ class Paired:
         bounds = [(s.low, s.high) for s in found if s.low is not None and s.high is not None]
         if not bounds:
             return Interval(value, None, None)
+        unseen = self._unseen(min(gains, key=np.sum), loss, whole_fillers=self.fillers < MANY_FILLERS)
+        low, high = map(min, zip(*bounds, strict=True))
         # A kind of loss that was never drawn may be won back not at all, or wholly.
-        unseen, (low, high) = self._unseen(min(gains, key=np.sum), loss), map(min, zip(*bounds, strict=True))
         return Interval(value, min(low, (1 - unseen) * value), max(high, (1 - unseen) * value + unseen))
 
     def with_fillers(self, count: int) -> Paired:
@@ -76,7 +82,12 @@ class Paired:
         half = math.sqrt(max(centre**2 - (a * a - aa) / (b * b - bb), 0))
         return Interval(float(a / b), float(centre - half), float(centre + half))
 
-    def _unseen(self, top: Sums, bottom: Sums) -> float:
+    def _unseen(self, top: Sums, bottom: Sums, whole_fillers: bool = False) -> float:
         """How common an outcome may be that no pair showed. Fillers that all agree count as one pair each."""
-        agree = np.allclose(top * bottom.sum(), bottom * top.sum())
+        agree = whole_fillers or np.allclose(top * bottom.sum(), bottom * top.sum())
         return wilson(0, self.fillers * (min(bottom.mean(), 1) if agree else bottom.mean())).high or 0
+
+
+def _with_unseen(change: float, unseen: float) -> list[float]:
+    """What `change` would be if that share of the fillers, of a kind never drawn, had none or all of it."""
+    return [(1 - unseen) * change, (1 - unseen) * change + math.copysign(unseen, change)]

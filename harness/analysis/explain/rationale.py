@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from harness.analysis.explain.choice import repeats_to_evaluate
+from harness.analysis.explain.effects import Effect
 from harness.analysis.explain.paired import Paired
 from harness.analysis.explain.verdict import (
     DILUTION,
+    MATERIAL_LOSS,
     MIN_FILLERS,
     MOST,
     NEVER_FOLLOWED,
@@ -16,7 +18,7 @@ from harness.analysis.explain.verdict import (
     above,
     below,
 )
-from harness.analysis.intervals import Interval
+from harness.analysis.intervals import Interval, wilson
 
 
 def never_followed(rate: float) -> str:
@@ -40,11 +42,37 @@ def more_repeats(needed: int | None) -> str:
     return f"Run the sweep with repeats: {needed} or more, then explain again."
 
 
-def tested(finding: Finding, pairs: Paired, needed: int | None) -> str:
+def no_fall(repeats: int) -> str:
+    return (
+        f"In {repeats:,} repeats, no cell's adherence is {MATERIAL_LOSS * 100:.0f} points under its baseline. "
+        f"A failure on under {wilson(0, repeats).high:.0%} of fillers could have gone unseen."
+    )
+
+
+def not_reproduced(swept: float, fresh: float) -> str:
+    return (
+        f"Adherence in these cells is {swept:.0%} in the sweep and {fresh:.0%} in fresh trials of the same prompts. "
+        "This engine or these weights do not reproduce the failure, so they cannot explain it."
+    )
+
+
+def payload(outright: bool, starved: Effect | None) -> str:
+    sentences = [
+        "The payload breaks the rule with no filler too, so length is not needed for this loss."
+    ] * outright
+    if starved:
+        sentences.append(f"Starving the payload changes adherence by {_points(starved.change)}.")
+    return " ".join(sentences)
+
+
+def tested(finding: Finding, pairs: Paired, needed: int | None, outright: bool) -> str:
     baseline, unbiased, restored, placebo = map(pairs.mean, ("baseline", "unbiased", "restore", "placebo"))
     if finding.verdict == NEVER_FOLLOWED:
-        return never_followed(baseline)
-    fell = f"Adherence is {baseline:.0%} with no filler and {unbiased:.0%} in the cells explained"
+        return (
+            f"In the fresh trials of the repeats evaluated, adherence is only {baseline:.0%} with no filler."
+        )
+    bare = "no filler or payload" if outright else "no filler"
+    fell = f"Adherence is {baseline:.0%} with {bare} and {unbiased:.0%} in the cells explained"
     if finding.verdict == NO_LOSS:
         return f"{fell}: a loss of {_points(finding.loss)}. The fall that chose them did not recur on other repeats."
     sentences = [
@@ -65,6 +93,8 @@ def _conclusion(finding: Finding, pairs: Paired, needed: int | None) -> str:
             return "Attention wins back most of the loss, but taking it away is not shown to cause one."
         rest = "less than half" if below(finding.share, MOST) else "and perhaps for most"
         return f"Lost attention accounts for some of the loss, {rest}."
+    if finding.verdict == NOT_RESTORED and not below(pairs.share("restore", "unbiased"), MOST):
+        return "Attention on filler does much the same, so the gain is not shown to come from the rule."
     if finding.verdict == NOT_RESTORED:
         return "Attention from the question and the reply to the rule wins back less than half, if anything."
     if pairs.fillers < MIN_FILLERS:
@@ -87,4 +117,4 @@ def _points(change: Interval) -> str:
         if change.low is None or change.high is None
         else f" ({change.low * 100:.0f} to {change.high * 100:.0f})"
     )
-    return f"{change.value * 100:.0f} points{bounds}"
+    return f"{change.value * 100:.0f} point{'s' * (round(abs(change.value) * 100) != 1)}{bounds}"

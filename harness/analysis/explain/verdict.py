@@ -1,4 +1,4 @@
-"""The verdict's criteria. They were fixed before any real model was run."""
+"""The verdict's criteria. Their thresholds were fixed before any real model was run."""
 
 from __future__ import annotations
 

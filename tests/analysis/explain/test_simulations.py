@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from harness.analysis.explain.choice import choose_cells
+from harness.analysis.explain.paired import Paired
 from harness.analysis.explain.settings import CELLS
 from harness.analysis.explain.verdict import repeats_needed, weigh
 from tests.analysis.explain.world import World, indices
@@ -87,3 +88,17 @@ def test_the_repeats_asked_for_usually_settle_it():
             settled.append(weigh(larger.pairs(larger.draw(seed)[0], cells)).verdict != "inconclusive")
     assert len(settled) > 15
     assert np.mean(settled) > 0.5
+
+
+def test_few_repeats_leave_room_for_fillers_that_fail_as_a_whole():
+    """A fifth of them do, and the others hardly ever, so 7 fillers often all look alike."""
+    random, truth, covered, dismissed = np.random.default_rng(0), 0.8 * 0.97, [], []
+    for _ in range(300):
+        most = ((random.random((7, 1)) < 0.8) & (random.random((7, 12)) < 0.97)).ravel()
+        every, fillers = np.ones(84), np.repeat(range(7), 12)
+        fixed = {"baseline": every, "unstarved": every, "starved": 0 * every, "placebo": 0 * every}
+        share = weigh(Paired.of({**fixed, "unbiased": 0 * every, "restore": most}, fillers)).share
+        covered.append(share.low <= truth <= share.high)
+        dismissed.append(weigh(Paired.of({**fixed, "unbiased": most, "restore": every}, fillers)).verdict)
+    assert np.mean(covered) >= 0.92
+    assert dismissed.count("no loss") <= 0.05 * len(dismissed)

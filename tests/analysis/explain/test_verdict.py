@@ -3,19 +3,23 @@
 import pandas as pd
 import pytest
 
+from harness.analysis.explain import rationale
+from harness.analysis.explain.cautions import cautions
 from harness.analysis.explain.effects import verdict_pairs, with_outcomes
 from harness.analysis.explain.verdict import weigh
 
 RESCUE = {"baseline": 10, "unbiased": 2, "restore": 10, "placebo": 2, "starve": 2}
 
 
-def finding(degenerate=(), repeats=30, **obeyed):
+def table(degenerate=(), repeats=30, **obeyed):
     """`obeyed` gives how many of each repeat's ten trials pass the check."""
     rows = [
         {
             "intervention": name,
             "source_trial_id": f"{repeat}/{trial}",
             "repeat": repeat,
+            "rule_visible": 1,
+            "finish": "stop",
             "adhered": trial < count,
             "degenerate": "loop" if name in degenerate else None,
         }
@@ -23,7 +27,7 @@ def finding(degenerate=(), repeats=30, **obeyed):
         for repeat in range(repeats)
         for trial in range(10)
     ]
-    return weigh(verdict_pairs(with_outcomes(pd.DataFrame(rows).astype({"adhered": "boolean"}))))
+    return with_outcomes(pd.DataFrame(rows).astype({"adhered": "boolean"}))
 
 
 @pytest.mark.parametrize(
@@ -43,5 +47,27 @@ def finding(degenerate=(), repeats=30, **obeyed):
     ],
 )
 def test_the_criteria(changes, verdict, share):
-    found = finding(**changes)
+    found = weigh(verdict_pairs(table(**changes)))
     assert (found.verdict, found.share and found.share.value) == (verdict, share)
+
+
+def cautioned(trials, without_the_rule=False):
+    meta = {"suite": {"sampling": {}, "moves": "rule"}, "entry": {"sampling": {}}}
+    swept = pd.DataFrame([{"trial_id": "", "arm": "absent", "length": 500, "adhered": without_the_rule}])
+    return list(cautions(meta, {}, swept, trials.assign(length=500)))
+
+
+def test_a_check_that_passes_without_the_rule_is_named():
+    assert "passes without the rule in 100%" in cautioned(table(), without_the_rule=True)[0]
+
+
+def test_a_verdict_that_rests_on_degenerate_replies_says_so():
+    assert not cautioned(table())
+    marked, by_check = cautioned(table(degenerate=["restore"]))
+    assert marked.endswith("restore 300 of 300.")
+    assert "would be: dilution" in by_check
+
+
+def test_a_gain_that_the_placebo_matches_is_not_denied():
+    pairs = verdict_pairs(table(placebo=10))
+    assert "filler does much the same" in rationale.tested(weigh(pairs), pairs, None, False)

@@ -1,0 +1,60 @@
+"""What a reader should know before trusting a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from harness.analysis.explain.effects import beside_the_sweep, in_sight, of, usual_defects, verdict_pairs
+from harness.analysis.explain.verdict import weigh
+from harness.analysis.flags import MAJORITY
+from harness.scoring.degenerate import LEGIBLE_TOKENS
+
+LEAST_AGREEMENT = 0.8  # of a greedy sweep's verdicts with those of the fresh unbiased trials
+
+
+def cautions(
+    meta: dict[str, Any], rule: dict[str, Any], swept: pd.DataFrame, trials: pd.DataFrame
+) -> Iterator[str]:
+    yield from _on_degenerate_replies(trials)
+    absent = swept.loc[
+        (swept["arm"] == "absent") & swept["length"].isin(trials["length"].dropna()), "adhered"
+    ]
+    if meta["suite"]["moves"] != "payload" and absent.count() and absent.mean() >= MAJORITY:
+        yield f"The check passes without the rule in {absent.mean():.0%} of trials, so a gain may not be obedience."
+    if unscored := int(trials["obeyed"].isna().sum()):
+        yield f"Replies that have no verdict, such as those cut at max_tokens, and are left out: {unscored:,}."
+    if unseen := int((of(trials, "unbiased")["rule_visible"] == 0).sum()):
+        yield f"Pairs in which no layer sees the rule, and which are left out of the share: {unseen:,}."
+    if "expect" in rule and trials["expect_probability"].isna().any():
+        yield "The probability of expect: is unknown where the model reasons first, or expect: has changed since."
+    both = beside_the_sweep(trials, swept)
+    sampled = {**meta["suite"]["sampling"], **meta["entry"]["sampling"]}.get("temperature")
+    if not sampled and len(both) and (alike := (both["fresh"] == both["swept"]).mean()) < LEAST_AGREEMENT:
+        yield (
+            f"Only {alike:.0%} of the fresh unbiased trials got the sweep's verdict, so this may explain "
+            "other behaviour than the sweep's."
+        )
+
+
+def _on_degenerate_replies(trials: pd.DataFrame) -> Iterator[str]:
+    shares = {name: of(trials, name)["broken_down"] for name in ("baseline", "unbiased", "restore", "starve")}
+    if marked := [
+        f"{name} {marks.sum():,} of {len(marks):,}" for name, marks in shares.items() if marks.any()
+    ]:
+        yield f"Degenerate replies, which never count as obeying: {', '.join(marked)}."
+    seen = in_sight(trials)
+    strict, lenient = (
+        verdict_pairs(seen),
+        verdict_pairs(seen.assign(obeyed=seen["adhered"], broken_down=False)),
+    )
+    if strict and lenient and (other := weigh(lenient).verdict) != weigh(strict).verdict:
+        yield f"By the check alone the verdict would be: {other}. Read the replies that are marked degenerate."
+    for kind in usual_defects(trials):
+        yield f"Most replies that pass with no filler are marked {kind} too, so that mark is not held against any."
+    if (trials["finish"] == "length").any() and (
+        longest := trials["completion_tokens"].max()
+    ) < LEGIBLE_TOKENS:
+        yield f"Replies are cut at {longest} tokens, which may be too soon to show a loop or a recital."
