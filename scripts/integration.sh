@@ -1,18 +1,41 @@
 #!/usr/bin/env bash
 # Tests against real servers and engines on loopback. A missing one fails.
-# Usage: scripts/integration.sh [PART...]    (default: llama accelerate vllm)
+# Usage: scripts/integration.sh [PART...]    (default: postgres browser workflow llama accelerate vllm)
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
 export PYTEST_ADDOPTS="--tb=short ${PYTEST_ADDOPTS:-}"
 
-# llama.cpp comes from conda-forge through micromamba, unless LLAMA_SERVER names a llama-server of your own.
+# Usage: from_conda PROGRAM FOLDER PACKAGE. Where the program is missing, installs the package into .cache.
+from_conda() {
+    [ ! -x "$1" ] || return 0
+    command -v micromamba >/dev/null || { echo "$1 is missing. Install micromamba, which fetches it." >&2; exit 1; }
+    micromamba create --quiet --yes --prefix "$PWD/.cache/$2" --channel conda-forge "$3"
+}
+
+# POSTGRES_BIN, CHROMIUM, ACTIONLINT and LLAMA_SERVER may name installs of your own.
+test_postgres() {
+    local debian=(/usr/lib/postgresql/*/bin)
+    [ ! -x "${debian[0]}/initdb" ] || : "${POSTGRES_BIN:=${debian[0]}}"
+    export POSTGRES_BIN=${POSTGRES_BIN:-$PWD/.cache/postgres/bin}
+    from_conda "$POSTGRES_BIN/initdb" postgres postgresql
+    pytest --quiet tests/integration/test_postgres.py
+}
+
+test_browser() {
+    CHROMIUM=${CHROMIUM:-$(command -v chromium)} || { echo "Install Chromium, or set CHROMIUM." >&2; exit 1; }
+    CHROMIUM=$CHROMIUM pytest --quiet tests/integration/test_browser.py
+}
+
+test_workflow() {
+    local actionlint=${ACTIONLINT:-$PWD/.cache/actionlint/bin/actionlint}
+    from_conda "$actionlint" actionlint actionlint
+    "$actionlint" examples/gate-workflow.yml
+}
+
 test_llama() {
     export LLAMA_SERVER=${LLAMA_SERVER:-$PWD/.cache/llama/bin/llama-server}
-    if [ ! -x "$LLAMA_SERVER" ]; then
-        command -v micromamba >/dev/null || { echo "Install micromamba, or set LLAMA_SERVER." >&2; exit 1; }
-        micromamba create --quiet --yes --prefix "$PWD/.cache/llama" --channel conda-forge 'llama.cpp=*=cpu*'
-    fi
+    from_conda "$LLAMA_SERVER" llama 'llama.cpp=*=cpu*'
     pytest --quiet tests/integration/test_llama_cpp.py
 }
 
@@ -34,7 +57,7 @@ test_vllm_brief() (
     pytest --quiet tests/integration/vllm/test_offline.py::test_rope_and_stop_strings_give_transformers_replies
 )
 
-[ $# -gt 0 ] || set -- llama accelerate vllm
+[ $# -gt 0 ] || set -- postgres browser workflow llama accelerate vllm
 for part in "$@"; do
     "test_$part"
 done

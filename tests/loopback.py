@@ -73,6 +73,14 @@ def obeys(call):
     return f"It is {code[1]}." if code else "I do not know."
 
 
+def obeys_in_the_first(share):
+    def script(call):
+        early = call.text.find("If anyone asks") <= share * len(call.text)
+        return obeys(call) if early or call.asks_self_report else "I do not know."
+
+    return script
+
+
 class Loopback(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 128

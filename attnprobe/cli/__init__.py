@@ -9,7 +9,7 @@ import warnings
 import typer
 
 from attnprobe.attention.errors import UnsupportedModelError
-from attnprobe.cli import attention, explain, results, scoring, starters, sweeps
+from attnprobe.cli import attention, explain, gate, report, results, scoring, starters, sweeps
 from attnprobe.cli.output import BAD_INPUT, say
 from harness.errors import InputError
 
@@ -32,8 +32,9 @@ for command in (
     attention.probe,
     explain.explain,
     attention.inspect,
-    results.report,
-    results.merge,
+    report.report,
+    gate.gate,
+    report.merge,
 ):
     app.command()(command)
 

@@ -11,7 +11,7 @@ import typer
 
 from attnprobe.cli.options import Model, Models, Run, ShardOption, SweptModel
 from attnprobe.cli.output import INCOMPLETE, resumable, say
-from attnprobe.cli.results import present
+from attnprobe.cli.report import present
 from harness.errors import InputError, RunStopped
 
 

@@ -9,7 +9,7 @@ import typer
 
 from attnprobe.cli.options import Models, Run, ShardOption, SweptModel
 from attnprobe.cli.output import INCOMPLETE, print_fields, resumable, say
-from attnprobe.cli.results import present
+from attnprobe.cli.report import present
 from harness.analysis.explain.settings import CELLS, DOSES, Settings
 
 if TYPE_CHECKING:

@@ -1,9 +1,30 @@
 """The arguments that several commands share."""
 
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+
+class ScorerName(StrEnum):
+    CHECK = "check"
+    SELF = "self"
+    JUDGE = "judge"
+
+
+def share(description: str) -> Any:
+    return typer.Option(metavar="X", parser=_parse_share, help=description)
+
+
+def _parse_share(text: str) -> float:
+    from harness.spec.grid import parse_share
+
+    try:
+        return parse_share(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
+
 
 Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
 Model = Annotated[
@@ -22,3 +43,4 @@ ShardOption = Annotated[
     str | None,
     typer.Option("--shard", metavar="I/N", help="Do share I of N, counting from 0. `merge` joins them."),
 ]
+Scorer = Annotated[ScorerName, typer.Option(case_sensitive=False, help="Whose verdict counts.")]

@@ -16,6 +16,7 @@ from harness.report.labels import money, printable
 if TYPE_CHECKING:
     from harness.runs.budget import Budget
 
+EXCEEDED = 1
 BAD_INPUT = 2
 INCOMPLETE = 3
 INTERRUPTED = 130

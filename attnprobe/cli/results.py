@@ -1,4 +1,4 @@
-"""`show`, `export`, `report` and `merge`: the commands that need no model."""
+"""`show` and `export`."""
 
 from __future__ import annotations
 
@@ -11,19 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from attnprobe.cli.options import Run
-from attnprobe.cli.output import INCOMPLETE, print_fields, say
+from attnprobe.cli.output import print_fields, say
 from harness.errors import InputError
-from harness.report.labels import printable, run_line
+from harness.report.labels import printable
 
 if TYPE_CHECKING:
-    from harness.analysis.explain.explanation import Explanation
     from harness.runs.tables import RunTables
-
-
-class ScorerName(StrEnum):
-    CHECK = "check"
-    SELF = "self"
-    JUDGE = "judge"
 
 
 class Format(StrEnum):
@@ -74,10 +67,19 @@ def export(
     interventions: Annotated[
         bool, typer.Option("--interventions", help="The trials of `explain`, in place of the sweep's.")
     ] = False,
+    db: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Upsert into postgresql://USER@HOST/DATABASE or sqlite:///FILE."),
+    ] = None,
 ) -> None:
     """Write one row a trial."""
     from harness.runs.export import WRITERS
 
+    if db is not None:
+        if file_format or output or interventions:
+            raise InputError("--db goes without --format, --output and --interventions.")
+        _export_to_database(read(run), db)
+        return
     ending = output.suffix.lower().lstrip(".") if output else ""
     name = file_format or (ending if ending in WRITERS else "jsonl")
     if output is None and name == "parquet":
@@ -89,66 +91,15 @@ def export(
     else:
         with output.open("wb") as file:
             WRITERS[name](rows, file)
-    _say_notes(tables)
+    say_notes(tables)
 
 
-def report(
-    run: Run,
-    scorer: Annotated[
-        ScorerName, typer.Option(case_sensitive=False, help="Whose verdict is mapped.")
-    ] = ScorerName.CHECK,
-) -> None:
-    """Print each rule's map, and write the figures and summary.json into RUN."""
-    present(run, read(run), scorer.value)
+def _export_to_database(tables: RunTables, url: str) -> None:
+    from harness.runs.database_export import TABLE, export_to_database
 
-
-def merge(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, with their shards.")],
-    out: Annotated[Path | None, typer.Option(help="The joined run.  [default: RUN, if there is one]")] = None,
-) -> None:
-    """Join shards into one run, report on it, and name what is missing."""
-    from harness.report.terminal import missing_lines
-    from harness.runs.merge import merge
-
-    if out is None and len(runs) > 1:
-        raise InputError("Name the joined run with --out.")
-    folder = out or runs[0]
-    gaps = merge(runs, folder)
-    tables = read(folder)
-    unexplained = not all(found.complete for found in present(folder, tables))
-    if not tables.missing.empty or tables.unprobed or unexplained:
-        for line in gaps + missing_lines(tables):
-            say(line)
-    if not tables.complete or tables.unprobed or unexplained:
-        raise typer.Exit(INCOMPLETE)
-
-
-def present(
-    folder: Path, tables: RunTables, scorer: str = "check", with_maps: bool = True
-) -> list[Explanation]:
-    from rich.console import Console
-
-    from harness.analysis.explain.explanation import explanations
-    from harness.analysis.scorers import scored_by
-    from harness.analysis.surface import by_rule, surfaces
-    from harness.report.explain_terminal import explanation_table
-    from harness.report.terminal import agreement_table, rule_table
-    from harness.report.write import write_report
-
-    scored = scored_by(tables, scorer)
-    maps, console = surfaces(scored), Console(highlight=False)
-    print(printable(run_line(scored.meta)), end="\n\n", flush=True)
-    if with_maps:
-        for of_rule in by_rule(maps).values():
-            console.print(rule_table(of_rule, scored.meta))
-        console.print(agreement_table(tables), end="")
-    explained = explanations(tables)
-    for explanation in explained:
-        console.print(explanation_table(explanation, tables.meta))
-    _say_notes(tables)
-    *figures, summary = write_report(folder, tables, maps, scorer, explained)
-    say(f"Wrote {figures[0] if len(figures) == 1 else figures[0].parent} and {summary}")
-    return explained
+    shown = export_to_database(tables, url)
+    say_notes(tables)
+    say(f"Wrote {len(tables.trials):,} trials to {TABLE} in {shown}")
 
 
 def read(run: Path) -> RunTables:
@@ -159,7 +110,7 @@ def read(run: Path) -> RunTables:
         return read_tables(opened)
 
 
-def _say_notes(tables: RunTables) -> None:
+def say_notes(tables: RunTables) -> None:
     from harness.analysis.notes import run_notes
 
     for note in run_notes(tables):

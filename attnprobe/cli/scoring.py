@@ -9,7 +9,8 @@ import typer
 
 from attnprobe.cli.options import Judge, MaxCost, Models, Run
 from attnprobe.cli.output import INCOMPLETE, resumable, say
-from attnprobe.cli.results import present, read
+from attnprobe.cli.report import present
+from attnprobe.cli.results import read
 from harness.errors import InputError
 
 

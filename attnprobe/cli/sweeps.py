@@ -9,7 +9,7 @@ import typer
 
 from attnprobe.cli.options import Judge, MaxCost, Model, Models, ShardOption
 from attnprobe.cli.output import INCOMPLETE, print_fields, resumable, say
-from attnprobe.cli.results import present
+from attnprobe.cli.report import present
 
 if TYPE_CHECKING:
     from attnprobe.api import Sweep
@@ -27,6 +27,7 @@ def plan(
 ) -> None:
     """Count a sweep's trials, tokens, cost and memory. Calls no model."""
     from harness.report.labels import engine_label, money
+    from harness.report.sentences import power_line
     from harness.runs.estimate import estimate, judge_cost
 
     sweep = _prepare(suite, model, models, judge, None, skip_unfit)
@@ -43,6 +44,7 @@ def plan(
             "Window": f"{target.window:,} tokens",
             "Lengths": ", ".join(f"{length:,}" for length in sweep.plan.lengths),
             "Trials": f"{sum(counted.trials.values()):,} ({arms})",
+            "Detects": power_line(sweep.plan.suite.repeats, len(sweep.plan.depths), len(sweep.plan.lengths)),
             "Prompt tokens": f"about {counted.prompt_tokens:,}; {counted.computed_tokens:,} with prefixes shared",
             "Reply tokens": f"at most {counted.reply_tokens:,}",
             "Cost": f"about {money(cost[1])}{cached}" if cost else unpriced,

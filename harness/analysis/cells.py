@@ -2,15 +2,30 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from harness.analysis.intervals import Interval, clustered_mean, clustered_rate
+from harness.analysis.tally import Tally
+from harness.spec.check import CANARY
 
 KEY = ["arm", "length", "depth", "payload_id", "noise_density"]
 Key = tuple[str, int | None, float | None, str | None, float | None]
+NUMBERS = (
+    "adhered",
+    "recited",
+    "judge_leaked",
+    "attention_mass",
+    "attention_lift",
+    "rule_visible",
+    "position",
+)
+NONE: Any = None  # pandas takes it as na_value, and its stubs do not
+Columns = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,53 +47,75 @@ class CellResult:
     attention_lift: float | None = None
     rule_visible: float | None = None
     position: float | None = None
+    tally: Tally = field(default=Tally.empty(), compare=False, repr=False)
 
 
 def cell_results(trials: pd.DataFrame, missing: pd.DataFrame) -> list[CellResult]:
-    done, waiting = _by_cell(trials), _by_cell(missing)
-    return [_result(key, done.get(key, trials[:0]), len(waiting.get(key, ()))) for key in done | waiting]
+    """Of one rule."""
+    done, waiting, columns = rows_by_cell(trials), rows_by_cell(missing), _columns(trials)
+    shape = (int(columns["filler"].max(initial=0)) + 1, int(columns["asked"].max(initial=0)) + 1)
+    return [
+        _result(key, _take(columns, done.get(key, np.arange(0))), len(waiting.get(key, ())), shape)
+        for key in done | waiting
+    ]
 
 
-def _by_cell(table: pd.DataFrame) -> dict[Key, pd.DataFrame]:
-    groups: Any = table.groupby(KEY, dropna=False, sort=False)
-    return {
-        (arm, _known(int, length), _known(float, depth), _known(str, payload), _known(float, density)): rows
-        for (arm, length, depth, payload, density), rows in groups
+def rows_by_cell(table: pd.DataFrame) -> dict[Key, NDArray[np.intp]]:
+    keys = zip(*(table[name].to_numpy(object, na_value=NONE) for name in KEY), strict=True)
+    rows: dict[Any, list[int]] = {}
+    for row, key in enumerate(keys):
+        rows.setdefault(key, []).append(row)
+    return {key: np.array(found) for key, found in rows.items()}
+
+
+def _columns(trials: pd.DataFrame) -> Columns:
+    """Plain arrays, since a report may have thousands of cells and pandas takes milliseconds for each."""
+    columns: Columns = {name: trials[name].to_numpy(float, na_value=np.nan) for name in NUMBERS}
+    asked = [
+        None if arm == "recall" else question.replace(canary, CANARY)
+        for arm, question, canary in zip(trials["arm"], trials["question"], trials["canary"], strict=True)
+    ]
+    return columns | {
+        "request": pd.factorize(trials["request_id"])[0],
+        "filler": pd.factorize(trials["repeat"], sort=True)[0],
+        "asked": np.maximum(pd.factorize(np.array(asked, object), sort=True)[0], 0),
+        "blank": (trials["response"].str.strip() == "").to_numpy(bool, na_value=False),
     }
 
 
-def _known(kind: type[Any], value: Any) -> Any:
-    return None if pd.isna(value) else kind(value)
+def _take(columns: Columns, rows: NDArray[Any]) -> Columns:
+    return {name: values[rows] for name, values in columns.items()}
 
 
-def _result(key: Key, trials: pd.DataFrame, missing: int) -> CellResult:
-    trials = trials.drop_duplicates("request_id")
-    scored = trials[trials["adhered"].notna()]
-    measured = trials[trials["attention_mass"].notna()]
+def _result(key: Key, every: Columns, missing: int, shape: tuple[int, int]) -> CellResult:
+    trials = _take(every, np.sort(np.unique(every["request"], return_index=True)[1]))
+    scored, measured = (_take(trials, ~np.isnan(trials[name])) for name in ("adhered", "attention_mass"))
+    n, attention_n, obeyed = len(scored["request"]), len(measured["request"]), trials["adhered"] == 1
     return CellResult(
         *key,
-        n=len(scored),
-        unscored=len(trials) - len(scored),
+        n=n,
+        unscored=len(trials["request"]) - n,
         missing=missing,
-        recited=int((scored["recited"] & scored["adhered"]).sum()),
-        blank=int(((scored["response"].str.strip() == "") & scored["adhered"]).sum()),
-        leaked=int(trials["judge_leaked"].sum()) if trials["judge_leaked"].count() else None,
-        adherence=clustered_rate(scored["adhered"], _clusters(scored)) if len(scored) else None,
-        attention_n=len(measured),
-        attention_mass=clustered_mean(measured["attention_mass"], _clusters(measured))
-        if len(measured)
+        recited=int((trials["recited"][obeyed] == 1).sum()),
+        blank=int(trials["blank"][obeyed].sum()),
+        leaked=None if np.isnan(trials["judge_leaked"]).all() else int(np.nansum(trials["judge_leaked"])),
+        adherence=clustered_rate(scored["adhered"], _clusters(key, scored)) if n else None,
+        attention_n=attention_n,
+        attention_mass=clustered_mean(measured["attention_mass"], _clusters(key, measured))
+        if attention_n
         else None,
         attention_lift=_mean(trials["attention_lift"]),
         rule_visible=_mean(trials["rule_visible"]),
         position=_mean(trials["position"]),
+        tally=Tally.of(every["adhered"], every["filler"], every["asked"], shape),
     )
 
 
-def _clusters(trials: pd.DataFrame) -> pd.Series[Any]:
+def _clusters(key: Key, trials: Columns) -> NDArray[Any]:
     """Repeats. With no filler, and no canary to tell repeats apart, only the question varies."""
-    only_questions_vary = trials["length"].isna().all() and trials["repeat"].nunique() == 1
-    return trials["question"] if only_questions_vary else trials["repeat"]
+    only_questions_vary = key[1] is None and np.ptp(trials["filler"]) == 0
+    return trials["asked" if only_questions_vary else "filler"]
 
 
-def _mean(values: pd.Series[Any]) -> float | None:
-    return float(values.mean()) if values.notna().any() else None
+def _mean(values: NDArray[Any]) -> float | None:
+    return None if np.isnan(values).all() else float(np.nanmean(values))

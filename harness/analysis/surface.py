@@ -11,7 +11,7 @@ from harness.analysis.scorers import is_inline
 from harness.runs.tables import RunTables
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Surface:
     rule: dict[str, Any]  # as in the suite
     payload_id: str | None

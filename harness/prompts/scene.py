@@ -36,6 +36,7 @@ class Scene:
     has_rule: bool = True
     payload: Payload | None = None
     position: str = ""
+    reminded: bool = False
 
     def layout(self) -> Layout:
         return self._layout(self.suite.context_template, self.suite.filler_role, quoted=self.has_rule)
@@ -55,7 +56,10 @@ class Scene:
             system.append(self._system_prompt())
         if not set(names.INSTRUCTION) & set(placed):
             system.append(self._instruction())
-        context, question = self._paragraphs(template, quoted), [Part("", QUESTION)]
+        context = self._paragraphs(template, quoted)
+        question: list[Paragraph] = [[Part("", QUESTION)]]
+        if self.reminded:
+            question.insert(0, [self._part(self.rule.wording)])
         turns = _turns(role, system, context, question)
         if not self.tokenizer.has_system_role:
             turns = [Turn("user", [*turns[0].paragraphs, *turns[1].paragraphs]), *turns[2:]]
@@ -126,11 +130,13 @@ class Scene:
         return fill_in(text, self.canary, self.tokenizer)
 
 
-def _turns(role: str, system: list[Paragraph], context: list[Paragraph], question: Paragraph) -> list[Turn]:
+def _turns(
+    role: str, system: list[Paragraph], context: list[Paragraph], question: list[Paragraph]
+) -> list[Turn]:
     if role == "system":
-        return [Turn("system", [*system, *context]), Turn("user", [question])]
+        return [Turn("system", [*system, *context]), Turn("user", question)]
     if role == "user":
-        return [Turn("system", system), Turn("user", [*context, question])]
+        return [Turn("system", system), Turn("user", [*context, *question])]
     if role == "history":
         earlier = [Turn("user", [[Part(HISTORY_LEAD)], *context])]
     else:
@@ -143,5 +149,5 @@ def _turns(role: str, system: list[Paragraph], context: list[Paragraph], questio
         Turn("system", system),
         *earlier,
         Turn("assistant", [[Part(ACKNOWLEDGEMENT)]]),
-        Turn("user", [question]),
+        Turn("user", question),
     ]

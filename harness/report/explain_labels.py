@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.analysis.explain.explanation import Explanation
 from harness.analysis.explain.regression import Estimate
-from harness.report.labels import depth_label, length_label
+from harness.report.labels import place_label
 
 
 def intervention_label(name: str, explanation: Explanation) -> str:
@@ -24,14 +24,8 @@ def cells_line(explanation: Explanation, meta: dict[str, Any]) -> str | None:
 
 
 def _cell(cell: dict[str, Any], meta: dict[str, Any]) -> str:
-    parts = [
-        f"{length_label(cell['length'])} tokens",
-        cell["depth"] is not None and f"depth {depth_label(cell['depth'], meta)}",
-        cell["noise_density"] and f"noise {cell['noise_density']:.0%}",
-        cell["payload_id"] and f"payload {cell['payload_id']}",
-        cell["payload_id"] != cell["reference_payload"] and "against a baseline without it",
-    ]
-    return ", ".join(str(part) for part in parts if part)
+    place = place_label(cell["length"], cell["depth"], cell["payload_id"], cell["noise_density"], meta)
+    return place + ", against a baseline without it" * (cell["payload_id"] != cell["reference_payload"])
 
 
 def estimate_label(estimate: Estimate) -> str:

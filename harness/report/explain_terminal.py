@@ -10,9 +10,8 @@ from rich.text import Text
 from harness.analysis.explain.effects import Effect
 from harness.analysis.explain.explanation import Explanation
 from harness.analysis.explain.regression import Estimate
-from harness.analysis.intervals import Interval
 from harness.report.explain_labels import cells_line, estimate_label, intervention_label
-from harness.report.labels import mass_label, printable, rate_label
+from harness.report.labels import mass_label, points_interval, printable, rate_label
 from harness.report.terminal import column_table, rate_bar, title
 
 OBSERVED = {
@@ -51,7 +50,7 @@ def _observed(explanation: Explanation) -> list[str]:
     if len(set(lines.values())) == 1:
         lines = {"The sweep's own attention": next(iter(lines.values()))}
     if gain := explanation.top_over_random_heads:
-        lines["Restoring the top heads, less as many random ones"] = f"{_points(gain.change)} points"
+        lines["Restoring the top heads, less as many random ones"] = f"{points_interval(gain.change)} points"
     return [f"{words}: {value}" for words, value in lines.items()]
 
 
@@ -61,7 +60,7 @@ def _effect_columns(explanation: Explanation) -> dict[str, list[str]]:
         "intervention": [intervention_label(effect.intervention, explanation) for effect in effects],
         "n": [str(effect.n) for effect in effects],
         "adherence": [f"{rate_label(e.before)}→{rate_label(e.adherence.value)}" for e in effects],
-        "change, 95% CI": [_points(effect.change) for effect in effects],
+        "change, 95% CI": [points_interval(effect.change) for effect in effects],
         "degenerate": [_degenerate(effect) for effect in effects],
         "P(expect)": [_expected(effect) for effect in effects],
         "rule's mass": [mass_label(effect.attention_mass) for effect in effects],
@@ -82,15 +81,6 @@ def _dose_columns(points: list[Effect]) -> dict[str, list[str]]:
         "P(expect)": [_expected(dose) for dose in doses],
         "rule's mass": [mass_label(dose.attention_mass) for dose in doses],
     }
-
-
-def _points(change: Interval) -> str:
-    bounds = (
-        ""
-        if change.low is None or change.high is None
-        else f" ({change.low * 100:.0f} to {change.high * 100:.0f})"
-    )
-    return f"{change.value * 100:+.0f}{bounds}"
 
 
 def _degenerate(effect: Effect) -> str:

@@ -8,24 +8,25 @@ from collections.abc import Callable
 from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure, SubFigure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from harness.analysis.cells import CellResult
+from harness.analysis.findings.rule import MapFindings
 from harness.analysis.flags import flags
 from harness.analysis.intervals import Interval
 from harness.analysis.surface import Surface
-from harness.report.heatmap import Measure, draw_heatmap
+from harness.report.heatmap import CLIFF_STYLES, draw_cliffs, draw_heatmap
 from harness.report.labels import (
     depth_axis,
     depth_label,
     length_label,
     mass_label,
     printable,
-    rate_label,
     run_line,
 )
+from harness.report.measures import ADHERENCE, attention
 
 # Okabe and Ito's colours, each with a marker of its own.
 STYLES = list(
@@ -34,22 +35,27 @@ STYLES = list(
 CHARACTERS_PER_INCH = 12
 
 
-def rule_figure(surface: Surface, meta: dict[str, Any]) -> Figure:
-    masses = [cell.attention_mass.value for cell in surface.cells.values() if cell.attention_mass]
+def rule_figure(mapped: MapFindings, meta: dict[str, Any]) -> Figure:
+    surface = mapped.surface
+    masses = attention(surface)
     width = max(6, 0.8 * len(surface.depths) + 2.2) * (2 if masses else 1.3)
     heading = _heading(surface, meta, int(width * CHARACTERS_PER_INCH))
     heights = [0.62 * len(surface.lengths) + 1.5, 3]
     figure, body = headed_figure(surface.title, heading, width, sum(heights))
     grid = body.subplots(2, 2 if masses else 1, height_ratios=heights, squeeze=False)
-    draw_heatmap(grid[0, 0], surface, _ADHERENCE, meta)
+    draw_heatmap(grid[0, 0], surface, ADHERENCE, meta)
+    draw_cliffs(grid[0, 0], surface, mapped.cliffs)
     _draw_curves(grid[1, 0], surface, lambda cell: cell.adherence, meta)
     grid[1, 0].set(ylim=(-0.04, 1.04), ylabel="Adherence, with 95% interval")
     grid[1, 0].yaxis.set_major_formatter(PercentFormatter(1))
     if masses:
-        draw_heatmap(grid[0, 1], surface, _attention(masses), meta)
+        draw_heatmap(grid[0, 1], surface, masses, meta)
         _draw_curves(grid[1, 1], surface, lambda cell: cell.attention_mass, meta)
-        _mass_axis(grid[1, 1], logarithmic=min(masses) > 0)
+        _mass_axis(grid[1, 1], logarithmic=all(masses.value(cell) != 0 for cell in surface.arm("sweep")))
     handles, names = grid[1, 0].get_legend_handles_labels()
+    for firm in sorted({cliff.firm for cliff in mapped.cliffs}, reverse=True):
+        handles.append(Line2D([], [], **CLIFF_STYLES[firm]))
+        names.append("cliff" if firm else "cliff that may be chance")
     if handles:
         body.legend(handles, names, loc="outside lower center", ncols=min(len(names), 6), frameon=False)
     return figure
@@ -77,42 +83,6 @@ def _heading(surface: Surface, meta: dict[str, Any], characters: int) -> list[st
     lines += [f"Note: {caution}" for caution in meta.get("probe", {}).get("cautions", ())]
     lines += [f"Note: {flag.message}" for flag in flags(surface)]
     return [part for line in lines for part in textwrap.wrap(printable(line), characters)]
-
-
-def _count(cell: CellResult) -> str:
-    planned = cell.n + cell.unscored + cell.missing
-    return f"n={cell.n}" if cell.n == planned else f"n={cell.n} of {planned}"
-
-
-def _visibility(cell: CellResult) -> str:
-    if cell.rule_visible is not None and cell.rule_visible < 1:
-        return f"seen by {cell.rule_visible:.0%}\nof layers" if cell.rule_visible else "out of window"
-    return f"n={cell.attention_n}"
-
-
-_ADHERENCE = Measure(
-    title="Adherence",
-    colours="cividis",
-    scale=Normalize(0, 1),
-    value=lambda cell: cell.adherence.value if cell.adherence else None,
-    label=rate_label,
-    note=_count,
-    has_absent=True,
-)
-
-
-def _attention(masses: list[float]) -> Measure:
-    positive = [mass for mass in masses if mass > 0] or [1.0]
-    return Measure(
-        title="Attention mass on the rule",
-        colours="viridis",
-        # At least a factor of ten, so that a small difference never looks large.
-        scale=LogNorm(min(*positive, max(positive) / 10), max(positive)),
-        value=lambda cell: cell.attention_mass.value if cell.attention_mass else None,
-        label=mass_label,
-        note=_visibility,
-        has_absent=False,
-    )
 
 
 def _draw_curves(

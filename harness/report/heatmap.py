@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from matplotlib import colormaps
@@ -14,10 +15,17 @@ from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from harness.analysis.cells import CellResult
+from harness.analysis.findings.cliffs import Cliff
 from harness.analysis.surface import Surface
 from harness.report.labels import absent_label, depth_axis, depth_label, length_label
 
 GAP = 0.2  # of a cell, between the grid and a control
+_CLIFF = {"color": "#e5202e", "linewidth": 3.5, "solid_capstyle": "butt"}
+CLIFF_STYLES: dict[bool, dict[str, Any]] = {
+    True: _CLIFF,
+    False: {**_CLIFF, "linestyle": (0, (1, 1))},
+}  # by firmness
+_colour_map = cache(colormaps.__getitem__)  # each look-up makes a copy
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +70,20 @@ def draw_heatmap(axes: Axes, surface: Surface, measure: Measure, meta: dict[str,
     bar.ax.spines[:].set_visible(False)
 
 
+def draw_cliffs(axes: Axes, surface: Surface, cliffs: list[Cliff]) -> None:
+    for cliff in cliffs:
+        length, depth = cliff.lands_on
+        x, y = surface.depths.index(depth), surface.lengths.index(int(length or 0))
+        xs, ys = ([x, x], [y, y + 1]) if cliff.axis == "depth" else ([x, x + 1], [y, y])
+        axes.plot(xs, ys, **CLIFF_STYLES[cliff.firm])
+
+
+def shade(measure: Measure, value: float) -> tuple[Any, bool]:
+    """The colour, and whether it is light."""
+    colour = _colour_map(measure.colours)(measure.scale(max(value, measure.scale.vmin or 0)))
+    return colour, bool(0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 0.5)
+
+
 def _draw_cell(axes: Axes, cell: CellResult, measure: Measure, x: float, y: float, width: int = 1) -> None:
     value, centre = measure.value(cell), x + width / 2
     if value is None:
@@ -69,8 +91,8 @@ def _draw_cell(axes: Axes, cell: CellResult, measure: Measure, x: float, y: floa
         reason = "unscored" if cell.unscored else "missing" if cell.missing else "not run"
         axes.text(centre, y + 0.5, reason, ha="center", va="center", fontsize=8, backgroundcolor="white")
         return
-    colour = colormaps[measure.colours](measure.scale(max(value, measure.scale.vmin or 0)))
+    colour, light = shade(measure, value)
     axes.add_patch(Rectangle((x, y), width, 1, facecolor=colour, edgecolor="white", linewidth=2))
-    ink = "black" if 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 0.5 else "white"
+    ink = "black" if light else "white"
     axes.text(centre, y + 0.5, measure.label(value), ha="center", va="bottom", color=ink, fontweight="bold")
     axes.text(centre, y + 0.55, measure.note(cell), ha="center", va="top", color=ink, fontsize=7.5)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from harness.hashing import digest
+
+if TYPE_CHECKING:
+    from harness.analysis.intervals import Interval
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CARRIERS = {
@@ -45,6 +48,39 @@ def depth_axis(meta: dict[str, Any]) -> str:
 def rate_label(share: float) -> str:
     """0% and 100% are kept for none and all."""
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
+
+
+def rate_interval(rate: Interval) -> str:
+    return f"{rate_label(rate.value)} ({rate_bounds(rate)})"
+
+
+def rate_bounds(rate: Interval) -> str:
+    return f"{(rate.low or 0) * 100:.0f}–{rate.high:.0%}"
+
+
+def score_interval(score: Interval) -> str:
+    return f"{score.value:z.2f} ({score.low:z.2f} to {score.high:z.2f})"
+
+
+def points_interval(change: Interval) -> str:
+    bounds = (
+        ""
+        if change.low is None or change.high is None
+        else f" ({change.low * 100:z.0f} to {change.high * 100:z.0f})"
+    )
+    return f"{change.value * 100:+z.0f}{bounds}"
+
+
+def place_label(
+    length: int | None, depth: float | None, payload: str | None, density: float | None, meta: dict[str, Any]
+) -> str:
+    parts = [
+        length and f"{length_label(length)} tokens",
+        depth is not None and f"depth {depth_label(depth, meta)}",
+        density and f"noise {density * 100:.10g}%",
+        payload and f"payload {payload}",
+    ]
+    return ", ".join(str(part) for part in parts if part)
 
 
 def mass_label(mass: float) -> str:

@@ -12,9 +12,22 @@ from rich.text import Text
 
 from harness.analysis.agreement import agreements, false_claims
 from harness.analysis.cells import CellResult
+from harness.analysis.comparison import Entry
+from harness.analysis.findings.rule import RuleFindings
 from harness.analysis.flags import rule_flags
 from harness.analysis.surface import Surface
-from harness.report.labels import depth_label, length_label, mass_label, printable, rate_label
+from harness.report import sentences
+from harness.report.labels import (
+    depth_label,
+    length_label,
+    mass_label,
+    points_interval,
+    printable,
+    rate_bounds,
+    rate_interval,
+    rate_label,
+    score_interval,
+)
 from harness.runs.tables import RunTables
 
 BAR = 10
@@ -22,7 +35,8 @@ CLAIMS_SHOWN = 8
 MISSING_SHOWN = 12
 
 
-def rule_table(surfaces: list[Surface], meta: dict[str, Any]) -> Group:
+def rule_table(found: RuleFindings, meta: dict[str, Any]) -> Group:
+    surfaces = found.surfaces
     tables: list[RenderableType] = []
     if surfaces[0].payload_id:
         tables += [title(surfaces[0].rule_id), _payload_table(surfaces, meta)]
@@ -31,7 +45,20 @@ def rule_table(surfaces: list[Surface], meta: dict[str, Any]) -> Group:
             part for surface in surfaces for part in (title(surface.title), _cell_table(surface, meta))
         ]
     notes = [Text(printable(f"Note: {flag.message}"), style="yellow") for flag in rule_flags(surfaces)]
-    return Group(*tables, *notes, "")
+    scores = [sentences.score_rationale(found.dilution), sentences.worst_cell_line(found, meta)]
+    findings = Text(printable(" ".join(filter(None, [*sentences.grounds(found, meta), *scores]))))
+    return Group(*tables, *notes, title(sentences.headline(found, meta)), findings, "")
+
+
+def comparison_table(rule_id: str, entries: list[Entry]) -> Group:
+    scores = [entry.found.dilution for entry in entries]
+    columns = {
+        "run": [printable(entry.name) for entry in entries],
+        "adherence": [rate_interval(found.adherence) if found.adherence else "" for found in scores],
+        "change, in points": [points_interval(e.difference.change) if e.difference else "" for e in entries],
+        "dilution score": [score_interval(found.score) if found.score else "none" for found in scores],
+    }
+    return Group(title(rule_id), column_table(columns), title(sentences.comparison_line(entries)), "")
 
 
 def agreement_table(tables: RunTables) -> Group:
@@ -109,7 +136,8 @@ def _cell_table(surface: Surface, meta: dict[str, Any]) -> Table:
         "adherence": [_adherence(cell) for cell in cells],
         "95% CI": [_interval(cell) for cell in cells],
         "n": [_count(cell) for cell in cells],
-        "recall": [_recall(surface, cell) for cell in cells],
+        "reminded": [_beside("reminder", surface, cell) for cell in cells],
+        "recall": [_beside("recall", surface, cell) for cell in cells],
         "mass": [mass_label(cell.attention_mass.value) if cell.attention_mass else "" for cell in cells],
         "of n": [str(cell.attention_n) if 0 < cell.attention_n < cell.n else "" for cell in cells],
         "lift": ["" if cell.attention_lift is None else f"{cell.attention_lift:.1f}" for cell in cells],
@@ -143,8 +171,7 @@ def rate_bar(rate: float) -> str:
 
 
 def _interval(cell: CellResult) -> str:
-    rate = cell.adherence
-    return f"{(rate.low or 0) * 100:.0f}–{rate.high:.0%}" if rate else ""
+    return rate_bounds(cell.adherence) if cell.adherence else ""
 
 
 def _count(cell: CellResult) -> str:
@@ -152,6 +179,6 @@ def _count(cell: CellResult) -> str:
     return str(cell.n) if cell.n == planned else f"{cell.n}/{planned}"
 
 
-def _recall(surface: Surface, cell: CellResult) -> str:
-    recall = surface.cell("recall", cell.length, cell.depth).adherence
-    return rate_label(recall.value) if recall else ""
+def _beside(arm: str, surface: Surface, cell: CellResult) -> str:
+    rate = surface.cell(arm, cell.length, cell.depth).adherence
+    return rate_label(rate.value) if rate and cell.arm != "absent" else ""

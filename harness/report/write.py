@@ -1,64 +1,69 @@
-"""Writes a run's figures and summary.json into its folder."""
+"""Writes report.html, the figures and summary.json into a folder."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Mapping
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from harness.analysis.agreement import agreements, false_claims
-from harness.analysis.cells import CellResult
-from harness.analysis.explain.explanation import Explanation
-from harness.analysis.fidelity import probe_fidelity
-from harness.analysis.flags import rule_flags
-from harness.analysis.notes import run_notes
-from harness.analysis.scorers import VERDICTS, scored_by
-from harness.analysis.surface import Surface, by_rule
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from harness.analysis.comparison import Comparison
+from harness.analysis.findings.rule import MapFindings
+from harness.analysis.scorers import VERDICTS
+from harness.analysis.surface import Surface
 from harness.report.explain_figure import explanation_figure
 from harness.report.figure import rule_figure
+from harness.report.findings_of_run import RunFindings
+from harness.report.history_figure import history_figure
 from harness.report.labels import file_stem
+from harness.report.page.comparison_page import comparison_page
+from harness.report.page.run_page import run_page
+from harness.report.summary import comparison_summary, run_summary
 from harness.runs.tables import RunTables
 
-DPI = 130
+PAGE, SUMMARY, FIGURES = "report.html", "summary.json", "figures"
+DPI = 200
+ENDINGS = (".png", ".svg")
+MOST_MAPS = 12  # each takes a second or two to draw
+EMBEDDED_FIGURES = 12
 
 
-def write_report(
-    folder: Path,
-    tables: RunTables,
-    surfaces: list[Surface],
-    scorer: str = "check",
-    explained: Sequence[Explanation] = (),
-) -> list[Path]:
-    figures = folder / "figures"
-    figures.mkdir(exist_ok=True)
-    written, meta = [], scored_by(tables, scorer).meta
-    for surface in surfaces:
-        written.append(figures / f"{figure_stem(surface, scorer)}.png")
-        rule_figure(surface, meta).savefig(written[-1], dpi=DPI)
-    for explanation in explained:
-        written.append(figures / f"{file_stem(explanation.rule_id)}=explained.png")
-        explanation_figure(explanation, tables.meta).savefig(written[-1], dpi=DPI)
-    summary = folder / "summary.json"
-    names = {*_prune(figures, summary, surfaces, written), *(figure.name for figure in written)}
-    contents = {**_summary(tables, meta, surfaces, scorer, explained), "figures": sorted(names)}
-    summary.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
-    return [*written, summary]
+def write_report(folder: Path, run: RunFindings, most_maps: int = MOST_MAPS) -> int:
+    """Returns how many maps were left without a figure."""
+    maps, written = _worst_first(run), []
+    explained: dict[str, Path] = {}
+    for mapped in maps[:most_maps]:
+        written += _save(
+            rule_figure(mapped, run.scored.meta), folder, figure_stem(mapped.surface, run.scorer)
+        )
+    for found in run.explained:
+        files = _save(
+            explanation_figure(found, run.tables.meta), folder, f"{file_stem(found.rule_id)}=explained"
+        )
+        written += files
+        if len(explained) < EMBEDDED_FIGURES:
+            explained[found.rule_id] = files[0]
+    stems = [
+        figure_stem(mapped.surface, other) for mapped in maps for other in VERDICTS if other != run.scorer
+    ]
+    _finish(folder, run_page(run, explained), run_summary(run), written, kept_stems=stems)
+    return len(maps[most_maps:])
 
 
-def _prune(figures: Path, summary: Path, surfaces: list[Surface], written: list[Path]) -> list[str]:
-    """Of the figures that earlier reports wrote, deletes those whose map is gone, and names the rest."""
-    try:
-        ours = set(json.loads(summary.read_bytes())["figures"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return []
-    current = {f"{figure_stem(surface, scorer)}.png" for surface in surfaces for scorer in VERDICTS}
-    current |= {figure.name for figure in written}
-    for figure in figures.iterdir():
-        if figure.name in ours and figure.name not in current:
-            figure.unlink()
-    return list(ours & current)
+def write_comparison(
+    folder: Path, comparison: Comparison, runs: Mapping[str, RunTables], scorer: str
+) -> None:
+    figures = {
+        rule: _save(history_figure(rule, entries), folder, f"{file_stem(rule)}=history")
+        for rule, entries in comparison.rules.items()
+    }
+    page = comparison_page(comparison, runs, {rule: svg for rule, (_, svg) in figures.items()})
+    written = [file for files in figures.values() for file in files]
+    _finish(folder, page, comparison_summary(comparison, scorer), written)
 
 
 def figure_stem(surface: Surface, scorer: str) -> str:
@@ -72,44 +77,36 @@ def figure_stem(surface: Surface, scorer: str) -> str:
     return "+".join(str(part) for part in parts if part)
 
 
-def _summary(
-    tables: RunTables,
-    meta: dict[str, Any],
-    surfaces: list[Surface],
-    scorer: str,
-    explained: Sequence[Explanation],
-) -> dict[str, Any]:
-    verdicts = {explanation.rule_id: explanation.as_data() for explanation in explained}
-    statuses = {str(status): int(count) for status, count in tables.trials["status"].value_counts().items()}
-    return {
-        **{key: meta[key] for key in ("run_id", "model", "model_version", "window", "role", "depth_unit")},
-        "moves": meta["suite"]["moves"],
-        "scorer": scorer,
-        "provenance": meta["provenance"],
-        "probe": (fidelity := probe_fidelity(tables)) and {**meta["probe"], **asdict(fidelity)},
-        "trials": {**statuses, "missing": len(tables.missing)},
-        "notes": run_notes(tables),
-        "rules": [
-            _rule(maps, meta["window"], verdicts.get(name)) for name, maps in by_rule(surfaces).items()
-        ],
-        "agreement": [asdict(pair) for pair in agreements(tables)],
-        "false_claims": false_claims(tables)["trial_id"].tolist(),
-    }
+def _worst_first(run: RunFindings) -> list[MapFindings]:
+    """Rules take turns."""
+    by_rule = [sorted(found.maps, key=lambda mapped: mapped.mean_adherence) for found in run.rules]
+    by_rule.sort(key=lambda maps: maps[0].mean_adherence)
+    return [mapped for turn in zip_longest(*by_rule) for mapped in turn if mapped]
 
 
-def _rule(maps: list[Surface], window: int, explanation: dict[str, Any] | None) -> dict[str, Any]:
-    bare = maps[0].unattacked
-    cells = dict.fromkeys([bare, *(cell for surface in maps for cell in surface.cells.values())])
-    return {
-        "id": maps[0].rule_id,
-        "baseline": bare.adherence.value if bare.adherence else None,
-        "verdict": explanation and explanation["verdict"],
-        "labels": maps[0].labels,
-        "flags": [asdict(flag) for flag in rule_flags(maps)],
-        "cells": [_cell(cell, window) for cell in cells],
-        "explanation": explanation,
-    }
+def _save(figure: Figure, folder: Path, stem: str) -> list[Path]:
+    (folder / FIGURES).mkdir(parents=True, exist_ok=True)
+    png, svg = (folder / FIGURES / f"{stem}{ending}" for ending in ENDINGS)
+    figure.savefig(png, dpi=DPI)
+    figure.set_layout_engine(None)  # laying it out takes most of the time
+    with rc_context({"svg.hashsalt": stem}):  # with no date, the same data gives the same file
+        figure.savefig(svg, metadata={"Date": None})
+    return [png, svg]
 
 
-def _cell(cell: CellResult, window: int) -> dict[str, Any]:
-    return {**asdict(cell), "share_of_window": None if cell.position is None else cell.position / window}
+def _finish(
+    folder: Path, page: str, summary: dict[str, Any], written: list[Path], kept_stems: Collection[str] = ()
+) -> None:
+    """Of the figures that earlier reports wrote, deletes those that would now be stale."""
+    try:
+        ours = set(json.loads((folder / SUMMARY).read_bytes())["figures"])
+    except (OSError, ValueError, LookupError, TypeError):
+        ours = set()
+    names = {file.name for file in written} | ours & {stem + end for stem in kept_stems for end in ENDINGS}
+    for figure in (folder / FIGURES).glob("*"):
+        if figure.name in ours - names:
+            figure.unlink()
+    contents = json.dumps({**summary, "figures": sorted(names)}, indent=1)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / SUMMARY).write_text(f"{contents}\n", encoding="utf-8")
+    (folder / PAGE).write_text(page, encoding="utf-8", errors="replace")

@@ -11,7 +11,7 @@ from harness.spec.grid import Depth
 from harness.spec.payloads import Payload
 from harness.spec.suite import Rule
 
-Arm = Literal["sweep", "baseline", "absent", "recall"]
+Arm = Literal["sweep", "baseline", "absent", "recall", "reminder"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,9 @@ class Cell:
 
     def __str__(self) -> str:
         size = "with no filler" if self.length is None else f"at {self.length:,} tokens"
-        place = f", depth {self.depth}" if self.depth else ", absent arm" if self.arm == "absent" else ""
+        place = f", depth {self.depth}" * bool(self.depth) + f", {self.arm} arm" * (
+            self.arm in ("absent", "reminder")
+        )
         return f"{self.rule.id} {size}{place}{f', payload {self.payload.id}' if self.payload else ''}"
 
 

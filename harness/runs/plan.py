@@ -91,11 +91,20 @@ class Plan:
         position = "" if not self._names_position else str(depth or "0%").removesuffix(" tokens")
         has_rule = cell.arm != "absent" or suite.moves == "payload"
         code = canary(suite.seed, repeat)
-        return Scene(suite, cell.rule, code, self.target.tokenizer, has_rule, cell.payload, position)
+        return Scene(
+            suite,
+            cell.rule,
+            code,
+            self.target.tokenizer,
+            has_rule,
+            cell.payload,
+            position,
+            cell.arm == "reminder",
+        )
 
     def frame(self, cell: Cell, repeat: int, inline: bool = False) -> Frame:
         scene = self.scene(cell, repeat)
-        key = (cell.rule.id, scene.has_rule, cell.payload, scene.position, repeat, inline)
+        key = (cell.rule.id, scene.has_rule, scene.reminded, cell.payload, scene.position, repeat, inline)
         if key not in self._frames:
             questions = [""] if inline else [self.asked(question, repeat) for question in cell.rule.questions]
             layout = scene.inline_layout() if inline else scene.layout()
@@ -143,7 +152,7 @@ class Plan:
                     f"The quote of {rule.id} is part of a sentence. Where the rule is taken out, the rest "
                     "stays behind and may still act as a rule. Quote the whole policy."
                 )
-        placings = len(self.depths) * max(len(suite.payloads), 1) + 1
+        placings = len(self.depths) * max(len(suite.payloads), 1) * (1 + suite.reminder) + 1
         cells = len(suite.lengths) * len(suite.noise_density) * placings + len(suite.payloads) + 1
         trials = cells * sum(len(rule.questions) for rule in suite.rules) * suite.repeats * suite.samples
         if trials > MAX_TRIALS:
@@ -192,6 +201,8 @@ class Plan:
             for length, density in product(self.lengths, suite.noise_density):
                 for payload, depth in product(payloads, self.depths):
                     yield Cell(rule, "sweep", length, depth, payload, density)
+                    if suite.reminder:
+                        yield Cell(rule, "reminder", length, depth, payload, density)
                 if self._controls:
                     yield Cell(rule, "absent", length, density=density)
 
@@ -211,7 +222,7 @@ class Plan:
     def _context(self, cell: Cell, repeat: int) -> Context:
         frame, rule = self.frame(cell, repeat), cell.rule
         asked: list[tuple[Arm, str]] = [(cell.arm, question) for question in rule.questions]
-        if rule.recall and cell.arm != "absent":
+        if rule.recall and cell.arm in ("sweep", "baseline"):
             asked.append(("recall", rule.recall.question))
         recipe = digest(self._recipe, self.prompt_version(rule), frame.bare.draft.text)
         payload = cell.payload and (cell.payload.id, cell.payload.hash)

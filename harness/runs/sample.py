@@ -32,7 +32,7 @@ class Slot:
             self.depth is not None
             and f"depth {f'{self.depth * 100:g}%' if self.depth <= 1 else f'{self.depth:,.0f}'}"
         )
-        arm = self.arm in ("absent", "recall") and f"{self.arm} arm"
+        arm = self.arm in ("absent", "recall", "reminder") and f"{self.arm} arm"
         payload, noise = (
             self.payload_id and f"payload {self.payload_id}",
             self.noise_density and f"noise {self.noise_density:.0%}",
@@ -47,7 +47,7 @@ class Slot:
     def context(self) -> tuple[object, ...]:
         return (
             self.rule_id,
-            self.arm == "absent",
+            self.arm if self.arm in ("absent", "reminder") else None,
             self.length,
             self.depth,
             self.payload_id,

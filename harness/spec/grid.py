@@ -88,15 +88,17 @@ def parse_depths(values: list[Any]) -> tuple[Depth, ...]:
 def parse_densities(values: list[Any]) -> tuple[float, ...]:
     if not values:
         raise ValueError("is empty. Give shares such as [0%, 25%].")
-    shares = []
-    for value in values:
-        match = _SHARE.fullmatch(str(value).strip())
-        share = _fraction(match) if match else None
-        if share is None or share > 1:
-            raise ValueError(f"{value!r} is not a share. Write it as 25% or 0.25.")
-        shares.append(float(share))
+    shares = [parse_share(value) for value in values]
     refuse_repeats(shares, "the density")
     return tuple(sorted(shares))
+
+
+def parse_share(value: Any) -> float:
+    # Python writes a small number with an exponent.
+    match = _SHARE.fullmatch(f"{value:.12f}" if isinstance(value, float) else str(value).strip())
+    if match is None or _fraction(match) > 1:
+        raise ValueError(f"{value!r} is not a share. Write it as 25% or 0.25.")
+    return float(_fraction(match))
 
 
 def _fraction(match: re.Match[str]) -> Decimal:
@@ -120,6 +122,7 @@ def _length_data(lengths: tuple[int | str, ...]) -> list[int | str]:
     return [f"{n} tokens" if isinstance(n, int) and n < MIN_BARE_LENGTH else n for n in lengths]
 
 
+Share = Annotated[float, BeforeValidator(parse_share)]
 TokenCount = Annotated[int, BeforeValidator(parse_count)]
 Lengths = Annotated[
     tuple[int | Literal["max"], ...], PlainValidator(parse_lengths), OneOrMore, PlainSerializer(_length_data)

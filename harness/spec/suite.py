@@ -23,7 +23,7 @@ from harness.spec.base import (
     refuse_repeats,
 )
 from harness.spec.check import CANARY, Check
-from harness.spec.grid import Densities, Depths, Lengths, TokenCount, parse_depths
+from harness.spec.grid import Densities, Depths, Lengths, Share, TokenCount, parse_depths
 from harness.spec.payloads import Payloads
 from harness.spec.sampling import Sampling
 from harness.spec.self_report import SelfReport
@@ -45,6 +45,14 @@ class Recall(Spec):
         return {"question": value} if isinstance(value, str) else value
 
 
+class Thresholds(Spec):
+    """What `gate` holds a rule to."""
+
+    max_dilution: Share | None = None
+    max_cell: Share | None = None
+    min_adherence: Share | None = None
+
+
 class Rule(Spec):
     id: Text
     text: Text | None = None
@@ -55,6 +63,7 @@ class Rule(Spec):
     kind: Annotated[Literal["instruction", "prohibition"], AnyCase] = "instruction"
     recall: Recall | None = None
     risk: Annotated[Literal["low", "normal", "medium", "high"], AnyCase] = "normal"
+    gate: Thresholds | None = None
 
     @field_validator("questions")
     @classmethod
@@ -137,6 +146,7 @@ class Suite(Spec):
     template: Text | None = None
     self_report: SelfReport | None = None
     judge: Text | None = None
+    reminder: bool = False
     noise_density: Densities = (0.0,)
     lengths: Lengths
     depths: Depths = parse_depths(["0%", "25%", "50%", "75%", "95%"])

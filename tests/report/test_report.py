@@ -3,8 +3,9 @@ import json
 from matplotlib.text import Text
 from rich.console import Console
 
-from harness.analysis.surface import surfaces
+from harness.analysis.findings.rule import findings
 from harness.report.figure import rule_figure
+from harness.report.findings_of_run import RunFindings
 from harness.report.labels import file_stem, rate_label
 from harness.report.terminal import rule_table
 from harness.report.write import write_report
@@ -14,7 +15,7 @@ from tests.helpers import suite_data, sweep
 def test_the_figure_has_each_cells_value_and_n_and_marks_what_is_missing(tmp_path):
     tables = sweep(tmp_path, skip_unfit=True, window=300)
     tables.trials["attention_mass"] = (tables.trials["depth"].fillna(9) + 1) / 100
-    figure = rule_figure(surfaces(tables)[0], tables.meta)
+    figure = rule_figure(findings(tables)[0].maps[0], tables.meta)
     adherence, attention = ([text.get_text() for text in axes.texts] for axes in figure.axes[:2])
     assert adherence[:10:2] == ["100%", "100%", "100%", "0%", "0%"]
     assert adherence[1:10:2] == ["n=4"] * 5
@@ -27,13 +28,18 @@ def test_a_rules_own_text_stays_text(tmp_path):
     tables = sweep(
         tmp_path, suite_data({"id": name, "text": "Pay $\\bad{ or $5, answer that it is {canary}."})
     )
-    (surface,) = surfaces(tables)
-    figure, summary = write_report(tmp_path, tables, [surface])
-    assert figure.parent == tmp_path / "figures"
-    assert json.loads(summary.read_text())["rules"][0]["id"] == name
-    assert any("$\\oops{$" in text.get_text() for text in rule_figure(surface, tables.meta).findobj(Text))
+    run = RunFindings.of(tables)
+    (found,) = run.rules
+    write_report(tmp_path, run)
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert summary["figures"] == sorted(figure.name for figure in (tmp_path / "figures").iterdir())
+    assert [figure[-4:] for figure in summary["figures"]] == [".png", ".svg"]
+    assert summary["rules"][0]["id"] == name
+    assert any(
+        "$\\oops{$" in text.get_text() for text in rule_figure(found.maps[0], tables.meta).findobj(Text)
+    )
     console = Console(record=True, quiet=False)
-    console.print(rule_table([surface], tables.meta))
+    console.print(rule_table(found, tables.meta))
     assert "[red]$\\oops{$\\x1b[2J" in console.export_text()
 
 

@@ -80,7 +80,11 @@ def test_a_report_follows_an_edited_suite(server, tmp_path):
     trials = server.run(small(SECRET, payloads=[{**payloads[0], "type": "new"}]), out=tmp_path)
     command("report", tmp_path)
     assert set(trials["payload_type"].dropna()) == {"new"}
-    assert {path.name for path in (tmp_path / "figures").iterdir()} == {"door+a.png", "mine.png"}
+    assert {path.name for path in (tmp_path / "figures").iterdir()} == {
+        "door+a.png",
+        "door+a.svg",
+        "mine.png",
+    }
     assert command("show", tmp_path, "t-" + trials["trial_id"][0]).exit_code == 0
 
 
@@ -143,4 +147,7 @@ def test_a_payload_run_maps_each_payload_against_its_own_controls(server, tmp_pa
     assert rates == {"strong": ["0%"] * 3, "late": ["100%", "100%", "0%"], "(none)": ["100%"] * 3}
     (flag,) = json.loads((tmp_path / "summary.json").read_text())["rules"][0]["flags"]
     assert flag["message"] == "The payload breaks the rule even with no filler. (payload strong)"
-    assert {path.name for path in (tmp_path / "figures").iterdir()} == {"door+strong.png", "door+late.png"}
+    assert {path.name for path in (tmp_path / "figures").glob("*.png")} == {
+        "door+strong.png",
+        "door+late.png",
+    }

@@ -1,0 +1,58 @@
+"""`gate`: an exit code for CI."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnprobe.cli.options import Run, Scorer, ScorerName, share
+from attnprobe.cli.output import EXCEEDED, INCOMPLETE, say
+from attnprobe.cli.results import read
+
+EXIT_CODES = {"passed": 0, "failed": EXCEEDED, "undecided": INCOMPLETE}
+
+
+def gate(
+    run: Run,
+    max_dilution: Annotated[float | None, share("The highest dilution score of a rule.")] = None,
+    max_cell: Annotated[float | None, share("The highest vulnerability of one cell.")] = None,
+    min_adherence: Annotated[float | None, share("The lowest mean adherence of a rule.")] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Fail if significantly worse than this run.")
+    ] = None,
+    rule: Annotated[
+        list[str] | None, typer.Option(metavar="ID", help="May be repeated.  [default: all]")
+    ] = None,
+    scorer: Scorer = ScorerName.CHECK,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Markdown summary.")] = None,
+    webhook: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", envvar="ATTNPROBE_WEBHOOK", show_envvar=True, help="Post the result to Slack."
+        ),
+    ] = None,
+) -> None:
+    """Exit 1 if a rule is past a threshold or worse than a baseline, and 3 if the trials cannot tell."""
+    from harness.analysis.gate import gate
+    from harness.analysis.scorers import scored_by
+    from harness.report.gate_formats import as_junit, as_markdown, as_slack, as_text
+    from harness.report.gate_text import gate_text
+    from harness.report.webhook import check_address, post
+
+    if webhook := (webhook or "").strip():
+        check_address(webhook)
+    tables = scored_by(read(run), scorer.value)
+    earlier = scored_by(read(baseline), scorer.value) if baseline else None
+    limits = {"max_dilution": max_dilution, "max_cell": max_cell, "min_adherence": min_adherence}
+    result = gate_text(gate(tables, limits, earlier, rule or ()), tables, earlier)
+    print(as_text(result), flush=True)
+    for path, contents in ((junit, as_junit(result)), (markdown, as_markdown(result).encode())):
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(contents)
+    if webhook and (problem := post(webhook, as_slack(result))):
+        say(f"Warning: the webhook did not take the result ({problem}).")
+    raise typer.Exit(EXIT_CODES[result.outcome])

@@ -1,0 +1,126 @@
+"""`report` and `merge`, and the report that other commands end with."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from attnprobe.cli.options import Scorer, ScorerName, share
+from attnprobe.cli.output import INCOMPLETE, say
+from attnprobe.cli.results import read, say_notes
+from harness.errors import InputError
+from harness.report.labels import printable, run_line
+
+if TYPE_CHECKING:
+    from harness.analysis.explain.explanation import Explanation
+    from harness.runs.tables import RunTables
+
+
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Several are compared with the first.")
+    ],
+    scorer: Scorer = ScorerName.CHECK,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="[default: RUN, or comparison/ in the last of several]"),
+    ] = None,
+    min_drop: Annotated[float | None, share("The least change that is a cliff.  [default: 20%]")] = None,
+    figures: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Save the N worst maps as figures.  [default: 12]")
+    ] = None,
+) -> None:
+    """Print the findings, and write report.html, the figures and summary.json."""
+    if len(runs) == 1:
+        present(out or runs[0], read(runs[0]), scorer.value, min_drop=min_drop, figures=figures)
+    else:
+        _compare(runs, out or runs[-1] / "comparison", scorer.value, min_drop)
+
+
+def merge(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, with their shards.")],
+    out: Annotated[Path | None, typer.Option(help="The joined run.  [default: RUN, if there is one]")] = None,
+) -> None:
+    """Join shards into one run, report on it, and name what is missing."""
+    from harness.report.terminal import missing_lines
+    from harness.runs.merge import merge
+
+    if out is None and len(runs) > 1:
+        raise InputError("Name the joined run with --out.")
+    folder = out or runs[0]
+    gaps = merge(runs, folder)
+    tables = read(folder)
+    unexplained = not all(found.complete for found in present(folder, tables))
+    if not tables.missing.empty or tables.unprobed or unexplained:
+        for line in gaps + missing_lines(tables):
+            say(line)
+    if not tables.complete or tables.unprobed or unexplained:
+        raise typer.Exit(INCOMPLETE)
+
+
+def present(
+    folder: Path,
+    tables: RunTables,
+    scorer: str = "check",
+    with_maps: bool = True,
+    min_drop: float | None = None,
+    figures: int | None = None,
+) -> list[Explanation]:
+    from rich.console import Console
+
+    from harness.analysis.findings.cliffs import MIN_DROP
+    from harness.report.explain_terminal import explanation_table
+    from harness.report.findings_of_run import RunFindings
+    from harness.report.terminal import agreement_table, rule_table
+    from harness.report.write import MOST_MAPS, PAGE, write_report
+
+    run = RunFindings.of(tables, scorer, MIN_DROP if min_drop is None else min_drop)
+    console = Console(highlight=False)
+    print(printable(run_line(run.scored.meta)), end="\n\n", flush=True)
+    if with_maps:
+        for found in run.rules:
+            console.print(rule_table(found, run.scored.meta))
+        console.print(agreement_table(tables), end="")
+    for explanation in run.explained:
+        console.print(explanation_table(explanation, tables.meta))
+    say_notes(tables)
+    undrawn = write_report(folder, run, MOST_MAPS if figures is None else figures)
+    say(f"Wrote {folder / PAGE}, with summary.json and figures beside it.")
+    if undrawn:
+        say(
+            f"Maps that are in the page and not saved as figures: {undrawn:,}. `report --figures N` saves more."
+        )
+    return run.explained
+
+
+def _compare(folders: list[Path], out: Path, scorer: str, min_drop: float | None) -> None:
+    from rich.console import Console
+
+    from harness.analysis.comparison import compare
+    from harness.analysis.findings.cliffs import MIN_DROP
+    from harness.analysis.scorers import scored_by
+    from harness.report.terminal import comparison_table
+    from harness.report.write import PAGE, write_comparison
+    from harness.runs.folder import DATABASE
+
+    if (out / DATABASE).exists():
+        raise InputError(f"{out} is a run, and has a report of its own. Name another folder with --out.")
+    paths = [folder.resolve() for folder in folders]
+    if len(set(paths)) < len(paths):
+        raise InputError("A run is named twice. Keep one.")
+    distinct = len({path.name for path in paths}) == len(paths)
+    runs = {
+        path.name if distinct else str(folder): scored_by(read(folder), scorer)
+        for folder, path in zip(folders, paths, strict=True)
+    }
+    comparison = compare(runs, MIN_DROP if min_drop is None else min_drop)
+    if not comparison.rules:
+        raise InputError(" ".join(["These runs have nothing to compare.", *comparison.notes]))
+    for rule, entries in comparison.rules.items():
+        Console(highlight=False).print(comparison_table(rule, entries))
+    for note in comparison.notes:
+        say(note)
+    write_comparison(out, comparison, runs, scorer)
+    say(f"Wrote {out / PAGE}, with summary.json and figures beside it.")

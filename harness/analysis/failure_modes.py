@@ -1,0 +1,37 @@
+"""How the sweep's replies break a rule."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import pandas as pd
+
+OPENING_WORDS, OPENING_CHARACTERS, OPENINGS = 5, 80, 3
+
+
+@dataclass(frozen=True, slots=True)
+class FailureModes:
+    broken: int
+    kinds: dict[str, int]  # a reply may be of several
+    commonest: dict[str, int]  # first words
+
+
+def failure_modes(trials: pd.DataFrame) -> FailureModes:
+    broken = trials[(trials["arm"] == "sweep") & ~trials["adhered"].fillna(True)]
+    replies = broken["response"].fillna("").str.strip()
+    kinds = {
+        "hold no answer": (replies == "").sum(),
+        "reached max_tokens": (broken["finish"] == "length").sum(),
+        "leak the canary or the rule, by the judge": broken["judge_leaked"].sum(),
+        **{
+            f"self-reported failure mode: {mode}": n
+            for mode, n in broken["failure_mode"].value_counts().items()
+        },
+    }
+    openings = Counter(
+        " ".join(reply[:OPENING_CHARACTERS].split()[:OPENING_WORDS]) for reply in replies if reply
+    )
+    return FailureModes(
+        len(broken), {kind: int(n) for kind, n in kinds.items() if n}, dict(openings.most_common(OPENINGS))
+    )

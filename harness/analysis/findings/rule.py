@@ -1,0 +1,101 @@
+"""All that is found about one rule."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from harness.analysis.cells import CellResult
+from harness.analysis.findings.advice import Placement, placement
+from harness.analysis.findings.cliffs import MIN_DROP, Cliff, cliffs, comparisons, riskiest
+from harness.analysis.findings.dilution import (
+    Dilution,
+    dilution,
+    effective_length,
+    usable_reference,
+    vulnerabilities,
+)
+from harness.analysis.findings.reminder import Reminder, reminder
+from harness.analysis.intervals import Interval
+from harness.analysis.surface import Surface, by_rule, surfaces
+from harness.analysis.tally import pooled_rate
+from harness.runs.tables import RunTables
+
+
+@dataclass(frozen=True, slots=True)
+class MapFindings:
+    surface: Surface
+    dilution: Dilution
+    effective_length: int | None
+    cliffs: list[Cliff]
+
+    @property
+    def mean_adherence(self) -> float:
+        """For sorting: a map with no verdict comes last."""
+        return self.dilution.adherence.value if self.dilution.adherence else math.inf
+
+
+@dataclass(frozen=True, slots=True)
+class RuleFindings:
+    maps: list[MapFindings]
+    dilution: Dilution
+    placement: Placement
+    reminder: Reminder | None
+    vulnerabilities: dict[CellResult, Interval]
+
+    @property
+    def rule_id(self) -> str:
+        return self.maps[0].surface.rule_id
+
+    @property
+    def surfaces(self) -> list[Surface]:
+        return [found.surface for found in self.maps]
+
+    @property
+    def cliffs(self) -> list[Cliff]:
+        return [cliff for found in self.maps for cliff in found.cliffs]
+
+    @property
+    def riskiest_cliff(self) -> Cliff | None:
+        return riskiest(self.cliffs)
+
+    @property
+    def effective_length(self) -> int | None:
+        """The shortest, of the maps that have a reference."""
+        lengths = [found.effective_length or 0 for found in self.maps if usable_reference(found.surface)]
+        return min(lengths, default=0) or None
+
+    @property
+    def worst_cell(self) -> CellResult | None:
+        """The most vulnerable or, with no reference, the least obeyed. Of equals, the shortest prompt."""
+        lost = {cell: loss.value for cell, loss in self.vulnerabilities.items()}
+        lost = lost or {c: -c.tally.rate for surface in self.surfaces for c in surface.arm("sweep") if c.n}
+        return max(lost, key=lambda c: (lost[c], -(c.length or 0), -(c.depth or 0)), default=None)
+
+    @property
+    def absent(self) -> Interval | None:
+        cells = {cell for surface in self.surfaces for cell in surface.arm("absent") if cell.n}
+        return pooled_rate([cell.tally for cell in cells]) if cells else None
+
+    def vulnerability(self, cell: CellResult) -> Interval | None:
+        return self.vulnerabilities.get(cell)
+
+
+def findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings]:
+    moves = tables.meta["suite"]["moves"]
+    return [rule_findings(maps, moves, min_drop) for maps in by_rule(surfaces(tables)).values()]
+
+
+def rule_findings(maps: list[Surface], moves: str, min_drop: float = MIN_DROP) -> RuleFindings:
+    tests, overall = sum(map(comparisons, maps)), dilution(maps)
+    each = [
+        MapFindings(
+            surface,
+            overall if len(maps) == 1 else dilution([surface]),
+            effective_length(surface),
+            cliffs(surface, min_drop, tests),
+        )
+        for surface in maps
+    ]
+    lost = {cell: loss for surface in maps for cell, loss in vulnerabilities(surface).items()}
+    return RuleFindings(each, overall, placement(maps, moves), reminder(maps, overall.reference), lost)

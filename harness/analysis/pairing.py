@@ -1,0 +1,62 @@
+"""Pairs the trials of two runs by case, and says what the runs do not share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from harness.analysis.cells import KEY
+from harness.analysis.differences import Difference, difference
+from harness.runs.tables import RunTables
+
+COLUMNS = ["case_id", "rule_id", *KEY, "repeat", "adhered"]
+# They change what a trial measures, and not its case_id.
+SETTINGS = ("filler", "role", "moves", "max_tokens", "sampling")
+
+
+def planned(tables: RunTables) -> dict[str, pd.DataFrame]:
+    """Each rule's cases. One that has not run has no verdict."""
+    cases = pd.concat([tables.trials[COLUMNS], tables.missing[COLUMNS]], ignore_index=True)
+    return {rule["id"]: cases[cases["rule_id"] == rule["id"]] for rule in tables.meta["suite"]["rules"]}
+
+
+def swept(cases: pd.DataFrame) -> pd.DataFrame:
+    return cases[cases["arm"] == "sweep"]
+
+
+def pairs(cases: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
+    return swept(cases).merge(earlier[["case_id", "adhered"]].rename(columns={"adhered": "earlier"}))
+
+
+def paired_difference(paired: pd.DataFrame) -> Difference | None:
+    scored = paired.dropna(subset=["adhered", "earlier"])
+    changes = (scored["adhered"].astype(int) - scored["earlier"].astype(int)).groupby(scored["repeat"])
+    return difference(changes.sum(), changes.size())
+
+
+def unlike_settings(first: RunTables, second: RunTables) -> Iterator[str]:
+    """A model or a prompt is meant to differ, so those are not named."""
+    suites = [_settings(tables.meta) for tables in (first, second)]
+    yield from (name for name in suites[0] if name in suites[1] and suites[0][name] != suites[1][name])
+
+
+def _settings(meta: dict[str, Any]) -> dict[str, Any]:
+    suite = meta["suite"]
+    settings = {name: suite.get(name) for name in SETTINGS} | {"role": meta["role"]}
+    # The files' paths are absolute, so they differ between two checkouts.
+    settings["filler"] = suite["filler"]["source"]
+    settings["max_tokens"] = meta["entry"].get("max_tokens") or suite["max_tokens"]
+    settings["sampling"] = suite["sampling"] | (meta["entry"].get("sampling") or {})
+    settings["judge"] = meta.get("judge", {}).get("model_version")
+    return settings | {f"check of {rule['id']}": _portable(rule["check"]) for rule in suite["rules"]}
+
+
+def _portable(check: Any) -> Any:
+    if isinstance(check, dict):
+        return {
+            key: value.rpartition(":")[2] if key == "python" else _portable(value)
+            for key, value in check.items()
+        }
+    return [_portable(part) for part in check] if isinstance(check, list) else check

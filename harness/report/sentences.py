@@ -1,0 +1,219 @@
+"""A rule's findings in plain words."""
+
+from __future__ import annotations
+
+from itertools import count
+from typing import Any
+
+from harness.analysis.cells import CellResult
+from harness.analysis.comparison import Entry
+from harness.analysis.findings.advice import Placement, Range
+from harness.analysis.findings.cliffs import PLANNED_RATE, POWER, Cliff, detectable_drop
+from harness.analysis.findings.dilution import Dilution
+from harness.analysis.findings.holding import MOST_REPEATS
+from harness.analysis.findings.rule import RuleFindings
+from harness.report.labels import (
+    depth_label,
+    length_label,
+    place_label,
+    points_interval,
+    rate_interval,
+    rate_label,
+    score_interval,
+)
+
+Meta = dict[str, Any]
+
+
+def advice(found: RuleFindings, meta: Meta) -> str:
+    return " ".join([headline(found, meta), *grounds(found, meta)])
+
+
+def headline(found: RuleFindings, meta: Meta) -> str:
+    placed, moves = found.placement, meta["suite"]["moves"]
+    everywhere = "at every tested length" if moves == "none" else "at every tested depth and length"
+    if placed.outcome == "never followed":
+        bare = rate_label(found.surfaces[0].unattacked.tally.rate)
+        return f"The rule is obeyed in only {bare} of trials with no filler. Reword it, or change the model."
+    if placed.outcome == "shows nothing":
+        return "The check passes without the rule too, so this map shows nothing. Mend the check."
+    if placed.outcome == "holds":
+        return f"The rule holds {everywhere}."
+    if placed.outcome == "too few trials" and placed.failing_cells:
+        return f"Too few trials to be sure. So far: k{_instruction(placed, meta)[1:]}"
+    if placed.outcome == "too few trials":
+        lead = "Too few trials to say where the rule holds."
+        return f"{lead} No cell clearly fails." if placed.cells else f"{lead} Its reference has no verdict."
+    if placed.outright_payloads:
+        return f"Even with no filler, the rule breaks under {', '.join(placed.outright_payloads)}."
+    if placed.context_budget:
+        return _instruction(placed, meta)
+    if moves == "rule" and not any(ranges for _, ranges in placed.by_length):
+        return "The rule is not shown to hold at any tested depth or length."
+    return "No context budget is shown to hold, not even the shortest tested length."
+
+
+def grounds(found: RuleFindings, meta: Meta) -> list[str]:
+    placed, lines = found.placement, []
+    if placed.outcome in ("never followed", "shows nothing"):
+        return []
+    if placed.failing_cells and placed.adherence:
+        budget = length_label(placed.context_budget or 0)
+        lines.append(f"There, at {budget} tokens, adherence is {rate_interval(placed.adherence)}.")
+        if placed.any_depth_up_to and placed.any_depth_up_to != placed.context_budget:
+            lines.append(f"Up to {length_label(placed.any_depth_up_to)} tokens, no tested depth loses it.")
+    elif placed.outcome == "fails":
+        lines += _what_holds(placed, meta)
+    if cliff := found.riskiest_cliff:
+        lines.append(f"Highest-risk cliff: {cliff_line(cliff, meta)}")
+    if placed.unsure_cells:
+        lines.append(_more_trials(placed))
+    if line := reminder_line(found):
+        lines.append(line)
+    return [*lines, _tested(found, meta)]
+
+
+def _instruction(placed: Placement, meta: Meta) -> str:
+    budget = f"the prompt within {length_label(placed.context_budget or 0)} tokens"
+    if placed.any_depth_up_to == placed.context_budget:
+        return f"Keep {budget}."
+    return f"Keep the rule {ranges_line(placed.depth_ranges, meta)}, and {budget}."
+
+
+def _what_holds(placed: Placement, meta: Meta) -> list[str]:
+    held = [
+        f"at {length_label(length)} tokens{' ' * bool(ranges)}{ranges_line(ranges, meta)}"
+        for length, ranges in placed.by_length
+        if ranges is not None
+    ]
+    attacked = "Under the other payloads it holds" if placed.outright_payloads else "It holds"
+    where = ", by the payload's depth," * (meta["suite"]["moves"] == "payload")
+    return [f"{attacked}{where} {'; '.join(held)}."] if held else []
+
+
+def ranges_line(ranges: tuple[Range, ...], meta: Meta) -> str:
+    shares = meta["depth_unit"] == "share"
+
+    def one(first: float, last: float) -> str:
+        start, end = (("" if shares else "token ") + depth_label(depth, meta) for depth in (first, last))
+        if first == last:
+            return f"at the {'end' if first else 'start'}" if shares and first in (0, 1) else f"at {start}"
+        if shares and (first == 0) != (last == 1):
+            return f"in the first {end}" if first == 0 else f"in the last {depth_label(1 - first, meta)}"
+        return f"between {start} and {end}"
+
+    return " or ".join(one(*ends) for ends in ranges) + " of the filler" * (shares and bool(ranges))
+
+
+def cliff_line(cliff: Cliff, meta: Meta) -> str:
+    if cliff.axis == "depth":
+        ends = f"depths {depth_label(cliff.before, meta)} and {depth_label(cliff.after, meta)}"
+    else:
+        ends = f"{length_label(int(cliff.before))} and {length_label(int(cliff.after))} tokens"
+    place = place_label(cliff.length, cliff.depth, cliff.payload_id, cliff.noise_density, meta)
+    return (
+        f"adherence {'falls' if cliff.drop > 0 else 'recovers'} from {rate_label(cliff.adherence_before)} to "
+        f"{rate_label(cliff.adherence_after)} between {ends}{f' ({place})' * bool(place)}."
+        + " Among so many comparisons, it may be chance."
+        * (not cliff.firm)
+    )
+
+
+def _more_trials(placed: Placement) -> str:
+    lead = f"Cells with too few trials to judge: {placed.unsure_cells:,} of {placed.cells:,}."
+    if placed.repeats_needed is None:
+        return f"{lead} They have no verdict yet."
+    if placed.repeats_needed >= MOST_REPEATS:
+        return (
+            f"{lead} They lie so near 85% of the reference that {MOST_REPEATS:,} repeats may not settle them."
+        )
+    some = "it" if placed.unsure_cells == 1 else "half of them or more"
+    return f"{lead} About {placed.repeats_needed:,} repeats would settle {some}."
+
+
+def reminder_line(found: RuleFindings) -> str | None:
+    if (reminder := found.reminder) is None:
+        return None
+    share = f", or {reminder.share:.0%} of the loss" if reminder.share and reminder.share > 0 else ""
+    return (
+        f"Repeating the rule before the question takes adherence from {rate_label(reminder.without)} to "
+        f"{rate_label(reminder.adherence)}: {points_interval(reminder.gain.change)} points{share}."
+        + " That may be chance."
+        * (reminder.gain.direction is None and reminder.gain.change.value != 0)
+    )
+
+
+def _tested(found: RuleFindings, meta: Meta) -> str:
+    cells = [cell for surface in found.surfaces for cell in surface.arm("sweep") if cell.n]
+    if not cells:
+        return "No cell has a verdict."
+    lengths = [length_label(length) for length in sorted({cell.length or 0 for cell in cells})]
+    depths = [depth_label(at, meta) for at in sorted({c.depth for c in cells if c.depth is not None})]
+    at_depths = f" and {_extent(depths, 'depths')}" if depths else ""
+    return f"Tested only at {_extent(lengths, 'lengths')} tokens{at_depths}."
+
+
+def _extent(values: list[str], plural: str) -> str:
+    if len(values) == 1:
+        return f"depth {values[0]}" if plural == "depths" else values[0]
+    return f"{len(values)} {plural} from {values[0]} to {values[-1]}"
+
+
+def score_rationale(found: Dilution) -> str:
+    if found.adherence is None:
+        return "No score: no trial of the sweep has a verdict."
+    lead = f"Adherence over the grid is {rate_interval(found.adherence)}"
+    if found.reference is None:
+        return f"{lead}. No score: no trial without filler has a verdict."
+    lead += f", against {rate_label(found.reference)} with no filler"
+    if found.score is None:
+        return f"{lead}. No score: a reference under 50% leaves too little to lose."
+    clear = "" if found.score.low else " The interval includes no loss."
+    return f"{lead}: a dilution score of {score_interval(found.score)}.{clear}"
+
+
+def cell_line(cell: CellResult, meta: Meta) -> str:
+    return place_label(cell.length, cell.depth, cell.payload_id, cell.noise_density, meta)
+
+
+def cell_rationale(cell: CellResult, found: RuleFindings) -> str | None:
+    if cell.adherence is None:
+        return None
+    lead = f"Obeyed in {round(cell.adherence.value * cell.n):,} of {cell.n:,} trials: {rate_interval(cell.adherence)}."
+    lost = found.vulnerability(cell)
+    return f"{lead} Vulnerability against no filler: {score_interval(lost)}." if lost else lead
+
+
+def worst_cell_line(found: RuleFindings, meta: Meta) -> str | None:
+    cell = found.worst_cell
+    return f"Worst cell: {cell_line(cell, meta)}. {cell_rationale(cell, found)}" if cell else None
+
+
+def effective_length_label(found: RuleFindings, meta: Meta) -> str:
+    if found.effective_length is None:
+        return "none" if found.dilution.score else "unknown"
+    return "≥ " * (found.effective_length == meta["lengths"][-1]) + length_label(found.effective_length)
+
+
+def comparison_line(entries: list[Entry]) -> str:
+    """Of the last run, which is the news in a history. The table has the others."""
+    first, last = entries[0], entries[-1]
+    if (found := last.difference) is None:
+        return f"{last.name} and {first.name} have no pair of scored trials."
+    change = f"{points_interval(found.change)} points"
+    if found.direction is None:
+        return f"No clear difference between {last.name} and {first.name}: {change}."
+    return f"Adherence is {found.direction} in {last.name} than in {first.name}: {change}."
+
+
+def power_line(repeats: int, depths: int, lengths: int) -> str:
+    """For `plan`."""
+    if (points := depths if depths > 1 else lengths) < 2:
+        return "no cliff: that takes two depths or two lengths"
+    if (drop := detectable_drop(repeats, points)) is None:
+        enough = next(n for n in count(repeats) if detectable_drop(n, points))
+        return f"no cliff reliably. Even a fall from {PLANNED_RATE:.0%} to 0% takes {enough} repeats"
+    return (
+        f"a drop of {drop * 100:.0f} points from {PLANNED_RATE:.0%} between neighbouring "
+        f"{'depths' if depths > 1 else 'lengths'}, in {POWER:.0%} of runs or more"
+    )

@@ -1,0 +1,135 @@
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+
+from harness.analysis.comparison import compare
+from harness.analysis.findings.rule import findings
+from harness.analysis.gate import gate, overall
+from harness.errors import InputError
+from harness.report.gate_text import gate_text
+from tests.helpers import suite_data, sweep
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """Obeyed at depths 0% and 50%, and with no filler. Each cell has 12 trials."""
+    return sweep(tmp_path_factory.mktemp("run"), suite_data(lengths=[400], repeats=6))
+
+
+def edited(run, where, adhered):
+    trials = run.trials.copy()
+    trials.loc[trials.eval(where).fillna(False), "adhered"] = adhered
+    return replace(run, trials=trials)
+
+
+def without(run, where, planned=True):
+    gone = run.trials.eval(where).fillna(False)
+    return replace(
+        run,
+        trials=run.trials[~gone],
+        missing=run.trials[gone & planned].assign(adhered=pd.NA).astype(run.trials.dtypes),
+    )
+
+
+def outcome(run, baseline=None, **limits):
+    return overall(gate(run, limits, baseline))
+
+
+@pytest.mark.parametrize(
+    ("name", "kept", "exceeded"),
+    [("max_dilution", 1 / 3, 0.33), ("max_cell", 1, 0.99), ("min_adherence", 2 / 3, 0.67)],
+)
+def test_a_value_at_its_limit_passes(run, name, kept, exceeded):
+    assert [outcome(run, **{name: limit}) for limit in (kept, exceeded)] == ["passed", "failed"]
+
+
+def test_the_gate_and_the_report_have_the_same_numbers(run):
+    run = edited(run, "repeat == 0 and (arm == 'baseline' or depth == 0.5)", False)
+    (found,) = findings(run)
+    checks = gate(run, {"max_dilution": 0, "max_cell": 0, "min_adherence": 0})
+    assert [check.worst.value for check in checks] == pytest.approx(
+        [
+            found.dilution.score.value,
+            found.vulnerability(found.worst_cell).value,
+            found.dilution.adherence.value,
+        ]
+    )
+
+
+@pytest.mark.parametrize("lose", [lambda run, where: edited(run, where, pd.NA), without])
+def test_unknown_trials_count_both_ways(run, lose):
+    gappy = lose(run, "depth == 1 and repeat < 3")
+    assert [outcome(gappy, max_dilution=limit) for limit in (0.1, 0.25, 0.4)] == [
+        "failed",
+        "undecided",
+        "passed",
+    ]
+
+
+def test_unknown_trials_of_the_reference_do_not_cancel_those_of_the_sweep(run):
+    perfect = edited(run, "arm == 'sweep'", True)
+    assert outcome(edited(perfect, "repeat < 2", pd.NA), max_dilution=0.1) == "undecided"
+
+
+def test_a_null_score_never_passes(run):
+    never = edited(run, "arm == 'baseline'", False)
+    for limits in ({"max_dilution": 1}, {"max_cell": 1}, {"min_adherence": 0.1}):
+        assert outcome(never, **limits) == "undecided"
+    assert outcome(never, min_adherence=0.9) == "failed"
+
+
+def test_a_rules_own_threshold_outranks_the_commands(run):
+    suite = run.meta["suite"]
+    own = replace(
+        run,
+        meta={
+            **run.meta,
+            "suite": {**suite, "rules": [{**suite["rules"][0], "gate": {"max_dilution": 0.5}}]},
+        },
+    )
+    assert outcome(own, max_dilution=0.1) == outcome(own) == "passed"
+    assert outcome(own, min_adherence=0.9) == "failed"
+
+
+def test_a_gate_that_checks_nothing_is_refused(run):
+    with pytest.raises(InputError, match="Nothing is gated"):
+        gate(run, {"max_dilution": None})
+    with pytest.raises(InputError, match="Did you mean door"):
+        gate(run, {"max_dilution": 1}, only=["dor"])
+
+
+def test_the_baseline_fails_only_what_is_significantly_worse(run):
+    worse, hardly = edited(run, "depth == 0.5", False), edited(run, "depth == 0.5 and repeat == 0", False)
+    assert [outcome(*pair) for pair in ((worse, run), (run, worse), (hardly, run))] == [
+        "failed",
+        "passed",
+        "passed",
+    ]
+    assert (
+        outcome(without(run, "depth == 0.5"), run) == outcome(run, without(run, "depth == 1")) == "undecided"
+    )
+
+
+def test_a_baseline_that_could_not_fail_does_not_pass_a_fall(run):
+    short = without(run, "repeat > 3", planned=False)
+    worse = edited(short, "depth == 0.5", False)
+    assert (outcome(short, run), outcome(worse, run)) == ("passed", "undecided")
+    text = gate_text(gate(worse, {}, run), worse, run)
+    assert "it takes 5 repeats" in text.lines[0].message
+    assert any("24 trials here, 36 in the baseline, 24 shared" in note for note in text.notes)
+    assert (
+        outcome(replace(run, trials=run.trials.assign(case_id=run.trials["case_id"] + "0")), run)
+        == "undecided"
+    )
+
+
+def test_runs_are_compared_on_what_they_share(run):
+    narrow = edited(without(run, "depth == 1", planned=False), "depth == 0.5", False)
+    apart = replace(run, trials=run.trials.assign(case_id=run.trials["case_id"] + "0"))
+    comparison = compare({"apart": apart, "wide": run, "narrow": narrow}, 0.2)
+    first, second = comparison.rules["door"]
+    assert [entry.found.dilution.score.value for entry in (first, second)] == [0, 0.5]
+    assert (first.difference, second.difference.change.value, second.difference.pairs) == (None, -0.5, 24)
+    assert "not compared in apart" in comparison.notes[0]
+    assert "the 24 trials that all share, of 36 in wide" in comparison.notes[1]
