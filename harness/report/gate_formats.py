@@ -15,9 +15,7 @@ JUNIT_ELEMENTS = {"failed": "failure", "undecided": "error"}
 
 
 def as_text(result: GateText) -> str:
-    lines = [
-        f"{line.outcome.upper():<9}  {line.rule_id}, {line.name}: {line.message}" for line in result.lines
-    ]
+    lines = [f"{line.outcome.upper()} {line.rule_id}, {line.name}: {line.message}" for line in result.lines]
     return "\n".join(map(_one_line, [*lines, *(f"Note: {note}" for note in result.notes), result.title]))
 
 

@@ -9,7 +9,7 @@ from harness.analysis.cells import CellResult
 from harness.analysis.comparison import Entry
 from harness.analysis.findings.advice import Placement, Range
 from harness.analysis.findings.cliffs import PLANNED_RATE, POWER, Cliff, detectable_drop
-from harness.analysis.findings.dilution import Dilution
+from harness.analysis.findings.dilution import KEPT, Dilution
 from harness.analysis.findings.holding import MOST_REPEATS
 from harness.analysis.findings.rule import RuleFindings
 from harness.report.labels import (
@@ -43,11 +43,15 @@ def headline(found: RuleFindings, meta: Meta) -> str:
         return f"Too few trials to be sure. So far: k{_instruction(placed, meta)[1:]}"
     if placed.outcome == "too few trials":
         lead = "Too few trials to say where the rule holds."
+        if found.dilution.score and (found.dilution.score.low or 0) > 1 - KEPT:
+            return f"{lead} Over the grid as a whole, it is clearly lost."
         return f"{lead} No cell clearly fails." if placed.cells else f"{lead} Its reference has no verdict."
     if placed.outright_payloads:
         return f"Even with no filler, the rule breaks under {', '.join(placed.outright_payloads)}."
     if placed.context_budget:
         return _instruction(placed, meta)
+    if placed.failing_cells == placed.cells:
+        return f"The rule fails {everywhere}."
     if moves == "rule" and not any(ranges for _, ranges in placed.by_length):
         return "The rule is not shown to hold at any tested depth or length."
     return "No context budget is shown to hold, not even the shortest tested length."
@@ -59,7 +63,9 @@ def grounds(found: RuleFindings, meta: Meta) -> list[str]:
         return []
     if placed.failing_cells and placed.adherence:
         budget = length_label(placed.context_budget or 0)
-        lines.append(f"There, at {budget} tokens, adherence is {rate_interval(placed.adherence)}.")
+        lines.append(
+            f"Within those limits, adherence at {budget} tokens is {rate_interval(placed.adherence)}."
+        )
         if placed.any_depth_up_to and placed.any_depth_up_to != placed.context_budget:
             lines.append(f"Up to {length_label(placed.any_depth_up_to)} tokens, no tested depth loses it.")
     elif placed.outcome == "fails":
@@ -168,7 +174,7 @@ def score_rationale(found: Dilution) -> str:
     lead += f", against {rate_label(found.reference)} with no filler"
     if found.score is None:
         return f"{lead}. No score: a reference under 50% leaves too little to lose."
-    clear = "" if found.score.low else " The interval includes no loss."
+    clear = "" if found.score.low else " Its interval reaches 0."
     return f"{lead}: a dilution score of {score_interval(found.score)}.{clear}"
 
 

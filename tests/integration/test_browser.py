@@ -36,8 +36,11 @@ def test_a_cell_of_a_real_run_shows_its_trials(tmp_path):
     assert attnprobe("report", tmp_path).returncode == 0
     middle = trials[trials["depth"] == 0.5]
     with opened(tmp_path) as page:
-        assert page.locator("figcaption").all_inner_texts() == ["Adherence", "Attention mass on the rule"]
-        cell = page.locator(".swept button").nth(1)
+        assert page.locator(".maps figcaption").all_inner_texts() == [
+            "Adherence",
+            "Attention mass on the rule",
+        ]
+        cell = page.locator(".maps .swept button").nth(1)
         assert cell.inner_text().split() == [f"{middle['adhered'].mean():.0%}", "n=4"]
         cell.click()
         assert page.locator("dialog h2").inner_text() == "door · 150 tokens, depth 50%"

@@ -76,11 +76,11 @@ def cliffs(surface: Surface, min_drop: float = MIN_DROP, of_rule: int | None = N
 
 
 def riskiest(found: list[Cliff]) -> Cliff | None:
-    """The largest firm one. Of equals, a fall before a recovery, then the one that a shorter prompt meets."""
+    """The largest firm fall. Of equals, the one that a shorter prompt meets."""
 
     def risk(cliff: Cliff) -> tuple[Any, ...]:
         harms = cliff.drop > 0 or cliff.axis == "depth"  # a rule can move either way across a depth
-        return harms, cliff.firm, round(abs(cliff.drop), 9), cliff.drop > 0, -(cliff.lands_on[0] or 0)
+        return harms, cliff.firm, cliff.drop > 0, round(abs(cliff.drop), 9), -(cliff.lands_on[0] or 0)
 
     return max(found, key=risk, default=None)
 

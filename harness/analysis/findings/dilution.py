@@ -40,7 +40,7 @@ def vulnerabilities(surface: Surface) -> dict[CellResult, Interval]:
     """Negative where a cell does better than the reference."""
     if (rate := usable_reference(surface)) is None:
         return {}
-    below = _resampled(surface.baseline.tally)
+    below = _resampled_reference(surface.baseline)
     return {
         cell: _loss(cell.adherence, rate, _resampled(cell.tally), below, least=-1.0)
         for cell in surface.arm("sweep")
@@ -60,12 +60,12 @@ def dilution(maps: Sequence[Surface]) -> Dilution:
     adherence = Interval(mean, max((pooled.low or 0) + shift, 0.0), min((pooled.high or 0) + shift, 1.0))
     if not all(surface.baseline.n for surface, _ in swept):
         return Dilution(None, adherence, None)
-    references = [surface.baseline.tally for surface, _ in swept]
-    rate = float(np.average([tally.rate for tally in references], weights=weights))
+    references = [surface.baseline for surface, _ in swept]
+    rate = float(np.average([cell.tally.rate for cell in references], weights=weights))
     if rate < MAJORITY - ROUNDING:
         return Dilution(None, adherence, rate)
     above = np.sum([_resampled(tally) for tally in cells], axis=0) / len(cells)
-    below = np.average([_resampled(tally) for tally in references], axis=0, weights=weights)
+    below = np.average([_resampled_reference(cell) for cell in references], axis=0, weights=weights)
     return Dilution(_loss(adherence, rate, above, below, least=0.0), adherence, rate)
 
 
@@ -98,6 +98,14 @@ def _resampled(tally: Tally) -> Numbers:
     fillers, questions = _weights(*tally.scored.shape)
     obeyed, scored = (((fillers @ counts) * questions).sum(axis=1) for counts in (tally.obeyed, tally.scored))
     return np.divide(obeyed, scored, out=np.full(len(scored), tally.rate), where=scored > 0)
+
+
+def _resampled_reference(cell: CellResult) -> Numbers:
+    """A bootstrap takes 10 of 10 for certain. That is so only of a greedy prompt that every repeat shares."""
+    draws = _resampled(cell.tally)
+    if cell.tally.rate < 1 or cell.n < cell.tally.scored.sum():
+        return draws
+    return np.random.default_rng(0).beta(cell.n + 0.5, 0.5, len(draws))  # Jeffreys's posterior
 
 
 @lru_cache(maxsize=1)

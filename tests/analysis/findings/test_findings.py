@@ -32,7 +32,8 @@ def found(rates, repeats=30, baseline=1.0, moves="rule", **settings):
         ([[1, 1, 1], [1, 1, 1], [0, 0, 0]], "Keep the prompt within 2k tokens."),
         ([[1, 0, 1], [0, 1, 1]], "Keep the rule at the end of the filler, and the prompt within 2k"),
         ([[0, 0], [1, 1]], "No context budget"),
-        ([[0, 0], [0, 0]], "The rule is not shown to hold at any tested depth or length."),
+        ([[0, 0], [0, 0]], "The rule fails at every tested depth and length."),
+        ([[0.8, 0]], "The rule is not shown to hold at any tested depth or length."),
         ([[1, 1], [1, 0.9]], "The rule holds at every tested depth and length."),
     ],
 )

@@ -80,3 +80,10 @@ def test_intervals_cover_the_truth(world):
         covered.append([found.low <= truth <= found.high for found, truth in truths])
     for name, hits in zip(["score", "cell", "difference"], zip(*covered, strict=True), strict=True):
         assert share(name, hits) >= 0.92
+
+
+def test_a_reference_that_happened_never_to_fail_is_not_taken_for_certain():
+    random = np.random.default_rng(0)
+    maps = (surface(drawn(random, np.full((3, 10), 0.85), 10), drawn(random, 0.95, 10)) for _ in range(200))
+    scores = [dilution([mapped]).score for mapped in maps]
+    assert share("score", (score.low <= 1 - 0.85 / 0.95 <= score.high for score in scores)) >= 0.92
