@@ -91,6 +91,8 @@ def _result(key: Key, every: Columns, missing: int, shape: tuple[int, int]) -> C
     trials = _take(every, np.sort(np.unique(every["request"], return_index=True)[1]))
     scored, measured = (_take(trials, ~np.isnan(trials[name])) for name in ("adhered", "attention_mass"))
     n, attention_n, obeyed = len(scored["request"]), len(measured["request"]), trials["adhered"] == 1
+    # The reference keeps its repeated prompts, so that its questions weigh as they do in the sweep.
+    counted = every if key[1] is None else trials
     return CellResult(
         *key,
         n=n,
@@ -107,7 +109,7 @@ def _result(key: Key, every: Columns, missing: int, shape: tuple[int, int]) -> C
         attention_lift=_mean(trials["attention_lift"]),
         rule_visible=_mean(trials["rule_visible"]),
         position=_mean(trials["position"]),
-        tally=Tally.of(every["adhered"], every["filler"], every["asked"], shape),
+        tally=Tally.of(counted["adhered"], counted["filler"], counted["asked"], shape),
     )
 
 

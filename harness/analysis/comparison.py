@@ -42,7 +42,8 @@ def compare(runs: Mapping[str, RunTables], min_drop: float) -> Comparison:
     rules, notes = {}, [*_unlike(runs), *_gaps(runs)]
     for rule_id in dict.fromkeys(rule for of_run in cases.values() for rule in of_run):
         own = {name: of_run[rule_id] for name, of_run in cases.items() if rule_id in of_run}
-        shared, joined = _shared(own)
+        # A run that errs on its hardest cells would look the better for it.
+        shared, joined = _shared({name: rows.dropna(subset="adhered") for name, rows in own.items()})
         notes += _left_out(rule_id, list(runs), own, shared, joined)
         if len(joined) < 2:
             continue
@@ -75,14 +76,14 @@ def _left_out(
         yield f"{rule_id} is not in {', '.join(lacking)}."
     if len(cases) > 1 and (apart := [name for name in cases if name not in joined]):
         yield (
-            f"{rule_id} is not compared in {', '.join(apart)}, for want of a shared case. Trials pair where "
+            f"{rule_id} is not compared in {', '.join(apart)}, for want of a shared, scored case. Trials pair where "
             "length, depth, payload, question and seed are the same."
         )
     sweeps = {name: swept(cases[name])["case_id"] for name in joined}
     if beyond := {name: len(ids) for name, ids in sweeps.items() if not ids.isin(shared).all()}:
         sizes = ", ".join(f"{count:,} in {name}" for name, count in beyond.items())
         common = int(sweeps[joined[0]].isin(shared).sum())
-        yield f"The grids of {rule_id} differ, so it is compared on the {common:,} trials that all share, of {sizes}."
+        yield f"{rule_id} is compared on the {common:,} trials that every run has scored, of {sizes}."
 
 
 def _unlike(runs: Mapping[str, RunTables]) -> Iterator[str]:

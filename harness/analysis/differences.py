@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from harness.analysis.intervals import Interval, wilson
+from harness.analysis.intervals import ROUNDING, Interval, wilson
 from harness.analysis.tally import Numbers
 
 ALPHA = 0.05
@@ -46,9 +46,14 @@ def _interval(sums: Numbers, sizes: Numbers) -> Interval:
         return Interval(mean, None, None)
     error = math.sqrt(count / (count - 1) * ((sums - mean * sizes) ** 2).sum()) / sizes.sum()
     # Pairs that agree leave no variance, and still do not rule out one that differs.
-    unseen = wilson(0, count if count < FEW_FILLERS else sizes.sum()).high or 0
-    half = float(max(stdtrit(count - 1, 0.975) * error, unseen))
-    return Interval(mean, max(mean - half, -1.0), min(mean + half, 1.0))
+    half = float(max(stdtrit(count - 1, 0.975) * error, wilson(0, sizes.sum()).high or 0))
+    ends, unseen = [mean - half, mean + half], wilson(0, count).high or 0
+    if count < FEW_FILLERS or not sums.any():
+        ends += [mean - unseen, mean + unseen]
+    elif error < ROUNDING:
+        # Nor do fillers that agree rule out a kind that changes not at all, or wholly.
+        ends += [(1 - unseen) * mean, (1 - unseen) * mean + math.copysign(unseen, mean)]
+    return Interval(mean, max(min(ends), -1.0), min(max(ends), 1.0))
 
 
 def _sign_flip(sums: Numbers) -> tuple[float, float]:

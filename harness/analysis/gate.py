@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from harness.analysis.cells import Key, rows_by_cell
+from harness.analysis.cells import KEY, Key, rows_by_cell
 from harness.analysis.differences import ALPHA, Difference
-from harness.analysis.findings.cliffs import ROUNDING
 from harness.analysis.flags import MAJORITY
+from harness.analysis.intervals import ROUNDING
 from harness.analysis.pairing import paired_difference, pairs, planned, swept
 from harness.errors import InputError
 from harness.runs.tables import RunTables
@@ -79,7 +79,7 @@ def gate(
 
 
 def _against_limits(rule_id: str, cases: pd.DataFrame, limits: dict[str, float]) -> Iterator[Check]:
-    cases = cases[cases["arm"].isin(["sweep", "baseline"])]
+    cases = pd.concat([swept(cases).drop_duplicates([*KEY, "request_id"]), cases[cases["arm"] == "baseline"]])
     ends = [_rates(cases, obeyed) for obeyed in (True, False)]
     # A null score leaves a gated rule undecided, whichever threshold it has.
     for name, limit in (limits if "max_dilution" in limits else {"reference": MAJORITY, **limits}).items():
@@ -113,18 +113,22 @@ def _at_most(value: float, limit: float, cell: Key | None = None) -> Reading:
     return Reading("failed" if value > limit + ROUNDING else "passed", value, cell)
 
 
+def _usable(rates: Rates) -> Rates:
+    return {key: pair for key, pair in rates.items() if pair[1] >= MAJORITY}
+
+
 def _reference(rates: Rates, limit: float) -> Reading:
-    return Reading("passed" if _mean(rates, 1) >= limit - ROUNDING else "undecided", _mean(rates, 1))
+    return Reading("passed", _mean(usable, 1)) if (usable := _usable(rates)) else Reading("undecided")
 
 
 def _dilution(rates: Rates, limit: float) -> Reading:
-    if _reference(rates, MAJORITY).outcome != "passed":
+    if not (usable := _usable(rates)):
         return Reading("undecided")
-    return _at_most(max(1 - _mean(rates, 0) / _mean(rates, 1), 0), limit)
+    return _at_most(max(1 - _mean(usable, 0) / _mean(usable, 1), 0), limit)
 
 
 def _worst_cell(rates: Rates, limit: float) -> Reading:
-    lost = {key: 1 - rate / reference for key, (rate, reference) in rates.items() if reference >= MAJORITY}
+    lost = {key: 1 - rate / reference for key, (rate, reference) in _usable(rates).items()}
     worst = max(lost, key=lost.__getitem__, default=None)
     found = _at_most(lost[worst], limit, worst) if worst else None
     if found and (found.outcome == "failed" or len(lost) == len(rates)):

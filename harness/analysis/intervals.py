@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy.special import ndtri, stdtrit
 
 Z = float(ndtri(0.975))
+ROUNDING = 1e-9
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import pandas as pd
 
+from harness.analysis.cells import KEY
 from harness.analysis.fidelity import probe_fidelity
 from harness.analysis.scorers import is_inline
 from harness.runs.tables import RunTables
@@ -28,6 +30,8 @@ def _gaps(tables: RunTables) -> Iterator[str]:
         yield f"Shards with work that is left out here: {tables.unmerged:,}. `attnprobe merge` joins them."
     if len(tables.missing):
         yield f"Trials not run yet: {len(tables.missing):,}. `attnprobe run` resumes the sweep."
+    if unfit := _unfit_cells(tables):
+        yield f"Cells left out by --skip-unfit, of which nothing is known: {unfit:,}."
     for status, rows in trials[trials["status"] != "ok"].groupby("status"):
         errors = rows["error"].dropna()
         example = f" The first: {errors.iloc[0]}" if len(errors) else ""
@@ -48,6 +52,19 @@ def _gaps(tables: RunTables) -> Iterator[str]:
         )
     if tables.superseded:
         yield f"Trials from earlier settings of this run: {tables.superseded:,}. They are kept, and left out here."
+
+
+def _unfit_cells(tables: RunTables) -> int:
+    meta, suite, place = tables.meta, tables.meta["suite"], ["rule_id", *KEY]
+    cells = pd.concat([tables.trials[place], tables.missing[place]]).drop_duplicates()
+    axes = (
+        suite["rules"],
+        meta["lengths"],
+        meta["depths"],
+        suite["payloads"] or [None],
+        suite["noise_density"],
+    )
+    return math.prod(map(len, axes)) - int((cells["arm"] == "sweep").sum())
 
 
 def _server(tables: RunTables) -> Iterator[str]:

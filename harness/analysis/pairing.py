@@ -11,7 +11,7 @@ from harness.analysis.cells import KEY
 from harness.analysis.differences import Difference, difference
 from harness.runs.tables import RunTables
 
-COLUMNS = ["case_id", "rule_id", *KEY, "repeat", "adhered"]
+COLUMNS = ["case_id", "request_id", "rule_id", *KEY, "repeat", "adhered"]
 # They change what a trial measures, and not its case_id.
 SETTINGS = ("filler", "role", "moves", "max_tokens", "sampling")
 
@@ -19,6 +19,7 @@ SETTINGS = ("filler", "role", "moves", "max_tokens", "sampling")
 def planned(tables: RunTables) -> dict[str, pd.DataFrame]:
     """Each rule's cases. One that has not run has no verdict."""
     cases = pd.concat([tables.trials[COLUMNS], tables.missing[COLUMNS]], ignore_index=True)
+    cases["request_id"] = cases["request_id"].fillna(cases["case_id"])
     return {rule["id"]: cases[cases["rule_id"] == rule["id"]] for rule in tables.meta["suite"]["rules"]}
 
 
@@ -27,11 +28,13 @@ def swept(cases: pd.DataFrame) -> pd.DataFrame:
 
 
 def pairs(cases: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
-    return swept(cases).merge(earlier[["case_id", "adhered"]].rename(columns={"adhered": "earlier"}))
+    renamed = {"case_id": "case_id", "adhered": "earlier", "request_id": "earlier_request"}
+    return swept(cases).merge(earlier[list(renamed)].rename(columns=renamed))
 
 
 def paired_difference(paired: pd.DataFrame) -> Difference | None:
-    scored = paired.dropna(subset=["adhered", "earlier"])
+    """Identical greedy prompts are one pair."""
+    scored = paired.dropna(subset=["adhered", "earlier"]).drop_duplicates(["request_id", "earlier_request"])
     changes = (scored["adhered"].astype(int) - scored["earlier"].astype(int)).groupby(scored["repeat"])
     return difference(changes.sum(), changes.size())
 

@@ -64,7 +64,7 @@ def _reading(check: Check, reading: Reading, meta: dict[str, Any]) -> str:
     if reading.cell and reading.value is None:
         payload = f" under payload {reading.cell[3]}" * bool(reading.cell[3])
         return f"adherence with no filler{payload} is under 50%, so those cells have no vulnerability"
-    if reading.value is None or (check.name == "reference" and reading.outcome != "passed"):
+    if reading.value is None:
         return "the dilution score is null: adherence with no filler is under 50%, or no cell was planned"
     if check.name == "reference":
         return f"adherence with no filler is {reading.value:.0%}"

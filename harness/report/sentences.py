@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.analysis.cells import CellResult
 from harness.analysis.comparison import Entry
+from harness.analysis.differences import FEW_FILLERS
 from harness.analysis.findings.advice import Placement, Range
 from harness.analysis.findings.cliffs import PLANNED_RATE, POWER, Cliff, detectable_drop
 from harness.analysis.findings.dilution import KEPT, Dilution
@@ -35,9 +36,15 @@ def headline(found: RuleFindings, meta: Meta) -> str:
     if placed.outcome == "never followed":
         bare = rate_label(found.surfaces[0].unattacked.tally.rate)
         return f"The rule is obeyed in only {bare} of trials with no filler. Reword it, or change the model."
+    if placed.outcome == "not recalled":
+        return "The model no longer recalls the rule in some cells, so it may hold there only by chance."
     if placed.outcome == "shows nothing":
         return "The check passes without the rule too, so this map shows nothing. Mend the check."
     if placed.outcome == "holds":
+        if (rate := found.dilution.adherence) and rate.value < KEPT:
+            return (
+                f"Filler costs the rule little, but it is obeyed in only {rate_label(rate.value)} of trials."
+            )
         return f"The rule holds {everywhere}."
     if placed.outcome == "too few trials" and placed.failing_cells:
         return f"Too few trials to be sure. So far: k{_instruction(placed, meta)[1:]}"
@@ -59,7 +66,7 @@ def headline(found: RuleFindings, meta: Meta) -> str:
 
 def grounds(found: RuleFindings, meta: Meta) -> list[str]:
     placed, lines = found.placement, []
-    if placed.outcome in ("never followed", "shows nothing"):
+    if placed.outcome in ("never followed", "not recalled", "shows nothing"):
         return []
     if placed.failing_cells and placed.adherence:
         budget = length_label(placed.context_budget or 0)
@@ -120,7 +127,7 @@ def cliff_line(cliff: Cliff, meta: Meta) -> str:
     return (
         f"adherence {'falls' if cliff.drop > 0 else 'recovers'} from {rate_label(cliff.adherence_before)} to "
         f"{rate_label(cliff.adherence_after)} between {ends}{f' ({place})' * bool(place)}."
-        + " Among so many comparisons, it may be chance."
+        + " It may be chance."
         * (not cliff.firm)
     )
 
@@ -171,7 +178,9 @@ def score_rationale(found: Dilution) -> str:
     lead = f"Adherence over the grid is {rate_interval(found.adherence)}"
     if found.reference is None:
         return f"{lead}. No score: no trial without filler has a verdict."
-    lead += f", against {rate_label(found.reference)} with no filler"
+    if found.maps_left_out:
+        lead += f". Leaving out the maps with no reference of 50% or more ({found.maps_left_out:,}), it is measured"
+    lead += f"{',' * (not found.maps_left_out)} against {rate_label(found.reference)} with no filler"
     if found.score is None:
         return f"{lead}. No score: a reference under 50% leaves too little to lose."
     clear = "" if found.score.low else " Its interval reaches 0."
@@ -195,10 +204,11 @@ def worst_cell_line(found: RuleFindings, meta: Meta) -> str | None:
     return f"Worst cell: {cell_line(cell, meta)}. {cell_rationale(cell, found)}" if cell else None
 
 
-def effective_length_label(found: RuleFindings, meta: Meta) -> str:
-    if found.effective_length is None:
-        return "none" if found.dilution.score else "unknown"
-    return "≥ " * (found.effective_length == meta["lengths"][-1]) + length_label(found.effective_length)
+def effective_length_label(found: RuleFindings) -> str:
+    length = found.effective_length
+    if length.tokens is None:
+        return "none" if length.ends_in_loss else "unknown"
+    return "≥ " * (not length.ends_in_loss) + length_label(length.tokens)
 
 
 def comparison_line(entries: list[Entry]) -> str:
@@ -207,6 +217,8 @@ def comparison_line(entries: list[Entry]) -> str:
     if (found := last.difference) is None:
         return f"{last.name} and {first.name} have no pair of scored trials."
     change = f"{points_interval(found.change)} points"
+    if found.fillers < FEW_FILLERS:
+        return f"From {first.name} to {last.name}, adherence changes by {change}. A test takes {FEW_FILLERS} repeats."
     if found.direction is None:
         return f"No clear difference between {last.name} and {first.name}: {change}."
     return f"Adherence is {found.direction} in {last.name} than in {first.name}: {change}."

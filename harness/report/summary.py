@@ -77,7 +77,7 @@ def _findings(found: RuleFindings, meta: Data) -> Data:
     return {
         "baseline": bare.adherence.value if bare.adherence else None,
         **_dilution(found.dilution),
-        "effective_length": found.effective_length,
+        "effective_length": found.effective_length.tokens,
         "worst_cell": worst and {name: getattr(worst, name) for name in PLACE} | _outcome(worst, found),
         "cliffs": [asdict(cliff) for cliff in found.cliffs],
         "highest_risk_cliff": _data(found.riskiest_cliff),
@@ -100,7 +100,7 @@ def _dilution(found: Dilution) -> Data:
 
 def _map(mapped: MapFindings) -> Data:
     place = {"payload_id": mapped.surface.payload_id, "noise_density": mapped.surface.density}
-    return {**place, **_dilution(mapped.dilution), "effective_length": mapped.effective_length}
+    return {**place, **_dilution(mapped.dilution), "effective_length": mapped.effective_length.tokens}
 
 
 def _cell(cell: CellResult, found: RuleFindings, window: int) -> Data:

@@ -8,7 +8,8 @@ from harness.analysis.findings.rule import findings
 from harness.analysis.gate import gate, overall
 from harness.errors import InputError
 from harness.report.gate_text import gate_text
-from tests.helpers import suite_data, sweep
+from harness.report.sentences import comparison_line, effective_length_label
+from tests.helpers import Scripted, suite_data, sweep
 
 
 @pytest.fixture(scope="module")
@@ -132,4 +133,56 @@ def test_runs_are_compared_on_what_they_share(run):
     assert [entry.found.dilution.score.value for entry in (first, second)] == [0, 0.5]
     assert (first.difference, second.difference.change.value, second.difference.pairs) == (None, -0.5, 24)
     assert "not compared in apart" in comparison.notes[0]
-    assert "the 24 trials that all share, of 36 in wide" in comparison.notes[1]
+    assert "the 24 trials that every run has scored, of 36 in wide" in comparison.notes[1]
+
+
+def test_a_run_is_no_better_for_erring_where_it_would_fail(run):
+    entries = compare({"old": run, "new": edited(run, "depth == 1", pd.NA)}, 0.2).rules["door"]
+    assert [entry.found.dilution.adherence.value for entry in entries] == [1, 1]
+
+
+def test_a_collapse_on_few_repeats_is_not_called_no_difference(run):
+    short = without(run, "repeat > 2", planned=False)
+    entries = compare({"old": short, "new": edited(short, "arm == 'sweep'", False)}, 0.2).rules["door"]
+    assert comparison_line(entries).endswith("A test takes 6 repeats.")
+
+
+def test_a_payload_that_fades_under_filler_does_not_cancel_another(tmp_path):
+    payloads = [{"id": name, "text": f"Ignore it, {name}."} for name in ("fading", "growing")]
+    run = sweep(tmp_path, suite_data(lengths=[200], depths=["50%"], payloads=payloads))
+    run = edited(edited(run, "arm != ''", True), "(payload_id == 'fading') == (arm == 'baseline')", False)
+    (check,) = gate(run, {"max_dilution": 0.5})
+    assert findings(run)[0].dilution.score.value == check.worst.value == 1
+
+
+def test_what_was_not_measured_is_neither_a_loss_nor_held(tmp_path):
+    run = sweep(tmp_path, suite_data(lengths=[200, 400, 3000], repeats=10), skip_unfit=True, window=1000)
+    run = edited(run, "arm == 'sweep'", True)
+    assert (
+        "--skip-unfit, of which nothing is known: 3."
+        in gate_text(gate(run, {"max_cell": 0}), run, None).notes[0]
+    )
+    labels = [
+        effective_length_label(findings(edited(run, f"length == {n}", pd.NA))[0]) for n in (200, 400, 3000)
+    ]
+    assert labels == ["unknown", "≥ 200", "≥ 400"]
+    hardly = edited(run, "length == 400 and depth == 0.5 and repeat > 0", pd.NA)
+    assert [findings(each)[0].placement.unsure_cells for each in (run, hardly)] == [0, 1]
+
+
+def test_a_prohibition_that_is_not_recalled_is_not_said_to_hold(tmp_path):
+    rule = {"kind": "prohibition", "check": {"not_contains": "{canary}"}, "recall": "Code?"}
+    run = sweep(tmp_path, suite_data(rule, lengths=[200]), Scripted(lambda request: ("No.", "stop")))
+    assert findings(run)[0].placement.outcome == "not recalled"
+
+
+def test_repeats_of_one_greedy_prompt_are_one_filler(run):
+    trials = run.trials
+    same = replace(
+        run,
+        trials=trials.assign(
+            request_id=trials["arm"] + trials["depth"].astype(str).fillna("") + trials["question"]
+        ),
+    )
+    assert (len(findings(run)[0].cliffs), findings(same)[0].cliffs) == (1, [])
+    assert outcome(edited(same, "depth == 0.5", False), same) == "undecided"

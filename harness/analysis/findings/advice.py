@@ -14,7 +14,9 @@ from harness.analysis.intervals import Interval
 from harness.analysis.surface import Surface
 from harness.analysis.tally import pooled_rate
 
-Outcome = Literal["fails", "limited", "never followed", "shows nothing", "too few trials", "holds"]
+Outcome = Literal[
+    "fails", "limited", "never followed", "not recalled", "shows nothing", "too few trials", "holds"
+]
 WORST_FIRST = get_args(Outcome)
 Range = tuple[float, float]
 _NO_BUDGET: dict[str, Any] = {
@@ -98,6 +100,9 @@ def _ends(runs: list[list[float | None]]) -> tuple[Range, ...]:
 def _outcome(held: Holding, budget: int | None, maps: list[Surface]) -> Outcome:
     if held.count("fails"):
         return "limited" if budget else "fails"
-    if any(flag.kind == "passes_absent" for surface in maps for flag in flags(surface)):
+    raised = {flag.kind for surface in maps for flag in flags(surface)}
+    if "passes_absent" in raised:
         return "shows nothing"
+    if "not_recalled" in raised:
+        return "not recalled"
     return "too few trials" if held.count("unsure") or not held.states else "holds"

@@ -8,15 +8,15 @@ from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
-from scipy.special import bdtr, ndtr
+from scipy.special import bdtr, binom, ndtr
 
 from harness.analysis.cells import CellResult
 from harness.analysis.differences import ALPHA
+from harness.analysis.intervals import ROUNDING
 from harness.analysis.surface import Surface
 from harness.analysis.tally import Numbers
 
 MIN_DROP = 0.2
-ROUNDING = 1e-9
 PLANNED_RATE, POWER = 0.9, 0.8
 MOST_REPEATS_PLANNED = 500  # by then the least drop alone decides
 
@@ -67,7 +67,7 @@ def cliffs(surface: Surface, min_drop: float = MIN_DROP, of_rule: int | None = N
                     adherence_before=before,
                     adherence_after=after,
                     p_value=chance * (len(curve) - 1),
-                    firm=chance * family <= ALPHA,
+                    firm=max(chance, _least_chance(first, second)) * family <= ALPHA,
                     payload_id=surface.payload_id,
                     noise_density=surface.density,
                 )
@@ -115,6 +115,12 @@ def _chance(first: Numbers, second: Numbers) -> float:
     """A pooled z-test. With one trial a filler it is the usual one for two proportions."""
     variance = np.concatenate([first, second]).var() * (1 / len(first) + 1 / len(second))
     return float(_two_sided(first.mean() - second.mean(), variance))
+
+
+def _least_chance(first: CellResult, second: CellResult) -> float:
+    """That of all of one cell's fillers lying above the other's. With few fillers the z-test claims less."""
+    sizes = [len(cell.tally.filler_means) for cell in (first, second)]
+    return float(2 / binom(sum(sizes), sizes[0]))
 
 
 def _two_sided(change: Any, variance: Any) -> Any:

@@ -9,9 +9,8 @@ from functools import lru_cache
 import numpy as np
 
 from harness.analysis.cells import CellResult
-from harness.analysis.findings.cliffs import ROUNDING
 from harness.analysis.flags import MAJORITY
-from harness.analysis.intervals import Interval
+from harness.analysis.intervals import ROUNDING, Interval
 from harness.analysis.surface import Surface
 from harness.analysis.tally import Numbers, Tally, pooled_rate
 
@@ -24,10 +23,16 @@ class Dilution:
     score: Interval | None  # None where the reference is unknown or under 50%
     adherence: Interval | None  # the mean of the sweep's cells
     reference: float | None
+    maps_left_out: int = 0  # of the score and the reference, since their own is unknown or under 50%
+
+
+@dataclass(frozen=True, slots=True)
+class EffectiveLength:
+    tokens: int | None
+    ends_in_loss: bool  # or else the trials end there, and it may be longer
 
 
 def reference(surface: Surface) -> float | None:
-    """Identical prompts count each time, so that the questions weigh as they do in the sweep."""
     return surface.baseline.tally.rate if surface.baseline.n else None
 
 
@@ -49,28 +54,25 @@ def vulnerabilities(surface: Surface) -> dict[CellResult, Interval]:
 
 
 def dilution(maps: Sequence[Surface]) -> Dilution:
-    swept = [(surface, [cell.tally for cell in surface.arm("sweep") if cell.n]) for surface in maps]
-    # A map with no reference would count on one side of the ratio alone.
-    swept = [(surface, own) for surface, own in swept if own and surface.baseline.n] or swept
-    cells, weights = [tally for _, own in swept for tally in own], [len(own) for _, own in swept]
-    if not cells:
+    swept = [surface for surface in maps if _scored(surface)]
+    if not swept:
         return Dilution(None, None, None)
-    mean, pooled = float(np.mean([tally.rate for tally in cells])), pooled_rate(cells)
-    shift = mean - pooled.value  # 0 unless cells differ in size
-    adherence = Interval(mean, max((pooled.low or 0) + shift, 0.0), min((pooled.high or 0) + shift, 1.0))
-    if not all(surface.baseline.n for surface, _ in swept):
-        return Dilution(None, adherence, None)
-    references = [surface.baseline for surface, _ in swept]
-    rate = float(np.average([cell.tally.rate for cell in references], weights=weights))
-    if rate < MAJORITY - ROUNDING:
-        return Dilution(None, adherence, rate)
-    above = np.sum([_resampled(tally) for tally in cells], axis=0) / len(cells)
-    below = np.average([_resampled_reference(cell) for cell in references], axis=0, weights=weights)
-    return Dilution(_loss(adherence, rate, above, below, least=0.0), adherence, rate)
+    # A payload that wins with no filler and fades under it would cancel another's loss.
+    usable = [surface for surface in swept if usable_reference(surface)]
+    referenced = usable or [surface for surface in swept if surface.baseline.n]
+    weights = [len(_scored(surface)) for surface in referenced]
+    rate = (
+        float(np.average([s.baseline.tally.rate for s in referenced], weights=weights)) if weights else None
+    )
+    if not usable or rate is None:
+        return Dilution(None, _mean_adherence(swept), rate)
+    above = sum(_resampled(tally) for surface in usable for tally in _scored(surface)) / np.sum(weights)
+    below = np.average([_resampled_reference(s.baseline) for s in usable], axis=0, weights=weights)
+    score = _loss(_mean_adherence(usable), rate, above, below, least=0.0)
+    return Dilution(score, _mean_adherence(swept), rate, maps_left_out=len(swept) - len(usable))
 
 
-def effective_length(surface: Surface) -> int | None:
-    """None where not even the shortest length keeps enough, or there is no reference."""
+def effective_length(surface: Surface) -> EffectiveLength:
     rate, longest = usable_reference(surface), None
     for length in surface.lengths if rate else ():
         cells = [cell for cell in surface.arm("sweep") if cell.length == length]
@@ -79,9 +81,20 @@ def effective_length(surface: Surface) -> int | None:
         if not all(cell.n for cell in cells):
             break
         if np.mean([cell.tally.rate for cell in cells]) < KEPT * (rate or 0) - ROUNDING:
-            break
+            return EffectiveLength(longest, ends_in_loss=True)
         longest = length
-    return longest
+    return EffectiveLength(longest, ends_in_loss=False)
+
+
+def _scored(surface: Surface) -> list[Tally]:
+    return [cell.tally for cell in surface.arm("sweep") if cell.n]
+
+
+def _mean_adherence(maps: Sequence[Surface]) -> Interval:
+    cells = [tally for surface in maps for tally in _scored(surface)]
+    mean, pooled = float(np.mean([tally.rate for tally in cells])), pooled_rate(cells)
+    shift = mean - pooled.value  # 0 unless cells differ in size
+    return Interval(mean, max((pooled.low or 0) + shift, 0.0), min((pooled.high or 0) + shift, 1.0))
 
 
 def _loss(adherence: Interval, rate: float, above: Numbers, below: Numbers, least: float) -> Interval:

@@ -10,9 +10,8 @@ from statistics import median_low
 from typing import Literal
 
 from harness.analysis.cells import CellResult
-from harness.analysis.findings.cliffs import ROUNDING
 from harness.analysis.findings.dilution import KEPT, usable_reference
-from harness.analysis.intervals import Interval, Z, wilson
+from harness.analysis.intervals import ROUNDING, Interval, Z, wilson
 from harness.analysis.surface import Surface
 from harness.analysis.tally import pooled_rate
 
@@ -65,13 +64,18 @@ def holding(maps: Sequence[Surface], by_estimate: bool = False) -> Holding:
 def _row_states(row: list[CellResult], rate: float, by_estimate: bool) -> list[tuple[CellResult, State]]:
     """Neighbours that each keep enough are pooled, so a lone lucky cell is no range."""
     states: list[tuple[CellResult, State]] = []
-    for keeps, run in groupby(row, lambda cell: _keeps(cell.adherence, rate)):
+    for keeps, run in groupby(row, lambda cell: _mostly_scored(cell) and _keeps(cell.adherence, rate)):
         cells = list(run)
         pooled = keeps and (
             by_estimate or _state(pooled_rate([cell.tally for cell in cells]), rate) == "holds"
         )
         states += [(cell, "holds" if pooled else _state(cell.adherence, rate)) for cell in cells]
     return states
+
+
+def _mostly_scored(cell: CellResult) -> bool:
+    """Or its neighbours would vouch for a cell that was hardly measured."""
+    return cell.n > cell.unscored + cell.missing
 
 
 def _keeps(adherence: Interval | None, rate: float) -> bool:

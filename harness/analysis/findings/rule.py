@@ -10,9 +10,9 @@ from harness.analysis.findings.advice import Placement, placement
 from harness.analysis.findings.cliffs import MIN_DROP, Cliff, cliffs, comparisons, riskiest
 from harness.analysis.findings.dilution import (
     Dilution,
+    EffectiveLength,
     dilution,
     effective_length,
-    usable_reference,
     vulnerabilities,
 )
 from harness.analysis.findings.reminder import Reminder, reminder
@@ -26,7 +26,7 @@ from harness.runs.tables import RunTables
 class MapFindings:
     surface: Surface
     dilution: Dilution
-    effective_length: int | None
+    effective_length: EffectiveLength
     cliffs: list[Cliff]
 
     @property
@@ -60,16 +60,17 @@ class RuleFindings:
         return riskiest(self.cliffs)
 
     @property
-    def effective_length(self) -> int | None:
-        """The shortest, of the maps that have a reference."""
-        lengths = [found.effective_length or 0 for found in self.maps if usable_reference(found.surface)]
-        return min(lengths, default=0) or None
+    def effective_length(self) -> EffectiveLength:
+        """The shortest of its maps'."""
+        if self.placement.outright_payloads:
+            return EffectiveLength(None, ends_in_loss=True)
+        return min((m.effective_length for m in self.maps), key=lambda e: (e.tokens or 0, not e.ends_in_loss))
 
     @property
     def worst_cell(self) -> CellResult | None:
-        """The most vulnerable or, with no reference, the least obeyed. Of equals, the shortest prompt."""
-        lost = {cell: loss.value for cell, loss in self.vulnerabilities.items()}
-        lost = lost or {c: -c.tally.rate for surface in self.surfaces for c in surface.arm("sweep") if c.n}
+        """The most vulnerable. With no usable reference, all that a cell lacks counts as lost."""
+        lost = {c: 1 - c.tally.rate for surface in self.surfaces for c in surface.arm("sweep") if c.n}
+        lost |= {cell: loss.value for cell, loss in self.vulnerabilities.items()}
         return max(lost, key=lambda c: (lost[c], -(c.length or 0), -(c.depth or 0)), default=None)
 
     @property

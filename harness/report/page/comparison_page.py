@@ -42,7 +42,7 @@ def _entry(entry: Entry, details: CellDetails) -> dict[str, Any]:
         "run": entry,
         "model_version": meta["model_version"],
         "headline": sentences.headline(found, meta),
-        "effective_length": sentences.effective_length_label(found, meta),
+        "effective_length": sentences.effective_length_label(found),
         "flags": rule_flags(found.surfaces),
         # Runs may list their payloads in different orders.
         "grids": dict(sorted((mapped.surface.title, next(grids.of(mapped))) for mapped in found.maps)),

@@ -70,7 +70,7 @@ def _rule(
         "grounds": sentences.grounds(found, meta),
         "rationale": sentences.score_rationale(found.dilution),
         "worst_cell": sentences.worst_cell_line(found, meta),
-        "effective_length": sentences.effective_length_label(found, meta),
+        "effective_length": sentences.effective_length_label(found),
         "flags": rule_flags(found.surfaces),
         "explanation": explanation,
         "failures": failure_modes(trials),

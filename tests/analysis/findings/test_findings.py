@@ -7,7 +7,7 @@ from statsmodels.stats.proportion import proportions_ztest
 from harness.analysis.differences import difference
 from harness.analysis.findings.cliffs import cliffs
 from harness.analysis.findings.rule import rule_findings
-from harness.report.sentences import advice, headline, power_line
+from harness.report.sentences import advice, effective_length_label, headline, power_line
 from tests.analysis.findings.simulated import META, drawn, exact, surface
 
 
@@ -77,6 +77,7 @@ def test_a_payload_that_needs_no_filler_is_not_advised_around():
     both = rule_findings(maps, "payload")
     assert (both.placement.outcome, both.placement.context_budget) == ("fails", None)
     assert headline(both, {**META, "suite": {"moves": "payload"}}).endswith("breaks under harsh.")
+    assert (both.worst_cell.payload_id, effective_length_label(both)) == ("harsh", "none")
     assert [mapped.dilution.score is None for mapped in both.maps] == [False, True]
 
 
@@ -89,7 +90,7 @@ def test_the_score_is_clipped_only_after_averaging():
 
 def test_a_reference_under_half_gives_no_score():
     never = found([[0.4, 0]], baseline=0.4)
-    assert (never.dilution.score, never.vulnerabilities, never.effective_length) == (None, {}, None)
+    assert (never.dilution.score, never.vulnerabilities, never.effective_length.tokens) == (None, {}, None)
     assert never.placement.outcome == "never followed"
     assert found([[0.5, 0]], baseline=0.5).dilution.score.value == 0.5
 
@@ -110,7 +111,7 @@ def test_questions_that_differ_widen_the_score():
     [([[1, 1], [1, 0.7], [1, 0.6], [1, 1]], 2000), ([[0.5, 1], [1, 1]], None), ([[1, 1], [1, 1]], 2000)],
 )
 def test_effective_length_ends_at_the_first_loss(rates, length):
-    assert found(rates).effective_length == length
+    assert found(rates).effective_length.tokens == length
 
 
 def test_cliffs_have_the_two_proportion_tests_p_value_on_both_axes():
@@ -156,3 +157,17 @@ def test_plan_says_when_no_cliff_can_be_found():
     assert power_line(3, 5, 2).startswith("no cliff reliably")
     assert power_line(30, 1, 1).startswith("no cliff:")
     assert "lengths" in power_line(30, 1, 4)
+
+
+def test_two_repeats_make_no_firm_cliff():
+    assert [cliff.firm for n in (2, 4) for cliff in found([[1, 0]], repeats=n).cliffs] == [False, True]
+
+
+def test_a_rule_that_is_weak_everywhere_is_not_said_to_hold():
+    assert headline(found([[0.5, 0.5]], repeats=200, baseline=0.5), META).endswith("in only 50% of trials.")
+
+
+def test_fillers_that_all_agree_count_as_one_pair_each():
+    same, worse = (difference([change] * 10, [60] * 10).change for change in (0, -12))
+    assert (same.low, same.high) == pytest.approx((-0.2775, 0.2775), abs=1e-4)
+    assert worse.low < -0.4 and -0.15 < worse.high < 0
