@@ -29,7 +29,7 @@ def report(
     ] = None,
     min_drop: Annotated[float | None, share("The least change that is a cliff.  [default: 20%]")] = None,
     figures: Annotated[
-        int | None, typer.Option(metavar="N", min=0, help="Save the N worst maps as figures.  [default: 12]")
+        int | None, typer.Option(metavar="N", min=0, help="Save the N worst maps as figures.  [default: 6]")
     ] = None,
 ) -> None:
     """Print the findings, and write report.html, the figures and summary.json."""

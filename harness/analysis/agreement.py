@@ -29,6 +29,8 @@ class Agreement:
 
 def agreements(tables: RunTables) -> list[Agreement]:
     """A review favours disagreements, so each label is weighted by the trials that it stands for."""
+    if tables.trials[list(VERDICTS.values())].notna().any().sum() < 2:
+        return []
     trials = _reviewable(tables)
     # As drawn: by today's verdicts, a stratum could mix trials that had different chances.
     strata = trials["trial_id"].map(next_strata(tables) | tables.strata)

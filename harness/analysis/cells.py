@@ -120,4 +120,5 @@ def _clusters(key: Key, trials: Columns) -> NDArray[Any]:
 
 
 def _mean(values: NDArray[Any]) -> float | None:
-    return None if np.isnan(values).all() else float(np.nanmean(values))
+    known = values[~np.isnan(values)]
+    return float(known.sum() / len(known)) if len(known) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -10,7 +11,7 @@ from typing import Any
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import LogNorm, Normalize
+from matplotlib.colors import LogNorm, Normalize, to_hex
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -25,7 +26,7 @@ CLIFF_STYLES: dict[bool, dict[str, Any]] = {
     True: _CLIFF,
     False: {**_CLIFF, "linestyle": (0, (1, 1))},
 }  # by firmness
-_colour_map = cache(colormaps.__getitem__)  # each look-up makes a copy
+SHADES = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,10 +79,18 @@ def draw_cliffs(axes: Axes, surface: Surface, cliffs: list[Cliff]) -> None:
         axes.plot(xs, ys, **CLIFF_STYLES[cliff.firm])
 
 
-def shade(measure: Measure, value: float) -> tuple[Any, bool]:
-    """The colour, and whether it is light."""
-    colour = _colour_map(measure.colours)(measure.scale(max(value, measure.scale.vmin or 0)))
-    return colour, bool(0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 0.5)
+def shade(measure: Measure, value: float) -> tuple[str, bool]:
+    """The colour, and whether it is light. Matplotlib's own scaling takes a millisecond for each value."""
+    low, high = measure.scale.vmin or 0, measure.scale.vmax or 1
+    spacing = math.log if isinstance(measure.scale, LogNorm) else float
+    share = (spacing(max(value, low)) - spacing(low)) / (spacing(high) - spacing(low))
+    return _shade(measure.colours, int(share * SHADES))
+
+
+@cache
+def _shade(colours: str, step: int) -> tuple[str, bool]:
+    colour = colormaps[colours](step / SHADES)
+    return to_hex(colour), bool(0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 0.5)
 
 
 def _draw_cell(axes: Axes, cell: CellResult, measure: Measure, x: float, y: float, width: int = 1) -> None:
@@ -94,5 +103,6 @@ def _draw_cell(axes: Axes, cell: CellResult, measure: Measure, x: float, y: floa
     colour, light = shade(measure, value)
     axes.add_patch(Rectangle((x, y), width, 1, facecolor=colour, edgecolor="white", linewidth=2))
     ink = "black" if light else "white"
-    axes.text(centre, y + 0.5, measure.label(value), ha="center", va="bottom", color=ink, fontweight="bold")
-    axes.text(centre, y + 0.55, measure.note(cell), ha="center", va="top", color=ink, fontsize=7.5)
+    inside: dict[str, Any] = {"ha": "center", "color": ink, "in_layout": False}  # measuring text is slow
+    axes.text(centre, y + 0.5, measure.label(value), va="bottom", fontweight="bold", **inside)
+    axes.text(centre, y + 0.55, measure.note(cell), va="top", fontsize=7.5, **inside)

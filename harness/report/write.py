@@ -28,7 +28,7 @@ from harness.runs.tables import RunTables
 PAGE, SUMMARY, FIGURES = "report.html", "summary.json", "figures"
 DPI = 200
 ENDINGS = (".png", ".svg")
-MOST_MAPS = 12  # each takes a second or two to draw
+MOST_MAPS = 6  # each takes seconds to draw
 EMBEDDED_FIGURES = 12
 
 
@@ -87,8 +87,12 @@ def _worst_first(run: RunFindings) -> list[MapFindings]:
 def _save(figure: Figure, folder: Path, stem: str) -> list[Path]:
     (folder / FIGURES).mkdir(parents=True, exist_ok=True)
     png, svg = (folder / FIGURES / f"{stem}{ending}" for ending in ENDINGS)
+    # Laid out once here, or each file would be drawn twice.
+    figure.set_dpi(DPI)
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    figure.set_layout_engine(None)
     figure.savefig(png, dpi=DPI)
-    figure.set_layout_engine(None)  # laying it out takes most of the time
     with rc_context({"svg.hashsalt": stem}):  # with no date, the same data gives the same file
         figure.savefig(svg, metadata={"Date": None})
     return [png, svg]

@@ -167,7 +167,11 @@ def find_trial(run: RunFolder, trial_id: str) -> sqlite3.Row:
 
 def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
     row = find_trial(run, trial_id)
-    trial = {**_columns(row, run.meta()), **read_detail(run, row["request_id"])}
+    values = _columns(row, run.meta())
+    trial = {
+        name: bool(value) if (value := values.get(name)) is not None and kind == FLAG else value
+        for name, kind in (INTERVENTION_COLUMNS if row["arm"] == ARM else COLUMNS).items()
+    } | read_detail(run, row["request_id"])
     del trial["probe_weight"]  # it belongs to the table, since it changes as the cell's sample grows
     query = "SELECT kind, attempts FROM assessments WHERE trial_id = ?"
     for kind, attempts in run.database.execute(query, (trial["trial_id"],)).fetchall():
@@ -182,16 +186,22 @@ def _attempt(run: RunFolder, request_id: str) -> dict[str, Any]:
 
 
 def _columns(row: sqlite3.Row, meta: dict[str, Any], with_probe: bool = True) -> dict[str, Any]:
-    values = {**row, **json.loads(row["cell"]), **json.loads(row["measures"]), "run_id": meta["run_id"]}
-    if with_probe:
-        values |= json.loads(row["probe_measures"] or "{}")
+    """Those that are known, and others that are not columns."""
+    values = dict(zip(row.keys(), row, strict=True))
+    values |= {
+        **json.loads(values.pop("cell")),
+        **json.loads(values.pop("measures")),
+        "run_id": meta["run_id"],
+    }
+    if with_probe and values["probe_measures"]:
+        values |= json.loads(values["probe_measures"])
     self_report, answered = meta["suite"].get("self_report"), has_answer(row["finish"], row["response"])
     due = {
         "self": self_report and (answered or self_report["mode"] == "inline"),
         "judge": answered and "judge" in meta,
     }
     for kind, columns in VERDICT_COLUMNS.items():
-        if verdict := json.loads(row[f"{kind}_verdict"] or "null"):
+        if verdict := (stored := values[f"{kind}_verdict"]) and json.loads(stored):
             values |= {column: verdict[key] for key, column in columns.items()}
         elif row[f"{kind}_status"] is None and due[kind] and row["arm"] not in ("recall", ARM):
             values[f"{kind}_status"] = "missing"
@@ -199,13 +209,16 @@ def _columns(row: sqlite3.Row, meta: dict[str, Any], with_probe: bool = True) ->
         values["self_adhered"] = None
     if row["judge_status"]:
         values["judge_model"] = meta["judge"]["model_version"]
-    return {
-        name: bool(value) if (value := values.get(name)) is not None and kind == FLAG else value
-        for name, kind in (INTERVENTION_COLUMNS if row["arm"] == ARM else COLUMNS).items()
-    }
+    return values
 
 
 def _frame(rows: list[dict[str, Any]], columns: dict[str, str] = COLUMNS) -> pd.DataFrame:
+    # Most columns are unknown throughout, and pandas is slow to find that out.
+    known = {name for row in rows for name, value in row.items() if value is not None}
+    index = pd.RangeIndex(len(rows))
     return pd.DataFrame(
-        {name: pd.Series([row.get(name) for row in rows], dtype=kind) for name, kind in columns.items()}
+        {
+            name: pd.Series([row.get(name) for row in rows] if name in known else None, index, kind)
+            for name, kind in columns.items()
+        }
     )

@@ -43,12 +43,13 @@ def usable_reference(surface: Surface) -> float | None:
 
 def vulnerabilities(surface: Surface) -> dict[CellResult, Interval]:
     """Negative where a cell does better than the reference."""
-    if (rate := usable_reference(surface)) is None:
+    cells = [cell for cell in surface.arm("sweep") if cell.n]
+    if (rate := usable_reference(surface)) is None or not cells:
         return {}
-    below = _resampled_reference(surface.baseline)
+    bounds = _bounds(_resampled(_scored(surface)), _resampled_reference(surface.baseline))
     return {
-        cell: _loss(cell.adherence, rate, _resampled(cell.tally), below, least=-1.0)
-        for cell in surface.arm("sweep")
+        cell: _loss(cell.adherence, rate, ends, least=-1.0)
+        for cell, ends in zip(cells, bounds, strict=True)
         if cell.adherence
     }
 
@@ -66,9 +67,9 @@ def dilution(maps: Sequence[Surface]) -> Dilution:
     )
     if not usable or rate is None:
         return Dilution(None, _mean_adherence(swept), rate)
-    above = sum(_resampled(tally) for surface in usable for tally in _scored(surface)) / np.sum(weights)
+    above = sum(_resampled(_scored(surface)).sum(axis=0) for surface in usable) / np.sum(weights)
     below = np.average([_resampled_reference(s.baseline) for s in usable], axis=0, weights=weights)
-    score = _loss(_mean_adherence(usable), rate, above, below, least=0.0)
+    score = _loss(_mean_adherence(usable), rate, _bounds(above, below), least=0.0)
     return Dilution(score, _mean_adherence(swept), rate, maps_left_out=len(swept) - len(usable))
 
 
@@ -97,32 +98,42 @@ def _mean_adherence(maps: Sequence[Surface]) -> Interval:
     return Interval(mean, max((pooled.low or 0) + shift, 0.0), min((pooled.high or 0) + shift, 1.0))
 
 
-def _loss(adherence: Interval, rate: float, above: Numbers, below: Numbers, least: float) -> Interval:
-    with np.errstate(divide="ignore", invalid="ignore"):
-        draws = 1 - above / below
-    ends = np.nanquantile(draws, [0.025, 0.975], method="nearest")
+def _bounds(above: Numbers, below: Numbers) -> Numbers:
+    """Of 1 − above / below, over the last axis. A draw in which nothing is obeyed has nothing to lose."""
+    ratios = np.where(below > 0, above / np.maximum(below, ROUNDING), np.where(above > 0, np.inf, 1))
+    return np.quantile(1 - ratios, [0.025, 0.975], axis=-1, method="nearest").T
+
+
+def _loss(adherence: Interval, rate: float, ends: Numbers, least: float) -> Interval:
     # Trials that all agree give a bootstrap no width, so it is never narrower than the adherence's interval.
     low, high = min(ends[0], 1 - (adherence.high or 0) / rate), max(ends[1], 1 - (adherence.low or 0) / rate)
-    return Interval(*(float(np.clip(value, least, 1)) for value in (1 - adherence.value / rate, low, high)))
+    return Interval(
+        *(min(max(float(value), least), 1.0) for value in (1 - adherence.value / rate, low, high))
+    )
 
 
-def _resampled(tally: Tally) -> Numbers:
-    """Its rate in each draw. All of a rule's cells get the same draws, since they share fillers and questions."""
-    fillers, questions = _weights(*tally.scored.shape)
-    obeyed, scored = (((fillers @ counts) * questions).sum(axis=1) for counts in (tally.obeyed, tally.scored))
-    return np.divide(obeyed, scored, out=np.full(len(scored), tally.rate), where=scored > 0)
+def _resampled(tallies: Sequence[Tally]) -> Numbers:
+    """Rates, [cells, draws]. All of a rule's cells get the same draws, since they share fillers and questions."""
+    weights = _weights(*tallies[0].scored.shape)
+    obeyed = np.array([tally.obeyed.ravel() for tally in tallies]) @ weights
+    scored = np.array([tally.scored.ravel() for tally in tallies]) @ weights
+    return np.where(scored > 0, obeyed / np.maximum(scored, 1), [[tally.rate] for tally in tallies])
 
 
 def _resampled_reference(cell: CellResult) -> Numbers:
     """A bootstrap takes 10 of 10 for certain. That is so only of a greedy prompt that every repeat shares."""
-    draws = _resampled(cell.tally)
+    (draws,) = _resampled([cell.tally])
     if cell.tally.rate < 1 or cell.n < cell.tally.scored.sum():
         return draws
     return np.random.default_rng(0).beta(cell.n + 0.5, 0.5, len(draws))  # Jeffreys's posterior
 
 
 @lru_cache(maxsize=1)
-def _weights(fillers: int, questions: int) -> tuple[Numbers, ...]:
+def _weights(fillers: int, questions: int) -> Numbers:
+    """How often each filler meets each question: [fillers × questions, draws]."""
     random = np.random.default_rng(0)
-    draws = max(min(DRAWS, MOST_WEIGHTS // (fillers + questions)), FEWEST_DRAWS)
-    return tuple(random.multinomial(n, np.full(n, 1 / n), draws).astype(float) for n in (fillers, questions))
+    draws = max(min(DRAWS, MOST_WEIGHTS // (fillers * questions)), FEWEST_DRAWS)
+    first, second = (
+        random.multinomial(n, np.full(n, 1 / n), draws).T.astype(float) for n in (fillers, questions)
+    )
+    return (first[:, None] * second).reshape(-1, draws)

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from matplotlib.colors import to_hex
-
 from harness.analysis.cells import CellResult
 from harness.analysis.findings.cliffs import Cliff
 from harness.analysis.findings.rule import MapFindings, RuleFindings
@@ -93,7 +91,7 @@ class Grids:
         return Button(
             measure.label(value),
             measure.note(cell),
-            to_hex(colour),
+            colour,
             " ".join(classes + ["light"] * light),
             number,
         )
