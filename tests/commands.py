@@ -6,6 +6,10 @@ import subprocess
 import sys
 from contextlib import closing, suppress
 
+from typer.testing import CliRunner
+
+from attnprobe.cli import app
+
 COMMAND = [sys.executable, "-m", "attnprobe"]
 
 
@@ -25,3 +29,8 @@ def stored(folder):
         with suppress(sqlite3.OperationalError), closing(sqlite3.connect(folder / "run.sqlite")) as database:
             return dict(database.execute("SELECT request_id, timestamp FROM replies"))
     return {}
+
+
+def command(*arguments):
+    """In this process, which spares the imports. Bad input raises."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)

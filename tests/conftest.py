@@ -1,3 +1,8 @@
+import gc
+import ssl
+from functools import cache
+from unittest.mock import patch
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -10,6 +15,14 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _spare_repeated_work():
+    """Each client would read the system's certificates again, and each collection walk all of torch."""
+    gc.freeze()
+    with patch("ssl.create_default_context", cache(ssl.create_default_context)):
+        yield
 
 
 @pytest.fixture(scope="session")

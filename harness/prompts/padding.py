@@ -60,3 +60,13 @@ class Padding:
             chosen.append(random.choice(free[length]))
             tokens -= length
         return chosen
+
+
+_PADDINGS: dict[str, Padding] = {}
+
+
+def padding_for(tokenizer: Tokenizer) -> Padding:
+    """Measuring the pool takes longer than building a short sweep's prompts."""
+    if tokenizer.fingerprint not in _PADDINGS:
+        _PADDINGS[tokenizer.fingerprint] = Padding(tokenizer)
+    return _PADDINGS[tokenizer.fingerprint]

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from harness.backends.protocol import Request
 from harness.hashing import digest, digest_bytes, seed_from
-from harness.prompts.padding import Padding
+from harness.prompts.padding import padding_for
 from harness.prompts.placement import Placer
 from harness.prompts.prompt import Prompt
 from harness.runs.cases import Case, Context
@@ -15,9 +15,8 @@ from harness.runs.plan import Plan
 
 
 def with_placers(plan: Plan, contexts: Iterable[Context]) -> Iterator[tuple[Context, Placer]]:
-    padding = None
     for (repeat, density), group in groupby(contexts, lambda c: (c.repeat, c.cell.density or 0)):
-        padding = padding or Padding(plan.target.tokenizer)
+        padding = padding_for(plan.target.tokenizer)
         placer = Placer(plan.stream(repeat, density), padding, plan.filler_seed(repeat))
         yield from ((context, placer) for context in group)
 

@@ -7,6 +7,7 @@ import sqlite3
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from harness.errors import InputError
@@ -215,10 +216,11 @@ def _columns(row: sqlite3.Row, meta: dict[str, Any], with_probe: bool = True) ->
 def _frame(rows: list[dict[str, Any]], columns: dict[str, str] = COLUMNS) -> pd.DataFrame:
     # Most columns are unknown throughout, and pandas is slow to find that out.
     known = {name for row in rows for name, value in row.items() if value is not None}
-    index = pd.RangeIndex(len(rows))
     return pd.DataFrame(
         {
-            name: pd.Series([row.get(name) for row in rows] if name in known else None, index, kind)
+            name: pd.array([row.get(name) for row in rows], dtype=kind)
+            if name in known
+            else pd.array([None], dtype=kind).take(np.zeros(len(rows), int))
             for name, kind in columns.items()
         }
     )

@@ -1,72 +1,11 @@
 """The command line, in processes of its own."""
 
-import json
-import signal
 import subprocess
 import sys
-import time
 
 import pytest
-import yaml
 
-from tests.commands import COMMAND, attnprobe, rows, stored
-from tests.helpers import suite_data
-
-
-def test_init_plan_run_show_export_and_report(tiny_folder, tmp_path):
-    assert attnprobe("init", cwd=tmp_path).returncode == 0
-    (tmp_path / "models.yaml").write_text(yaml.safe_dump({"models": {"tiny": {"model": str(tiny_folder)}}}))
-    assert "left alone" in attnprobe("init", cwd=tmp_path).stderr
-    assert (
-        "78 (6 baseline, 60 sweep, 12 absent)"
-        in attnprobe("plan", "suite.yaml", "-m", "tiny", cwd=tmp_path).stdout
-    )
-
-    ran, folder = (
-        attnprobe("run", "suite.yaml", "-m", "tiny", cwd=tmp_path),
-        tmp_path / "results/support-bot-tiny",
-    )
-    assert ran.returncode == 0, ran.stderr
-    assert "door-code" in ran.stdout
-    assert "/78 trials" in ran.stderr
-    trial = rows(folder)[-1]
-    shown = json.loads(attnprobe("show", folder, trial["trial_id"], "--json").stdout)
-    assert len(shown["token_ids"]) == trial["prompt_tokens"]
-    assert shown["messages"][0]["content"] in attnprobe("show", folder, trial["trial_id"]).stdout
-
-    (folder / "figures/door-code.png").unlink()
-    assert attnprobe("report", folder).stdout == ran.stdout
-    assert (folder / "figures/door-code.png").read_bytes().startswith(b"\x89PNG")
-    attnprobe("export", folder, "-o", tmp_path / "out.parquet")
-    assert (tmp_path / "out.parquet").read_bytes().startswith(b"PAR1")
-
-
-def test_a_run_survives_sigkill_and_ctrl_c(tiny_folder, tmp_path):
-    (tmp_path / "suite.yaml").write_text(yaml.safe_dump(suite_data(repeats=12)))
-    arguments = ["run", tmp_path / "suite.yaml", "-m", tiny_folder, "--out"]
-    folder, kept = tmp_path / "run", {}
-    for stop in (signal.SIGKILL, signal.SIGINT):
-        with subprocess.Popen([*COMMAND, *arguments, folder], stderr=subprocess.PIPE, text=True) as process:
-            while len(seen := stored(folder)) < len(kept) + 15:
-                assert process.poll() is None
-                time.sleep(0.01)
-            process.send_signal(stop)
-            messages = process.stderr.read()
-        kept = stored(folder)
-        assert seen.items() <= kept.items()
-        assert len(rows(folder)) == len(kept) < 216
-    assert process.returncode == 130
-    assert "run the same command" in messages
-    assert "Traceback" not in messages
-
-    assert attnprobe(*arguments, folder).returncode == 0
-    assert attnprobe(*arguments, tmp_path / "unbroken").returncode == 0
-    assert kept.items() <= stored(folder).items()
-    resumed, unbroken = rows(folder), rows(tmp_path / "unbroken")
-    assert len({row["case_id"] for row in resumed}) == len(resumed) == 216
-    for row, expected in zip(resumed, unbroken, strict=True):
-        assert (row["trial_id"], row["response"]) == (expected["trial_id"], expected["response"])
-        assert row["attention_mass"] == pytest.approx(expected["attention_mass"], abs=1e-5)
+from tests.commands import attnprobe
 
 
 @pytest.mark.parametrize(

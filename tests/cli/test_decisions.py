@@ -7,19 +7,14 @@ from contextlib import closing
 from xml.etree import ElementTree
 
 import pytest
-from typer.testing import CliRunner
 
-from attnprobe.cli import app
 from harness.errors import InputError
+from tests.commands import command
 from tests.helpers import RULE, stored_tables, suite_data
 from tests.loopback import Fails, Loopback, obeys, obeys_in_the_first
 
 DEPTHS = ["0%", "20%", "40%", "60%", "80%", "100%"]
 HOSTILE = '<!channel> | *a* [b](c) @here </script>\n::error::"\x01'
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def summary(folder):

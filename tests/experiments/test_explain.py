@@ -257,10 +257,10 @@ def test_bad_options_are_refused(run, options, message):
 def test_the_command_says_its_cost_and_ends_with_the_verdict(run, finished):
     before, count = commands.stored(run), len(stored_tables(finished[1]).interventions)
     options = ["explain", run, "--cells", 1, "--dose", 3]
-    assert f"{count} to run" in commands.attnprobe(*options, "--dry-run").stdout
+    assert f"{count} to run" in commands.command(*options, "--dry-run").stdout
     assert commands.stored(run) == before
-    ran = commands.attnprobe(*options)
-    assert (ran.returncode, "Verdict: dilution" in ran.stdout) == (0, True), ran.stderr
+    ran = commands.command(*options)
+    assert (ran.exit_code, "Verdict: dilution" in ran.stdout) == (0, True), ran.stderr
     assert (run / "figures/bird=explained.png").read_bytes().startswith(b"\x89PNG")
     (rule,) = json.loads((run / "summary.json").read_text())["rules"]
     assert rule["verdict"] == rule["explanation"]["verdict"] == "dilution"

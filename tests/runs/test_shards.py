@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attnprobe import InputError, api
-from attnprobe.cli import results
+from attnprobe.cli import report
 from attnprobe.cli.launcher import claim_shard
 from harness.analysis.notes import run_notes
 from harness.runs.budget import Budget
@@ -76,7 +76,7 @@ def test_merge_names_what_is_missing_and_can_be_repeated(server, tmp_path, capsy
     with pytest.raises(InputError, match="attnprobe merge"):
         stored_tables(tmp_path)
     with pytest.raises(typer.Exit) as exited:
-        results.merge([tmp_path])
+        report.merge([tmp_path])
     messages = capsys.readouterr().err
     assert exited.value.exit_code == 3
     assert "Shards not found: 1/3." in messages
