@@ -55,12 +55,6 @@ test_vllm() (
     OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 tests/attention tests/engines/test_engine.py
 )
 
-# For CI, which has time for one start of the engine.
-test_vllm_brief() (
-    source scripts/vllm_venv.sh
-    pytest --quiet tests/integration/vllm/test_offline.py::test_rope_and_stop_strings_give_transformers_replies
-)
-
 [ $# -gt 0 ] || set -- commands postgres browser workflow llama accelerate vllm
 for part in "$@"; do
     "test_$part"

@@ -21,7 +21,10 @@ settings.load_profile("seeded")
 def _spare_repeated_work():
     """Each client would read the system's certificates again, and each collection walk all of torch."""
     gc.freeze()
-    with patch("ssl.create_default_context", cache(ssl.create_default_context)):
+    with (
+        patch("ssl.create_default_context", cache(ssl.create_default_context)),
+        patch("harness.report.write.DPI", 50),
+    ):
         yield
 
 

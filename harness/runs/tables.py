@@ -213,7 +213,7 @@ def _columns(row: sqlite3.Row, meta: dict[str, Any], with_probe: bool = True) ->
     return values
 
 
-def _frame(rows: list[dict[str, Any]], columns: dict[str, str] = COLUMNS) -> pd.DataFrame:
+def _frame(rows: list[dict[str, Any]], columns: dict[str, Any] = COLUMNS) -> pd.DataFrame:
     # Most columns are unknown throughout, and pandas is slow to find that out.
     known = {name for row in rows for name, value in row.items() if value is not None}
     return pd.DataFrame(
