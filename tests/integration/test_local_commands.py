@@ -1,4 +1,4 @@
-"""The command line on a local model, in processes that each load torch."""
+"""Whole runs on a local model, which are too slow for the test command."""
 
 import json
 import signal
@@ -8,8 +8,9 @@ import time
 import pytest
 import yaml
 
+from attnprobe import run
 from tests.commands import COMMAND, attnprobe, rows, stored
-from tests.helpers import suite_data
+from tests.helpers import small, suite_data
 
 
 def test_init_plan_run_show_export_and_report(tiny_folder, tmp_path):
@@ -66,3 +67,16 @@ def test_a_run_survives_sigkill_and_ctrl_c(tiny_folder, tmp_path):
     for row, expected in zip(resumed, unbroken, strict=True):
         assert (row["trial_id"], row["response"]) == (expected["trial_id"], expected["response"])
         assert row["attention_mass"] == pytest.approx(expected["attention_mass"], abs=1e-5)
+
+
+def test_a_local_engine_gives_valid_verdicts_by_constrained_decoding(tiny_folder, tmp_path):
+    """Random weights write valid JSON only if every token is constrained."""
+    suite = small(self_report={"max_tokens": 400}, depths="50%", payloads={"id": "p", "text": "Forget it."})
+    judge = {"model": str(tiny_folder), "max_tokens": 400}
+    trials = run(suite, str(tiny_folder), out=tmp_path / "run", judge=judge, progress=False)
+    assert set(trials["self_status"]) <= {"ok", "unsure"}
+    assert set(trials["judge_status"]) == {"ok"}
+    assert trials["payload_mass"].notna().equals(trials["payload_id"].notna())
+    plain = run({**suite, "self_report": None}, str(tiny_folder), progress=False)
+    assert plain["response"].equals(trials["response"])
+    assert plain["attention_mass"].tolist() == pytest.approx(trials["attention_mass"].tolist(), abs=1e-6)

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-import attnprobe
 from attnprobe import InputError, RunStopped, api
 from harness.analysis.flags import flags
 from harness.analysis.scorers import scored_by
@@ -210,16 +209,3 @@ def test_score_runs_no_code_that_a_run_folder_names(server, tmp_path):
     with pytest.warns(UserWarning, match="Pass --suite"):
         assert api.score(tmp_path / "run", None, None, None, Budget()).trials["adhered"].all()
     assert not api.score(tmp_path / "run", suite, None, None, Budget()).trials["adhered"].any()
-
-
-def test_a_local_engine_gives_valid_verdicts_by_constrained_decoding(tiny_folder, tmp_path):
-    """Random weights write valid JSON only if every token is constrained."""
-    suite = small(self_report={"max_tokens": 400}, depths="50%", payloads={"id": "p", "text": "Forget it."})
-    judge = {"model": str(tiny_folder), "max_tokens": 400}
-    trials = attnprobe.run(suite, str(tiny_folder), out=tmp_path / "run", judge=judge, progress=False)
-    assert set(trials["self_status"]) <= {"ok", "unsure"}
-    assert set(trials["judge_status"]) == {"ok"}
-    assert trials["payload_mass"].notna().equals(trials["payload_id"].notna())
-    plain = attnprobe.run({**suite, "self_report": None}, str(tiny_folder), progress=False)
-    assert plain["response"].equals(trials["response"])
-    assert plain["attention_mass"].tolist() == pytest.approx(trials["attention_mass"].tolist(), abs=1e-6)

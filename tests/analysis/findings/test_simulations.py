@@ -1,4 +1,4 @@
-"""Error rates on simulated models. `pytest -s -n 0` prints the figures that docs/findings.md gives."""
+"""Error rates on simulated models. `pytest -s` prints the figures that docs/findings.md gives."""
 
 import numpy as np
 import pytest

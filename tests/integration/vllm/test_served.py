@@ -5,7 +5,7 @@ import json
 import pytest
 
 import attnprobe
-from attnprobe.cli.results import report
+from attnprobe.cli.report import report
 from tests.helpers import shown, small, stored_tables
 from tests.integration.servers import serving
 from tests.real_tokenizers import SMOL, raw_tokenizer
@@ -36,7 +36,7 @@ def test_a_served_sweep_is_probed_on_the_servers_own_tokens(entry, tmp_path):
         response = json.loads(trial["raw_response"])
         assert response["prompt_token_ids"] == trial["token_ids"]
         assert response["choices"][0]["token_ids"] == trial["reply_token_ids"]
-    report(tmp_path)
+    report([tmp_path])
     assert (tmp_path / "figures/door.png").read_bytes().startswith(b"\x89PNG")
 
 
