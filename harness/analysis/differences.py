@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from harness.analysis.intervals import ROUNDING, Interval, wilson
+from harness.analysis.intervals import ROUNDING, Interval, wilson, with_unseen
 from harness.analysis.tally import Numbers
 
 ALPHA = 0.05
@@ -52,7 +52,7 @@ def _interval(sums: Numbers, sizes: Numbers) -> Interval:
         ends += [mean - unseen, mean + unseen]
     elif error < ROUNDING:
         # Nor do fillers that agree rule out a kind that changes not at all, or wholly.
-        ends += [(1 - unseen) * mean, (1 - unseen) * mean + math.copysign(unseen, mean)]
+        ends += with_unseen(mean, unseen)
     return Interval(mean, max(min(ends), -1.0), min(max(ends), 1.0))
 
 

@@ -19,11 +19,22 @@ class Interval:
     low: float | None
     high: float | None
 
+    def bounds_in_points(self) -> str:
+        """To follow the value in a sentence. Empty where there are none."""
+        if self.low is None or self.high is None:
+            return ""
+        return f" ({self.low * 100:z.0f} to {self.high * 100:z.0f})"
+
 
 def wilson(share: float, n: float) -> Interval:
     centre = (share + Z**2 / (2 * n)) / (1 + Z**2 / n)
     half = Z * math.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
     return Interval(share, 0.0 if share == 0 else centre - half, 1.0 if share == 1 else centre + half)
+
+
+def with_unseen(change: float, unseen: float) -> list[float]:
+    """What `change` would be if that share of the fillers, of a kind never drawn, had none or all of it."""
+    return [(1 - unseen) * change, (1 - unseen) * change + math.copysign(unseen, change)]
 
 
 def clustered_rate(outcomes: ArrayLike, clusters: ArrayLike) -> Interval:

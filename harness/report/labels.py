@@ -63,12 +63,7 @@ def score_interval(score: Interval) -> str:
 
 
 def points_interval(change: Interval) -> str:
-    bounds = (
-        ""
-        if change.low is None or change.high is None
-        else f" ({change.low * 100:z.0f} to {change.high * 100:z.0f})"
-    )
-    return f"{change.value * 100:+z.0f}{bounds}"
+    return f"{change.value * 100:+z.0f}{change.bounds_in_points()}"
 
 
 def place_label(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
-from harness.analysis.intervals import Interval, wilson
+from harness.analysis.intervals import Interval, wilson, with_unseen
 
 Sums = NDArray[np.float64]
 
@@ -46,7 +46,7 @@ class Paired:
         least = self._unseen(sums, self.sizes) if binary else 0
         ends = [found.low, found.high, found.value - least, found.value + least]
         if binary and self.fillers < MANY_FILLERS:
-            ends += _with_unseen(found.value, wilson(0, self.fillers).high or 0)
+            ends += with_unseen(found.value, wilson(0, self.fillers).high or 0)
         return Interval(found.value, max(min(ends), -1.0), min(max(ends), 1.0))
 
     def share(self, name: str, *controls: str) -> Interval | None:
@@ -86,8 +86,3 @@ class Paired:
         """How common an outcome may be that no pair showed. Fillers that all agree count as one pair each."""
         agree = whole_fillers or np.allclose(top * bottom.sum(), bottom * top.sum())
         return wilson(0, self.fillers * (min(bottom.mean(), 1) if agree else bottom.mean())).high or 0
-
-
-def _with_unseen(change: float, unseen: float) -> list[float]:
-    """What `change` would be if that share of the fillers, of a kind never drawn, had none or all of it."""
-    return [(1 - unseen) * change, (1 - unseen) * change + math.copysign(unseen, change)]

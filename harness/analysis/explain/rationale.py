@@ -112,9 +112,5 @@ def _percent(share: Interval) -> str:
 
 
 def _points(change: Interval) -> str:
-    bounds = (
-        ""
-        if change.low is None or change.high is None
-        else f" ({change.low * 100:.0f} to {change.high * 100:.0f})"
-    )
-    return f"{change.value * 100:.0f} point{'s' * (round(abs(change.value) * 100) != 1)}{bounds}"
+    unit = "point" if round(abs(change.value) * 100) == 1 else "points"
+    return f"{change.value * 100:.0f} {unit}{change.bounds_in_points()}"

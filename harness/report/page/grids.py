@@ -33,7 +33,7 @@ class Grid:
     axis: str
     depths: list[str]
     control: str | None  # the heading of the last column
-    baseline: Button | None
+    baseline: Button
     rows: list[tuple[str, list[Button]]]
 
 

@@ -15,7 +15,7 @@ from harness.report import labels
 from harness.report.page.cell_details import CellDetails
 
 PACKAGE = "harness.report.page"
-FILTERS = ("rate_label", "rate_bounds", "rate_interval", "score_interval", "points_interval", "length_label")
+FILTERS = ("rate_label", "rate_bounds", "rate_interval", "score_interval", "points_interval")
 MEDIA_TYPES = {".png": "image/png", ".svg": "image/svg+xml"}
 
 
