@@ -14,8 +14,8 @@ from attnprobe.attention.errors import UnsupportedModelError
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.mask import LazyMask, make_mask
 
-# Sees each layer's call before its output is computed, and may replace the call's mask.
-Observer = Callable[[LayerCall], None]
+# Stands in for each layer's attention: it is given the call, and returns the output.
+Attender = Callable[[LayerCall], Tensor]
 
 # transformers changes code paths when this name holds "sdpa" or "flash".
 IMPLEMENTATION = "attnprobe"
@@ -23,7 +23,7 @@ IMPLEMENTATION = "attnprobe"
 # Tensors that models pass along to the attention function and that take no part in its maths.
 INERT_TENSORS = {"position_ids", "cache_position", "token_type_ids", "num_items_in_batch", "input_ids"}
 
-_observers: WeakKeyDictionary[nn.Module, tuple[Observer, str]] = WeakKeyDictionary()
+_attenders: WeakKeyDictionary[nn.Module, tuple[Attender, str]] = WeakKeyDictionary()
 
 
 def model_name(model: nn.Module) -> str:
@@ -37,10 +37,10 @@ def refusal(name: str, cause: str) -> UnsupportedModelError:
 
 
 @contextmanager
-def intercept(model: nn.Module, observer: Observer) -> Iterator[None]:
+def intercept(model: nn.Module, attender: Attender) -> Iterator[None]:
     name, decoder = model_name(model), _text_decoder(model)
     modules = list(decoder.modules())
-    if decoder in _observers:
+    if decoder in _attenders:
         raise RuntimeError(f"{name} is already being probed. Give one AttentionProbe all the spans.")
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
@@ -49,12 +49,12 @@ def intercept(model: nn.Module, observer: Observer) -> Iterator[None]:
     # For such a model transformers only logs a warning.
     if decoder.config._attn_implementation != IMPLEMENTATION:
         raise refusal(name, "its attention bypasses transformers' AttentionInterface")
-    _observers.update(dict.fromkeys(modules, (observer, name)))
+    _attenders.update(dict.fromkeys(modules, (attender, name)))
     try:
         yield
     finally:
         for module in modules:
-            del _observers[module]
+            del _attenders[module]
         decoder.set_attn_implementation(previous)
 
 
@@ -82,8 +82,8 @@ def _attention(
     s_aux: Tensor | None = None,
     **extras: object,
 ) -> tuple[Tensor, None]:
-    # A second model that shares the probed model's config object arrives here with no observer.
-    observer, name = _observers.get(module, (None, type(module).__name__))
+    # A second model that shares the probed model's config object arrives here with no attender.
+    attender, name = _attenders.get(module, (LayerCall.output, type(module).__name__))
     layer = getattr(module, "layer_idx", None)
     unknown = [key for key, extra in extras.items() if isinstance(extra, Tensor) and key not in INERT_TENSORS]
     if unknown:
@@ -97,7 +97,4 @@ def _attention(
     if dropout:
         raise ValueError(f"{name} is in training mode, with attention dropout on. Call model.eval() first.")
     scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
-    call = LayerCall(layer, query, key, value, attention_mask, scaling, softcap, s_aux)
-    if observer is not None:
-        observer(call)
-    return call.output(), None
+    return attender(LayerCall(layer, query, key, value, attention_mask, scaling, softcap, s_aux)), None

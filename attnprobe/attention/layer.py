@@ -64,14 +64,21 @@ class LayerCall:
 
         `members` is float32 [keys, spans]: 1 where the layer's key belongs to the span.
         """
-        mass, visible = [], []
         # Under autocast these products would silently run in half precision.
         with torch.no_grad(), torch.autocast(self.query.device.type, enabled=False):
-            for block in self._blocks(rows, self.query.shape[1]):
-                reached = members[self.mask.reach(block)]
-                mass.append(self._weights(block) @ reached)
-                visible.append((self.mask.additive(block, members)[:, 0] == 0).float() @ reached)
+            blocks = self._blocks(rows, self.query.shape[1])
+            mass, visible = zip(*(self._mass(at, self._weights(at), members) for at in blocks), strict=True)
         return torch.cat(mass, dim=2), torch.cat(visible, dim=1)
+
+    def output_and_mass(self, members: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """`output` and `span_mass` of every row, from one set of weights. Each row must see some key."""
+        parts = []
+        with torch.autocast(self.query.device.type, enabled=False):
+            for block in self._blocks(slice(0, self.query.shape[2]), self.query.shape[1]):
+                weights = self._weights(block)
+                parts.append((self._weighted(block, weights), *self._mass(block, weights, members)))
+        output, mass, visible = zip(*parts, strict=True)
+        return torch.cat(output, dim=1), (torch.cat(mass, dim=2), torch.cat(visible, dim=1))
 
     def bias_to_reach(self, rows: slice, members: Tensor, targets: Tensor) -> Tensor:
         """What to add to the present bias for the mass `targets`. Both are [batch, heads, rows, spans]."""
@@ -121,10 +128,16 @@ class LayerCall:
             scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=self.scaling)
         )
 
-    def _weighted(self, rows: slice) -> Tensor:
-        # A padding row sees no key, and its NaN would reach real rows through the next layer.
-        weights = self._weights(rows).nan_to_num_().to(self.value.dtype)
-        return self._by_row(self._folded(weights) @ self.value[:, :, self.mask.reach(rows)])
+    def _weighted(self, rows: slice, weights: Tensor | None = None) -> Tensor:
+        if weights is None:
+            # A padding row sees no key, and its NaN would reach real rows through the next layer.
+            weights = self._weights(rows).nan_to_num_()
+        folded = self._folded(weights.to(self.value.dtype))
+        return self._by_row(folded @ self.value[:, :, self.mask.reach(rows)])
+
+    def _mass(self, rows: slice, weights: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
+        reached = members[self.mask.reach(rows)]
+        return weights @ reached, (self.mask.additive(rows, members)[:, 0] == 0).float() @ reached
 
     def _by_row(self, folded: Tensor) -> Tensor:
         return folded.reshape(*self.query.shape[:2], -1, folded.shape[-1]).transpose(1, 2)

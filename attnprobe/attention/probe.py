@@ -53,7 +53,7 @@ class AttentionProbe:
         self._forget()
 
     def __enter__(self) -> Self:
-        self._exit.enter_context(intercept(self._model, self._observe))
+        self._exit.enter_context(intercept(self._model, self._attend))
         self._forget()
         return self
 
@@ -88,7 +88,7 @@ class AttentionProbe:
         self._mass: dict[int, list[Tensor]] = defaultdict(list)
         self._visible: dict[int, list[Tensor]] = defaultdict(list)
 
-    def _observe(self, call: LayerCall) -> None:
+    def _attend(self, call: LayerCall) -> Tensor:
         queries = call.mask.queries
         if self._prompt_length is None:
             self._prompt_length = queries.stop
@@ -108,6 +108,7 @@ class AttentionProbe:
             mass, visible = call.span_mass(rows, self._spans.members(call.mask.keys, call.key.device))
             self._mass[call.layer].append(mass)
             self._visible[call.layer].append(visible)
+        return call.output()
 
     def _check_first_pass(self, call: LayerCall, prompt_length: int, first_row: int) -> None:
         if self._spans.end > prompt_length:

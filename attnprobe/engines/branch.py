@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from attnprobe.engines.forward import Step
 from attnprobe.engines.json_guide import JsonGuide
+from attnprobe.engines.recorder import Step
 from attnprobe.engines.reply_text import reply_text
 from attnprobe.engines.sampler import next_token
 from harness.backends.attention import Attention, PerSpan

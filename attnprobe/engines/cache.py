@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
@@ -20,18 +21,19 @@ class FullLayer(DynamicLayer):  # type: ignore[misc]
         super().__init__()
         self.length = 0
         self.capacity = 0
+        self.borrowed = False  # another cache's buffers are copied before they are written to
         self._buffers: list[Tensor] = []
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         start, stop = self.length, self.length + keys.shape[2]
-        if not self._buffers or self._buffers[0].shape[2] < stop:
+        if self.borrowed or not self._buffers or self._buffers[0].shape[2] < stop:
             grown = [
                 new.new_empty(*new.shape[:2], max(self.capacity, stop), new.shape[3])
                 for new in (keys, values)
             ]
             for buffer, old in zip(grown, self._buffers, strict=False):
                 buffer[:, :, :start] = old[:, :, :start]
-            self._buffers, self.is_initialized = grown, True
+            self._buffers, self.is_initialized, self.borrowed = grown, True, False
         for buffer, new in zip(self._buffers, (keys, values), strict=True):
             buffer[:, :, start:stop] = new
         self.length = stop
@@ -78,24 +80,27 @@ class SlidingLayer(DynamicLayer):  # type: ignore[misc]
     def bookmark(self) -> None:
         self._bookmark = (self.length, self._held)
 
-    def rewind(self, length: int) -> bool:
-        """False if the keys that `length` needs are gone."""
+    def held_at(self, length: int) -> list[Tensor] | None:
+        """The keys and values that go on from `length`, or None if they are gone."""
+        if length == 0:
+            return []
         for end, held in (self._bookmark, (self.length, self._held)):
             first = end - held[0].shape[2] if held else 0
-            if end >= length and (length == 0 or first <= max(length - self.sliding_window + 1, 0)):
-                self._held = [states[:, :, : length - first] for states in held] if length else []
-                self.length = length
-                if self._bookmark[0] > length:  # its later keys belong to another prompt
-                    self.bookmark()
-                return True
-        return False
+            if end >= length and first <= max(length - self.sliding_window + 1, 0):
+                return [states[:, :, : length - first] for states in held]
+        return None
+
+    def rewind(self, length: int) -> None:
+        self._held, self.length = self.held_at(length) or [], length
+        if self._bookmark[0] > length:  # its later keys belong to another prompt
+            self.bookmark()
 
 
 class PrefixCache(Cache):  # type: ignore[misc]
-    def __init__(self, plain: DynamicCache) -> None:
-        """Takes its layers' kinds and windows from the cache that the model made for itself."""
-        layers = [
-            SlidingLayer(layer.sliding_window) if layer.is_sliding else FullLayer() for layer in plain.layers
+    def __init__(self, like: Cache, layers: list[DynamicLayer] | None = None) -> None:
+        """It is empty unless `layers` are given, and has the kinds of layer and the windows of `like`."""
+        layers = layers or [
+            SlidingLayer(layer.sliding_window) if layer.is_sliding else FullLayer() for layer in like.layers
         ]
         super().__init__(layers=layers)
         self._full = [layer for layer in layers if isinstance(layer, FullLayer)]
@@ -112,6 +117,12 @@ class PrefixCache(Cache):  # type: ignore[misc]
     def has_windows(self) -> bool:
         return bool(self._sliding)
 
+    def forked(self) -> PrefixCache:
+        fork = PrefixCache(self, [copy.copy(layer) for layer in self.layers])
+        for layer in fork._full:
+            layer.borrowed = True
+        return fork
+
     def reserve(self, slots: int) -> None:
         for layer in self._full:
             layer.capacity = slots
@@ -124,10 +135,13 @@ class PrefixCache(Cache):  # type: ignore[misc]
         for layer in self._sliding:
             layer.bookmark()
 
-    def rewind(self, length: int) -> int:
-        """Keeps the first `length` slots, or none if a window has lost them. Returns how many are kept."""
-        if not all(layer.rewind(length) for layer in self._sliding):
-            return self.rewind(0)
+    def can_rewind(self, length: int) -> bool:
+        """Not where a window has moved past the keys that `length` needs."""
+        return all(layer.held_at(length) is not None for layer in self._sliding)
+
+    def rewind(self, length: int) -> None:
+        assert self.can_rewind(length)
+        for sliding in self._sliding:
+            sliding.rewind(length)
         for layer in self._full:
             layer.length = length
-        return length

@@ -1,42 +1,28 @@
-"""One forward pass of a model, with the attention of its last rows recorded."""
+"""One forward pass of a model, on one cache or several."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from attnprobe.attention.intercept import Observer, model_name, refusal
+from attnprobe.attention.intercept import Attender, model_name
 from attnprobe.attention.layer import LayerCall
-from attnprobe.attention.mask import LazyMask
-from attnprobe.attention.spans import SpanTable
-from harness.errors import InputError
+from attnprobe.engines.recorder import Recorder, Rows, Step
 
 
-@dataclass(frozen=True, slots=True)
-class Step:
-    """For each sequence that is still running, what its newest position gave."""
-
-    logits: Tensor  # [sequences, vocabulary]
-    mass: Tensor  # [sequences, spans, layers, heads]
-    visible: Tensor  # [sequences, spans, layers]
-    layers: list[int]
-
-    def require_finite(self) -> None:
-        if not self.logits.amax(dim=-1).isfinite().all():
-            raise InputError(
-                "The model's logits are not finite, which float16 often causes. "
-                "Set load: {dtype: bfloat16} or {dtype: float32} in its entry."
-            )
+class _CacheFilled(Exception):
+    pass
 
 
 class Forward:
-    """Call it inside `intercept(model, forward.observe)`."""
+    """Call it inside `intercept(model, forward.attend)`."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -49,68 +35,58 @@ class Forward:
             (name for name in ("cache", "cache_params") if name in accepted), "past_key_values"
         )
         self._trims_logits = "logits_to_keep" in accepted
-        self._rows = 0
-        self._spans = SpanTable({})
-        self._branches: tuple[Tensor, Tensor] | None = None
-        self._steer: Observer | None = None
-        self._masks: dict[LazyMask, LazyMask] = {}
-        self._recorded: dict[int, tuple[Tensor, Tensor]] = {}
+        self._name = model_name(model)
+        self._attender: Attender = LayerCall.output
 
-    def feed(self, tokens: Sequence[int], start: int, cache: Any) -> Any:
-        """Extends the cache and measures nothing."""
-        self._rows, self._branches, self._steer = 0, None, None
-        return self._call(tokens, range(start, start + len(tokens)), cache)[1]
+    def attend(self, call: LayerCall) -> Tensor:
+        return self._attender(call)
 
-    def measure(
-        self,
-        tokens: Sequence[int],
-        positions: Sequence[int],
-        cache: Any,
-        spans: SpanTable,
-        rows: int = 1,
-        branches: tuple[Tensor, Tensor] | None = None,
-        steer: Observer | None = None,
-    ) -> tuple[Step, Any]:
-        """`branches` gives each slot's position and owner, where several sequences share the cache."""
-        self._rows, self._spans, self._branches, self._steer = rows, spans, branches, steer
-        logits, cache = self._call(tokens, positions, cache)
-        if not self._recorded:
-            raise refusal(model_name(self.model), "it has no softmax attention layer")
-        layers = sorted(self._recorded)
-        mass, visible = ([self._recorded[layer][part].to(self.device) for layer in layers] for part in (0, 1))
-        if len({layer.shape for layer in mass}) > 1:
-            raise refusal(model_name(self.model), "its layers differ in their number of heads")
-        step = Step(
-            logits[0, -rows:].float(),
-            torch.cat(mass).permute(2, 3, 0, 1),
-            torch.cat(visible).permute(1, 2, 0),
-            layers,
-        )
-        return step, cache
+    def feed(self, tokens: Sequence[int], start: int, cache: Any) -> None:
+        """Extends the cache and measures nothing, so the pass ends once the last layer has its keys."""
 
-    def observe(self, call: LayerCall) -> None:
-        if self._branches is not None:
-            if call.mask not in self._masks:
-                self._masks[call.mask] = call.mask.branched(
-                    *(part.to(call.mask.device) for part in self._branches)
-                )
-            call.mask = self._masks[call.mask]
-        if self._steer:
-            self._steer(call)
-        if self._rows:
-            if call.layer in self._recorded:
-                raise refusal(model_name(self.model), f"layer {call.layer} attends twice in one pass")
-            queries = len(call.mask.queries)
-            members = self._spans.members(call.mask.keys, call.key.device)
-            self._recorded[call.layer] = call.span_mass(slice(queries - self._rows, queries), members)
+        def until_filled(call: LayerCall) -> Tensor:
+            if cache is not None and call.layer == len(cache.layers) - 1:
+                raise _CacheFilled
+            return call.output()
 
-    def _call(self, tokens: Sequence[int], positions: Sequence[int], cache: Any) -> tuple[Tensor, Any]:
-        self._masks, self._recorded = {}, {}
-        output = self.model(
-            input_ids=torch.tensor([tokens], device=self.device),
-            position_ids=torch.tensor([positions], device=self.device),
-            use_cache=True,
-            **{self._cache_name: cache},
-            **({"logits_to_keep": max(self._rows, 1)} if self._trims_logits else {}),
-        )
-        return output.logits, getattr(output, self._cache_name, None)
+        with suppress(_CacheFilled):
+            self._call(tokens, range(start, start + len(tokens)), cache, 1, until_filled)
+
+    def measure(self, rows: Rows) -> tuple[Step, Any]:
+        """Also returns the cache, which the model makes if `rows` has none."""
+        recorder = Recorder(rows, self._name)
+        logits, cache = self._call(rows.tokens, rows.positions, rows.cache, rows.measured, recorder.attend)
+        return recorder.step(logits), cache
+
+    def measure_together(self, parts: Sequence[Rows]) -> list[Step]:
+        """Reads the weights once for all `parts`. Only in attention does each go to its own cache."""
+        recorders = [Recorder(rows, self._name) for rows in parts]
+        owns = [
+            slice(*ends) for ends in pairwise(accumulate((len(rows.tokens) for rows in parts), initial=0))
+        ]
+
+        def apart(call: LayerCall) -> Tensor:
+            return torch.cat(
+                [r.attend_part(call, own) for r, own in zip(recorders, owns, strict=True)], dim=1
+            )
+
+        tokens = [token for rows in parts for token in rows.tokens]
+        positions = [position for rows in parts for position in rows.positions]
+        logits, _ = self._call(tokens, positions, None, len(tokens), apart)
+        return [recorder.step(logits[own]) for recorder, own in zip(recorders, owns, strict=True)]
+
+    def _call(
+        self, tokens: Sequence[int], positions: Sequence[int], cache: Any, logits: int, attender: Attender
+    ) -> tuple[Tensor, Any]:
+        self._attender = attender
+        try:
+            output = self.model(
+                input_ids=torch.tensor([tokens], device=self.device),
+                position_ids=torch.tensor([positions], device=self.device),
+                use_cache=True,
+                **{self._cache_name: cache},
+                **({"logits_to_keep": logits} if self._trims_logits else {}),
+            )
+        finally:
+            self._attender = LayerCall.output  # the other would keep its caches alive
+        return output.logits[0], getattr(output, self._cache_name, None)

@@ -9,7 +9,8 @@ import torch
 
 from attnprobe.attention.spans import SpanTable
 from attnprobe.engines.cache import PrefixCache
-from attnprobe.engines.forward import Forward, Step
+from attnprobe.engines.forward import Forward
+from attnprobe.engines.recorder import Rows, Step
 from attnprobe.engines.steerer import Steerer
 from harness.backends.protocol import Request
 from harness.prompts.prompt import Prompt, Spans, shared_length
@@ -41,6 +42,20 @@ class PackedPass:
     def pack_size(self, requests: Sequence[Request]) -> int:
         return max(min(BRANCH_SLOTS // max(map(_slots, requests)), MAX_BRANCHES), 1)
 
+    def holds_of(self, context: TokenIds) -> int:
+        """How many of its tokens need not be computed again."""
+        shared = shared_length(self._cached, context)
+        return shared if self._cache.can_rewind(shared) else 0
+
+    def forked(self) -> PackedPass:
+        """Another lane, which copies what it needs of this one's context when it starts."""
+        fork = PackedPass(self._forward, self._cache.forked())
+        fork._cached = self._cached
+        return fork
+
+    def emptied(self) -> PackedPass:
+        return PackedPass(self._forward, PrefixCache(self._cache))
+
     def start(self, requests: Sequence[Request], upcoming: TokenIds | None) -> Step:
         """`upcoming` is the context that will be asked for next."""
         prompts = [request.prompt for request in requests]
@@ -52,7 +67,7 @@ class PackedPass:
         order += [(b, len(prompt) - 1) for b, prompt in enumerate(prompts)]
         spans = _spans_in_slots(prompts, len(context), order)
         self._spans, self.steerer = SpanTable(spans), Steerer(requests, spans)
-        self._cache.reserve(len(context) + len(order) + sum(map(_reply_slots, requests)))
+        self._cache.reserve(slots_needed(requests))
         self._prefill(context, upcoming)
         self._cache.set_branching(True)
         self._positions = torch.arange(len(context), device=self._forward.device)
@@ -61,33 +76,38 @@ class PackedPass:
         self._next_position = self._prompt_ends.copy()
         self._slots_are_positions = len(prompts) == 1 and not requests[0].hidden
         tokens = [_token_at(prompts[b], at) for b, at in order]
-        return self._run(tokens, [at for _, at in order], [b for b, _ in order], len(prompts))
+        rows = self._rows(tokens, [at for _, at in order], [b for b, _ in order], len(prompts))
+        return self._forward.measure(rows)[0]
 
     def advance(self, branches: Sequence[int], tokens: Sequence[int]) -> Step:
+        return self._forward.measure(self.next_rows(branches, tokens))[0]
+
+    def next_rows(self, branches: Sequence[int], tokens: Sequence[int]) -> Rows:
         """A branch is named once for each of its tokens."""
         positions = []
         for branch in branches:
             positions.append(self._next_position[branch])
             self._next_position[branch] += 1
-        return self._run(tokens, positions, branches, len(branches))
+        return self._rows(tokens, positions, branches, len(branches))
 
     def forget_replies(self) -> None:
         """Goes back to where `start` ended."""
-        slots = self._cache.rewind(self._prompt_slots)
-        assert slots == self._prompt_slots
+        self._cache.rewind(slots := self._prompt_slots)
         self._positions, self._owners = self._positions[:slots], self._owners[:slots]
         self._next_position = self._prompt_ends.copy()
 
-    def _run(self, tokens: Sequence[int], positions: Sequence[int], owners: Sequence[int], rows: int) -> Step:
+    def _rows(
+        self, tokens: Sequence[int], positions: Sequence[int], owners: Sequence[int], last: int
+    ) -> Rows:
         self._positions = torch.cat([self._positions, self._positions.new_tensor(positions)])
         self._owners = torch.cat([self._owners, self._owners.new_tensor(owners)])
         branches = None if self._slots_are_positions else (self._positions, self._owners)
-        steer = self.steerer.observer(owners, positions)
-        return self._forward.measure(tokens, positions, self._cache, self._spans, rows, branches, steer)[0]
+        steer = self.steerer.for_pass(owners, positions)
+        return Rows(tokens, positions, self._cache, self._spans, last, branches, steer)
 
     def _prefill(self, context: TokenIds, upcoming: TokenIds | None) -> None:
         self._cache.set_branching(False)
-        done = self._cache.rewind(shared_length(self._cached, context))
+        self._cache.rewind(done := self.holds_of(context))
         fork = shared_length(context, upcoming) if upcoming is not None and self._cache.has_windows else 0
         chunk = PREFILL_CHUNK.get(self._forward.device.type, DEFAULT_PREFILL_CHUNK)
         if fork >= done:
@@ -99,6 +119,11 @@ class PackedPass:
     def _feed(self, context: TokenIds, start: int, stop: int, chunk: int) -> None:
         for at in range(start, stop, chunk):
             self._forward.feed(context[at : min(at + chunk, stop)].tolist(), at, self._cache)
+
+
+def slots_needed(pack: Sequence[Request]) -> int:
+    shared = min(map(_shared_length, pack))
+    return shared + sum(len(_own_positions(request, shared)) + _reply_slots(request) for request in pack)
 
 
 def _shared_length(request: Request) -> int:

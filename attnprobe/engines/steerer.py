@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from attnprobe.attention.bias import LIMIT, KeyBias
-from attnprobe.attention.intercept import Observer
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.spans import SpanTable
 from harness.backends.protocol import Intervention, Request
 from harness.prompts.prompt import Spans
+
+Steer = Callable[[LayerCall], None]  # gives the call its bias
 
 
 class Steerer:
@@ -32,13 +33,11 @@ class Steerer:
         self._masked = SpanTable({self._hidden: spans[self._hidden]} if self._hidden else {})
         self._traced = SpanTable({"rule": spans["rule"]} if any(plan.traced for plan in self._plans) else {})
         self._layers: dict[int, int] = {}
-        self._held: dict[
-            int, Tensor
-        ] = {}  # by layer, the bias of each prompt's last row: [1, heads, branches, spans]
+        self._held: dict[int, Tensor] = {}  # by layer, each last row's bias: [1, heads, branches, spans]
         self._traces: dict[int, Tensor] = {}  # by layer: [heads, traced rows]
         self._traced_owners: list[int] = []
 
-    def observer(self, owners: Sequence[int], positions: Sequence[int]) -> Observer | None:
+    def for_pass(self, owners: Sequence[int], positions: Sequence[int]) -> Steer | None:
         """For one forward pass, given each row's branch and its position in that branch's own sequence."""
         if not (self._columns or self._hidden or self._traced.ranges):
             return None

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from itertools import chain, groupby, pairwise
+from itertools import chain
 from typing import Any
 
 import torch
 
 from attnprobe.attention.intercept import intercept
 from attnprobe.engines.branch import Branch
-from attnprobe.engines.choose_pass import Passes, choose_pass
+from attnprobe.engines.choose_pass import choose_pass
 from attnprobe.engines.decode import decode, follow
 from attnprobe.engines.forward import Forward
 from attnprobe.engines.json_guide import JsonGuide
+from attnprobe.engines.lanes import Lanes, Wave
 from attnprobe.engines.out_of_memory import Memory, advice, place
 from attnprobe.engines.reply_text import end_tokens
 from harness.backends.protocol import Answerer, Followed, Reply, Request
 from harness.errors import RunStopped
 from harness.prompts.tokenizer import TokenIds
+
+Brancher = Callable[[Request], Branch]
+Loader = Callable[[Request], tuple[Lanes, Brancher]]
 
 
 class TransformersEngine:
@@ -33,45 +37,50 @@ class TransformersEngine:
         self._memory = memory
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
-        with self.opened() as answer:
-            for group, upcoming in _with_upcoming(requests):
-                while group:
-                    yield from answer(group, upcoming)
-                    group = [follow_ups.popleft() for _ in range(len(follow_ups))]
+        with self._loading() as load:
+            for lanes, branch, wave in _waves(load, requests):
+                yield from self._decode(lanes, branch, wave)
+                while follow_ups:
+                    later = _gathered([follow_ups.popleft() for _ in range(len(follow_ups))])
+                    for more in lanes.waves(later, wave[-1].upcoming):
+                        yield from self._decode(lanes, branch, more)
 
     @contextmanager
     def opened(self) -> Iterator[Answerer]:
-        """A finished run loads no model."""
-        with ExitStack() as stack:
-            loaded: list[tuple[Passes, Callable[[Request], Branch]]] = []
+        with self._loading() as load:
 
             def answer(requests: Sequence[Request], upcoming: TokenIds | None) -> Iterator[Reply]:
-                if requests and not loaded:
-                    model, passes = stack.enter_context(self._loaded(requests))
-                    loaded.append((passes, self._brancher(model)))
-                for passes, branch in loaded:
-                    for pack in _packs(passes, requests):
-                        with self._within_memory(pack):
-                            yield from decode(passes, [*map(branch, pack)], upcoming)
+                for lanes, branch, wave in _waves(load, requests, upcoming):
+                    yield from self._decode(lanes, branch, wave)
 
             yield answer
 
     def follow(self, requests: Iterable[Request]) -> Generator[Followed]:
-        contexts = _with_upcoming(requests)
-        first = next(contexts, None)
-        if first is None:
-            return
-        with self._loaded(first[0]) as (model, passes):
-            ends = end_tokens(model.generation_config, self._tokenizer)
-            for group, upcoming in chain([first], contexts):
-                for pack in _packs(passes, group):
-                    branches = [Branch(request, self._tokenizer, ends, None) for request in pack]
-                    with self._within_memory(pack):
-                        counts = follow(passes, branches, [request.given for request in pack], upcoming)
-                    for branch, same in zip(branches, counts, strict=True):
-                        yield Followed(branch.request, branch.attention(), same)
+        with self._loading() as load:
+            for lanes, branch, wave in _waves(load, requests):
+                for pack in wave:
+                    branches, given = [*map(branch, pack.requests)], [r.given for r in pack.requests]
+                    with self._within_memory(pack.requests[0]):
+                        counts = follow(lanes.lane_for(pack), branches, given, pack.upcoming)
+                    for ended, same in zip(branches, counts, strict=True):
+                        yield Followed(ended.request, ended.attention(), same)
 
-    def _brancher(self, model: Any) -> Callable[[Request], Branch]:
+    def _decode(self, lanes: Lanes, branch: Brancher, wave: Wave) -> Iterator[Reply]:
+        unanswered = {id(request): request for pack in wave for request in pack.requests}
+        try:
+            with self._within_memory(wave[0].requests[0]):
+                for reply in decode(lanes, wave, branch):
+                    del unanswered[id(reply.request)]
+                    yield reply
+        except RunStopped:
+            if len(wave) == 1:
+                raise
+            lanes.narrow()
+        # Outside the handler, whose traceback holds the wave's caches.
+        for alone in lanes.waves(unanswered.values(), wave[-1].upcoming):
+            yield from self._decode(lanes, branch, alone)
+
+    def _brancher(self, model: Any) -> Brancher:
         ends = end_tokens(model.generation_config, self._tokenizer)
         vocabulary = cache(partial(JsonGuide.vocabulary, self._tokenizer, ends))
 
@@ -82,17 +91,26 @@ class TransformersEngine:
         return branch
 
     @contextmanager
-    def _loaded(self, first: Sequence[Request]) -> Iterator[tuple[Any, Passes]]:
-        with self._within_memory(first, "while loading the model for"):
-            model = self._load_model()
-        forward = Forward(model)
-        with _evaluating(model), intercept(model, forward.observe):
-            with self._within_memory(first), torch.inference_mode():
-                passes = choose_pass(forward)
-            yield model, passes
+    def _loading(self) -> Iterator[Loader]:
+        """The model is loaded for the first request, so a finished run loads none."""
+        loaded: list[tuple[Lanes, Brancher]] = []
+        with ExitStack() as stack:
+
+            def load(first: Request) -> tuple[Lanes, Brancher]:
+                if not loaded:
+                    with self._within_memory(first, "while loading the model for"):
+                        model = self._load_model()
+                    forward = Forward(model)
+                    stack.enter_context(_evaluating(model))
+                    stack.enter_context(intercept(model, forward.attend))
+                    with self._within_memory(first), torch.inference_mode():
+                        loaded.append((choose_pass(forward), self._brancher(model)))
+                return loaded[0]
+
+            yield load
 
     @contextmanager
-    def _within_memory(self, pack: Sequence[Request], when: str = "on") -> Iterator[None]:
+    def _within_memory(self, request: Request, when: str = "on") -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -101,25 +119,25 @@ class TransformersEngine:
                 words in str(error) for words in ("out of memory", "can't allocate memory")
             ) and not isinstance(error, torch.OutOfMemoryError):
                 raise
-            remedies = advice("transformers", self._memory, len(pack[0].prompt) + pack[0].max_tokens)
-            raise RunStopped(f"The device ran out of memory {when} {place(pack[0])}. {remedies}") from None
+            remedies = advice("transformers", self._memory, len(request.prompt) + request.max_tokens)
+            raise RunStopped(f"The device ran out of memory {when} {place(request)}. {remedies}") from None
 
 
-def _with_upcoming(requests: Iterable[Request]) -> Iterator[tuple[list[Request], TokenIds | None]]:
-    for group, following in pairwise(chain(_by_context(requests), [[]])):
-        yield group, following[0].prompt.context if following else None
+def _waves(
+    load: Loader, requests: Iterable[Request], upcoming: TokenIds | None = None
+) -> Iterator[tuple[Lanes, Brancher, Wave]]:
+    requests = iter(requests)
+    if first := next(requests, None):
+        lanes, branch = load(first)
+        yield from ((lanes, branch, wave) for wave in lanes.waves(chain([first], requests), upcoming))
 
 
-def _packs(passes: Passes, requests: Sequence[Request]) -> Iterator[list[Request]]:
-    for alike in _by_context(requests):
-        size = passes.pack_size(alike)
-        yield from (alike[start : start + size] for start in range(0, len(alike), size))
-
-
-def _by_context(requests: Iterable[Request]) -> Iterator[list[Request]]:
-    """Neighbours that can decode together: on one context, with the same spans measured and hidden."""
-    groups = groupby(requests, lambda r: (id(r.prompt.context), tuple(r.prompt.spans), r.hidden))
-    return (list(group) for _, group in groups)
+def _gathered(requests: Sequence[Request]) -> list[Request]:
+    """The replies of a wave's contexts end in any order, and their follow-ups with them."""
+    by_context = defaultdict(list)
+    for request in requests:
+        by_context[id(request.prompt.context)].append(request)
+    return [request for alike in by_context.values() for request in alike]
 
 
 @contextmanager

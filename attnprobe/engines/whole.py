@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnprobe.attention.spans import SpanTable
-from attnprobe.engines.forward import Forward, Step
+from attnprobe.engines.forward import Forward
+from attnprobe.engines.recorder import Rows, Step
 from attnprobe.engines.rope import rope_settings
 from attnprobe.engines.steerer import Steerer
 from harness.backends.protocol import Request
@@ -57,8 +58,8 @@ class WholePass:
         elif self.cache is None:  # the model keeps none
             start = 0
         positions = range(start, len(self._tokens))
-        steer = self.steerer.observer([0] * len(positions), positions)
+        steer = self.steerer.for_pass([0] * len(positions), positions)
         step, self.cache = self._forward.measure(
-            self._tokens[start:], positions, self.cache, self._spans, steer=steer
+            Rows(self._tokens[start:], positions, self.cache, self._spans, steer=steer)
         )
         return step

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, pairwise
+from itertools import chain, groupby, pairwise
 
 import numpy as np
 
@@ -112,21 +112,31 @@ class Experiment:
         progress.begin(
             "interventions", self._stored, sum(map(len, self._groups)), sum(map(_work, self._groups))
         )
-        prompts = (
-            whole_requests(self._source, [step.prompted["request_id"] for step in group])
-            for group in self._groups
-        )
+        # No step waits for another of its repeat and stage, so the engine may run them together.
+        stages = [
+            list(groups)
+            for _, groups in groupby(self._groups, lambda group: (group[0].source["repeat"], group[0].stage))
+        ]
+        prompts = pairwise(chain(map(self._plain_requests, stages), [{}]))
         with self._target.backend.opened() as answer:
-            for group, (plain, following) in zip(self._groups, pairwise(chain(prompts, [{}])), strict=True):
-                for _ in self._answer(answer, group, plain, next(iter(following.values()), None)):
-                    progress.advance(_work(group) / len(group))
+            for groups, (plain, following) in zip(stages, prompts, strict=True):
+                steps, upcoming = [*chain(*groups)], next(iter(following.values()), None)
+                share = sum(map(_work, groups)) / len(steps)
+                for _ in self._answer(answer, steps, plain, upcoming):
+                    progress.advance(share)
+
+    def _plain_requests(self, groups: list[list[Step]]) -> dict[str, Request]:
+        requests: dict[str, Request] = {}
+        for group in groups:
+            requests |= whole_requests(self._source, [step.prompted["request_id"] for step in group])
+        return requests
 
     def _answer(
-        self, answer: Answerer, group: list[Step], plain: dict[str, Request], upcoming: Request | None
+        self, answer: Answerer, planned: list[Step], plain: dict[str, Request], upcoming: Request | None
     ) -> Iterator[Step]:
         """Yields each step once it is stored."""
         waiting: dict[str, list[Step]] = {}
-        for step in group:
+        for step in planned:
             if stored := find_reply(self._run, step.request_id):
                 with self._run.database:
                     self._add_trials([step], stored)

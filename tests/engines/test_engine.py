@@ -11,7 +11,7 @@ import torch
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from attnprobe import UnsupportedModelError
-from attnprobe.engines import cache, packed
+from attnprobe.engines import cache, choose_pass, forward, packed
 from attnprobe.engines.choose_pass import SlowPathWarning
 from attnprobe.engines.sampler import next_token
 from attnprobe.engines.transformers_engine import TransformersEngine
@@ -153,8 +153,49 @@ def test_a_shared_prefix_is_computed_once(family, branches, monkeypatch):
     model, fed = build(family), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, out: fed.append(inputs[0].numel()))
     replies(model, make_requests(forks=(5, 40, 70), length=80, max_tokens=1))
-    self_check, contexts, questions = 12 + 36, 80 + (80 - 5) + (80 - 40), 3 * 14
+    self_check, contexts, questions = 12 + 36 + 19, 80 + (80 - 5) + (80 - 40), 3 * 14
     assert sum(fed) == self_check + contexts + questions
+
+
+def passes_made(model, requests):
+    sizes = []
+    with model.get_input_embeddings().register_forward_hook(lambda _, ids, out: sizes.append(ids[0].numel())):
+        return {name: reply.token_ids for name, reply in replies(model, requests).items()}, sizes
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_short_contexts_decode_in_the_same_passes_and_long_ones_alone(family, monkeypatch):
+    model, requests = build(family, eos_token_id=None), make_requests(max_tokens=3)
+    together, few = passes_made(model, requests)
+    monkeypatch.setattr(choose_pass, "WAVE_SLOTS", 100)
+    alone, many = passes_made(model, requests)
+    assert together == alone
+    assert few[-2] == sum(len(tokens) > 1 for tokens in alone.values()) > 3 >= many[-2]
+    assert len(many) - len(few) >= 2 * 4
+
+
+def test_a_wave_that_runs_out_of_memory_is_run_again_on_one_cache(monkeypatch):
+    model, requests = build("gemma3"), make_requests()
+    expected, real = passes_made(model, requests)[0], forward.Forward.measure_together
+
+    def too_wide(self, parts):
+        if len(parts) > 2:
+            raise torch.OutOfMemoryError
+        return real(self, parts)
+
+    monkeypatch.setattr(forward.Forward, "measure_together", too_wide)
+    assert passes_made(model, requests)[0] == expected
+
+
+def test_a_model_that_changes_its_keys_after_caching_them_decodes_one_context_at_a_time():
+    settings = {"hidden_size": 32, "kv_channels": 8, "num_key_value_heads": 2, "intermediate_size": 16}
+    model = build_type("jetmoe", vocab_size=97, num_hidden_layers=2, initializer_range=0.3, **settings)
+    requests = make_requests(forks=(3, 20), max_tokens=4)
+    found, sizes = passes_made(model, requests)
+    assert sizes[-2] <= 3
+    for request in requests:
+        whole = model.generate(as_tensor(request.prompt.token_ids), max_new_tokens=4, do_sample=False)
+        assert found[request.id] == whole[0, len(request.prompt) :].tolist()
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_its_neighbours():
