@@ -59,26 +59,31 @@ class LayerCall:
             output[:, rows] = self._masked(rows) if fusable else self._weighted(rows)
         return output
 
-    def span_mass(self, rows: slice, members: Tensor) -> tuple[Tensor, Tensor]:
-        """Mass [batch, heads, rows, spans] and the count of visible tokens [batch, rows, spans].
-
-        `members` is float32 [keys, spans]: 1 where the layer's key belongs to the span.
-        """
+    def span_mass(self, rows: slice, members: Tensor) -> Tensor:
+        """[batch, heads, rows, spans]. `members` is float32 [keys, spans]: 1 where the key is in the span."""
         # Under autocast these products would silently run in half precision.
         with torch.no_grad(), torch.autocast(self.query.device.type, enabled=False):
             blocks = self._blocks(rows, self.query.shape[1])
-            mass, visible = zip(*(self._mass(at, self._weights(at), members) for at in blocks), strict=True)
-        return torch.cat(mass, dim=2), torch.cat(visible, dim=1)
+            return torch.cat([self._mass(block, self._weights(block), members) for block in blocks], dim=2)
 
-    def output_and_mass(self, members: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    def visible(self, rows: slice, members: Tensor) -> Tensor:
+        """How many of each span's tokens a row can see: [batch, rows, spans]."""
+        counts = []
+        with torch.autocast(self.query.device.type, enabled=False):
+            for block in self._blocks(rows, self.query.shape[1]):
+                seen = self.mask.additive(block, members)[:, 0] == 0
+                counts.append(seen.float() @ members[self.mask.reach(block)])
+        return torch.cat(counts, dim=1)
+
+    def output_and_mass(self, members: Tensor) -> tuple[Tensor, Tensor]:
         """`output` and `span_mass` of every row, from one set of weights. Each row must see some key."""
-        parts = []
+        outputs, masses = [], []
         with torch.autocast(self.query.device.type, enabled=False):
             for block in self._blocks(slice(0, self.query.shape[2]), self.query.shape[1]):
                 weights = self._weights(block)
-                parts.append((self._weighted(block, weights), *self._mass(block, weights, members)))
-        output, mass, visible = zip(*parts, strict=True)
-        return torch.cat(output, dim=1), (torch.cat(mass, dim=2), torch.cat(visible, dim=1))
+                outputs.append(self._weighted(block, weights))
+                masses.append(self._mass(block, weights, members))
+        return torch.cat(outputs, dim=1), torch.cat(masses, dim=2)
 
     def bias_to_reach(self, rows: slice, members: Tensor, targets: Tensor) -> Tensor:
         """What to add to the present bias for the mass `targets`. Both are [batch, heads, rows, spans]."""
@@ -135,9 +140,10 @@ class LayerCall:
         folded = self._folded(weights.to(self.value.dtype))
         return self._by_row(folded @ self.value[:, :, self.mask.reach(rows)])
 
-    def _mass(self, rows: slice, weights: Tensor, members: Tensor) -> tuple[Tensor, Tensor]:
-        reached = members[self.mask.reach(rows)]
-        return weights @ reached, (self.mask.additive(rows, members)[:, 0] == 0).float() @ reached
+    def _mass(self, rows: slice, weights: Tensor, members: Tensor) -> Tensor:
+        # With the few spans on the left, a CPU's product takes half the time.
+        by_span = members[self.mask.reach(rows)].T @ weights.flatten(0, 2).T
+        return by_span.T.unflatten(0, weights.shape[:3])
 
     def _by_row(self, folded: Tensor) -> Tensor:
         return folded.reshape(*self.query.shape[:2], -1, folded.shape[-1]).transpose(1, 2)
@@ -174,7 +180,10 @@ class LayerCall:
         if self.mask.causal and self.mask.window is not None:
             keys = min(keys, self.mask.window + MAX_BLOCK_ROWS)
         budget = BLOCK_ELEMENTS.get(self.query.device.type, DEFAULT_BLOCK_ELEMENTS)
-        step = min(max(budget // (self.query.shape[0] * copies * keys), 16), MAX_BLOCK_ROWS)
+        most = (
+            MAX_BLOCK_ROWS if self.query.is_cuda else MAX_BLOCK_ROWS // 2
+        )  # half a block's corner is masked
+        step = min(max(budget // (self.query.shape[0] * copies * keys), 16), most)
         for start in range(rows.start, rows.stop, step):
             yield slice(start, min(start + step, rows.stop))
 

@@ -105,9 +105,9 @@ class AttentionProbe:
         self._steering.apply(call, list(self._next_slot).index(call.layer), self._prompt_length)
         if queries.stop > first_row:
             rows = slice(max(first_row - queries.start, 0), len(queries))
-            mass, visible = call.span_mass(rows, self._spans.members(call.mask.keys, call.key.device))
-            self._mass[call.layer].append(mass)
-            self._visible[call.layer].append(visible)
+            members = self._spans.members(call.mask.keys, call.key.device)
+            self._mass[call.layer].append(call.span_mass(rows, members))
+            self._visible[call.layer].append(call.visible(rows, members))
         return call.output()
 
     def _check_first_pass(self, call: LayerCall, prompt_length: int, first_row: int) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from attnprobe.engines.cache import PrefixCache
 from attnprobe.engines.forward import Forward
 from attnprobe.engines.lanes import WAVE_BYTES, WAVE_SLOTS, Lanes
 from attnprobe.engines.packed import PackedPass
+from attnprobe.engines.recorder import Step
 from attnprobe.engines.rope import depends_on_length
 from attnprobe.engines.whole import WholePass
 from harness.backends.protocol import Request
@@ -33,17 +35,26 @@ class SlowPathWarning(UserWarning):
 def choose_pass(forward: Forward) -> Lanes:
     whole, pack = WholePass(forward), _trial_pack(forward)
     expected = whole.start(pack[1:], None).logits[0]
-    obstacle = _known_obstacle(forward, whole) or _fault(
-        forward, expected, lambda: PackedPass(forward, PrefixCache(whole.cache)).start(pack, None).logits[1]
+
+    def lane() -> PackedPass:
+        return PackedPass(forward, PrefixCache(whole.cache))
+
+    obstacle = _known_obstacle(forward, whole)
+    if not obstacle:
+        if not _fault(
+            forward, expected, lambda: forward.measure_together([lane().first_rows(pack, None)])[0]
+        ):
+            return Lanes(forward, lane(), _wave_slots(whole.cache))
+        # A model that, say, expands its keys after caching them has to write to its cache itself.
+        obstacle = _fault(forward, expected, lambda: lane().start(pack, None))
+    if not obstacle:
+        return Lanes(forward, lane())
+    warnings.warn(
+        f"{model_name(forward.model)} runs one whole pass a trial, which is slower: {obstacle}.",
+        SlowPathWarning,
+        stacklevel=2,
     )
-    if obstacle:
-        warnings.warn(
-            f"{model_name(forward.model)} runs one whole pass a trial, which is slower: {obstacle}.",
-            SlowPathWarning,
-            stacklevel=2,
-        )
-        return Lanes(forward, whole)
-    return Lanes(forward, PackedPass(forward, PrefixCache(whole.cache)), _wave_slots(forward, whole, pack))
+    return Lanes(forward, whole)
 
 
 def _trial_pack(forward: Forward) -> list[Request]:
@@ -68,24 +79,14 @@ def _known_obstacle(forward: Forward, whole: WholePass) -> str | None:
     return None
 
 
-def _wave_slots(forward: Forward, whole: WholePass, pack: list[Request]) -> int:
-    """0 for a model that, say, expands its keys after caching them. `whole` has run the short question."""
-
-    def together() -> Tensor:
-        lane = PackedPass(forward, PrefixCache(whole.cache))
-        lane.start(pack[1:], None)
-        (fork := lane.forked()).start(pack[1:], None)
-        return forward.measure_together([lane.next_rows([0], [3]), fork.next_rows([0], [4])])[1].logits[0]
-
-    if _fault(forward, whole.advance([0], [4]).logits[0], together):
-        return 0
-    states = [states for layer in whole.cache.layers for states in (layer.keys, layer.values)]
+def _wave_slots(cache: Any) -> int:
+    states = [states for layer in cache.layers for states in (layer.keys, layer.values)]
     return min(WAVE_SLOTS, WAVE_BYTES // sum(one[:, :, :1].nbytes for one in states if one is not None))
 
 
-def _fault(forward: Forward, expected: Tensor, attempt: Callable[[], Tensor]) -> str | None:
+def _fault(forward: Forward, expected: Tensor, attempt: Callable[[], Step]) -> str | None:
     try:
-        logits = attempt()
+        logits = attempt().logits[1]
     except Exception as error:  # any model's own code may run here
         return f"it cannot run on a shared cache ({first_line(error)})"
     finite = expected.isfinite()

@@ -10,10 +10,9 @@ from typing import cast
 import torch
 
 from attnprobe.engines.branch import Branch
-from attnprobe.engines.lanes import Lane, Lanes, Wave
+from attnprobe.engines.lanes import Lane, Lanes, Pack, Wave
 from attnprobe.engines.recorder import Step
 from harness.backends.protocol import Reply, Request
-from harness.prompts.tokenizer import TokenIds
 
 
 @dataclass(slots=True)
@@ -38,13 +37,10 @@ class _Running:
 
 @torch.inference_mode()
 def decode(lanes: Lanes, wave: Wave, branch: Callable[[Request], Branch]) -> Iterator[Reply]:
-    lanes.keep_for(wave)
-    started: list[_Running] = []
-    for pack in wave:
-        lane = lanes.lane_for(pack, busy=[running.lane for running in started if running.indices])
+    began, started = time.perf_counter(), []
+    for pack, (lane, step) in zip(wave, lanes.start(wave), strict=True):
         branches = [*map(branch, pack.requests)]
-        started.append(_Running(lane, branches, time.perf_counter(), [*range(len(branches))]))
-        step = lane.start(pack.requests, pack.upcoming)
+        started.append(_Running(lane, branches, began, [*range(len(branches))]))
         _measure_prompts(lane, branches, step)
         yield from started[-1].take(step)
     while started := [running for running in started if running.indices]:
@@ -74,18 +70,19 @@ def _measure_prompts(lane: Lane, pack: Sequence[Branch], first: Step) -> None:
 
 
 @torch.inference_mode()
-def follow(
-    lane: Lane, pack: Sequence[Branch], replies: Sequence[Sequence[int | None]], upcoming: TokenIds | None
-) -> list[int]:
+def follow(lanes: Lanes, pack: Pack, branches: Sequence[Branch]) -> list[int]:
     """Gives each branch its reply, and counts the tokens of it that were the model's own first choice."""
+    replies = [request.given for request in pack.requests]
     later = [(index, at) for index, reply in enumerate(replies) for at in range(1, len(reply))]
-    rows, fed, same = [(index, 0) for index in range(len(pack))], 0, [0] * len(pack)
-    step = lane.start([branch.request for branch in pack], upcoming)
+    rows, fed, same = [(index, 0) for index in range(len(branches))], 0, [0] * len(branches)
+    ((lane, step),) = lanes.start([pack])
     while True:
         step.require_finite()
         for row, ((index, at), first) in enumerate(zip(rows, step.logits.argmax(-1).tolist(), strict=True)):
             token = replies[index][at] if replies[index] else None
-            pack[index].append(first if token is None else token, step, row)  # its row is measured either way
+            branches[index].append(
+                first if token is None else token, step, row
+            )  # its row is measured either way
             same[index] += token == first
         rows, fed = later[fed : fed + lane.stride], fed + lane.stride
         if not rows:

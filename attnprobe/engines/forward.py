@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
 from attnprobe.attention.intercept import Attender, model_name
@@ -65,18 +66,38 @@ class Forward:
             slice(*ends) for ends in pairwise(accumulate((len(rows.tokens) for rows in parts), initial=0))
         ]
 
-        def apart(call: LayerCall) -> Tensor:
-            return torch.cat(
-                [r.attend_part(call, own) for r, own in zip(recorders, owns, strict=True)], dim=1
-            )
+        spare = self._spare_rows(owns[-1].stop)
 
-        tokens = [token for rows in parts for token in rows.tokens]
-        positions = [position for rows in parts for position in rows.positions]
-        logits, _ = self._call(tokens, positions, None, len(tokens), apart)
-        return [recorder.step(logits[own]) for recorder, own in zip(recorders, owns, strict=True)]
+        def apart(call: LayerCall) -> Tensor:
+            outputs = [recorder.attend_part(call, own) for recorder, own in zip(recorders, owns, strict=True)]
+            return pad(torch.cat(outputs, dim=1), (0, 0, 0, 0, 0, spare))
+
+        tokens = [token for rows in parts for token in rows.tokens] + [0] * spare
+        positions = [position for rows in parts for position in rows.positions] + [0] * spare
+        wanted = [
+            at for rows, own in zip(parts, owns, strict=True) for at in range(own.stop)[-rows.measured :]
+        ]
+        kept = torch.tensor([*wanted, *[0] * self._spare_rows(len(wanted))], device=self.device)
+        logits, _ = self._call(tokens, positions, None, kept, apart)
+        logits = (logits if self._trims_logits else logits[kept])[: len(wanted)]
+        return [*map(Recorder.step, recorders, logits.split([rows.measured for rows in parts]))]
+
+    def _spare_rows(self, rows: int) -> int:
+        """MKL's float32 product changes its method at 64 rows, and takes less time there than at 24."""
+        on_mkl = (
+            self.device.type == "cpu"
+            and self.model.dtype == torch.float32
+            and torch.backends.mkl.is_available()
+        )
+        return 64 - rows if on_mkl and 24 <= rows < 64 else 0
 
     def _call(
-        self, tokens: Sequence[int], positions: Sequence[int], cache: Any, logits: int, attender: Attender
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        cache: Any,
+        logits: int | Tensor,
+        attender: Attender,
     ) -> tuple[Tensor, Any]:
         self._attender = attender
         try:

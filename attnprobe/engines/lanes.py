@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
 
 from attnprobe.engines.forward import Forward
 from attnprobe.engines.packed import PackedPass, slots_needed
-from attnprobe.engines.recorder import Step
+from attnprobe.engines.recorder import Rows, Step
 from attnprobe.engines.whole import WholePass
 from harness.backends.protocol import Request
 from harness.prompts.tokenizer import TokenIds
@@ -51,17 +51,20 @@ class Lanes:
         if wave:
             yield wave
 
-    def keep_for(self, wave: Wave) -> None:
-        """Frees the caches that the wave has no use for."""
+    def start(self, wave: Wave) -> list[tuple[Lane, Step]]:
+        """Each pack goes on from the cache that holds the most of its context."""
         useful = [self._nearest(pack) for pack in wave]
         self._lanes = [lane for lane in self._lanes if lane in useful]
-
-    def lane_for(self, pack: Pack, busy: Collection[Lane] = ()) -> Lane:
-        lane = self._nearest(pack)
-        if lane in busy:
+        if len(wave) == 1:
+            return [(useful[0], useful[0].start(wave[0].requests, wave[0].upcoming))]
+        questions: dict[PackedPass, Rows] = {}
+        for pack in wave:
+            lane = self._nearest(pack)
             assert isinstance(lane, PackedPass)
-            self._lanes.append(lane := lane.forked())
-        return lane
+            if lane in questions:
+                self._lanes.append(lane := lane.forked())
+            questions[lane] = lane.first_rows(pack.requests, pack.upcoming)
+        return list(zip(questions, self._forward.measure_together([*questions.values()]), strict=True))
 
     def advance(self, moves: Sequence[Move]) -> list[Step]:
         if len(moves) == 1:

@@ -58,6 +58,10 @@ class PackedPass:
 
     def start(self, requests: Sequence[Request], upcoming: TokenIds | None) -> Step:
         """`upcoming` is the context that will be asked for next."""
+        return self._forward.measure(self.first_rows(requests, upcoming))[0]
+
+    def first_rows(self, requests: Sequence[Request], upcoming: TokenIds | None) -> Rows:
+        """Caches the context, and returns the questions."""
         prompts = [request.prompt for request in requests]
         context = prompts[0].context[: min(map(_shared_length, requests))]
         # Each prompt's last token goes at the end of the pack, so that the measured rows lie together.
@@ -76,8 +80,7 @@ class PackedPass:
         self._next_position = self._prompt_ends.copy()
         self._slots_are_positions = len(prompts) == 1 and not requests[0].hidden
         tokens = [_token_at(prompts[b], at) for b, at in order]
-        rows = self._rows(tokens, [at for _, at in order], [b for b, _ in order], len(prompts))
-        return self._forward.measure(rows)[0]
+        return self._rows(tokens, [at for _, at in order], [b for b, _ in order], len(prompts))
 
     def advance(self, branches: Sequence[int], tokens: Sequence[int]) -> Step:
         return self._forward.measure(self.next_rows(branches, tokens))[0]

@@ -49,6 +49,7 @@ class Recorder:
     def __init__(self, rows: Rows, model_name: str) -> None:
         self._rows, self._model_name = rows, model_name
         self._masks: dict[LazyMask, LazyMask] = {}
+        self._visible: dict[LazyMask, Tensor] = {}
         self._recorded: dict[int, tuple[Tensor, Tensor]] = {}
 
     def attend(self, call: LayerCall) -> Tensor:
@@ -90,10 +91,13 @@ class Recorder:
         if rows.steer:
             rows.steer(call)
         members = rows.spans.members(keys, call.key.device)
-        if rows.measured == len(queries):
-            output, self._recorded[call.layer] = call.output_and_mass(members)
-            return output
-        self._recorded[call.layer] = call.span_mass(
-            slice(len(queries) - rows.measured, len(queries)), members
+        measured = slice(len(queries) - rows.measured, len(queries))
+        if call.mask not in self._visible:
+            self._visible[call.mask] = call.visible(measured, members)
+        output, mass = (
+            (call.output(), call.span_mass(measured, members))
+            if measured.start
+            else call.output_and_mass(members)
         )
-        return call.output()
+        self._recorded[call.layer] = mass, self._visible[call.mask]
+        return output

@@ -60,7 +60,7 @@ class Steerer:
             call.bias = self._bias(rows, call)
         if rows.traced:
             members = self._traced.members(keys, device)
-            masses = [call.span_mass(run, members)[0][0, ..., 0] for run in rows.traced]
+            masses = [call.span_mass(run, members)[0, ..., 0] for run in rows.traced]
             self._traces[call.layer] = torch.cat(masses, dim=-1)
 
     def _bias(self, rows: _Rows, call: LayerCall) -> KeyBias:

@@ -59,9 +59,9 @@ class TransformersEngine:
         with self._loading() as load:
             for lanes, branch, wave in _waves(load, requests):
                 for pack in wave:
-                    branches, given = [*map(branch, pack.requests)], [r.given for r in pack.requests]
+                    branches = [*map(branch, pack.requests)]
                     with self._within_memory(pack.requests[0]):
-                        counts = follow(lanes.lane_for(pack), branches, given, pack.upcoming)
+                        counts = follow(lanes, pack, branches)
                     for ended, same in zip(branches, counts, strict=True):
                         yield Followed(ended.request, ended.attention(), same)
 

@@ -150,10 +150,11 @@ def test_a_model_that_ignores_position_ids_is_caught_by_trying():
 @pytest.mark.parametrize("branches", [2, 64])
 def test_a_shared_prefix_is_computed_once(family, branches, monkeypatch):
     monkeypatch.setattr(packed, "MAX_BRANCHES", branches)
+    monkeypatch.setattr(forward.Forward, "_spare_rows", lambda *_: 0)
     model, fed = build(family), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, out: fed.append(inputs[0].numel()))
     replies(model, make_requests(forks=(5, 40, 70), length=80, max_tokens=1))
-    self_check, contexts, questions = 12 + 36 + 19, 80 + (80 - 5) + (80 - 40), 3 * 14
+    self_check, contexts, questions = 12 + 36, 80 + (80 - 5) + (80 - 40), 3 * 14
     assert sum(fed) == self_check + contexts + questions
 
 
