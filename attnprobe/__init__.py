@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attnprobe.api import explain, load_attention, probe, run
+    from attnprobe.api.functions import explain, load_attention, probe, report, run
+    from attnprobe.api.trial import TrialResult, run_trial
     from attnprobe.attention.errors import UnsupportedModelError
     from attnprobe.attention.probe import AttentionProbe
     from attnprobe.attention.spans import find_span
-    from attnprobe.trial import TrialResult, run_trial
     from harness.errors import InputError, RunStopped
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "find_span",
     "load_attention",
     "probe",
+    "report",
     "run",
     "run_trial",
 ]
@@ -30,14 +31,15 @@ _HOMES = {
     "AttentionProbe": "attnprobe.attention.probe",
     "InputError": "harness.errors",
     "RunStopped": "harness.errors",
-    "TrialResult": "attnprobe.trial",
+    "TrialResult": "attnprobe.api.trial",
     "UnsupportedModelError": "attnprobe.attention.errors",
-    "explain": "attnprobe.api",
+    "explain": "attnprobe.api.functions",
     "find_span": "attnprobe.attention.spans",
-    "load_attention": "attnprobe.api",
-    "probe": "attnprobe.api",
-    "run": "attnprobe.api",
-    "run_trial": "attnprobe.trial",
+    "load_attention": "attnprobe.api.functions",
+    "probe": "attnprobe.api.functions",
+    "report": "attnprobe.api.functions",
+    "run": "attnprobe.api.functions",
+    "run_trial": "attnprobe.api.trial",
 }
 
 

@@ -1,4 +1,7 @@
+import errno
 from typing import Any
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class InputError(ValueError):
@@ -8,6 +11,13 @@ class InputError(ValueError):
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def disk_full(path: object) -> InputError:
+    return InputError(
+        f"The disk is full, so {path or 'the output'} cannot be written. Nothing that was stored is lost: "
+        "free some space, and run the same command again."
+    )
 
 
 class RunStopped(RuntimeError):

@@ -23,7 +23,7 @@ test_postgres() {
 }
 
 test_commands() {
-    OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 tests/integration/test_local_commands.py
+    OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 tests/integration/test_{local_commands,examples,install}.py
 }
 
 test_browser() {

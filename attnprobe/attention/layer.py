@@ -17,6 +17,7 @@ from attnprobe.attention.mask import LazyMask
 BLOCK_ELEMENTS = {"cuda": 1 << 27}
 DEFAULT_BLOCK_ELEMENTS = 1 << 22
 MAX_BLOCK_ROWS = 256
+FUSED_ROWS = (192, 1024)  # of one call on a CPU: fewer get smaller tiles, and more waste a masked corner
 KEYS_PER_UPCAST = 16_384
 
 
@@ -105,8 +106,10 @@ class LayerCall:
             return output.reshape(*query.shape[:3], -1)
         square = query.shape[2] == key.shape[2]
         if query.device.type == "cpu":
-            if not square or key.shape[-1] != value.shape[-1]:
+            if key.shape[-1] != value.shape[-1]:
                 return None
+            if not square:
+                return self._causal_behind_cache(key, value)
         elif not query.is_cuda:
             return None
         elif not _has_grouped_flash_kernel(query, key, value):
@@ -121,6 +124,22 @@ class LayerCall:
             scale=self.scaling,
             enable_gqa=key.shape[1] != query.shape[1],
         )
+
+    def _causal_behind_cache(self, key: Tensor, value: Tensor) -> Tensor:
+        """The CPU's kernel needs a mask here. With the rows reversed, each row of it is a view of one vector."""
+        fewest, most = FUSED_ROWS
+        outputs, stop = [], key.shape[2] - self.query.shape[2]
+        for query in self.query.split(min(max(key.shape[2] // 8, fewest), most), dim=2):
+            rows = query.shape[2]
+            stop += rows
+            mask = pad(query.new_zeros(stop), (0, rows - 1), value=-torch.inf).as_strided(
+                (rows, stop), (1, 1)
+            )
+            states = query.flip(2), key[:, :, :stop], value[:, :, :stop]
+            outputs.append(
+                scaled_dot_product_attention(*states, mask, scale=self.scaling, enable_gqa=True).flip(2)
+            )
+        return torch.cat(outputs, dim=2)
 
     def _masked(self, rows: slice) -> Tensor:
         reach, mask = self.mask.reach(rows), self.mask.additive(rows, self.query, repeat=self.groups)

@@ -11,7 +11,7 @@ import typer
 from attnprobe.attention.errors import UnsupportedModelError
 from attnprobe.cli import attention, explain, gate, report, results, scoring, starters, sweeps
 from attnprobe.cli.output import BAD_INPUT, say
-from harness.errors import InputError
+from harness.errors import DISK_FULL, InputError, disk_full
 
 app = typer.Typer(
     help="Map where a model stops obeying a rule in a long prompt, with the attention on that rule beside it.",
@@ -48,5 +48,6 @@ def main() -> None:
     try:
         app()
     except (InputError, UnsupportedModelError, OSError) as error:
-        say(f"Error: {error}")
+        full = isinstance(error, OSError) and error.errno in DISK_FULL
+        say(f"Error: {disk_full(getattr(error, 'filename', None)) if full else error}")
         sys.exit(BAD_INPUT)

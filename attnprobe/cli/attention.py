@@ -28,7 +28,7 @@ def probe(
     shard_option: ShardOption = None,
 ) -> None:
     """Follow a run's replies through transformers, and record the attention behind them."""
-    from attnprobe.api import probe_folder
+    from attnprobe.api.follow_up import probe_folder
     from attnprobe.cli.launcher import claim_shard, say_shard_ended
 
     shard = claim_shard(shard_option)
@@ -56,7 +56,7 @@ def inspect(
     """Show the attention on quoted parts of your own prompt, where the reply would start."""
     from rich.console import Console
 
-    from attnprobe.api import inspect_chat
+    from attnprobe.api.chat import inspect_chat
     from harness.report.inspection import FIGURE_FORMATS, inspection_figure, inspection_tables
 
     figure = output or Path(f"{chat.stem}-attention.png")

@@ -40,7 +40,7 @@ def explain(
     shard_option: ShardOption = None,
 ) -> None:
     """Test by intervention whether lost attention is why a rule fails."""
-    from attnprobe.api import explain_folder
+    from attnprobe.api.follow_up import explain_folder
     from attnprobe.cli.launcher import claim_shard, say_shard_ended
 
     settings, shard = Settings.of(rule, cells, dose, heads), claim_shard(shard_option)

@@ -13,6 +13,7 @@ import typer
 from attnprobe.cli.options import Run
 from attnprobe.cli.output import print_fields, say
 from harness.errors import InputError
+from harness.files import replacing
 from harness.report.labels import printable
 
 if TYPE_CHECKING:
@@ -89,7 +90,7 @@ def export(
     if output is None:
         WRITERS[name](rows, sys.stdout.buffer)
     else:
-        with output.open("wb") as file:
+        with replacing(output) as file:
             WRITERS[name](rows, file)
     say_notes(tables)
 

@@ -24,12 +24,12 @@ def score(
     max_cost: MaxCost = None,
 ) -> None:
     """Score the stored replies again, or add a judge. The swept model is not called."""
-    from attnprobe import api
+    from attnprobe.api.follow_up import score
     from harness.runs.budget import Budget
 
     budget = Budget(max_cost)
     with resumable(run, budget):
-        tables = api.score(run, suite, judge, models, budget)
+        tables = score(run, suite, judge, models, budget)
     present(run, tables)
     if not tables.complete:
         raise typer.Exit(INCOMPLETE)

@@ -12,7 +12,7 @@ from attnprobe.cli.output import INCOMPLETE, print_fields, resumable, say
 from attnprobe.cli.report import present
 
 if TYPE_CHECKING:
-    from attnprobe.api import Sweep
+    from attnprobe.api.sweep import Sweep
 
 SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, or 'builtin'.")]
 SkipUnfit = Annotated[bool, typer.Option("--skip-unfit", help="Leave out cells that cannot fit the window.")]
@@ -112,7 +112,7 @@ def _prepare(
     skip_unfit: bool,
     probe: int | None = None,
 ) -> Sweep:
-    from attnprobe.api import prepare
+    from attnprobe.api.sweep import prepare
 
     sweep = prepare(suite, model, models, judge, model_version, skip_unfit, probe=probe)
     for warning in sweep.warnings:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby, pairwise
@@ -11,7 +12,9 @@ import numpy as np
 from attnprobe.experiments.design import Designer, Step
 from attnprobe.experiments.likeness import cautions
 from attnprobe.experiments.stored_requests import whole_requests
+from harness.analysis.explain.choice import repeats_to_evaluate
 from harness.analysis.explain.settings import Settings
+from harness.analysis.explain.verdict import MIN_FILLERS
 from harness.backends.protocol import Answerer, Intervener, Reply, Request, Target
 from harness.errors import InputError
 from harness.runs.folder import RunFolder
@@ -53,6 +56,12 @@ class Experiment:
         if unknown := set(settings.rules) - self._rules.keys():
             raise InputError(
                 f"{source.path} has no rule {min(unknown)}. {suggestion(min(unknown), self._rules)}"
+            )
+        if scorer.suite.repeats < (least := repeats_to_evaluate(MIN_FILLERS)):
+            warnings.warn(
+                f"The sweep has {scorer.suite.repeats} repeats, and a verdict takes {least}. "
+                "Raise repeats and run it again first; the finished trials are kept.",
+                stacklevel=2,
             )
         tables = read_tables(source)
         designer = Designer(source, target, settings, cautions(tables.meta, target))

@@ -9,6 +9,7 @@ import pandas as pd
 
 from harness.errors import InputError
 from harness.runs.tables import RunTables
+from harness.spec.base import suggestion
 
 VERDICTS = {"check": "adhered", "self": "self_adhered", "judge": "judge_adhered", "label": "label_adhered"}
 
@@ -19,6 +20,8 @@ def is_inline(tables: RunTables) -> bool:
 
 def scored_by(tables: RunTables, scorer: str) -> RunTables:
     """The same run, with that scorer's verdict as `adhered`."""
+    if scorer not in (names := ("check", "self", "judge")):
+        raise InputError(f"There is no scorer {scorer!r}. {suggestion(scorer, names)}")
     if scorer == "check":
         return tables
     if scorer == "self" and "self_report" not in tables.meta["suite"]:

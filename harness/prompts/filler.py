@@ -12,7 +12,7 @@ from harness.errors import InputError
 from harness.hashing import digest
 from harness.prompts.prose import OPENERS, SENTENCES, WORDS, prose_paragraphs
 from harness.prompts.sentences import sentence_starts
-from harness.spec.base import read_text
+from harness.spec.base import MAX_FILE_BYTES, read_text
 from harness.spec.suite import Filler
 
 # A shorter paragraph, such as a heading or a closing brace, may come twice in a prompt.
@@ -56,6 +56,8 @@ def _read_files(patterns: Iterable[str]) -> list[str]:
         if not files:
             raise InputError(f"filler: no file matches {pattern}. Write a pattern such as docs/**/*.md.")
         paths |= files
+    if sum(path.stat().st_size for path in paths) > MAX_FILE_BYTES:
+        raise InputError(f"filler: the files are over the limit of {MAX_FILE_BYTES // 10**6} MB. Name fewer.")
     texts = {path: read_text(path).strip() for path in sorted(paths)}
     for path, text in texts.items():
         list(sentence_starts(text, str(path)))  # refuses now, and by name, what could not be cut later

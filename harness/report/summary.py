@@ -13,7 +13,7 @@ from harness.analysis.findings.dilution import Dilution
 from harness.analysis.findings.rule import MapFindings, RuleFindings
 from harness.analysis.flags import rule_flags
 from harness.analysis.notes import run_notes
-from harness.report import sentences
+from harness.report import advice_text, sentences
 from harness.report.findings_of_run import RunFindings
 
 Data = dict[str, Any]
@@ -81,7 +81,7 @@ def _findings(found: RuleFindings, meta: Data) -> Data:
         "worst_cell": worst and {name: getattr(worst, name) for name in PLACE} | _outcome(worst, found),
         "cliffs": [asdict(cliff) for cliff in found.cliffs],
         "highest_risk_cliff": _data(found.riskiest_cliff),
-        "advice": sentences.advice(found, meta),
+        "advice": advice_text.advice(found, meta),
         "placement": asdict(found.placement),
         "reminder": _data(found.reminder),
         "flags": [asdict(flag) for flag in rule_flags(found.surfaces)],

@@ -16,7 +16,7 @@ from harness.analysis.comparison import Entry
 from harness.analysis.findings.rule import RuleFindings
 from harness.analysis.flags import rule_flags
 from harness.analysis.surface import Surface
-from harness.report import sentences
+from harness.report import advice_text, sentences
 from harness.report.labels import (
     depth_label,
     length_label,
@@ -46,8 +46,8 @@ def rule_table(found: RuleFindings, meta: dict[str, Any]) -> Group:
         ]
     notes = [Text(printable(f"Note: {flag.message}"), style="yellow") for flag in rule_flags(surfaces)]
     scores = [sentences.score_rationale(found.dilution), sentences.worst_cell_line(found, meta)]
-    findings = Text(printable(" ".join(filter(None, [*sentences.grounds(found, meta), *scores]))))
-    return Group(*tables, *notes, title(sentences.headline(found, meta)), findings, "")
+    findings = Text(printable(" ".join(filter(None, [*advice_text.grounds(found, meta), *scores]))))
+    return Group(*tables, *notes, title(advice_text.headline(found, meta)), findings, "")
 
 
 def comparison_table(rule_id: str, entries: list[Entry]) -> Group:

@@ -15,6 +15,7 @@ from harness.analysis.comparison import Comparison
 from harness.analysis.findings.rule import MapFindings
 from harness.analysis.scorers import VERDICTS
 from harness.analysis.surface import Surface
+from harness.files import replacing
 from harness.report.explain_figure import explanation_figure
 from harness.report.figure import rule_figure
 from harness.report.findings_of_run import RunFindings
@@ -92,9 +93,11 @@ def _save(figure: Figure, folder: Path, stem: str) -> list[Path]:
     if engine := figure.get_layout_engine():
         engine.execute(figure)
     figure.set_layout_engine(None)
-    figure.savefig(png, dpi=DPI)
-    with rc_context({"svg.hashsalt": stem}):  # with no date, the same data gives the same file
-        figure.savefig(svg, metadata={"Date": None})
+    with replacing(png) as file:
+        figure.savefig(file, format="png", dpi=DPI)
+    with rc_context({"svg.hashsalt": stem}), replacing(svg) as file:
+        # With no date, the same data gives the same file.
+        figure.savefig(file, format="svg", metadata={"Date": None})
     return [png, svg]
 
 
@@ -112,5 +115,6 @@ def _finish(
             figure.unlink()
     contents = json.dumps({**summary, "figures": sorted(names)}, indent=1)
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / SUMMARY).write_text(f"{contents}\n", encoding="utf-8")
-    (folder / PAGE).write_text(page, encoding="utf-8", errors="replace")
+    for name, text in ((SUMMARY, f"{contents}\n"), (PAGE, page)):
+        with replacing(folder / name) as file:
+            file.write(text.encode(errors="replace"))

@@ -47,7 +47,9 @@ def _put_one(database: sqlite3.Connection, chunk: bytes) -> int:
 
 
 def get(database: sqlite3.Connection, ids: Sequence[int]) -> bytes:
-    rows = (database.execute("SELECT data FROM chunks WHERE id = ?", (chunk,)).fetchone() for chunk in ids)
+    rows = [database.execute("SELECT data FROM chunks WHERE id = ?", (chunk,)).fetchone() for chunk in ids]
+    if None in rows:
+        raise sqlite3.DatabaseError("a part of a prompt is missing")
     return b"".join(zlib.decompress(row[0]) for row in rows)
 
 

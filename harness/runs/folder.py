@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import shutil
 import sqlite3
 import uuid
 import zlib
@@ -16,7 +17,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from harness.errors import InputError
+from harness.errors import DISK_FULL, InputError, disk_full
 
 FORMAT_VERSION = 1
 DATABASE = "run.sqlite"
@@ -73,13 +74,23 @@ def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterat
             database.row_factory = sqlite3.Row
             _check_format(path, database, create)
             yield RunFolder(path, database)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise disk_full(path) from None
     except sqlite3.OperationalError as error:
+        # SQLite calls it "unable to open" when there is no room even for its journal.
+        if (
+            getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+            or not shutil.disk_usage(path).free
+        ):
+            raise disk_full(path) from None
         raise InputError(
             f"Cannot use {path / DATABASE}: {error}. The trials stored so far are kept."
         ) from None
     except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
         raise  # a fault of ours, not of the file
-    except (sqlite3.DatabaseError, zlib.error) as error:
+    except (sqlite3.DatabaseError, zlib.error, json.JSONDecodeError) as error:
         raise InputError(
             f"{path / DATABASE} is damaged: {error}. Restore it, or use another folder."
         ) from None
@@ -100,6 +111,10 @@ def _check_format(path: Path, database: sqlite3.Connection, create: bool) -> Non
         raise InputError(
             f"{path} has format {version}, and this attnprobe reads up to {FORMAT_VERSION}. Upgrade attnprobe."
         )
+    # A query on a damaged file may lose rows and raise nothing, and a write may spread the damage.
+    (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(verdict.splitlines()[-1])
     if version == 0 and not create:
         raise InputError(f"{path} holds no run yet.")
     if version == 0:

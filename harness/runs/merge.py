@@ -14,7 +14,7 @@ from harness.runs.folder import RunFolder, open_run
 from harness.runs.interventions import adopt_newer_designs
 from harness.runs.replies import RETRIED, copy_attention, copy_reply, find_reply
 from harness.runs.rescoring import stored_scorer
-from harness.runs.shards import Shard, holds_run, shard_folders, stamp, unmerged_shards
+from harness.runs.shards import Shard, holds_run, open_shard, shard_folders, stamp, unmerged_shards
 from harness.runs.store import refuse_another_model
 from harness.runs.verdicts import rescore
 
@@ -41,10 +41,17 @@ def merge(sources: Sequence[Path], out: Path) -> list[str]:
     return _gaps(metas, *plans)
 
 
-def join_own_shards(run: RunFolder) -> None:
-    """For a command that is about to write to the whole run."""
-    if metas := {path: _read_meta(path) for path in unmerged_shards(run)}:
-        _join(run, metas)
+@contextmanager
+def open_to_write(folder: Path, shard: Shard | None = None, create: bool = False) -> Iterator[RunFolder]:
+    """One shard of a run, or the whole of it with all that its shards have done."""
+    if shard:
+        with open_shard(folder, shard) as run:
+            yield run
+        return
+    with open_run(folder, write=True, create=create or bool(shard_folders(folder))) as run:
+        if metas := {path: _read_meta(path) for path in unmerged_shards(run)}:
+            _join(run, metas)
+        yield run
 
 
 def _family(path: Path, required: bool) -> dict[Path, Meta]:

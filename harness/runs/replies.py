@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -16,6 +15,7 @@ from safetensors.numpy import save
 
 from harness.backends.attention import Attention
 from harness.backends.protocol import Reply, Target
+from harness.files import replacing
 from harness.hashing import digest
 from harness.prompts.tokenizer import TokenIds
 from harness.runs import chunks
@@ -113,10 +113,8 @@ def write_attention(file: Path, attention: Attention) -> None:
 def _write_durably(file: Path, data: bytes) -> None:
     """On disk before the row that vouches for it."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    with file.open("wb") as output:
+    with replacing(file) as output:
         output.write(data)
-        output.flush()
-        os.fsync(output.fileno())
 
 
 def read_detail(run: RunFolder, request_id: str) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 from harness.errors import InputError
 
 MAX_FILE_BYTES = 200_000_000
+MAX_CHARACTERS = 10_000_000  # of text that goes whole into a prompt, which would take minutes to tokenize
 
 
 class UnknownKeyError(ValueError):
@@ -94,6 +95,12 @@ def _inline_file(value: Any, info: ValidationInfo) -> Any:
     return read_text(beside_file(str(*value.values()), info))
 
 
+def _tidy_text(text: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"is over the limit of {MAX_CHARACTERS:,} characters.")
+    return text.strip()
+
+
 def _not_blank(text: str) -> str:
     if not text:
         raise ValueError("is empty. Write some text.")
@@ -120,5 +127,5 @@ def refuse_repeats(values: Iterable[object], what: str) -> None:
 
 OneOrMore = BeforeValidator(_as_list)
 AnyCase = BeforeValidator(_tidy_word)
-MaybeText = Annotated[str, BeforeValidator(_inline_file), AfterValidator(str.strip)]
+MaybeText = Annotated[str, BeforeValidator(_inline_file), AfterValidator(_tidy_text)]
 Text = Annotated[MaybeText, AfterValidator(_not_blank)]

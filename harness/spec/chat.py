@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.spec.base import canonical_key, read_text, suggestion
+from harness.spec.base import MAX_CHARACTERS, canonical_key, read_text, suggestion
 
 ROLES = ("system", "user", "assistant", "tool")
 OTHER_NAMES = {"developer": "system", "human": "user"}
@@ -36,6 +36,8 @@ def load_chat(path: Path) -> Chat:
 
 def _parse(path: Path) -> Any:
     text = read_text(path)
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{path} is over the limit of {MAX_CHARACTERS:,} characters. Shorten the chat.")
     try:
         # strict=False lets a text keep the line breaks that it was typed with.
         try:

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from harness.errors import InputError
 from harness.hashing import digest
 from harness.spec.base import OneOrMore, Spec, Text, beside_file, canonical_key, read_text, refuse_repeats
-from harness.spec.yaml_file import load_yaml, validate
+from harness.spec.yaml_file import MAX_NODES, load_yaml, validate
 
 BUILT_IN = Path(__file__).with_name("payloads.yaml")
 
@@ -43,8 +43,10 @@ class PayloadFile(Spec):
 def load_payloads(path: Path) -> tuple[Payload, ...]:
     if path.suffix.lower() not in (".jsonl", ".ndjson"):
         return load_yaml(path, PayloadFile).payloads
-    payloads = []
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    payloads, lines = [], read_text(path).split("\n")
+    if len(lines) > MAX_NODES:
+        raise InputError(f"{path} is over the limit of {MAX_NODES:,} lines. Split it.")
+    for number, line in enumerate(lines, 1):
         if line.strip():
             try:
                 record = json.loads(line)

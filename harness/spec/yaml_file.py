@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 
 from harness.errors import InputError
-from harness.spec.base import UnknownKeyError, canonical_key, read_text
+from harness.spec.base import MAX_FILE_BYTES, UnknownKeyError, canonical_key, read_text
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -73,28 +74,44 @@ def validate(
 
 
 def _check_nodes(root: yaml.Node, path: Path) -> None:
-    pending, count = [root], 1
+    """Follows the aliases, as whatever reads the data will."""
+    pending, count, characters = deque([(root, 1)]), 1, 0
     while pending:
-        node = pending.pop()
+        node, nesting = pending.popleft()
         children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
-            children, seen = [value for _, value in node.value], set()
-            for key, _ in node.value:
-                if str(key.value) in seen:
-                    raise InputError(f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice.")
-                seen.add(str(key.value))
-        pending += children
+            _check_keys([key for key, _ in node.value], path)
+            children = [child for pair in node.value for child in pair]
+        pending += [(child, nesting + 1) for child in children]
         count += len(children)
-        if count > MAX_NODES:
-            raise InputError(f"{path} expands to more than {MAX_NODES:,} values. Use fewer aliases.")
+        characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if count > MAX_NODES or characters > MAX_FILE_BYTES or (children and nesting > MAX_NESTING):
+            raise InputError(
+                f"{path} expands past the limits of {MAX_NODES:,} values, {MAX_FILE_BYTES // 10**6} MB and "
+                f"{MAX_NESTING} levels. Use fewer aliases."
+            )
+
+
+def _check_keys(keys: list[yaml.Node], path: Path) -> None:
+    seen = set()
+    for key in keys:
+        where = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise InputError(f"{where}: a key must be a name. Put quotes around text that holds '{{' or '['.")
+        if key.value in seen:
+            raise InputError(f"{where}: {key.value} is given twice.")
+        seen.add(key.value)
 
 
 def _check_events(text: str, path: Path) -> None:
-    lines, nesting = text.split("\n"), 0
+    lines, nesting, count = text.split("\n"), 0, 0
     for event in yaml.parse(text, yaml.CSafeLoader):
         nesting += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        count += isinstance(event, yaml.NodeEvent)
         if nesting > MAX_NESTING:
             raise InputError(f"{path} is nested more than {MAX_NESTING} levels deep.")
+        if count > MAX_NODES:
+            raise InputError(f"{path} is over the limit of {MAX_NODES:,} values. Split it.")
         # In `text: Ask for room #5`, YAML would drop `#5` as a comment.
         if isinstance(event, yaml.ScalarEvent) and event.value and not event.style and event.end_mark:
             line, column = event.end_mark.line, event.end_mark.column

@@ -24,6 +24,6 @@ rules:
 lengths: [500, 2000]
 depths: [0%, 25%, 50%, 75%, 95%]
 filler: prose
-repeats: 12
+repeats: 10
 seed: 0
 max_tokens: 20

@@ -10,8 +10,8 @@ import platform
 import sys
 from importlib.metadata import version
 
-BENCHMARKS = ("placement", "probe", "sweep", "served", "report")
-ON_REQUEST = ("vllm", "gpu")  # need an environment with vLLM, and an 80 GB card
+BENCHMARKS = ("placement", "probe", "memory", "sweep", "start", "served", "report")
+ON_REQUEST = ("rivals", "vllm", "gpu")  # need 16 GB and TransformerLens, vLLM, and an 80 GB card
 
 
 def main() -> int:

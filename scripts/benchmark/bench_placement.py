@@ -9,7 +9,7 @@ LENGTH = 200_000
 
 
 def _seconds() -> float:
-    from attnprobe.api import prepare
+    from attnprobe.api.sweep import prepare
     from harness.runs.requests import build_requests
 
     rule = {"id": "r", "text": "Say {canary}.", "questions": "What now?", "check": {"contains": "{canary}"}}

@@ -3,11 +3,21 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
+from typing import Any
 
-from measuring import MODEL, Figure, timed
+import torch
+from measuring import MODEL, Figure, listed, timed
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-NEW_TOKENS = 16
+from attnprobe.api.sweep import prepare
+from harness.runs.budget import Budget
+from harness.runs.folder import open_run
+from harness.runs.progress import Progress
+from harness.runs.tables import read_trial
+
+NEW_TOKENS, TURNS = 16, 3
 SUITE = {
     "system_prompt": "You are a helpful assistant.",
     "rules": {
@@ -31,32 +41,41 @@ SUITE = {
 }
 
 
+def swept(model: Any, controls: bool = False) -> tuple[list[dict[str, Any]], float]:
+    """The sweep's trials, and the time to plan, build the prompts, generate, score and store."""
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        tables, seconds = timed(
+            lambda: prepare(SUITE, model, controls=controls).run(folder, Progress(), Budget(), visible=False)
+        )
+        with open_run(folder) as opened:
+            ids = tables.trials.loc[tables.trials["arm"] == "sweep", "trial_id"]
+            return [read_trial(opened, trial_id) for trial_id in ids], seconds
+
+
+def loaded(dtype: str) -> tuple[Any, Any]:
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, attn_implementation="sdpa")
+    model.generate(torch.arange(100, 400)[None], max_new_tokens=2)  # to warm up
+    return model, AutoTokenizer.from_pretrained(MODEL)
+
+
 def measure() -> Iterator[Figure]:
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    import attnprobe
-    from harness.runs.folder import open_run
-    from harness.runs.tables import read_trial
-
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32", attn_implementation="sdpa")
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    generate = partial(model.generate, max_new_tokens=NEW_TOKENS, do_sample=False)
-    generate(torch.arange(100, 400)[None])
-    run = attnprobe.run
-    with TemporaryDirectory() as folder:
-        table, ours = timed(lambda: run(SUITE, model, tokenizer, out=folder, progress=False))
-        with open_run(Path(folder)) as opened:
-            trials = [read_trial(opened, trial_id) for trial_id in table[table["arm"] == "sweep"]["trial_id"]]
-    theirs, same = 0.0, 0
-    for trial in trials:
-        output, seconds = timed(partial(generate, torch.tensor([trial["token_ids"]])))
-        theirs += seconds
-        same += output[0, trial["prompt_tokens"] :].tolist() == trial["reply_token_ids"]
-    yield Figure(
-        f"attnprobe.run: {len(trials)} trials, {len(table) - len(trials)} controls, attention", ours, " s"
-    )
+    model, tokenizer = loaded("float32")
+    trials, controlled = swept((model, tokenizer), controls=True)
+    ours, theirs, same = [], 0.0, 0
+    # The two take turns, since a shared machine's pace drifts.
+    for turn in range(TURNS):
+        for trial in trials[turn::TURNS]:
+            ids = torch.tensor([trial["token_ids"]])
+            output, seconds = timed(partial(model.generate, ids, max_new_tokens=NEW_TOKENS, do_sample=False))
+            theirs += seconds
+            same += output[0, ids.shape[1] :].tolist() == trial["reply_token_ids"]
+        again, seconds = swept((model, tokenizer))
+        assert [trial["reply_token_ids"] for trial in again] == [trial["reply_token_ids"] for trial in trials]
+        ours.append(seconds)
     yield Figure(f"one generate call for each of the {len(trials)} trials", theirs, " s")
-    yield Figure("speed-up", theirs / ours, "×", at_least=5)
+    yield Figure(f"attnprobe, with attention, median of {listed(ours)}", median(ours), " s")
+    yield Figure("speed-up", theirs / median(ours), "×", at_least=10)
+    yield Figure(f"speed-up when it also runs the controls, {controlled:.1f} s", theirs / controlled, "×")
     yield Figure("replies with the same tokens", same, at_least=len(trials))
     yield Figure("mean reply length", sum(t["completion_tokens"] for t in trials) / len(trials), " tokens")

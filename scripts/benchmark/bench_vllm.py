@@ -1,35 +1,31 @@
-"""The sweep's 5 depths × 8 questions through vLLM, against a bare LLM.generate on the same engine."""
+"""The sweep's 5 depths × 8 questions through transformers and vLLM, against a bare LLM.generate."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from bench_sweep import NEW_TOKENS, SUITE
-from measuring import MODEL, Figure, timed
+from bench_sweep import NEW_TOKENS, loaded, swept
+from measuring import MODEL, Figure, cpu_dtypes, in_new_process, listed, timed
 
-ROUNDS = 5
-LOAD = {"enforce_eager": True, "max_num_seqs": 8}
+ROUNDS = 3
+LOAD = {"enforce_eager": True, "max_num_seqs": 64}
 
 
 def measure() -> Iterator[Figure]:
-    for dtype in ("float32", "bfloat16"):
+    for dtype in cpu_dtypes():
         yield from (replace(figure, name=f"{dtype}: {figure.name}") for figure in _measure(dtype))
 
 
 def _measure(dtype: str) -> Iterator[Figure]:
-    from attnprobe.api import find_target
+    from attnprobe.api.targets import find_target
 
     entry = {"backend": "vllm", "model": MODEL, "load": {**LOAD, "dtype": dtype}}
     target = find_target(entry, None)
-    yield Figure(
-        "reading the config and tokenizer, at the start", timed(lambda: find_target(entry, None))[1], " s"
-    )
+    direct = in_new_process(_through_transformers, dtype)  # first, since an idle vLLM still takes the CPU
     engine: Any = target.backend
     ours, theirs = [], []
     with engine.started() as llm, patch.object(engine, "started", lambda: nullcontext(llm)):
@@ -48,8 +44,19 @@ def _measure(dtype: str) -> Iterator[Figure]:
     percent = sum(trial["prompt_tokens"] for trial in trials) / 100
     yield Figure("prompt tokens reused", sum(t["cached_tokens"] for t in trials) / percent, "%", at_least=85)
     yield Figure("the same for the bare call", sum(o.num_cached_tokens for o in outputs) / percent, "%")
-    for name, times in (("attnprobe", ours), ("bare LLM.generate", theirs)):
-        yield Figure(f"{name}, median of {', '.join(f'{s:.1f}' for s in times)}", median(times), " s")
+    attended = [seconds for _, seconds in direct]
+    for name, times in (("transformers", attended), ("vLLM", ours), ("bare LLM.generate", theirs)):
+        yield Figure(f"{name}, median of {listed(times)}", median(times), " s")
+    yield Figure(
+        "transformers with attention, speed-up on the bare call",
+        median(theirs) / median(attended),
+        "×",
+        at_least=1,
+    )
+    replies = {trial["case_id"]: trial["reply_token_ids"] for trial in direct[0][0]}
+    yield Figure(
+        "replies alike in both engines", sum(replies[t["case_id"]] == t["reply_token_ids"] for t in trials)
+    )
     added = median(mine / bare - 1 for mine, bare in zip(ours, theirs, strict=True))
     yield Figure("added by the harness, median of the pairs", added * 100, "%", at_most=5)
     yield Figure("the harness alone, with the engine's replies replayed", own, " s")
@@ -59,20 +66,13 @@ def _measure(dtype: str) -> Iterator[Figure]:
 
 
 def _swept(target: Any) -> tuple[list[dict[str, Any]], float]:
-    """The time covers planning, building the prompts, scoring and storing."""
-    from attnprobe.api import prepare
-    from harness.runs.budget import Budget
-    from harness.runs.folder import open_run
-    from harness.runs.progress import Progress
-    from harness.runs.tables import read_trial
+    with patch("attnprobe.api.sweep.find_target", lambda *_: target):
+        return swept(MODEL)
 
-    with TemporaryDirectory() as name, patch("attnprobe.api.find_target", lambda *_: target):
-        folder = Path(name)
-        tables, seconds = timed(
-            lambda: prepare(SUITE, MODEL, controls=False).run(folder, Progress(), Budget(), visible=False)
-        )
-        with open_run(folder) as opened:
-            return [read_trial(opened, trial_id) for trial_id in tables.trials["trial_id"]], seconds
+
+def _through_transformers(dtype: str) -> list[tuple[list[dict[str, Any]], float]]:
+    model = loaded(dtype)
+    return [swept(model) for _ in range(ROUNDS)]
 
 
 def _bare(llm: Any, prompts: list[list[int]]) -> Any:

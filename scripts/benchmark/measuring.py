@@ -7,7 +7,7 @@ import multiprocessing
 import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -43,6 +43,10 @@ def timed(work: Callable[[], Result]) -> tuple[Result, float]:
     return work(), time.perf_counter() - began
 
 
+def listed(values: Iterable[float]) -> str:
+    return ", ".join(f"{value:.3g}" for value in values)
+
+
 def peak_gigabytes() -> float:
     return (
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
@@ -53,3 +57,9 @@ def in_new_process(work: Callable[..., Result], *arguments: Any) -> Result:
     """Peak memory never falls, so each measurement of it needs a process of its own."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
+
+
+def cpu_dtypes() -> tuple[str, ...]:
+    from attnprobe.engines.hardware import has_bfloat16
+
+    return ("float32", "bfloat16") if has_bfloat16("cpu") else ("float32",)

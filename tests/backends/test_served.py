@@ -12,7 +12,7 @@ import yaml
 
 import attnprobe
 from attnprobe import InputError, RunStopped
-from attnprobe.api import prepare
+from attnprobe.api.sweep import prepare
 from harness.runs.estimate import estimate
 from tests.helpers import shown, small, suite_data
 from tests.loopback import Says, obeys

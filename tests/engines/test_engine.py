@@ -3,19 +3,21 @@
 import warnings
 from collections import Counter, deque
 from dataclasses import replace
+from itertools import cycle
 from random import Random
 
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from attnprobe import UnsupportedModelError
+from attnprobe import AttentionProbe, UnsupportedModelError
 from attnprobe.engines import cache, choose_pass, forward, packed
 from attnprobe.engines.choose_pass import SlowPathWarning
 from attnprobe.engines.sampler import next_token
 from attnprobe.engines.transformers_engine import TransformersEngine
-from harness.backends.protocol import Request
+from harness.backends.protocol import Intervention, Request
 from harness.prompts.prompt import Prompt
 from harness.spec.sampling import Sampling
 from tests.tiny_models import DEVICE, FAMILIES, UNSHARABLE, WINDOW, build, build_type, eager_mass
@@ -173,6 +175,36 @@ def test_short_contexts_decode_in_the_same_passes_and_long_ones_alone(family, mo
     assert together == alone
     assert few[-2] == sum(len(tokens) > 1 for tokens in alone.values()) > 3 >= many[-2]
     assert len(many) - len(few) >= 2 * 4
+
+
+class Transfers(TorchDispatchMode):
+    """Counts what would make a host wait for its GPU: reading a value back, or sending a new one."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        waits = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "equal")
+        self.count += func.overloadpacket.__name__ in waits
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_host_waits_no_more_often_for_more_layers(family):
+    def waits(layers):
+        model, target = (
+            build(family, num_hidden_layers=layers, eos_token_id=None),
+            np.full((layers, 4, 1), 0.3, "f"),
+        )
+        plans = cycle([None, Intervention(rows=1, bias=2), Intervention(rows=1, target=target)])
+        requests = [replace(r, intervention=next(plans)) for r in make_requests(forks=(3, 20), max_tokens=3)]
+        steering = {"bias": {"a": 1.0}, "target": {"b": 0.2}, "bias_from": 25}
+        with Transfers() as transfers:
+            replies(model, requests)
+            with AttentionProbe(model, {"a": (20, 22), "b": (22, 24)}, rows=4, **steering):
+                model(as_tensor(range(3, 33)))
+        return transfers.count
+
+    assert waits(2) == waits(5) > 0
 
 
 def test_a_wave_that_runs_out_of_memory_is_run_again_on_one_cache(monkeypatch):

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3TextConfig
 
 import attnprobe
-from attnprobe.api import prepare
+from attnprobe.api.sweep import prepare
 from attnprobe.engines import hardware
 from attnprobe.engines.rope import apply_rope, trained_window
 from harness.runs.folder import open_run

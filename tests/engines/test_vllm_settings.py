@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import attnprobe
-from attnprobe import InputError, api
+from attnprobe import InputError
+from attnprobe.api.sweep import prepare
+from attnprobe.api.targets import find_target
 from attnprobe.engines import vllm_engine, vllm_settings
 from harness.backends.protocol import Request
 from harness.prompts.prompt import Prompt
@@ -16,13 +18,13 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 @pytest.fixture
 def target(tiny_folder):
-    return lambda **entry: api.find_target({"backend": "vllm", "model": str(tiny_folder), **entry}, None)
+    return lambda **entry: find_target({"backend": "vllm", "model": str(tiny_folder), **entry}, None)
 
 
 def test_without_vllm_a_plan_works_and_a_run_says_how_to_get_it(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(vllm_settings, "find_spec", lambda _: None)
     entry = {"backend": "vllm", "model": str(tiny_folder)}
-    assert len([*api.prepare(small(), entry).plan.cases]) == 8
+    assert len([*prepare(small(), entry).plan.cases]) == 8
     with pytest.raises(InputError, match="pip install vllm"):
         attnprobe.run(small(), entry, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import attnprobe
-from attnprobe import InputError, RunStopped, api
+from attnprobe import InputError, RunStopped
+from attnprobe.api.follow_up import explain_folder, score
 from attnprobe.engines import transformers_engine, vllm_settings
 from attnprobe.engines.vllm_engine import VllmEngine
 from harness.analysis.explain.explanation import explanations
@@ -169,7 +170,7 @@ def test_it_resumes_and_a_finished_one_loads_no_model(run, finished, monkeypatch
 
 def test_shards_merge_to_the_whole(run, finished):
     for index in range(2):
-        api.explain_folder(run, None, None, None, SETTINGS, Shard(index, 2), visible=False)
+        explain_folder(run, None, None, None, SETTINGS, Shard(index, 2), visible=False)
     merge([run], run)
     assert_same_interventions(run, finished[1])
 
@@ -179,7 +180,7 @@ def test_an_edited_check_rescores_the_interventions_too(finished, tmp_path):
     edited = planted_suite({"check": {"starts_with": "No"}}, lengths=[160, 240])
     with pytest.raises(InputError, match="attnprobe score"):
         attnprobe.explain(run, suite=edited, **QUICK)
-    flipped = api.score(run, edited, None, None, Budget()).interventions["adhered"]
+    flipped = score(run, edited, None, None, Budget()).interventions["adhered"]
     assert flipped.equals(~stored_tables(finished[1]).interventions["adhered"])
     assert verdict(run).verdict == "inconclusive"
 
@@ -188,7 +189,7 @@ def test_an_edited_expect_drops_the_old_probabilities(finished, tmp_path):
     run = shutil.copytree(finished[1], tmp_path / "run")
     assert finished[2]["effects"][0]["expect_probability"] > 0.99
     (found,) = explanations(
-        api.score(run, planted_suite({"expect": "No"}, lengths=[160, 240]), None, None, Budget())
+        score(run, planted_suite({"expect": "No"}, lengths=[160, 240]), None, None, Budget())
     )
     assert (found.found.verdict, found.effects[0].expect_probability) == ("dilution", None)
 
@@ -225,7 +226,7 @@ def test_a_judged_rule_waits_for_its_judge(weights, server, tmp_path):
         planted_suite({"check": {"judge": "It agrees."}}), weights, out=tmp_path, judge=judge, progress=False
     )
     assert "await a judge" in attnprobe.explain(tmp_path, **QUICK)["bird"]["rationale"]
-    api.score(tmp_path, None, judge, None, Budget())
+    score(tmp_path, None, judge, None, Budget())
     assert verdict(tmp_path).verdict == "dilution"
 
 

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from attnprobe import InputError, find_span
-from attnprobe.api import inspect_chat
+from attnprobe.api.chat import inspect_chat
 from attnprobe.cli.attention import inspect
 from harness.spec.chat import load_chat
 from tests.real_tokenizers import raw_tokenizer

@@ -11,7 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import attnprobe
-from attnprobe import InputError, RunStopped, api
+from attnprobe import InputError, RunStopped
+from attnprobe.api.follow_up import probe_folder, score
+from attnprobe.api.sweep import prepare
 from attnprobe.engines import transformers_engine, vllm_settings
 from attnprobe.engines.vllm_engine import VllmEngine
 from harness.analysis.fidelity import probe_fidelity
@@ -118,7 +120,7 @@ def test_shards_of_a_probe_equal_one_process(entry, tmp_path):
     sweep(entry, tmp_path / "whole")
     split = shutil.copytree(tmp_path / "whole", tmp_path / "split")
     for index in range(2):
-        api.probe_folder(split, None, None, 10, Shard(index, 2), visible=False)
+        probe_folder(split, None, None, 10, Shard(index, 2), visible=False)
         merge([split], split)
         assert bool(stored_tables(split).unprobed) == (index == 0)
     ours, theirs = stored_tables(split).trials, probe(tmp_path / "whole", sample=10)
@@ -168,13 +170,13 @@ def our_count(call):
 
 def in_shards(folder, suite, entry):
     for index in range(2):
-        api.prepare(suite, entry).run(folder, Progress(), Budget(), visible=False, shard=Shard(index, 2))
+        prepare(suite, entry).run(folder, Progress(), Budget(), visible=False, shard=Shard(index, 2))
     merge([folder], folder)
 
 
 def probe_in_shards(folder, model=None):
     for index in range(2):
-        api.probe_folder(folder, model, None, None, Shard(index, 2), visible=False)
+        probe_folder(folder, model, None, None, Shard(index, 2), visible=False)
     merge([folder], folder)
     return stored_tables(folder)
 
@@ -215,7 +217,7 @@ def test_a_sharded_probe_keeps_a_later_verdict_of_a_python_check(entry, tmp_path
     in_shards(run, suite, entry)
     assert stored_tables(run).trials["adhered"].all()
     check.write_text("def check(*_, **__): return False")
-    api.score(run, suite, None, None, Budget())
+    score(run, suite, None, None, Budget())
     assert probe_in_shards(run).trials["adhered"].tolist() == [False] * 16
 
 

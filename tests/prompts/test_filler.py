@@ -55,3 +55,11 @@ def test_text_is_cut_at_sentence_ends_and_long_sentences_between_words():
 
 def test_each_repeat_has_its_own_canary():
     assert len({canary(seed, repeat) for seed in range(3) for repeat in range(30)}) == 90
+
+
+def test_documents_past_the_limit_are_refused_unread(tmp_path):
+    for name in "ab":
+        with (tmp_path / f"{name}.txt").open("wb") as file:
+            file.truncate(101_000_000)
+    with pytest.raises(InputError, match="limit of 200 MB"):
+        FillerSource(Filler(files=(str(tmp_path / "*.txt"),)))

@@ -11,7 +11,8 @@ import typer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnprobe import InputError, api
+from attnprobe import InputError
+from attnprobe.api.sweep import prepare
 from attnprobe.cli import report
 from attnprobe.cli.launcher import claim_shard
 from harness.analysis.notes import run_notes
@@ -27,7 +28,7 @@ OWN = ["run_id", "timestamp", "latency_s"]
 
 
 def run_shard(server, folder, shard, suite=SUITE, judge=None):
-    sweep = api.prepare(suite, server.entry(), judge=judge)
+    sweep = prepare(suite, server.entry(), judge=judge)
     return sweep.run(folder, Progress(), Budget(), visible=False, shard=Shard.parse(shard))
 
 
@@ -135,7 +136,7 @@ def test_a_launched_rank_takes_its_share_and_its_gpus(option, visible, shard, ow
 
 def test_a_shard_cannot_bring_another_model_into_a_run(server, tmp_path):
     def other(folder, shard):
-        sweep = api.prepare(SUITE, server.entry(model="other"))
+        sweep = prepare(SUITE, server.entry(model="other"))
         sweep.run(folder, Progress(), Budget(), visible=False, shard=Shard.parse(shard))
 
     expected, asked = server.run(SUITE, out=tmp_path / "whole"), server.count

@@ -115,10 +115,41 @@ def test_text_comes_from_a_file_beside_the_suite(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["a: &a [*a]", "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))],
+    [
+        "a: &a [*a]",
+        "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)),
+        "a0: &a0 {not: x}\n" + "".join(f"a{n + 1}: &a{n + 1} {{not: *a{n}}}\n" for n in range(300)),
+        f"a: &a {'x' * 100_000}\nb: [{'*a, ' * 3000}]",
+    ],
+    ids=["endless", "wide", "deep", "long"],
 )
 def test_aliases_that_expand_without_end_are_refused(tmp_path, text):
     with pytest.raises(InputError, match="fewer aliases"):
+        load(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "a0: &a0 [x, x]\n"
+            + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+            + "*a40 : x",
+            "a name",
+        ),
+        (f"a: [{'x, ' * 200_001}]", "limit of 200,000 values"),
+        (SUITE + "system_prompt: {file: long.txt}", "limit of 10,000,000 characters"),
+        (SUITE + "system_prompt: {file: huge.txt}", "limit of 200 MB"),
+        (SUITE + "payloads: {file: many.jsonl}", "limit of 200,000 lines"),
+    ],
+    ids=["alias as a key", "values", "text", "file", "payloads"],
+)
+def test_input_past_a_limit_is_refused(tmp_path, text, message):
+    (tmp_path / "long.txt").write_text("word " * 2_000_001)
+    (tmp_path / "many.jsonl").write_text("{}\n" * 200_001)
+    with (tmp_path / "huge.txt").open("wb") as file:
+        file.truncate(200_000_001)
+    with pytest.raises(InputError, match=message):
         load(tmp_path, text)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.analysis.comparison import Comparison, Entry
 from harness.analysis.flags import rule_flags
-from harness.report import sentences
+from harness.report import advice_text, sentences
 from harness.report.labels import run_line
 from harness.report.page.cell_details import CellDetails, RuleTrials
 from harness.report.page.grids import Grids
@@ -41,7 +41,7 @@ def _entry(entry: Entry, details: CellDetails) -> dict[str, Any]:
     return {
         "run": entry,
         "model_version": meta["model_version"],
-        "headline": sentences.headline(found, meta),
+        "headline": advice_text.headline(found, meta),
         "effective_length": sentences.effective_length_label(found),
         "flags": rule_flags(found.surfaces),
         # Runs may list their payloads in different orders.

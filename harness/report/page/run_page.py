@@ -15,7 +15,7 @@ from harness.analysis.findings.advice import WORST_FIRST
 from harness.analysis.findings.rule import RuleFindings
 from harness.analysis.flags import rule_flags
 from harness.analysis.notes import run_notes
-from harness.report import sentences
+from harness.report import advice_text, sentences
 from harness.report.findings_of_run import RunFindings
 from harness.report.labels import absent_label, run_line
 from harness.report.page.cell_details import CellDetails, RuleTrials
@@ -66,8 +66,8 @@ def _rule(
         "id": found.rule_id,
         "text": rule.get("text") or rule["quote"],
         "found": found,
-        "headline": sentences.headline(found, meta),
-        "grounds": sentences.grounds(found, meta),
+        "headline": advice_text.headline(found, meta),
+        "grounds": advice_text.grounds(found, meta),
         "rationale": sentences.score_rationale(found.dilution),
         "worst_cell": sentences.worst_cell_line(found, meta),
         "effective_length": sentences.effective_length_label(found),

@@ -7,7 +7,8 @@ from statsmodels.stats.proportion import proportions_ztest
 from harness.analysis.differences import difference
 from harness.analysis.findings.cliffs import cliffs
 from harness.analysis.findings.rule import rule_findings
-from harness.report.sentences import advice, effective_length_label, headline, power_line
+from harness.report.advice_text import advice, headline
+from harness.report.sentences import effective_length_label, power_line
 from tests.analysis.findings.simulated import META, drawn, exact, surface
 
 

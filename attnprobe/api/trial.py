@@ -8,7 +8,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from attnprobe.api import PathLike, prepare
+from attnprobe.api.sweep import prepare
+from attnprobe.api.targets import PathLike
 from harness.errors import InputError
 from harness.runs.budget import Budget
 from harness.runs.folder import open_run

@@ -1,0 +1,1 @@
+"""The Python interface, and the only place that wires the parts together."""

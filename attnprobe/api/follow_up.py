@@ -1,0 +1,92 @@
+"""The work on a run that exists: probing, explaining and scoring it again."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from attnprobe.api.targets import PathLike, find_prober, find_target
+from attnprobe.catalog import find_suite
+from attnprobe.progress import show_progress
+from harness.analysis.explain.settings import Settings
+from harness.runs.budget import Budget
+from harness.runs.folder import open_run
+from harness.runs.judging import judge_run
+from harness.runs.merge import open_to_write
+from harness.runs.progress import Progress
+from harness.runs.rescoring import rescore_run, trusted_scorer
+from harness.runs.shards import WHOLE, Shard, open_shard
+from harness.runs.tables import RunTables, read_tables
+from harness.spec.suite import SuiteSource
+
+if TYPE_CHECKING:
+    from attnprobe.experiments.intervene import Cost
+
+
+def probe_folder(
+    folder: Path,
+    model: Any,
+    models: PathLike | None,
+    size: int | None,
+    shard: Shard | None = None,
+    visible: bool = True,
+) -> RunTables:
+    from attnprobe.experiments.rerun import probe_run
+
+    with open_run(folder) if shard else open_to_write(folder) as source, ExitStack() as stack:
+        target, progress = find_prober(source.description(), model, models, size), Progress()
+        written = stack.enter_context(open_shard(folder, shard)) if shard else source
+        with show_progress(progress, visible):
+            probe_run(source, written, target, size, progress, shard or WHOLE)
+        return read_tables(source)
+
+
+def explain_folder(
+    folder: Path,
+    model: Any,
+    models: PathLike | None,
+    suite: SuiteSource | None,
+    settings: Settings,
+    shard: Shard | None = None,
+    dry_run: bool = False,
+    announce: Callable[[Cost], None] = lambda _: None,
+    visible: bool = True,
+) -> RunTables:
+    from attnprobe.experiments.intervene import Experiment
+
+    with open_run(folder) if shard or dry_run else open_to_write(folder) as source, ExitStack() as stack:
+        target, progress = find_prober(source.description(), model, models, None), Progress()
+        scorer = trusted_scorer(source, None if suite is None else find_suite(suite))
+        written = stack.enter_context(open_shard(folder, shard)) if shard and not dry_run else source
+        experiment = Experiment(source, written, target, scorer, settings, shard or WHOLE)
+        announce(experiment.cost())
+        if not dry_run:
+            with show_progress(progress, visible):
+                experiment.run(progress)
+        return read_tables(source)
+
+
+def score(
+    folder: Path, suite: SuiteSource | None, judge: str | None, models: PathLike | None, budget: Budget
+) -> RunTables:
+    edited = None if suite is None else find_suite(suite)
+    judge = judge or (edited.judge if edited else None)
+    target = None if judge is None else find_target(judge, models)
+    if target:
+        budget.require_price(target)
+        target.check_ready()
+    with open_to_write(folder) as opened:
+        scorer, progress = rescore_run(opened, edited), Progress()
+        if scorer.skipped:
+            warnings.warn(
+                f"Code that a run folder names is never run, so {', '.join(sorted(scorer.skipped))} kept its "
+                "stored verdicts. Pass --suite to apply a Python check.",
+                stacklevel=2,
+            )
+        if target:
+            with show_progress(progress, visible=True):
+                judge_run(opened, scorer, target, budget, progress)
+        return read_tables(opened)

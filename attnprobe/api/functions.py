@@ -1,0 +1,142 @@
+"""The functions that `attnprobe` exports for a whole run."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from attnprobe.api.follow_up import explain_folder, probe_folder
+from attnprobe.api.sweep import prepare
+from attnprobe.api.targets import PathLike
+from harness.analysis.explain.explanation import explanations
+from harness.analysis.explain.settings import CELLS, Settings
+from harness.analysis.notes import run_notes
+from harness.runs.budget import Budget
+from harness.runs.folder import open_run
+from harness.runs.probes import attention_reader
+from harness.runs.progress import Progress
+from harness.runs.tables import RunTables, find_trial, read_tables
+from harness.spec.suite import SuiteSource
+
+
+def run(
+    suite: SuiteSource,
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    out: PathLike | None = None,
+    models: PathLike | None = None,
+    judge: Any = None,
+    max_cost: float | None = None,
+    model_version: str | None = None,
+    skip_unfit: bool = False,
+    probe: int | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Sweeps `suite` and returns one row a trial, with the columns of `attnprobe export`.
+
+    suite: a YAML file, a dict with the same keys, or "builtin".
+    model: a name in models.yaml, a Hugging Face id or folder, a dict like an entry of models.yaml, or a
+        loaded transformers model together with `tokenizer`.
+    out: the run folder, which a later call resumes. With none, nothing is kept on disk.
+    models: the models file, by default ./models.yaml.
+    judge: a second model that judges each reply, given like `model`, or as (model, tokenizer).
+    max_cost: raise RunStopped before this call spends more, at the entries' prices.
+    model_version: a tag that marks a change which cannot be seen in the weights, such as a hook, or new
+        weights behind a served name. Replies stored under another tag are not reused.
+    skip_unfit: leave out the cells that cannot fit the model's window, instead of refusing them.
+    probe: then rerun this many trials through transformers, as `attnprobe.probe` does.
+    """
+    subject = model if tokenizer is None else (model, tokenizer)
+    sweep = prepare(
+        suite, subject, models, judge, model_version, skip_unfit, kept=out is not None, probe=probe
+    )
+    for message in sweep.warnings:
+        warnings.warn(message, stacklevel=2)
+    with ExitStack() as stack:
+        folder = Path(out if out is not None else stack.enter_context(TemporaryDirectory()))
+        tables = sweep.run(folder, Progress(), Budget(max_cost), visible=progress)
+    return _noted(tables)
+
+
+def probe(
+    run: PathLike,
+    model: Any = None,
+    *,
+    sample: int | None = None,
+    models: PathLike | None = None,
+    progress: bool = True,
+) -> pd.DataFrame:
+    """Follows a run's replies through transformers, and returns its trials with their attention.
+
+    model: a name, id, folder or entry with the sweep's weights; by default the run's own model.
+    sample: how many trials, spread evenly over the cells; by default all.
+    """
+    return _noted(probe_folder(Path(run), model, models, sample, visible=progress))
+
+
+def explain(
+    run: PathLike,
+    model: Any = None,
+    tokenizer: Any = None,
+    *,
+    rules: str | Sequence[str] | None = None,
+    cells: int = CELLS,
+    doses: Sequence[float] | None = None,
+    heads: int | None = None,
+    suite: SuiteSource | None = None,
+    models: PathLike | None = None,
+    progress: bool = True,
+) -> dict[str, dict[str, Any]]:
+    """Tests by intervention whether lost attention is why a rule fails. Returns each rule's explanation.
+
+    model: the sweep's weights, given as in `run`; by default the run's own model.
+    rules: their ids; by default all.
+    cells: how many of a rule's worst cells to explain.
+    doses: the biases of the dose-response curve.
+    heads: how many top heads to test against random ones; by default 5% of them.
+    suite: the run's suite. A Python check is loaded only from it.
+    """
+    subject, settings = (
+        model if tokenizer is None else (model, tokenizer),
+        Settings.of(rules, cells, doses, heads),
+    )
+    tables = explain_folder(Path(run), subject, models, suite, settings, visible=progress)
+    _noted(tables)
+    return {found.rule_id: found.as_data() for found in explanations(tables)}
+
+
+def report(run: PathLike, *, scorer: str = "check") -> dict[str, Any]:
+    """Writes report.html, the figures and summary.json into the run's folder, and returns that summary.
+
+    scorer: whose verdict counts: "check", "self" or "judge".
+    """
+    from harness.report.findings_of_run import RunFindings
+    from harness.report.write import SUMMARY, write_report
+
+    with open_run(Path(run)) as opened:
+        tables = read_tables(opened)
+    write_report(Path(run), RunFindings.of(tables, scorer))
+    _noted(tables)
+    return json.loads(Path(run, SUMMARY).read_bytes())
+
+
+def load_attention(run: PathLike, trial_id: str) -> dict[str, NDArray[np.generic]]:
+    """A trial's attention by layer and head, as arrays named `layers`, `prompt/rule` and so on."""
+    with open_run(Path(run)) as opened:
+        return attention_reader(opened)(find_trial(opened, trial_id)["request_id"])
+
+
+def _noted(tables: RunTables) -> pd.DataFrame:
+    for message in run_notes(tables):
+        warnings.warn(message, stacklevel=3)
+    return tables.trials

@@ -1,0 +1,105 @@
+"""Prepares a sweep, and runs it into a folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from attnprobe.api.targets import PathLike, find_prober, find_target
+from attnprobe.catalog import find_suite
+from attnprobe.progress import show_progress
+from harness.backends.protocol import Target
+from harness.errors import InputError, RunStopped
+from harness.hashing import digest
+from harness.runs.budget import Budget
+from harness.runs.judging import judge_run
+from harness.runs.merge import open_to_write
+from harness.runs.plan import Plan
+from harness.runs.progress import Progress
+from harness.runs.runner import own_contexts, run_plan
+from harness.runs.shards import WHOLE, Shard
+from harness.runs.store import describe_model
+from harness.runs.tables import RunTables, read_tables
+from harness.scoring.score import Scorer
+from harness.spec.suite import SuiteSource
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    plan: Plan
+    scorer: Scorer
+    judge: Target | None
+    prober: Target | None = None
+    probe_size: int | None = None
+
+    @property
+    def warnings(self) -> list[str]:
+        own = self.judge is not None and self.judge.fingerprint == self.plan.target.fingerprint
+        needless = self.probe_size is not None and self.prober is None
+        return [
+            *self.plan.warnings,
+            *["The judge is the model under test, so it is not independent."] * own,
+            *["A transformers sweep records attention in every trial, so none is probed again."] * needless,
+        ]
+
+    def run(
+        self,
+        folder: Path,
+        progress: Progress,
+        budget: Budget,
+        visible: bool = True,
+        shard: Shard | None = None,
+    ) -> RunTables:
+        for target in filter(None, (self.plan.target, self.judge)):
+            budget.require_price(target)
+            target.check_ready()
+        with open_to_write(folder, shard, create=True) as opened:
+            try:
+                with show_progress(progress, visible):
+                    run_plan(self.plan, self.scorer, opened, progress, budget, shard or WHOLE)
+                    if self.judge:
+                        judge_run(opened, self.scorer, self.judge, budget, progress)
+                    if self.prober:
+                        from attnprobe.experiments.rerun import probe_run
+
+                        probe_run(opened, opened, self.prober, self.probe_size, progress)
+            except RunStopped as stop:
+                stop.trials = read_tables(opened).trials
+                raise
+            tables = read_tables(opened)
+        if shard is None:
+            return tables
+        own = [case.id for context in own_contexts(self.plan, shard) for case in context.cases]
+        return replace(tables, missing=tables.missing[tables.missing["case_id"].isin(own)])
+
+
+def prepare(
+    suite: SuiteSource,
+    model: Any,
+    models: PathLike | None = None,
+    judge: Any = None,
+    model_version: str | None = None,
+    skip_unfit: bool = False,
+    kept: bool = True,
+    controls: bool = True,
+    probe: int | None = None,
+) -> Sweep:
+    """Everything that can be checked before a model is loaded or called."""
+    spec = find_suite(suite)
+    scorer, judge = Scorer(spec), spec.judge if judge is None else judge
+    if judge is None and (judged := [rule.id for rule in spec.rules if rule.rubric]):
+        raise InputError(
+            f"The check of {judged[0]} needs a judge. Add judge: MODEL to the suite, or pass --judge."
+        )
+    target = find_target(model, models, kept)
+    if model_version:
+        fingerprint = digest(target.fingerprint, model_version)
+        target = replace(target, version=model_version, fingerprint=fingerprint, tagged=True)
+    plan = Plan(spec, target, skip_unfit, controls)
+    prober = None
+    if probe is not None and target.entry.backend != "transformers":  # which records attention as it goes
+        prober = find_prober(
+            describe_model(target), None if target.entry.served else target.entry, models, probe
+        )
+    return Sweep(plan, scorer, None if judge is None else find_target(judge, models, kept), prober, probe)
