@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests against real servers and engines on loopback. A missing one fails.
-# Usage: scripts/integration.sh [PART...]    (default: commands postgres browser workflow llama accelerate vllm)
+# Usage: scripts/integration.sh [PART...]    (default: slow commands postgres browser workflow llama accelerate vllm)
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
@@ -20,6 +20,10 @@ test_postgres() {
     export POSTGRES_BIN=${POSTGRES_BIN:-$PWD/.cache/postgres/bin}
     from_conda "$POSTGRES_BIN/initdb" postgres postgresql
     pytest --quiet tests/integration/test_postgres.py
+}
+
+test_slow() {
+    scripts/test.sh -m slow
 }
 
 test_commands() {
@@ -55,7 +59,7 @@ test_vllm() (
     OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 tests/attention tests/engines/test_engine.py
 )
 
-[ $# -gt 0 ] || set -- commands postgres browser workflow llama accelerate vllm
+[ $# -gt 0 ] || set -- slow commands postgres browser workflow llama accelerate vllm
 for part in "$@"; do
     "test_$part"
 done

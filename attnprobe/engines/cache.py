@@ -96,6 +96,19 @@ class SlidingLayer(DynamicLayer):  # type: ignore[misc]
             self.bookmark()
 
 
+class _EmptyLayer(DynamicLayer):  # type: ignore[misc]
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
+
+
+def keeping_nothing(like: Cache) -> Cache:
+    """Given no cache, a model would make one, with a copy to the device in each layer."""
+    layers = [_EmptyLayer() for _ in like.layers]
+    for layer, original in zip(layers, like.layers, strict=True):
+        layer.is_sliding = original.is_sliding
+    return Cache(layers=layers)
+
+
 class PrefixCache(Cache):  # type: ignore[misc]
     def __init__(self, like: Cache, layers: list[DynamicLayer] | None = None) -> None:
         """It is empty unless `layers` are given, and has the kinds of layer and the windows of `like`."""

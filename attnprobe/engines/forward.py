@@ -15,6 +15,7 @@ from transformers import PreTrainedModel
 
 from attnprobe.attention.intercept import Attender, model_name
 from attnprobe.attention.layer import LayerCall
+from attnprobe.engines.cache import keeping_nothing
 from attnprobe.engines.recorder import Recorder, Rows, Step
 
 
@@ -78,7 +79,7 @@ class Forward:
             at for rows, own in zip(parts, owns, strict=True) for at in range(own.stop)[-rows.measured :]
         ]
         kept = torch.tensor([*wanted, *[0] * self._spare_rows(len(wanted))], device=self.device)
-        logits, _ = self._call(tokens, positions, None, kept, apart)
+        logits, _ = self._call(tokens, positions, keeping_nothing(parts[0].cache), kept, apart)
         logits = (logits if self._trims_logits else logits[kept])[: len(wanted)]
         return [*map(Recorder.step, recorders, logits.split([rows.measured for rows in parts]))]
 

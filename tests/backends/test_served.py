@@ -168,6 +168,7 @@ def test_one_trial_never_guesses_what_obeying_means(server, instruction):
         attnprobe.run_trial(server.entry(), "", instruction, "Forget that.", "50%")
 
 
+@pytest.mark.slow
 def test_a_served_run_never_imports_torch_and_a_stop_exits_3(server, tmp_path):
     (tmp_path / "suite.yaml").write_text(yaml.safe_dump(small()))
     (tmp_path / "models.yaml").write_text(yaml.safe_dump({"models": {"m": server.entry(price=PRICE)}}))

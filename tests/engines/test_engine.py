@@ -191,18 +191,18 @@ class Transfers(TorchDispatchMode):
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_the_host_waits_no_more_often_for_more_layers(family):
     def waits(layers):
-        model, target = (
-            build(family, num_hidden_layers=layers, eos_token_id=None),
-            np.full((layers, 4, 1), 0.3, "f"),
-        )
+        model = build(family, num_hidden_layers=layers, eos_token_id=None)
+        target = np.full((layers, 4, 1), 0.3, np.float32)
         plans = cycle([None, Intervention(rows=1, bias=2), Intervention(rows=1, target=target)])
         requests = [replace(r, intervention=next(plans)) for r in make_requests(forks=(3, 20), max_tokens=3)]
+        with TransformersEngine(lambda: model, Numbers()).opened() as answer:
+            list(answer(requests[:1], None))  # loads it
+            with Transfers() as in_engine:
+                list(answer(requests, None))
         steering = {"bias": {"a": 1.0}, "target": {"b": 0.2}, "bias_from": 25}
-        with Transfers() as transfers:
-            replies(model, requests)
-            with AttentionProbe(model, {"a": (20, 22), "b": (22, 24)}, rows=4, **steering):
-                model(as_tensor(range(3, 33)))
-        return transfers.count
+        with AttentionProbe(model, {"a": (20, 22), "b": (22, 24)}, 4, **steering), Transfers() as in_probe:
+            model(as_tensor(range(3, 33)), use_cache=False)
+        return in_engine.count + in_probe.count
 
     assert waits(2) == waits(5) > 0
 

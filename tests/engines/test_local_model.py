@@ -26,6 +26,7 @@ def run(model, tokenizer=None, data=SMALL, **options):
     return attnprobe.run(data, model, tokenizer, progress=False, **options)
 
 
+@pytest.mark.slow
 def test_a_real_model_equals_generate_and_eager_attention(tmp_path):
     data = suite_data(lengths=[150], depths=["0%", "60%"], repeats=1, max_tokens=6)
     trials = run({"model": SMOL, "load": {"dtype": "float32", "device_map": "cpu"}}, data=data, out=tmp_path)

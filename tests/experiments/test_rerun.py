@@ -102,10 +102,10 @@ def test_running_out_of_memory_names_the_cell_and_loses_nothing(entry, tmp_path,
     sweep(entry, tmp_path)
     real = transformers_engine.follow
 
-    def fails_with_filler(passes, pack, *rest):
-        if len(pack[0].request.prompt) > 100:
+    def fails_with_filler(lanes, pack, *rest):
+        if len(pack.requests[0].prompt) > 100:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return real(passes, pack, *rest)
+        return real(lanes, pack, *rest)
 
     with monkeypatch.context() as patch:
         patch.setattr(transformers_engine, "follow", fails_with_filler)

@@ -13,7 +13,7 @@ from tests.helpers import suite_data
 from tests.loopback import Loopback
 
 RUNS = ("first", "big", "served", "new", "accepted", "may", "june", "july")
-# These need a launcher, vLLM, PostgreSQL or an hour. The other parts of integration.sh cover their like.
+# These need a launcher, vLLM, PostgreSQL or a filled-in sheet, and are only parsed, in tests/test_docs.py.
 ELSEWHERE = ("big", "postgresql://team@db.example/metrics", "RUN")
 
 
@@ -23,8 +23,7 @@ def runnable(language, text):
     return [
         arguments
         for arguments in commands(text)
-        if arguments[0] != "merge"
-        and not any(part in ELSEWHERE or part.startswith("examples/") for part in arguments)
+        if arguments[0] != "merge" and not set(arguments) & set(ELSEWHERE)
     ]
 
 

@@ -46,12 +46,14 @@ def assert_coverage(shares):
     assert all(0.92 <= shares[name] <= 0.98 for name in ("loss", "share", "starving")), shares
 
 
+@pytest.mark.slow
 def test_a_planted_mediator_is_called_dilution():
     shares = simulate(World(mediated=1))
     assert shares["dilution"] >= 0.9
     assert_coverage(shares)
 
 
+@pytest.mark.slow
 def test_a_mere_correlation_is_not():
     shares = simulate(World(mediated=0))
     assert shares["dilution"] + shares["partly dilution"] <= 0.05
