@@ -1,6 +1,7 @@
 """Writes a file whole or not at all, so that a full disk leaves the earlier one as it was."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import BinaryIO
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    if path.exists() and not path.is_file():  # a pipe, or /dev/stdout
+    if path.exists() and not (path.is_file() and os.access(path.parent, os.W_OK)):  # such as /dev/stdout
         with path.open("wb") as file:
             yield file
         return
@@ -17,6 +18,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         with draft.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -78,7 +78,8 @@ class Forward:
         wanted = [
             at for rows, own in zip(parts, owns, strict=True) for at in range(own.stop)[-rows.measured :]
         ]
-        kept = torch.tensor([*wanted, *[0] * self._spare_rows(len(wanted))], device=self.device)
+        # A list, since a tensor would lie on the first GPU and index the states of the last.
+        kept = wanted + [0] * self._spare_rows(len(wanted))
         logits, _ = self._call(tokens, positions, keeping_nothing(parts[0].cache), kept, apart)
         logits = (logits if self._trims_logits else logits[kept])[: len(wanted)]
         return [*map(Recorder.step, recorders, logits.split([rows.measured for rows in parts]))]
@@ -97,7 +98,7 @@ class Forward:
         tokens: Sequence[int],
         positions: Sequence[int],
         cache: Any,
-        logits: int | Tensor,
+        logits: int | list[int],
         attender: Attender,
     ) -> tuple[Tensor, Any]:
         self._attender = attender

@@ -46,6 +46,6 @@ def device_name(device: str) -> str:
 
 
 def release_memory() -> None:
-    """Hands back what an earlier model held, before the next one loads."""
+    """Hands back what an earlier model, or a pass that failed, held."""
     gc.collect()
     torch.cuda.empty_cache()

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
 
+import numpy as np
+
 from attnprobe.engines.forward import Forward
-from attnprobe.engines.packed import PackedPass, slots_needed
+from attnprobe.engines.packed import PackedPass, rows_needed, slots_needed
 from attnprobe.engines.recorder import Rows, Step
 from attnprobe.engines.whole import WholePass
 from harness.backends.protocol import Request
@@ -16,6 +18,7 @@ from harness.prompts.tokenizer import TokenIds
 # What the packs of a wave may hold between them. A longer context runs alone, so it needs only one cache.
 WAVE_SLOTS = 16_384
 WAVE_BYTES = 1 << 30
+WAVE_ROWS = 2048
 WAVE_BRANCHES = 128
 
 Lane = PackedPass | WholePass
@@ -40,13 +43,13 @@ class Lanes:
     def waves(self, requests: Iterable[Request], upcoming: TokenIds | None) -> Iterator[Wave]:
         """`upcoming` is the context that will be asked for after them all."""
         wave: Wave = []
+        taken = np.zeros(3)
         for pack in self._packs(requests, upcoming):
-            packed = [each.requests for each in (*wave, pack)]
-            if wave and (
-                sum(map(slots_needed, packed)) > self._slots or sum(map(len, packed)) > WAVE_BRANCHES
-            ):
+            needed = slots_needed(pack.requests), rows_needed(pack.requests), len(pack.requests)
+            if wave and (taken + needed > (self._slots, WAVE_ROWS, WAVE_BRANCHES)).any():
                 yield wave
-                wave = []
+                wave, taken = [], np.zeros(3)
+            taken += needed
             wave.append(pack)
         if wave:
             yield wave

@@ -125,8 +125,13 @@ class PackedPass:
 
 
 def slots_needed(pack: Sequence[Request]) -> int:
+    return min(map(_shared_length, pack)) + rows_needed(pack) + sum(map(_reply_slots, pack))
+
+
+def rows_needed(pack: Sequence[Request]) -> int:
+    """Those that follow the shared context, and are computed in one pass."""
     shared = min(map(_shared_length, pack))
-    return shared + sum(len(_own_positions(request, shared)) + _reply_slots(request) for request in pack)
+    return sum(len(_own_positions(request, shared)) for request in pack)
 
 
 def _shared_length(request: Request) -> int:

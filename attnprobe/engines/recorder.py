@@ -94,10 +94,9 @@ class Recorder:
         measured = slice(len(queries) - rows.measured, len(queries))
         if call.mask not in self._visible:
             self._visible[call.mask] = call.visible(measured, members)
-        output, mass = (
-            (call.output(), call.span_mass(measured, members))
-            if measured.start
-            else call.output_and_mass(members)
-        )
+        if measured.start or call.value.dtype == torch.float16:  # in which a long context's weights underflow
+            output, mass = call.output(), call.span_mass(measured, members)
+        else:
+            output, mass = call.output_and_mass(members)
         self._recorded[call.layer] = mass, self._visible[call.mask]
         return output

@@ -16,6 +16,7 @@ from attnprobe.engines.branch import Branch
 from attnprobe.engines.choose_pass import choose_pass
 from attnprobe.engines.decode import decode, follow
 from attnprobe.engines.forward import Forward
+from attnprobe.engines.hardware import release_memory
 from attnprobe.engines.json_guide import JsonGuide
 from attnprobe.engines.lanes import Lanes, Wave
 from attnprobe.engines.out_of_memory import Memory, advice, place
@@ -76,7 +77,9 @@ class TransformersEngine:
             if len(wave) == 1:
                 raise
             lanes.narrow()
-        # Outside the handler, whose traceback holds the wave's caches.
+        else:
+            return
+        release_memory()  # outside the handler, whose traceback holds the wave's caches
         for alone in lanes.waves(unanswered.values(), wave[-1].upcoming):
             yield from self._decode(lanes, branch, alone)
 

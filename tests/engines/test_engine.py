@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from attnprobe import AttentionProbe, UnsupportedModelError
-from attnprobe.engines import cache, choose_pass, forward, packed
+from attnprobe.engines import cache, choose_pass, forward, lanes, packed
 from attnprobe.engines.choose_pass import SlowPathWarning
 from attnprobe.engines.sampler import next_token
 from attnprobe.engines.transformers_engine import TransformersEngine
@@ -205,6 +205,11 @@ def test_the_host_waits_no_more_often_for_more_layers(family):
         return in_engine.count + in_probe.count
 
     assert waits(2) == waits(5) > 0
+
+
+def test_a_waves_questions_fit_one_bounded_pass(monkeypatch):
+    monkeypatch.setattr(lanes, "WAVE_ROWS", 14)  # one context's
+    assert passes_made(build("llama", eos_token_id=None), make_requests(max_tokens=1))[1].count(14) == 5
 
 
 def test_a_wave_that_runs_out_of_memory_is_run_again_on_one_cache(monkeypatch):

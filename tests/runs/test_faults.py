@@ -54,11 +54,13 @@ def test_a_full_disk_leaves_an_earlier_export_whole(tmp_path, monkeypatch, capsy
     assert {path.name for path in tmp_path.iterdir()} == {"run", "trials.csv"}
 
 
-def test_a_link_is_written_through(tmp_path):
+def test_a_file_keeps_its_link_and_its_permissions(tmp_path):
+    (tmp_path / "file").touch(0o600)
     (link := tmp_path / "link").symlink_to(tmp_path / "file")
     with replacing(link) as file:
         file.write(b"new")
     assert (link.is_symlink(), (tmp_path / "file").read_text()) == (True, "new")
+    assert link.stat().st_mode & 0o777 == 0o600
 
 
 def test_any_lost_page_is_refused_and_nothing_is_written(tmp_path):
