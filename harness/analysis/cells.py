@@ -49,6 +49,15 @@ class CellResult:
     position: float | None = None
     tally: Tally = field(default=Tally.empty(), compare=False, repr=False)
 
+    @property
+    def planned(self) -> int:
+        return self.n + self.unscored + self.missing
+
+    @property
+    def gap(self) -> str | None:
+        """Why it may have no value."""
+        return "unscored" if self.unscored else "missing" if self.missing else None
+
 
 def cell_results(trials: pd.DataFrame, missing: pd.DataFrame) -> list[CellResult]:
     """Of one rule."""

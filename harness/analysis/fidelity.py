@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from harness.analysis.intervals import wilson
-from harness.runs.tables import RunTables
+from harness.runs.tables import RunTables, sampling_of
 
 LEAST_EXPECTED = 0.9  # rounding flips only near-ties; another model differs far more often
 
@@ -31,13 +31,12 @@ def probe_fidelity(tables: RunTables) -> Fidelity | None:
         return None
     probed = tables.trials[tables.trials["probe_tokens"].notna()].drop_duplicates("request_id")
     counts, shares = probed["probe_tokens"], probed["probe_agreement"]
-    sampling = {**tables.meta["suite"]["sampling"], **tables.meta["entry"]["sampling"]}
     return Fidelity(
         replies=len(probed),
         followed=int(shares.count()),
         same_replies=int((shares == 1).sum()),
         tokens=int(counts.sum()),
         same_tokens=round((counts * shares).sum()),
-        greedy=not sampling.get("temperature")
+        greedy=not sampling_of(tables.meta).get("temperature")
         and not probed["refused_parameters"].str.contains("temperature").any(),
     )

@@ -9,7 +9,7 @@ import pandas as pd
 
 from harness.analysis.cells import KEY
 from harness.analysis.differences import Difference, difference
-from harness.runs.tables import RunTables
+from harness.runs.tables import RunTables, sampling_of
 
 COLUMNS = ["case_id", "request_id", "rule_id", *KEY, "repeat", "adhered"]
 # They change what a trial measures, and not its case_id.
@@ -51,7 +51,7 @@ def _settings(meta: dict[str, Any]) -> dict[str, Any]:
     # The files' paths are absolute, so they differ between two checkouts.
     settings["filler"] = suite["filler"]["source"]
     settings["max_tokens"] = meta["entry"].get("max_tokens") or suite["max_tokens"]
-    settings["sampling"] = suite["sampling"] | (meta["entry"].get("sampling") or {})
+    settings["sampling"] = sampling_of(meta)
     settings["judge"] = meta.get("judge", {}).get("model_version")
     return settings | {f"check of {rule['id']}": _portable(rule["check"]) for rule in suite["rules"]}
 

@@ -25,9 +25,7 @@ class Intervention:
     span: str = "rule"
     rows: int = 0  # the prompt's last rows, which lie in its tail
     bias: float = 0
-    target: NDArray[np.float32] | None = (
-        None  # the mass to reach, [layers, heads, rows]; NaN leaves a head alone
-    )
+    target: NDArray[np.float32] | None = None  # the mass to reach, [layers, heads, rows]; NaN is no change
     hidden: bool = False  # from every row, in place of all the above
     traced: bool = False  # whether to record the mass on the rule at each of `rows`
     expect: tuple[int, ...] = ()  # the tokens whose probability as the reply's start is wanted

@@ -22,10 +22,8 @@ from harness.report.labels import absent_label, depth_axis, depth_label, length_
 
 GAP = 0.2  # of a cell, between the grid and a control
 _CLIFF = {"color": "#e5202e", "linewidth": 3.5, "solid_capstyle": "butt"}
-CLIFF_STYLES: dict[bool, dict[str, Any]] = {
-    True: _CLIFF,
-    False: {**_CLIFF, "linestyle": (0, (1, 1))},
-}  # by firmness
+# By firmness.
+CLIFF_STYLES: dict[bool, dict[str, Any]] = {True: _CLIFF, False: {**_CLIFF, "linestyle": (0, (1, 1))}}
 SHADES = 256
 
 
@@ -97,7 +95,7 @@ def _draw_cell(axes: Axes, cell: CellResult, measure: Measure, x: float, y: floa
     value, centre = measure.value(cell), x + width / 2
     if value is None:
         axes.add_patch(Rectangle((x, y), width, 1, facecolor="white", edgecolor="0.8", hatch="///"))
-        reason = "unscored" if cell.unscored else "missing" if cell.missing else "not run"
+        reason = cell.gap or "not run"
         axes.text(centre, y + 0.5, reason, ha="center", va="center", fontsize=8, backgroundcolor="white")
         return
     colour, light = shade(measure, value)

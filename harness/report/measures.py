@@ -11,8 +11,7 @@ from harness.report.labels import mass_label, rate_label
 
 
 def _trials(cell: CellResult) -> str:
-    planned = cell.n + cell.unscored + cell.missing
-    return f"n={cell.n}" if cell.n == planned else f"n={cell.n} of {planned}"
+    return f"n={cell.n}" if cell.n == cell.planned else f"n={cell.n} of {cell.planned}"
 
 
 def _visibility(cell: CellResult) -> str:

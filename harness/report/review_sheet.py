@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from harness.errors import InputError
+from harness.files import replacing
 from harness.runs.export import write_csv
 from harness.runs.tables import SHEET_PREFIX
 from harness.spec.base import MAX_FILE_BYTES, canonical_key
@@ -44,14 +45,13 @@ def write_sheet(sample: pd.DataFrame, meta: dict[str, Any], path: Path) -> None:
         LABEL: "",
         "note": "",
     }
-    try:
-        with path.open("xb") as file:
-            file.write("\ufeff".encode())  # without it Excel does not read UTF-8
-            write_csv(pd.DataFrame(sheet).astype("string"), file)
-    except FileExistsError:
+    if path.exists():
         raise InputError(
             f"{path} exists and may hold labels. Read it with --labels, or draw into another file with -o."
-        ) from None
+        )
+    with replacing(path) as file:
+        file.write("\ufeff".encode())  # without it Excel does not read UTF-8
+        write_csv(pd.DataFrame(sheet).astype("string"), file)
 
 
 def read_sheet(path: Path) -> dict[str, bool]:

@@ -161,7 +161,7 @@ def _depth(cell: CellResult, meta: dict[str, Any]) -> str:
 
 def _adherence(cell: CellResult) -> str:
     if cell.adherence is None:
-        return "unscored" if cell.unscored else "missing" if cell.missing else "not run"
+        return cell.gap or "not run"
     return rate_bar(cell.adherence.value)
 
 
@@ -175,8 +175,7 @@ def _interval(cell: CellResult) -> str:
 
 
 def _count(cell: CellResult) -> str:
-    planned = cell.n + cell.unscored + cell.missing
-    return str(cell.n) if cell.n == planned else f"{cell.n}/{planned}"
+    return str(cell.n) if cell.n == cell.planned else f"{cell.n}/{cell.planned}"
 
 
 def _beside(arm: str, surface: Surface, cell: CellResult) -> str:

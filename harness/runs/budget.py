@@ -8,9 +8,7 @@ from harness.backends.protocol import Reply, Request, Target
 from harness.errors import InputError
 
 TEMPLATE_TOKENS = 64  # what a private template may add
-STAND_IN_INFLATION = (
-    1.5  # what a private tokenizer may count for a token of ours, until it has shown its rate
-)
+STAND_IN_INFLATION = 1.5  # what a private tokenizer may count for a token of ours, until it shows its rate
 TELLING_PROMPT = 1000  # tokens
 
 

@@ -101,6 +101,10 @@ class RunTables:
         return self.missing.empty and bool(self.trials["adhered"].notna().all()) and not unassessed
 
 
+def sampling_of(meta: dict[str, Any]) -> dict[str, Any]:
+    return meta["suite"]["sampling"] | meta["entry"].get("sampling", {})
+
+
 def read_tables(run: RunFolder) -> RunTables:
     with run.database as database:
         database.execute("BEGIN")  # one snapshot, though a sweep may be writing

@@ -144,15 +144,9 @@ class ModelEntry(Spec):
 
 def _secret_in(value: Any) -> str | None:
     """The first key, at any depth, that is named like a credential."""
-    named = (
-        value.items()
-        if isinstance(value, dict)
-        else [("", v) for v in value]
-        if isinstance(value, list)
-        else []
-    )
-    found = (name if SECRET_NAME.fullmatch(name) else _secret_in(item) for name, item in named)
-    return next(filter(None, found), None)
+    if isinstance(value, dict):
+        return next(filter(SECRET_NAME.fullmatch, value), None) or _secret_in([*value.values()])
+    return next(filter(None, map(_secret_in, value)), None) if isinstance(value, list) else None
 
 
 def checked_url(url: str) -> str:

@@ -10,6 +10,7 @@ import pandas as pd
 from harness.analysis.explain.effects import beside_the_sweep, in_sight, of, usual_defects, verdict_pairs
 from harness.analysis.explain.verdict import weigh
 from harness.analysis.flags import MAJORITY
+from harness.runs.tables import sampling_of
 from harness.scoring.degenerate import LEGIBLE_TOKENS
 
 LEAST_AGREEMENT = 0.8  # of a greedy sweep's verdicts with those of the fresh unbiased trials
@@ -31,7 +32,7 @@ def cautions(
     if "expect" in rule and trials["expect_probability"].isna().any():
         yield "The probability of expect: is unknown where the model reasons first, or expect: has changed since."
     both = beside_the_sweep(trials, swept)
-    sampled = {**meta["suite"]["sampling"], **meta["entry"]["sampling"]}.get("temperature")
+    sampled = sampling_of(meta).get("temperature")
     if not sampled and len(both) and (alike := (both["fresh"] == both["swept"]).mean()) < LEAST_AGREEMENT:
         yield (
             f"Only {alike:.0%} of the fresh unbiased trials got the sweep's verdict, so this may explain "

@@ -26,9 +26,8 @@ class Settings:
     ) -> Settings:
         if cells < 1 or (heads is not None and heads < 1):
             raise InputError("The numbers of cells and of heads must be 1 or more.")
-        biases = sorted(
-            {float(dose) for dose in (DOSES if doses is None else doses)} - {0.0}
-        )  # 0 always runs
+        # 0 always runs.
+        biases = sorted({float(dose) for dose in (DOSES if doses is None else doses)} - {0.0})
         if len(biases) > MAX_DOSES or not all(map(math.isfinite, biases)):
             raise InputError(f"Give up to {MAX_DOSES} doses, each a finite number such as 3.")
         return cls((rules,) if isinstance(rules, str) else tuple(rules or ()), cells, tuple(biases), heads)

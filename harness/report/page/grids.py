@@ -78,15 +78,13 @@ class Grids:
         )
 
     def _button(self, cell: CellResult, measure: Measure, mapped: MapFindings, marked: bool) -> Button:
-        if not (cell.n or cell.unscored or cell.missing):
+        if not cell.planned:
             return Button("not run")
         edges = [c for c in mapped.cliffs if cell.arm == "sweep" and c.lands_on == (cell.length, cell.depth)]
         classes = [f"cliff-{cliff.axis}{'' if cliff.firm else '-weak'}" for cliff in edges if marked]
         number, value = self._detail(cell, edges), measure.value(cell)
         if value is None:
-            return Button(
-                "unscored" if cell.unscored else "missing" if cell.missing else "none", detail=number
-            )
+            return Button(cell.gap or "none", detail=number)
         colour, light = shade(measure, value)
         return Button(
             measure.label(value),

@@ -21,6 +21,7 @@ from harness.report.labels import absent_label, run_line
 from harness.report.page.cell_details import CellDetails, RuleTrials
 from harness.report.page.grids import Grids
 from harness.report.page.render import render
+from harness.runs.tables import sampling_of
 
 CLAIMS_SHOWN = 20
 
@@ -98,10 +99,7 @@ def provenance(meta: dict[str, Any], trials: pd.DataFrame) -> dict[str, object]:
         "Tokenizer": meta["tokenizer"],
         "Prompt versions": "; ".join(f"{rule}: {version}" for rule, version in versions.items()),
         "Seed": suite["seed"],
-        "Sampling": ", ".join(
-            f"{key} {value}" for key, value in (suite["sampling"] | meta["entry"].get("sampling", {})).items()
-        )
-        or "greedy",
+        "Sampling": ", ".join(f"{key} {value}" for key, value in sampling_of(meta).items()) or "greedy",
         "Verdicts from": meta.get("scorer", "check"),
         **meta["provenance"],
     }

@@ -1,0 +1,24 @@
+"""The study's runs are in format 1, so they must always open, and give what was published."""
+
+import json
+
+import pytest
+
+from harness.report.findings_of_run import RunFindings
+from harness.report.summary import run_summary
+from tests.docs import ROOT
+from tests.helpers import shown, stored_tables
+
+
+@pytest.mark.parametrize("model", ["smol-360m", "smol-135m"])
+def test_a_published_run_gives_its_published_findings(model):
+    folder = ROOT / "results/study" / model
+    tables, published = stored_tables(folder), json.loads((folder / "summary.json").read_bytes())
+    assert tables.complete
+    for found, rule in zip(run_summary(RunFindings.of(tables))["rules"], published["rules"], strict=True):
+        assert (found["verdict"], found["dilution_score"]) == (
+            rule["verdict"],
+            pytest.approx(rule["dilution_score"]),
+        )
+    trial = shown(folder, tables.trials["trial_id"].iloc[-1])
+    assert len(trial["token_ids"]) == trial["prompt_tokens"]
