@@ -7,8 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from harness.analysis.explain.effects import beside_the_sweep, in_sight, of, usual_defects, verdict_pairs
-from harness.analysis.explain.verdict import weigh
+from harness.analysis.explain.effects import (
+    beside_the_sweep,
+    effect,
+    in_sight,
+    of,
+    usual_defects,
+    verdict_pairs,
+)
+from harness.analysis.explain.verdict import NOT_RESTORED, above, weigh
 from harness.analysis.flags import MAJORITY
 from harness.runs.tables import sampling_of
 from harness.scoring.degenerate import LEGIBLE_TOKENS
@@ -20,6 +27,7 @@ def cautions(
     meta: dict[str, Any], rule: dict[str, Any], swept: pd.DataFrame, trials: pd.DataFrame
 ) -> Iterator[str]:
     yield from _on_degenerate_replies(trials)
+    yield from _on_a_dose_that_helps(in_sight(trials))
     absent = swept.loc[
         (swept["arm"] == "absent") & swept["length"].isin(trials["length"].dropna()), "adhered"
     ]
@@ -37,6 +45,26 @@ def cautions(
         yield (
             f"Only {alike:.0%} of the fresh unbiased trials got the sweep's verdict, so this may explain "
             "other behaviour than the sweep's."
+        )
+
+
+def _on_a_dose_that_helps(trials: pd.DataFrame) -> Iterator[str]:
+    """The verdict tests one way to give attention back, so it must not be read as ruling out the others."""
+    pairs = verdict_pairs(trials)
+    if pairs is None or weigh(pairs).verdict != NOT_RESTORED:
+        return
+    doses, helping = of(trials, "dose").groupby("bias"), []
+    for bias, dosed in doses:
+        gain = effect(dosed, of(trials, "unbiased"))
+        over_placebo = effect(dosed, of(trials[trials["bias"] == bias], "placebo_dose"))
+        if gain and over_placebo and above(gain.change, 0) and above(over_placebo.change, 0):
+            helping.append(gain)
+    if helping:
+        best = max(helping, key=lambda gain: gain.change.value)
+        yield (
+            f"A bias of {best.bias:+g} on the rule in every head does take adherence from {best.before:.0%} to "
+            f"{best.adherence.value:.0%} (n = {best.n:,}, the best of {len(doses)} doses), "
+            "so attention is not ruled out."
         )
 
 

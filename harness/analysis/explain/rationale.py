@@ -96,7 +96,9 @@ def _conclusion(finding: Finding, pairs: Paired, needed: int | None) -> str:
     if finding.verdict == NOT_RESTORED and not below(pairs.share("restore", "unbiased"), MOST):
         return "Attention on filler does much the same, so the gain is not shown to come from the rule."
     if finding.verdict == NOT_RESTORED:
-        return "Attention from the question and the reply to the rule wins back less than half, if anything."
+        return (
+            "Giving the rule the attention that it has with no filler wins back less than half, if anything."
+        )
     if pairs.fillers < MIN_FILLERS:
         cause = f"A verdict needs at least {repeats_to_evaluate(MIN_FILLERS)} repeats."
     else:

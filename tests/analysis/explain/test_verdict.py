@@ -20,6 +20,9 @@ def table(degenerate=(), repeats=30, **obeyed):
             "repeat": repeat,
             "rule_visible": 1,
             "finish": "stop",
+            "bias": 5.0 if "dose" in name else None,
+            "expect_probability": None,
+            "attention_mass": 0.1,
             "adhered": trial < count,
             "degenerate": "loop" if name in degenerate else None,
         }
@@ -59,6 +62,14 @@ def cautioned(trials, without_the_rule=False):
 
 def test_a_check_that_passes_without_the_rule_is_named():
     assert "passes without the rule in 100%" in cautioned(table(), without_the_rule=True)[0]
+
+
+def test_a_dose_that_helps_where_restoring_does_not_is_named():
+    (note,) = cautioned(table(restore=2, dose=9, placebo_dose=2))
+    assert "+5 on the rule in every head does take adherence from 20% to 90% (n = 300" in note
+    assert not cautioned(table(dose=9, placebo_dose=2))
+    assert not cautioned(table(restore=2, dose=9, placebo_dose=9))
+    assert not cautioned(table(restore=2, dose=2, placebo_dose=0))
 
 
 def test_a_verdict_that_rests_on_degenerate_replies_says_so():
