@@ -26,8 +26,12 @@ LEAST_AGREEMENT = 0.8  # of a greedy sweep's verdicts with those of the fresh un
 def cautions(
     meta: dict[str, Any], rule: dict[str, Any], swept: pd.DataFrame, trials: pd.DataFrame
 ) -> Iterator[str]:
-    yield from _on_degenerate_replies(trials)
-    yield from _on_a_dose_that_helps(in_sight(trials))
+    seen = in_sight(trials)
+    verdict = _verdict(seen)
+    by_check = _verdict(seen.assign(obeyed=seen["adhered"], broken_down=False))
+    yield from _on_degenerate_replies(trials, verdict, by_check)
+    if verdict == NOT_RESTORED:
+        yield from _on_a_dose_that_helps(seen)
     absent = swept.loc[
         (swept["arm"] == "absent") & swept["length"].isin(trials["length"].dropna()), "adhered"
     ]
@@ -48,11 +52,13 @@ def cautions(
         )
 
 
+def _verdict(trials: pd.DataFrame) -> str | None:
+    pairs = verdict_pairs(trials)
+    return weigh(pairs).verdict if pairs else None
+
+
 def _on_a_dose_that_helps(trials: pd.DataFrame) -> Iterator[str]:
     """The verdict tests one way to give attention back, so it must not be read as ruling out the others."""
-    pairs = verdict_pairs(trials)
-    if pairs is None or weigh(pairs).verdict != NOT_RESTORED:
-        return
     doses, helping = of(trials, "dose").groupby("bias"), []
     for bias, dosed in doses:
         gain = effect(dosed, of(trials, "unbiased"))
@@ -68,19 +74,14 @@ def _on_a_dose_that_helps(trials: pd.DataFrame) -> Iterator[str]:
         )
 
 
-def _on_degenerate_replies(trials: pd.DataFrame) -> Iterator[str]:
+def _on_degenerate_replies(trials: pd.DataFrame, verdict: str | None, by_check: str | None) -> Iterator[str]:
     shares = {name: of(trials, name)["broken_down"] for name in ("baseline", "unbiased", "restore", "starve")}
     if marked := [
         f"{name} {marks.sum():,} of {len(marks):,}" for name, marks in shares.items() if marks.any()
     ]:
         yield f"Degenerate replies, which never count as obeying: {', '.join(marked)}."
-    seen = in_sight(trials)
-    strict, lenient = (
-        verdict_pairs(seen),
-        verdict_pairs(seen.assign(obeyed=seen["adhered"], broken_down=False)),
-    )
-    if strict and lenient and (other := weigh(lenient).verdict) != weigh(strict).verdict:
-        yield f"By the check alone the verdict would be: {other}. Read the replies that are marked degenerate."
+    if verdict and by_check and by_check != verdict:
+        yield f"By the check alone the verdict would be: {by_check}. Read the replies that are marked degenerate."
     for kind in usual_defects(trials):
         yield f"Most replies that pass with no filler are marked {kind} too, so that mark is not held against any."
     if (trials["finish"] == "length").any() and (
