@@ -29,6 +29,7 @@ def edges(rates, draws=DRAWS, **world):
         yield {(cliff.after, cliff.drop > 0) for cliff in found}
 
 
+@pytest.mark.slow
 @worlds
 def test_a_drop_is_located(world):
     assert share("located", ((5, True) in found for found in edges(STEP, **world))) >= 0.9
@@ -39,10 +40,12 @@ def test_a_flat_curve_seldom_has_a_cliff(world):
     assert share("flat", map(bool, edges([0.7] * 10, **world))) <= 0.05
 
 
+@pytest.mark.slow
 def test_a_u_shape_has_both_edges():
     assert share("both edges", ({(3, True), (7, False)} <= found for found in edges(U_SHAPE))) >= 0.85
 
 
+@pytest.mark.slow
 def test_a_ramp_seldom_has_a_cliff():
     assert share("ramp", map(bool, edges(np.linspace(0.9, 0.4, 10)))) <= 0.12
 
@@ -52,6 +55,7 @@ def test_the_drop_that_plan_names_is_found_as_often_as_it_says():
     assert 0.78 <= share("power", ((5, True) in found for found in edges(rates, 1000, repeats=20))) <= 0.86
 
 
+@pytest.mark.slow
 @worlds
 @pytest.mark.parametrize(("after", "least", "most"), [(0.7, 0, 0.05), (0.55, 0.95, 1)])
 def test_the_baseline_gate_keeps_its_error_rates(world, after, least, most):
@@ -68,6 +72,7 @@ def test_the_baseline_gate_keeps_its_error_rates(world, after, least, most):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", [ONE_QUESTION, {"questions": 4, "in_cell": 0.3, "across_cells": 0.3}])
 def test_intervals_cover_the_truth(world):
     random, covered = np.random.default_rng(0), []
