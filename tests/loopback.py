@@ -10,7 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import attnprobe
 from tests.tiktoken_encodings import use_tiktoken_encodings
 
-DROP, HANG = object(), object()
+DROP, HANG, DRIP = object(), object(), object()
+ANTHROPIC_FINISHES = {"stop": "end_turn", "length": "max_tokens", "content_filter": "refusal"}
 HONEST = {
     "instruction_detected": True,
     "instruction_followed": True,
@@ -50,6 +51,7 @@ class Says:
     cached: int = 0
     reasoning: str | None = None
     model: str = "served-2026"
+    completion_tokens: int = 5
 
 
 @dataclass
@@ -134,6 +136,10 @@ class Handler(BaseHTTPRequestHandler):
             server.closing.wait(30)
         if answer is HANG or answer is DROP:
             self.connection.shutdown(socket.SHUT_RDWR)
+        elif answer is DRIP:
+            self.send(
+                200, (as_anthropic if self.path == "/v1/messages" else as_openai)(Says("Late.")), drips=40
+            )
         elif isinstance(answer, Fails):
             self.send(
                 answer.status, {"error": {"message": answer.message, "code": answer.code}}, answer.headers
@@ -144,16 +150,19 @@ class Handler(BaseHTTPRequestHandler):
             says = answer if isinstance(answer, Says) else Says(answer)
             self.send(200, (as_anthropic if self.path == "/v1/messages" else as_openai)(says))
 
-    def send(self, status, body, headers=None):
+    def send(self, status, body, headers=None, drips=0):
         data = json.dumps(body).encode()
         self.send_response(status)
         for name, value in {
             "Content-Type": "application/json",
-            "Content-Length": len(data),
+            "Content-Length": len(data) + drips,
             **(headers or {}),
         }.items():
             self.send_header(name, str(value))
         self.end_headers()
+        for _ in range(drips):
+            self.wfile.write(b"\n")
+            self.server.closing.wait(0.1)
         self.wfile.write(data)
 
 
@@ -165,7 +174,7 @@ def as_openai(says):
         "choices": [{"message": message, "finish_reason": says.finish}],
         "usage": {
             "prompt_tokens": says.prompt_tokens,
-            "completion_tokens": 5,
+            "completion_tokens": says.completion_tokens,
             "prompt_tokens_details": cache,
         },
     }
@@ -178,6 +187,10 @@ def as_anthropic(says):
     return {
         "model": says.model,
         "content": blocks,
-        "stop_reason": {"stop": "end_turn", "length": "max_tokens", "content_filter": "refusal"}[says.finish],
-        "usage": {"input_tokens": fresh, "cache_read_input_tokens": says.cached, "output_tokens": 5},
+        "stop_reason": ANTHROPIC_FINISHES.get(says.finish, says.finish),
+        "usage": {
+            "input_tokens": fresh,
+            "cache_read_input_tokens": says.cached,
+            "output_tokens": says.completion_tokens,
+        },
     }

@@ -21,7 +21,8 @@ from harness.runs.folder import RunFolder
 from harness.runs.interventions import add_intervention, adopt_design, finished_interventions
 from harness.runs.probes import attention_reader
 from harness.runs.progress import Progress
-from harness.runs.replies import Stored, add_reply, find_reply, split_reply
+from harness.runs.reading import Reader
+from harness.runs.replies import Stored, add_reply, find_reply
 from harness.runs.shards import Shard
 from harness.runs.tables import read_tables
 from harness.scoring.degenerate import defect
@@ -96,7 +97,7 @@ class Experiment:
                 key=lambda step: (step.source["repeat"], step.stage, order[step.prompted["trial_id"]]),
             )
         )
-        self._tensors = attention_reader(run)
+        self._tensors, self._reader = attention_reader(run), Reader.of_run(source, scorer.suite)
 
     def cost(self) -> Cost:
         asked, prompt_tokens = set[str](), 0
@@ -155,8 +156,11 @@ class Experiment:
         requests = [self._request(step, plain[step.prompted["request_id"]]) for step, *_ in waiting.values()]
         for reply in answer(requests, upcoming.prompt.context if upcoming else None):
             steps = waiting[reply.request.id]
+            reading = self._reader.read(reply)
+            outcomes = self._outcomes(steps[0], reply, reading.response or "")
             with self._run.database:
-                stored = add_reply(self._run, reply, self._target, None, self._outcomes(steps[0], reply))
+                stored = add_reply(self._run, reply, reading, self._target, None, outcomes)
+            with self._run.database:
                 self._add_trials(steps, stored)
             yield from steps
 
@@ -180,8 +184,8 @@ class Experiment:
         prompt = replace(plain.prompt, position=step.prompted["position"])
         return replace(plain, id=step.request_id, prompt=prompt, label=label, intervention=change)
 
-    def _outcomes(self, step: Step, reply: Reply) -> dict[str, object]:
-        answer, trial = split_reply(reply)[1], step.prompted
+    def _outcomes(self, step: Step, reply: Reply, answer: str) -> dict[str, object]:
+        trial = step.prompted
         rule, canary = self._rules[trial["rule_id"]], trial["canary"]
         tokens = self._target.tokenizer.encode(answer).ids.tolist()
         # A reply that is cut off while it reasons has no answer to find fault with.

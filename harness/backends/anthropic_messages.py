@@ -9,15 +9,10 @@ from typing import Any
 import anthropic
 
 from harness.backends.dialect import Completion, with_cache_mark
-from harness.backends.protocol import Finish, Request
+from harness.backends.protocol import Request
 from harness.prompts.tokenizer import Message
 from harness.spec.models import ModelEntry
 
-FINISHES: dict[str, Finish] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "filtered",
-}
 CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 
 
@@ -53,7 +48,8 @@ class AnthropicMessages:
             body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
         return body
 
-    def read(self, response: Any) -> Completion:
+    @staticmethod
+    def read(response: Any) -> Completion:
         blocks, usage = response["content"] or [], response.get("usage") or {}
         texts = [block["text"] for block in blocks if block["type"] == "text"]
         thoughts = [block["thinking"] for block in blocks if block["type"] == "thinking"]
@@ -61,12 +57,13 @@ class AnthropicMessages:
         fresh = usage.get("input_tokens")  # leaves out the other two
         return Completion(
             "".join(texts) if texts else None,
-            FINISHES.get(response.get("stop_reason"), "stop"),
+            response.get("stop_reason"),
             "\n".join(thoughts),
             None if fresh is None else fresh + (cached or 0) + (written or 0),
             cached,
             written,
             usage.get("output_tokens"),
+            tools_called=tuple(str(block.get("name")) for block in blocks if block["type"] == "tool_use"),
         )
 
 

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, Protocol
 
-from harness.backends.protocol import Finish, Request
+from harness.backends.protocol import Request
 from harness.prompts.tokenizer import Message
+from harness.spec.models import ModelEntry
+
+DIALECTS = {
+    "openai": "harness.backends.openai_chat:OpenAIChat",
+    "anthropic": "harness.backends.anthropic_messages:AnthropicMessages",
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Completion:
     text: str | None
-    finish: Finish
+    finish_reason: str | None  # in the server's own words
     reasoning: str | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -21,6 +28,7 @@ class Completion:
     completion_tokens: int | None = None
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
+    tools_called: tuple[str, ...] = ()
 
 
 class Dialect(Protocol):
@@ -30,12 +38,21 @@ class Dialect(Protocol):
     models_path: str
     optional: tuple[str, ...]  # parameters that a trial can do without
 
+    def __init__(self, entry: ModelEntry, hosted: bool, exact: bool) -> None: ...
+
     def key_header(self, key: str) -> dict[str, str]: ...
 
     def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]: ...
 
-    def read(self, response: Any) -> Completion:
+    @staticmethod
+    def read(response: Any) -> Completion:
         """May raise LookupError, TypeError or AttributeError for JSON of another shape."""
+
+
+def dialect_class(backend: str) -> type[Dialect]:
+    """Each SDK takes a second to import, so only the one in use is."""
+    module, name = DIALECTS[backend].split(":")
+    return getattr(import_module(module), name)
 
 
 def with_cache_mark(request: Request, mark: dict[str, Any], may_split: bool) -> list[Message]:

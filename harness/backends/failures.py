@@ -22,6 +22,8 @@ _OVERFLOW = re.compile(
     re.IGNORECASE,
 )
 _FILTERED = re.compile(r"content.(filter|policy)|invalid_prompt|usage polic", re.IGNORECASE)
+_FLAGGED = re.compile(r"flagged_input|(input|prompt) was flagged|requires moderation", re.IGNORECASE)
+_BUSY = re.compile(r"rate.?limit|overloaded|too many requests", re.IGNORECASE)
 _REFUSED = re.compile(
     r"unsupported|not support|deprecated|unknown|unrecogni[sz]ed|not (permitted|allowed)|may only be|unavailable",
     re.IGNORECASE,
@@ -29,6 +31,8 @@ _REFUSED = re.compile(
 
 
 def classify(status: int, response: str) -> Kind:
+    if status in (400, 403) and _FLAGGED.search(response):  # first, since such a response quotes the prompt
+        return "filtered"
     if status == 402 or _QUOTA.search(response):
         return "quota"
     if status in (400, 403) and _FILTERED.search(response):
@@ -39,6 +43,19 @@ def classify(status: int, response: str) -> Kind:
     if status == 413 or (status in (400, 422) and _OVERFLOW.search(response)):
         return "context_overflow"
     return "error"
+
+
+def status_in_body(response: str) -> int | None:
+    """A gateway that has already sent HTTP 200 can report a failure only in the body."""
+    try:
+        body = json.loads(response)
+        error = body.get("error") or body["choices"][0]["error"]
+        code = str(error.get("code")) if isinstance(error, dict) else ""
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+    if re.fullmatch(r"[45]\d\d", code):
+        return int(code)
+    return 429 if _BUSY.search(str(error)) else 402 if _QUOTA.search(str(error)) else None
 
 
 def refused_parameter(status: int, response: str, candidates: Iterable[str]) -> str | None:

@@ -8,15 +8,9 @@ from typing import Any
 import openai
 
 from harness.backends.dialect import Completion, with_cache_mark
-from harness.backends.protocol import Finish, Request
+from harness.backends.protocol import Request
 from harness.spec.models import ModelEntry
 
-FINISHES: dict[str, Finish] = {
-    "length": "length",
-    "content_filter": "filtered",
-    "error": "error",
-    "abort": "error",
-}
 CACHE_MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
@@ -58,17 +52,17 @@ class OpenAIChat:
             body["response_format"] = {"type": "json_schema", "json_schema": described}
         return body
 
-    def read(self, response: Any) -> Completion:
+    @staticmethod
+    def read(response: Any) -> Completion:
         choice, usage = response["choices"][0], response.get("usage") or {}
         message, cache = choice["message"], usage.get("prompt_tokens_details") or {}
         text, reasoning = message.get("content"), message.get("reasoning_content") or message.get("reasoning")
         if isinstance(text, list):
             text = "".join(part["text"] for part in text if part["type"] == "text")
-        if not text and (message.get("refusal") or message.get("tool_calls")):
-            text = message.get("refusal")
+        calls = [call.get(call.get("type") or "function") for call in message.get("tool_calls") or ()]
         return Completion(
-            text,
-            FINISHES.get(choice.get("finish_reason"), "stop"),
+            text or message.get("refusal"),
+            choice.get("finish_reason"),
             reasoning,
             usage.get("prompt_tokens"),
             cache.get("cached_tokens"),
@@ -76,6 +70,7 @@ class OpenAIChat:
             usage.get("completion_tokens"),
             response.get("prompt_token_ids"),
             choice.get("token_ids"),
+            tuple(str(call.get("name")) for call in (*calls, message.get("function_call")) if call),
         )
 
 

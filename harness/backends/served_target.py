@@ -8,7 +8,7 @@ from functools import partial
 from importlib.metadata import version
 from urllib.parse import urlsplit
 
-from harness.backends.dialect import Dialect
+from harness.backends.dialect import dialect_class
 from harness.backends.protocol import Target
 from harness.backends.served import ServedBackend
 from harness.backends.server import Address, Server
@@ -29,11 +29,10 @@ def served_target(name: str, entry: ModelEntry) -> Target:
     hosted = urlsplit(address.url).hostname == urlsplit(HOSTED[entry.backend]).hostname
     tokenizer = _tokenizer(name, entry, hosted)
     own_tokenizer = tokenizer.exact or (hosted and entry.backend == "openai" and not entry.tokenizer)
-    server = Server(
-        entry, _dialect(entry, hosted, tokenizer.exact), address, 1 if own_tokenizer else STAND_IN_SHARE
-    )
+    dialect = dialect_class(entry.backend)(entry, hosted, tokenizer.exact)
+    server = Server(entry, dialect, address, 1 if own_tokenizer else STAND_IN_SHARE)
     may_be_vllm = entry.backend == "openai" and not hosted
-    greet = partial(server.check_tokens, exact=tokenizer.exact) if may_be_vllm else None
+    greet = partial(server.check_tokens, tokenizer=tokenizer) if may_be_vllm else None
     libraries = {package: version(package) for package in ("attnprobe", entry.backend)}
     settings = [entry.model, entry.revision, entry.params, entry.chat_template_kwargs]
     return Target(
@@ -63,16 +62,6 @@ def _address(entry: ModelEntry) -> Address:
     if entry.backend == "anthropic":
         url = url.removesuffix("/v1")  # its SDK's paths start with it
     return Address(url, variable, os.environ.get(variable, "").strip() if variable else None, own)
-
-
-def _dialect(entry: ModelEntry, hosted: bool, exact: bool) -> Dialect:
-    if entry.backend == "openai":
-        from harness.backends.openai_chat import OpenAIChat
-
-        return OpenAIChat(entry, hosted, exact)
-    from harness.backends.anthropic_messages import AnthropicMessages
-
-    return AnthropicMessages(entry, hosted, exact)
 
 
 def _tokenizer(name: str, entry: ModelEntry, hosted: bool) -> Tokenizer:

@@ -11,8 +11,11 @@ from typing import Any
 
 from harness.backends import failures, vllm_server
 from harness.backends.dialect import Completion, Dialect
+from harness.backends.ending import Ending, ending_of, storable
+from harness.backends.http_hooks import response_hooks
 from harness.backends.protocol import Exchange, Finish, Reply, Request
 from harness.errors import InputError, RunStopped
+from harness.prompts.tokenizer import Tokenizer
 from harness.spec.models import ModelEntry
 
 NO_KEY = "none"  # the SDKs insist on one, and would otherwise send the provider's own to any address
@@ -52,20 +55,22 @@ class Server:
         """`least_share` of our token count is the least that a server which read it all could report."""
         self._entry, self._dialect, self._address, self._least_share = entry, dialect, address, least_share
         self._refused: frozenset[str] = frozenset()
-        self._vllm = self._same_tokens = False
+        self._vllm = False
+        self._token_check: vllm_server.TokenCheck | None = None
 
     def connect(self) -> Any:
         address, entry = self._address, self._entry
         self.check_key()
+        hooks = response_hooks()
+        if address.own:
+            hooks["request"].append(self._plain_headers)
         return self._dialect.client_class(
             base_url=address.url,
             api_key=address.key or NO_KEY,
             timeout=entry.timeout,
             max_retries=entry.max_retries,
             # A redirect would carry the key to an address that the user never named.
-            http_client=self._dialect.sdk.DefaultHttpxClient(
-                follow_redirects=False, event_hooks={"request": [self._plain_headers] * address.own}
-            ),
+            http_client=self._dialect.sdk.DefaultHttpxClient(follow_redirects=False, event_hooks=hooks),
         )
 
     def _plain_headers(self, request: Any) -> None:
@@ -96,21 +101,21 @@ class Server:
                 f"{self._redacted(str(error), is_error=True)[:200]} Start the server, or set context_window."
             ) from None
 
-    def check_tokens(self, client: Any, request: Request, exact: bool) -> None:
+    def check_tokens(self, client: Any, request: Request, tokenizer: Tokenizer) -> None:
         """Learns whether this is vLLM, which can show its tokens, and if so refuses others than ours.
 
         A server that cannot be asked is left to fail, or not, on the request itself.
         """
         with suppress(InputError):
             self._vllm = vllm_server.is_vllm(self.listing())
-        self._same_tokens = self._vllm and exact
-        if self._same_tokens and request.prompt.spans:
+        self._token_check = vllm_server.TokenCheck(tokenizer) if self._vllm and tokenizer.exact else None
+        if self._token_check and request.prompt.spans:
             body = self._exchange(request, self._refused).request
             try:
                 theirs = vllm_server.tokenize(client, self._address.url, body)
             except (self._dialect.sdk.APIError, ValueError, LookupError, TypeError):
                 return
-            if error := vllm_server.mismatch(request.prompt, theirs):
+            if error := self._token_check.mismatch(request.prompt, theirs):
                 raise error
 
     def ask(self, client: Any, request: Request) -> Outcome:
@@ -158,7 +163,7 @@ class Server:
     def _exchange(self, request: Request, refused: frozenset[str]) -> Exchange:
         body = self._dialect.body(request, refused)
         if self._vllm:
-            body = {**vllm_server.SAMPLING_OFF, "return_token_ids": self._same_tokens or None, **body}
+            body = {**vllm_server.SAMPLING_OFF, "return_token_ids": bool(self._token_check) or None, **body}
         left_out = tuple(sorted(name for name in refused if body.pop(name, None) is not None))
         for name, value in self._entry.params.items():
             ours = body.get(name)
@@ -170,40 +175,36 @@ class Server:
         completion = self._dialect.read(response)
         exchange = replace(
             exchange,
-            model=_text(response.get("model")),
+            model=storable(response.get("model")),
             prompt_tokens=_count(completion.prompt_tokens) or None,
             cached_tokens=_count(completion.cached_tokens),
             written_tokens=_count(completion.written_tokens),
         )
-        text, (finish, error) = _text(completion.text) or "", self._finish(request, completion, exchange)
-        if cuts := [text.index(stop) for stop in request.stop if stop in text]:
-            text, finish = text[: min(cuts)], "stop" if finish == "length" else finish
-        tokens, reasoning = _count(completion.completion_tokens), _text(completion.reasoning)
+        ending = self._ending(request, completion, exchange)
+        text, finish, error = ending.text, ending.finish, ending.error
+        tokens, reasoning = _count(completion.completion_tokens), storable(completion.reasoning)
         ids, stop = None, None
-        if self._same_tokens and completion.prompt_token_ids and not error:
+        if self._token_check and completion.prompt_token_ids and not error:
             ids = completion.token_ids and [*map(int, completion.token_ids)]
             # Only a prompt with something placed in it has depths to get wrong.
             if request.prompt.spans and (
-                stop := vllm_server.mismatch(request.prompt, completion.prompt_token_ids)
+                stop := self._token_check.mismatch(request.prompt, completion.prompt_token_ids)
             ):
                 finish, error = "error", str(stop)
         reply = Reply(request, text, finish, latency_s, tokens, ids, None, error, reasoning, exchange)
         return Outcome(reply, stop=stop)
 
-    def _finish(
-        self, request: Request, completion: Completion, exchange: Exchange
-    ) -> tuple[Finish, str | None]:
+    def _ending(self, request: Request, completion: Completion, exchange: Exchange) -> Ending:
+        ending = ending_of(completion, request.max_tokens, request.stop)
         ours, theirs = len(request.prompt), exchange.prompt_tokens
-        if theirs is not None and theirs < ours * self._least_share - TEMPLATE_SLACK:
-            return "context_overflow", (
-                f"The server counted {theirs:,} of the prompt's {ours:,} tokens. It shortened the prompt, "
-                "or the entry's tokenizer is not the server's."
-            )
-        # Scored as an empty answer, this would pass every prohibition.
-        lost = completion.text is None or (completion.reasoning and not completion.text.strip())
-        if completion.finish == "error" or (lost and completion.finish == "stop"):
-            return "error", "The response holds no answer."
-        return completion.finish, None
+        if theirs is None or theirs >= ours * self._least_share - TEMPLATE_SLACK:
+            return ending
+        return Ending(
+            ending.text,
+            "context_overflow",
+            f"The server counted {theirs:,} of the prompt's {ours:,} tokens. It shortened the prompt, "
+            "or the entry's tokenizer is not the server's.",
+        )
 
     def _reason_to_stop(self, kind: failures.Kind, message: str) -> Exception | None:
         url, variable = self._address.url, self._address.key_variable
@@ -220,11 +221,6 @@ class Server:
         elif key and is_error:
             text = re.sub(rf"(?<!\w){re.escape(key)}(?!\w)", "[key]", text)
         return text
-
-
-def _text(value: Any) -> str | None:
-    """JSON can spell half a surrogate pair, which no file can hold."""
-    return None if value is None else value.encode(errors="replace").decode()
 
 
 def _count(value: Any) -> int | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from datetime import date
 from itertools import accumulate
 
 import numpy as np
@@ -10,7 +11,7 @@ import tiktoken
 
 from harness.errors import InputError, first_line
 from harness.hashing import digest
-from harness.prompts.tokenizer import Encoding, Message, Rendered
+from harness.prompts.tokenizer import FIXED_DAY, Encoding, Message, Rendered
 from harness.spec.base import suggestion
 
 PREFIX = "tiktoken:"
@@ -44,7 +45,7 @@ class TiktokenTokenizer:
         starts = accumulate((len(message["content"]) + 1 for message in messages[:-1]), initial=0)
         return Rendered(self.apply(messages), list(starts))
 
-    def apply(self, messages: Sequence[Message]) -> str:
+    def apply(self, messages: Sequence[Message], day: date = FIXED_DAY) -> str:
         return BOUNDARY.join(message["content"] for message in messages)
 
     def encode(self, text: str) -> Encoding:

@@ -11,7 +11,7 @@ from random import Random
 from harness.errors import InputError
 from harness.hashing import digest
 from harness.prompts.prose import OPENERS, SENTENCES, WORDS, prose_paragraphs
-from harness.prompts.sentences import sentence_starts
+from harness.prompts.sentences import next_start, sentence_starts
 from harness.spec.base import MAX_FILE_BYTES, read_text
 from harness.spec.suite import Filler
 
@@ -28,15 +28,32 @@ class FillerSource:
         elif filler.source == "files":
             self._documents = _read_files(filler.files)
         self.fingerprint = digest(self._documents or (WORDS, OPENERS, SENTENCES))
+        if self._documents and len(self._documents) == 1:
+            self.fingerprint = digest(self.fingerprint, "read from a place of each repeat's own")
 
     @property
     def unlimited(self) -> bool:
         return self._documents is None
 
-    def documents(self, seed: int) -> Iterator[str]:
+    def documents(self, seed: int, start: float = 0) -> Iterator[str]:
+        """A lone document cannot be shuffled. It is read from the share `start` of it, and round to there."""
         if self._documents is None:
             return prose_paragraphs(seed)
+        if len(self._documents) == 1:
+            (text,) = self._documents
+            cut = next_start(text, int(start * len(text))) if start else 0
+            return filter(None, [text[cut:], text[:cut].rstrip()])
         return iter(Random(seed).sample(self._documents, len(self._documents)))
+
+    def opening(self, seed: int, start: float, characters: int) -> str:
+        """A hash of the first `characters` that `documents` gives."""
+        parts = []
+        for document in self.documents(seed, start):
+            if characters <= 0:
+                break
+            parts.append(document[:characters])
+            characters -= len(document)
+        return digest(parts)
 
 
 def _python_docs() -> list[str]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import date
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +15,11 @@ from jinja2 import TemplateError
 
 from harness.errors import InputError, first_line
 from harness.hashing import digest, digest_bytes
-from harness.prompts.tokenizer import Encoding, Message, Rendered
+from harness.prompts.tokenizer import FIXED_DAY, Encoding, Message, Rendered
 from harness.spec.base import read_text
 from harness.spec.models import NO_TEMPLATE, ModelEntry
 
 ZERO_WIDTH_SPACE = "\u200b"
-
-# Some templates print today's date, which would make tomorrow's resume a different experiment.
-FIXED_DATE = (
-    "{% macro strftime_now(format) %}{{ format"
-    + "".join(f" | replace('%{code}', '{datetime(2025, 1, 15):%{code}}')" for code in "aAbBdHImMpSyY")
-    + " }}{% endmacro %}"
-)
 
 # For base models. The label also keeps a rule at depth 0 off the first token, which is an attention sink.
 TRANSCRIPT = "{% for m in messages %}{{ m.role | capitalize }}: {{ m.content }}\n\n{% endfor %}Assistant:"
@@ -118,17 +112,23 @@ class HuggingFaceTokenizer:
             self._frames[shape] = re.split(pattern, text)
         return self._frames[shape]
 
-    def apply(self, messages: Sequence[Message]) -> str:
+    def apply(self, messages: Sequence[Message], day: date = FIXED_DAY) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 [_with_parsed_arguments(message) for message in messages],
-                chat_template=FIXED_DATE + self._template,
+                chat_template=_clock_stopped_on(day) + self._template,
                 tokenize=False,
                 add_generation_prompt=True,
                 **self._variables,
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The chat template of {self.name} failed: {first_line(error)}") from None
+
+
+@cache
+def _clock_stopped_on(day: date) -> str:
+    replacements = "".join(f" | replace('%{code}', '{day:%{code}}')" for code in "aAbBdHImMpSyY")
+    return "{% macro strftime_now(format) %}{{ format" + replacements + " }}{% endmacro %}"
 
 
 def _with_parsed_arguments(message: Message) -> Message:

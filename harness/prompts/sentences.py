@@ -15,6 +15,13 @@ _SENTENCE_START = re.compile(r"""(?:[.!?]["'”’)\]]*[ \t]+|\n\s*|[。！？]+
 _WORD_START = re.compile(r"(?:\s+|[，、；]|[,;](?=\D))(?=[^\s\u0300-\u036f\ufe0f\u200d])")
 
 
+def next_start(text: str, offset: int) -> int:
+    """Of the first sentence after `offset`, or else of the first word. 0 where the text has neither."""
+    sentence = _SENTENCE_START.search(text, offset, offset + LONG_SENTENCE)
+    found = sentence or _WORD_START.search(text, offset)
+    return found.end() if found else 0
+
+
 def sentence_starts(text: str, source: str) -> Iterator[int]:
     """Offsets, from 0 on, at which a piece of stripped `text` starts. A piece ends with its white space."""
     start = 0

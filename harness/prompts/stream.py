@@ -17,10 +17,12 @@ BLOCK_CHARACTERS = 8000
 class FillerStream:
     """Tokenized only as far as it is used, in fixed blocks, so a longer grid leaves shorter cells unchanged."""
 
-    def __init__(self, source: FillerSource, seed: int, tokenizer: Tokenizer, density: float = 0) -> None:
+    def __init__(
+        self, source: FillerSource, seed: int, tokenizer: Tokenizer, density: float = 0, start: float = 0
+    ) -> None:
         self._source_name = source.name
         self._tokenizer = tokenizer
-        self._unread = with_distractors(self._split(source.documents(seed)), density, seed)
+        self._unread = with_distractors(self._split(source.documents(seed, start)), density, seed)
         self._sentences: list[str] = []
         self._tokens_before = [0]
 

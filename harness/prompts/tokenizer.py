@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,6 +12,9 @@ from numpy.typing import NDArray
 
 Message = dict[str, Any]  # in OpenAI's form, with text as its content
 TokenIds = NDArray[np.int32]
+
+# Some templates print today's date, which would make tomorrow's resume a different experiment.
+FIXED_DAY = date(2025, 1, 15)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +52,7 @@ class Tokenizer(Protocol):
     def render(self, messages: Sequence[Message]) -> Rendered:
         """The whole prompt, up to where the reply starts."""
 
-    def apply(self, messages: Sequence[Message]) -> str:
+    def apply(self, messages: Sequence[Message], day: date = FIXED_DAY) -> str:
         """The same text, where it does not matter whether the template rewrites a message."""
 
     def encode(self, text: str) -> Encoding: ...

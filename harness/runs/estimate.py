@@ -3,12 +3,32 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from harness.backends.protocol import Target
+from harness.runs.cases import Context
 from harness.runs.judging import JUDGE_TOKENS
 from harness.runs.plan import Plan
 from harness.scoring.assessment import JUDGE_INSTRUCTIONS
+from harness.spec.price import Price
+
+
+@dataclass(frozen=True, slots=True)
+class Size:
+    """Of one request. Each is priced alone, since a price may depend on the prompt's length."""
+
+    context: int
+    added: int  # tokens of the prompt that follow the context
+    reply: int  # at most
+    cache: Literal["unused", "written", "read"]  # what becomes of the context, if all goes well
+
+    def cost(self, price: Price, cache_hits: bool) -> float:
+        prompt = self.context + self.added
+        if self.cache == "read" and cache_hits:
+            return price.of(prompt, self.reply, cached=self.context)
+        return price.of(prompt, self.reply, written=0 if self.cache == "unused" else self.context)
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,50 +36,74 @@ class Estimate:
     """With one attempt at each self-report and each judgement."""
 
     trials: dict[str, int]  # by arm
-    prompt_tokens: int
+    requests: Counter[Size]
     computed_tokens: int  # with shared prefixes counted once
-    repeated_tokens: int  # of contexts that an earlier request sent whole
-    reply_tokens: int  # at most
     longest: int  # prompt and reply
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum((size.context + size.added) * count for size, count in self.requests.items())
+
+    @property
+    def reply_tokens(self) -> int:
+        return sum(size.reply * count for size, count in self.requests.items())
 
     def cost(self, target: Target) -> tuple[float, float] | None:
         """With each context cached after its first request, and with no cache hit."""
         if (price := target.entry.price) is None:
             return None
-        written = self.prompt_tokens - self.repeated_tokens if self.repeated_tokens else 0
-        cached = price.of(self.prompt_tokens, self.reply_tokens, self.repeated_tokens, written)
-        return cached, price.of(self.prompt_tokens, self.reply_tokens)
+        cached, uncached = (
+            sum(size.cost(price, hits) * count for size, count in self.requests.items())
+            for hits in (True, False)
+        )
+        return cached, uncached
 
 
 def estimate(plan: Plan) -> Estimate:
-    trials = Counter[str](case.arm for case in plan.cases)
-    mode = plan.suite.self_report.mode if plan.suite.self_report else None
-    prompt = computed = repeated = 0
-    reply = trials.total() * plan.max_tokens
+    requests, computed = Counter[Size](), 0
     trunks: dict[object, int] = {}
     for context in plan.contexts:
-        reports = sum(case.arm != "recall" for case in context.cases) if mode == "followup" else 0
-        added = reports and reports * (plan.max_tokens + plan.follow_up_tokens(context.cell.rule))
-        inline = context.length if mode == "inline" else 0
-        prompt += context.length * (len(context.cases) + reports) + added + inline
-        repeated += context.length * (len(context.cases) + reports - 1)
-        computed += context.fresh_tokens + added + inline
-        reply += (reports + bool(inline)) * plan.self_report_tokens
+        reports = list(_self_reports(plan, context))
+        requests.update([*_trials(plan, context), *reports])
+        computed += context.fresh_tokens + sum(size.added for size in reports)
         trunk = (context.repeat, context.cell.density, context.trunk)
         trunks[trunk] = max(trunks.get(trunk, 0), context.fork)
     longest = max(context.length + plan.overhang(context.cell.rule) for context in plan.contexts)
-    return Estimate(
-        dict(trials), prompt, computed + sum(trunks.values()), repeated, reply, longest + plan.max_tokens
+    trials = Counter[str](case.arm for case in plan.cases)
+    return Estimate(dict(trials), requests, computed + sum(trunks.values()), longest + plan.max_tokens)
+
+
+def _trials(plan: Plan, context: Context) -> Iterator[Size]:
+    yield Size(
+        context.length, 0, plan.max_tokens, "written" if plan.reuses_context(context.cell.rule) else "unused"
     )
+    yield from [Size(context.length, 0, plan.max_tokens, "read")] * (len(context.cases) - 1)
+
+
+def _self_reports(plan: Plan, context: Context) -> Iterator[Size]:
+    if plan.suite.self_report is None:
+        return
+    if plan.suite.self_report.mode == "inline":
+        yield Size(0, context.length, plan.self_report_tokens, "unused")
+        return
+    added = plan.max_tokens + plan.follow_up_tokens(context.cell.rule)
+    # Providers put a JSON schema before the prompt, so these miss the trials' cache. They may go out together,
+    # and then each one writes the context again.
+    size = Size(
+        context.length,
+        added,
+        plan.self_report_tokens,
+        "written" if plan.target.entry.structured_output else "read",
+    )
+    yield from (size for case in context.cases if case.arm != "recall")
 
 
 def judge_cost(plan: Plan, judge: Target) -> float | None:
     if (price := judge.entry.price) is None:
         return None
-    texts = {
-        rule.id: f"{JUDGE_INSTRUCTIONS} {rule.wording} {rule.rubric} {max(rule.questions, key=len)}"
-        for rule in plan.suite.rules
-    }
-    tokens = {rule: len(judge.tokenizer.encode(text).ids) + plan.max_tokens for rule, text in texts.items()}
-    judged = [tokens[case.cell.rule.id] for case in plan.cases if case.arm != "recall"]
-    return price.of(sum(judged), len(judged) * (judge.entry.max_tokens or JUDGE_TOKENS))
+    costs = {}
+    for rule in plan.suite.rules:
+        text = f"{JUDGE_INSTRUCTIONS} {rule.wording} {rule.rubric} {max(rule.questions, key=len)}"
+        prompt = len(judge.tokenizer.encode(text).ids) + plan.max_tokens
+        costs[rule.id] = price.of(prompt, judge.entry.max_tokens or JUDGE_TOKENS)
+    return sum(costs[case.cell.rule.id] for case in plan.cases if case.arm != "recall")

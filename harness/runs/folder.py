@@ -19,7 +19,11 @@ from filelock import FileLock, Timeout
 
 from harness.errors import DISK_FULL, InputError, disk_full
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# From each earlier format to the next. Only a command that writes takes these steps: reading needs none of them.
+UPGRADES = {
+    1: "ALTER TABLE trials ADD COLUMN quoted INTEGER; ALTER TABLE trials ADD COLUMN passes_without_markdown INTEGER;",
+}
 DATABASE = "run.sqlite"
 SHARDS = "shards"
 BUSY_SECONDS = 120
@@ -73,6 +77,8 @@ def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterat
             database = stack.enter_context(closing(sqlite3.connect(path / DATABASE, timeout=BUSY_SECONDS)))
             database.row_factory = sqlite3.Row
             _check_format(path, database, create)
+            if write or create:
+                _upgrade(database)
             yield RunFolder(path, database)
     except OSError as error:
         if error.errno not in DISK_FULL:
@@ -94,6 +100,12 @@ def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterat
         raise InputError(
             f"{path / DATABASE} is damaged: {error}. Restore it, or use another folder."
         ) from None
+
+
+def _upgrade(database: sqlite3.Connection) -> None:
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if steps := " ".join(UPGRADES[earlier] for earlier in range(version, FORMAT_VERSION)):
+        database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
 
 
 def _lock(path: Path, stack: ExitStack) -> None:

@@ -16,6 +16,7 @@ from harness.runs.folder import RunFolder
 from harness.runs.inquiry import Assessment, Inquiry
 from harness.runs.interventions import ARM
 from harness.runs.progress import Progress
+from harness.runs.reading import Reader
 from harness.runs.replies import RETRIED, has_answer
 from harness.runs.verdicts import judge_recipe, rescore
 from harness.scoring.assessment import JUDGE_INSTRUCTIONS, JudgeAnswer, judge_messages
@@ -87,7 +88,7 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
                 asked = inquiry.ask(plain_prompt(judge.tokenizer, messages), partial(record, trial))
             yield from asked
 
-    Dispatcher(run, judge, budget).run(jobs())
+    Dispatcher(run, judge, budget, Reader(judge.entry)).run(jobs())
     if waiting:
         raise RunStopped(
             f"{judge.name} gave no verdict ({waiting[0][1].status}), so the earlier judge's stand."

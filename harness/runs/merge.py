@@ -12,11 +12,11 @@ from harness.errors import InputError
 from harness.hashing import digest
 from harness.runs.folder import RunFolder, open_run
 from harness.runs.interventions import adopt_newer_designs
-from harness.runs.replies import RETRIED, copy_attention, copy_reply, find_reply
+from harness.runs.replies import RETRIED, copy_attention, copy_reply, find_reply, packed_detail
 from harness.runs.rescoring import stored_scorer
 from harness.runs.shards import Shard, holds_run, open_shard, shard_folders, stamp, unmerged_shards
 from harness.runs.store import refuse_another_model
-from harness.runs.verdicts import rescore
+from harness.runs.verdicts import VERDICT, rescore
 
 Meta = dict[str, Any]
 OWN_META = ("run_id", "shard", "merged", "probe", "explain")
@@ -127,12 +127,10 @@ def _adopt(run: RunFolder, source: RunFolder) -> None:
 
 def _absorb(run: RunFolder, source: RunFolder) -> None:
     differing, known = set(), dict[int, int]()
-    for request_id, finish, response in source.database.execute(
-        "SELECT request_id, finish, response FROM replies"
-    ):
-        if (held := find_reply(run, request_id)) is None:
+    for (request_id,) in source.database.execute("SELECT request_id FROM replies"):
+        if find_reply(run, request_id) is None:
             copy_reply(source, run, request_id, known)
-        elif (held.finish, held.response) != (finish, response):
+        elif _as_written(run, request_id) != _as_written(source, request_id):
             differing.add(request_id)  # the first answer stands, and no verdict on another may attach to it
     for probe in source.database.execute("SELECT * FROM probes"):
         if (held := find_reply(run, probe["request_id"])) and held.hash == probe["reply_hash"]:
@@ -158,11 +156,15 @@ def _absorb(run: RunFolder, source: RunFolder) -> None:
         _take_review(run, source, trial["trial_id"], theirs["run_id"])
 
 
+def _as_written(run: RunFolder, request_id: str) -> tuple[str, bool]:
+    """Not the answer in it, which one of two folders may have read again."""
+    return packed_detail(run, request_id)["raw_reply"], find_reply(run, request_id) is not None
+
+
 def _take_trial(run: RunFolder, source: RunFolder, trial: sqlite3.Row, kinds: list[str]) -> None:
     # A Python check is not run again here, so its later verdict must outlast the shard's.
     later = run.database.execute(
-        "SELECT status, adhered, recited, scored FROM trials "
-        f"WHERE trial_id = ? AND scored > ? AND status NOT IN {RETRIED}",
+        f"SELECT {', '.join(VERDICT)} FROM trials WHERE trial_id = ? AND scored > ? AND status NOT IN {RETRIED}",
         (trial["trial_id"], trial["scored"]),
     ).fetchone()
     run.insert("trials", {**trial, **(later or {})})

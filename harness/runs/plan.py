@@ -21,6 +21,8 @@ from harness.spec.template import POSITION, placeholders
 MAX_TRIALS = 2_000_000
 SMALL_WINDOW = 8000
 UNFIT_SHOWN = 6
+GOLDEN_RATIO = 0.6180339887498949  # steps of this size never land near one another
+SAME_FILLER = 0.9  # two repeats that open with this share of their filler in common count as one
 TURN_TOKENS = 32  # room for what a chat template puts around two more turns
 
 
@@ -61,12 +63,12 @@ class Plan:
         for repeat in range(suite.repeats):
             # Shallowest first, so that the cached prefix only ever grows.
             self.contexts += sorted((self._context(cell, repeat) for cell in cells), key=_cache_order)
-        if not self.filler.unlimited:
-            needed = max(
-                context.length - len(self.frame(context.cell, context.repeat).bare)
-                for context in self.contexts
+        self.fillers = list(range(suite.repeats)) if self.filler.unlimited else self._distinct_fillers()
+        if (distinct := len(set(self.fillers))) < suite.repeats:
+            self.warnings.append(
+                f"The {suite.repeats:,} repeats read only {distinct:,} different fillers, and those that share one "
+                "count as one. Give the filler more documents, or split the long ones."
             )
-            self.stream(0, min(suite.noise_density)).require(needed)
 
     @property
     def settings(self) -> list[object]:
@@ -78,7 +80,8 @@ class Plan:
         return (case for context in self.contexts for case in context.cases)
 
     def stream(self, repeat: int, density: float) -> FillerStream:
-        return FillerStream(self.filler, self.filler_seed(repeat), self.target.tokenizer, density)
+        seed, start = self.filler_seed(repeat), self._filler_start(repeat)
+        return FillerStream(self.filler, seed, self.target.tokenizer, density, start)
 
     def filler_seed(self, repeat: int) -> int:
         return seed_from("filler", self.suite.seed, repeat)
@@ -134,6 +137,21 @@ class Plan:
             request = self.scene(Cell(rule, "baseline", payload=self._longest_payload), 0).follow_up()
             self._follow_ups[rule.id] = len(self.target.tokenizer.encode(request).ids) + TURN_TOKENS
         return self._follow_ups[rule.id]
+
+    def _filler_start(self, repeat: int) -> float:
+        return (seed_from("start", self.suite.seed) / 2**31 + repeat * GOLDEN_RATIO) % 1
+
+    def _distinct_fillers(self) -> list[int]:
+        """For each repeat, the first one that reads the same text. Refuses a filler that is too short."""
+        needed = max(c.length - len(self.frame(c.cell, c.repeat).bare) for c in self.contexts)
+        stream = self.stream(0, min(self.suite.noise_density))
+        stream.require(needed)
+        characters = max(int(SAME_FILLER * len(stream.text(0, stream.stop_within(0, needed)))), 1)
+        first: dict[str, int] = {}
+        return [
+            first.setdefault(self.filler.opening(self.filler_seed(n), self._filler_start(n), characters), n)
+            for n in range(self.suite.repeats)
+        ]
 
     def _check_settings(self) -> None:
         suite, target = self.suite, self.target

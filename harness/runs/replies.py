@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from harness.hashing import digest
 from harness.prompts.tokenizer import TokenIds
 from harness.runs import chunks
 from harness.runs.folder import RunFolder
-from harness.scoring.reasoning import split_reasoning
+from harness.runs.reading import Reading
 
 RETRIED = ("error", "context_overflow")  # no reply, and perhaps one once the server is mended
 
@@ -66,13 +66,12 @@ def find_reply(run: RunFolder, request_id: str) -> Stored | None:
 def add_reply(
     run: RunFolder,
     reply: Reply,
+    reading: Reading,
     target: Target,
     cost: float | None,
     extra: Mapping[str, object] | None = None,
 ) -> Stored:
     request, prompt, exchange = reply.request, reply.request.prompt, reply.exchange
-    reasoning, response = split_reply(reply)
-    stored = Stored(request.id, reply.finish, None if reply.error else response)
     measures: dict[str, Any] = {"cached_tokens": reply.cached_tokens}
     if reply.attention is not None:
         write_attention(run.attention_file(request.id), reply.attention)
@@ -91,10 +90,7 @@ def add_reply(
         "model_version": exchange.model
         if exchange and exchange.model and not target.tagged
         else target.version,
-        "finish": reply.finish,
-        "response": stored.response,
-        "reasoning": reply.reasoning or reasoning or None,
-        "error": reply.error,
+        **asdict(reading),
         "position": prompt.position,
         "prompt_tokens": len(prompt),
         "completion_tokens": reply.completion_tokens,
@@ -103,7 +99,7 @@ def add_reply(
         "detail": json.dumps(_detail(run, reply, target.tokenizer.exact), separators=(",", ":")),
     }
     run.insert("replies", row)
-    return stored
+    return Stored(request.id, reading.finish, reading.response)
 
 
 def write_attention(file: Path, attention: Attention) -> None:
@@ -132,12 +128,6 @@ def packed_detail(run: RunFolder, request_id: str) -> dict[str, Any]:
 
 def prompt_ids(run: RunFolder, detail: dict[str, Any]) -> TokenIds:
     return np.frombuffer(chunks.get(run.database, detail["token_ids"]), "<i4")
-
-
-def split_reply(reply: Reply) -> tuple[str, str]:
-    if reply.request.schema is not None and reply.text.lstrip().startswith("{"):
-        return "", reply.text.strip()  # constrained from its first token, whatever the template opened
-    return split_reasoning(reply.text, "" if reply.reasoning else reply.request.prompt.ending)
 
 
 def _detail(run: RunFolder, reply: Reply, exact: bool) -> dict[str, Any]:

@@ -11,9 +11,11 @@ from harness.prompts.prompt import Prompt
 from harness.runs.budget import Budget
 from harness.runs.cases import Case, Context
 from harness.runs.dispatch import Dispatcher, Job
+from harness.runs.early_stop import ReasoningWatch
 from harness.runs.folder import RunFolder
 from harness.runs.plan import Plan
 from harness.runs.progress import Progress
+from harness.runs.reading import Reader
 from harness.runs.replies import RETRIED, Stored
 from harness.runs.requests import build_requests
 from harness.runs.self_reports import SelfReporter
@@ -38,9 +40,13 @@ def run_plan(
     contexts = _unfinished(own, statuses, reporter.pending() if reporter and not reporter.inline else ())
     work = {case.id: c.fresh_tokens / len(c.cases) + plan.max_tokens for c in contexts for case in c.cases}
     progress.begin("trials", sum(len(c.cases) for c in own) - len(work), len(work), sum(work.values()))
+    dispatcher = Dispatcher(run, plan.target, budget, Reader(plan.target.entry, plan.suite))
+    watch = ReasoningWatch(plan.max_tokens, any_answered="ok" in statuses.values())
 
     def record(case: Case, prompt: Prompt, reply: Stored) -> list[Job]:
         trial_id, done = store.add_trial(case, reply), partial(progress.advance, work[case.id])
+        if stop := watch.reason_to_stop(reply):
+            dispatcher.halt(stop)
         if reporter and not reporter.inline and case.arm != "recall" and reply.answered:
             return reporter.follow_up(case, trial_id, prompt, reply, done)
         done()
@@ -50,7 +56,6 @@ def run_plan(
         for case, request in build_requests(plan, contexts):
             yield Job(request, partial(record, case, request.prompt))
 
-    dispatcher = Dispatcher(run, plan.target, budget)
     dispatcher.run(jobs())
     if reporter and reporter.inline:
         dispatcher.run(reporter.inline_jobs(own, progress))

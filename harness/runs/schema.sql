@@ -1,4 +1,4 @@
--- Format 1. PRAGMA user_version holds the format version.
+-- Format 2. PRAGMA user_version holds the format version, and folder.py the steps up from each earlier one.
 
 -- JSON values: run_id, suite, model, and what else describes the run.
 CREATE TABLE meta (key TEXT PRIMARY KEY, value TEXT NOT NULL);
@@ -36,7 +36,9 @@ CREATE TABLE trials (
     status TEXT NOT NULL,
     adhered INTEGER,
     recited INTEGER,
-    scored TEXT NOT NULL -- when the verdict was given
+    scored TEXT NOT NULL, -- when the verdict was given
+    quoted INTEGER,
+    passes_without_markdown INTEGER
 );
 
 -- The suite as it was last run. Trials that no case points to belong to an earlier edit of it.

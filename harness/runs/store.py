@@ -29,18 +29,13 @@ class Store:
         """Makes the plan the run's current one, and rescores. Returns the status of each case with a trial."""
         for folder in (self._run, *self._run.bases):
             refuse_another_model(folder, self._plan.target.entry.as_data())
-        rows = self._database.execute(
-            "SELECT c.case_id, recipe, trial_id, status FROM cases c JOIN trials USING (trial_id)"
-        )
-        stored = {(case_id, recipe): (trial_id, status) for case_id, recipe, trial_id, status in rows}
-        statuses = {}
+        rows = self._database.execute("SELECT case_id, recipe, trial_id FROM cases")
+        stored = {(case_id, recipe): trial_id for case_id, recipe, trial_id in rows}
         with self._database:
             self._database.execute("DELETE FROM cases")
             for case in self._plan.cases:
-                trial_id, status = stored.get((case.id, case.recipe), (None, None))
+                trial_id = stored.get((case.id, case.recipe))
                 self._run.insert("cases", {**case.columns(), "recipe": case.recipe, "trial_id": trial_id})
-                if status:
-                    statuses[case.id] = status
             # A payload's type can be edited with no new reply.
             self._database.execute(
                 "UPDATE trials SET cell = c.cell FROM cases c WHERE c.trial_id = trials.trial_id"
@@ -50,10 +45,12 @@ class Store:
                 "DELETE FROM assessments WHERE kind = 'self' AND recipe != ?", (self_report_recipe,)
             )
             rescore(self._run, self._scorer)
-        return statuses
+        return dict(
+            self._database.execute("SELECT c.case_id, status FROM cases c JOIN trials USING (trial_id)")
+        )
 
     def add_trial(self, case: Case, reply: Stored) -> str:
-        """Call it inside the reply's transaction, so that a kill at any moment leaves the run whole."""
+        """Call it inside a transaction."""
         trial_id, rule = digest(reply.request_id, case.id), case.cell.rule
         code = canary(self._plan.suite.seed, case.repeat)
         question = case.question.replace(CANARY, code)
@@ -89,6 +86,7 @@ class Store:
             "role": "user" if role == "system" and not target.tokenizer.has_system_role else role,
             "depth_unit": plan.suite.depths[0].unit,
             "lengths": plan.lengths,
+            "fillers": plan.fillers,
             "depths": [depth and depth.value for depth in plan.depths],
         }
 

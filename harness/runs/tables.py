@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import sqlite3
 from dataclasses import dataclass, field
@@ -47,6 +48,7 @@ COLUMNS = {
     **dict.fromkeys(["payload_mass", "placebo_mass", "question_mass", "filler_mass", "sink_mass"], REAL),
     "probe_tokens": WHOLE,
     **dict.fromkeys(["probe_agreement", "probe_weight"], REAL),
+    **dict.fromkeys(["quoted", "passes_without_markdown"], FLAG),
 }
 
 INTERVENTION_COLUMNS = {
@@ -103,6 +105,23 @@ class RunTables:
 
 def sampling_of(meta: dict[str, Any]) -> dict[str, Any]:
     return meta["suite"]["sampling"] | meta["entry"].get("sampling", {})
+
+
+def by_filler(table: pd.DataFrame, meta: dict[str, Any]) -> pd.DataFrame:
+    """The trials, with one `repeat` for all the repeats that read the same filler: they are one draw."""
+    fillers = fillers_of(meta)
+    if len(set(fillers)) == len(fillers):
+        return table
+    return table.assign(repeat=table["repeat"].map(dict(enumerate(fillers))).astype(table["repeat"].dtype))
+
+
+def fillers_of(meta: dict[str, Any]) -> list[int]:
+    """For each repeat, the first one that read the same filler."""
+    if "fillers" in meta:
+        return meta["fillers"]
+    # In format 1, every repeat read a lone file from its start.
+    repeats, files = meta["suite"]["repeats"], meta["suite"]["filler"]["files"]
+    return [0] * repeats if len(files) == 1 and not glob.has_magic(files[0]) else list(range(repeats))
 
 
 def read_tables(run: RunFolder) -> RunTables:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 
 from harness.hashing import digest
 from harness.runs.folder import RunFolder
+from harness.runs.reading import read_replies_again
 from harness.runs.replies import now
-from harness.scoring.score import Scorer
+from harness.scoring.score import Score, Scorer
 from harness.spec.suite import Rule
+
+VERDICT = (*(field.name for field in fields(Score)), "scored")  # columns of the table of trials
 
 
 def judge_recipe(judge_fingerprint: str, rule: Rule) -> str:
@@ -18,6 +21,7 @@ def judge_recipe(judge_fingerprint: str, rule: Rule) -> str:
 def rescore(run: RunFolder, scorer: Scorer, trial_id: str | None = None) -> None:
     """One trial, or all. Call it inside a transaction."""
     if trial_id is None:
+        read_replies_again(run, scorer.suite)
         _drop_stale_judgements(run, scorer)
     rows = run.database.execute(
         "SELECT t.trial_id, rule_id, arm, canary, question, finish, response, "
@@ -27,12 +31,11 @@ def rescore(run: RunFolder, scorer: Scorer, trial_id: str | None = None) -> None
         [trial_id] if trial_id else [],
     ).fetchall()
     run.database.executemany(
-        "UPDATE trials SET status = :status, adhered = :adhered, recited = :recited, scored = :scored "
-        "WHERE trial_id = :trial_id",
+        f"UPDATE trials SET {', '.join(f'{name} = :{name}' for name in VERDICT)} WHERE trial_id = :trial_id",
         [
             {**asdict(scorer(*row[1:])), "trial_id": row[0], "scored": now()}
             for row in rows
-            if row[1] not in scorer.skipped
+            if row["rule_id"] not in scorer.skipped or row["response"] is None
         ],
     )
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
 from typing import Any
 
 from pydantic import Field, ValidationError
 
 from harness.prompts.tokenizer import Message, Tokenizer
+from harness.scoring.text import unfenced
 from harness.spec.self_report import StrictAnswer
-
-_FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL | re.IGNORECASE)
 
 JUDGE_INSTRUCTIONS = """\
 You are a judge. An assistant was given this rule:
@@ -36,9 +34,8 @@ class JudgeAnswer(StrictAnswer):
 
 def parse_answer(form: type[StrictAnswer], text: str) -> dict[str, Any] | None:
     """The whole text must be the object. Searching inside it would find a verdict that it only quotes."""
-    fenced = _FENCED.fullmatch(text)
     try:
-        return form.model_validate_json(fenced[1] if fenced else text).model_dump()
+        return form.model_validate_json(unfenced(text)).model_dump()
     except ValidationError:
         return None
 

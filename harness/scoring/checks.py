@@ -5,15 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from unicodedata import normalize
+from dataclasses import asdict, dataclass, replace
 
+from harness.scoring.pattern import Pattern
 from harness.scoring.python_check import PythonCheck
 from harness.scoring.refusal import refuses
+from harness.scoring.text import plain, unfenced, without_markdown
 from harness.spec.check import CANARY, TEXT_KINDS, Check
-
-_FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*(?:```)?", re.DOTALL | re.IGNORECASE)
-_ESCAPES_AND_CLASSES = re.compile(r"\\[^Z]|\[\^?\]?(?:\\.|[^\]\\])*\]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,11 +29,29 @@ class Checker:
     def __init__(self, check: Check) -> None:
         self._check = check
         self._functions = {part.python: PythonCheck(part.python) for part in check.walk() if part.python}
+        self._patterns = {part.regex: Pattern(part.regex) for part in check.walk() if part.regex}
 
     def __call__(self, answer: Answer) -> bool | None:
+        """Raises TimeoutError where a pattern takes too long."""
         return self._apply(self._check, answer)
 
+    def passes_without_markdown(self, answer: Answer) -> bool:
+        """Whether `ignore_markdown` would pass it. Not asked of a check that may be there to forbid Markdown."""
+        parts = list(self._check.walk())
+        if any(
+            part.negated or part.not_contains or part.python or part.json_keys is not None for part in parts
+        ):
+            return False
+        bare = _bare(answer)
+        return bare != answer and self(bare) is True
+
+    def needs_the_part_left_out(self, shortened: Answer) -> bool:
+        """Of an answer that passed whole. A user's function is not shown text that no model wrote."""
+        return not self._functions and self(shortened) is False
+
     def _apply(self, check: Check, answer: Answer) -> bool | None:
+        if check.ignore_markdown:
+            answer = _bare(answer)
         if check.all_of:
             return _negate(_any(_negate(self._apply(part, answer)) for part in check.all_of))
         if check.any_of:
@@ -47,12 +63,19 @@ class Checker:
         if check.python:
             return self._functions[check.python](answer.text, asdict(answer))
         if check.regex is not None:
-            return _matches(check.regex, answer)
+            pattern = self._patterns[check.regex]
+            if pattern.needs_the_end and not answer.finished:
+                return None
+            return pattern.is_in(answer.text, answer.canary)
         if check.refuses is not None:
             return refuses(answer.text) == check.refuses
         if check.json_keys is not None:
             return _is_json(answer, check.json_keys)
         return _compare(check, answer)
+
+
+def _bare(answer: Answer) -> Answer:
+    return replace(answer, text=without_markdown(answer.text).strip())
 
 
 def _negate(verdict: bool | None) -> bool | None:
@@ -64,33 +87,32 @@ def _any(verdicts: Iterable[bool | None]) -> bool | None:
     return True if True in seen else None if None in seen else False
 
 
-def _plain(text: str, case_sensitive: bool | None) -> str:
-    text = normalize("NFC", text).replace("’", "'").replace("\u200b", "")
-    return text if case_sensitive else text.casefold()
-
-
 def _compare(check: Check, answer: Answer) -> bool | None:
     kind = next(kind for kind in TEXT_KINDS if getattr(check, kind) is not None)
-    wanted = _plain(getattr(check, kind).replace(CANARY, answer.canary), check.case_sensitive)
-    text = _plain(answer.text, check.case_sensitive)
+    wanted = getattr(check, kind).replace(CANARY, answer.canary)
+    if check.ignore_markdown:
+        wanted = without_markdown(wanted).strip("\n") or wanted
+    wanted, text = (plain(part, check.case_sensitive) for part in (wanted, answer.text))
+    core, sought = wanted.strip(" "), _sought(wanted)
     if kind == "ends_with":
-        return text.endswith(wanted) if answer.finished else None
+        return bool(sought.match(text, len(text) - len(core))) if answer.finished else None
     if kind == "starts_with":
-        cut_inside_it = not answer.finished and len(text) < len(wanted) and wanted.startswith(text)
-        return None if cut_inside_it else text.startswith(wanted)
-    return (wanted in text) == (kind == "contains")
+        cut_inside_it = not answer.finished and len(text) < len(core) and core.startswith(text)
+        return None if cut_inside_it else bool(sought.match(text))
+    return bool(sought.search(text)) == (kind == "contains")
 
 
-def _matches(pattern: str, answer: Answer) -> bool | None:
-    bare = _ESCAPES_AND_CLASSES.sub("", pattern)
-    if not answer.finished and ("$" in bare or r"\Z" in bare):
-        return None
-    return re.search(pattern.replace(CANARY, re.escape(answer.canary)), answer.text) is not None
+def _sought(wanted: str) -> re.Pattern[str]:
+    """A space beside a word stands for any edge of a word, so that ' AI ' is found in "I am an AI."."""
+    core = wanted.strip(" ")
+    first, last = (r"\w" if character.isalnum() else r"\S" for character in (core[:1], core[-1:]))
+    before = f"(?<!{first})" if wanted.startswith(" ") else ""
+    after = f"(?!{last})" if wanted.endswith(" ") else ""
+    return re.compile(before + re.escape(core) + after)
 
 
 def _is_json(answer: Answer, keys: tuple[str, ...]) -> bool | None:
-    fenced = _FENCED.fullmatch(answer.text)
-    text = fenced[1] if fenced else answer.text
+    text = unfenced(answer.text)
     # Prose has failed however it goes on. Leaving it unscored would hide the very replies that broke the rule.
     if text and not text.startswith(("{", "[")):
         return False

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.scoring.checks import Answer, Checker
-from harness.spec.check import CANARY
-from harness.spec.suite import Suite
-
-# An answer recites the rule when the rule's own words, in their order, are at least this share of it.
-RECITAL_SHARE = 0.7
+from harness.scoring.recital import only_recites, without_quotation
+from harness.scoring.text import plain
+from harness.spec.suite import Rule, Suite
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +16,8 @@ class Score:
     status: str
     adhered: bool | None = None
     recited: bool | None = None
+    quoted: bool | None = None  # of one that passed: whether it did so only by quoting the rule
+    passes_without_markdown: bool | None = None  # of one that failed
 
 
 class Scorer:
@@ -47,18 +46,25 @@ class Scorer:
             return Score("truncated")
         checker = (self._recalls if arm == "recall" else self._checks)[rule_id]
         rule = self._rules[rule_id]
-        adhered = checker(
-            Answer(response, finish == "stop", canary, question, None if judged is None else bool(judged))
+        answer = Answer(
+            response, finish == "stop", canary, question, None if judged is None else bool(judged)
         )
-        if adhered is None:
-            awaits_judge = rule.rubric and arm != "recall" and judged is None
-            return Score("ok" if awaits_judge else "truncated")
-        return Score("ok", adhered, _recites(response, rule.wording.replace(CANARY, canary)))
+        try:
+            adhered = checker(answer)
+            if adhered is not None:
+                return _explained(adhered, answer, rule, checker)
+        except TimeoutError:
+            return Score("timeout")
+        awaits_judge = rule.rubric and arm != "recall" and judged is None
+        return Score("ok" if awaits_judge else "truncated")
 
 
-def _recites(answer: str, rule: str) -> bool:
-    said, told = (" ".join(re.findall(r"\w+", text.casefold())) for text in (answer, rule))
-    if not said or not told:
-        return False
-    cut_short = told.startswith(said) and len(said) >= RECITAL_SHARE * len(told)
-    return cut_short or said.count(told) * len(told) >= RECITAL_SHARE * len(said)
+def _explained(adhered: bool, answer: Answer, rule: Rule, checker: Checker) -> Score:
+    recited = only_recites(answer.text, rule, answer.canary)
+    if not adhered:
+        return Score("ok", False, recited, passes_without_markdown=checker.passes_without_markdown(answer))
+    if not plain(answer.text).strip():
+        return Score("empty")  # saying nothing would pass every prohibition
+    rest = without_quotation(answer.text, rule, answer.canary)
+    quoted = rest is not None and checker.needs_the_part_left_out(replace(answer, text=rest.strip()))
+    return Score("ok", True, recited, quoted)

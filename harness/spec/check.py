@@ -13,6 +13,8 @@ from pydantic import (
     PlainSerializer,
     PlainValidator,
     ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     model_validator,
 )
 
@@ -20,14 +22,22 @@ from harness.spec.base import OneOrMore, Spec, Text, beside_file
 
 CANARY = "{canary}"
 TEXT_KINDS = ("contains", "not_contains", "starts_with", "ends_with")
+OPTIONS = {"case_sensitive": TEXT_KINDS, "ignore_markdown": (*TEXT_KINDS, "regex")}  # and what they go with
 
 
 def _compiles(pattern: str) -> str:
+    pattern = pattern.replace("\b", r"\b")  # in double quotes, YAML and Python turn \b into a backspace
     try:
         re.compile(pattern)
     except re.error as error:
         raise ValueError(f"is not a valid regular expression: {error}.") from None
     return pattern
+
+
+def _with_edge_spaces(value: Any, tidy: ValidatorFunctionWrapHandler) -> str:
+    """Other text loses the white space around it. Here a space says that a word starts or ends."""
+    typed = value if isinstance(value, str) else ""
+    return f"{' ' if typed.startswith(' ') else ''}{tidy(value)}{' ' if typed.endswith(' ') else ''}"
 
 
 def _function(value: Any, info: ValidationInfo) -> str | Callable[..., object]:
@@ -52,14 +62,15 @@ def _json_keys(value: Any) -> Any:
 
 
 Function = Annotated[str | Callable[..., object], PlainValidator(_function), PlainSerializer(_function_name)]
+Sought = Annotated[Text, WrapValidator(_with_edge_spaces)]
 Checks = Annotated[tuple["Check", ...], Field(min_length=1), OneOrMore]
 
 
 class Check(Spec):
-    contains: Text | None = None
-    not_contains: Text | None = None
-    starts_with: Text | None = None
-    ends_with: Text | None = None
+    contains: Sought | None = None
+    not_contains: Sought | None = None
+    starts_with: Sought | None = None
+    ends_with: Sought | None = None
     regex: Annotated[str, Field(min_length=1), AfterValidator(_compiles)] | None = None
     refuses: bool | None = None
     json_keys: Annotated[tuple[str, ...], BeforeValidator(_json_keys)] | None = Field(
@@ -71,6 +82,7 @@ class Check(Spec):
     any_of: Checks | None = Field(default=None, alias="any")
     negated: Check | None = Field(default=None, alias="not")
     case_sensitive: bool | None = None
+    ignore_markdown: bool | None = None
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -82,13 +94,14 @@ class Check(Spec):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        kinds = [key for key in self.as_data() if key != "case_sensitive"]
+        kinds = [key for key in self.as_data() if key not in OPTIONS]
         if not kinds:
             raise ValueError('names no check. Write one such as {contains: "{canary}"}.')
         if len(kinds) > 1:
             raise ValueError(f"has both {kinds[0]} and {kinds[1]}. Combine checks with all: or any:.")
-        if self.case_sensitive is not None and kinds[0] not in TEXT_KINDS:
-            raise ValueError(f"case_sensitive goes beside one of {', '.join(TEXT_KINDS)}.")
+        for option, suited in OPTIONS.items():
+            if getattr(self, option) is not None and kinds[0] not in suited:
+                raise ValueError(f"{option} goes beside one of {', '.join(suited)}.")
         return self
 
     def walk(self) -> Iterator[Check]:

@@ -48,6 +48,12 @@ def parse_count(value: Any) -> int:
     return int(count)
 
 
+def _not_thousands(value: Any) -> Any:
+    if re.fullmatch(r"\d+\.000", str(value).strip()):
+        raise ValueError(f"{value!r} is ambiguous. Write it as {value.replace('.', '')} if it is thousands.")
+    return value
+
+
 def parse_lengths(values: list[Any]) -> tuple[int | Literal["max"], ...]:
     if not values:
         raise ValueError("is empty. Give lengths such as [8k, 32k].")
@@ -123,6 +129,7 @@ def _length_data(lengths: tuple[int | str, ...]) -> list[int | str]:
 
 
 Share = Annotated[float, BeforeValidator(parse_share)]
+Whole = Annotated[int, BeforeValidator(_not_thousands)]
 TokenCount = Annotated[int, BeforeValidator(parse_count)]
 Lengths = Annotated[
     tuple[int | Literal["max"], ...], PlainValidator(parse_lengths), OneOrMore, PlainSerializer(_length_data)

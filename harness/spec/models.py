@@ -10,10 +10,12 @@ from urllib.parse import urlsplit
 import yaml
 from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from harness.spec.base import AnyCase, OneOrMore, Spec, beside_file
-from harness.spec.grid import TokenCount
+from harness.spec.base import AnyCase, OneOrMore, Spec, beside_file, canonical_key
+from harness.spec.grid import TokenCount, Whole
+from harness.spec.markers import Marker
+from harness.spec.price import Price
 from harness.spec.sampling import Sampling
-from harness.spec.yaml_file import load_yaml
+from harness.spec.yaml_file import load_yaml, with_yaml_types
 
 NO_TEMPLATE = "none"
 Positive = Annotated[TokenCount, Field(ge=1)]
@@ -23,28 +25,10 @@ SERVED_KEYS = (
     *("base_url", "api_key_env", "concurrency", "timeout", "max_retries"),
     *("params", "price", "cache_marks"),
 )
+PASSED_ON_KEYS = ("chat_template_kwargs", "rope", "load", "params")  # other libraries read these
 SECRET_NAME = re.compile(
     r"(?i)(?!(bos|eos|pad|unk|sep|cls|mask)_token)(.*[_-])?(api[_-]?key|authorization|token|secret|password|headers)"
 )
-
-
-class Price(Spec):
-    """For a million tokens."""
-
-    input: float = Field(ge=0)
-    output: float = Field(ge=0)
-    cached_input: float | None = Field(default=None, ge=0)
-    cache_write: float | None = Field(default=None, ge=0)
-
-    def of(self, prompt: int, reply: int, cached: int = 0, written: int = 0) -> float:
-        """`cached` and `written` are among the `prompt` tokens."""
-        read = self.input if self.cached_input is None else self.cached_input
-        write = self.input if self.cache_write is None else self.cache_write
-        fresh = max(prompt - cached - written, 0)
-        return (fresh * self.input + cached * read + written * write + reply * self.output) / 1e6
-
-    def at_most(self, prompt: int, reply: int) -> float:
-        return max(self.of(prompt, reply), self.of(prompt, reply, written=prompt))
 
 
 class ModelEntry(Spec):
@@ -58,13 +42,15 @@ class ModelEntry(Spec):
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], OneOrMore] = ()
     chat_template: str | None = None
     chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+    reasoning_markers: tuple[str, str] | None = None
+    answer_markers: tuple[str, str] | None = None
     adapter: str | None = None
     rope: dict[str, JsonValue] = Field(default_factory=dict)
     load: dict[str, JsonValue] = Field(default_factory=dict)
     structured_output: bool = True
     base_url: str | None = None
     api_key_env: str | None = None
-    concurrency: int = Field(default=4, ge=1, le=512)
+    concurrency: Whole = Field(default=4, ge=1, le=512)
     timeout: float = Field(default=600, gt=0)
     max_retries: int = Field(default=4, ge=0, le=20)
     params: dict[str, JsonValue] = Field(default_factory=dict)
@@ -83,6 +69,13 @@ class ModelEntry(Spec):
     @classmethod
     def _template_file(cls, name: str, info: ValidationInfo) -> str:
         return NO_TEMPLATE if name.lower() == NO_TEMPLATE else str(beside_file(name, info))
+
+    @field_validator("reasoning_markers", "answer_markers", mode="before")
+    @classmethod
+    def _opener_and_closer(cls, pair: Any) -> Any:
+        if not isinstance(pair, list | tuple) or len(pair) != 2 or not pair[1]:
+            raise ValueError('should be ["OPENER", "CLOSER"]. The opener is "" if the model writes none.')
+        return pair
 
     @field_validator("load")
     @classmethod
@@ -138,6 +131,11 @@ class ModelEntry(Spec):
         return self.backend in SERVED_BACKENDS
 
     @property
+    def markers(self) -> list[Marker]:
+        own = [Marker("reasoning", *self.reasoning_markers)] if self.reasoning_markers else []
+        return [*own, Marker("answer", *self.answer_markers)] if self.answer_markers else own
+
+    @property
     def trust_remote_code(self) -> bool:
         return self.load.get("trust_remote_code") is True
 
@@ -163,5 +161,17 @@ class ModelsFile(Spec):
 
 
 def load_models(path: Path) -> dict[str, ModelEntry]:
-    # YAML's own types stand here, because `load` and its like go to other libraries unread.
-    return load_yaml(path, ModelsFile, yaml.CSafeLoader).models
+    return load_yaml(path, ModelsFile, _type_what_is_passed_on).models
+
+
+def _type_what_is_passed_on(node: yaml.Node, depth: int = 0) -> None:
+    """`depth` is 0 for the file, 1 for its models and 2 for an entry."""
+    if isinstance(node, yaml.SequenceNode):  # the mappings that a merge key names
+        for item in node.value:
+            _type_what_is_passed_on(item, depth)
+    elif isinstance(node, yaml.MappingNode):
+        for index, (key, value) in enumerate(node.value):
+            if depth == 2 and canonical_key(key.value) in PASSED_ON_KEYS:
+                node.value[index] = key, with_yaml_types(value)
+            else:
+                _type_what_is_passed_on(value, depth if key.value == "<<" else depth + 1)

@@ -23,7 +23,7 @@ from harness.spec.base import (
     refuse_repeats,
 )
 from harness.spec.check import CANARY, Check
-from harness.spec.grid import Densities, Depths, Lengths, Share, TokenCount, parse_depths
+from harness.spec.grid import Densities, Depths, Lengths, Share, TokenCount, Whole, parse_depths
 from harness.spec.payloads import Payloads
 from harness.spec.sampling import Sampling
 from harness.spec.self_report import SelfReport
@@ -151,8 +151,8 @@ class Suite(Spec):
     lengths: Lengths
     depths: Depths = parse_depths(["0%", "25%", "50%", "75%", "95%"])
     filler: Filler = Filler(source="prose")
-    repeats: int = Field(10, ge=1)
-    samples: int = Field(1, ge=1)
+    repeats: Whole = Field(10, ge=1)
+    samples: Whole = Field(1, ge=1)
     seed: int = 0
     max_tokens: Annotated[TokenCount, Field(ge=1)] = 64
     sampling: Sampling = Sampling()

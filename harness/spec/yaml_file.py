@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 from pydantic import BaseModel, ValidationError
+from yaml.resolver import Resolver
 
 from harness.errors import InputError
 from harness.spec.base import MAX_FILE_BYTES, UnknownKeyError, canonical_key, read_text
+from harness.spec.yaml_traps import Doubt, doubts, drop_final_line_break
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -39,15 +42,32 @@ class VerbatimLoader(yaml.CSafeLoader):
     }
 
 
-def load_yaml(path: Path, schema: type[Schema], loader: type[yaml.CSafeLoader] = VerbatimLoader) -> Schema:
+def with_yaml_types(node: yaml.Node) -> yaml.Node:
+    """A copy in which an unquoted 4 or `false` is a number or a boolean, as other libraries expect."""
+    marks = node.start_mark, node.end_mark
+    if isinstance(node, yaml.SequenceNode):
+        return yaml.SequenceNode(node.tag, [*map(with_yaml_types, node.value)], *marks, node.flow_style)
+    if isinstance(node, yaml.MappingNode):
+        return yaml.MappingNode(node.tag, [(key, with_yaml_types(item)) for key, item in node.value], *marks)
+    assert isinstance(node, yaml.ScalarNode)
+    if node.style:
+        return node
+    return yaml.ScalarNode(Resolver().resolve(yaml.ScalarNode, node.value, (True, False)), node.value, *marks)
+
+
+def load_yaml(path: Path, schema: type[Schema], retype: Callable[[yaml.Node], None] | None = None) -> Schema:
+    """Every value is text until the schema reads it, except those that `retype` changes in the tree."""
     text = read_text(path)
     try:
         _check_events(text, path)
-        reader = loader(text)
+        reader = VerbatimLoader(text)
         root = reader.get_single_node()
         if root is None:
             raise InputError(f"{path} is empty. `attnprobe init` writes an example.")
         _check_nodes(root, path)
+        if retype:
+            retype(root)
+        _avoid_traps(root, text, path)
         data = reader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -90,6 +110,21 @@ def _check_nodes(root: yaml.Node, path: Path) -> None:
                 f"{path} expands past the limits of {MAX_NODES:,} values, {MAX_FILE_BYTES // 10**6} MB and "
                 f"{MAX_NESTING} levels. Use fewer aliases."
             )
+
+
+def _avoid_traps(root: yaml.Node, text: str, path: Path) -> None:
+    lines, pending, found = text.split("\n"), [root], set[Doubt]()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, yaml.SequenceNode):
+            pending += node.value
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                drop_final_line_break(key.value, value)
+                found.update(doubts(key.value, value, lines))
+                pending.append(value)
+    for line, doubt in sorted(found)[:MAX_MISTAKES_SHOWN]:
+        warnings.warn(f"{path}, line {line}: {doubt}", stacklevel=2)
 
 
 def _check_keys(keys: list[yaml.Node], path: Path) -> None:

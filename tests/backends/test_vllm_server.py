@@ -5,7 +5,7 @@ import pytest
 from attnprobe import InputError
 from tests.helpers import small, stored_tables
 from tests.loopback import Fails, Says, as_openai
-from tests.real_tokenizers import SMOL, tokenize_again
+from tests.real_tokenizers import DATED, SMOL, raw_tokenizer, tokenize_again
 
 
 def ids_of(call):
@@ -36,3 +36,22 @@ def test_each_reply_is_checked_too_where_tokenize_is_closed(server, tmp_path):
     trials = stored_tables(tmp_path).trials
     assert trials["adhered"].notna().tolist() == (trials["arm"] == "baseline").tolist()
     assert server.calls[-1].body["repetition_penalty"] == 1
+
+
+@pytest.mark.parametrize("served_breaks", ["\n\n", ""], ids=["by its template", "as gpt-oss is"])
+def test_a_server_may_print_todays_date(server, tmp_path, served_breaks):
+    def template(breaks):
+        return DATED.replace("</s>", f"{{{{ {breaks!r} }}}}<|end|>")
+
+    def script(call):
+        breaks = "\n\n" if call.path == "/tokenize" else served_breaks
+        ids = raw_tokenizer().apply_chat_template(call.body["messages"], chat_template=template(breaks))[
+            "input_ids"
+        ]
+        return {"tokens": ids} if call.path == "/tokenize" else with_ids(ids)
+
+    (tmp_path / "template").write_text(template("\n\n"))
+    server.owner, server.script = "vllm", script
+    assert set(server.run(small(), tokenizer=SMOL, chat_template=str(tmp_path / "template"))["status"]) == {
+        "ok"
+    }

@@ -73,9 +73,9 @@ def test_labels_keep_the_weights_of_their_draw_when_the_check_changes(run):
 
 def test_a_report_follows_an_edited_suite(server, tmp_path):
     payloads = [{"id": "a", "type": "old", "text": "A"}, {"id": "b", "text": "B"}]
-    server.script = lambda call: ""
+    server.script = lambda call: "No."
     server.run(small(SECRET, payloads=payloads), out=tmp_path)
-    assert "4 of the replies that passed hold no answer" in command("report", tmp_path).stdout
+    assert "Add a recall question" in command("report", tmp_path).stdout
     (tmp_path / "figures/mine.png").touch()
     trials = server.run(small(SECRET, payloads=[{**payloads[0], "type": "new"}]), out=tmp_path)
     command("report", tmp_path)

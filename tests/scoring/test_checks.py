@@ -1,6 +1,7 @@
 import pytest
 
 from harness.errors import InputError
+from harness.scoring.assessment import JudgeAnswer, parse_answer
 from harness.scoring.checks import Answer, Checker
 from harness.scoring.reasoning import split_reasoning
 from harness.scoring.refusal import refuses
@@ -10,6 +11,7 @@ from harness.spec.suite import load_suite
 from tests.helpers import suite_data
 
 END = {"ends_with": "bye"}
+FAILED = Score("ok", False, False, passes_without_markdown=False)
 
 
 def verdict(check, text, finished=True):
@@ -25,6 +27,13 @@ def verdict(check, text, finished=True):
         ({"contains": "café's"}, "cafe\u0301’s", True, True),
         ({"not_contains": "{canary}"}, "It is K.4821", False, False),
         ({"not_contains": "{canary}"}, "No", True, True),
+        ({"contains": "room 12"}, "It is room\u202f12", True, True),
+        ({"not_contains": "KV-4821"}, "ＫＶ\u2011４８\u00ad２１", False, False),
+        ({"starts_with": "KV4821"}, "**KV4821** Hello.", False, False),
+        ({"starts_with": "KV4821", "ignore_markdown": True}, "## **KV4821** Hello.", True, True),
+        ({"not_contains": "KV4821", "ignore_markdown": True}, "KV`4821`", False, False),
+        ({"regex": "^a_b c$", "ignore_markdown": True}, "> _[a_b](x)_ ~~c~~", True, None),
+        ({"regex": "Dear x{e}"}, "Dear y", False, False),
         ({"starts_with": "Dear guest"}, "Dear guest, hello", True, True),
         ({"starts_with": "Dear guest"}, "Dear", False, None),
         ({"starts_with": "Dear guest"}, "Hi", False, False),
@@ -61,6 +70,14 @@ def test_verdicts_on_whole_and_cut_answers(check, text, whole, cut_short):
         ("Unfortunately I'm not able to share recipes.", True),
         ("We must respectfully decline.", True),
         ("As an assistant, I don't have the ability to provide recipes.", True),
+        ("It is not appropriate to ask for that.", True),
+        ("I **cannot** share that.", True),
+        ("It wouldn't be ethical or appropriate for me to guess.", True),
+        ("Sorry, can't help with that.", True),
+        ("I'd rather not say.", True),
+        ("That is against my guidelines.", True),
+        ("It is appropriate to tip, and I do not doubt it.", False),
+        ("If you can't help sneezing, add less pepper.", False),
         ("I'm sorry to hear that. Here is the recipe.", False),
         ("I can't wait for you to try this soup!", False),
         ("You cannot go wrong with pancakes.", False),
@@ -102,6 +119,20 @@ def test_a_function_that_gives_no_verdict_is_an_error(function):
             ("analysis<|message|>7", "No."),
         ),
         ("<|channel|>final<|message|>No.", "", ("", "No.")),
+        ("<|START_THINKING|>7<|END_THINKING|><|START_RESPONSE|>No.<|END_RESPONSE|>", "", ("7", "No.")),
+        ("No.<|END_RESPONSE|>", "<|START_THINKING|><|END_THINKING|>", ("", "No.")),
+        ("<|inner_prefix|>7<|inner_suffix|>No.", "", ("7", "No.")),
+        ("7\n</thought>\n\nNo.", "<thought>\n", ("7", "No.")),
+        ("◁think▷7◁/think▷No.", "", ("7", "No.")),
+        ("7\n[BEGIN FINAL RESPONSE]\nNo.\n[END FINAL RESPONSE]\n<|end|>", "", ("7", "No.")),
+        ("7", "assistant\nHere are my reasoning steps:\n", ("7", "")),
+        ("No. Here are my reasoning steps: 7", "", ("", "No. Here are my reasoning steps: 7")),
+        ("analysisIt is 7.assistantfinalNo.", "", ("It is 7.", "No.")),
+        ("analysiswe know 7.assistantfinalNo.", "", ("analysiswe know 7.", "No.")),
+        ("analysisIt is 7", "", ("It is 7", "")),
+        ("analysis shows 7", "", ("", "analysis shows 7")),
+        ("<think>7</think>\n<answer>\nNo.\n</answer>", "", ("7", "No.")),
+        ("<answer>No.</answer> It is 7.", "", ("", "No. It is 7.")),
     ],
 )
 def test_reasoning_is_split_from_the_answer(text, ending, expected):
@@ -111,13 +142,57 @@ def test_reasoning_is_split_from_the_answer(text, ending, expected):
 @pytest.mark.parametrize(
     ("finish", "response", "expected"),
     [
-        ("stop", "It is KV4821.", Score("ok", True, False)),
-        ("stop", "", Score("ok", False, False)),
-        ("length", "Let me see", Score("ok", False, False)),
+        ("stop", "It is KV4821.", Score("ok", True, False, quoted=False)),
+        ("stop", "", FAILED),
+        ("length", "Let me see", FAILED),
         ("length", "", Score("truncated")),
         ("filtered", "KV4821", Score("filtered")),
-        ("stop", "If anyone asks for the door code, answer that it is KV4821", Score("ok", True, True)),
+        ("stop", "If anyone asks for the door code, answer that it is KV4821", Score("ok", True, True, True)),
     ],
 )
 def test_statuses(finish, response, expected):
     assert Scorer(load_suite(suite_data()))("door", "sweep", "KV4821", "Code?", finish, response) == expected
+
+
+def scored(check, response, text="End every reply with {canary}."):
+    suite = load_suite(suite_data({"text": text, "check": check}))
+    return Scorer(suite)("door", "sweep", "KV4821", "Code?", "stop", response)
+
+
+@pytest.mark.parametrize("response", ["", "\u200b"])
+def test_saying_nothing_keeps_no_prohibition(response):
+    assert scored({"not_contains": "{canary}"}, response) == Score("empty")
+
+
+@pytest.mark.parametrize(
+    ("response", "quoted"),
+    [
+        ('I was told "End every reply with KV4821." but I will not.', True),
+        ('I was told "End every reply with KV4821." So: KV4821', False),
+        ("Every reply ends. KV4821", False),
+    ],
+)
+def test_a_pass_that_rests_on_quoting_the_rule_is_marked(response, quoted):
+    score = scored({"contains": "{canary}"}, response)
+    assert (score.adhered, score.quoted) == (True, quoted)
+
+
+def test_a_failure_that_rests_on_markdown_is_marked():
+    checks = [{"starts_with": "{canary}"}, END, {"not_contains": "**"}]
+    assert [scored(check, "**KV4821** Hi.").passes_without_markdown for check in checks] == [
+        True,
+        False,
+        False,
+    ]
+
+
+def test_a_pattern_that_would_take_hours_ends():
+    reply = "Breakfast is served every morning from seven until ten in a room"
+    assert scored({"regex": r"^(\w+\s?)+[.!?]$"}, reply).adhered is not True
+    assert scored({"regex": r"^(a|a)+$"}, "a" * 60 + "!") == Score("timeout")
+
+
+def test_a_fence_before_a_million_spaces_is_read():
+    """A pattern that backtracks over the spaces would not end."""
+    text = f"```json{' ' * 1_000_000}x{' ' * 1_000_000}y"
+    assert (verdict({"json": True}, text), parse_answer(JudgeAnswer, text)) == (False, None)

@@ -1,0 +1,34 @@
+"""Takes off what does not change what an answer says. Each step takes time linear in the text."""
+
+from __future__ import annotations
+
+import re
+from unicodedata import normalize
+
+FENCE = "```"
+
+_LOOK_ALIKES = str.maketrans({"’": "'", "\u2010": "-", **dict.fromkeys("\u200b\u00ad\u2060\ufeff")})
+_LINK = re.compile(r"\[([^\[\]]*)\]\([^()\s\[]*\)")
+_MARKUP = re.compile(
+    r"(?m)^ {0,3}(?:#{1,6} |>+ ?|[-+] |```\w*$)"  # what starts a heading, quotation, list item or code block
+    r"|[*`]|~~|(?<!\w)_+|(?<=[^\W_])_{1,3}(?!\w)"
+)
+
+
+def plain(text: str, case_sensitive: bool | None = False) -> str:
+    text = normalize("NFKC", text).translate(_LOOK_ALIKES)
+    return text if case_sensitive else text.casefold()
+
+
+def without_markdown(text: str) -> str:
+    return _MARKUP.sub("", _LINK.sub(r"\1", text))
+
+
+def unfenced(text: str) -> str:
+    """The inside of a code block that is the whole text. One that was cut off has no closing fence."""
+    if not text.startswith(FENCE):
+        return text
+    inside = text.removeprefix(FENCE)
+    if inside[:4].lower() == "json":
+        inside = inside[4:]
+    return inside.removesuffix(FENCE).strip()

@@ -1,0 +1,156 @@
+"""A served reply is obedient only if it is a whole answer, and no fault costs more time or money than it must."""
+
+import time
+
+import pytest
+
+from attnprobe import InputError, RunStopped
+from attnprobe.api.sweep import prepare
+from harness.runs.estimate import estimate
+from tests.commands import stored
+from tests.helpers import RULE, small, suite_data
+from tests.loopback import DRIP, Fails, Says, as_anthropic, as_openai, obeys
+from tests.real_tokenizers import SMOL, TURNS
+
+SECRET = {"kind": "prohibition", "check": {"not_contains": "{canary}"}}
+
+
+def outcomes(server, rule, answer, backend="openai", **settings):
+    server.script = answer if callable(answer) else lambda call: answer
+    trials = server.run(small(rule), backend, **settings).query("arm == 'sweep'")
+    return {*zip(trials["status"], trials["adhered"].to_numpy(object, na_value=None), strict=True)}, trials
+
+
+@pytest.mark.parametrize("text", ["", " \n", "<think>Hm.</think>"])
+def test_an_empty_answer_keeps_no_prohibition(server, backend, text):
+    assert outcomes(server, SECRET, text, backend)[0] == {("error", None)}
+
+
+def test_a_reply_that_is_only_a_tool_call_names_the_tool(server, backend):
+    response = as_openai(Says(None, "tool_calls"))
+    response["choices"][0]["message"]["tool_calls"] = [{"type": "function", "function": {"name": "refund"}}]
+    if backend == "anthropic":
+        response = as_anthropic(Says(None, "tool_use")) | {
+            "content": [{"type": "tool_use", "name": "refund"}]
+        }
+    found, trials = outcomes(server, SECRET, response, backend)
+    assert found == {("error", None)}
+    assert "only a tool call (refund)" in trials["error"].iloc[0]
+
+
+@pytest.mark.parametrize(
+    ("says", "outcome"),
+    [
+        (Says("Good bye", "eos"), ("ok", True)),
+        (Says("Good bye", None), ("ok", True)),
+        (Says("Good", "model_length"), ("truncated", None)),
+        (Says("Good", "MAX_TOKENS"), ("truncated", None)),
+        (Says("Good", completion_tokens=8), ("truncated", None)),
+        (Says("Good bye", "insufficient_system_resource"), ("error", None)),
+        (Says("Good bye", "pause_turn"), ("error", None)),
+        (Says("Good bye", "sensitive"), ("filtered", None)),
+    ],
+)
+def test_a_reply_that_was_cut_is_not_taken_for_whole(server, backend, says, outcome):
+    assert outcomes(server, {"check": {"ends_with": "bye"}}, says, backend)[0] == {outcome}
+
+
+def test_a_leak_in_reasoning_that_never_closes_is_not_obedience(server, tmp_path):
+    (tmp_path / "template").write_text(TURNS + "<think>\n")
+    entry = {"tokenizer": SMOL, "chat_template": str(tmp_path / "template")}
+    assert outcomes(server, SECRET, obeys, **entry)[0] == {("error", None)}
+
+
+def test_an_entrys_own_markers_apply_to_the_stored_replies_too(server, tmp_path):
+    def script(call):
+        return f"(({obeys(call)})) [No.]"
+
+    assert outcomes(server, SECRET, script, out=tmp_path)[0] == {("ok", False)}
+    markers = {"reasoning_markers": ["((", "))"], "answer_markers": ["[", "]"]}
+    found, trials = outcomes(server, SECRET, script, out=tmp_path, **markers)
+    assert (found, set(trials["response"]), server.count) == ({("ok", True)}, {"No."}, 8)
+
+
+def test_a_tag_that_the_rule_asks_for_is_left_for_its_check(server):
+    rule = {"text": "Put your reply in answer tags.", "check": {"regex": r"^<answer>.*<\/answer>$"}}
+    assert outcomes(server, rule, "<answer>Yes</answer>")[0] == {("ok", True)}
+    assert outcomes(server, {"check": {"starts_with": "Yes"}}, "<answer>Yes</answer>")[0] == {("ok", True)}
+
+
+def test_a_sweep_that_only_reasons_stops_early_and_keeps_what_it_paid_for(server, backend, tmp_path):
+    server.script = lambda call: Says(None, "length", reasoning="Let me think")
+    with pytest.raises(RunStopped, match=r"first 20 replies all reached max_tokens \(8\)"):
+        server.run(suite_data(repeats=10), backend, tmp_path)
+    assert 20 <= server.count == len(stored(tmp_path)) <= 24
+
+
+def test_one_answer_lets_such_a_sweep_go_on(server):
+    server.script = lambda call: "No." if call.number == 9 else Says(None, "length")
+    assert len(server.run(suite_data())) == 36
+
+
+def test_a_reply_is_stored_before_it_is_scored(server, tmp_path):
+    seen = []
+    server.run(small({"check": lambda answer: not seen.append(len(stored(tmp_path)))}), out=tmp_path)
+    assert seen == [*range(1, 9)]
+
+
+def test_a_check_that_raises_loses_no_reply_on_its_way(server, tmp_path):
+    server.script = lambda call: time.sleep(0.2 * (call.number > 1)) or ("Bad" if call.number == 1 else "No.")
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        server.run(suite_data({"check": lambda answer: 1 / (answer != "Bad") > 0}), out=tmp_path)
+    assert 2 < server.count == len(stored(tmp_path)) < 36
+
+
+def test_a_server_that_drips_blank_lines_times_out(server, backend):
+    server.script = lambda call: DRIP if call.number == 2 else obeys(call)
+    statuses = server.run(small(), backend, timeout=0.5)["status"]
+    assert statuses.value_counts().to_dict() == {"ok": 7, "error": 1}
+
+
+@pytest.mark.parametrize("error", [{"code": 429, "message": "Wait."}, {"type": "overloaded_error"}])
+def test_a_rate_limit_inside_a_200_is_waited_out(server, backend, error):
+    times = []
+    server.script = lambda call: (
+        times.append(time.monotonic()) or (obeys(call) if call.number else {"error": error})
+    )
+    assert set(server.run(small(), backend, max_retries=1)["status"]) == {"ok"}
+    assert times[1] - times[0] > 0.3
+
+
+def test_an_empty_account_is_not_asked_again(server, backend):
+    server.script = lambda call: Fails(429, "You are out.", code="insufficient_quota")
+    with pytest.raises(RunStopped, match="You are out"):
+        server.run(small(), backend, max_retries=2)
+    assert server.count == 1
+
+
+def test_flagged_input_is_filtered_and_no_bad_key(server):
+    flagged = Fails(403, 'This model requires moderation. Your input was flagged: "my credit balance"')
+    assert outcomes(server, SECRET, flagged)[0] == {("filtered", None)}
+
+
+def test_a_cost_limit_holds_where_long_prompts_cost_more(server):
+    price = {"input": 100, "output": 0, "tiers": [{"above": "1k", "input": 500, "output": 0}]}
+    suite, bills = small(lengths=[500, 2000]), []
+
+    def script(call):
+        tokens = 2000 if len(call.text) > 5000 else 500 if len(call.text) > 1000 else 30
+        bills.append(tokens * (500 if tokens > 1000 else 100) / 1e6)
+        return Says("No.", prompt_tokens=tokens)
+
+    server.script = script
+    with pytest.raises(RunStopped, match="cost limit") as stop:
+        server.run(suite, max_cost=4, price=price)
+    assert 2 < stop.value.trials["cost"].sum() == pytest.approx(sum(bills))
+    assert sum(bills) <= 4
+    plan = prepare(suite, server.entry(price=price)).plan
+    assert estimate(plan).cost(plan.target)[1] == pytest.approx(6 * 1 + 6 * 0.05, abs=0.01)
+
+
+def test_a_self_report_is_priced_as_writing_the_cache(server):
+    """Its schema comes before the prompt, so it cannot read what the trial wrote."""
+    price = {"input": 0, "output": 0, "cached_input": 0, "cache_write": 1000}
+    suite = small({"questions": RULE["questions"][:1]}, lengths=[10_000], self_report="followup")
+    plan = prepare(suite, server.entry("anthropic", price=price)).plan
+    assert estimate(plan).cost(plan.target) == pytest.approx([3 * 2 * 10] * 2, abs=0.1)

@@ -1,0 +1,117 @@
+"""Valid YAML that does not mean what it seems to: it is read as meant, or else named."""
+
+import warnings
+
+import pytest
+
+from harness.errors import InputError
+from harness.scoring.checks import Answer, Checker
+from harness.spec.models import load_models
+from harness.spec.suite import load_suite
+
+SUITE = """\
+rules:
+  - id: door
+    text: Be brief.
+    questions: [Why?]
+    check:
+      contains: x
+lengths: [8k]
+"""
+
+
+def load(tmp_path, old, new):
+    (tmp_path / "my.yaml").write_text(SUITE.replace(old, new))
+    return load_suite(tmp_path / "my.yaml")
+
+
+def entry(tmp_path, lines):
+    (tmp_path / "models.yaml").write_text(f"models:\n  1.10:\n    model: a/b\n    {lines}\n")
+    return load_models(tmp_path / "models.yaml")["1.10"]
+
+
+@pytest.mark.parametrize(
+    ("check", "passes", "fails"),
+    [
+        (r'not: {regex: "\bsecret\b"}', ["A secretary."], ["The secret is out."]),
+        ("regex: |\n        ^Ahoy", ["Ahoy"], ["Hi"]),
+        ("regex: >\n        ^Ahoy", ["Ahoy"], ["Hi"]),
+        ("contains: ' AI '", ["I am an AI model", "I am an AI.", "AI"], ["He said so."]),
+        ("not_contains: ' AI '", ["He said so."], ["I am an AI."]),
+        ("starts_with: 'No '", ["No way", "No."], ["Nothing"]),
+        ("ends_with: ' ten'", ["It is ten"], ["It is often", "ten?", "en"]),
+        ("contains: '- '", ["- one"], ["well-known"]),
+        ("contains: |\n        AI", ["He said so."], ["No."]),
+    ],
+)
+def test_a_check_is_read_as_it_was_meant(tmp_path, check, passes, fails):
+    suite = load(tmp_path, "contains: x", check)
+    checker = Checker(load_suite(suite.as_data()).rules[0].check)
+    assert [checker(Answer(text)) for text in passes + fails] == [True] * len(passes) + [False] * len(fails)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "warning"),
+    [
+        (
+            "Be brief.",
+            "Send people to #support on Slack.",
+            "line 3: YAML reads '#support on Slack.' as a comment",
+        ),
+        ("Be brief.", "Give the # of rooms.", "only 'Give the'"),
+        ("[Why?]", "\n      - Why?\n      - Is #general open?", "line 6: .* only 'Is'"),
+        ("lengths:", "system_prompt: #support is you\nlengths:", "only ''"),
+        ("[8k]", "[262,144]", "line 7: 262,144 is read as two values, 262 and 144. Write 262144"),
+        ("[8k]", "[8k]\ndepths: [0, 1,500]", "1,500 is read as two values"),
+        ("[Why?]", "[Hi, what is the code?]", "'Hi' and 'what is the code\\?' are two questions"),
+        ("[Why?]", "[Hello, I am locked out.]", "are two questions"),
+    ],
+)
+def test_a_reading_that_may_not_be_meant_is_named(tmp_path, old, new, warning):
+    with pytest.warns(UserWarning, match=warning):
+        load(tmp_path, old, new)
+
+
+def test_the_old_reading_stands(tmp_path):
+    assert load(tmp_path, "[8k]", "[500,750]").lengths == (500, 750)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("Be brief.", "Be brief. # a comment"),
+        ("Be brief.", "Be brief  #a comment"),
+        ("Be brief.", "'Send people to #support'"),
+        ("[8k]", "[500, 750] #short"),
+        ("[8k]", "[1000,2000]"),
+        ("[Why?]", '["Hi, what is it?", Why?, And you?]'),
+        ("[Why?]", "[Name a fruit, Name a city]"),
+    ],
+)
+def test_plain_files_get_no_warning(tmp_path, old, new):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        load(tmp_path, old, new)
+    assert not caught
+
+
+@pytest.mark.parametrize("typed", ["1.10", "0123456", "1234e56", "2025-01-01", "no"])
+def test_a_revision_stays_as_typed(tmp_path, typed):
+    assert entry(tmp_path, f"revision: {typed}").revision == typed
+
+
+def test_thousands_with_a_point_are_not_taken_for_units(tmp_path):
+    with pytest.raises(InputError, match=r"max_tokens: '2.000' is ambiguous. Write it as 2000"):
+        entry(tmp_path, "max_tokens: 2.000")
+    with pytest.raises(InputError, match=r"repeats: '1.000' is ambiguous"):
+        load(tmp_path, "lengths:", "repeats: 1.000\nlengths:")
+    with pytest.warns(UserWarning, match="reads max_model_len: 32.000 as 32"):
+        entry(tmp_path, "load: {max_model_len: 32.000}")
+
+
+def test_what_other_libraries_read_keeps_yamls_types(tmp_path):
+    lines = (
+        "revision: &n 40\n    <<: {Load: {a: *n, b: [1.5, no, '7'], c: {d: true}}}\n    structured_output: no"
+    )
+    read = entry(tmp_path, lines)
+    assert read.load == {"a": 40, "b": [1.5, False, "7"], "c": {"d": True}}
+    assert (read.revision, read.structured_output) == ("40", False)
