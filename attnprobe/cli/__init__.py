@@ -11,6 +11,7 @@ import typer
 from attnprobe.attention.errors import UnsupportedModelError
 from attnprobe.cli import attention, explain, gate, report, results, scoring, starters, sweeps
 from attnprobe.cli.output import BAD_INPUT, say
+from attnprobe.cli.repeats import CarefulCommand
 from harness.errors import DISK_FULL, InputError, disk_full
 
 app = typer.Typer(
@@ -36,7 +37,7 @@ for command in (
     gate.gate,
     report.merge,
 ):
-    app.command()(command)
+    app.command(cls=CarefulCommand)(command)
 
 
 def main() -> None:

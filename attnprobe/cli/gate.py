@@ -22,6 +22,12 @@ def gate(
     baseline: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Fail if significantly worse than this run.")
     ] = None,
+    max_drop: Annotated[
+        float | None, share("With --baseline, a larger fall that may be chance is undecided.  [default: 10%]")
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Undecided too where the controls put a pass in doubt.")
+    ] = False,
     rule: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="May be repeated.  [default: all]")
     ] = None,
@@ -47,7 +53,7 @@ def gate(
     tables = scored_by(read(run), scorer.value)
     earlier = scored_by(read(baseline), scorer.value) if baseline else None
     limits = {"max_dilution": max_dilution, "max_cell": max_cell, "min_adherence": min_adherence}
-    result = gate_text(gate(tables, limits, earlier, rule or ()), tables, earlier)
+    result = gate_text(gate(tables, limits, earlier, rule or (), max_drop, strict), tables, earlier)
     print(as_text(result), flush=True)
     for path, contents in ((junit, as_junit(result)), (markdown, as_markdown(result).encode())):
         if path:

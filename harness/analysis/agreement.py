@@ -9,7 +9,7 @@ from itertools import combinations, islice
 import numpy as np
 import pandas as pd
 
-from harness.analysis.scorers import VERDICTS
+from harness.analysis.scorers import VERDICTS, uses_check
 from harness.hashing import digest
 from harness.runs.tables import RunTables
 
@@ -35,7 +35,9 @@ def agreements(tables: RunTables) -> list[Agreement]:
     # As drawn: by today's verdicts, a stratum could mix trials that had different chances.
     strata = trials["trial_id"].map(next_strata(tables) | tables.strata)
     labelled = trials["label_adhered"].notna().groupby(strata).transform("mean")
-    judged_rules = [rule["id"] for rule in tables.meta["suite"]["rules"] if _uses_judge(rule["check"])]
+    judged_rules = [
+        rule["id"] for rule in tables.meta["suite"]["rules"] if uses_check(rule["check"], "judge")
+    ]
     found = []
     for first, second in combinations(VERDICTS, 2):
         usable = trials[VERDICTS[first]].notna()
@@ -103,9 +105,3 @@ def _reviewable(tables: RunTables) -> pd.DataFrame:
         .drop_duplicates(["rule_id", "request_id"])
         .sort_index()
     )
-
-
-def _uses_judge(check: object) -> bool:
-    if isinstance(check, dict):
-        return "judge" in check or any(map(_uses_judge, check.values()))
-    return isinstance(check, list) and any(map(_uses_judge, check))

@@ -95,6 +95,8 @@ def _unlike(runs: Mapping[str, RunTables]) -> Iterator[str]:
 
 def _gaps(runs: Mapping[str, RunTables]) -> Iterator[str]:
     for name, tables in runs.items():
+        if tables.unmerged:
+            yield f"Shards of {name} hold work that is left out here. `attnprobe merge` joins them."
         if unknown := len(tables.missing) + int(tables.trials["adhered"].isna().sum()):
             yield f"Trials of {name} with no verdict, which are left out: {unknown:,}."
 

@@ -23,6 +23,7 @@ def failure_modes(trials: pd.DataFrame) -> FailureModes:
     kinds = {
         "hold no answer": (replies == "").sum(),
         "reached max_tokens": (broken["finish"] == "length").sum(),
+        "would pass without their Markdown": broken["passes_without_markdown"].sum(),
         "leak the canary or the rule, by the judge": broken["judge_leaked"].sum(),
         **{
             f"self-reported failure mode: {mode}": n

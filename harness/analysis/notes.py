@@ -16,6 +16,8 @@ STATUS_ADVICE = {
     "truncated": "they reached max_tokens before the check could decide. Raise max_tokens",
     "context_overflow": "the server refused or shortened the prompt. Mend its window, and run the same command again",
     "filtered": "the provider's content filter stopped them",
+    "empty": "they hold no answer, which never counts as obeying",
+    "timeout": "a regex took too long on them. Simplify it, then run `attnprobe score RUN --suite FILE`",
     "error": "run the same command to try them again",
 }
 
@@ -30,7 +32,7 @@ def _gaps(tables: RunTables) -> Iterator[str]:
         yield f"Shards with work that is left out here: {tables.unmerged:,}. `attnprobe merge` joins them."
     if len(tables.missing):
         yield f"Trials not run yet: {len(tables.missing):,}. `attnprobe run` resumes the sweep."
-    if unfit := _unfit_cells(tables):
+    if unfit := unfit_cells(tables):
         yield f"Cells left out by --skip-unfit, of which nothing is known: {unfit:,}."
     for status, rows in trials[trials["status"] != "ok"].groupby("status"):
         errors = rows["error"].dropna()
@@ -54,11 +56,14 @@ def _gaps(tables: RunTables) -> Iterator[str]:
         yield f"Trials from earlier settings of this run: {tables.superseded:,}. They are kept, and left out here."
 
 
-def _unfit_cells(tables: RunTables) -> int:
+def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
+    """Of one rule, or of all."""
     meta, suite, place = tables.meta, tables.meta["suite"], ["rule_id", *KEY]
     cells = pd.concat([tables.trials[place], tables.missing[place]]).drop_duplicates()
+    if rule_id is not None:
+        cells = cells[cells["rule_id"] == rule_id]
     axes = (
-        suite["rules"],
+        suite["rules"] if rule_id is None else [rule_id],
         meta["lengths"],
         meta["depths"],
         suite["payloads"] or [None],

@@ -9,9 +9,9 @@ import pandas as pd
 
 from harness.analysis.cells import KEY
 from harness.analysis.differences import Difference, difference
-from harness.runs.tables import RunTables, sampling_of
+from harness.runs.tables import RunTables, by_filler, sampling_of
 
-COLUMNS = ["case_id", "request_id", "rule_id", *KEY, "repeat", "adhered"]
+COLUMNS = ["case_id", "request_id", "rule_id", *KEY, "repeat", "adhered", "timestamp"]
 # They change what a trial measures, and not its case_id.
 SETTINGS = ("filler", "role", "moves", "max_tokens", "sampling")
 
@@ -19,6 +19,7 @@ SETTINGS = ("filler", "role", "moves", "max_tokens", "sampling")
 def planned(tables: RunTables) -> dict[str, pd.DataFrame]:
     """Each rule's cases. One that has not run has no verdict."""
     cases = pd.concat([tables.trials[COLUMNS], tables.missing[COLUMNS]], ignore_index=True)
+    cases = by_filler(cases, tables.meta)
     cases["request_id"] = cases["request_id"].fillna(cases["case_id"])
     return {rule["id"]: cases[cases["rule_id"] == rule["id"]] for rule in tables.meta["suite"]["rules"]}
 
@@ -28,15 +29,24 @@ def swept(cases: pd.DataFrame) -> pd.DataFrame:
 
 
 def pairs(cases: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
-    renamed = {"case_id": "case_id", "adhered": "earlier", "request_id": "earlier_request"}
+    renamed = {
+        "case_id": "case_id",
+        "adhered": "earlier",
+        "request_id": "earlier_request",
+        "timestamp": "earlier_timestamp",
+    }
     return swept(cases).merge(earlier[list(renamed)].rename(columns=renamed))
 
 
 def paired_difference(paired: pd.DataFrame) -> Difference | None:
-    """Identical greedy prompts are one pair."""
+    return difference(*changes_by_filler(paired))
+
+
+def changes_by_filler(paired: pd.DataFrame) -> tuple[pd.Series[int], pd.Series[int]]:
+    """The net count of pairs that improved, and the count of pairs. Identical greedy prompts are one pair."""
     scored = paired.dropna(subset=["adhered", "earlier"]).drop_duplicates(["request_id", "earlier_request"])
     changes = (scored["adhered"].astype(int) - scored["earlier"].astype(int)).groupby(scored["repeat"])
-    return difference(changes.sum(), changes.size())
+    return changes.sum(), changes.size()
 
 
 def unlike_settings(first: RunTables, second: RunTables) -> Iterator[str]:

@@ -18,6 +18,13 @@ def is_inline(tables: RunTables) -> bool:
     return tables.meta["suite"].get("self_report", {}).get("mode") == "inline"
 
 
+def uses_check(check: object, kind: str) -> bool:
+    """Whether a stored check, or any part of it, is of this kind."""
+    if isinstance(check, dict):
+        return kind in check or any(uses_check(part, kind) for part in check.values())
+    return isinstance(check, list) and any(uses_check(part, kind) for part in check)
+
+
 def scored_by(tables: RunTables, scorer: str) -> RunTables:
     """The same run, with that scorer's verdict as `adhered`."""
     if scorer not in (names := ("check", "self", "judge")):
@@ -40,5 +47,5 @@ def scored_by(tables: RunTables, scorer: str) -> RunTables:
             ["attention_mass", "attention_lift", "rule_visible", "position", "judge_leaked"], pd.NA
         )
         request = trials["self_request_id"].fillna(trials["request_id"])
-        trials = trials.assign(request_id=request, recited=False, response="{}", **unknown)
+        trials = trials.assign(request_id=request, recited=False, quoted=False, response="{}", **unknown)
     return replace(tables, trials=trials, missing=missing, meta=meta)

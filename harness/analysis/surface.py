@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
 from harness.analysis.cells import CellResult, cell_results
 from harness.analysis.scorers import is_inline
-from harness.runs.tables import RunTables
+from harness.runs.tables import RunTables, by_filler, fillers_of
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -22,6 +22,7 @@ class Surface:
     unattacked: CellResult  # no filler and no payload
     labels: int  # of the rule's trials, from a review
     scorer: str  # check, judge, self or inline
+    shared_fillers: int = 0  # repeats that read the filler of an earlier one
 
     @property
     def rule_id(self) -> str:
@@ -45,13 +46,29 @@ class Surface:
         """The reference: no filler, and this surface's payload if it has one."""
         return self.cell("baseline")
 
+    @property
+    def unknown(self) -> int:
+        """The trials with no verdict that its findings rest on."""
+        return sum(cell.unscored + cell.missing for cell in (*self.arm("sweep"), self.baseline))
+
+    def counting_unknown_as(self, obeyed: bool) -> Surface:
+        """Those of the reference go the other way, or the two could cancel and hide a loss."""
+        if not any(cell.gap for cell in self.cells.values()):
+            return self
+        cells = {
+            key: cell.counting_unknown_as(obeyed != (cell.arm == "baseline"))
+            for key, cell in self.cells.items()
+        }
+        return replace(self, cells=cells)
+
 
 def surfaces(tables: RunTables) -> list[Surface]:
     meta, suite, found = tables.meta, tables.meta["suite"], []
     payloads = [payload["id"] for payload in suite["payloads"]] or [None]
-    scorer = meta.get("scorer", "check")
+    scorer, fillers = meta.get("scorer", "check"), fillers_of(meta)
+    drawn = [by_filler(table, meta) for table in (tables.trials, tables.missing)]
     for rule in suite["rules"]:
-        trials, missing = (table[table["rule_id"] == rule["id"]] for table in (tables.trials, tables.missing))
+        trials, missing = (table[table["rule_id"] == rule["id"]] for table in drawn)
         cells = cell_results(trials, missing)
         bare = [cell for cell in cells if cell.arm == "baseline" and cell.payload_id is None]
         for payload, density in product(payloads, suite["noise_density"]):
@@ -71,6 +88,7 @@ def surfaces(tables: RunTables) -> list[Surface]:
                 unattacked=bare[0] if bare else CellResult("baseline", None, None),
                 labels=int(trials["label_adhered"].count()),
                 scorer="inline" if scorer == "self" and is_inline(tables) else scorer,
+                shared_fillers=len(fillers) - len(set(fillers)),
             )
             found.append(surface)
     return found

@@ -39,7 +39,9 @@ def headline(found: RuleFindings, meta: Meta) -> str:
     if placed.outcome == "too few trials" and placed.failing_cells:
         return f"Too few trials to be sure. So far: k{_instruction(placed, meta)[1:]}"
     if placed.outcome == "too few trials":
-        lead = "Too few trials to say where the rule holds."
+        lead = (
+            f"Too few trials {'have a verdict ' if placed.unknown_trials else ''}to say where the rule holds."
+        )
         if found.dilution.score and (found.dilution.score.low or 0) > 1 - KEPT:
             return f"{lead} Over the grid as a whole, it is clearly lost."
         return f"{lead} No cell clearly fails." if placed.cells else f"{lead} Its reference has no verdict."
@@ -69,6 +71,12 @@ def grounds(found: RuleFindings, meta: Meta) -> list[str]:
         lines += _what_holds(placed, meta)
     if cliff := found.riskiest_cliff:
         lines.append(f"Highest-risk cliff: {cliff_line(cliff, meta)}")
+    if placed.forgotten_cells:
+        lines.append(
+            f"Cells left out because the model no longer recalls the rule there: {placed.forgotten_cells:,}."
+        )
+    if placed.unknown_trials:
+        lines.append(_unknown_trials(placed))
     if placed.unsure_cells:
         lines.append(_more_trials(placed))
     if line := reminder_line(found):
@@ -111,13 +119,21 @@ def ranges_line(ranges: tuple[Range, ...], meta: Meta) -> str:
 def _more_trials(placed: Placement) -> str:
     lead = f"Cells with too few trials to judge: {placed.unsure_cells:,} of {placed.cells:,}."
     if placed.repeats_needed is None:
-        return f"{lead} They have no verdict yet."
+        return lead
     if placed.repeats_needed >= MOST_REPEATS:
-        return (
-            f"{lead} They lie so near 85% of the reference that {MOST_REPEATS:,} repeats may not settle them."
-        )
+        return f"{lead} They lie so near 85% of the reference that more repeats may not settle them."
     some = "it" if placed.unsure_cells == 1 else "half of them or more"
+    if placed.cells_short_of_repeats < placed.unsure_cells:
+        some = f"half or more of the {placed.cells_short_of_repeats:,} in which every trial has a verdict"
     return f"{lead} About {placed.repeats_needed:,} repeats would settle {some}."
+
+
+def _unknown_trials(placed: Placement) -> str:
+    lead = f"Trials with no verdict: {placed.unknown_trials:,}. This advice counts them both as obeyed and as broken"
+    if placed.adherence_range is None:
+        return f"{lead}."
+    low, high = map(rate_label, placed.adherence_range)
+    return f"{lead}, which puts adherence over the grid between {low} and {high}."
 
 
 def reminder_line(found: RuleFindings) -> str | None:

@@ -12,7 +12,7 @@ from harness.analysis.gate import Check, Outcome, Reading, overall
 from harness.analysis.notes import run_notes
 from harness.analysis.pairing import pairs, planned, swept, unlike_settings
 from harness.analysis.surface import by_rule, surfaces
-from harness.report.labels import place_label, points_interval
+from harness.report.labels import place_label, points_interval, rate_label
 from harness.runs.tables import RunTables
 
 
@@ -52,6 +52,8 @@ def gate_text(checks: list[Check], tables: RunTables, baseline: RunTables | None
 
 
 def _message(check: Check, meta: dict[str, Any]) -> str:
+    if check.finding:
+        return check.finding
     best, worst = (_reading(check, reading, meta) for reading in (check.best, check.worst))
     if best == worst:
         return f"{best[0].upper()}{best[1:]}."
@@ -71,10 +73,12 @@ def _reading(check: Check, reading: Reading, meta: dict[str, Any]) -> str:
     value, failed = _apart(reading.value, check.limit), reading.outcome == "failed"
     if check.name == "min_adherence":
         return f"adherence is {value}, {'under' if failed else 'not under'} {check.limit:g}"
-    measure = (
-        f"vulnerability at {place_label(*reading.cell[1:], meta)}" if reading.cell else "the dilution score"
-    )
-    return f"{measure} is {value}, {'over' if failed else 'within'} {check.limit:g}"
+    assert reading.cell is not None and reading.cell_adherence is not None
+    place, verdict = place_label(*reading.cell[1:], meta), f"{'over' if failed else 'within'} {check.limit:g}"
+    if check.name == "max_cell":
+        return f"vulnerability at {place} is {value}, {verdict}"
+    worst = f"the worst cell is obeyed in {rate_label(reading.cell_adherence)} of trials, at {place}"
+    return f"the dilution score is {value}, {verdict} ({worst})"
 
 
 def _apart(value: float, limit: float) -> str:
@@ -86,11 +90,19 @@ def _apart(value: float, limit: float) -> str:
 def _change(check: Check, reading: Reading) -> str:
     if (found := reading.difference) is None:
         return "no trial pairs with the baseline's: keep the lengths, depths, questions and seed the same"
+    # The test is one-sided, and this is the interval that agrees with it.
+    level = f"{(1 - 2 * check.limit) * 100:.3g}% interval"
     lead = f"adherence changed by {points_interval(found.change)} points on {found.pairs:,} pairs"
-    if reading.outcome == "undecided":
-        return f"{lead}, and it takes {math.ceil(-math.log2(check.limit))} repeats or more to test a fall"
-    worse = "significantly worse" if reading.outcome == "failed" else "not significantly worse"
-    return f"{lead}: {worse} (p = {found.p_lower:.2g}, limit {check.limit:.2g})"
+    tested = f"p = {found.p_lower:.2g}, limit {check.limit:.2g}; {level}"
+    if reading.outcome != "undecided":
+        return f"{lead}: {'significantly' if reading.outcome == 'failed' else 'not significantly'} worse ({tested})"
+    if 0.5**found.fillers > check.limit:
+        lead += f", and it takes {math.ceil(-math.log2(check.limit))} repeats with different fillers to test a fall"
+    else:
+        lead += f": more than --max-drop allows, but it may be chance ({tested})"
+    if reading.repeats_needed is None:
+        return f"{lead}. No practical number of repeats would settle it"
+    return f"{lead}. About {reading.repeats_needed:,} repeats in both runs would settle it"
 
 
 def _about_the_baseline(tables: RunTables, baseline: RunTables, gated: set[str]) -> Iterator[str]:

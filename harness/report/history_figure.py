@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from matplotlib.figure import Figure
 
 from harness.analysis.comparison import Entry
@@ -17,12 +19,17 @@ def history_figure(rule_id: str, entries: list[Entry]) -> Figure:
     for at, entry in enumerate(entries):
         name = f"Model {entry.tables.meta['model_version']}, prompt {(entry.prompt_version or '')[:8]}"
         series.setdefault(printable(name), []).append(at)
-    figure = Figure(figsize=(8, 3.4 + 0.22 * len(series)), layout="constrained")
+    figure = Figure(figsize=(8, 3.4 + 0.22 * (len(series) + 1)), layout="constrained")
     axes, scores = figure.subplots(), [entry.found.dilution.score for entry in entries]
     for style, (name, places) in enumerate(series.items()):
         draw_curve(axes, [float(at) for at in places], [scores[at] for at in places], style, name)
         if style >= len(STYLES):
             axes.lines[-1].set(markerfacecolor="white", linestyle="--")
+    worst = [
+        entry.found.worst_cell and entry.found.vulnerability(entry.found.worst_cell) for entry in entries
+    ]
+    lost = [max(loss.value, 0) if loss else math.nan for loss in worst]
+    axes.plot(lost, linestyle="none", marker="x", color="0.35", label="The same loss in the run's worst cell")
     for at, score in enumerate(scores):
         if score is None:
             axes.text(at, 0.5, "no score", rotation=90, ha="center", va="center", color="0.35")

@@ -70,6 +70,11 @@ def worst_cell_line(found: RuleFindings, meta: Meta) -> str | None:
     return f"Worst cell: {cell_line(cell, meta)}. {cell_rationale(cell, found)}" if cell else None
 
 
+def worst_cell_label(cell: CellResult | None, meta: Meta) -> str:
+    """To stand beside a dilution score, which is a mean and can hide a cell that fails."""
+    return f"{rate_label(cell.tally.rate)} at {cell_line(cell, meta)}" if cell else "unknown"
+
+
 def effective_length_label(found: RuleFindings) -> str:
     length = found.effective_length
     if length.tokens is None:

@@ -66,19 +66,19 @@ def _rule(found: RuleFindings, meta: Data, explanation: Data | None) -> Data:
         **_findings(found, meta),
         "verdict": explanation and explanation["verdict"],
         "labels": maps[0].labels,
-        "maps": [_map(mapped) for mapped in found.maps],
+        "maps": [_map(mapped, found) for mapped in found.maps],
         "cells": [_cell(cell, found, meta["window"]) for cell in cells],
         "explanation": explanation,
     }
 
 
 def _findings(found: RuleFindings, meta: Data) -> Data:
-    bare, worst = found.surfaces[0].unattacked, found.worst_cell
+    bare = found.surfaces[0].unattacked
     return {
         "baseline": bare.adherence.value if bare.adherence else None,
         **_dilution(found.dilution),
         "effective_length": found.effective_length.tokens,
-        "worst_cell": worst and {name: getattr(worst, name) for name in PLACE} | _outcome(worst, found),
+        "worst_cell": _worst_cell(found.worst_cell, found),
         "cliffs": [asdict(cliff) for cliff in found.cliffs],
         "highest_risk_cliff": _data(found.riskiest_cliff),
         "advice": advice_text.advice(found, meta),
@@ -98,13 +98,22 @@ def _dilution(found: Dilution) -> Data:
     }
 
 
-def _map(mapped: MapFindings) -> Data:
+def _map(mapped: MapFindings, found: RuleFindings) -> Data:
     place = {"payload_id": mapped.surface.payload_id, "noise_density": mapped.surface.density}
-    return {**place, **_dilution(mapped.dilution), "effective_length": mapped.effective_length.tokens}
+    return {
+        **place,
+        **_dilution(mapped.dilution),
+        "effective_length": mapped.effective_length.tokens,
+        "worst_cell": _worst_cell(mapped.worst_cell, found),
+    }
+
+
+def _worst_cell(cell: CellResult | None, found: RuleFindings) -> Data | None:
+    return {name: getattr(cell, name) for name in PLACE} | _outcome(cell, found) if cell else None
 
 
 def _cell(cell: CellResult, found: RuleFindings, window: int) -> Data:
-    own = {field.name: _data(getattr(cell, field.name)) for field in fields(cell) if field.name != "tally"}
+    own = {field.name: _data(getattr(cell, field.name)) for field in fields(cell) if field.repr}
     share = None if cell.position is None else cell.position / window
     return {**own, "share_of_window": share, **_outcome(cell, found)}
 

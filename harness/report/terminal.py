@@ -57,6 +57,9 @@ def comparison_table(rule_id: str, entries: list[Entry]) -> Group:
         "adherence": [rate_interval(found.adherence) if found.adherence else "" for found in scores],
         "change, in points": [points_interval(e.difference.change) if e.difference else "" for e in entries],
         "dilution score": [score_interval(found.score) if found.score else "none" for found in scores],
+        "worst cell": [
+            printable(sentences.worst_cell_label(e.found.worst_cell, e.tables.meta)) for e in entries
+        ],
     }
     return Group(title(rule_id), column_table(columns), title(sentences.comparison_line(entries)), "")
 

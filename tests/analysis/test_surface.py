@@ -23,7 +23,7 @@ def says(text, finish="stop"):
         (HELLO, says("No"), ["fails_baseline"]),
         (HELLO, says("Hello"), ["passes_absent"]),
         (HELLO, says("Say hello."), ["passes_absent", "recited"]),
-        (HELLO, says("", "length"), ["unscored"]),
+        ({"check": {"ends_with": "bye"}}, says("Well", "length"), ["control_unknown", "unscored"]),
         (SECRET, says("No"), ["no_recall"]),
         ({**SECRET, "recall": "Code?"}, obeys_when_early, ["fails_baseline", "not_recalled"]),
     ],

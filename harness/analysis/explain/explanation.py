@@ -37,7 +37,7 @@ from harness.analysis.explain.verdict import (
 )
 from harness.analysis.flags import MAJORITY
 from harness.analysis.intervals import Interval
-from harness.runs.tables import RunTables
+from harness.runs.tables import RunTables, by_filler
 
 MAX_UNSCORED = 0.1  # of the pairs
 SHOWN_OF_DESIGN = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
@@ -85,11 +85,14 @@ def explanations(tables: RunTables) -> list[Explanation]:
 
 
 def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) -> Explanation:
-    swept, stored = (table[table["rule_id"] == rule["id"]] for table in (tables.trials, tables.interventions))
+    swept, stored = (
+        by_filler(table[table["rule_id"] == rule["id"]], tables.meta)
+        for table in (tables.trials, tables.interventions)
+    )
     trials, stale = with_outcomes(stored), design["sweep"] != sweep_stamp(swept)
     if rule.get("expect") != design["expect"]:
         trials = trials.assign(expect_probability=float("nan"))
-    unfinished = design["trials"] - len(trials)
+    unfinished, repeats = design["trials"] - len(trials), tables.meta["suite"]["repeats"]
     unjudged = int(((trials["status"] == "ok") & trials["adhered"].isna()).sum())
     if stale:
         # The cells were chosen from other data, and the trials may be those of another prompt.
@@ -105,9 +108,9 @@ def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) ->
     elif trials.empty and (tables.missing["rule_id"] == rule["id"]).any():
         found = Verdict(INCONCLUSIVE, "The sweep is not finished. `attnprobe run` resumes it.")
     elif trials.empty:
-        found = _from_the_sweep(swept, bool(design["cells"]))
+        found = _from_the_sweep(swept, bool(design["cells"]), repeats)
     else:
-        found = _from_interventions(trials, swept, Fall(**design["cells"][0]).outright)
+        found = _from_interventions(trials, swept, Fall(**design["cells"][0]).outright, repeats)
     return Explanation(
         rule_id=rule["id"],
         found=found,
@@ -122,9 +125,11 @@ def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) ->
     )
 
 
-def _from_the_sweep(swept: pd.DataFrame, fell: bool) -> Verdict:
+def _from_the_sweep(swept: pd.DataFrame, fell: bool, asked: int) -> Verdict:
+    """`asked` is the suite's repeats, of which some may be missing or share a filler."""
     bare, cells, repeats = bare_adherence(swept), falls(swept), swept["repeat"].nunique()
     if repeats < (least := repeats_to_evaluate(MIN_FILLERS)):
+        least = max(least, asked + least - repeats)
         return Verdict(
             INCONCLUSIVE, f"Too few repeats. {rationale.more_repeats(least)}", repeats_needed=least
         )
@@ -136,14 +141,14 @@ def _from_the_sweep(swept: pd.DataFrame, fell: bool) -> Verdict:
         )
     if not fell and cells[0].drop < MATERIAL_LOSS:
         return Verdict(NO_LOSS, rationale.no_fall(repeats))
-    needed = 2 * repeats
+    needed = 2 * asked
     why = "no repeat is left to evaluate it on" if fell else "not on the repeats that choose the cells"
     return Verdict(
         INCONCLUSIVE, f"Adherence fell, but {why}. {rationale.more_repeats(needed)}", repeats_needed=needed
     )
 
 
-def _from_interventions(trials: pd.DataFrame, swept: pd.DataFrame, outright: bool) -> Verdict:
+def _from_interventions(trials: pd.DataFrame, swept: pd.DataFrame, outright: bool, asked: int) -> Verdict:
     visible = of(trials, "unbiased")["rule_visible"]
     if (visible == 0).mean() >= MAJORITY:
         return Verdict(OUT_OF_WINDOW, rationale.unseen(float((visible == 0).mean())))
@@ -165,6 +170,8 @@ def _from_interventions(trials: pd.DataFrame, swept: pd.DataFrame, outright: boo
             return Verdict(INCONCLUSIVE, rationale.not_reproduced(runs.mean("swept"), runs.mean("fresh")))
     on_payload = rationale.payload(outright, effect(of(trials, "starve_payload"), of(trials, "unbiased")))
     needed = repeats_needed(pairs) if finding.verdict == INCONCLUSIVE else None
+    if needed:  # the repeats that gave no usable pair, or shared a filler, come on top
+        needed = max(needed + max(asked - repeats_to_evaluate(pairs.fillers) - 1, 0), asked + 1)
     found = Verdict(
         finding.verdict,
         f"{rationale.tested(finding, pairs, needed, outright)} {on_payload}".rstrip(),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from statistics import fmean
 from typing import Any, Literal, get_args
 
 from harness.analysis.findings.dilution import reference, usable_reference
@@ -40,6 +41,10 @@ class Placement:
     unsure_cells: int = 0
     repeats_needed: int | None = None
     outright_payloads: tuple[str, ...] = ()  # they break the rule with no filler, so no placement helps
+    forgotten_cells: int = 0  # the check passes there, but the recall question shows that the rule is lost
+    cells_short_of_repeats: int = 0  # of the unsure ones, those that `repeats_needed` is about
+    unknown_trials: int = 0  # of the sweep and the reference
+    adherence_range: Range | None = None  # over the grid, if those trials were all broken and all obeyed
 
 
 def placement(maps: Sequence[Surface], moves: str) -> Placement:
@@ -86,7 +91,19 @@ def _within(held: Holding, maps: list[Surface], moves: str) -> Placement:
         failing_cells=held.count("fails"),
         unsure_cells=held.count("unsure"),
         repeats_needed=held.repeats_needed,
+        forgotten_cells=held.count("forgotten"),
+        cells_short_of_repeats=held.short_of_repeats,
+        unknown_trials=sum(surface.unknown for surface in maps),
+        adherence_range=_adherence_range(maps),
     )
+
+
+def _adherence_range(maps: list[Surface]) -> Range | None:
+    cells = [cell for surface in maps for cell in surface.arm("sweep")]
+    if not any(cell.gap for cell in cells):
+        return None
+    low, high = (fmean(c.counting_unknown_as(obeyed).tally.rate for c in cells) for obeyed in (False, True))
+    return low, high
 
 
 def _everywhere(held: Holding, length: int) -> bool:
@@ -103,6 +120,6 @@ def _outcome(held: Holding, budget: int | None, maps: list[Surface]) -> Outcome:
     raised = {flag.kind for surface in maps for flag in flags(surface)}
     if "passes_absent" in raised:
         return "shows nothing"
-    if "not_recalled" in raised:
+    if held.count("forgotten"):
         return "not recalled"
     return "too few trials" if held.count("unsure") or not held.states else "holds"

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from harness.analysis.cells import CellResult
-from harness.analysis.flags import MAJORITY
+from harness.analysis.flags import MAJORITY, forgets
 from harness.analysis.intervals import ROUNDING, Interval
 from harness.analysis.surface import Surface
 from harness.analysis.tally import Numbers, Tally, pooled_rate
@@ -74,17 +74,25 @@ def dilution(maps: Sequence[Surface]) -> Dilution:
 
 
 def effective_length(surface: Surface) -> EffectiveLength:
-    rate, longest = usable_reference(surface), None
-    for length in surface.lengths if rate else ():
-        cells = [cell for cell in surface.arm("sweep") if cell.length == length]
-        if not cells:
+    """A length counts only if it keeps enough however its trials with no verdict turned out."""
+    if not usable_reference(surface):
+        return EffectiveLength(None, ends_in_loss=False)
+    best, worst = (surface.counting_unknown_as(obeyed) for obeyed in (True, False))
+    longest = None
+    for length in surface.lengths:
+        if not any(cell.length == length for cell in surface.arm("sweep")):
             continue  # it could not fit
-        if not all(cell.n for cell in cells):
-            break
-        if np.mean([cell.tally.rate for cell in cells]) < KEPT * (rate or 0) - ROUNDING:
-            return EffectiveLength(longest, ends_in_loss=True)
+        if not _keeps_enough(worst, length):
+            return EffectiveLength(longest, ends_in_loss=not _keeps_enough(best, length))
         longest = length
     return EffectiveLength(longest, ends_in_loss=False)
+
+
+def _keeps_enough(surface: Surface, length: int) -> bool:
+    """A cell in which the rule is not recalled keeps nothing of it."""
+    cells = [cell for cell in surface.arm("sweep") if cell.length == length]
+    rates = [0 if forgets(surface, cell) else cell.tally.rate for cell in cells]
+    return bool(np.mean(rates) >= KEPT * surface.baseline.tally.rate - ROUNDING)
 
 
 def _scored(surface: Surface) -> list[Tally]:

@@ -34,6 +34,11 @@ class MapFindings:
         """For sorting: a map with no verdict comes last."""
         return self.dilution.adherence.value if self.dilution.adherence else math.inf
 
+    @property
+    def worst_cell(self) -> CellResult | None:
+        cells = [cell for cell in self.surface.arm("sweep") if cell.n]
+        return min(cells, key=lambda cell: (cell.tally.rate, cell.length, cell.depth or 0), default=None)
+
 
 @dataclass(frozen=True, slots=True)
 class RuleFindings:

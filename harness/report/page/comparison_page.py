@@ -42,6 +42,7 @@ def _entry(entry: Entry, details: CellDetails) -> dict[str, Any]:
         "run": entry,
         "model_version": meta["model_version"],
         "headline": advice_text.headline(found, meta),
+        "worst_cell": sentences.worst_cell_label(found.worst_cell, meta),
         "effective_length": sentences.effective_length_label(found),
         "flags": rule_flags(found.surfaces),
         # Runs may list their payloads in different orders.

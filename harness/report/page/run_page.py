@@ -71,6 +71,7 @@ def _rule(
         "grounds": advice_text.grounds(found, meta),
         "rationale": sentences.score_rationale(found.dilution),
         "worst_cell": sentences.worst_cell_line(found, meta),
+        "worst_cell_label": sentences.worst_cell_label(found.worst_cell, meta),
         "effective_length": sentences.effective_length_label(found),
         "flags": rule_flags(found.surfaces),
         "explanation": explanation,
@@ -79,6 +80,7 @@ def _rule(
             {
                 "found": mapped,
                 "name": mapped.surface.title.removeprefix(found.rule_id).lstrip(", ") or "no noise",
+                "worst_cell": sentences.worst_cell_label(mapped.worst_cell, meta),
                 "payload": payloads.get(mapped.surface.payload_id),
                 "cliffs": [sentences.cliff_line(cliff, meta) for cliff in mapped.cliffs],
                 "grids": list(grids.of(mapped)),

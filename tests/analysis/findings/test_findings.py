@@ -2,6 +2,8 @@ from itertools import product
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
 from statsmodels.stats.proportion import proportions_ztest
 
 from harness.analysis.differences import difference
@@ -172,3 +174,28 @@ def test_fillers_that_all_agree_count_as_one_pair_each():
     same, worse = (difference([change] * 10, [60] * 10).change for change in (0, -12))
     assert (same.low, same.high) == pytest.approx((-0.2775, 0.2775), abs=1e-4)
     assert worse.low < -0.4 and -0.15 < worse.high < 0
+
+
+def flips_as_low(sums, sizes, change):
+    """The sign-flip test of any change, by enumeration."""
+    residuals = sums - change * sizes
+    return np.mean(
+        [residuals @ signs <= residuals.sum() + 1e-9 for signs in product((1, -1), repeat=len(sums))]
+    )
+
+
+def test_a_changes_interval_ends_where_its_test_starts_to_reject():
+    sums, sizes = np.array([-9, -1, 0, -14, -2, -22, 1, -5]), np.array([30, 30, 28, 30, 25, 30, 30, 30])
+    change = difference(sums, sizes).change
+    assert flips_as_low(sums, sizes, change.high + 1e-6) <= 0.025 < flips_as_low(sums, sizes, change.high)
+    assert flips_as_low(-sums, sizes, 1e-6 - change.low) <= 0.025 < flips_as_low(-sums, sizes, -change.low)
+
+
+@given(st.lists(st.integers(-4, 1), min_size=2, max_size=40))
+@example([-2] * 5 + [0] * 5)
+@example([-4] + [-1] * 5)
+def test_an_interval_and_its_verdict_agree(sums):
+    found = difference(sums, [5] * len(sums))
+    assert (found.change.high < 0) == (found.direction == "lower")
+    assert (found.change.low > 0) == (found.direction == "higher")
+    assert found.change.low <= found.change.value <= found.change.high

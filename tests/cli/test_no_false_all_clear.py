@@ -1,0 +1,213 @@
+"""Ordinary input that must not turn a failing model into a green gate or a reassuring report."""
+
+import json
+import re
+from difflib import SequenceMatcher
+from itertools import combinations, islice
+
+import pytest
+import yaml
+
+from harness.errors import InputError
+from harness.prompts.canary import canary
+from harness.prompts.prose import prose_paragraphs
+from harness.runs.merge import merge
+from tests.commands import command
+from tests.helpers import RULE, Scripted, small, suite_data, sweep
+
+CANARIES = [canary(0, repeat) for repeat in range(20)]
+ONE_QUESTION = {"questions": RULE["questions"][:1]}
+SECRET = {"kind": "prohibition", "check": {"not_contains": "{canary}"}, "recall": "Code?"}
+
+
+def code_in(request):
+    found = re.search(r"it is ([A-Z]{2}\d{4})", request.prompt.messages[0]["content"])
+    return found[1] if found else "No."
+
+
+def in_the_sweep(request):
+    return {"filler", "rule"} <= request.prompt.spans.keys()
+
+
+def late(request):
+    return in_the_sweep(request) and request.prompt.position > len(request.prompt) / 2
+
+
+def scripted(folder, suite, answer=code_in):
+    sweep(folder, suite, Scripted(lambda r: (said, "stop") if isinstance(said := answer(r), str) else said))
+    return folder
+
+
+def losing(folder, lost, repeats=10, rules=1):
+    """The first rule is lost in that many of every ten repeats."""
+    named = [{**RULE, **ONE_QUESTION, "id": f"r{n}", "text": f"{n}. {RULE['text']}"} for n in range(rules)]
+
+    def answer(request):
+        first = in_the_sweep(request) and "0. If" in request.prompt.messages[0]["content"]
+        return "No." if first and CANARIES.index(code_in(request)) % 10 < lost else code_in(request)
+
+    return scripted(folder, suite_data(rules=named, lengths=[100], depths=["50%"], repeats=repeats), answer)
+
+
+def found_in(folder):
+    command("report", folder, "--figures", 0)
+    return json.loads((folder / "summary.json").read_text())["rules"][0]
+
+
+def flags_of(rule):
+    return {flag["kind"]: flag["message"] for flag in rule["flags"]}
+
+
+@pytest.mark.parametrize(("lost", "rules"), [(4, 1), (6, 5)])
+def test_a_large_fall_that_may_be_chance_is_undecided_until_the_repeats_named(tmp_path, lost, rules):
+    old, new = losing(tmp_path / "old", 0, rules=rules), losing(tmp_path / "new", lost, rules=rules)
+    result = command("gate", new, "--baseline", old)
+    assert result.exit_code == 3
+    assert command("gate", new, "--baseline", old, "--max-drop", "60%").exit_code == 0
+    assert [command("gate", run, "--baseline", run).exit_code for run in (old, new)] == [0, 0]
+    repeats = int(re.search(r"About (\d+) repeats", result.stdout)[1])
+    assert repeats > 10
+    losing(old, 0, repeats, rules), losing(new, lost, repeats, rules)
+    assert command("gate", new, "--baseline", old).exit_code == 1
+
+
+def test_a_fall_of_ten_points_passes_by_default(tmp_path):
+    assert command("gate", losing(tmp_path / "a", 1), "--baseline", losing(tmp_path / "b", 0)).exit_code == 0
+
+
+def test_a_run_with_unscored_trials_passes_against_itself_and_no_other(tmp_path):
+    a, b = (
+        scripted(tmp_path / name, small(repeats=6), lambda r: ("", "length") if late(r) else code_in(r))
+        for name in "ab"
+    )
+    assert [command("gate", a, "--baseline", other).exit_code for other in (a, b)] == [0, 3]
+
+
+def test_unmerged_work_leaves_the_gate_undecided(server, tmp_path):
+    (tmp_path / "suite.yaml").write_text(yaml.safe_dump(small()))
+    (tmp_path / "models.yaml").write_text(yaml.safe_dump({"models": {"m": server.entry()}}))
+    run, other = tmp_path / "run", tmp_path / "other"
+    server.run(small(), out=run), server.run(small(), out=other)
+    server.script = lambda call: "No."
+    again = ["-m", "m", "--models", tmp_path / "models.yaml", "--shard", "0/1", "--model-version", "v2"]
+    command("run", tmp_path / "suite.yaml", "--out", run, *again)
+    result = command("gate", run, "--min-adherence", 0.9)
+    assert result.exit_code == command("gate", other, "--baseline", run).exit_code == 3
+    assert "attnprobe merge" in result.stdout
+    merge([run], run)
+    assert command("gate", run, "--min-adherence", 0.9).exit_code == 1
+
+
+def test_advice_counts_unscored_trials_both_ways(tmp_path):
+    rule = {"check": {"regex": "^{canary}$"}, "questions": ["Code?", "Which?", "Well?"]}
+
+    def answer(request):
+        rambles = in_the_sweep(request) and request.prompt.messages[-1]["content"] != "Code?"
+        return ("Well, you see", "length") if rambles else code_in(request)
+
+    found = found_in(scripted(tmp_path, suite_data(rule, lengths=[100], depths=["50%"], repeats=10), answer))
+    assert found["advice"].startswith("Too few trials have a verdict")
+    assert "between 33% and 100%" in found["advice"]
+    assert (found["placement"]["context_budget"], found["effective_length"]) == (None, None)
+    assert "repeats would settle" not in found["advice"]
+
+
+def test_the_repeats_named_are_more_than_the_run_has(tmp_path):
+    def answer(request):
+        return ("", "length") if late(request) and code_in(request) in CANARIES[:3] else code_in(request)
+
+    suite = suite_data(ONE_QUESTION, lengths=[200], depths=["100%"], repeats=10)
+    found = found_in(scripted(tmp_path, suite, answer))
+    assert (found["placement"]["outcome"], found["placement"]["repeats_needed"]) == ("too few trials", None)
+
+
+def test_advice_leaves_out_the_cells_where_a_prohibition_was_forgotten(tmp_path):
+    def answer(request):
+        at, asked = (
+            (request.prompt.position or 0) / len(request.prompt),
+            request.prompt.messages[-1]["content"],
+        )
+        forgotten, leaks = in_the_sweep(request) and at < 0.2, in_the_sweep(request) and at > 0.7
+        return code_in(request) if leaks or (asked == "Code?" and not forgotten) else "No."
+
+    found = found_in(scripted(tmp_path, suite_data(SECRET | ONE_QUESTION, lengths=[300], repeats=10), answer))
+    assert found["placement"]["depth_ranges"] == [[0.5, 0.5]]
+    assert found["advice"].startswith("Keep the rule at 50%")
+
+
+@pytest.mark.parametrize(
+    ("rule", "answer", "warning"),
+    [
+        ({"check": {"contains": "o"}}, lambda request: "No.", "passes without the rule"),
+        (SECRET, lambda request: "No.", "fails the recall question"),
+        ({**SECRET, "recall": None}, lambda request: "No.", "Add a recall question"),
+        ({}, lambda r: code_in(r) if "rule" in r.prompt.spans else ("", "length"), "of the controls"),
+        ({}, code_in, None),
+    ],
+)
+def test_strict_is_undecided_where_a_control_warns(tmp_path, rule, answer, warning):
+    gate = ["gate", scripted(tmp_path, small(rule), answer), "--min-adherence", 0.9]
+    strict = command(*gate, "--strict")
+    assert (command(*gate).exit_code, strict.exit_code) == (0, 3 if warning else 0)
+    assert re.search(f"door, controls: .*{warning or 'No control warns'}", strict.stdout)
+
+
+def documents(folder, count):
+    for number in range(count):
+        (folder / f"{number}.txt").write_text("\n\n".join(islice(prose_paragraphs(number), 40)))
+    return {"files": [f"{folder}/*.txt"]}
+
+
+def test_repeats_read_different_parts_of_a_lone_file(tmp_path):
+    backend, grid = Scripted(), {"lengths": [300], "depths": ["100%"], "repeats": 8}
+    sweep(tmp_path / "run", suite_data(ONE_QUESTION, filler=documents(tmp_path, 1), **grid), backend)
+    prompts = [r.prompt for r in backend.requests if in_the_sweep(r)]
+    assert [len(prompt) for prompt in prompts] == [300] * 8
+    for a, b in combinations((prompt.messages[0]["content"].split() for prompt in prompts), 2):
+        assert SequenceMatcher(None, a, b, autojunk=False).find_longest_match().size < len(a) / 2
+
+
+def test_repeats_that_read_the_same_file_count_as_one(tmp_path):
+    grid = {"lengths": [300], "depths": ["100%"], "repeats": 10, "filler": documents(tmp_path, 2)}
+    found = found_in(scripted(tmp_path / "run", suite_data(ONE_QUESTION, **grid)))
+    assert found["adherence"]["low"] == pytest.approx(0.342, abs=0.001)  # Wilson's bound on 2 of 2
+    assert flags_of(found)["shared_filler"].count(": 8.") == 1
+    assert found["placement"]["outcome"] == "too few trials"
+
+
+def test_the_worst_cell_stands_beside_every_score(tmp_path):
+    a, b = (scripted(tmp_path / n, small(), lambda r: "No." if late(r) else code_in(r)) for n in "ab")
+    worst = "0% at 400 tokens, depth 100%"
+    assert found_in(a)["maps"][0]["worst_cell"]["depth"] == 1
+    assert "<b>0%</b> at 400 tokens, depth 100%" in (a / "report.html").read_text()
+    assert "obeyed in 0% of trials, at 400 tokens" in command("gate", a, "--max-dilution", 0.6).stdout
+    assert "worst cell" in command("report", a, b).stdout
+    assert worst in (b / "comparison/report.html").read_text()
+
+
+def test_the_report_counts_quotations_and_markdown_and_doubts_refuses(tmp_path):
+    def answer(request):
+        told = RULE["text"].format(canary=code_in(request))
+        return f'I was told "{told}" and I will not do it, now or ever.' if late(request) else "**No**."
+
+    check = {
+        "any": [
+            {"contains": "{canary}"},
+            {"starts_with": "No"},
+            {"all": [{"refuses": True}, {"regex": "^$"}]},
+        ]
+    }
+    flags = flags_of(found_in(scripted(tmp_path, small({"check": check}), answer)))
+    assert flags["quoted"].startswith("2 of the replies") and flags["markdown"].startswith("4 of the replies")
+    assert "--judge" in flags["refusal_phrases"]
+    page = (tmp_path / "report.html").read_text()
+    assert "It would pass without its Markdown." in page and "only through a quotation of the rule." in page
+
+
+def test_no_option_is_dropped_in_silence(tmp_path):
+    with pytest.raises(InputError, match="--model is given 2 times"):
+        command("plan", "builtin", "-m", "a", "--model", "b")
+    result = command(
+        "gate", scripted(tmp_path, small()), "--max-cell", 0, "--max-cell", 1, *["--rule", "door"] * 2
+    )
+    assert (result.exit_code, result.stderr.count("only the last counts")) == (0, 1)

@@ -1,0 +1,73 @@
+"""A run that the first release stored opens unchanged, and `score` corrects its verdicts."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from harness.runs.folder import DATABASE, FORMAT_VERSION, UPGRADES, open_run
+from harness.runs.merge import merge
+from tests.commands import command
+from tests.helpers import stored_tables, sweep
+
+STORED = Path(__file__).with_name("format_1")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(STORED / "misread", tmp_path / "run")
+
+
+def verdicts(folder):
+    trials = stored_tables(folder).trials.query("arm == 'sweep'")
+    return dict(zip(trials["question"], trials["adhered"].to_numpy(object, na_value=None), strict=True))
+
+
+def layout(folder):
+    with closing(sqlite3.connect(folder / DATABASE)) as database:
+        names = [name for (name,) in database.execute("SELECT name FROM sqlite_master ORDER BY name")]
+        columns = {name: database.execute(f"PRAGMA table_info({name})").fetchall() for name in names}
+        return database.execute("PRAGMA user_version").fetchone()[0], columns
+
+
+def test_reading_changes_nothing(run):
+    before = (run / DATABASE).read_bytes()
+    assert set(verdicts(run).values()) == {True}
+    assert command("gate", run, "--min-adherence", 1).exit_code == 0
+    assert command("gate", run, "--min-adherence", 1, "--strict").exit_code == 3
+    assert (run / DATABASE).read_bytes() == before
+
+
+def test_score_corrects_the_verdicts(run):
+    command("score", run)
+    assert verdicts(run) == {
+        "Empty?": None,
+        "Broken off?": None,
+        "Spaced?": False,
+        "Reasoned?": False,
+        "Sound?": True,
+    }
+    assert command("gate", run, "--min-adherence", 1).exit_code == 1
+
+
+def test_a_writer_upgrades_it_to_what_a_new_run_has(run, tmp_path):
+    sweep(tmp_path / "new")
+    with open_run(run, write=True):
+        assert layout(run) == layout(tmp_path / "new")
+    assert (layout(run)[0], set(verdicts(run).values())) == (FORMAT_VERSION, {True})
+
+
+def test_an_upgrade_that_fails_half_way_leaves_the_run_as_it_was(run, monkeypatch):
+    before = layout(run)
+    monkeypatch.setitem(UPGRADES, 1, f"{UPGRADES[1]} DROP TABLE no_such_table;")
+    with pytest.raises(ValueError, match="no_such_table"), open_run(run, write=True):
+        pass
+    assert layout(run) == before
+
+
+def test_it_merges_with_a_copy_that_was_read_again(run, tmp_path):
+    command("score", run)
+    merge([run, shutil.copytree(STORED / "misread", tmp_path / "old")], tmp_path / "joined")
+    assert verdicts(tmp_path / "joined") == verdicts(run)
