@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -50,9 +51,16 @@ def intercept(model: nn.Module, attender: Attender) -> Iterator[None]:
     if decoder.config._attn_implementation != IMPLEMENTATION:
         raise refusal(name, "its attention bypasses transformers' AttentionInterface")
     _attenders.update(dict.fromkeys(modules, (attender, name)))
+    hooks = [
+        module.register_forward_pre_hook(_keep_every_row, with_kwargs=True)
+        for module in modules
+        if _may_drop_rows(module)
+    ]
     try:
         yield
     finally:
+        for hook in hooks:
+            hook.remove()
         for module in modules:
             del _attenders[module]
         decoder.set_attn_implementation(previous)
@@ -67,6 +75,21 @@ def _text_decoder(model: nn.Module) -> Any:
         raise refusal(model_name(model), "it is an encoder-decoder model, and only decoders are supported")
     text_config = models[0].config.get_text_config(decoder=True)
     return next((inner for inner in models if inner.config is text_config), models[0])
+
+
+def _may_drop_rows(module: nn.Module) -> bool:
+    """A stack of layers that is told which logits are wanted skips the other rows where keys are shared."""
+    return (
+        isinstance(module, PreTrainedModel)
+        and not module.can_generate()
+        and "logits_to_keep" in inspect.signature(module.forward).parameters
+    )
+
+
+def _keep_every_row(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Any row may be measured or steered. transformers drops rows for a count, and not for the same slice."""
+    kept = kwargs.get("logits_to_keep", 0)
+    return args, {**kwargs, "logits_to_keep": slice(-kept, None) if isinstance(kept, int) else kept}
 
 
 def _attention(

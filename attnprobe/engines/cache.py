@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import cache_utils
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 # A sliding layer keeps this many keys beyond its window, because the prompts of different rules leave the
@@ -101,20 +102,35 @@ class _EmptyLayer(DynamicLayer):  # type: ignore[misc]
         return keys, values
 
 
+def holds_nothing(layer: Any) -> bool:
+    """Such a layer reads an earlier one's keys, or does not attend. Early transformers 5 has no class for it."""
+    return isinstance(layer, getattr(cache_utils, "DummyLayer", ()))
+
+
+def filled_at(cache: Cache) -> int | None:
+    """The layer by whose attention all of the cache has been written, unless a recurrent state comes last."""
+    last = max(index for index, layer in enumerate(cache.layers) if not holds_nothing(layer))
+    return None if isinstance(cache.layers[last], cache_utils.LinearAttentionLayer) else last
+
+
 def keeping_nothing(like: Cache) -> Cache:
     """Given no cache, a model would make one, with a copy to the device in each layer."""
     layers = [_EmptyLayer() for _ in like.layers]
-    for layer, original in zip(layers, like.layers, strict=True):
-        layer.is_sliding = original.is_sliding
+    for layer, is_sliding in zip(layers, like.is_sliding, strict=True):
+        layer.is_sliding = is_sliding
     return Cache(layers=layers)
+
+
+def _empty_like(layer: Any) -> Any:
+    if holds_nothing(layer):
+        return layer
+    return SlidingLayer(layer.sliding_window) if layer.is_sliding else FullLayer()
 
 
 class PrefixCache(Cache):  # type: ignore[misc]
     def __init__(self, like: Cache, layers: list[DynamicLayer] | None = None) -> None:
         """It is empty unless `layers` are given, and has the kinds of layer and the windows of `like`."""
-        layers = layers or [
-            SlidingLayer(layer.sliding_window) if layer.is_sliding else FullLayer() for layer in like.layers
-        ]
+        layers = layers or [*map(_empty_like, like.layers)]
         super().__init__(layers=layers)
         self._full = [layer for layer in layers if isinstance(layer, FullLayer)]
         self._sliding = [layer for layer in layers if isinstance(layer, SlidingLayer)]
@@ -123,7 +139,8 @@ class PrefixCache(Cache):  # type: ignore[misc]
     def can_replace(cache: Any) -> bool:
         """A recurrent or compressed state cannot be rewound."""
         return type(cache) is DynamicCache and all(
-            type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers
+            type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) or holds_nothing(layer)
+            for layer in cache.layers
         )
 
     @property

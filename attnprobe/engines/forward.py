@@ -15,8 +15,9 @@ from transformers import PreTrainedModel
 
 from attnprobe.attention.intercept import Attender, model_name
 from attnprobe.attention.layer import LayerCall
-from attnprobe.engines.cache import keeping_nothing
+from attnprobe.engines.cache import filled_at, keeping_nothing
 from attnprobe.engines.recorder import Recorder, Rows, Step
+from attnprobe.engines.steerer import Steer
 
 
 class _CacheFilled(Exception):
@@ -43,12 +44,15 @@ class Forward:
     def attend(self, call: LayerCall) -> Tensor:
         return self._attender(call)
 
-    def feed(self, tokens: Sequence[int], start: int, cache: Any) -> None:
-        """Extends the cache and measures nothing, so the pass ends once the last layer has its keys."""
+    def feed(self, tokens: Sequence[int], start: int, cache: Any, steer: Steer | None = None) -> None:
+        """Extends the cache and measures nothing, so the pass ends once the cache has all that it keeps."""
+        last = None if cache is None else filled_at(cache)
 
         def until_filled(call: LayerCall) -> Tensor:
-            if cache is not None and call.layer == len(cache.layers) - 1:
+            if call.layer == last:
                 raise _CacheFilled
+            if steer:
+                steer(call)
             return call.output()
 
         with suppress(_CacheFilled):

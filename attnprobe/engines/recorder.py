@@ -45,12 +45,24 @@ class Step:
             )
 
 
+@dataclass(frozen=True, slots=True)
+class _Written:
+    """A layer's new keys and values, and all that its cache then held."""
+
+    new_key: Tensor
+    new_value: Tensor
+    key: Tensor
+    value: Tensor
+    end: int
+
+
 class Recorder:
     def __init__(self, rows: Rows, model_name: str) -> None:
         self._rows, self._model_name = rows, model_name
         self._masks: dict[LazyMask, LazyMask] = {}
         self._visible: dict[LazyMask, Tensor] = {}
         self._recorded: dict[int, tuple[Tensor, Tensor]] = {}
+        self._written: list[_Written] = []
 
     def attend(self, call: LayerCall) -> Tensor:
         """The layer's output, where the model has read and written the rows' cache itself."""
@@ -58,11 +70,9 @@ class Recorder:
 
     def attend_part(self, call: LayerCall, own: slice) -> Tensor:
         """The output of its `own` rows in a pass that several caches share, and that the model saw none of."""
-        cache = self._rows.cache
-        key, value = cache.update(call.key[:, :, own], call.value[:, :, own], call.layer)
-        end = cache.get_seq_length(call.layer)
-        part = replace(call, query=call.query[:, :, own], key=key, value=value)
-        return self._attend(part, range(end - len(self._rows.tokens), end), range(end - key.shape[2], end))
+        held = self._write(call, own)
+        part, end = replace(call, query=call.query[:, :, own], key=held.key, value=held.value), held.end
+        return self._attend(part, range(end - len(self._rows.tokens), end), range(end - held.key.shape[2], end))
 
     def step(self, logits: Tensor) -> Step:
         if not self._recorded:
@@ -77,6 +87,16 @@ class Recorder:
             torch.cat(visible).permute(1, 2, 0),
             layers,
         )
+
+    def _write(self, call: LayerCall, own: slice) -> _Written:
+        """A layer that is handed an earlier layer's keys has no cache of its own, and reads that layer's."""
+        for earlier in self._written:
+            if earlier.new_key is call.key and earlier.new_value is call.value:
+                return earlier
+        cache = self._rows.cache
+        key, value = cache.update(call.key[:, :, own], call.value[:, :, own], call.layer)
+        self._written.append(_Written(call.key, call.value, key, value, cache.get_seq_length(call.layer)))
+        return self._written[-1]
 
     def _attend(self, call: LayerCall, queries: range, keys: range) -> Tensor:
         rows = self._rows
