@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,14 @@ import torch
 from torch import Tensor
 
 from attnprobe.attention.intercept import model_name
+from attnprobe.attention.spans import SpanTable
 from attnprobe.engines.cache import PrefixCache
 from attnprobe.engines.forward import Forward
+from attnprobe.engines.hybrid import HybridPass
+from attnprobe.engines.hybrid_cache import HybridCache
 from attnprobe.engines.lanes import WAVE_BYTES, WAVE_SLOTS, Lanes
 from attnprobe.engines.packed import PackedPass
-from attnprobe.engines.recorder import Step
+from attnprobe.engines.recorder import Rows
 from attnprobe.engines.rope import depends_on_length
 from attnprobe.engines.whole import WholePass
 from harness.backends.protocol import Request
@@ -26,35 +30,58 @@ from harness.spec.sampling import Sampling
 # Of the logits' spread. Rounding stays far below these, and a position or a mask gone wrong far above.
 TOLERANCE = {torch.float32: 1e-3}
 HALF_PRECISION_TOLERANCE = 0.15
+WRECKED_STATE = 100.0
 
 
 class SlowPathWarning(UserWarning):
     pass
 
 
+class _Unfit(Exception):
+    """Says why a model cannot take a faster path."""
+
+
 def choose_pass(forward: Forward) -> Lanes:
     whole, pack = WholePass(forward), _trial_pack(forward)
     expected = whole.start(pack[1:], None).logits[0]
-
-    def lane() -> PackedPass:
-        return PackedPass(forward, PrefixCache(whole.cache))
-
-    obstacle = _known_obstacle(forward, whole)
-    if not obstacle:
-        if not _fault(
-            forward, expected, lambda: forward.measure_together([lane().first_rows(pack, None)])[0]
-        ):
-            return Lanes(forward, lane(), _wave_slots(whole.cache))
-        # A model that, say, expands its keys after caching them has to write to its cache itself.
-        obstacle = _fault(forward, expected, lambda: lane().start(pack, None))
-    if not obstacle:
-        return Lanes(forward, lane())
+    try:
+        _require_fit_settings(forward)
+        if PrefixCache.can_replace(whole.cache):
+            return _packed(forward, whole.cache, pack, expected)
+        if HybridCache.can_replace(whole.cache):
+            return _hybrid(forward, pack, expected)
+        obstacle = "its cache holds a state that cannot be rewound"
+    except _Unfit as unfit:
+        obstacle = str(unfit)
     warnings.warn(
         f"{model_name(forward.model)} runs one whole pass a trial, which is slower: {obstacle}.",
         SlowPathWarning,
         stacklevel=2,
     )
     return Lanes(forward, whole)
+
+
+def _packed(forward: Forward, like: Any, pack: list[Request], expected: Tensor) -> Lanes:
+    def lane() -> PackedPass:
+        return PackedPass(forward, PrefixCache(like))
+
+    with suppress(_Unfit), _trying():
+        (step,) = forward.measure_together([lane().first_rows(pack, None)])
+        _require_same(forward, step.logits[1], expected)
+        return Lanes(forward, lane(), _wave_slots(like))
+    # A model that, say, expands its keys after caching them has to write to its cache itself.
+    with _trying():
+        _require_same(forward, lane().start(pack, None).logits[1], expected)
+    return Lanes(forward, lane())
+
+
+def _hybrid(forward: Forward, pack: list[Request], expected: Tensor) -> Lanes:
+    with _trying():
+        _require_state_is_read(forward, pack[0].prompt)
+        lane = HybridPass(forward)
+        lane.start(pack[:1], None)
+        _require_same(forward, lane.start(pack[1:], None).logits[0], expected)
+    return Lanes(forward, HybridPass(forward))
 
 
 def _trial_pack(forward: Forward) -> list[Request]:
@@ -68,15 +95,30 @@ def _trial_pack(forward: Forward) -> list[Request]:
     ]
 
 
-def _known_obstacle(forward: Forward, whole: WholePass) -> str | None:
+def _require_fit_settings(forward: Forward) -> None:
     config = forward.model.config.get_text_config(decoder=True)
     if depends_on_length(config):
-        return "its rotary positions depend on the prompt's length"
+        raise _Unfit("its rotary positions depend on the prompt's length")
     if getattr(config, "attn_temperature_tuning", False):
-        return "it scales attention by the cache's length"
-    if not PrefixCache.can_replace(whole.cache):
-        return "its cache holds a state that cannot be rewound"
-    return None
+        raise _Unfit("it scales attention by the cache's length")
+
+
+def _require_state_is_read(forward: Forward, prompt: Prompt) -> None:
+    """Some recurrent layers start from nothing when they are given several tokens.
+
+    A short context leaves so little in the state that half precision could hide its loss. A wrecked state shows.
+    """
+    cache, length = HybridCache(forward.model.config), len(prompt.context)
+    forward.feed(prompt.context.tolist(), 0, cache)
+    cache.save(length)
+    rows = Rows(prompt.tail[:2].tolist(), range(length, length + 2), cache, SpanTable(prompt.spans), 2)
+    intact = forward.measure(rows)[0].logits[0]
+    for kind in range(len(cache.recurrent_states())):
+        cache.rewind(length)
+        for state in cache.recurrent_states()[kind]:
+            state.fill_(WRECKED_STATE)
+        if not _differ(forward, forward.measure(rows)[0].logits[0], intact):
+            raise _Unfit("its recurrent layers ignore their state when they are given several tokens")
 
 
 def _wave_slots(cache: Any) -> int:
@@ -84,13 +126,24 @@ def _wave_slots(cache: Any) -> int:
     return min(WAVE_SLOTS, WAVE_BYTES // sum(one[:, :, :1].nbytes for one in states if one is not None))
 
 
-def _fault(forward: Forward, expected: Tensor, attempt: Callable[[], Step]) -> str | None:
+@contextmanager
+def _trying() -> Iterator[None]:
     try:
-        logits = attempt().logits[1]
+        yield
+    except _Unfit:
+        raise
     except Exception as error:  # any model's own code may run here
-        return f"it cannot run on a shared cache ({first_line(error)})"
+        raise _Unfit(f"it cannot run on a shared cache ({first_line(error)})") from None
+
+
+def _require_same(forward: Forward, logits: Tensor, expected: Tensor) -> None:
+    if _differ(forward, logits, expected):
+        raise _Unfit("its logits change when questions share a cache")
+
+
+def _differ(forward: Forward, logits: Tensor, expected: Tensor) -> bool:
     finite = expected.isfinite()
+    if not logits[finite].isfinite().all():
+        return True
     difference = (logits - expected)[finite].std() / expected[finite].std()
-    if difference > TOLERANCE.get(forward.model.dtype, HALF_PRECISION_TOLERANCE):
-        return "its logits change when questions share a cache"
-    return None
+    return bool(difference > TOLERANCE.get(forward.model.dtype, HALF_PRECISION_TOLERANCE))

@@ -9,6 +9,7 @@ from itertools import chain, groupby, pairwise
 import numpy as np
 
 from attnprobe.engines.forward import Forward
+from attnprobe.engines.hybrid import HybridPass
 from attnprobe.engines.packed import PackedPass, rows_needed, slots_needed
 from attnprobe.engines.recorder import Rows, Step
 from attnprobe.engines.whole import WholePass
@@ -21,7 +22,7 @@ WAVE_BYTES = 1 << 30
 WAVE_ROWS = 2048
 WAVE_BRANCHES = 128
 
-Lane = PackedPass | WholePass
+Lane = PackedPass | HybridPass | WholePass
 Move = tuple[Lane, Sequence[int], Sequence[int]]  # a lane's running branches, and their next tokens
 
 

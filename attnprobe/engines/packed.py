@@ -112,7 +112,7 @@ class PackedPass:
         self._cache.set_branching(False)
         self._cache.rewind(done := self.holds_of(context))
         fork = shared_length(context, upcoming) if upcoming is not None and self._cache.has_windows else 0
-        chunk = PREFILL_CHUNK.get(self._forward.device.type, DEFAULT_PREFILL_CHUNK)
+        chunk = prefill_chunk(self._forward.device)
         if fork >= done:
             self._feed(context, done, fork, chunk)
             self._cache.bookmark()
@@ -124,8 +124,12 @@ class PackedPass:
             self._forward.feed(context[at : min(at + chunk, stop)].tolist(), at, self._cache)
 
 
+def prefill_chunk(device: torch.device) -> int:
+    return PREFILL_CHUNK.get(device.type, DEFAULT_PREFILL_CHUNK)
+
+
 def slots_needed(pack: Sequence[Request]) -> int:
-    return min(map(_shared_length, pack)) + rows_needed(pack) + sum(map(_reply_slots, pack))
+    return min(map(_shared_length, pack)) + rows_needed(pack) + sum(map(reply_slots, pack))
 
 
 def rows_needed(pack: Sequence[Request]) -> int:
@@ -155,10 +159,10 @@ def _token_at(prompt: Prompt, position: int) -> int:
 
 
 def _slots(request: Request) -> int:
-    return len(_own_positions(request, _shared_length(request))) + _reply_slots(request)
+    return len(_own_positions(request, _shared_length(request))) + reply_slots(request)
 
 
-def _reply_slots(request: Request) -> int:
+def reply_slots(request: Request) -> int:
     return max(request.max_tokens, len(request.intervention.expect) if request.intervention else 0)
 
 

@@ -72,7 +72,9 @@ class Recorder:
         """The output of its `own` rows in a pass that several caches share, and that the model saw none of."""
         held = self._write(call, own)
         part, end = replace(call, query=call.query[:, :, own], key=held.key, value=held.value), held.end
-        return self._attend(part, range(end - len(self._rows.tokens), end), range(end - held.key.shape[2], end))
+        return self._attend(
+            part, range(end - len(self._rows.tokens), end), range(end - held.key.shape[2], end)
+        )
 
     def step(self, logits: Tensor) -> Step:
         if not self._recorded:

@@ -46,6 +46,10 @@ class Steerer:
             self._traced_owners = [owners[row] for run in rows.traced for row in range(run.start, run.stop)]
         return partial(self._steer, rows)
 
+    def for_context(self) -> Steer | None:
+        """For a pass over rows that come before the questions, which only a hidden span changes."""
+        return self._hide if self._hidden else None
+
     def trace(self, branch: int) -> NDArray[np.float32]:
         """The mass on the rule at each of the branch's question rows: [layers, heads, rows]."""
         own = [row for row, owner in enumerate(self._traced_owners) if owner == branch]
@@ -54,14 +58,17 @@ class Steerer:
     def _steer(self, rows: _Rows, call: LayerCall) -> None:
         keys, device = call.mask.keys, call.key.device
         if self._hidden:
-            members = self._masked.members(keys, device)
-            call.bias = KeyBias(members, members.new_full((1, 1, call.query.shape[2], 1), -LIMIT))
+            self._hide(call)
         elif rows.steered:
             call.bias = self._bias(rows, call)
         if rows.traced:
             members = self._traced.members(keys, device)
             masses = [call.span_mass(run, members)[0, ..., 0] for run in rows.traced]
             self._traces[call.layer] = torch.cat(masses, dim=-1)
+
+    def _hide(self, call: LayerCall) -> None:
+        members = self._masked.members(call.mask.keys, call.key.device)
+        call.bias = KeyBias(members, members.new_full((1, 1, call.query.shape[2], 1), -LIMIT))
 
     def _bias(self, rows: _Rows, call: LayerCall) -> KeyBias:
         device, index = call.key.device, self._layers.setdefault(call.layer, len(self._layers))

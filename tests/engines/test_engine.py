@@ -74,7 +74,10 @@ def assert_mass(recorded, expected):
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.filterwarnings("error", category=SlowPathWarning)
 def test_packed_replies_and_attention_equal_the_references(family):
-    model, requests = build(family), make_requests()
+    assert_replies_equal_the_references(build(family), make_requests())
+
+
+def assert_replies_equal_the_references(model, requests):
     found = replies(model, requests)
     for request in requests:
         reply, ids = found[request.id], as_tensor(request.prompt.token_ids)
@@ -108,10 +111,14 @@ def followed(model, requests):
     return {result.request.id: result for result in engine.follow(requests)}
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "hybrid"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_following_a_given_reply_equals_eager_attention(family, monkeypatch):
     monkeypatch.setattr(packed.PackedPass, "stride", 5)
-    model, random, requests = build(family), np.random.default_rng(2), make_requests(forks=(20, 3))
+    assert_following_equals_eager_attention(build(family))
+
+
+def assert_following_equals_eager_attention(model):
+    random, requests = np.random.default_rng(2), make_requests(forks=(20, 3))
     own = replies(model, requests)
     for at, size in enumerate([WINDOW + 3, 1, 7, 2, 0, 9]):
         # It starts as the model would, goes its own way, and has an end token in the middle.

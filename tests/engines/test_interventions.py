@@ -64,9 +64,12 @@ def probe_for(model, request):
     return AttentionProbe(model, request.prompt.spans, max(plan.rows, 1), prompt_length=length, **settings)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "hybrid"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_each_branch_gets_its_own_intervention_and_no_other(family):
-    model, requests = build(family), intervened(1 if family == "hybrid" else 2)
+    assert_interventions_equal_the_probe(build(family), intervened(2))
+
+
+def assert_interventions_equal_the_probe(model, requests):
     found = replies(model, requests)
     for request in requests:
         reply, ids, plan = found[request.id], request.prompt.token_ids.tolist(), request.intervention
