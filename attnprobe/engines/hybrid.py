@@ -89,6 +89,7 @@ def _worth_saving(request: Request, upcoming: TokenIds | None) -> list[int]:
     if upcoming is None:
         return [len(prompt.context)]
     fork = shared_length(prompt.context, upcoming)
-    if fork == len(prompt.context):  # the one that differs is not in sight, and will have moved the rule
+    if fork == len(prompt.context):
+        # The same context comes again. It may hide the rule, and the first one that differs will have moved it.
         fork = min(prompt.position or 0, fork)
     return [fork - cache.REWIND_SLACK, fork, len(prompt.context)]

@@ -53,13 +53,13 @@ def small_chunks(monkeypatch):
         yield
 
 
-@families("gemma4", "gemma3n", "qwen3_5", "qwen3_next", "falcon_h1", "granite", "mistral3", "qwen3_vl")
+@families("gemma4", "qwen3_5", "granite", "mistral3", "qwen3_vl")
 def test_replies_and_attention_equal_the_references(family):
     requests = make_requests(forks=(20, 18, 33), max_tokens=4)
     assert_replies_equal_the_references(build(family), requests)
 
 
-@families(among=KINDS)
+@families()
 def test_long_replies_on_many_contexts_equal_the_references(family):
     assert_replies_equal_the_references(build(family), make_requests())
 
@@ -71,7 +71,7 @@ def test_following_a_given_reply_equals_eager_attention(family, monkeypatch):
     assert_following_equals_eager_attention(build(family))
 
 
-@families("gemma4", "falcon_h1")
+@families("gemma4", "hybrid")
 def test_each_question_gets_its_own_intervention(family):
     model = build(family)
     layers = eager_mass(model, tokens(40), SPANS)[0]["early"].shape[1]
@@ -88,7 +88,7 @@ def test_a_context_is_not_shared_between_questions_that_hide_different_spans(fam
     assert_interventions_equal_the_probe(build(family), requests)
 
 
-@families("gemma4", "qwen3_5_vl")
+@families("gemma4")
 @pytest.mark.parametrize("chunk", [None, 9])
 def test_the_probe_equals_eager_attention_through_generate(family, chunk):
     model, ids = build(family), tokens(40)
@@ -130,11 +130,13 @@ def test_a_context_never_goes_through_the_layers_that_share_keys():
 
 
 def sizes_after_the_self_check(model, requests):
-    own = len(passes_made(model, requests[:1])[1]) - len(range(0, len(requests[0].prompt.context), 11)) - 1
+    first = requests[0]
+    one_pass = replace(first, prompt=replace(first.prompt, context=first.prompt.context[:0]))
+    own = len(passes_made(model, [one_pass])[1]) - 1
     return passes_made(model, requests)[1][own:]
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next"])
+@families("qwen3_5", among=HYBRIDS)
 def test_a_hybrid_computes_a_shared_prefix_once_and_in_chunks(family):
     sizes = sizes_after_the_self_check(build(family), make_requests((5, 40, 70), length=80, max_tokens=1))
     contexts, questions = 80 + (80 - 5) + (80 - 40), 3 * 14
@@ -147,7 +149,13 @@ def test_a_hybrid_context_that_leaves_a_little_earlier_still_shares_its_prefix()
     assert sum(sizes) == 80 + (80 - 40) + (80 - 37) + 3 * 14
 
 
-@pytest.mark.parametrize("family", ["hybrid", "falcon_h1"])
+def test_hiding_the_rule_from_a_hybrid_keeps_what_comes_before_it():
+    plain = make_requests((40,), length=80, max_tokens=1)
+    hidden = [replace(request, intervention=Intervention(hidden=True)) for request in plain]
+    assert sum(sizes_after_the_self_check(build("hybrid"), plain + hidden)) == 80 + (80 - 40) + 2 * 14
+
+
+@families("hybrid", among=["hybrid", "falcon_h1"])
 def test_a_hybrids_keys_stay_in_place_and_its_snapshots_are_few(family, monkeypatch):
     places, snapshots, update = set(), [], hybrid_cache.HybridCache.update
 
@@ -197,7 +205,7 @@ def test_a_hybrid_that_keeps_a_state_outside_its_cache_is_caught_by_trying():
         replies(model, make_requests(forks=(3,), max_tokens=1)[:1])
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5_vl"])
+@families("qwen3_vl", among=["qwen3_vl", "qwen3_5_vl"])
 def test_the_positions_of_an_earlier_image_do_not_reach_a_text_prompt(family):
     model, requests = build(family), make_requests(forks=(20,), max_tokens=3)
     expected = replies(model, requests)
