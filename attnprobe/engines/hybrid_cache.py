@@ -78,7 +78,7 @@ class HybridCache(Cache):  # type: ignore[misc]
 def _buffered(layer: Any) -> Any:
     if type(layer) not in BUFFERED:
         return layer
-    replacement = BUFFERED[type(layer)]()
+    replacement: Any = BUFFERED[type(layer)]()
     vars(replacement).update(vars(layer))
     return replacement
 
