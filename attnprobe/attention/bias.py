@@ -41,6 +41,19 @@ class KeyBias:
         return wide_query, wide_key, pad(value, (0, wide_key.shape[-1] - key.shape[-1]))
 
 
+def with_sink_key(bias: KeyBias | None, sinks: Tensor, keys: int) -> KeyBias:
+    """The bias for one more key before the layer's `keys`: a span of its own, with each head's sink logit."""
+    amounts = sinks.float().clamp(-LIMIT, LIMIT).view(1, -1, 1, 1)
+    members = pad(amounts.new_ones(1, 1), (0, 0, 0, keys))
+    if bias is None:
+        return KeyBias(members, amounts)
+    rows = (bias.amounts.shape[0], len(sinks), bias.amounts.shape[2], -1)
+    return KeyBias(
+        torch.cat([members, pad(bias.members, (0, 0, 1, 0))], dim=-1),
+        torch.cat([amounts.expand(rows), bias.amounts.expand(rows)], dim=-1),
+    )
+
+
 def bias_for(targets: Tensor, logits: Tensor, members: Tensor) -> Tensor:
     """What to add to disjoint spans' `logits` for the mass `targets`, [batch, heads, rows, spans].
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from attnprobe.attention.bias import KeyBias, bias_for
+from attnprobe.attention.bias import KeyBias, bias_for, with_sink_key
 from attnprobe.attention.mask import LazyMask
 
 # Bounds on what one step of the work holds, whatever the context's length.
@@ -19,6 +19,7 @@ DEFAULT_BLOCK_ELEMENTS = 1 << 22
 MAX_BLOCK_ROWS = 256
 FUSED_ROWS = (192, 1024)  # of one call on a CPU: fewer get smaller tiles, and more waste a masked corner
 KEYS_PER_UPCAST = 16_384
+FEWEST_ROWS_TO_FUSE_SINKS = 16  # fewer do not repay the copy of the keys that a sink's own key takes
 
 
 @dataclass(slots=True)
@@ -34,6 +35,7 @@ class LayerCall:
     softcap: float | None
     sinks: Tensor | None  # [heads]: a learned logit that takes part in the softmax and has no value
     bias: KeyBias | None = None
+    sink_key: bool = False  # whether a key that every row sees comes before those of the mask
 
     @property
     def groups(self) -> int:
@@ -41,18 +43,21 @@ class LayerCall:
 
     def output(self) -> Tensor:
         """[batch, queries, heads, value dim], as transformers expects it."""
-        fusable = self.softcap is None and self.sinks is None
         batch, heads, queries, _ = self.query.shape
+        fusable = self.softcap is None and (self.sinks is None or queries >= FEWEST_ROWS_TO_FUSE_SINKS)
         if fusable and self.bias is not None and queries - self.bias.first_row <= MAX_BLOCK_ROWS < queries:
             # A few last rows are cheaper to do again than wider heads are for all.
             output = replace(self, bias=None).output()
             for rows in self._blocks(slice(self.bias.first_row, queries), heads):
                 output[:, rows] = self._weighted(rows)
             return output
+        if fusable and self.sinks is not None:
+            # A sink is one more key, whose value is zero and whose logit is all bias.
+            key, value = (pad(states, (0, 0, 1, 0)) for states in (self.key, self.value))
+            bias = with_sink_key(self.bias, self.sinks, self.key.shape[2])
+            return replace(self, key=key, value=value, bias=bias, sinks=None, sink_key=True)._widened_output()
         if fusable and self.bias is not None:
-            query, key, value = self.bias.widened(self.query, self.key, self.value, self.scaling)
-            widened = replace(self, query=query, key=key, value=value, bias=None)
-            return widened.output()[..., : self.value.shape[-1]].contiguous()
+            return self._widened_output()
         if fusable and self.mask.plain and (whole := self._causal_output()) is not None:
             return whole.transpose(1, 2).contiguous()
         output = self.query.new_empty(batch, queries, heads, self.value.shape[-1])
@@ -96,11 +101,25 @@ class LayerCall:
                 amounts.append(bias_for(wanted, self._logits(block), reached))
         return torch.cat(amounts, dim=2)
 
+    def _widened_output(self) -> Tensor:
+        assert self.bias is not None
+        query, key, value = self.bias.widened(self.query, self.key, self.value, self.scaling)
+        widened = replace(self, query=query, key=key, value=value, bias=None)
+        return widened.output()[..., : self.value.shape[-1]].contiguous()
+
+    def _reached(self, rows: slice, states: Tensor) -> Tensor:
+        """Of the keys or values, those that these rows could see."""
+        reach = self.mask.reach(rows)
+        if not self.sink_key:
+            return states[:, :, reach]
+        if reach.start == 0:
+            return states[:, :, : reach.stop + 1]
+        return torch.cat([states[:, :, :1], states[:, :, 1:][:, :, reach]], dim=2)
+
     def _causal_output(self) -> Tensor | None:
         """One fused call with no mask in memory, where this device has a kernel for the shape."""
         query = self.query
-        reach = self.mask.reach(slice(0, query.shape[2]))
-        key, value = self.key[:, :, reach], self.value[:, :, reach]
+        key, value = (self._reached(slice(0, query.shape[2]), states) for states in (self.key, self.value))
         if query.shape[2] == 1:
             output = scaled_dot_product_attention(self._folded(query), key, value, scale=self.scaling)
             return output.reshape(*query.shape[:3], -1)
@@ -119,7 +138,7 @@ class LayerCall:
             query,
             key,
             value,
-            attn_mask=None if square else causal_lower_right(query.shape[2], key.shape[2]),
+            attn_mask=None if square else _lower_right(query.shape[2], key.shape[2]),
             is_causal=square,
             scale=self.scaling,
             enable_gqa=key.shape[1] != query.shape[1],
@@ -142,12 +161,9 @@ class LayerCall:
         return torch.cat(outputs, dim=2)
 
     def _masked(self, rows: slice) -> Tensor:
-        reach, mask = self.mask.reach(rows), self.mask.additive(rows, self.query, repeat=self.groups)
-        query, key, value = (
-            self._folded(self.query[:, :, rows]),
-            self.key[:, :, reach],
-            self.value[:, :, reach],
-        )
+        mask = self.mask.additive(rows, self.query, repeat=self.groups, sink_key=self.sink_key)
+        query = self._folded(self.query[:, :, rows])
+        key, value = self._reached(rows, self.key), self._reached(rows, self.value)
         return self._by_row(
             scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=self.scaling)
         )
@@ -205,6 +221,14 @@ class LayerCall:
         step = min(max(budget // (self.query.shape[0] * copies * keys), 16), most)
         for start in range(rows.start, rows.stop, step):
             yield slice(start, min(start + step, rows.stop))
+
+
+def _lower_right(queries: int, keys: int) -> CausalBias:
+    """torch's `causal_lower_right`, which would allocate [2, queries, keys] on the host and never read it."""
+    # The allocation is `Tensor.__new__` taking the arguments for a shape, so only `__init__` gets the true ones.
+    mask = CausalBias(CausalVariant.LOWER_RIGHT, 1, 1)
+    CausalBias.__init__(mask, CausalVariant.LOWER_RIGHT, queries, keys)
+    return mask
 
 
 def _has_grouped_flash_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
