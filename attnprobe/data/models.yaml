@@ -1,12 +1,15 @@
 # The models that `attnprobe run -m NAME` knows. docs/models.md lists every key.
 models:
-  # Small enough for a laptop's CPU. 8,192-token windows.
+  # Small enough for a laptop's CPU. SmolLM2 has 8,192-token windows.
   smol-135m:
     backend: transformers
     model: HuggingFaceTB/SmolLM2-135M-Instruct
   smol-360m:
     backend: transformers
     model: HuggingFaceTB/SmolLM2-360M-Instruct
+  granite-350m:                 # a second family, with a 32,768-token window and tool calls
+    backend: transformers
+    model: ibm-granite/granite-4.0-350m
 
   # Long-context open-weights models, for a GPU. `attnprobe plan` estimates the memory.
   qwen3-4b:
