@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
-from attnprobe.api.targets import PathLike, find_prober, find_target
+from attnprobe.api.targets import PathLike, find_prober, find_target, for_one_call
 from attnprobe.catalog import find_suite
 from attnprobe.progress import show_progress
 from harness.backends.protocol import Target
 from harness.errors import InputError, RunStopped
 from harness.hashing import digest
 from harness.runs.budget import Budget
+from harness.runs.estimate import estimate
 from harness.runs.judging import judge_run
 from harness.runs.merge import open_to_write
 from harness.runs.plan import Plan
@@ -32,6 +34,7 @@ class Sweep:
     judge: Target | None
     prober: Target | None = None
     probe_size: int | None = None
+    kept: bool = True  # whether the run's folder outlasts the call
 
     @property
     def warnings(self) -> list[str]:
@@ -41,7 +44,20 @@ class Sweep:
             *self.plan.warnings,
             *["The judge is the model under test, so it is not independent."] * own,
             *["A transformers sweep records attention in every trial, so none is probed again."] * needless,
+            *(self._hook_warnings() if self.kept else []),
         ]
+
+    def _hook_warnings(self) -> list[str]:
+        target, found = self.plan.target, []
+        if target.hooks and not target.tagged:
+            found.append(
+                f"{target.name} has {target.hooks}. What a hook does cannot be seen in the weights, so no stored "
+                'reply is reused. To resume a run, pass model_version="a-name" each time, and change the name '
+                "whenever the hooks change."
+            )
+        if self.judge and self.judge.hooks:
+            found.append(f"The judge has {self.judge.hooks}, so none of its stored verdicts is reused.")
+        return found
 
     def run(
         self,
@@ -54,6 +70,9 @@ class Sweep:
         for target in filter(None, (self.plan.target, self.judge)):
             budget.require_price(target)
             target.check_ready()
+        longest = estimate(self.plan).longest
+        for target in filter(None, (self.plan.target, self.prober)):
+            target.expect(longest)
         with open_to_write(folder, shard, create=True) as opened:
             try:
                 with show_progress(progress, visible):
@@ -92,14 +111,17 @@ def prepare(
         raise InputError(
             f"The check of {judged[0]} needs a judge. Add judge: MODEL to the suite, or pass --judge."
         )
-    target = find_target(model, models, kept)
+    target, call = find_target(model, models, kept), uuid4().hex
     if model_version:
         fingerprint = digest(target.fingerprint, model_version)
         target = replace(target, version=model_version, fingerprint=fingerprint, tagged=True)
+    else:
+        target = for_one_call(target, call)
     plan = Plan(spec, target, skip_unfit, controls)
     prober = None
     if probe is not None and target.entry.backend != "transformers":  # which records attention as it goes
         prober = find_prober(
             describe_model(target), None if target.entry.served else target.entry, models, probe
         )
-    return Sweep(plan, scorer, None if judge is None else find_target(judge, models, kept), prober, probe)
+    judge = None if judge is None else for_one_call(find_target(judge, models, kept), call)
+    return Sweep(plan, scorer, judge, prober, probe, kept)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
+from uuid import uuid4
 
 from attnprobe.catalog import find_entry
 from harness.backends.protocol import Target
 from harness.errors import InputError
+from harness.hashing import digest
 from harness.spec.models import ModelEntry
 
 PathLike = str | os.PathLike[str]
@@ -51,4 +55,29 @@ def find_prober(meta: dict[str, Any], model: Any, models: PathLike | None, size:
     likeness.require_known_tokens(meta)
     target = local_target(likeness.stored_entry(meta) if model is None else model, models)
     likeness.cautions(meta, target)
-    return target
+    _compare_hooks(meta["provenance"].get("hooks"), target)
+    if "lengths" in meta:  # a sweep that has yet to run tells its prober itself
+        target.expect(max(meta["lengths"]) + (meta["entry"].get("max_tokens") or meta["suite"]["max_tokens"]))
+    return for_one_call(target, uuid4().hex)
+
+
+def for_one_call(target: Target, call: str) -> Target:
+    """What a hook does cannot be hashed, so a hooked model finds nothing that another `call` stored."""
+    if not target.hooks:
+        return target
+    return replace(target, version=f"{target.version}+hooks", fingerprint=digest(target.fingerprint, call))
+
+
+def _compare_hooks(swept: str | None, target: Target) -> None:
+    if swept and not target.hooks:
+        raise InputError(
+            f"The sweep's model had {swept}, and {target.name} has no hooks, so its attention would not be "
+            "that behind the replies. In Python, pass the model with its hooks, and its tokenizer."
+        )
+    if target.hooks:
+        warnings.warn(
+            f"{target.name} has {target.hooks}, and the run records {swept or 'no hooks'}. The results explain "
+            "the run's replies only if the model behaves as it did in the sweep. That cannot be checked, so "
+            "nothing from an earlier probe or explain is reused.",
+            stacklevel=2,
+        )

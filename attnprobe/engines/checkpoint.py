@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from attnprobe.engines.rope import apply_rope, rope_settings, trained_window
 from attnprobe.engines.weights import adapter_revision, stored_revision
@@ -84,21 +82,3 @@ def usable_window(name: str, entry: ModelEntry, config: Any) -> tuple[int, list[
     if entry.backend == "vllm":  # its table of rotations ends there
         raise InputError(f"{excess}. Lower it, or extend them with rope: {{rope_type: yarn, factor: ...}}.")
     return window, [f"{excess}. Failures past that length may come from positions that it never learnt."]
-
-
-def memory_needed(config: Any, dtype: torch.dtype, trust_remote_code: bool, tokens: int) -> int | None:
-    """Bytes for unquantised weights and one cache."""
-    text = config.get_text_config(decoder=True)
-    try:
-        with torch.device("meta"):
-            empty = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), trust_remote_code=trust_remote_code
-            )
-        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-        width = heads * (getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
-    except (AttributeError, ValueError):
-        return None
-    window = min(getattr(text, "sliding_window", None) or tokens, tokens)
-    kinds = getattr(text, "layer_types", None) or ["sliding_attention"] * text.num_hidden_layers
-    held = sum({"full_attention": tokens, "sliding_attention": window}.get(kind, 0) for kind in kinds)
-    return (empty.num_parameters() + 2 * width * held) * dtype.itemsize

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import platform
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,17 +10,21 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from attnprobe.engines import vllm_settings
-from attnprobe.engines.checkpoint import Checkpoint, describe_weights, memory_needed, usable_window
-from attnprobe.engines.hardware import best_device, choose_dtype, device_name, release_memory
+from attnprobe.engines.adapter import check_adapter
+from attnprobe.engines.checkpoint import Checkpoint, describe_weights, usable_window
+from attnprobe.engines.hardware import best_device, choose_dtype, device_name
+from attnprobe.engines.hooks import find_hooks
+from attnprobe.engines.loader import ModelLoader
+from attnprobe.engines.memory import memory_needed
 from attnprobe.engines.out_of_memory import Memory
+from attnprobe.engines.stored_dtype import stored_dtype
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe.engines.vllm_engine import VllmEngine
 from attnprobe.engines.weights import loaded_revision
 from harness.backends.protocol import Backend, Target, Weights
-from harness.errors import InputError, first_line
+from harness.errors import InputError
 from harness.hashing import digest
 from harness.prompts.huggingface import HuggingFaceTokenizer, load_tokenizer
 from harness.spec.models import ModelEntry
@@ -35,12 +38,13 @@ def target_from_entry(name: str, entry: ModelEntry) -> Target:
     if entry.backend == "vllm":
         entry = vllm_settings.with_shared_keys(entry)
     checkpoint = Checkpoint.of(name, entry)
+    check_adapter(checkpoint)
     config, tokenizer = checkpoint.config, load_tokenizer(entry, checkpoint.commit)
     settings: dict[str, Any] = {key: value for key, value in entry.load.items() if key not in DTYPE_KEYS}
     device = "cpu" if settings.get("device_map") == "cpu" else best_device()
     if device == "mps" and entry.backend == "vllm":
         device = "cpu"
-    dtype = choose_dtype(entry.load.get("torch_dtype", entry.load.get("dtype")), config.dtype, device)
+    dtype = _dtype_for(checkpoint, device)
     changes = {key: value for key, value in settings.items() if key not in PLACEMENT_KEYS}
     described = partial(
         _target,
@@ -56,7 +60,9 @@ def target_from_entry(name: str, entry: ModelEntry) -> Target:
     )
     if entry.backend == "transformers":
         placed = {"device_map": "auto" if device == "cuda" else device, **settings, "dtype": dtype}
-        return described(partial(TransformersEngine, partial(_load, checkpoint, placed), tokenizer))
+        loader = ModelLoader(checkpoint, placed)
+        target = described(partial(TransformersEngine, loader, tokenizer, expect=loader.expect))
+        return replace(target, expect=loader.expect)
     window, _ = usable_window(name, entry, config)
     arguments = vllm_settings.engine_arguments(checkpoint, settings, _dtype_name(dtype), window)
     target = described(partial(VllmEngine, checkpoint, arguments, tokenizer))
@@ -81,7 +87,7 @@ def for_transformers(name: str, entry: ModelEntry) -> ModelEntry:
 def target_from_loaded(model: Any, tokenizer: Any, checksum: bool) -> Target:
     name = model.config.name_or_path or type(model).__name__
     entry, revision = ModelEntry(model=name), loaded_revision(model) if checksum else "loaded"
-    return _target(
+    target = _target(
         name,
         entry,
         model.config,
@@ -93,6 +99,10 @@ def target_from_loaded(model: Any, tokenizer: Any, checksum: bool) -> Target:
         model.dtype,
         partial(TransformersEngine, lambda: model, tokenizer),
     )
+    if not (hooks := find_hooks(model)):
+        return target
+    described = hooks[0] + (f" and {len(hooks) - 1} more" if len(hooks) > 1 else "")
+    return replace(target, hooks=described, provenance={**target.provenance, "hooks": described})
 
 
 def _target(
@@ -136,29 +146,13 @@ def _target(
     )
 
 
+def _dtype_for(checkpoint: Checkpoint, device: str) -> torch.dtype:
+    load = checkpoint.entry.load
+    requested = load.get("torch_dtype", load.get("dtype"))
+    # On a CPU float32 is always safe, and another dtype would part a run there from its stored replies.
+    searched = requested in (None, "auto") and device != "cpu"
+    return choose_dtype(requested, stored_dtype(checkpoint) if searched else checkpoint.config.dtype, device)
+
+
 def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _load(checkpoint: Checkpoint, settings: dict[str, Any]) -> Any:
-    entry = checkpoint.entry
-    release_memory()
-    try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            entry.model,
-            **{"trust_remote_code": False, **settings, "use_safetensors": True},
-            revision=checkpoint.commit,
-            config=copy.deepcopy(checkpoint.config),
-            output_loading_info=True,
-        )
-        if entry.adapter:
-            from peft import PeftModel
-
-            model = PeftModel.from_pretrained(model, entry.adapter)
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        raise InputError(f"Cannot load {entry.model}: {first_line(error)}") from None
-    if report["missing_keys"]:
-        raise InputError(
-            f"{entry.model} lacks weights such as {min(report['missing_keys'])}, which would be random."
-        )
-    return model

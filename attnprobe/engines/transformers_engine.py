@@ -31,11 +31,17 @@ Loader = Callable[[Request], tuple[Lanes, Brancher]]
 
 class TransformersEngine:
     def __init__(
-        self, load_model: Callable[[], Any], tokenizer: Any, memory: Memory = lambda _: None
+        self,
+        load_model: Callable[[], Any],
+        tokenizer: Any,
+        memory: Memory = lambda _: None,
+        expect: Callable[[int], None] = lambda _: None,
     ) -> None:
+        """`expect` is told the first request's length in tokens, before the model is loaded."""
         self._load_model = load_model
         self._tokenizer = tokenizer
         self._memory = memory
+        self._expect = expect
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
         with self._loading() as load:
@@ -101,6 +107,7 @@ class TransformersEngine:
 
             def load(first: Request) -> tuple[Lanes, Brancher]:
                 if not loaded:
+                    self._expect(len(first.prompt) + first.max_tokens)
                     with self._within_memory(first, "while loading the model for"):
                         model = self._load_model()
                     forward = Forward(model)

@@ -140,3 +140,5 @@ class Target:
     check_ready: Callable[[], None] = lambda: None  # refuses what would stop it later, such as a missing key
     tagged: bool = False  # whether `version` is the user's own tag, which outranks the server's name
     weights: Weights | None = None  # a server does not tell
+    hooks: str = ""  # describes a user's own code on a loaded model, which no fingerprint can cover
+    expect: Callable[[int], None] = lambda _: None  # told a context's length before loading, to leave it room

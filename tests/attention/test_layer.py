@@ -37,7 +37,9 @@ def make_call(queries, keys, window=None, sinks=None):
         return (key <= query) & (key > query - (window or keys))
 
     torch.manual_seed(0)
-    seen = LazyMask(rule, 1, range(keys - queries, keys), range(keys), None, True, window, False, "cpu", "tiny")
+    seen = LazyMask(
+        rule, 1, range(keys - queries, keys), range(keys), None, True, window, False, "cpu", "tiny"
+    )
     states = torch.randn(1, 4, queries, 8), torch.randn(1, 2, keys, 8), torch.randn(1, 2, keys, 8)
     return LayerCall(0, *states, seen, SCALING, None, sinks)
 
@@ -108,7 +110,9 @@ def test_masks_that_are_not_kept_leave_gradients_right(monkeypatch):
     call = with_questions(make_call(21, 60, sinks=SINKS.clone()), [6, 2, 13])
     with torch.enable_grad():
         inputs = call.query.requires_grad_(), call.sinks.requires_grad_()
-        found, expected = (torch.autograd.grad(out.sum(), inputs) for out in (call.output(), written_out(call)))
+        found, expected = (
+            torch.autograd.grad(out.sum(), inputs) for out in (call.output(), written_out(call))
+        )
     assert_close(found, expected, atol=1e-4, rtol=0)
 
 

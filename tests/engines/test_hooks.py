@@ -1,0 +1,145 @@
+"""A hook changes a loaded model's replies and not its weights, so it must keep stored replies from being reused."""
+
+import functools
+import warnings
+from contextlib import ExitStack
+
+import pytest
+import torch
+from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module, remove_hook_from_module
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+import attnprobe
+from attnprobe.api.sweep import prepare
+from attnprobe.api.targets import find_prober, find_target
+from attnprobe.engines import local_model
+from harness.hashing import digest
+from harness.prompts.huggingface import HuggingFaceTokenizer
+from harness.runs.store import describe_model
+from harness.spec.models import ModelEntry
+from tests.helpers import suite_data
+from tests.real_tokenizers import raw_tokenizer
+from tests.tiny_models import build, tokens
+
+SMALL = suite_data(lengths=[100], depths=["50%"], repeats=1, max_tokens=4)
+
+
+def nothing(*_):
+    return None
+
+
+def wrap_forward(module):
+    original = module.forward
+    module.forward = functools.wraps(original)(lambda *args: original(*args))
+
+
+def under_accelerate(module):
+    wrap_forward(module)
+    add_hook_to_module(module, AlignDevicesHook())
+
+
+class OwnHook(ModelHook):
+    pass
+
+
+HOOKS = {
+    "hook": lambda module: module.register_forward_hook(nothing),
+    "pre-hook": lambda module: module.register_forward_pre_hook(functools.partial(nothing, 1)),
+    "global hook": lambda _: register_module_forward_hook(nothing),
+    "global pre-hook": lambda _: register_module_forward_pre_hook(nothing),
+    "wrapped forward": wrap_forward,
+    "another module's forward": lambda module: setattr(
+        module, "forward", type(module)(module.config).forward
+    ),
+    "forward under accelerate's": under_accelerate,
+    "forward over accelerate's": lambda module: wrap_forward(add_hook_to_module(module, AlignDevicesHook())),
+    "own accelerate hook": lambda module: add_hook_to_module(
+        add_hook_to_module(module, AlignDevicesHook()), OwnHook(), append=True
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def one_placement_tokenizer(monkeypatch):
+    """Hashing its vocabulary again takes longer than all else here."""
+    monkeypatch.setattr(local_model, "HuggingFaceTokenizer", lambda *_: placement_tokenizer())
+
+
+@functools.cache
+def placement_tokenizer():
+    return HuggingFaceTokenizer(raw_tokenizer(), ModelEntry(model="tiny"))
+
+
+def fingerprint(model, **options):
+    return prepare(SMALL, (model, raw_tokenizer()), **options).plan.target.fingerprint
+
+
+@pytest.mark.parametrize("kind", HOOKS)
+def test_a_hooked_model_is_new_on_each_call_unless_it_is_tagged(kind):
+    model = build("llama")
+    plain = fingerprint(model)
+    with ExitStack() as stack:
+        handle = HOOKS[kind](model.model.layers[1].mlp)
+        stack.callback(getattr(handle, "remove", nothing))
+        assert len({plain, fingerprint(model), fingerprint(model)}) == 3
+        assert fingerprint(model, model_version="steered") == digest(plain, "steered")
+
+
+@pytest.mark.parametrize("family", ["llama", "peft"])
+def test_the_libraries_own_hooks_and_hooks_that_were_removed_change_nothing(family):
+    model = build(family)
+    plain, (first, second) = fingerprint(model), model.get_decoder().layers
+    model(tokens(5), output_hidden_states=True)
+    model.enable_input_require_grads()
+    for _ in range(2):
+        add_hook_to_module(first, AlignDevicesHook(), append=True)
+    remove_hook_from_module(add_hook_to_module(second, AlignDevicesHook()))
+    second.register_forward_hook(nothing).remove()
+    assert first._forward_hooks and "forward" in vars(first) and "forward" in vars(second)
+    assert fingerprint(model) == plain
+
+
+@pytest.mark.slow
+def test_compiling_is_no_hook():
+    model = build("llama")
+    plain, mlp = fingerprint(model), model.model.layers[0].mlp
+    assert not find_target((torch.compile(model), raw_tokenizer()), None).hooks
+    mlp.forward = torch.compile(mlp.forward)
+    assert fingerprint(model) == plain
+    del mlp.forward
+    wrap_forward(mlp)
+    mlp.forward = torch.compile(mlp.forward)
+    assert fingerprint(model) != plain
+
+
+def test_a_new_hook_gives_the_replies_of_a_fresh_folder(tmp_path):
+    model = build("llama", vocab_size=len(raw_tokenizer()))
+
+    def run(**options):
+        return attnprobe.run(SMALL, model, raw_tokenizer(), progress=False, **options)
+
+    before = run(out=tmp_path)
+    model.model.norm.register_forward_hook(lambda module, inputs, output: -output)
+    with pytest.warns(UserWarning, match=r"a forward hook on model\.norm.*model_version"):
+        after = run(out=tmp_path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*hook")
+        assert after["response"].tolist() == run()["response"].tolist() != before["response"].tolist()
+
+
+def test_a_hooked_judge_is_new_on_each_call_and_still_known_as_the_model_under_test():
+    loaded = build("llama"), raw_tokenizer()
+    loaded[0].register_forward_hook(nothing)
+    first, second = (prepare(SMALL, loaded, judge=loaded) for _ in range(2))
+    assert first.judge.fingerprint != second.judge.fingerprint
+    assert all(words in " ".join(first.warnings) for words in ("not independent", "stored verdicts"))
+
+
+def test_probe_and_explain_need_the_sweeps_hooks_and_reuse_nothing():
+    loaded = build("llama"), raw_tokenizer()
+    with loaded[0].register_forward_hook(nothing):
+        meta = describe_model(prepare(SMALL, loaded, model_version="steered").plan.target)
+        with pytest.warns(UserWarning, match="nothing from an earlier probe or explain is reused"):
+            assert len({find_prober(meta, loaded, None, None).fingerprint for _ in range(2)}) == 2
+    with pytest.raises(attnprobe.InputError, match="had a forward hook on the model"):
+        find_prober(meta, loaded, None, None)
