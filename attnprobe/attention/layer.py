@@ -19,7 +19,7 @@ DEFAULT_BLOCK_ELEMENTS = 1 << 22
 MAX_BLOCK_ROWS = 256
 FUSED_ROWS = (192, 1024)  # of one call on a CPU: fewer get smaller tiles, and more waste a masked corner
 KEYS_PER_UPCAST = 16_384
-FEWEST_ROWS_TO_FUSE_SINKS = 16  # fewer do not repay the copy of the keys that a sink's own key takes
+FEWEST_ROWS_TO_FUSE_SINKS = 32  # fewer do not repay the copy of the keys that a sink's own key takes
 
 
 @dataclass(slots=True)

@@ -9,6 +9,6 @@ def small_blocks(monkeypatch):
     """Makes 40 tokens cross the block boundaries that a long prompt crosses."""
     monkeypatch.setattr(layer, "MAX_BLOCK_ROWS", 7)
     monkeypatch.setattr(layer, "KEYS_PER_UPCAST", 16)
-    monkeypatch.setattr(layer, "FEWEST_ROWS_TO_FUSE_SINKS", 4, raising=False)
+    monkeypatch.setattr(layer, "FEWEST_ROWS_TO_FUSE_SINKS", 4)
     with torch.no_grad():
         yield

@@ -1,10 +1,14 @@
 """Small random checkpoints in the shapes of real configs, saved as users keep them."""
 
 import json
+from functools import cache
 
 import torch
 import transformers
 
+from attnprobe.engines import local_model
+from harness.prompts.huggingface import HuggingFaceTokenizer
+from harness.spec.models import ModelEntry
 from tests.real_tokenizers import raw_tokenizer
 from tests.tiny_models import SHAPE, WINDOW
 
@@ -35,6 +39,17 @@ IMAGE_TEXT = {
     "qwen3_5": ({**LINEAR, "rope_parameters": {**MROPE, "partial_rotary_factor": 1.0}}, QWEN_VISION),
     "gemma4": (GEMMA4, None),
 }
+
+
+def share_one_tokenizer(monkeypatch):
+    """Reading and hashing it for each target would take longer than all else in these tests."""
+    monkeypatch.setattr(local_model, "load_tokenizer", lambda *_: raw_tokenizer())
+    monkeypatch.setattr(local_model, "HuggingFaceTokenizer", lambda *_: _placement_tokenizer())
+
+
+@cache
+def _placement_tokenizer():
+    return HuggingFaceTokenizer(raw_tokenizer(), ModelEntry(model="tiny"))
 
 
 def image_text_model(model_type):

@@ -9,9 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from attnprobe import InputError
 from attnprobe.api.targets import find_target
-from attnprobe.engines import local_model
-from tests.engines.checkpoints import edit_json, image_text_model, save
-from tests.real_tokenizers import raw_tokenizer
+from tests.engines.checkpoints import edit_json, image_text_model, save, share_one_tokenizer
 from tests.tiny_models import build, tokens
 
 each_engine = pytest.mark.parametrize("engine", ["transformers", "vllm"])
@@ -19,7 +17,7 @@ each_engine = pytest.mark.parametrize("engine", ["transformers", "vllm"])
 
 @pytest.fixture(autouse=True)
 def one_tokenizer(monkeypatch):
-    monkeypatch.setattr(local_model, "load_tokenizer", lambda *_: raw_tokenizer())
+    share_one_tokenizer(monkeypatch)
 
 
 def with_adapter(model, folder, **settings):

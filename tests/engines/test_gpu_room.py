@@ -10,10 +10,9 @@ from transformers.integrations import accelerate
 import attnprobe
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import find_prober, find_target
-from attnprobe.engines import local_model
 from harness.runs.store import describe_model
+from tests.engines.checkpoints import share_one_tokenizer
 from tests.helpers import suite_data
-from tests.real_tokenizers import raw_tokenizer
 
 GB = 10**9
 LAYERS, CACHE_PER_TOKEN = 8, 2 * 8 * 128 * 2 * 4  # bytes, for each layer
@@ -30,7 +29,7 @@ class Placed(Exception):
 def gpus(monkeypatch, tmp_path):
     """Gives the process GPUs with this many GB free. Loading then gives the model with no weights, placed."""
     AutoConfig.for_model("llama", dtype="bfloat16", **SIZES).save_pretrained(tmp_path)
-    monkeypatch.setattr(local_model, "load_tokenizer", lambda *_: raw_tokenizer())
+    share_one_tokenizer(monkeypatch)
 
     def use(*sizes, stop=False):
         def free(given=None):
@@ -82,6 +81,7 @@ def test_a_sweep_leaves_room_for_its_longest_prompt_on_each_gpu(gpus, tmp_path):
     assert used.keys() == {0, 1} and used[0] < 12 and used[1] < 40
 
 
+@pytest.mark.slow
 def test_a_probe_leaves_room_for_the_runs_longest_prompt(gpus, tmp_path):
     gpus(12, 40)
     plan = prepare(suite_data(repeats=1), entry(tmp_path)).plan

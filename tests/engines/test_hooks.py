@@ -12,11 +12,9 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 import attnprobe
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import find_prober, find_target
-from attnprobe.engines import local_model
 from harness.hashing import digest
-from harness.prompts.huggingface import HuggingFaceTokenizer
 from harness.runs.store import describe_model
-from harness.spec.models import ModelEntry
+from tests.engines.checkpoints import share_one_tokenizer
 from tests.helpers import suite_data
 from tests.real_tokenizers import raw_tokenizer
 from tests.tiny_models import build, tokens
@@ -60,14 +58,8 @@ HOOKS = {
 
 
 @pytest.fixture(autouse=True)
-def one_placement_tokenizer(monkeypatch):
-    """Hashing its vocabulary again takes longer than all else here."""
-    monkeypatch.setattr(local_model, "HuggingFaceTokenizer", lambda *_: placement_tokenizer())
-
-
-@functools.cache
-def placement_tokenizer():
-    return HuggingFaceTokenizer(raw_tokenizer(), ModelEntry(model="tiny"))
+def one_tokenizer(monkeypatch):
+    share_one_tokenizer(monkeypatch)
 
 
 def fingerprint(model, **options):

@@ -13,10 +13,10 @@ from attnprobe.api.targets import find_target
 from attnprobe.engines import hardware, local_model, stored_dtype
 from harness.runs.folder import open_run
 from harness.runs.tables import read_trial
-from tests.engines.checkpoints import edit_json, image_text_model, save
+from tests.engines.checkpoints import edit_json, image_text_model, save, share_one_tokenizer
 from tests.helpers import suite_data
 from tests.real_tokenizers import raw_tokenizer
-from tests.tiny_models import SHAPE, WINDOW, build_type, eager_mass, tokens
+from tests.tiny_models import SHAPE, WINDOW, build, build_type, eager_mass, tokens
 
 SMALL = suite_data(lengths=[100], depths=["50%"], repeats=1, max_tokens=4)
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
@@ -24,8 +24,7 @@ BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
 @pytest.fixture(autouse=True)
 def one_tokenizer(monkeypatch):
-    """Reading it again takes longer than all else here."""
-    monkeypatch.setattr(local_model, "load_tokenizer", lambda *_: raw_tokenizer())
+    share_one_tokenizer(monkeypatch)
 
 
 @pytest.fixture
@@ -89,7 +88,17 @@ def test_the_hub_is_asked_for_the_header_of_weights_that_are_not_downloaded(dtyp
 
 @pytest.mark.parametrize("model_type", ["qwen3_vl", pytest.param("mistral3", marks=pytest.mark.slow)])
 def test_an_image_text_checkpoint_equals_generate_and_eager_attention(model_type, tmp_path):
-    model, run = image_text_model(model_type), tmp_path / "run"
+    assert_a_sweep_equals_the_references(image_text_model(model_type), tmp_path)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_with_sinks_equals_generate_and_eager_attention(tmp_path):
+    """Its context is long enough for the fused kernel."""
+    assert_a_sweep_equals_the_references(build("gpt_oss", vocab_size=len(raw_tokenizer())).cpu(), tmp_path)
+
+
+def assert_a_sweep_equals_the_references(model, tmp_path):
+    run = tmp_path / "run"
     entry = {"model": str(save(model, tmp_path / "model")), "load": {"device_map": "cpu"}}
     trials = attnprobe.run(SMALL, entry, out=run, progress=False)
     row = next(trials[trials["arm"] == "sweep"].itertuples())
