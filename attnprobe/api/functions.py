@@ -52,7 +52,8 @@ def run(
     judge: a second model that judges each reply, given like `model`, or as (model, tokenizer).
     max_cost: raise RunStopped before this call spends more, at the entries' prices.
     model_version: a tag that marks a change which cannot be seen in the weights, such as a hook, or new
-        weights behind a served name. Replies stored under another tag are not reused.
+        weights behind a served name. Replies stored under another tag are not reused, and a model with
+        hooks resumes a run only under a tag.
     skip_unfit: leave out the cells that cannot fit the model's window, instead of refusing them.
     probe: then rerun this many trials through transformers, as `attnprobe.probe` does.
     """

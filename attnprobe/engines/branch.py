@@ -16,18 +16,24 @@ from attnprobe.engines.reply_text import reply_text
 from attnprobe.engines.sampler import next_token
 from harness.backends.attention import Attention, PerSpan
 from harness.backends.protocol import Finish, Reply, Request
-from harness.scoring.reasoning import answer_follows_reasoning
+from harness.scoring.reasoning import Splitter
 
 RECENT_TOKENS = 24  # enough to hold any marker that closes reasoning
 
 
 class Branch:
     def __init__(
-        self, request: Request, tokenizer: Any, end_tokens: Collection[int], guide: JsonGuide | None
+        self,
+        request: Request,
+        tokenizer: Any,
+        end_tokens: Collection[int],
+        guide: JsonGuide | None,
+        splitter: Splitter,
     ) -> None:
         self.request = request
         self._random = Random(request.seed)
         self._guide = guide
+        self._splitter = splitter
         self.finish: Finish | None = None
         self._tokenizer = tokenizer
         self._end_tokens = end_tokens
@@ -59,7 +65,7 @@ class Branch:
         if self._guide:
             self._guide.advance(token)
         recent = reply_text(self._tokenizer, self._tokens[-self._recent :], (), ())
-        if "answer" not in self._mass and answer_follows_reasoning(recent):
+        if "answer" not in self._mass and self._splitter.answer_follows_reasoning(recent):
             self._mass["answer"] = mass
         if any(stop in recent for stop in self.request.stop):
             self.finish = "stop"

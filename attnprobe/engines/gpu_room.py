@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from accelerate.utils import get_max_memory  # type: ignore[import-untyped]
+from accelerate.utils import get_max_memory
 from transformers.integrations.accelerate import get_balanced_memory, infer_auto_device_map
 
 Limits = dict[int | str, int]  # as transformers' max_memory: bytes for each GPU's number, and for "cpu"

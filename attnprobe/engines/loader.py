@@ -28,7 +28,13 @@ class ModelLoader:
 
     def __call__(self) -> Any:
         release_memory()
-        if self._settings["device_map"] not in SPREADING or self._settings.get("max_memory") is not None:
+        if isinstance(limits := self._settings.get("max_memory"), dict):
+            # An entry is JSON, whose keys are text, and accelerate knows a GPU by its number.
+            numbered = {
+                int(device) if device.isdecimal() else device: size for device, size in limits.items()
+            }
+            return self._load({**self._settings, "max_memory": numbered})
+        if self._settings["device_map"] not in SPREADING or limits is not None:
             return self._load(self._settings)
         free = gpu_room.free_memory()
         if not any(isinstance(device, int) for device in free):

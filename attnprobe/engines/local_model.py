@@ -27,6 +27,7 @@ from harness.backends.protocol import Backend, Target, Weights
 from harness.errors import InputError
 from harness.hashing import digest
 from harness.prompts.huggingface import HuggingFaceTokenizer, load_tokenizer
+from harness.scoring.reasoning import Splitter
 from harness.spec.models import ModelEntry
 
 # These move the work about and leave the model the same, so changing them loses no stored reply.
@@ -61,8 +62,10 @@ def target_from_entry(name: str, entry: ModelEntry) -> Target:
     if entry.backend == "transformers":
         placed = {"device_map": "auto" if device == "cuda" else device, **settings, "dtype": dtype}
         loader = ModelLoader(checkpoint, placed)
-        target = described(partial(TransformersEngine, loader, tokenizer, expect=loader.expect))
-        return replace(target, expect=loader.expect)
+        engine = partial(
+            TransformersEngine, loader, tokenizer, expect=loader.expect, splitter=Splitter.of(entry)
+        )
+        return replace(described(engine), expect=loader.expect)
     window, _ = usable_window(name, entry, config)
     arguments = vllm_settings.engine_arguments(checkpoint, settings, _dtype_name(dtype), window)
     target = described(partial(VllmEngine, checkpoint, arguments, tokenizer))

@@ -24,6 +24,7 @@ from attnprobe.engines.reply_text import end_tokens
 from harness.backends.protocol import Answerer, Followed, Reply, Request
 from harness.errors import RunStopped
 from harness.prompts.tokenizer import TokenIds
+from harness.scoring.reasoning import Splitter
 
 Brancher = Callable[[Request], Branch]
 Loader = Callable[[Request], tuple[Lanes, Brancher]]
@@ -36,12 +37,14 @@ class TransformersEngine:
         tokenizer: Any,
         memory: Memory = lambda _: None,
         expect: Callable[[int], None] = lambda _: None,
+        splitter: Splitter | None = None,
     ) -> None:
         """`expect` is told the first request's length in tokens, before the model is loaded."""
         self._load_model = load_model
         self._tokenizer = tokenizer
         self._memory = memory
         self._expect = expect
+        self._splitter = splitter or Splitter()
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
         with self._loading() as load:
@@ -95,7 +98,7 @@ class TransformersEngine:
 
         def branch(request: Request) -> Branch:
             guide = JsonGuide(vocabulary(), request.schema) if request.schema else None
-            return Branch(request, self._tokenizer, ends, guide)
+            return Branch(request, self._tokenizer, ends, guide, self._splitter)
 
         return branch
 

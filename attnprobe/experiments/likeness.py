@@ -13,7 +13,16 @@ from harness.errors import InputError
 from harness.spec.models import ModelEntry
 from harness.spec.yaml_file import validate
 
-SHARED_KEYS = ("model", "revision", "tokenizer", "adapter", "rope", "context_window")
+SHARED_KEYS = (
+    "model",
+    "revision",
+    "tokenizer",
+    "adapter",
+    "rope",
+    "context_window",
+    "reasoning_markers",
+    "answer_markers",
+)
 
 
 def stored_entry(meta: dict[str, Any]) -> ModelEntry:

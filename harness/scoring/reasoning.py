@@ -79,8 +79,3 @@ def _opening(marker: Marker) -> str:
     # A bare word is a marker only where the next word is glued to it, as in "analysisThe user asks".
     glued = r"(?=[A-Z])" if marker.opener.isalpha() else ""
     return rf"\A\s*{re.escape(marker.opener)}{glued}"
-
-
-_BUILT_IN = Splitter()
-split_reasoning = _BUILT_IN.split
-answer_follows_reasoning = _BUILT_IN.answer_follows_reasoning

@@ -19,6 +19,8 @@ from attnprobe.engines.sampler import next_token
 from attnprobe.engines.transformers_engine import TransformersEngine
 from harness.backends.protocol import Intervention, Request
 from harness.prompts.prompt import Prompt
+from harness.scoring.reasoning import Splitter
+from harness.spec.models import ModelEntry
 from harness.spec.sampling import Sampling
 from tests.tiny_models import DEVICE, FAMILIES, UNSHARABLE, WINDOW, build, build_type, eager_mass
 
@@ -56,8 +58,8 @@ def make_requests(forks=(3, 20, 18, 33, 5), length=40, max_tokens=WINDOW + 3, sa
     return requests
 
 
-def replies(model, requests, tokenizer=None):
-    engine = TransformersEngine(lambda: model, tokenizer or Numbers())
+def replies(model, requests, tokenizer=None, **settings):
+    engine = TransformersEngine(lambda: model, tokenizer or Numbers(), **settings)
     return {reply.request.id: reply for reply in engine.generate(requests, deque())}
 
 
@@ -280,11 +282,13 @@ def test_a_stop_string_ends_the_reply_and_is_left_out():
     assert (reply.text, reply.finish, reply.completion_tokens) == (Numbers().decode(tokens[:3]), "stop", 5)
 
 
-def test_mass_is_also_recorded_where_the_answer_follows_reasoning():
+@pytest.mark.parametrize(("mark", "entry"), [("</think>", {}), ("))", {"reasoning_markers": ["((", "))"]})])
+def test_mass_is_also_recorded_where_the_answer_follows_reasoning(mark, entry):
     model, request = build("llama"), make_requests()[0]
     plain = replies(model, [request])["0"]
     closer = plain.token_ids[4]
-    reply = replies(model, [request], Numbers({closer: "</think>"}))["0"]
+    splitter = Splitter.of(ModelEntry(model="mine", **entry))
+    reply = replies(model, [request], Numbers({closer: mark}), splitter=splitter)["0"]
     through_closer = [*request.prompt.token_ids, *plain.token_ids[: plain.token_ids.index(closer) + 1]]
     mass = eager_mass(model, as_tensor(through_closer), request.prompt.spans)[0]
     assert plain.attention.answer == {}

@@ -107,3 +107,9 @@ def test_the_users_own_limits_stand(gpus, tmp_path):
     gpus(12, 40)
     model = load(tmp_path, 120_000, max_memory={"cpu": 100 * GB})
     assert set(model.hf_device_map.values()) == {"cpu"}
+
+
+def test_max_memory_names_gpus_by_their_numbers(gpus, tmp_path):
+    gpus(80, 80)
+    model = load(tmp_path, 1000, max_memory={0: 10 * GB, 1: 10 * GB})
+    assert set(model.hf_device_map.values()) == {0, 1}

@@ -3,7 +3,7 @@ import pytest
 from harness.errors import InputError
 from harness.scoring.assessment import JudgeAnswer, parse_answer
 from harness.scoring.checks import Answer, Checker
-from harness.scoring.reasoning import split_reasoning
+from harness.scoring.reasoning import Splitter
 from harness.scoring.refusal import refuses
 from harness.scoring.score import Score, Scorer
 from harness.spec.check import Check
@@ -136,7 +136,7 @@ def test_a_function_that_gives_no_verdict_is_an_error(function):
     ],
 )
 def test_reasoning_is_split_from_the_answer(text, ending, expected):
-    assert split_reasoning(text, ending) == expected
+    assert Splitter().split(text, ending) == expected
 
 
 @pytest.mark.parametrize(
