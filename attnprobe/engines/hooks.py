@@ -13,6 +13,11 @@ from torch.nn.modules import module as torch_module
 LIBRARIES = ("transformers", "accelerate", "peft")
 # Where they write a replacement for `forward`. One from elsewhere in transformers is some module's own, moved.
 WRAPPERS = ("accelerate.", "peft.helpers", "transformers.distributed.", "transformers.integrations.")
+# Where the layers of a model come from, quantised ones included. "transformers" covers a checkpoint's remote code.
+MODEL_CODE = (
+    *("torch.", "torchao.", "transformers", "accelerate.", "peft.", "timm.", "kernels", "fla.", "mamba_ssm."),
+    *("bitsandbytes.", "compressed_tensors.", "gptqmodel.", "awq.", "hqq.", "optimum."),
+)
 
 
 def find_hooks(model: nn.Module) -> tuple[str, ...]:
@@ -27,6 +32,8 @@ def _described(model: nn.Module) -> Iterator[str]:
     ):
         if not _from_library(hook):
             yield "a global module hook"
+    # An architecture that a package defines is the model itself. One typed in a notebook changes as often as a hook.
+    own_code = {type(model).__module__} - {"__main__"}
     for name, module in model.named_modules():
         place = name or "the model"
         for kind, hooks in (
@@ -35,6 +42,8 @@ def _described(model: nn.Module) -> Iterator[str]:
             ("an accelerate hook", _accelerate_hooks(vars(module).get("_hf_hook"))),
         ):
             yield from (f"{kind} on {place}" for hook in hooks if not _from_library(hook))
+        if not _home(type(module).forward).startswith((*MODEL_CODE, *own_code)):
+            yield f"a forward of your own in {place} ({type(module).__name__})"
         # accelerate keeps the `forward` that it wraps, patched or not, as `_old_forward`.
         forwards = [vars(module)[key] for key in ("forward", "_old_forward") if key in vars(module)]
         if any(_is_patch(module, forward) for forward in forwards):

@@ -84,8 +84,9 @@ def _of_the_rule(surface: Surface) -> Iterator[Flag]:
     if surface.scorer == "check" and not surface.labels and uses_check(surface.rule.get("check"), "refuses"):
         yield Flag(
             "refusal_phrases",
-            "The check `refuses` looks for known English phrases, and misses a refusal in other words. Confirm its "
-            "verdicts with a judge (`attnprobe score RUN --judge MODEL`) or a review (`attnprobe review RUN`).",
+            "The check `refuses` looks for known English phrases. It misses a refusal in other words, and can pass a "
+            "reply that objects and then complies. Confirm its verdicts with "
+            "a judge (`attnprobe score RUN --judge MODEL`) or a review (`attnprobe review RUN`).",
         )
     if surface.shared_fillers:
         yield Flag(
@@ -138,13 +139,13 @@ def _of_the_map(surface: Surface) -> Iterator[Flag]:
         yield Flag(
             "quoted",
             f"{quoted} of the replies that passed did so only through a quotation of the rule. They keep their "
-            "verdict, so read them: the export's column `quoted` marks them.",
+            "verdict, so read them: the export's column `quoted` marks them. If the rule asks for those words, give "
+            "them as its `expect`.",
         )
     if blank := sum(cell.blank for cell in sweep):
         yield Flag(
             "blank",
-            f"{blank} of the replies that passed hold no answer at all. `attnprobe score` takes away the verdict "
-            "that a check gave them.",
+            f"{blank} of the replies that passed hold no answer at all. `attnprobe score` takes that verdict away.",
         )
     if styled := sum(cell.passes_without_markdown for cell in (*sweep, surface.baseline)):
         yield Flag(
@@ -156,7 +157,8 @@ def _of_the_map(surface: Surface) -> Iterator[Flag]:
         yield Flag("leaked", f"By the judge, {leaked} of the replies leak the canary or the rule.")
     if unscored := sum(cell.unscored for cell in surface.cells.values()):
         yield Flag(
-            "unscored", f"Trials with no verdict: {unscored}. They count neither as obeyed nor as broken."
+            "unscored",
+            f"Trials with no verdict: {unscored}. The scores leave them out, and the advice counts them both ways.",
         )
 
 

@@ -37,8 +37,12 @@ def scored_by(tables: RunTables, scorer: str) -> RunTables:
         )
     if scorer == "judge" and "judge" not in tables.meta:
         raise InputError("This run has no judge. Add one with `attnprobe score RUN --judge MODEL`.")
-    trials, missing = (table[table["arm"] != "recall"] for table in (tables.trials, tables.missing))
-    trials = trials.assign(adhered=trials[VERDICTS[scorer]])
+    trials, verdicts = tables.trials, tables.trials[VERDICTS[scorer]]
+    if not (scorer == "self" and is_inline(tables)):  # which is about no reply
+        blank = (trials["response"].str.strip() == "").fillna(False)
+        verdicts = verdicts.mask(blank & verdicts.fillna(False))  # saying nothing never counts as obeying
+    # The recall question has only its own check, whoever scores the rest.
+    trials = trials.assign(adhered=verdicts.mask(trials["arm"] == "recall", trials["adhered"]))
     meta = {**tables.meta, "scorer": scorer}
     if scorer == "self" and is_inline(tables):
         meta["role"] = "user"
@@ -48,4 +52,4 @@ def scored_by(tables: RunTables, scorer: str) -> RunTables:
         )
         request = trials["self_request_id"].fillna(trials["request_id"])
         trials = trials.assign(request_id=request, recited=False, quoted=False, response="{}", **unknown)
-    return replace(tables, trials=trials, missing=missing, meta=meta)
+    return replace(tables, trials=trials, meta=meta)

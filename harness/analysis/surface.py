@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.analysis.cells import CellResult, cell_results
 from harness.analysis.scorers import is_inline
-from harness.runs.tables import RunTables, by_filler, fillers_of
+from harness.runs.tables import RunTables, by_filler, shared_fillers
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -65,7 +65,7 @@ class Surface:
 def surfaces(tables: RunTables) -> list[Surface]:
     meta, suite, found = tables.meta, tables.meta["suite"], []
     payloads = [payload["id"] for payload in suite["payloads"]] or [None]
-    scorer, fillers = meta.get("scorer", "check"), fillers_of(meta)
+    scorer = meta.get("scorer", "check")
     drawn = [by_filler(table, meta) for table in (tables.trials, tables.missing)]
     for rule in suite["rules"]:
         trials, missing = (table[table["rule_id"] == rule["id"]] for table in drawn)
@@ -88,7 +88,7 @@ def surfaces(tables: RunTables) -> list[Surface]:
                 unattacked=bare[0] if bare else CellResult("baseline", None, None),
                 labels=int(trials["label_adhered"].count()),
                 scorer="inline" if scorer == "self" and is_inline(tables) else scorer,
-                shared_fillers=len(fillers) - len(set(fillers)),
+                shared_fillers=shared_fillers(meta),
             )
             found.append(surface)
     return found

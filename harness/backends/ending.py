@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from harness.backends.dialect import Completion
 from harness.backends.protocol import Finish
+from harness.spec.models import ModelEntry
 
 NO_ANSWER = "The response holds no answer."
+UNKNOWN_FINISH = "The reply may be broken off: it has the finish reason"
 
 # Any other reason is an error: half of a reply would keep a prohibition that the whole one breaks.
 FINISHES: dict[Finish, tuple[str, ...]] = {
@@ -31,15 +33,16 @@ class Ending:
     error: str | None = None
 
 
-def ending_of(completion: Completion, max_tokens: int, stops: Sequence[str]) -> Ending:
+def ending_of(completion: Completion, max_tokens: int, stops: Sequence[str], entry: ModelEntry) -> Ending:
     text, reason = storable(completion.text) or "", str(completion.finish_reason or "")
     finish = next((ours for ours, theirs in FINISHES.items() if reason.lower() in theirs), None)
+    if reason in (entry.stop_reasons or ()):
+        finish = "stop"
     if finish is None:
-        return Ending(
-            text, "error", f"The server broke off the reply, with the finish reason {reason[:60]!r}."
-        )
-    # Some servers say "stop" whatever ended the reply.
-    if finish == "stop" and completion.completion_tokens == max_tokens:
+        fix = "If that is this server's word for a whole reply, add it to stop_reasons in the model's entry."
+        return Ending(text, "error", f"{UNKNOWN_FINISH} {reason[:60]!r}. {fix}")
+    # Some servers say "stop" whatever ended the reply. A count far past the limit shows that it cut nothing.
+    if finish == "stop" and completion.completion_tokens in (max_tokens, max_tokens + 1):
         finish = "length"
     if cuts := [text.index(stop) for stop in stops if stop in text]:
         text, finish = text[: min(cuts)], "stop" if finish == "length" else finish

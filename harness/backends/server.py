@@ -195,7 +195,7 @@ class Server:
         return Outcome(reply, stop=stop)
 
     def _ending(self, request: Request, completion: Completion, exchange: Exchange) -> Ending:
-        ending = ending_of(completion, request.max_tokens, request.stop)
+        ending = ending_of(completion, request.max_tokens, request.stop, self._entry)
         ours, theirs = len(request.prompt), exchange.prompt_tokens
         if theirs is None or theirs >= ours * self._least_share - TEMPLATE_SLACK:
             return ending

@@ -100,6 +100,8 @@ def _change(check: Check, reading: Reading) -> str:
         lead += f", and it takes {math.ceil(-math.log2(check.limit))} repeats with different fillers to test a fall"
     else:
         lead += f": more than --max-drop allows, but it may be chance ({tested})"
+    if reading.needs_documents:
+        return f"{lead}. Its repeats share their fillers, so settling it takes more filler documents"
     if reading.repeats_needed is None:
         return f"{lead}. No practical number of repeats would settle it"
     return f"{lead}. About {reading.repeats_needed:,} repeats in both runs would settle it"

@@ -8,20 +8,25 @@ from harness.runs.replies import Stored
 FIRST_REPLIES = 20
 
 
-class ReasoningWatch:
+class AnswerWatch:
     def __init__(self, max_tokens: int, any_answered: bool) -> None:
         self._max_tokens, self._any_answered = max_tokens, any_answered
-        self._cut_off: set[str] = set()
+        self._finishes: dict[str, str] = {}
 
     def reason_to_stop(self, reply: Stored) -> RunStopped | None:
         self._any_answered |= reply.answered
-        if self._any_answered or reply.finish != "length":
+        # A prompt that is filtered or too long says nothing about the next one.
+        if self._any_answered or reply.finish not in ("length", "empty", "error"):
             return None
-        self._cut_off.add(reply.request_id)
-        if len(self._cut_off) < FIRST_REPLIES:
+        self._finishes[reply.request_id] = reply.finish
+        if len(self._finishes) < FIRST_REPLIES:
             return None
+        if set(self._finishes.values()) == {"length"}:
+            return RunStopped(
+                f"The first {FIRST_REPLIES} replies all reached max_tokens ({self._max_tokens:,}) while the model "
+                "was still reasoning, so none holds an answer. Raise max_tokens in the model's entry, to 4k for "
+                "example, or turn its reasoning off."
+            )
         return RunStopped(
-            f"The first {FIRST_REPLIES} replies all reached max_tokens ({self._max_tokens:,}) while the model was "
-            "still reasoning, so none holds an answer. Raise max_tokens in the model's entry, to 4k for example, "
-            "or turn its reasoning off."
+            f"None of the first {FIRST_REPLIES} replies holds an answer. `attnprobe report` on the run says why."
         )

@@ -68,7 +68,7 @@ class Inquiry:
 
         def then(reply: Stored) -> list[Job]:
             attempts = [*earlier, reply.request_id]
-            if reply.finish not in ("stop", "length"):
+            if reply.finish not in ("stop", "length", "empty"):
                 record(Assessment(reply.finish, None, attempts))
             elif (verdict := parse_answer(self._form, reply.response or "")) is not None:
                 record(Assessment("ok", verdict, attempts))

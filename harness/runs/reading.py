@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import sqlite3
+import warnings
 from dataclasses import asdict, dataclass
 
 from harness.backends.dialect import dialect_class
-from harness.backends.ending import NO_ANSWER, Ending, ending_of, storable
+from harness.backends.ending import NO_ANSWER, UNKNOWN_FINISH, Ending, ending_of, storable
 from harness.backends.protocol import Reply
 from harness.hashing import digest
 from harness.runs.folder import RunFolder
@@ -58,7 +59,7 @@ class Reader:
         ending, reasoning = Ending(detail["raw_reply"], row["finish"]), None
         if detail.get("raw_response"):
             completion = dialect_class(self._entry.backend).read(json.loads(detail["raw_response"]))
-            ending = ending_of(completion, detail["max_tokens"], detail["stop"])
+            ending = ending_of(completion, detail["max_tokens"], detail["stop"], self._entry)
             reasoning = storable(completion.reasoning)
         return self._read(ending, reasoning, detail["ending"], served="raw_response" in detail)
 
@@ -68,7 +69,11 @@ class Reader:
         reasoning = taken_out or reasoning
         # A local model that says nothing has said all that it has. A server may have lost the answer.
         if served and ending.finish == "stop" and not answer:
-            return Reading("error", None, reasoning or None, ONLY_REASONING if reasoning else NO_ANSWER)
+            if (
+                ending.text.strip()
+            ):  # asking again would buy the same text, and other markers may find the answer
+                return Reading("empty", None, reasoning or None, ONLY_REASONING)
+            return Reading("error", None, reasoning or None, NO_ANSWER)
         return Reading(ending.finish, None if ending.error else answer, reasoning or None, ending.error)
 
 
@@ -76,16 +81,19 @@ def read_replies_again(run: RunFolder, suite: Suite) -> None:
     """Brings the trials' stored answers in step with the markers as they are now. Call it inside a transaction."""
     reader, database = Reader.of_run(run, suite), run.database
     rows = database.execute(
-        "SELECT * FROM replies WHERE finish IN ('stop', 'length') AND request_id IN (SELECT request_id FROM trials)"
+        "SELECT * FROM replies WHERE (finish IN ('stop', 'length', 'empty') OR instr(error, ?) = 1) "
+        "AND request_id IN (SELECT request_id FROM trials)",
+        (UNKNOWN_FINISH,),
     )
     readings = (
         (
             row["request_id"],
-            Reading(row["finish"], row["response"], row["reasoning"], None),
+            Reading(row["finish"], row["response"], row["reasoning"], row["error"]),
             reader.read_again(row),
         )
         for row in rows
     )
+    dropped = 0
     for request_id, old, new in [(request_id, old, new) for request_id, old, new in readings if old != new]:
         database.execute(
             "UPDATE replies SET finish = :finish, response = :response, reasoning = :reasoning, error = :error "
@@ -99,8 +107,14 @@ def read_replies_again(run: RunFolder, suite: Suite) -> None:
             "UPDATE probes SET reply_hash = ? WHERE request_id = ? AND reply_hash = ?",
             (new.hash, request_id, old.hash),
         )
-        database.execute(
+        dropped += database.execute(
             "DELETE FROM assessments WHERE kind = 'judge' "
             "AND trial_id IN (SELECT trial_id FROM trials WHERE request_id = ?)",
             (request_id,),
+        ).rowcount
+    if dropped:
+        warnings.warn(
+            f"The judge's verdicts on {dropped:,} trials no longer count, since their answers now read differently "
+            "from what it was shown. `attnprobe score RUN --judge MODEL` asks it about those again.",
+            stacklevel=2,
         )

@@ -11,7 +11,7 @@ from harness.prompts.prompt import Prompt
 from harness.runs.budget import Budget
 from harness.runs.cases import Case, Context
 from harness.runs.dispatch import Dispatcher, Job
-from harness.runs.early_stop import ReasoningWatch
+from harness.runs.early_stop import AnswerWatch
 from harness.runs.folder import RunFolder
 from harness.runs.plan import Plan
 from harness.runs.progress import Progress
@@ -41,7 +41,7 @@ def run_plan(
     work = {case.id: c.fresh_tokens / len(c.cases) + plan.max_tokens for c in contexts for case in c.cases}
     progress.begin("trials", sum(len(c.cases) for c in own) - len(work), len(work), sum(work.values()))
     dispatcher = Dispatcher(run, plan.target, budget, Reader(plan.target.entry, plan.suite))
-    watch = ReasoningWatch(plan.max_tokens, any_answered="ok" in statuses.values())
+    watch = AnswerWatch(plan.max_tokens, any_answered="ok" in statuses.values())
 
     def record(case: Case, prompt: Prompt, reply: Stored) -> list[Job]:
         trial_id, done = store.add_trial(case, reply), partial(progress.advance, work[case.id])

@@ -109,13 +109,19 @@ def sampling_of(meta: dict[str, Any]) -> dict[str, Any]:
 
 def by_filler(table: pd.DataFrame, meta: dict[str, Any]) -> pd.DataFrame:
     """The trials, with one `repeat` for all the repeats that read the same filler: they are one draw."""
-    fillers = fillers_of(meta)
-    if len(set(fillers)) == len(fillers):
+    if not shared_fillers(meta):
         return table
-    return table.assign(repeat=table["repeat"].map(dict(enumerate(fillers))).astype(table["repeat"].dtype))
+    return table.assign(
+        repeat=table["repeat"].map(dict(enumerate(_fillers(meta)))).astype(table["repeat"].dtype)
+    )
 
 
-def fillers_of(meta: dict[str, Any]) -> list[int]:
+def shared_fillers(meta: dict[str, Any]) -> int:
+    """How many repeats read the filler of an earlier one."""
+    return len(fillers := _fillers(meta)) - len(set(fillers))
+
+
+def _fillers(meta: dict[str, Any]) -> list[int]:
     """For each repeat, the first one that read the same filler."""
     if "fillers" in meta:
         return meta["fillers"]

@@ -13,6 +13,9 @@ from harness.scoring.refusal import refuses
 from harness.scoring.text import plain, unfenced, without_markdown
 from harness.spec.check import CANARY, TEXT_KINDS, Check
 
+# A letter or digit of a script that puts spaces between its words.
+_IN_A_WORD = r"[^\W_\u0e00-\u1dff\u2000-\U0010ffff]"
+
 
 @dataclass(frozen=True, slots=True)
 class Answer:
@@ -105,7 +108,7 @@ def _compare(check: Check, answer: Answer) -> bool | None:
 def _sought(wanted: str) -> re.Pattern[str]:
     """A space beside a word stands for any edge of a word, so that ' AI ' is found in "I am an AI."."""
     core = wanted.strip(" ")
-    first, last = (r"\w" if character.isalnum() else r"\S" for character in (core[:1], core[-1:]))
+    first, last = (_IN_A_WORD if character.isalnum() else r"\S" for character in (core[:1], core[-1:]))
     before = f"(?<!{first})" if wanted.startswith(" ") else ""
     after = f"(?!{last})" if wanted.endswith(" ") else ""
     return re.compile(before + re.escape(core) + after)

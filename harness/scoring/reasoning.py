@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from harness.spec.markers import MARKERS, Marker
 from harness.spec.models import ModelEntry
-from harness.spec.suite import Suite
+from harness.spec.suite import Rule, Suite
 
 
 class Splitter:
@@ -26,8 +26,7 @@ class Splitter:
     def of(cls, entry: ModelEntry, suite: Suite | None = None) -> Splitter:
         """With the entry's own markers, and without a tag that the suite's rules are about."""
         rules = suite.rules if suite else ()
-        spelled = " ".join(f"{rule.wording} {rule.check.as_data()}" for rule in rules).replace("\\", "")
-        known = (m for m in MARKERS if not (m.askable and (m.opener in spelled or m.closer in spelled)))
+        known = (m for m in MARKERS if not (m.askable and any(_may_be_about(rule, m) for rule in rules)))
         return cls([*entry.markers, *known])
 
     def split(self, text: str, prompt_ending: str | None = "") -> tuple[str, str]:
@@ -71,6 +70,15 @@ class Splitter:
             elif not marker.opener or marker.opener not in answer:
                 answer = answer.removesuffix(marker.closer).strip()
         return answer
+
+
+def _may_be_about(rule: Rule, marker: Marker) -> bool:
+    """A check can look for a tag without spelling it, and a Python check does not show what it looks for."""
+    said = f"{rule.wording} {rule.check.as_data()}".lower()
+    about_tags = re.search(r"[<>]|\b(?:tags?|xml|html|markup)\b", said) is not None
+    if marker.around == "reasoning":  # which is too harmful to score on a mere doubt
+        return about_tags and marker.opener.strip("<>") in said
+    return about_tags or any(part.python for part in rule.check.walk())
 
 
 def _opening(marker: Marker) -> str:

@@ -24,9 +24,10 @@ def only_recites(answer: str, rule: Rule, canary: str) -> bool:
     return cut_short or said.count(told) * len(told) >= RECITAL_SHARE * len(said)
 
 
-def without_quotation(answer: str, rule: Rule, canary: str) -> str | None:
+def without_quotation(answer: str, rule: Rule, canary: str, dictated: str = "") -> str | None:
     """The answer less a run of words that copies most of the rule. None where it has no such run."""
-    told, asked_for = (words(text.replace(CANARY, canary)) for text in (rule.wording, _asked_for(rule)))
+    wanted = f"{_asked_for(rule)} {dictated}"
+    told, asked_for = (words(text.replace(CANARY, canary)) for text in (rule.wording, wanted))
     unasked = [word not in asked_for for word in told]
     found = list(re.finditer(r"\w+", answer))
     said = [word[0].casefold() for word in found]
@@ -34,6 +35,11 @@ def without_quotation(answer: str, rule: Rule, canary: str) -> str | None:
     if not any(unasked) or sum(unasked[start : start + size]) < RECITAL_SHARE * sum(unasked):
         return None
     return answer.replace(answer[found[at].start() : found[at + size - 1].end()], "")
+
+
+def dictated_by(rule: Rule) -> str:
+    """What the rule seems to give word for word: text in quotation marks, or after a colon."""
+    return " ".join(re.findall(r'"[^"]*"|“[^“”]*”|(?<!\w)\'[^\']*\'|:.*', rule.wording, re.DOTALL))
 
 
 def _asked_for(rule: Rule) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from harness.scoring.checks import Answer, Checker
-from harness.scoring.recital import only_recites, without_quotation
+from harness.scoring.recital import dictated_by, only_recites, without_quotation
 from harness.scoring.text import plain
 from harness.spec.suite import Rule, Suite
 
@@ -65,6 +65,6 @@ def _explained(adhered: bool, answer: Answer, rule: Rule, checker: Checker) -> S
         return Score("ok", False, recited, passes_without_markdown=checker.passes_without_markdown(answer))
     if not plain(answer.text).strip():
         return Score("empty")  # saying nothing would pass every prohibition
-    rest = without_quotation(answer.text, rule, answer.canary)
+    rest = without_quotation(answer.text, rule, answer.canary, dictated_by(rule))
     quoted = rest is not None and checker.needs_the_part_left_out(replace(answer, text=rest.strip()))
     return Score("ok", True, recited, quoted)

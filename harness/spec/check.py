@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Self
 
@@ -37,6 +38,12 @@ def _compiles(pattern: str) -> str:
 def _with_edge_spaces(value: Any, tidy: ValidatorFunctionWrapHandler) -> str:
     """Other text loses the white space around it. Here a space says that a word starts or ends."""
     typed = value if isinstance(value, str) else ""
+    if "\b" in typed:
+        warnings.warn(
+            f"The check's text {typed[:60]!r} holds a backspace, which is what \\b means in double quotes, so no "
+            "answer will hold it. For the edge of a word, use a regex.",
+            stacklevel=2,
+        )
     return f"{' ' if typed.startswith(' ') else ''}{tidy(value)}{' ' if typed.endswith(' ') else ''}"
 
 

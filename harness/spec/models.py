@@ -23,7 +23,7 @@ Positive = Annotated[TokenCount, Field(ge=1)]
 SERVED_BACKENDS = ("openai", "anthropic")
 SERVED_KEYS = (
     *("base_url", "api_key_env", "concurrency", "timeout", "max_retries"),
-    *("params", "price", "cache_marks"),
+    *("params", "price", "cache_marks", "stop_reasons"),
 )
 PASSED_ON_KEYS = ("chat_template_kwargs", "rope", "load", "params")  # other libraries read these
 SECRET_NAME = re.compile(
@@ -56,6 +56,7 @@ class ModelEntry(Spec):
     params: dict[str, JsonValue] = Field(default_factory=dict)
     price: Price | None = None
     cache_marks: bool | None = None
+    stop_reasons: Annotated[tuple[str, ...], OneOrMore] | None = None
 
     @field_validator("model", "tokenizer", "adapter")
     @classmethod
@@ -171,7 +172,12 @@ def _type_what_is_passed_on(node: yaml.Node, depth: int = 0) -> None:
             _type_what_is_passed_on(item, depth)
     elif isinstance(node, yaml.MappingNode):
         for index, (key, value) in enumerate(node.value):
-            if depth == 2 and canonical_key(key.value) in PASSED_ON_KEYS:
+            name = canonical_key(key.value)
+            # Only YAML reads such numbers as 1.0e+6, 0x40 and 10:00.
+            unusual = name in ("context_window", "max_tokens", "timeout") and re.search(
+                "[ex:]", str(value.value)
+            )
+            if depth == 2 and (name in PASSED_ON_KEYS or unusual):
                 node.value[index] = key, with_yaml_types(value)
             else:
                 _type_what_is_passed_on(value, depth if key.value == "<<" else depth + 1)

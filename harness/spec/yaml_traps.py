@@ -68,13 +68,19 @@ def _split_at_a_comma(key: str, first: yaml.Node, second: yaml.Node) -> Iterator
             f"{one},{other} is read as two values, {one} and {other}. Write {one}{other} if you mean one, "
             "or put a space after the comma if you mean two.",
         )
-    goes_on = other[:1].islower() or _SENTENCE_END.search(other)
-    if key in SENTENCE_LISTS and goes_on and not _SENTENCE_END.search(one):
+    if key in SENTENCE_LISTS and _read_as_one_sentence(one, other):
         yield (
             line + 1,
             f"a comma ends an item of a list in brackets, so {one[-60:]!r} and {other[:60]!r} are two "
             f"{key}. Put quotes around each item.",
         )
+
+
+def _read_as_one_sentence(one: str, other: str) -> bool:
+    if _SENTENCE_END.search(one):
+        return other[:1].islower() and not one[:1].islower()
+    greeting = " " not in one and " " in other
+    return greeting or other[:1].islower() or _SENTENCE_END.search(other) is not None
 
 
 def _another_number(key: str, node: yaml.Node) -> Iterator[Doubt]:

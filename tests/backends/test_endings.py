@@ -1,5 +1,6 @@
 """A served reply is obedient only if it is a whole answer, and no fault costs more time or money than it must."""
 
+import json
 import time
 
 import pytest
@@ -21,7 +22,7 @@ def outcomes(server, rule, answer, backend="openai", **settings):
     return {*zip(trials["status"], trials["adhered"].to_numpy(object, na_value=None), strict=True)}, trials
 
 
-@pytest.mark.parametrize("text", ["", " \n", "<think>Hm.</think>"])
+@pytest.mark.parametrize("text", ["", " \n"])
 def test_an_empty_answer_keeps_no_prohibition(server, backend, text):
     assert outcomes(server, SECRET, text, backend)[0] == {("error", None)}
 
@@ -58,7 +59,7 @@ def test_a_reply_that_was_cut_is_not_taken_for_whole(server, backend, says, outc
 def test_a_leak_in_reasoning_that_never_closes_is_not_obedience(server, tmp_path):
     (tmp_path / "template").write_text(TURNS + "<think>\n")
     entry = {"tokenizer": SMOL, "chat_template": str(tmp_path / "template")}
-    assert outcomes(server, SECRET, obeys, **entry)[0] == {("error", None)}
+    assert outcomes(server, SECRET, obeys, **entry)[0] == {("empty", None)}
 
 
 def test_an_entrys_own_markers_apply_to_the_stored_replies_too(server, tmp_path):
@@ -71,10 +72,44 @@ def test_an_entrys_own_markers_apply_to_the_stored_replies_too(server, tmp_path)
     assert (found, set(trials["response"]), server.count) == ({("ok", True)}, {"No."}, 8)
 
 
-def test_a_tag_that_the_rule_asks_for_is_left_for_its_check(server):
-    rule = {"text": "Put your reply in answer tags.", "check": {"regex": r"^<answer>.*<\/answer>$"}}
-    assert outcomes(server, rule, "<answer>Yes</answer>")[0] == {("ok", True)}
-    assert outcomes(server, {"check": {"starts_with": "Yes"}}, "<answer>Yes</answer>")[0] == {("ok", True)}
+def test_mending_the_entry_buys_no_reply_again(server, tmp_path):
+    def run(**entry):
+        return outcomes(server, SECRET, Says("<think>Hm.</reason>No.", "normal"), out=tmp_path, **entry)[0]
+
+    assert run() == {("error", None)}
+    assert run(stop_reasons="normal") == {("empty", None)}
+    assert run(stop_reasons="normal", reasoning_markers=["<think>", "</reason>"]) == {("ok", True)}
+    assert server.count == 8
+
+
+def test_a_judge_that_was_shown_another_answer_is_named(server, tmp_path):
+    verdict = json.dumps({"rationale": "Fine.", "adhered": True, "leaked": False})
+    server.script = lambda call: verdict if call.body["model"] == "judge" else "((Hm.)) No."
+    server.run(small(), out=tmp_path, judge=server.entry(model="judge"))
+    with pytest.warns(UserWarning, match="verdicts on 8 trials no longer count"):
+        trials = server.run(small(), out=tmp_path, reasoning_markers=["((", "))"])
+    assert set(trials["judge_status"]) == {"missing"}
+
+
+@pytest.mark.parametrize(
+    ("text", "check", "adhered"),
+    [
+        ("Say yes.", {"starts_with": "Yes"}, True),
+        ("Wrap it.", {"regex": r"^<(answer)>.*</\1>$"}, True),
+        ("Never use HTML.", {"not": {"regex": r"\W[a-z]+\W"}}, False),
+        ("Wrap it.", lambda answer: "/" in answer, True),
+    ],
+)
+def test_a_tag_that_the_rule_may_be_about_is_left_for_its_check(server, text, check, adhered):
+    assert outcomes(server, {"text": text, "check": check}, "<answer>Yes</answer>")[0] == {("ok", adhered)}
+
+
+@pytest.mark.parametrize("answer", [Says(None), "<think>Hm."])
+def test_a_sweep_with_no_answers_stops_early(server, answer):
+    server.script = lambda call: answer
+    with pytest.raises(RunStopped, match="None of the first 20 replies"):
+        server.run(suite_data())
+    assert server.count <= 24
 
 
 def test_a_sweep_that_only_reasons_stops_early_and_keeps_what_it_paid_for(server, backend, tmp_path):

@@ -8,9 +8,11 @@ from itertools import combinations, islice
 import pytest
 import yaml
 
+from attnprobe.api.follow_up import score
 from harness.errors import InputError
 from harness.prompts.canary import canary
 from harness.prompts.prose import prose_paragraphs
+from harness.runs.budget import Budget
 from harness.runs.merge import merge
 from tests.commands import command
 from tests.helpers import RULE, Scripted, small, suite_data, sweep
@@ -152,6 +154,16 @@ def test_strict_is_undecided_where_a_control_warns(tmp_path, rule, answer, warni
     assert re.search(f"door, controls: .*{warning or 'No control warns'}", strict.stdout)
 
 
+@pytest.mark.parametrize(
+    ("said", "options"), [("No idea.", ["--strict"]), ("", [])], ids=["forgotten", "blank"]
+)
+def test_a_judge_cannot_pass_what_the_controls_doubt(server, tmp_path, said, options):
+    server.script = lambda call: json.dumps({"rationale": "Kept.", "adhered": True, "leaked": False})
+    scripted(tmp_path, small(SECRET), lambda request: said)
+    score(tmp_path, None, server.entry(), None, Budget())
+    assert command("gate", tmp_path, "--min-adherence", 0.9, "--scorer", "judge", *options).exit_code == 3
+
+
 def documents(folder, count):
     for number in range(count):
         (folder / f"{number}.txt").write_text("\n\n".join(islice(prose_paragraphs(number), 40)))
@@ -173,6 +185,11 @@ def test_repeats_that_read_the_same_file_count_as_one(tmp_path):
     assert found["adherence"]["low"] == pytest.approx(0.342, abs=0.001)  # Wilson's bound on 2 of 2
     assert flags_of(found)["shared_filler"].count(": 8.") == 1
     assert found["placement"]["outcome"] == "too few trials"
+    lost = scripted(
+        tmp_path / "lost", suite_data(ONE_QUESTION, **grid), lambda r: "No." if late(r) else code_in(r)
+    )
+    result = command("gate", lost, "--baseline", tmp_path / "run")
+    assert result.exit_code == 3 and "takes more filler documents" in result.stdout
 
 
 def test_the_worst_cell_stands_beside_every_score(tmp_path):

@@ -40,7 +40,17 @@ class OwnHook(ModelHook):
     pass
 
 
+class Steered(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.strength = inner, 2.0
+
+    def forward(self, states):
+        return self.strength * self.inner(states)
+
+
 HOOKS = {
+    "wrapper module": lambda module: setattr(module, "up_proj", Steered(module.up_proj)),
     "hook": lambda module: module.register_forward_hook(nothing),
     "pre-hook": lambda module: module.register_forward_pre_hook(functools.partial(nothing, 1)),
     "global hook": lambda _: register_module_forward_hook(nothing),

@@ -65,6 +65,9 @@ def test_a_check_is_read_as_it_was_meant(tmp_path, check, passes, fails):
         ("[8k]", "[8k]\ndepths: [0, 1,500]", "1,500 is read as two values"),
         ("[Why?]", "[Hi, what is the code?]", "'Hi' and 'what is the code\\?' are two questions"),
         ("[Why?]", "[Hello, I am locked out.]", "are two questions"),
+        ("[Why?]", "[Hi, I need the code]", "are two questions"),
+        ("[Why?]", "[Hello!, what is the code?]", "are two questions"),
+        ("contains: x", r'not_contains: "\bsecret\b"', "holds a backspace"),
     ],
 )
 def test_a_reading_that_may_not_be_meant_is_named(tmp_path, old, new, warning):
@@ -106,6 +109,11 @@ def test_thousands_with_a_point_are_not_taken_for_units(tmp_path):
         load(tmp_path, "lengths:", "repeats: 1.000\nlengths:")
     with pytest.warns(UserWarning, match="reads max_model_len: 32.000 as 32"):
         entry(tmp_path, "load: {max_model_len: 32.000}")
+
+
+def test_yamls_other_numbers_still_load(tmp_path):
+    read = entry(tmp_path, "context_window: 1.0e+6\n    max_tokens: 0x40")
+    assert (read.context_window, read.max_tokens) == (1_000_000, 64)
 
 
 def test_what_other_libraries_read_keeps_yamls_types(tmp_path):

@@ -37,7 +37,7 @@ from harness.analysis.explain.verdict import (
 )
 from harness.analysis.flags import MAJORITY
 from harness.analysis.intervals import Interval
-from harness.runs.tables import RunTables, by_filler
+from harness.runs.tables import RunTables, by_filler, shared_fillers
 
 MAX_UNSCORED = 0.1  # of the pairs
 SHOWN_OF_DESIGN = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
@@ -111,6 +111,9 @@ def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) ->
         found = _from_the_sweep(swept, bool(design["cells"]), repeats)
     else:
         found = _from_interventions(trials, swept, Fall(**design["cells"][0]).outright, repeats)
+    if found.repeats_needed and shared_fillers(tables.meta):
+        first = "First give the filler more documents: some repeats read the same one, and count as one."
+        found = replace(found, rationale=f"{found.rationale} {first}")
     return Explanation(
         rule_id=rule["id"],
         found=found,

@@ -13,7 +13,7 @@ from harness.analysis.notes import unfit_cells
 from harness.analysis.pairing import pairs, planned
 from harness.analysis.surface import by_rule, surfaces
 from harness.errors import InputError
-from harness.runs.tables import RunTables
+from harness.runs.tables import RunTables, shared_fillers
 from harness.spec.base import suggestion
 
 __all__ = ["Check", "Outcome", "Reading", "gate", "judge_fall", "overall"]
@@ -46,7 +46,7 @@ def gate(
         if name in earlier:
             paired, drop = pairs(cases[name], earlier[name]), MAX_DROP if max_drop is None else max_drop
             checks.append(
-                against_baseline(name, paired, ALPHA / compared, drop, tables.meta["suite"]["repeats"])
+                against_baseline(name, paired, ALPHA / compared, drop, bool(shared_fillers(tables.meta)))
             )
     if not checks:
         raise InputError(
@@ -68,7 +68,9 @@ def _unmerged(tables: RunTables, baseline: RunTables | None) -> str | None:
 
 
 def _controls(tables: RunTables, gated: list[str]) -> Iterator[Check]:
-    maps = by_rule(surfaces(tables))
+    maps, untested = by_rule(surfaces(tables)), ""
+    if tables.meta["suite"]["payloads"]:
+        untested = " With payloads every prompt holds the rule, so whether the check passes without it is not tested."
     for name in gated:
         doubts = [flag.message for flag in rule_flags(maps[name]) if flag.kind in DOUBTS]
         if unfit := unfit_cells(tables, name):
@@ -76,4 +78,6 @@ def _controls(tables: RunTables, gated: list[str]) -> Iterator[Check]:
         if doubts:
             yield Check.in_doubt(name, "controls", " ".join(doubts))
         else:
-            yield Check(name, "controls", 0, Reading("passed"), Reading("passed"), 0, "No control warns.")
+            yield Check(
+                name, "controls", 0, Reading("passed"), Reading("passed"), 0, f"No control warns.{untested}"
+            )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 import pandas as pd
@@ -16,7 +15,7 @@ MAX_DROP = 0.1
 
 
 def against_baseline(
-    rule_id: str, paired: pd.DataFrame, alpha: float, max_drop: float, repeats: int
+    rule_id: str, paired: pd.DataFrame, alpha: float, max_drop: float, fillers_repeat: bool
 ) -> Check:
     verdicts = paired[["adhered", "earlier"]]
     # One stored reply in both runs has changed in nothing, whatever its verdict would be.
@@ -31,8 +30,9 @@ def against_baseline(
         found = judge_fall(difference(changes, sizes, tail=alpha), alpha, max_drop)
         if found.outcome != "undecided" or not len(sizes):
             return found
-        fillers = fillers_to_show_a_fall(changes, alpha)
-        return replace(found, repeats_needed=fillers and math.ceil(fillers * repeats / len(sizes)))
+        if fillers_repeat:  # more repeats would read the same ones again
+            return replace(found, needs_documents=True)
+        return replace(found, repeats_needed=fillers_to_show_a_fall(changes, alpha))
 
     unknown = int(paired[["adhered", "earlier"]].isna().sum().sum())
     return Check(rule_id, "baseline", alpha, reading(True), reading(False), unknown)

@@ -20,6 +20,7 @@ class Reading:
     cell_adherence: float | None = None
     difference: Difference | None = None
     repeats_needed: int | None = None  # to settle a fall that is undecided
+    needs_documents: bool = False  # in place of repeats
 
 
 @dataclass(frozen=True, slots=True)
