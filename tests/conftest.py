@@ -1,5 +1,7 @@
 import gc
+import sqlite3
 import ssl
+from contextlib import suppress
 from functools import cache
 from unittest.mock import patch
 
@@ -17,13 +19,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def _without_waiting_for_the_disk(*arguments, connect=sqlite3.connect, **settings):
+    """Only a power cut could tell the difference."""
+    database = connect(*arguments, **settings)
+    with suppress(sqlite3.DatabaseError):  # a damaged file is for the test to find
+        database.execute("PRAGMA synchronous = OFF")
+    return database
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _spare_repeated_work():
     """Each client would read the system's certificates again, and each collection walk all of torch."""
+    from tests.real_tokenizers import placing_once, reading_once
+
     gc.freeze()
     with (
         patch("ssl.create_default_context", cache(ssl.create_default_context)),
         patch("harness.report.write.DPI", 50),
+        patch("sqlite3.connect", _without_waiting_for_the_disk),
+        patch("attnprobe.engines.local_model.load_tokenizer", reading_once),
+        patch("attnprobe.engines.local_model.HuggingFaceTokenizer", placing_once),
     ):
         yield
 

@@ -1,10 +1,11 @@
 """Real tokenizers, with chat templates that behave as the main families' templates do."""
 
 from functools import cache
+from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from harness.prompts.huggingface import HuggingFaceTokenizer
+from harness.prompts.huggingface import HuggingFaceTokenizer, load_tokenizer
 from harness.spec.models import ModelEntry
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,6 +40,28 @@ def raw_tokenizer(kind="byte-level"):
 @cache
 def placement_tokenizer(kind="byte-level"):
     return HuggingFaceTokenizer(raw_tokenizer(kind), ModelEntry(model=kind))
+
+
+_READ, _PLACING = {}, {}
+
+
+def reading_once(entry, revision):
+    """`load_tokenizer`, which takes half a second. Folders with the same tokenizer files share the result."""
+    folder = Path(entry.tokenizer or entry.model)
+    files = sorted([*folder.glob("*token*"), *folder.glob("*.jinja")]) if folder.is_dir() else []
+    key = tuple(file.read_bytes() for file in files) or (folder, revision)
+    if key not in _READ:
+        _READ[key] = load_tokenizer(entry, revision)
+    return _READ[key]
+
+
+def placing_once(tokenizer, entry):
+    if entry.chat_template or entry.chat_template_kwargs:
+        return HuggingFaceTokenizer(tokenizer, entry)
+    key = (tokenizer, len(tokenizer), str(tokenizer.chat_template))
+    if key not in _PLACING:
+        _PLACING[key] = HuggingFaceTokenizer(tokenizer, entry)
+    return _PLACING[key]
 
 
 def tokenize_again(kind, messages):

@@ -245,11 +245,13 @@ def _columns(row: sqlite3.Row, meta: dict[str, Any], with_probe: bool = True) ->
 def _frame(rows: list[dict[str, Any]], columns: dict[str, Any] = COLUMNS) -> pd.DataFrame:
     # Most columns are unknown throughout, and pandas is slow to find that out.
     known = {name for row in rows for name, value in row.items() if value is not None}
+    unknown = {
+        kind: pd.array([None], dtype=kind).take(np.zeros(len(rows), int)) for kind in {*columns.values()}
+    }
     return pd.DataFrame(
         {
-            name: pd.array([row.get(name) for row in rows], dtype=kind)
-            if name in known
-            else pd.array([None], dtype=kind).take(np.zeros(len(rows), int))
+            name: pd.array([row.get(name) for row in rows], dtype=kind) if name in known else unknown[kind]
             for name, kind in columns.items()
-        }
+        },
+        copy=True,
     )

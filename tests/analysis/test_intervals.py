@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
-from scipy.stats import binomtest
+from scipy.stats import binomtest, ttest_1samp
 
+from harness.analysis.explain.paired import Paired
 from harness.analysis.intervals import clustered_mean, clustered_rate
 
 
@@ -10,6 +11,27 @@ def test_one_trial_a_filler_gives_wilsons_interval(passed, n):
     found = clustered_rate([True] * passed + [False] * (n - passed), range(n))
     assert (found.low, found.high) == pytest.approx(
         tuple(binomtest(passed, n).proportion_ci(method="wilson"))
+    )
+
+
+def test_the_clustered_interval_equals_that_of_rs_survey_package():
+    """From survey 4.5: svyciprop(~y, svydesign(ids = ~filler), method = "wilson")."""
+    obeyed, trials = [8, 5, 7, 2, 6, 8, 3, 7, 4, 6], [8, 8, 8, 6, 8, 8, 7, 8, 8, 8]
+    outcomes = [trial < k for k, n in zip(obeyed, trials, strict=True) for trial in range(n)]
+    found = clustered_rate(outcomes, np.repeat(range(10), trials))
+    assert (found.low, found.high) == pytest.approx((0.5498147500, 0.8534269821), abs=1e-9)
+
+
+def test_fiellers_interval_ends_where_scipys_t_test_starts_to_reject():
+    """It holds each share r for which gain − r × loss may have a mean of 0."""
+    random = np.random.default_rng(0)
+    loss = random.integers(2, 40, 30)
+    gain = random.binomial(loss, random.uniform(0.2, 0.9, 30))
+    share = Paired({"baseline": loss, "unbiased": 0 * loss, "restore": gain}, np.full(30, 40), 30).share(
+        "restore", "unbiased"
+    )
+    assert [ttest_1samp(gain - end * loss, 0).pvalue for end in (share.low, share.high)] == pytest.approx(
+        [0.05] * 2
     )
 
 

@@ -1,14 +1,11 @@
 """Small random checkpoints in the shapes of real configs, saved as users keep them."""
 
 import json
-from functools import cache
 
 import torch
 import transformers
 
 from attnprobe.engines import local_model
-from harness.prompts.huggingface import HuggingFaceTokenizer
-from harness.spec.models import ModelEntry
 from tests.real_tokenizers import raw_tokenizer
 from tests.tiny_models import SHAPE, WINDOW
 
@@ -42,14 +39,8 @@ IMAGE_TEXT = {
 
 
 def share_one_tokenizer(monkeypatch):
-    """Reading and hashing it for each target would take longer than all else in these tests."""
+    """So that a folder needs no tokenizer files."""
     monkeypatch.setattr(local_model, "load_tokenizer", lambda *_: raw_tokenizer())
-    monkeypatch.setattr(local_model, "HuggingFaceTokenizer", lambda *_: _placement_tokenizer())
-
-
-@cache
-def _placement_tokenizer():
-    return HuggingFaceTokenizer(raw_tokenizer(), ModelEntry(model="tiny"))
 
 
 def image_text_model(model_type):

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from attnprobe import AttentionProbe, UnsupportedModelError
-from attnprobe.engines import cache, choose_pass, forward, lanes, packed
+from attnprobe.engines import choose_pass, forward, lanes, packed
 from attnprobe.engines.choose_pass import SlowPathWarning
 from attnprobe.engines.sampler import next_token
 from attnprobe.engines.transformers_engine import TransformersEngine
@@ -39,10 +39,7 @@ class Numbers:
         return "".join(self.names.get(token, f"[{token}]") for token in tokens)
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(packed, "PREFILL_CHUNK", {DEVICE: 11})
-    monkeypatch.setattr(cache, "REWIND_SLACK", 3)
+pytestmark = pytest.mark.usefixtures("small_chunks")
 
 
 def make_requests(forks=(3, 20, 18, 33, 5), length=40, max_tokens=WINDOW + 3, sampling=GREEDY):

@@ -8,20 +8,14 @@ import pytest
 import torch
 
 from attnprobe import AttentionProbe
-from attnprobe.engines import cache, packed
 from harness.backends.protocol import Intervention
 from tests.engines.test_engine import as_tensor, make_requests, replies
-from tests.tiny_models import DEVICE, FAMILIES, build
+from tests.tiny_models import FAMILIES, build
 
 EXPECT = (11, 12, 13)
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(packed, "PREFILL_CHUNK", {DEVICE: 11})
-    monkeypatch.setattr(cache, "REWIND_SLACK", 3)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("small_chunks")
 
 
 def intervened(layers):

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from attnprobe import AttentionProbe
-from attnprobe.engines import cache, hybrid_cache, packed
+from attnprobe.engines import hybrid_cache, packed
 from attnprobe.engines.choose_pass import SlowPathWarning
 from harness.backends.protocol import Intervention
 from tests.engines.test_engine import (
@@ -45,12 +45,7 @@ def families(*quick, among=KINDS):
     return pytest.mark.parametrize("family", cases)
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(packed, "PREFILL_CHUNK", {DEVICE: 11})
-    monkeypatch.setattr(cache, "REWIND_SLACK", 3)
-    with torch.no_grad():
-        yield
+pytestmark = pytest.mark.usefixtures("small_chunks")
 
 
 @families("gemma4", "qwen3_5", "granite", "mistral3", "qwen3_vl")

@@ -1,16 +1,21 @@
-"""A run that the first release stored opens unchanged, and `score` corrects its verdicts."""
+"""The runs that the first release stored open whole, resume, and have their verdicts corrected by `score`."""
 
+import json
 import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
+import attnprobe
 from harness.runs.folder import DATABASE, FORMAT_VERSION, UPGRADES, open_run
 from harness.runs.merge import merge
 from tests.commands import command
 from tests.helpers import stored_tables, sweep
+from tests.runs.format_1.whole import STUDY, SUITES, contents
+from tests.tiktoken_encodings import use_tiktoken_encodings
 
 STORED = Path(__file__).with_name("format_1")
 
@@ -30,6 +35,31 @@ def layout(folder):
         names = [name for (name,) in database.execute("SELECT name FROM sqlite_master ORDER BY name")]
         columns = {name: database.execute(f"PRAGMA table_info({name})").fetchall() for name in names}
         return database.execute("PRAGMA user_version").fetchone()[0], columns
+
+
+def assert_as_released(name, folder):
+    """Later columns may be added. Those of the release must hold what it exported."""
+    released, now = json.loads((STORED / "exports.json").read_text())[name], contents(folder)
+    assert {key: now[key] for key in released} == released
+
+
+@pytest.mark.parametrize("name", [*STUDY, *SUITES])
+def test_every_column_and_tensor_is_what_the_release_gave(name):
+    assert_as_released(name, STUDY.get(name, STORED / name))
+
+
+@pytest.mark.parametrize("name", SUITES)
+def test_a_finished_run_resumes_with_no_request_and_no_model(name, tmp_path, monkeypatch):
+    use_tiktoken_encodings()
+    for asking in ("harness.backends.server.Server.listing", "harness.backends.server.Server.ask"):
+        monkeypatch.setattr(asking, Mock(side_effect=AssertionError("A request was sent.")))
+    monkeypatch.setattr("attnprobe.engines.loader.ModelLoader.__call__", Mock(side_effect=AssertionError))
+    folder = shutil.copytree(STORED / name, tmp_path / "run")
+    meta = stored_tables(folder).meta
+    attnprobe.run(
+        SUITES[name], meta["entry"], out=folder, judge=meta.get("judge", {}).get("entry"), progress=False
+    )
+    assert_as_released(name, folder)
 
 
 def test_reading_changes_nothing(run):

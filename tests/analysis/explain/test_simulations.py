@@ -36,14 +36,19 @@ def simulate(world, draws=1000):
         counts[finding.verdict] += 1
         for name, truth in truths.items():
             found = getattr(finding, name)
-            counts[name] += bool(found and (found.low is None or found.low <= truth <= found.high))
-    shares = Counter({name: count / draws for name, count in counts.items()})
+            if found is None or found.low is None:
+                counts[f"{name} unbounded"] += 1
+            else:
+                counts[name] += found.low <= truth <= found.high
+    # An interval with no bounds says nothing, so coverage is among the others.
+    shares = Counter({name: count / (draws - counts[f"{name} unbounded"]) for name, count in counts.items()})
     print(world, dict(shares), {name: round(float(rate.min()), 2) for name, rate in rates.items()})
     return shares
 
 
 def assert_coverage(shares):
     assert all(0.92 <= shares[name] <= 0.98 for name in ("loss", "share", "starving")), shares
+    assert shares["share unbounded"] <= 0.01
 
 
 @pytest.mark.slow
