@@ -125,6 +125,7 @@ def test_half_precision_does_not_round_the_bias(dtype, amount):
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])
+@pytest.mark.slow
 def test_no_tensor_is_quadratic_with_every_row_biased(family):
     model = build(family)
     with AttentionProbe(model, SPANS, bias={"wide": PER_HEAD}, target={"late": 0.2}), Largest() as largest:

@@ -255,6 +255,7 @@ def test_bad_options_are_refused(run, options, message):
         attnprobe.explain(run, **options)
 
 
+@pytest.mark.slow
 def test_the_command_says_its_cost_and_ends_with_the_verdict(run, finished):
     before, count = commands.stored(run), len(stored_tables(finished[1]).interventions)
     options = ["explain", run, "--cells", 1, "--dose", 3]

@@ -36,6 +36,7 @@ def test_a_drop_is_located(world):
 
 
 @worlds
+@pytest.mark.slow
 def test_a_flat_curve_seldom_has_a_cliff(world):
     assert share("flat", map(bool, edges([0.7] * 10, **world))) <= 0.05
 
