@@ -69,9 +69,8 @@ class Reader:
         reasoning = taken_out or reasoning
         # A local model that says nothing has said all that it has. A server may have lost the answer.
         if served and ending.finish == "stop" and not answer:
-            if (
-                ending.text.strip()
-            ):  # asking again would buy the same text, and other markers may find the answer
+            # Asking again would buy the same text, and other markers may find the answer in it.
+            if ending.text.strip():
                 return Reading("empty", None, reasoning or None, ONLY_REASONING)
             return Reading("error", None, reasoning or None, NO_ANSWER)
         return Reading(ending.finish, None if ending.error else answer, reasoning or None, ending.error)
