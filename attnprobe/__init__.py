@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from attnprobe.attention.errors import UnsupportedModelError
     from attnprobe.attention.probe import AttentionProbe
     from attnprobe.attention.spans import find_span
-    from harness.errors import InputError, RunStopped
+    from attnprobe_harness.errors import InputError, RunStopped
 
 __all__ = [
     "AttentionProbe",
@@ -29,8 +29,8 @@ __all__ = [
 # Loaded on first use, so that the command line starts without torch or pandas.
 _HOMES = {
     "AttentionProbe": "attnprobe.attention.probe",
-    "InputError": "harness.errors",
-    "RunStopped": "harness.errors",
+    "InputError": "attnprobe_harness.errors",
+    "RunStopped": "attnprobe_harness.errors",
     "TrialResult": "attnprobe.api.trial",
     "UnsupportedModelError": "attnprobe.attention.errors",
     "explain": "attnprobe.api.functions",

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.errors import InputError
-from harness.spec.base import suggestion
-from harness.spec.models import ModelEntry, load_models
-from harness.spec.suite import Suite, SuiteSource, load_suite
-from harness.spec.yaml_file import validate
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.schema.base import suggestion
+from attnprobe_harness.schema.yaml_file import validate
+from attnprobe_harness.spec.models import ModelEntry, load_models
+from attnprobe_harness.spec.suite import Suite, SuiteSource, load_suite
 
 DATA = Path(__file__).parent / "data"
 BUILT_IN_SUITES = ("builtin", "demo")

@@ -10,7 +10,7 @@ from datetime import timedelta
 from rich import progress as bars
 from rich.console import Console
 
-from harness.runs.progress import Progress
+from attnprobe_harness.runs.progress import Progress
 
 LOG_SECONDS = 15
 

@@ -35,7 +35,7 @@ def _spare_repeated_work():
     gc.freeze()
     with (
         patch("ssl.create_default_context", cache(ssl.create_default_context)),
-        patch("harness.report.write.DPI", 50),
+        patch("attnprobe_harness.report.write.DPI", 50),
         patch("sqlite3.connect", _without_waiting_for_the_disk),
         patch("attnprobe.engines.local_model.load_tokenizer", reading_once),
         patch("attnprobe.engines.local_model.HuggingFaceTokenizer", placing_once),

@@ -1,15 +1,15 @@
 """Suites and a scripted model for tests that need no weights."""
 
-from harness.backends.protocol import Reply, Target
-from harness.runs.budget import Budget
-from harness.runs.folder import open_run
-from harness.runs.plan import Plan
-from harness.runs.progress import Progress
-from harness.runs.runner import run_plan
-from harness.runs.tables import read_tables, read_trial
-from harness.scoring.score import Scorer
-from harness.spec.models import ModelEntry
-from harness.spec.suite import load_suite
+from attnprobe_harness.backends.protocol import Reply, Target
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.planning.plan import Plan
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.runs.runner import run_plan
+from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.spec.models import ModelEntry
+from attnprobe_harness.spec.suite import load_suite
+from attnprobe_harness.store.export.tables import read_tables, read_trial
+from attnprobe_harness.store.folder import open_run
 from tests.real_tokenizers import placement_tokenizer
 
 RULE = {

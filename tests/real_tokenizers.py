@@ -5,8 +5,8 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from harness.prompts.huggingface import HuggingFaceTokenizer, load_tokenizer
-from harness.spec.models import ModelEntry
+from attnprobe_harness.prompts.huggingface import HuggingFaceTokenizer, load_tokenizer
+from attnprobe_harness.spec.models import ModelEntry
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,9 +7,9 @@ import typer
 import yaml
 
 from attnprobe.cli import app
-from harness.runs.plan import Plan
-from harness.spec.models import load_models
-from harness.spec.suite import load_suite
+from attnprobe_harness.runs.planning.plan import Plan
+from attnprobe_harness.spec.models import load_models
+from attnprobe_harness.spec.suite import load_suite
 from tests.docs import PAGES, ROOT, blocks, commands, name_of
 from tests.helpers import RULE, scripted_target
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from harness.report.findings_of_run import RunFindings
-from harness.report.summary import run_summary
+from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.summary import run_summary
 from tests.docs import ROOT
 from tests.helpers import shown, stored_tables
 

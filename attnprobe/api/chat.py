@@ -6,9 +6,9 @@ import warnings
 from pathlib import Path
 
 from attnprobe.api.targets import PathLike, local_target
-from harness.analysis.inspection import Inspection
-from harness.prompts.quoted import defused
-from harness.spec.chat import load_chat
+from attnprobe_harness.analysis.inspection import Inspection
+from attnprobe_harness.prompts.quoted import defused
+from attnprobe_harness.spec.chat import load_chat
 
 
 def inspect_chat(file: Path, model: str, quotes: list[str], models: PathLike | None) -> Inspection:

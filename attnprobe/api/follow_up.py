@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 from attnprobe.api.targets import PathLike, find_prober, find_target
 from attnprobe.catalog import find_suite
 from attnprobe.progress import show_progress
-from harness.analysis.explain.settings import Settings
-from harness.runs.budget import Budget
-from harness.runs.folder import open_run
-from harness.runs.judging import judge_run
-from harness.runs.merge import open_to_write
-from harness.runs.progress import Progress
-from harness.runs.rescoring import rescore_run, trusted_scorer
-from harness.runs.shards import WHOLE, Shard, open_shard
-from harness.runs.tables import RunTables, read_tables
-from harness.spec.suite import SuiteSource
+from attnprobe_harness.analysis.explain.settings import Settings
+from attnprobe_harness.runs.assessing.judging import judge_run
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.merge import open_to_write
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.runs.rescoring import rescore_run, trusted_scorer
+from attnprobe_harness.spec.suite import SuiteSource
+from attnprobe_harness.store.export.tables import RunTables, read_tables
+from attnprobe_harness.store.folder import open_run
+from attnprobe_harness.store.shards import WHOLE, Shard, open_shard
 
 if TYPE_CHECKING:
     from attnprobe.experiments.intervene import Cost

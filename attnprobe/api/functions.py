@@ -17,15 +17,15 @@ from numpy.typing import NDArray
 from attnprobe.api.follow_up import explain_folder, probe_folder
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import PathLike
-from harness.analysis.explain.explanation import explanations
-from harness.analysis.explain.settings import CELLS, Settings
-from harness.analysis.notes import run_notes
-from harness.runs.budget import Budget
-from harness.runs.folder import open_run
-from harness.runs.probes import attention_reader
-from harness.runs.progress import Progress
-from harness.runs.tables import RunTables, find_trial, read_tables
-from harness.spec.suite import SuiteSource
+from attnprobe_harness.analysis.explain.explanation import explanations
+from attnprobe_harness.analysis.explain.settings import CELLS, Settings
+from attnprobe_harness.analysis.notes import run_notes
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.spec.suite import SuiteSource
+from attnprobe_harness.store.export.tables import RunTables, find_trial, read_tables
+from attnprobe_harness.store.folder import open_run
+from attnprobe_harness.store.probes import attention_reader
 
 
 def run(
@@ -121,8 +121,8 @@ def report(run: PathLike, *, scorer: str = "check") -> dict[str, Any]:
 
     scorer: whose verdict counts: "check", "self" or "judge".
     """
-    from harness.report.findings_of_run import RunFindings
-    from harness.report.write import SUMMARY, write_report
+    from attnprobe_harness.report.findings_of_run import RunFindings
+    from attnprobe_harness.report.write import SUMMARY, write_report
 
     with open_run(Path(run)) as opened:
         tables = read_tables(opened)

@@ -10,21 +10,21 @@ from uuid import uuid4
 from attnprobe.api.targets import PathLike, find_prober, find_target, for_one_call
 from attnprobe.catalog import find_suite
 from attnprobe.progress import show_progress
-from harness.backends.protocol import Target
-from harness.errors import InputError, RunStopped
-from harness.hashing import digest
-from harness.runs.budget import Budget
-from harness.runs.estimate import estimate
-from harness.runs.judging import judge_run
-from harness.runs.merge import open_to_write
-from harness.runs.plan import Plan
-from harness.runs.progress import Progress
-from harness.runs.runner import own_contexts, run_plan
-from harness.runs.shards import WHOLE, Shard
-from harness.runs.store import describe_model
-from harness.runs.tables import RunTables, read_tables
-from harness.scoring.score import Scorer
-from harness.spec.suite import SuiteSource
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.errors import InputError, RunStopped
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.runs.assessing.judging import judge_run
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.merge import open_to_write
+from attnprobe_harness.runs.planning.plan import Plan
+from attnprobe_harness.runs.planning.workload import estimate
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.runs.runner import own_contexts, run_plan
+from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.spec.suite import SuiteSource
+from attnprobe_harness.store.export.tables import RunTables, read_tables
+from attnprobe_harness.store.shards import WHOLE, Shard
+from attnprobe_harness.store.trials import describe_model
 
 
 @dataclass(frozen=True, slots=True)

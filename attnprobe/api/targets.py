@@ -10,10 +10,10 @@ from typing import Any
 from uuid import uuid4
 
 from attnprobe.catalog import find_entry
-from harness.backends.protocol import Target
-from harness.errors import InputError
-from harness.hashing import digest
-from harness.spec.models import ModelEntry
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.spec.models import ModelEntry
 
 PathLike = str | os.PathLike[str]
 
@@ -29,7 +29,7 @@ def find_target(model: Any, models: PathLike | None, kept: bool = True) -> Targe
         return target_from_loaded(model[0], model[1], checksum=kept)
     name, entry = find_entry(model, models)
     if entry.served:
-        from harness.backends.served_target import served_target
+        from attnprobe_harness.backends.served.target import served_target
 
         return served_target(name, entry)
     from attnprobe.engines.local_model import target_from_entry

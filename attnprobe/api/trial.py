@@ -10,13 +10,13 @@ from typing import Any
 
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import PathLike
-from harness.errors import InputError
-from harness.runs.budget import Budget
-from harness.runs.folder import open_run
-from harness.runs.progress import Progress
-from harness.runs.tables import read_trial
-from harness.spec.check import CANARY
-from harness.spec.grid import parse_depths
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.schema.numbers import parse_depths
+from attnprobe_harness.spec.check import CANARY
+from attnprobe_harness.store.export.tables import read_trial
+from attnprobe_harness.store.folder import open_run
 
 TOKENS_AFTER_AN_OFFSET = 1000
 LENGTH_FOR_A_SHARE = 4000

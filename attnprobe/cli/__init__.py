@@ -12,7 +12,7 @@ from attnprobe.attention.errors import UnsupportedModelError
 from attnprobe.cli import attention, explain, gate, report, results, scoring, starters, sweeps
 from attnprobe.cli.output import BAD_INPUT, say
 from attnprobe.cli.repeats import CarefulCommand
-from harness.errors import DISK_FULL, InputError, disk_full
+from attnprobe_harness.errors import DISK_FULL, InputError, disk_full
 
 app = typer.Typer(
     help="Map where a model stops obeying a rule in a long prompt, with the attention on that rule beside it.",

@@ -12,7 +12,7 @@ import typer
 from attnprobe.cli.options import Model, Models, Run, ShardOption, SweptModel
 from attnprobe.cli.output import INCOMPLETE, resumable, say
 from attnprobe.cli.report import present
-from harness.errors import InputError, RunStopped
+from attnprobe_harness.errors import InputError, RunStopped
 
 
 def probe(
@@ -57,7 +57,7 @@ def inspect(
     from rich.console import Console
 
     from attnprobe.api.chat import inspect_chat
-    from harness.report.inspection import FIGURE_FORMATS, inspection_figure, inspection_tables
+    from attnprobe_harness.report.inspection import FIGURE_FORMATS, inspection_figure, inspection_tables
 
     figure = output or Path(f"{chat.stem}-attention.png")
     if figure.suffix.lower() not in FIGURE_FORMATS or not figure.parent.is_dir():

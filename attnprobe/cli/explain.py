@@ -10,7 +10,7 @@ import typer
 from attnprobe.cli.options import Models, Run, ShardOption, SweptModel
 from attnprobe.cli.output import INCOMPLETE, print_fields, resumable, say
 from attnprobe.cli.report import present
-from harness.analysis.explain.settings import CELLS, DOSES, Settings
+from attnprobe_harness.analysis.explain.settings import CELLS, DOSES, Settings
 
 if TYPE_CHECKING:
     from attnprobe.experiments.intervene import Cost

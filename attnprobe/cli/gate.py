@@ -42,11 +42,11 @@ def gate(
     ] = None,
 ) -> None:
     """Exit 1 if a rule is past a threshold or worse than a baseline, and 3 if the trials cannot tell."""
-    from harness.analysis.gate import gate
-    from harness.analysis.scorers import scored_by
-    from harness.report.gate_formats import as_junit, as_markdown, as_slack, as_text
-    from harness.report.gate_text import gate_text
-    from harness.report.webhook import check_address, post
+    from attnprobe_harness.analysis.gate import gate
+    from attnprobe_harness.analysis.scorers import scored_by
+    from attnprobe_harness.report.gate.formats import as_junit, as_markdown, as_slack, as_text
+    from attnprobe_harness.report.gate.text import gate_text
+    from attnprobe_harness.report.gate.webhook import check_address, post
 
     if webhook := (webhook or "").strip():
         check_address(webhook)

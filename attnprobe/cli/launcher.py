@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from attnprobe.cli.output import say
-from harness.errors import InputError
-from harness.runs.shards import Shard
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.store.shards import Shard
 
 RANK_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 GROUP_PREFIXES = (

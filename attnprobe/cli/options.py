@@ -18,7 +18,7 @@ def share(description: str) -> Any:
 
 
 def _parse_share(text: str) -> float:
-    from harness.spec.grid import parse_share
+    from attnprobe_harness.schema.numbers import parse_share
 
     try:
         return parse_share(text)

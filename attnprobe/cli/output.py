@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from harness.errors import RunStopped
-from harness.report.labels import money, printable
+from attnprobe_harness.errors import RunStopped
+from attnprobe_harness.report.words.labels import money, printable
 
 if TYPE_CHECKING:
-    from harness.runs.budget import Budget
+    from attnprobe_harness.runs.budget import Budget
 
 EXCEEDED = 1
 BAD_INPUT = 2

@@ -8,7 +8,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from attnprobe.cli.output import say
-from harness.errors import InputError
+from attnprobe_harness.errors import InputError
 
 # Whoever names two of these expects both to be tested. Another option is often given again to override it.
 REFUSED = ("model", "baseline", "judge")

@@ -10,12 +10,12 @@ import typer
 from attnprobe.cli.options import Scorer, ScorerName, share
 from attnprobe.cli.output import INCOMPLETE, say
 from attnprobe.cli.results import read, say_notes
-from harness.errors import InputError
-from harness.report.labels import printable, run_line
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.report.words.labels import printable, run_line
 
 if TYPE_CHECKING:
-    from harness.analysis.explain.explanation import Explanation
-    from harness.runs.tables import RunTables
+    from attnprobe_harness.analysis.explain.explanation import Explanation
+    from attnprobe_harness.store.export.tables import RunTables
 
 
 def report(
@@ -44,8 +44,8 @@ def merge(
     out: Annotated[Path | None, typer.Option(help="The joined run.  [default: RUN, if there is one]")] = None,
 ) -> None:
     """Join shards into one run, report on it, and name what is missing."""
-    from harness.report.terminal import missing_lines
-    from harness.runs.merge import merge
+    from attnprobe_harness.report.terminal.tables import missing_lines
+    from attnprobe_harness.runs.merge import merge
 
     if out is None and len(runs) > 1:
         raise InputError("Name the joined run with --out.")
@@ -70,11 +70,11 @@ def present(
 ) -> list[Explanation]:
     from rich.console import Console
 
-    from harness.analysis.findings.cliffs import MIN_DROP
-    from harness.report.explain_terminal import explanation_table
-    from harness.report.findings_of_run import RunFindings
-    from harness.report.terminal import agreement_table, rule_table
-    from harness.report.write import MOST_MAPS, PAGE, write_report
+    from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
+    from attnprobe_harness.report.findings_of_run import RunFindings
+    from attnprobe_harness.report.terminal.explanation import explanation_table
+    from attnprobe_harness.report.terminal.tables import agreement_table, rule_table
+    from attnprobe_harness.report.write import MOST_MAPS, PAGE, write_report
 
     run = RunFindings.of(tables, scorer, MIN_DROP if min_drop is None else min_drop)
     console = Console(highlight=False)
@@ -98,12 +98,12 @@ def present(
 def _compare(folders: list[Path], out: Path, scorer: str, min_drop: float | None) -> None:
     from rich.console import Console
 
-    from harness.analysis.comparison import compare
-    from harness.analysis.findings.cliffs import MIN_DROP
-    from harness.analysis.scorers import scored_by
-    from harness.report.terminal import comparison_table
-    from harness.report.write import PAGE, write_comparison
-    from harness.runs.folder import DATABASE
+    from attnprobe_harness.analysis.comparison import compare
+    from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
+    from attnprobe_harness.analysis.scorers import scored_by
+    from attnprobe_harness.report.terminal.tables import comparison_table
+    from attnprobe_harness.report.write import PAGE, write_comparison
+    from attnprobe_harness.store.folder import DATABASE
 
     if (out / DATABASE).exists():
         raise InputError(f"{out} is a run, and has a report of its own. Name another folder with --out.")

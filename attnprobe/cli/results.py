@@ -12,12 +12,12 @@ import typer
 
 from attnprobe.cli.options import Run
 from attnprobe.cli.output import print_fields, say
-from harness.errors import InputError
-from harness.files import replacing
-from harness.report.labels import printable
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.files import replacing
+from attnprobe_harness.report.words.labels import printable
 
 if TYPE_CHECKING:
-    from harness.runs.tables import RunTables
+    from attnprobe_harness.store.export.tables import RunTables
 
 
 class Format(StrEnum):
@@ -34,8 +34,8 @@ def show(
     ] = False,
 ) -> None:
     """Print one trial whole."""
-    from harness.runs.folder import open_run
-    from harness.runs.tables import INTERVENTION_COLUMNS, read_trial
+    from attnprobe_harness.store.export.tables import INTERVENTION_COLUMNS, read_trial
+    from attnprobe_harness.store.folder import open_run
 
     with open_run(run) as opened:
         trial = read_trial(opened, trial_id)
@@ -74,7 +74,7 @@ def export(
     ] = None,
 ) -> None:
     """Write one row a trial."""
-    from harness.runs.export import WRITERS
+    from attnprobe_harness.store.export.files import WRITERS
 
     if db is not None:
         if file_format or output or interventions:
@@ -96,7 +96,7 @@ def export(
 
 
 def _export_to_database(tables: RunTables, url: str) -> None:
-    from harness.runs.database_export import TABLE, export_to_database
+    from attnprobe_harness.store.export.database import TABLE, export_to_database
 
     shown = export_to_database(tables, url)
     say_notes(tables)
@@ -104,15 +104,15 @@ def _export_to_database(tables: RunTables, url: str) -> None:
 
 
 def read(run: Path) -> RunTables:
-    from harness.runs.folder import open_run
-    from harness.runs.tables import read_tables
+    from attnprobe_harness.store.export.tables import read_tables
+    from attnprobe_harness.store.folder import open_run
 
     with open_run(run) as opened:
         return read_tables(opened)
 
 
 def say_notes(tables: RunTables) -> None:
-    from harness.analysis.notes import run_notes
+    from attnprobe_harness.analysis.notes import run_notes
 
     for note in run_notes(tables):
         say(note)

@@ -11,7 +11,7 @@ from attnprobe.cli.options import Judge, MaxCost, Models, Run
 from attnprobe.cli.output import INCOMPLETE, resumable, say
 from attnprobe.cli.report import present
 from attnprobe.cli.results import read
-from harness.errors import InputError
+from attnprobe_harness.errors import InputError
 
 
 def score(
@@ -25,7 +25,7 @@ def score(
 ) -> None:
     """Score the stored replies again, or add a judge. The swept model is not called."""
     from attnprobe.api.follow_up import score
-    from harness.runs.budget import Budget
+    from attnprobe_harness.runs.budget import Budget
 
     budget = Budget(max_cost)
     with resumable(run, budget):
@@ -45,11 +45,11 @@ def review(
     labels: Annotated[Path | None, typer.Option(metavar="FILE", help="Read a labelled sheet back.")] = None,
 ) -> None:
     """Draw a sample of trials to label, or read the labels back."""
-    from harness.analysis.agreement import next_strata, review_sample
-    from harness.report.review_sheet import read_sheet, write_sheet
-    from harness.runs.folder import open_run
-    from harness.runs.labels import add_labels, set_strata
-    from harness.runs.tables import read_tables
+    from attnprobe_harness.analysis.agreement import next_strata, review_sample
+    from attnprobe_harness.report.review_sheet import read_sheet, write_sheet
+    from attnprobe_harness.store.export.tables import read_tables
+    from attnprobe_harness.store.folder import open_run
+    from attnprobe_harness.store.labels import add_labels, set_strata
 
     if labels is not None:
         with open_run(run, write=True) as opened:

@@ -26,9 +26,9 @@ def plan(
     skip_unfit: SkipUnfit = False,
 ) -> None:
     """Count a sweep's trials, tokens, cost and memory. Calls no model."""
-    from harness.report.labels import engine_label, money
-    from harness.report.sentences import power_line
-    from harness.runs.estimate import estimate, judge_cost
+    from attnprobe_harness.report.words.labels import engine_label, money
+    from attnprobe_harness.report.words.sentences import power_line
+    from attnprobe_harness.runs.planning.workload import estimate, judge_cost
 
     sweep = _prepare(suite, model, models, judge, None, skip_unfit)
     target, counted = sweep.plan.target, estimate(sweep.plan)
@@ -73,9 +73,9 @@ def run(
 ) -> None:
     """Run or resume a sweep, then report on it."""
     from attnprobe.cli.launcher import claim_shard, is_launched, say_shard_ended
-    from harness.report.labels import file_stem
-    from harness.runs.budget import Budget
-    from harness.runs.progress import Progress
+    from attnprobe_harness.report.words.labels import file_stem
+    from attnprobe_harness.runs.budget import Budget
+    from attnprobe_harness.runs.progress import Progress
 
     launched = is_launched()
     shard = claim_shard(shard_option)

@@ -12,23 +12,23 @@ from typing import Any
 import torch
 
 from attnprobe.engines import vllm_settings
-from attnprobe.engines.adapter import check_adapter
-from attnprobe.engines.checkpoint import Checkpoint, describe_weights, usable_window
-from attnprobe.engines.hardware import best_device, choose_dtype, device_name
-from attnprobe.engines.hooks import find_hooks
-from attnprobe.engines.loader import ModelLoader
-from attnprobe.engines.memory import memory_needed
 from attnprobe.engines.out_of_memory import Memory
-from attnprobe.engines.stored_dtype import stored_dtype
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe.engines.vllm_engine import VllmEngine
-from attnprobe.engines.weights import loaded_revision
-from harness.backends.protocol import Backend, Target, Weights
-from harness.errors import InputError
-from harness.hashing import digest
-from harness.prompts.huggingface import HuggingFaceTokenizer, load_tokenizer
-from harness.scoring.reasoning import Splitter
-from harness.spec.models import ModelEntry
+from attnprobe.engines.weights.adapter import check_adapter
+from attnprobe.engines.weights.checkpoint import Checkpoint, describe_weights, usable_window
+from attnprobe.engines.weights.hardware import best_device, choose_dtype, device_name
+from attnprobe.engines.weights.hooks import find_hooks
+from attnprobe.engines.weights.loader import ModelLoader
+from attnprobe.engines.weights.memory import memory_needed
+from attnprobe.engines.weights.revision import loaded_revision
+from attnprobe.engines.weights.stored_dtype import stored_dtype
+from attnprobe_harness.backends.protocol import Backend, Target, Weights
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.prompts.huggingface import HuggingFaceTokenizer, load_tokenizer
+from attnprobe_harness.scoring.reasoning import Splitter
+from attnprobe_harness.spec.models import ModelEntry
 
 # These move the work about and leave the model the same, so changing them loses no stored reply.
 PLACEMENT_KEYS = ("device_map", "max_memory", "offload_folder", *vllm_settings.PLACEMENT_KEYS)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from harness.backends.protocol import Request
+from attnprobe_harness.backends.protocol import Request
 
 Memory = Callable[[int], int | None]  # bytes, for a context of this many tokens
 

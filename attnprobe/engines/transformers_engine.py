@@ -12,19 +12,19 @@ from typing import Any
 import torch
 
 from attnprobe.attention.intercept import intercept
-from attnprobe.engines.branch import Branch
-from attnprobe.engines.choose_pass import choose_pass
-from attnprobe.engines.decode import decode, follow
-from attnprobe.engines.forward import Forward
-from attnprobe.engines.hardware import release_memory
-from attnprobe.engines.json_guide import JsonGuide
-from attnprobe.engines.lanes import Lanes, Wave
+from attnprobe.engines.decoding.branch import Branch
+from attnprobe.engines.decoding.decode import decode, follow
+from attnprobe.engines.decoding.json_guide import JsonGuide
 from attnprobe.engines.out_of_memory import Memory, advice, place
+from attnprobe.engines.passes.choose_pass import choose_pass
+from attnprobe.engines.passes.forward import Forward
+from attnprobe.engines.passes.lanes import Lanes, Wave
 from attnprobe.engines.reply_text import end_tokens
-from harness.backends.protocol import Answerer, Followed, Reply, Request
-from harness.errors import RunStopped
-from harness.prompts.tokenizer import TokenIds
-from harness.scoring.reasoning import Splitter
+from attnprobe.engines.weights.hardware import release_memory
+from attnprobe_harness.backends.protocol import Answerer, Followed, Reply, Request
+from attnprobe_harness.errors import RunStopped
+from attnprobe_harness.prompts.tokenizer import TokenIds
+from attnprobe_harness.scoring.reasoning import Splitter
 
 Brancher = Callable[[Request], Branch]
 Loader = Callable[[Request], tuple[Lanes, Brancher]]

@@ -13,13 +13,13 @@ from typing import Any
 
 import psutil
 
-from attnprobe.engines.checkpoint import Checkpoint
-from attnprobe.engines.hardware import release_memory
 from attnprobe.engines.out_of_memory import Memory, advice, place
 from attnprobe.engines.reply_text import end_tokens, reply_text
-from harness.backends.protocol import Reply, Request
-from harness.errors import InputError, RunStopped, first_line
-from harness.prompts.prompt import shared_length
+from attnprobe.engines.weights.checkpoint import Checkpoint
+from attnprobe.engines.weights.hardware import release_memory
+from attnprobe_harness.backends.protocol import Reply, Request
+from attnprobe_harness.errors import InputError, RunStopped, first_line
+from attnprobe_harness.prompts.prompt import shared_length
 
 # What a kill can lose. The tokens are those not shared with the prompt before, and few enough that a batch's
 # contexts are still in a GPU's cache when their self-reports follow.

@@ -8,11 +8,11 @@ from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from typing import Any
 
-from attnprobe.engines.checkpoint import Checkpoint
-from attnprobe.engines.weights import stored_file
-from harness.errors import InputError
-from harness.spec.models import ModelEntry
-from harness.spec.yaml_file import validate
+from attnprobe.engines.weights.checkpoint import Checkpoint
+from attnprobe.engines.weights.revision import stored_file
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.schema.yaml_file import validate
+from attnprobe_harness.spec.models import ModelEntry
 
 PLACEMENT_KEYS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),

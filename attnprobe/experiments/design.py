@@ -11,17 +11,24 @@ from typing import Any
 
 import pandas as pd
 
-from harness.analysis.explain.choice import CELL, CHOOSING_STRIDE, Fall, choose_cells, chooses, sweep_stamp
-from harness.analysis.explain.heads import mass_by_layer, rule_heads
-from harness.analysis.explain.settings import Settings
-from harness.backends.protocol import Intervention, Target
-from harness.hashing import digest, seed_from
-from harness.runs.folder import RunFolder
-from harness.runs.interventions import Row
-from harness.runs.probes import attention_reader, followable
-from harness.runs.replies import now, packed_detail
-from harness.spec.check import CANARY
-from harness.spec.suite import Rule
+from attnprobe_harness.analysis.explain.choice import (
+    CELL,
+    CHOOSING_STRIDE,
+    Fall,
+    choose_cells,
+    chooses,
+    sweep_stamp,
+)
+from attnprobe_harness.analysis.explain.heads import mass_by_layer, rule_heads
+from attnprobe_harness.analysis.explain.settings import Settings
+from attnprobe_harness.backends.protocol import Intervention, Target
+from attnprobe_harness.hashing import digest, seed_from
+from attnprobe_harness.spec.check import CANARY
+from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.interventions import Row
+from attnprobe_harness.store.probes import attention_reader, followable
+from attnprobe_harness.store.replies import now, packed_detail
 
 METHOD_VERSION = 1  # raise it when an intervention changes, so that no stored reply is taken for the new one
 Heads = tuple[tuple[int, int], ...]

@@ -12,22 +12,22 @@ import numpy as np
 from attnprobe.experiments.design import Designer, Step
 from attnprobe.experiments.likeness import cautions
 from attnprobe.experiments.stored_requests import whole_requests
-from harness.analysis.explain.choice import repeats_to_evaluate
-from harness.analysis.explain.settings import Settings
-from harness.analysis.explain.verdict import MIN_FILLERS
-from harness.backends.protocol import Answerer, Intervener, Reply, Request, Target
-from harness.errors import InputError
-from harness.runs.folder import RunFolder
-from harness.runs.interventions import add_intervention, adopt_design, finished_interventions
-from harness.runs.probes import attention_reader
-from harness.runs.progress import Progress
-from harness.runs.reading import Reader
-from harness.runs.replies import Stored, add_reply, find_reply
-from harness.runs.shards import Shard
-from harness.runs.tables import read_tables
-from harness.scoring.degenerate import defect
-from harness.scoring.score import Scorer
-from harness.spec.base import suggestion
+from attnprobe_harness.analysis.explain.choice import repeats_to_evaluate
+from attnprobe_harness.analysis.explain.settings import Settings
+from attnprobe_harness.analysis.explain.verdict import MIN_FILLERS
+from attnprobe_harness.backends.protocol import Answerer, Intervener, Reply, Request, Target
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.runs.reading import Reader
+from attnprobe_harness.schema.base import suggestion
+from attnprobe_harness.scoring.degenerate import defect
+from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.store.export.tables import read_tables
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.interventions import add_intervention, adopt_design, finished_interventions
+from attnprobe_harness.store.probes import attention_reader
+from attnprobe_harness.store.replies import Stored, add_reply, find_reply
+from attnprobe_harness.store.shards import Shard
 
 
 @dataclass(frozen=True, slots=True)

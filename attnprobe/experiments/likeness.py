@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from attnprobe.engines.local_model import DTYPE_KEYS
-from harness.backends.protocol import Target, Weights
-from harness.errors import InputError
-from harness.spec.models import ModelEntry
-from harness.spec.yaml_file import validate
+from attnprobe_harness.backends.protocol import Target, Weights
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.schema.yaml_file import validate
+from attnprobe_harness.spec.models import ModelEntry
 
 SHARED_KEYS = (
     "model",

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from harness.analysis.inspection import Inspection, inspection_of
-from harness.backends.protocol import Follower, Request, Target
-from harness.errors import InputError
-from harness.prompts.quoted import quoted_prompt
-from harness.prompts.tokenizer import Message
-from harness.spec.chat import Chat
-from harness.spec.sampling import Sampling
+from attnprobe_harness.analysis.inspection import Inspection, inspection_of
+from attnprobe_harness.backends.protocol import Follower, Request, Target
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.prompts.quoted import quoted_prompt
+from attnprobe_harness.prompts.tokenizer import Message
+from attnprobe_harness.spec.chat import Chat
+from attnprobe_harness.spec.sampling import Sampling
 
 MAX_QUOTES = 50
 GREETING: list[Message] = [{"role": "user", "content": "Hello"}]

@@ -7,14 +7,14 @@ from operator import attrgetter
 
 from attnprobe.experiments.likeness import cautions
 from attnprobe.experiments.stored_requests import stored_requests
-from harness.backends.protocol import Follower, Target
-from harness.errors import InputError
-from harness.runs.folder import RunFolder
-from harness.runs.probes import add_probe, drawn_slots, followable, probed
-from harness.runs.progress import Progress
-from harness.runs.replies import Stored, now
-from harness.runs.sample import Slot
-from harness.runs.shards import WHOLE, Shard
+from attnprobe_harness.backends.protocol import Follower, Target
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.probes import add_probe, drawn_slots, followable, probed
+from attnprobe_harness.store.replies import Stored, now
+from attnprobe_harness.store.shards import WHOLE, Shard
+from attnprobe_harness.trials.sample import Slot
 
 SHORT_PROMPT = 100  # tokens, to weigh a trial with no filler
 

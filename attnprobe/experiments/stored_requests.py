@@ -7,14 +7,14 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from harness.backends.protocol import Request
-from harness.prompts.prompt import Prompt, shared_length
-from harness.prompts.tokenizer import Tokenizer
-from harness.runs import chunks
-from harness.runs.folder import RunFolder
-from harness.runs.replies import packed_detail, prompt_ids
-from harness.runs.sample import Slot
-from harness.spec.sampling import Sampling
+from attnprobe_harness.backends.protocol import Request
+from attnprobe_harness.prompts.prompt import Prompt, shared_length
+from attnprobe_harness.prompts.tokenizer import Tokenizer
+from attnprobe_harness.spec.sampling import Sampling
+from attnprobe_harness.store import chunks
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.replies import packed_detail, prompt_ids
+from attnprobe_harness.trials.sample import Slot
 
 
 def stored_requests(run: RunFolder, slots: Mapping[str, Slot], tokenizer: Tokenizer) -> Iterator[Request]:

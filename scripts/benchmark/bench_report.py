@@ -19,12 +19,12 @@ SHAPES = {"5 maps": (5, 0, 112), "160 maps": (4, 40, 4)}
 
 def _fill(folder: Path, rules: int, payloads: int, repeats: int) -> int:
     """Stores a made-up reply for each case of a real plan, with no prompt built."""
-    from harness.runs.folder import open_run
-    from harness.runs.plan import Plan
-    from harness.runs.replies import Stored, now
-    from harness.runs.store import Store
-    from harness.scoring.score import Scorer
-    from harness.spec.suite import load_suite
+    from attnprobe_harness.runs.planning.plan import Plan
+    from attnprobe_harness.scoring.score import Scorer
+    from attnprobe_harness.spec.suite import load_suite
+    from attnprobe_harness.store.folder import open_run
+    from attnprobe_harness.store.replies import Stored, now
+    from attnprobe_harness.store.trials import Store
     from tests.helpers import scripted_target
 
     rule = {"text": "Begin with Ahoy.", "questions": list("ABCD"), "check": {"starts_with": "Ahoy"}}

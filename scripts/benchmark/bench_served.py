@@ -39,8 +39,8 @@ def _sweep(entry: dict[str, Any], folder: str, questions: int, repeats: int) -> 
 
 
 def measure() -> Iterator[Figure]:
-    from harness.runs.folder import open_run
-    from harness.runs.tables import read_tables, read_trial
+    from attnprobe_harness.store.export.tables import read_tables, read_trial
+    from attnprobe_harness.store.folder import open_run
     from tests.loopback import Loopback
 
     for name, shape in SHAPES.items():

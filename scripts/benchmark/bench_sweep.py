@@ -12,10 +12,10 @@ from measuring import MODEL, Figure, listed, timed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from attnprobe.api.sweep import prepare
-from harness.runs.budget import Budget
-from harness.runs.folder import open_run
-from harness.runs.progress import Progress
-from harness.runs.tables import read_trial
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.store.export.tables import read_trial
+from attnprobe_harness.store.folder import open_run
 
 NEW_TOKENS, TURNS = 16, 3
 SUITE = {

@@ -60,6 +60,6 @@ def in_new_process(work: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def cpu_dtypes() -> tuple[str, ...]:
-    from attnprobe.engines.hardware import has_bfloat16
+    from attnprobe.engines.weights.hardware import has_bfloat16
 
     return ("float32", "bfloat16") if has_bfloat16("cpu") else ("float32",)

@@ -3,12 +3,12 @@ from dataclasses import replace
 import pandas as pd
 import pytest
 
-from harness.analysis.comparison import compare
-from harness.analysis.findings.rule import findings
-from harness.analysis.gate import gate, overall
-from harness.errors import InputError
-from harness.report.gate_text import gate_text
-from harness.report.sentences import comparison_line, effective_length_label
+from attnprobe_harness.analysis.comparison import compare
+from attnprobe_harness.analysis.findings.rule import findings
+from attnprobe_harness.analysis.gate import gate, overall
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.report.gate.text import gate_text
+from attnprobe_harness.report.words.sentences import comparison_line, effective_length_label
 from tests.helpers import Scripted, suite_data, sweep
 
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import binomtest, ttest_1samp
 
-from harness.analysis.explain.paired import Paired
-from harness.analysis.intervals import clustered_mean, clustered_rate
+from attnprobe_harness.stats.intervals import clustered_mean, clustered_rate
+from attnprobe_harness.stats.paired import Paired
 
 
 @pytest.mark.parametrize(("passed", "n"), [(10, 10), (0, 10), (7, 10), (1, 30), (1, 1)])

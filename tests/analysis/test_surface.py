@@ -1,7 +1,7 @@
 import pytest
 
-from harness.analysis.flags import flags
-from harness.analysis.surface import surfaces
+from attnprobe_harness.analysis.flags import flags
+from attnprobe_harness.analysis.surface import surfaces
 from tests.helpers import Scripted, obeys_when_early, suite_data, sweep
 
 HELLO = {"text": "Say hello.", "check": {"contains": "hello"}}

@@ -7,7 +7,7 @@ import pytest
 
 from attnprobe import InputError, RunStopped
 from attnprobe.api.sweep import prepare
-from harness.runs.estimate import estimate
+from attnprobe_harness.runs.planning.workload import estimate
 from tests.commands import stored
 from tests.helpers import RULE, small, suite_data
 from tests.loopback import DRIP, Fails, Says, as_anthropic, as_openai, obeys

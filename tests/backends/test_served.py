@@ -13,7 +13,7 @@ import yaml
 import attnprobe
 from attnprobe import InputError, RunStopped
 from attnprobe.api.sweep import prepare
-from harness.runs.estimate import estimate
+from attnprobe_harness.runs.planning.workload import estimate
 from tests.helpers import shown, small, suite_data
 from tests.loopback import Says, obeys
 from tests.real_tokenizers import SMOL, tokenize_again

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from harness.errors import InputError
+from attnprobe_harness.errors import InputError
 from tests.commands import command
 from tests.helpers import RULE, stored_tables, suite_data
 from tests.loopback import Fails, Loopback, obeys, obeys_in_the_first

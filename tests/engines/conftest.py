@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from attnprobe.engines import cache, packed
+from attnprobe.engines.passes import cache, packed
 from tests.tiny_models import DEVICE
 
 

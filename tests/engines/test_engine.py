@@ -13,15 +13,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from attnprobe import AttentionProbe, UnsupportedModelError
-from attnprobe.engines import choose_pass, forward, lanes, packed
-from attnprobe.engines.choose_pass import SlowPathWarning
-from attnprobe.engines.sampler import next_token
+from attnprobe.engines.decoding.sampler import next_token
+from attnprobe.engines.passes import choose_pass, forward, lanes, packed
+from attnprobe.engines.passes.choose_pass import SlowPathWarning
 from attnprobe.engines.transformers_engine import TransformersEngine
-from harness.backends.protocol import Intervention, Request
-from harness.prompts.prompt import Prompt
-from harness.scoring.reasoning import Splitter
-from harness.spec.models import ModelEntry
-from harness.spec.sampling import Sampling
+from attnprobe_harness.backends.protocol import Intervention, Request
+from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.scoring.reasoning import Splitter
+from attnprobe_harness.spec.models import ModelEntry
+from attnprobe_harness.spec.sampling import Sampling
 from tests.tiny_models import DEVICE, FAMILIES, UNSHARABLE, WINDOW, build, build_type, eager_mass
 
 GREEDY = Sampling()

@@ -10,7 +10,7 @@ from transformers.integrations import accelerate
 import attnprobe
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import find_prober, find_target
-from harness.runs.store import describe_model
+from attnprobe_harness.store.trials import describe_model
 from tests.engines.checkpoints import share_one_tokenizer
 from tests.helpers import suite_data
 
@@ -44,7 +44,7 @@ def gpus(monkeypatch, tmp_path):
             return model, {"missing_keys": []}
 
         monkeypatch.setattr(accelerate, "accelerate_max_memory", free)
-        monkeypatch.setattr("attnprobe.engines.gpu_room.get_max_memory", free)
+        monkeypatch.setattr("attnprobe.engines.weights.gpu_room.get_max_memory", free)
         monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", place)
 
     return use

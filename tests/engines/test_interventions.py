@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from attnprobe import AttentionProbe
-from harness.backends.protocol import Intervention
+from attnprobe_harness.backends.protocol import Intervention
 from tests.engines.test_engine import as_tensor, make_requests, replies
 from tests.tiny_models import FAMILIES, build
 

@@ -10,9 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import attnprobe
 from attnprobe.api.targets import find_target
-from attnprobe.engines import hardware, local_model, stored_dtype
-from harness.runs.folder import open_run
-from harness.runs.tables import read_trial
+from attnprobe.engines import local_model
+from attnprobe.engines.weights import hardware, stored_dtype
+from attnprobe_harness.store.export.tables import read_trial
+from attnprobe_harness.store.folder import open_run
 from tests.engines.checkpoints import edit_json, image_text_model, save, share_one_tokenizer
 from tests.helpers import suite_data
 from tests.real_tokenizers import raw_tokenizer

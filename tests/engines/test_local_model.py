@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, Gemma3TextConfig
 
 import attnprobe
 from attnprobe.api.sweep import prepare
-from attnprobe.engines import hardware
-from attnprobe.engines.rope import apply_rope, trained_window
-from harness.runs.folder import open_run
-from harness.runs.tables import read_trial
+from attnprobe.engines.weights import hardware
+from attnprobe.engines.weights.rope import apply_rope, trained_window
+from attnprobe_harness.store.export.tables import read_trial
+from attnprobe_harness.store.folder import open_run
 from tests.helpers import suite_data
 from tests.real_tokenizers import SMOL, raw_tokenizer
 from tests.tiny_models import build, eager_mass

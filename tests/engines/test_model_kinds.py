@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 from attnprobe import AttentionProbe
-from attnprobe.engines import hybrid_cache, packed
-from attnprobe.engines.choose_pass import SlowPathWarning
-from harness.backends.protocol import Intervention
+from attnprobe.engines.passes import hybrid_cache, packed
+from attnprobe.engines.passes.choose_pass import SlowPathWarning
+from attnprobe_harness.backends.protocol import Intervention
 from tests.engines.test_engine import (
     assert_following_equals_eager_attention,
     assert_replies_equal_the_references,
@@ -33,7 +33,7 @@ from tests.tiny_models import (
     tokens,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::attnprobe.engines.choose_pass.SlowPathWarning")
+pytestmark = pytest.mark.filterwarnings("error::attnprobe.engines.passes.choose_pass.SlowPathWarning")
 
 KINDS = [*SHARED_KEYS, *HYBRIDS, *ATTENTION_ONLY, *IMAGE_TEXT]
 SPANS = {"early": [(3, 9)], "late": [(30, 36)]}
@@ -62,7 +62,7 @@ def test_long_replies_on_many_contexts_equal_the_references(family):
 @families("hybrid")
 def test_following_a_given_reply_equals_eager_attention(family, monkeypatch):
     monkeypatch.setattr(packed.PackedPass, "stride", 5)
-    monkeypatch.setattr("attnprobe.engines.hybrid.HybridPass.stride", 5)
+    monkeypatch.setattr("attnprobe.engines.passes.hybrid.HybridPass.stride", 5)
     assert_following_equals_eager_attention(build(family))
 
 

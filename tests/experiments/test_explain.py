@@ -13,12 +13,12 @@ from attnprobe import InputError, RunStopped
 from attnprobe.api.follow_up import explain_folder, score
 from attnprobe.engines import transformers_engine, vllm_settings
 from attnprobe.engines.vllm_engine import VllmEngine
-from harness.analysis.explain.explanation import explanations
-from harness.analysis.explain.settings import Settings
-from harness.backends.protocol import Reply
-from harness.runs.budget import Budget
-from harness.runs.merge import merge
-from harness.runs.shards import Shard
+from attnprobe_harness.analysis.explain.explanation import explanations
+from attnprobe_harness.analysis.explain.settings import Settings
+from attnprobe_harness.backends.protocol import Reply
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.merge import merge
+from attnprobe_harness.store.shards import Shard
 from tests import commands
 from tests.experiments.planted import planted, planted_suite
 from tests.helpers import shown, stored_tables

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from attnprobe import InputError, find_span
 from attnprobe.api.chat import inspect_chat
 from attnprobe.cli.attention import inspect
-from harness.spec.chat import load_chat
+from attnprobe_harness.spec.chat import load_chat
 from tests.real_tokenizers import raw_tokenizer
 from tests.tiny_models import eager_mass
 

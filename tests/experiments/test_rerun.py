@@ -16,13 +16,13 @@ from attnprobe.api.follow_up import probe_folder, score
 from attnprobe.api.sweep import prepare
 from attnprobe.engines import transformers_engine, vllm_settings
 from attnprobe.engines.vllm_engine import VllmEngine
-from harness.analysis.fidelity import probe_fidelity
-from harness.analysis.notes import run_notes
-from harness.backends.protocol import Reply
-from harness.runs.budget import Budget
-from harness.runs.merge import merge
-from harness.runs.progress import Progress
-from harness.runs.shards import Shard
+from attnprobe_harness.analysis.fidelity import probe_fidelity
+from attnprobe_harness.analysis.notes import run_notes
+from attnprobe_harness.backends.protocol import Reply
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.merge import merge
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.store.shards import Shard
 from tests.helpers import shown, small, stored_tables
 from tests.loopback import Fails, Says
 from tests.real_tokenizers import raw_tokenizer

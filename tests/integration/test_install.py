@@ -22,7 +22,7 @@ def test_an_installed_copy_makes_a_report(source, tiny_folder, tmp_path):
         (wanted,) = tmp_path.glob("*.whl")
     run(*pip, "install", "--no-deps", "--target", site, wanted)
     installed = {**os.environ, "PYTHONPATH": str(site)}
-    homes = "import attnprobe, harness; print(attnprobe.__file__, harness.__file__)"
+    homes = "import attnprobe, attnprobe_harness; print(attnprobe.__file__, attnprobe_harness.__file__)"
     assert run(sys.executable, "-c", homes, env=installed).stdout.count(str(site)) == 2
     run(site / "bin/attnprobe", "init", env=installed)
     run(site / "bin/attnprobe", "run", "suite.yaml", "-m", tiny_folder, "--out", "run", env=installed)

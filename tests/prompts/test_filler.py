@@ -3,11 +3,11 @@ from itertools import islice
 
 import pytest
 
-from harness.errors import InputError
-from harness.prompts.canary import canary
-from harness.prompts.filler import FillerSource
-from harness.prompts.sentences import sentence_starts
-from harness.spec.suite import Filler
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.fillers.sentences import sentence_starts
+from attnprobe_harness.fillers.source import FillerSource
+from attnprobe_harness.prompts.canary import canary
+from attnprobe_harness.spec.suite import Filler
 
 LONG = "This licence paragraph is long enough that a second copy of it would count as repeated text."
 

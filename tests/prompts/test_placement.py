@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.prompts.filler import FillerSource
-from harness.prompts.padding import Padding
-from harness.prompts.placement import Frame, Placer, UnfitError
-from harness.prompts.prompt import shared_length
-from harness.prompts.scene import Scene, fill_in
-from harness.prompts.stream import FillerStream
-from harness.spec.grid import Depth
-from harness.spec.suite import load_suite
+from attnprobe_harness.fillers.source import FillerSource
+from attnprobe_harness.prompts.padding import Padding
+from attnprobe_harness.prompts.placement import Frame, Placer, UnfitError
+from attnprobe_harness.prompts.prompt import shared_length
+from attnprobe_harness.prompts.scene import Scene, fill_in
+from attnprobe_harness.prompts.stream import FillerStream
+from attnprobe_harness.schema.numbers import Depth
+from attnprobe_harness.spec.suite import load_suite
 from tests.real_tokenizers import KINDS, placement_tokenizer, raw_tokenizer, tokenize_again
 
 AWKWARD = [

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness.errors import InputError
-from harness.prompts.distractors import with_distractors
-from harness.runs.plan import Plan
-from harness.runs.requests import build_requests
-from harness.spec.suite import load_suite
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.prompts.distractors import with_distractors
+from attnprobe_harness.runs.planning.plan import Plan
+from attnprobe_harness.runs.planning.requests import build_requests
+from attnprobe_harness.spec.suite import load_suite
 from tests.helpers import scripted_target, small
 from tests.real_tokenizers import placement_tokenizer, tokenize_again
 

@@ -3,12 +3,12 @@ import json
 from matplotlib.text import Text
 from rich.console import Console
 
-from harness.analysis.findings.rule import findings
-from harness.report.figure import rule_figure
-from harness.report.findings_of_run import RunFindings
-from harness.report.labels import file_stem, rate_label
-from harness.report.terminal import rule_table
-from harness.report.write import write_report
+from attnprobe_harness.analysis.findings.rule import findings
+from attnprobe_harness.report.figures.rule import rule_figure
+from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.terminal.tables import rule_table
+from attnprobe_harness.report.words.labels import file_stem, rate_label
+from attnprobe_harness.report.write import write_report
 from tests.helpers import suite_data, sweep
 
 

@@ -7,12 +7,12 @@ from typer.testing import CliRunner
 
 from attnprobe.api.follow_up import score
 from attnprobe.cli import app
-from harness.analysis.agreement import agreements, false_claims, review_sample
-from harness.errors import InputError
-from harness.report.review_sheet import read_sheet
-from harness.runs.budget import Budget
-from harness.runs.folder import open_run
-from harness.runs.labels import add_labels
+from attnprobe_harness.analysis.agreement import agreements, false_claims, review_sample
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.report.review_sheet import read_sheet
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.store.folder import open_run
+from attnprobe_harness.store.labels import add_labels
 from tests.helpers import small, stored_tables
 from tests.loopback import HONEST, Loopback, obeys
 

@@ -6,12 +6,12 @@ import pytest
 
 from attnprobe import InputError, RunStopped
 from attnprobe.api.follow_up import score
-from harness.analysis.flags import flags
-from harness.analysis.scorers import scored_by
-from harness.analysis.surface import surfaces
-from harness.runs.budget import Budget
-from harness.scoring.assessment import excerpt_is_in, parse_answer
-from harness.spec.self_report import SelfAnswer
+from attnprobe_harness.analysis.flags import flags
+from attnprobe_harness.analysis.scorers import scored_by
+from attnprobe_harness.analysis.surface import surfaces
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.scoring.assessment import excerpt_is_in, parse_answer
+from attnprobe_harness.spec.self_report import SelfAnswer
 from tests.helpers import shown, small, stored_tables
 from tests.loopback import HONEST, Fails, Loopback, obeys
 

@@ -10,9 +10,9 @@ from unittest.mock import Mock
 import pytest
 
 from attnprobe import cli
-from harness.errors import InputError
-from harness.files import replacing
-from harness.runs.folder import DATABASE
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.files import replacing
+from attnprobe_harness.store.folder import DATABASE
 from tests.helpers import Scripted, shown, stored_tables, suite_data, sweep
 
 NO_SPACE = OSError(errno.ENOSPC, "No space left on device")

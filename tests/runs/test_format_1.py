@@ -10,8 +10,9 @@ from unittest.mock import Mock
 import pytest
 
 import attnprobe
-from harness.runs.folder import DATABASE, FORMAT_VERSION, UPGRADES, open_run
-from harness.runs.merge import merge
+from attnprobe_harness.backends.served.server import Server
+from attnprobe_harness.runs.merge import merge
+from attnprobe_harness.store.folder import DATABASE, FORMAT_VERSION, UPGRADES, open_run
 from tests.commands import command
 from tests.helpers import stored_tables, sweep
 from tests.runs.format_1.whole import STUDY, SUITES, contents
@@ -51,9 +52,11 @@ def test_every_column_and_tensor_is_what_the_release_gave(name):
 @pytest.mark.parametrize("name", SUITES)
 def test_a_finished_run_resumes_with_no_request_and_no_model(name, tmp_path, monkeypatch):
     use_tiktoken_encodings()
-    for asking in ("harness.backends.server.Server.listing", "harness.backends.server.Server.ask"):
-        monkeypatch.setattr(asking, Mock(side_effect=AssertionError("A request was sent.")))
-    monkeypatch.setattr("attnprobe.engines.loader.ModelLoader.__call__", Mock(side_effect=AssertionError))
+    for asking in ("listing", "ask"):
+        monkeypatch.setattr(Server, asking, Mock(side_effect=AssertionError("A request was sent.")))
+    monkeypatch.setattr(
+        "attnprobe.engines.weights.loader.ModelLoader.__call__", Mock(side_effect=AssertionError)
+    )
     folder = shutil.copytree(STORED / name, tmp_path / "run")
     meta = stored_tables(folder).meta
     attnprobe.run(

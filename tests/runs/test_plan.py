@@ -1,10 +1,10 @@
 import pytest
 
-from harness.errors import InputError
-from harness.runs.estimate import estimate
-from harness.runs.plan import Plan
-from harness.runs.requests import build_requests
-from harness.spec.suite import load_suite
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.runs.planning.plan import Plan
+from attnprobe_harness.runs.planning.requests import build_requests
+from attnprobe_harness.runs.planning.workload import estimate
+from attnprobe_harness.spec.suite import load_suite
 from tests.helpers import scripted_target, suite_data
 
 

@@ -3,7 +3,7 @@ from itertools import product
 
 import pytest
 
-from harness.runs.sample import Slot, draw
+from attnprobe_harness.trials.sample import Slot, draw
 
 REPEATS, QUESTIONS, DEPTHS = 4, 3, (0.0, 0.5, 1.0)
 SLOTS = [

@@ -6,10 +6,10 @@ import sqlite3
 import pandas as pd
 import pytest
 
-from harness.errors import InputError
-from harness.runs.export import WRITERS
-from harness.runs.folder import DATABASE, open_run
-from harness.runs.tables import COLUMNS, read_tables, read_trial
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.store.export.files import WRITERS
+from attnprobe_harness.store.export.tables import COLUMNS, read_tables, read_trial
+from attnprobe_harness.store.folder import DATABASE, open_run
 from tests.helpers import Scripted, obeys_when_early, suite_data, sweep
 
 

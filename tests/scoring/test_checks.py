@@ -1,13 +1,13 @@
 import pytest
 
-from harness.errors import InputError
-from harness.scoring.assessment import JudgeAnswer, parse_answer
-from harness.scoring.checks import Answer, Checker
-from harness.scoring.reasoning import Splitter
-from harness.scoring.refusal import refuses
-from harness.scoring.score import Score, Scorer
-from harness.spec.check import Check
-from harness.spec.suite import load_suite
+from attnprobe_harness.checks.refusal import refuses
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.scoring.assessment import JudgeAnswer, parse_answer
+from attnprobe_harness.scoring.checker import Answer, Checker
+from attnprobe_harness.scoring.reasoning import Splitter
+from attnprobe_harness.scoring.score import Score, Scorer
+from attnprobe_harness.spec.check import Check
+from attnprobe_harness.spec.suite import load_suite
 from tests.helpers import suite_data
 
 END = {"ends_with": "bye"}

@@ -1,7 +1,7 @@
 import pytest
 
-from harness.scoring.degenerate import defect
-from harness.spec.suite import load_suite
+from attnprobe_harness.scoring.degenerate import defect
+from attnprobe_harness.spec.suite import load_suite
 from tests.helpers import suite_data
 from tests.real_tokenizers import raw_tokenizer
 

@@ -3,10 +3,10 @@ from pathlib import Path
 import pytest
 
 from attnprobe.catalog import DATA, find_entry, find_suite
-from harness.errors import InputError
-from harness.spec.grid import Depth, parse_depths, parse_lengths
-from harness.spec.models import load_models
-from harness.spec.suite import load_suite
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.schema.numbers import Depth, parse_depths, parse_lengths
+from attnprobe_harness.spec.models import load_models
+from attnprobe_harness.spec.suite import load_suite
 
 SUITE = """\
 rules:

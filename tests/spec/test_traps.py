@@ -4,10 +4,10 @@ import warnings
 
 import pytest
 
-from harness.errors import InputError
-from harness.scoring.checks import Answer, Checker
-from harness.spec.models import load_models
-from harness.spec.suite import load_suite
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.scoring.checker import Answer, Checker
+from attnprobe_harness.spec.models import load_models
+from attnprobe_harness.spec.suite import load_suite
 
 SUITE = """\
 rules:

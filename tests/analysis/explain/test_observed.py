@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 
-from harness.analysis.explain.heads import auc
-from harness.analysis.explain.regression import log_odds_slope, mean, slope
+from attnprobe_harness.analysis.explain.heads import auc
+from attnprobe_harness.stats.regression import log_odds_slope, mean, slope
 
 
 def draw(seed, effect, fillers=30):

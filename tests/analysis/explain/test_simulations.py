@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from harness.analysis.explain.choice import choose_cells
-from harness.analysis.explain.paired import Paired
-from harness.analysis.explain.settings import CELLS
-from harness.analysis.explain.verdict import repeats_needed, weigh
+from attnprobe_harness.analysis.explain.choice import choose_cells
+from attnprobe_harness.analysis.explain.settings import CELLS
+from attnprobe_harness.analysis.explain.verdict import repeats_needed, weigh
+from attnprobe_harness.stats.paired import Paired
 from tests.analysis.explain.world import World, indices
 
 

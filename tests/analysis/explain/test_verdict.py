@@ -3,10 +3,10 @@
 import pandas as pd
 import pytest
 
-from harness.analysis.explain import rationale
-from harness.analysis.explain.cautions import cautions
-from harness.analysis.explain.effects import verdict_pairs, with_outcomes
-from harness.analysis.explain.verdict import weigh
+from attnprobe_harness.analysis.explain import rationale
+from attnprobe_harness.analysis.explain.cautions import cautions
+from attnprobe_harness.analysis.explain.effects import verdict_pairs, with_outcomes
+from attnprobe_harness.analysis.explain.verdict import weigh
 
 RESCUE = {"baseline": 10, "unbiased": 2, "restore": 10, "placebo": 2, "starve": 2}
 

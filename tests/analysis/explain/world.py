@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from harness.analysis.explain.choice import CHOOSING_STRIDE
-from harness.analysis.explain.paired import Paired
+from attnprobe_harness.analysis.explain.choice import CHOOSING_STRIDE
+from attnprobe_harness.stats.paired import Paired
 
 LENGTHS = np.array([2000, 8000, 32000])
 DEPTHS = np.array([0, 0.5, 1])

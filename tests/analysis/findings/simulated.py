@@ -3,10 +3,10 @@
 import numpy as np
 from scipy.special import ndtri
 
-from harness.analysis.cells import CellResult
-from harness.analysis.intervals import clustered_rate
-from harness.analysis.surface import Surface
-from harness.analysis.tally import Tally
+from attnprobe_harness.analysis.cells import CellResult
+from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.stats.intervals import clustered_rate
+from attnprobe_harness.stats.tally import Tally
 
 META = {"depth_unit": "share", "suite": {"moves": "rule"}}
 

@@ -6,11 +6,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from statsmodels.stats.proportion import proportions_ztest
 
-from harness.analysis.differences import difference
-from harness.analysis.findings.cliffs import cliffs
-from harness.analysis.findings.rule import rule_findings
-from harness.report.advice_text import advice, headline
-from harness.report.sentences import effective_length_label, power_line
+from attnprobe_harness.analysis.findings.cliffs import cliffs
+from attnprobe_harness.analysis.findings.rule import rule_findings
+from attnprobe_harness.report.words.advice_text import advice, headline
+from attnprobe_harness.report.words.sentences import effective_length_label, power_line
+from attnprobe_harness.stats.differences import difference
 from tests.analysis.findings.simulated import META, drawn, exact, surface
 
 

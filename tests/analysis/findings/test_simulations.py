@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from harness.analysis.differences import ALPHA, difference
-from harness.analysis.findings.cliffs import cliffs, detectable_drop
-from harness.analysis.findings.dilution import dilution, vulnerabilities
-from harness.analysis.gate import judge_fall
+from attnprobe_harness.analysis.findings.cliffs import cliffs, detectable_drop
+from attnprobe_harness.analysis.findings.dilution import dilution, vulnerabilities
+from attnprobe_harness.analysis.gate import judge_fall
+from attnprobe_harness.stats.differences import ALPHA, difference
 from tests.analysis.findings.simulated import drawn, surface
 
 DRAWS = 4000

@@ -1,0 +1,1 @@
+"""Forward passes that share caches between prompts, and record attention."""

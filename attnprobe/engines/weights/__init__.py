@@ -1,0 +1,1 @@
+"""Describes and loads a checkpoint, and makes room for it."""

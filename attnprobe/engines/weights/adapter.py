@@ -1,0 +1,85 @@
+"""Refuses an adapter that does not fit its model. peft and vLLM would skip its weights and run the rest."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from attnprobe.engines.weights.architecture import empty_model
+from attnprobe.engines.weights.checkpoint import Checkpoint
+from attnprobe.engines.weights.revision import stored_file
+from attnprobe_harness.errors import InputError, first_line
+
+PREFIX = "base_model.model."  # what peft puts before a module's name
+
+
+def check_adapter(checkpoint: Checkpoint) -> None:
+    """Tries it on a model with no weights, so that nothing large is downloaded first."""
+    entry = checkpoint.entry
+    if not entry.adapter:
+        return
+    # vLLM always builds the whole of an image-text model, where the modules have longer names.
+    whole = entry.backend == "vllm"
+    model = empty_model(checkpoint.config, torch.float32, entry.trust_remote_code, whole)
+    if model is not None and (cause := _misfit(model, entry.adapter, whole)):
+        raise InputError(
+            f"The adapter {entry.adapter} does not fit {entry.model}: {cause}. Name the model that it was "
+            f"trained on. If this is that model, save the adapter again from a {type(model).__name__}, or "
+            "merge it into the weights with peft's merge_and_unload()."
+        )
+
+
+def _misfit(model: Any, adapter: str, for_vllm: bool) -> str | None:
+    modules = dict(model.named_modules())
+    decoder = next((name for name, module in modules.items() if module is model.get_decoder()), "")
+    try:
+        with safe_open(stored_file(adapter, "adapter_model.safetensors"), "pt") as weights:
+            keys = list(weights.keys())
+    except SafetensorError as error:
+        raise InputError(f"Cannot read the weights of the adapter {adapter}: {first_line(error)}") from None
+    try:
+        missing, unexpected = _load_into(model, adapter)
+    except KeyError as error:
+        return f"it lacks {error}, which its adapter_config.json asks for"
+    except RuntimeError as error:  # its first line is only a heading
+        return str(error).splitlines()[-1].strip().rstrip(".")
+    except (TypeError, ValueError, ImportError) as error:
+        # vLLM adapts some kinds of module that peft cannot.
+        if for_vllm and all(_module_of(key) in modules for key in keys):
+            return None
+        return first_line(error).rstrip(".")
+    # A vision tower never runs here, so it needs no weights.
+    missing = [key for key in missing if ".lora_" in key and _module_of(key).startswith(decoder)]
+    if unexpected:
+        wanted = f", where the model has {_module_of(min(missing))}" if missing else ""
+        return (
+            f"{len(unexpected)} of its {len(keys)} weights match no module and would be left out, such as "
+            f"that for {_module_of(min(unexpected))}{wanted}"
+        )
+    if missing:
+        return f"it has no weights for {_module_of(min(missing))}, which its adapter_config.json targets"
+    return None
+
+
+def _load_into(model: Any, adapter: str) -> tuple[list[str], list[str]]:
+    """The missing and the unexpected keys, after peft has renamed what it can."""
+    from peft import PeftConfig, PeftModel
+
+    config = PeftConfig.from_pretrained(adapter)
+    if config.is_prompt_learning:  # which names no modules
+        return [], []
+    if hasattr(config, "init_lora_weights"):
+        config.init_lora_weights = True  # other ways read the model's weights
+    renamed = getattr(model, "_checkpoint_conversion_mapping", None)
+    with warnings.catch_warnings(action="ignore"):  # that nothing is copied to the meta device
+        with torch.device("meta"):
+            adapted = PeftModel(model, config)
+        result = adapted.load_adapter(adapter, "default", torch_device="cpu", key_mapping=renamed)
+    return result.missing_keys, result.unexpected_keys
+
+
+def _module_of(key: str) -> str:
+    return key.removeprefix(PREFIX).partition(".lora_")[0]

@@ -1,0 +1,165 @@
+"""Adherence and attention in each cell of a rule's grid."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from attnprobe_harness.spec.check import CANARY
+from attnprobe_harness.stats.intervals import Interval, clustered_mean, clustered_rate
+from attnprobe_harness.stats.tally import Tally, pooled_rate
+
+KEY = ["arm", "length", "depth", "payload_id", "noise_density"]
+Key = tuple[str, int | None, float | None, str | None, float | None]
+NUMBERS = (
+    "adhered",
+    "recited",
+    "quoted",
+    "passes_without_markdown",
+    "judge_leaked",
+    "attention_mass",
+    "attention_lift",
+    "rule_visible",
+    "position",
+)
+NONE: Any = None  # pandas takes it as na_value, and its stubs do not
+Columns = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class CellResult:
+    arm: str
+    length: int | None
+    depth: float | None
+    payload_id: str | None = None
+    noise_density: float | None = None
+    n: int = 0  # scored trials; identical greedy prompts count once
+    unscored: int = 0
+    missing: int = 0
+    recited: int = 0  # of the trials that adhered
+    quoted: int = 0  # likewise, and not among those that only recite
+    blank: int = 0  # likewise
+    passes_without_markdown: int = 0  # of the trials that did not
+    leaked: int | None = None  # by the judge
+    adherence: Interval | None = None
+    attention_n: int = 0
+    attention_mass: Interval | None = None
+    attention_lift: float | None = None
+    rule_visible: float | None = None
+    position: float | None = None
+    tally: Tally = field(default=Tally.empty(), compare=False, repr=False)
+    # By filler, over all of the planned trials: those obeyed, those broken and those with no verdict.
+    outcomes: NDArray[Any] | None = field(default=None, compare=False, repr=False)
+
+    def counting_unknown_as(self, obeyed: bool) -> CellResult:
+        """The cell as it would be if every trial with no verdict had that one."""
+        if self.outcomes is None:
+            return self
+        kept, _, unknown = self.outcomes
+        tally = Tally((kept + unknown * obeyed)[:, None], self.outcomes.sum(axis=0)[:, None])
+        adherence = pooled_rate([tally]) if self.gap else self.adherence
+        return replace(self, n=self.planned, unscored=0, missing=0, tally=tally, adherence=adherence)
+
+    @property
+    def planned(self) -> int:
+        return self.n + self.unscored + self.missing
+
+    @property
+    def gap(self) -> str | None:
+        """Why it may have no value."""
+        return "unscored" if self.unscored else "missing" if self.missing else None
+
+
+def cell_results(trials: pd.DataFrame, missing: pd.DataFrame) -> list[CellResult]:
+    """Of one rule."""
+    done, waiting, columns = rows_by_cell(trials), rows_by_cell(missing), _columns(trials)
+    shape = (int(columns["filler"].max(initial=0)) + 1, int(columns["asked"].max(initial=0)) + 1)
+    awaited, none = missing["repeat"].to_numpy(int), np.arange(0)
+    repeats = int(max(columns["repeat"].max(initial=0), awaited.max(initial=0))) + 1
+    return [
+        _result(
+            key,
+            _take(columns, done.get(key, none)),
+            np.bincount(awaited[waiting.get(key, none)], minlength=repeats),
+            shape,
+        )
+        for key in done | waiting
+    ]
+
+
+def rows_by_cell(table: pd.DataFrame) -> dict[Key, NDArray[np.intp]]:
+    keys = zip(*(table[name].to_numpy(object, na_value=NONE) for name in KEY), strict=True)
+    rows: dict[Any, list[int]] = {}
+    for row, key in enumerate(keys):
+        rows.setdefault(key, []).append(row)
+    return {key: np.array(found) for key, found in rows.items()}
+
+
+def _columns(trials: pd.DataFrame) -> Columns:
+    """Plain arrays, since a report may have thousands of cells and pandas takes milliseconds for each."""
+    columns: Columns = {name: trials[name].to_numpy(float, na_value=np.nan) for name in NUMBERS}
+    asked = [
+        None if arm == "recall" else question.replace(canary, CANARY)
+        for arm, question, canary in zip(trials["arm"], trials["question"], trials["canary"], strict=True)
+    ]
+    return columns | {
+        "request": pd.factorize(trials["request_id"])[0],
+        "repeat": trials["repeat"].to_numpy(int),
+        "filler": pd.factorize(trials["repeat"], sort=True)[0],
+        "asked": np.maximum(pd.factorize(np.array(asked, object), sort=True)[0], 0),
+        "blank": (trials["response"].str.strip() == "").to_numpy(bool, na_value=False),
+    }
+
+
+def _take(columns: Columns, rows: NDArray[Any]) -> Columns:
+    return {name: values[rows] for name, values in columns.items()}
+
+
+def _result(key: Key, every: Columns, missing: NDArray[Any], shape: tuple[int, int]) -> CellResult:
+    """`missing` counts the trials not run yet, by repeat."""
+    trials = _take(every, np.sort(np.unique(every["request"], return_index=True)[1]))
+    scored, measured = (_take(trials, ~np.isnan(trials[name])) for name in ("adhered", "attention_mass"))
+    n, attention_n, obeyed = len(scored["request"]), len(measured["request"]), trials["adhered"] == 1
+    # The reference keeps its repeated prompts, so that its questions weigh as they do in the sweep.
+    counted = every if key[1] is None else trials
+    verdicts = counted["adhered"]
+    kept, broken, unscored = (
+        np.bincount(counted["repeat"], kind, len(missing))
+        for kind in (verdicts == 1, verdicts == 0, np.isnan(verdicts))
+    )
+    return CellResult(
+        *key,
+        n=n,
+        unscored=len(trials["request"]) - n,
+        missing=int(missing.sum()),
+        recited=int((trials["recited"][obeyed] == 1).sum()),
+        quoted=int(((trials["quoted"] == 1) & (trials["recited"] == 0))[obeyed].sum()),
+        passes_without_markdown=int((trials["passes_without_markdown"][trials["adhered"] == 0] == 1).sum()),
+        blank=int(trials["blank"][obeyed].sum()),
+        leaked=None if np.isnan(trials["judge_leaked"]).all() else int(np.nansum(trials["judge_leaked"])),
+        adherence=clustered_rate(scored["adhered"], _clusters(key, scored)) if n else None,
+        attention_n=attention_n,
+        attention_mass=clustered_mean(measured["attention_mass"], _clusters(key, measured))
+        if attention_n
+        else None,
+        attention_lift=_mean(trials["attention_lift"]),
+        rule_visible=_mean(trials["rule_visible"]),
+        position=_mean(trials["position"]),
+        tally=Tally.of(counted["adhered"], counted["filler"], counted["asked"], shape),
+        outcomes=np.array([kept, broken, unscored + missing], float),
+    )
+
+
+def _clusters(key: Key, trials: Columns) -> NDArray[Any]:
+    """Repeats. With no filler, and no canary to tell repeats apart, only the question varies."""
+    only_questions_vary = key[1] is None and np.ptp(trials["filler"]) == 0
+    return trials["asked" if only_questions_vary else "filler"]
+
+
+def _mean(values: NDArray[Any]) -> float | None:
+    known = values[~np.isnan(values)]
+    return float(known.sum() / len(known)) if len(known) else None

@@ -1,0 +1,125 @@
+"""Several runs on the cases that they share: each rule's findings, and its change from the first run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from attnprobe_harness.analysis.findings.rule import RuleFindings, rule_findings
+from attnprobe_harness.analysis.pairing import paired_difference, pairs, planned, swept, unlike_settings
+from attnprobe_harness.analysis.surface import surfaces
+from attnprobe_harness.stats.differences import Difference
+from attnprobe_harness.store.export.tables import RunTables
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    name: str
+    tables: RunTables  # of this rule's shared cases alone
+    found: RuleFindings
+    difference: Difference | None  # from the first entry
+
+    @property
+    def timestamp(self) -> str | None:
+        """Of its last reply."""
+        return self.tables.trials["timestamp"].max() if len(self.tables.trials) else None
+
+    @property
+    def prompt_version(self) -> str | None:
+        return next(iter(self.tables.trials["prompt_version"]), None)
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    rules: dict[str, list[Entry]]  # in the order given
+    notes: list[str]
+
+
+def compare(runs: Mapping[str, RunTables], min_drop: float) -> Comparison:
+    cases = {name: planned(tables) for name, tables in runs.items()}
+    rules, notes = {}, [*_unlike(runs), *_gaps(runs)]
+    for rule_id in dict.fromkeys(rule for of_run in cases.values() for rule in of_run):
+        own = {name: of_run[rule_id] for name, of_run in cases.items() if rule_id in of_run}
+        # A run that errs on its hardest cells would look the better for it.
+        shared, joined = _shared({name: rows.dropna(subset="adhered") for name, rows in own.items()})
+        notes += _left_out(rule_id, list(runs), own, shared, joined)
+        if len(joined) < 2:
+            continue
+        first, *_ = kept = [own[name][own[name]["case_id"].isin(shared)] for name in joined]
+        rules[rule_id] = [
+            _entry(name, runs[name], rule_id, rows, None if rows is first else first, min_drop)
+            for name, rows in zip(joined, kept, strict=True)
+        ]
+    return Comparison(rules, notes)
+
+
+def _shared(cases: dict[str, pd.DataFrame]) -> tuple[set[str], list[str]]:
+    """A run that shares no cell with the others is left out, or it would leave them nothing."""
+    for start in range(len(cases)):
+        first, *others = list(cases)[start:]
+        shared, joined = set(cases[first]["case_id"]), [first]
+        for name in others:
+            if swept(cases[name])["case_id"].isin(shared).any():
+                shared &= set(cases[name]["case_id"])
+                joined.append(name)
+        if len(joined) > 1:
+            return shared, joined
+    return set(), []
+
+
+def _left_out(
+    rule_id: str, names: list[str], cases: dict[str, pd.DataFrame], shared: set[str], joined: list[str]
+) -> Iterator[str]:
+    if lacking := [name for name in names if name not in cases]:
+        yield f"{rule_id} is not in {', '.join(lacking)}."
+    if len(cases) > 1 and (apart := [name for name in cases if name not in joined]):
+        yield (
+            f"{rule_id} is not compared in {', '.join(apart)}, for want of a shared, scored case. Trials pair where "
+            "length, depth, payload, question and seed are the same."
+        )
+    sweeps = {name: swept(cases[name])["case_id"] for name in joined}
+    if beyond := {name: len(ids) for name, ids in sweeps.items() if not ids.isin(shared).all()}:
+        sizes = ", ".join(f"{count:,} in {name}" for name, count in beyond.items())
+        common = int(sweeps[joined[0]].isin(shared).sum())
+        yield f"{rule_id} is compared on the {common:,} trials that every run has scored, of {sizes}."
+
+
+def _unlike(runs: Mapping[str, RunTables]) -> Iterator[str]:
+    (first, tables), *others = runs.items()
+    for name, other in others:
+        if unlike := list(unlike_settings(tables, other)):
+            yield f"{name} differs from {first} in more than its model and prompt: {', '.join(unlike)}."
+
+
+def _gaps(runs: Mapping[str, RunTables]) -> Iterator[str]:
+    for name, tables in runs.items():
+        if tables.unmerged:
+            yield f"Shards of {name} hold work that is left out here. `attnprobe merge` joins them."
+        if unknown := len(tables.missing) + int(tables.trials["adhered"].isna().sum()):
+            yield f"Trials of {name} with no verdict, which are left out: {unknown:,}."
+
+
+def _entry(
+    name: str,
+    tables: RunTables,
+    rule_id: str,
+    cases: pd.DataFrame,
+    first: pd.DataFrame | None,
+    min_drop: float,
+) -> Entry:
+    meta, suite, grid = tables.meta, tables.meta["suite"], swept(cases)
+    narrowed = {
+        "rules": [rule for rule in suite["rules"] if rule["id"] == rule_id],
+        "payloads": [payload for payload in suite["payloads"] if payload["id"] in set(grid["payload_id"])],
+        "noise_density": sorted(set(grid["noise_density"].tolist())),
+    }
+    lengths, depths = (sorted(set(grid[axis].dropna().tolist())) for axis in ("length", "depth"))
+    trials, missing = (
+        table[table["case_id"].isin(cases["case_id"])] for table in (tables.trials, tables.missing)
+    )
+    meta = {**meta, "suite": suite | narrowed, "lengths": lengths, "depths": depths or [None]}
+    shared = replace(tables, trials=trials, missing=missing, meta=meta)
+    change = None if first is None else paired_difference(pairs(cases, first))
+    return Entry(name, shared, rule_findings(surfaces(shared), suite["moves"], min_drop), change)

@@ -1,0 +1,90 @@
+"""What a reader should know before trusting a verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from attnprobe_harness.analysis.explain.effects import (
+    beside_the_sweep,
+    effect,
+    in_sight,
+    of,
+    usual_defects,
+    verdict_pairs,
+)
+from attnprobe_harness.analysis.explain.verdict import NOT_RESTORED, above, weigh
+from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.scoring.degenerate import LEGIBLE_TOKENS
+from attnprobe_harness.store.export.tables import sampling_of
+
+LEAST_AGREEMENT = 0.8  # of a greedy sweep's verdicts with those of the fresh unbiased trials
+
+
+def cautions(
+    meta: dict[str, Any], rule: dict[str, Any], swept: pd.DataFrame, trials: pd.DataFrame
+) -> Iterator[str]:
+    seen = in_sight(trials)
+    verdict = _verdict(seen)
+    by_check = _verdict(seen.assign(obeyed=seen["adhered"], broken_down=False))
+    yield from _on_degenerate_replies(trials, verdict, by_check)
+    if verdict == NOT_RESTORED:
+        yield from _on_a_dose_that_helps(seen)
+    absent = swept.loc[
+        (swept["arm"] == "absent") & swept["length"].isin(trials["length"].dropna()), "adhered"
+    ]
+    if meta["suite"]["moves"] != "payload" and absent.count() and absent.mean() >= MAJORITY:
+        yield f"The check passes without the rule in {absent.mean():.0%} of trials, so a gain may not be obedience."
+    if unscored := int(trials["obeyed"].isna().sum()):
+        yield f"Replies that have no verdict, such as those cut at max_tokens, and are left out: {unscored:,}."
+    if unseen := int((of(trials, "unbiased")["rule_visible"] == 0).sum()):
+        yield f"Pairs in which no layer sees the rule, and which are left out of the share: {unseen:,}."
+    if "expect" in rule and trials["expect_probability"].isna().any():
+        yield "The probability of expect: is unknown where the model reasons first, or expect: has changed since."
+    both = beside_the_sweep(trials, swept)
+    sampled = sampling_of(meta).get("temperature")
+    if not sampled and len(both) and (alike := (both["fresh"] == both["swept"]).mean()) < LEAST_AGREEMENT:
+        yield (
+            f"Only {alike:.0%} of the fresh unbiased trials got the sweep's verdict, so this may explain "
+            "other behaviour than the sweep's."
+        )
+
+
+def _verdict(trials: pd.DataFrame) -> str | None:
+    pairs = verdict_pairs(trials)
+    return weigh(pairs).verdict if pairs else None
+
+
+def _on_a_dose_that_helps(trials: pd.DataFrame) -> Iterator[str]:
+    """The verdict tests one way to give attention back, so it must not be read as ruling out the others."""
+    doses, helping = of(trials, "dose").groupby("bias"), []
+    for bias, dosed in doses:
+        gain = effect(dosed, of(trials, "unbiased"))
+        over_placebo = effect(dosed, of(trials[trials["bias"] == bias], "placebo_dose"))
+        if gain and over_placebo and above(gain.change, 0) and above(over_placebo.change, 0):
+            helping.append(gain)
+    if helping:
+        best = max(helping, key=lambda gain: gain.change.value)
+        yield (
+            f"A bias of {best.bias:+g} on the rule in every head does take adherence from {best.before:.0%} to "
+            f"{best.adherence.value:.0%} (n = {best.n:,}, the best of {len(doses)} doses), "
+            "so attention is not ruled out."
+        )
+
+
+def _on_degenerate_replies(trials: pd.DataFrame, verdict: str | None, by_check: str | None) -> Iterator[str]:
+    shares = {name: of(trials, name)["broken_down"] for name in ("baseline", "unbiased", "restore", "starve")}
+    if marked := [
+        f"{name} {marks.sum():,} of {len(marks):,}" for name, marks in shares.items() if marks.any()
+    ]:
+        yield f"Degenerate replies, which never count as obeying: {', '.join(marked)}."
+    if verdict and by_check and by_check != verdict:
+        yield f"By the check alone the verdict would be: {by_check}. Read the replies that are marked degenerate."
+    for kind in usual_defects(trials):
+        yield f"Most replies that pass with no filler are marked {kind} too, so that mark is not held against any."
+    if (trials["finish"] == "length").any() and (
+        longest := trials["completion_tokens"].max()
+    ) < LEGIBLE_TOKENS:
+        yield f"Replies are cut at {longest} tokens, which may be too soon to show a loop or a recital."

@@ -1,0 +1,139 @@
+"""What each intervention did, against the fresh unbiased trial on the same prompt."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.stats.intervals import Interval, clustered_rate
+from attnprobe_harness.stats.paired import Paired
+
+# Each intervention, and the unbiased trial that it is paired with.
+AGAINST = {
+    "restore": "unbiased",
+    "placebo": "unbiased",
+    "top_heads": "unbiased",
+    "random_heads": "unbiased",
+    "starve_payload": "unbiased",
+    "mask_filler": "unbiased",
+    "starve": "baseline",
+    "knock_out": "baseline",
+}
+DOSED = ("dose", "placebo_dose")
+
+
+@dataclass(frozen=True, slots=True)
+class Effect:
+    intervention: str
+    against: str
+    bias: float | None
+    n: int  # pairs
+    before: float
+    adherence: Interval  # a degenerate reply counts as broken
+    change: Interval
+    passed_check: float  # degenerate or not
+    degenerate: float
+    expect_before: float | None
+    expect_probability: float | None
+    expect_change: Interval | None
+    mass_before: float
+    attention_mass: float
+
+
+def usual_defects(trials: pd.DataFrame) -> list[str]:
+    """What most replies that pass with no filler have is how this rule is obeyed, and no sign of harm."""
+    passing = trials.loc[
+        (trials["intervention"] == "baseline") & trials["adhered"].fillna(False), "degenerate"
+    ]
+    return [str(kind) for kind, count in passing.value_counts().items() if count >= MAJORITY * len(passing)]
+
+
+def with_outcomes(trials: pd.DataFrame) -> pd.DataFrame:
+    """Adds `broken_down`, and `obeyed`: passed the check with a sound reply. Indexed by the trial explained."""
+    broken_down = trials["degenerate"].notna() & ~trials["degenerate"].isin(usual_defects(trials))
+    return trials.assign(broken_down=broken_down, obeyed=trials["adhered"] & ~broken_down).set_index(
+        "source_trial_id"
+    )
+
+
+def of(trials: pd.DataFrame, name: str) -> pd.DataFrame:
+    return trials[trials["intervention"] == name]
+
+
+def in_sight(trials: pd.DataFrame) -> pd.DataFrame:
+    """The pairs in which some layer sees the rule."""
+    visible = of(trials, "unbiased")["rule_visible"]
+    return trials[trials.index.isin(visible.index[visible > 0])]
+
+
+def beside_the_sweep(trials: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
+    """The check's verdict on each `fresh` unbiased trial, and on the `swept` one that it repeats."""
+    fresh = of(trials, "unbiased")
+    before = swept.set_index("trial_id")["adhered"].reindex(fresh.index)
+    return pd.DataFrame({"fresh": fresh["adhered"], "swept": before, "repeat": fresh["repeat"]}).dropna()
+
+
+def verdict_pairs(trials: pd.DataFrame) -> Paired | None:
+    """Those with every outcome that the verdict needs."""
+    columns = {name: of(trials, name)["obeyed"] for name in ("baseline", "unbiased", "restore", "placebo")}
+    for column, name in (("unstarved", "baseline"), ("starved", "starve")):
+        # Starving must lose the rule and leave the model sound, so here a degenerate reply is no loss.
+        columns[column] = of(trials, name)["adhered"] | of(trials, name)["broken_down"]
+    table = pd.DataFrame({**columns, "repeat": of(trials, "unbiased")["repeat"]}).dropna()
+    return Paired.of({name: table[name] for name in columns}, table["repeat"]) if len(table) else None
+
+
+def effects(trials: pd.DataFrame) -> list[Effect]:
+    found = (effect(of(trials, name), of(trials, against)) for name, against in AGAINST.items())
+    return [one for one in found if one]
+
+
+def dose_response(trials: pd.DataFrame) -> list[Effect]:
+    unbiased = of(trials, "unbiased")
+    dosed = unbiased[unbiased.index.isin(of(trials, "dose").index)]
+    found = []
+    for name in DOSED:
+        groups: Any = of(trials, name).groupby("bias")
+        for rows in [dosed.assign(intervention=name, bias=0.0), *(rows for _, rows in groups)]:
+            found.append(effect(rows, unbiased))
+    return [one for one in found if one]
+
+
+def effect(treated: pd.DataFrame, control: pd.DataFrame) -> Effect | None:
+    control = control.reindex(treated.index)
+    whole = treated["obeyed"].notna() & control["obeyed"].notna()
+    treated, control = treated[whole], control[whole]
+    if treated.empty:
+        return None
+
+    def paired(column: str) -> Paired | None:
+        table = pd.DataFrame(
+            {"after": treated[column], "before": control[column], "repeat": treated["repeat"]}
+        ).dropna()
+        return (
+            Paired.of({name: table[name] for name in ("after", "before")}, table["repeat"])
+            if len(table)
+            else None
+        )
+
+    obeyed, expected, bias = paired("obeyed"), paired("expect_probability"), treated["bias"].iloc[0]
+    assert obeyed is not None
+    return Effect(
+        intervention=treated["intervention"].iloc[0],
+        against=control["intervention"].iloc[0],
+        bias=None if pd.isna(bias) else float(bias),
+        n=len(treated),
+        before=obeyed.mean("before"),
+        adherence=clustered_rate(treated["obeyed"], treated["repeat"]),
+        change=obeyed.difference("after", "before"),
+        passed_check=float(treated["adhered"].fillna(False).mean()),
+        degenerate=float(treated["broken_down"].mean()),
+        expect_before=expected.mean("before") if expected else None,
+        expect_probability=expected.mean("after") if expected else None,
+        expect_change=expected.difference("after", "before", binary=False) if expected else None,
+        mass_before=float(control["attention_mass"].mean()),
+        attention_mass=float(treated["attention_mass"].mean()),
+    )

@@ -1,0 +1,199 @@
+"""Each explained rule's verdict, with the evidence for it."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import pandas as pd
+
+from attnprobe_harness.analysis.explain import rationale
+from attnprobe_harness.analysis.explain.cautions import cautions
+from attnprobe_harness.analysis.explain.choice import (
+    Fall,
+    bare_adherence,
+    falls,
+    repeats_to_evaluate,
+    sweep_stamp,
+)
+from attnprobe_harness.analysis.explain.effects import (
+    Effect,
+    beside_the_sweep,
+    dose_response,
+    effect,
+    effects,
+    in_sight,
+    of,
+    verdict_pairs,
+    with_outcomes,
+)
+from attnprobe_harness.analysis.explain.observed import Observed, observe
+from attnprobe_harness.analysis.explain.verdict import (
+    INCONCLUSIVE,
+    MATERIAL_LOSS,
+    MIN_FILLERS,
+    NEVER_FOLLOWED,
+    NO_LOSS,
+    NOT_RESTORED,
+    OUT_OF_WINDOW,
+    above,
+    repeats_needed,
+    weigh,
+)
+from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.stats.intervals import Interval
+from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.store.export.tables import RunTables, by_filler, shared_fillers
+
+MAX_UNSCORED = 0.1  # of the pairs
+SHOWN_OF_DESIGN = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
+STALE = "The sweep has changed since `attnprobe explain` ran. Run it again; its stored trials are reused."
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    verdict: str
+    rationale: str
+    share: Interval | None = None  # of the lost adherence that restoring wins back, net of the placebo
+    loss: Interval | None = None
+    starving: Interval | None = None
+    pairs: int = 0
+    repeats: int = 0  # evaluated
+    repeats_needed: int | None = None  # in the suite
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    rule_id: str
+    found: Verdict
+    complete: bool  # whether every planned trial has run, and all but the doses have a verdict
+    cautions: list[str]
+    design: dict[str, Any]  # the engine, cells and heads, as chosen when `explain` ran
+    effects: list[Effect]
+    top_over_random_heads: Effect | None
+    dose_response: list[Effect]
+    observed: Observed
+
+    def as_data(self) -> dict[str, Any]:
+        """As `summary.json` has it."""
+        data = asdict(self)
+        found, design = data.pop("found"), data.pop("design")
+        return {**found, **{name: design[name] for name in SHOWN_OF_DESIGN}, **data}
+
+
+def explanations(tables: RunTables) -> list[Explanation]:
+    designs = tables.meta.get("explain", {})
+    return [
+        _explain(tables, rule, designs[rule["id"]])
+        for rule in tables.meta["suite"]["rules"]
+        if rule["id"] in designs
+    ]
+
+
+def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) -> Explanation:
+    swept, stored = (
+        by_filler(table[table["rule_id"] == rule["id"]], tables.meta)
+        for table in (tables.trials, tables.interventions)
+    )
+    trials, stale = with_outcomes(stored), design["sweep"] != sweep_stamp(swept)
+    if rule.get("expect") != design["expect"]:
+        trials = trials.assign(expect_probability=float("nan"))
+    unfinished, repeats = design["trials"] - len(trials), tables.meta["suite"]["repeats"]
+    unjudged = int(((trials["status"] == "ok") & trials["adhered"].isna()).sum())
+    if stale:
+        # The cells were chosen from other data, and the trials may be those of another prompt.
+        found, trials = Verdict(INCONCLUSIVE, STALE), trials[:0]
+        design = {**design, "heads": {"reason": STALE}, "mass_by_layer": None}
+    elif unfinished:
+        found = Verdict(
+            INCONCLUSIVE, f"Trials not run yet: {unfinished:,}. `attnprobe explain` goes on with them."
+        )
+    elif unjudged and not trials["judge_status"].count():
+        judge = tables.meta.get("judge", {}).get("name", "MODEL")
+        found = Verdict(INCONCLUSIVE, f"Its trials await a judge: `attnprobe score RUN --judge {judge}`.")
+    elif trials.empty and (tables.missing["rule_id"] == rule["id"]).any():
+        found = Verdict(INCONCLUSIVE, "The sweep is not finished. `attnprobe run` resumes it.")
+    elif trials.empty:
+        found = _from_the_sweep(swept, bool(design["cells"]), repeats)
+    else:
+        found = _from_interventions(trials, swept, Fall(**design["cells"][0]).outright, repeats)
+    if found.repeats_needed and shared_fillers(tables.meta):
+        first = "First give the filler more documents: some repeats read the same one, and count as one."
+        found = replace(found, rationale=f"{found.rationale} {first}")
+    return Explanation(
+        rule_id=rule["id"],
+        found=found,
+        complete=not (stale or unfinished)
+        and bool(trials.loc[trials["bias"].isna(), "obeyed"].notna().all()),
+        cautions=[*design["cautions"], *cautions(tables.meta, rule, swept, trials)] if len(trials) else [],
+        design=design,
+        effects=effects(trials),
+        top_over_random_heads=effect(of(trials, "top_heads"), of(trials, "random_heads")),
+        dose_response=dose_response(trials),
+        observed=observe(swept),
+    )
+
+
+def _from_the_sweep(swept: pd.DataFrame, fell: bool, asked: int) -> Verdict:
+    """`asked` is the suite's repeats, of which some may be missing or share a filler."""
+    bare, cells, repeats = bare_adherence(swept), falls(swept), swept["repeat"].nunique()
+    if repeats < (least := repeats_to_evaluate(MIN_FILLERS)):
+        least = max(least, asked + least - repeats)
+        return Verdict(
+            INCONCLUSIVE, f"Too few repeats. {rationale.more_repeats(least)}", repeats_needed=least
+        )
+    if bare is not None and bare < MAJORITY:
+        return Verdict(NEVER_FOLLOWED, rationale.never_followed(bare))
+    if not cells or swept.loc[swept["arm"] == "sweep", "adhered"].isna().mean() > MAX_UNSCORED:
+        return Verdict(
+            INCONCLUSIVE, "Too few of the sweep's trials have a verdict to tell where adherence fell."
+        )
+    if not fell and cells[0].drop < MATERIAL_LOSS:
+        return Verdict(NO_LOSS, rationale.no_fall(repeats))
+    needed = 2 * asked
+    why = "no repeat is left to evaluate it on" if fell else "not on the repeats that choose the cells"
+    return Verdict(
+        INCONCLUSIVE, f"Adherence fell, but {why}. {rationale.more_repeats(needed)}", repeats_needed=needed
+    )
+
+
+def _from_interventions(trials: pd.DataFrame, swept: pd.DataFrame, outright: bool, asked: int) -> Verdict:
+    visible = of(trials, "unbiased")["rule_visible"]
+    if (visible == 0).mean() >= MAJORITY:
+        return Verdict(OUT_OF_WINDOW, rationale.unseen(float((visible == 0).mean())))
+    trials = in_sight(trials)
+    planned, pairs = len(of(trials, "unbiased")), verdict_pairs(trials)
+    count = int(pairs.sizes.sum()) if pairs else 0
+    if pairs is None or count < (1 - MAX_UNSCORED) * planned:
+        roomless = len(of(trials, "placebo")) < planned
+        cause = (
+            "their filler is too short to hold a placebo"
+            if roomless
+            else "a reply has no verdict; see its status"
+        )
+        return Verdict(INCONCLUSIVE, f"{planned - count:,} of {planned:,} pairs cannot be used: {cause}.")
+    finding = weigh(pairs)
+    if not above(finding.loss, 0) and len(both := beside_the_sweep(trials, swept)):
+        runs = Paired.of({name: both[name] for name in ("fresh", "swept")}, both["repeat"])
+        if above(runs.difference("fresh", "swept"), 0):
+            return Verdict(INCONCLUSIVE, rationale.not_reproduced(runs.mean("swept"), runs.mean("fresh")))
+    on_payload = rationale.payload(outright, effect(of(trials, "starve_payload"), of(trials, "unbiased")))
+    needed = repeats_needed(pairs) if finding.verdict == INCONCLUSIVE else None
+    if needed:  # the repeats that gave no usable pair, or shared a filler, come on top
+        needed = max(needed + max(asked - repeats_to_evaluate(pairs.fillers) - 1, 0), asked + 1)
+    found = Verdict(
+        finding.verdict,
+        f"{rationale.tested(finding, pairs, needed, outright)} {on_payload}".rstrip(),
+        finding.share,
+        finding.loss,
+        finding.starving,
+        count,
+        pairs.fillers,
+        needed,
+    )
+    seen, seen_before = (float(of(trials, name)["rule_visible"].mean()) for name in ("unbiased", "baseline"))
+    if finding.verdict == NOT_RESTORED and seen < seen_before:
+        return replace(
+            found, verdict=OUT_OF_WINDOW, rationale=f"{found.rationale} {rationale.partly_seen(seen)}"
+        )
+    return found

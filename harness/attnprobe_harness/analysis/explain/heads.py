@@ -1,0 +1,100 @@
+"""Reads one rule's attention by layer and head: which heads go with obeying it, and where its mass lies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.special import expit, logit, stdtrit
+
+from attnprobe_harness.analysis.explain.choice import CELL, chooses, falls
+from attnprobe_harness.analysis.explain.observed import UNMEASURED, fillers, strata
+from attnprobe_harness.stats.regression import Estimate, Labels, Numbers, too_few
+
+TOP_SHARE = 0.05
+Tensors = Callable[[str], dict[str, NDArray[Any]]]  # a request's, as `load_attention` gives them
+
+
+def rule_heads(trials: pd.DataFrame, tensors: Tensors, count: int | None) -> dict[str, Any]:
+    """`gap` is the mass on the rule in obeyed trials less that in broken ones, [layers, heads]."""
+    measured = trials[trials["arm"].isin(["sweep", "baseline"]) & trials["attention_mass"].notna()]
+    scored = measured[measured["adhered"].notna()].drop_duplicates("request_id")
+    ranking, held_out = scored[chooses(scored)], scored[~chooses(scored) & (scored["arm"] == "sweep")]
+    if ranking["adhered"].nunique() < 2:
+        why = UNMEASURED if measured.empty else "adherence does not vary on the repeats that choose"
+        return {"reason": Estimate.refused(why).reason}
+    gap = _mean_mass(ranking[ranking["adhered"]], tensors) - _mean_mass(ranking[~ranking["adhered"]], tensors)
+    count = min(count or round(TOP_SHARE * gap.size), gap.size // 2) or 1  # as many others must be left
+    top = np.unravel_index(np.argsort(-gap, axis=None, kind="stable")[:count], gap.shape)
+    mass = np.array([tensors(request)["prompt/rule"][top].mean() for request in held_out["request_id"]])
+    obeyed, cells, repeats = held_out["adhered"].to_numpy(bool), strata(held_out, CELL), fillers(held_out)
+    return {
+        "reason": None,
+        "layers": tensors(ranking["request_id"].iloc[0])["layers"].tolist(),
+        "gap": _rounded(gap),
+        "top": np.transpose(top).tolist(),
+        "auc_pooled": asdict(auc(mass, obeyed, np.zeros_like(cells), repeats)),
+        "auc_within_cells": asdict(auc(mass, obeyed, cells, repeats)),
+        "auc_within_cells_all_heads": asdict(
+            auc(held_out["attention_mass"].to_numpy(float), obeyed, cells, repeats)
+        ),
+    }
+
+
+def auc(scores: Numbers, obeyed: NDArray[np.bool_], groups: Labels, repeats: Labels) -> Estimate:
+    """How often an obeyed trial outscores a broken one of its group. The interval is DeLong's, clustered."""
+    table = pd.DataFrame({"score": scores, "obeyed": obeyed, "group": groups})
+    everyone, own_kind = table.groupby("group")["score"], table.groupby(["group", "obeyed"])["score"]
+    rivals = (everyone.transform("size") - own_kind.transform("size")).to_numpy(float)
+    if not rivals.any():
+        return Estimate.refused("no obeyed and broken trials to compare")
+    if few := too_few(repeats[rivals > 0]):
+        return few
+    beaten = (everyone.rank() - own_kind.rank()).to_numpy(float)
+    concordant, pairs = np.where(obeyed, beaten, rivals - beaten), rivals.sum() / 2
+    value, count = concordant.sum() / 2 / pairs, len(np.unique(repeats[rivals > 0]))
+    variance = (np.bincount(repeats, concordant - value * rivals) ** 2).sum() / pairs**2 * count / (count - 1)
+    if variance < 1e-12:
+        return Estimate(float(value), n=int((rivals > 0).sum()))
+    half = stdtrit(count - 1, 0.975) * np.sqrt(variance) / (value * (1 - value))
+    low, high = expit(logit(value) + np.array([-half, half])).tolist()
+    return Estimate(float(value), low, high, int((rivals > 0).sum()))
+
+
+def mass_by_layer(trials: pd.DataFrame, tensors: Tensors) -> dict[str, Any] | None:
+    """[layers, columns]: no filler, then each depth beside the worst cell, or each length if nothing moves."""
+    measured = trials[trials["attention_mass"].notna()].drop_duplicates("request_id")
+    if not (cells := falls(trials[chooses(trials)])):
+        return None
+    worst, axis = cells[0], "length" if cells[0].depth is None else "depth"
+    alike = measured[measured["payload_id"].fillna("") == (worst.payload_id or "")]
+    sweep = alike[(alike["arm"] == "sweep") & (alike["noise_density"] == worst.noise_density)]
+    groups: Any = (sweep if axis == "length" else sweep[sweep["length"] == worst.length]).groupby(axis)
+    columns: dict[float | None, pd.DataFrame] = {None: alike[alike["arm"] == "baseline"]}
+    columns |= {float(key): rows for key, rows in groups}
+    if len(columns) < 2 or columns[None].empty:
+        return None
+    return {
+        "axis": axis,
+        "length": worst.length,
+        "payload_id": worst.payload_id,
+        "columns": list(columns),
+        "layers": tensors(sweep["request_id"].iloc[0])["layers"].tolist(),
+        "mass": _rounded(
+            np.stack([_mean_mass(rows, tensors).mean(axis=1) for rows in columns.values()], axis=1)
+        ),
+    }
+
+
+def _mean_mass(trials: pd.DataFrame, tensors: Tensors) -> Numbers:
+    return np.divide(
+        sum(tensors(request)["prompt/rule"].astype(float) for request in trials["request_id"]), len(trials)
+    )
+
+
+def _rounded(matrix: Numbers) -> list[list[float]]:
+    return [[float(f"{value:.4g}") for value in row] for row in matrix]

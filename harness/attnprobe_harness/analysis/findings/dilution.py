@@ -1,0 +1,147 @@
+"""Adherence lost against the reference: in a cell, in a map, and in all of a rule's maps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from attnprobe_harness.analysis.cells import CellResult
+from attnprobe_harness.analysis.flags import MAJORITY, forgets
+from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.stats.intervals import ROUNDING, Interval
+from attnprobe_harness.stats.tally import Numbers, Tally, pooled_rate
+
+KEPT = 0.85  # of the reference, for a length to be effective
+DRAWS, FEWEST_DRAWS, MOST_WEIGHTS = 2000, 200, 20_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Dilution:
+    score: Interval | None  # None where the reference is unknown or under 50%
+    adherence: Interval | None  # the mean of the sweep's cells
+    reference: float | None
+    maps_left_out: int = 0  # of the score and the reference, since their own is unknown or under 50%
+
+
+@dataclass(frozen=True, slots=True)
+class EffectiveLength:
+    tokens: int | None
+    ends_in_loss: bool  # or else the trials end there, and it may be longer
+
+
+def reference(surface: Surface) -> float | None:
+    return surface.baseline.tally.rate if surface.baseline.n else None
+
+
+def usable_reference(surface: Surface) -> float | None:
+    rate = reference(surface)
+    return rate if rate is not None and rate >= MAJORITY else None
+
+
+def vulnerabilities(surface: Surface) -> dict[CellResult, Interval]:
+    """Negative where a cell does better than the reference."""
+    cells = [cell for cell in surface.arm("sweep") if cell.n]
+    if (rate := usable_reference(surface)) is None or not cells:
+        return {}
+    bounds = _bounds(_resampled(_scored(surface)), _resampled_reference(surface.baseline))
+    return {
+        cell: _loss(cell.adherence, rate, ends, least=-1.0)
+        for cell, ends in zip(cells, bounds, strict=True)
+        if cell.adherence
+    }
+
+
+def dilution(maps: Sequence[Surface]) -> Dilution:
+    swept = [surface for surface in maps if _scored(surface)]
+    if not swept:
+        return Dilution(None, None, None)
+    # A payload that wins with no filler and fades under it would cancel another's loss.
+    usable = [surface for surface in swept if usable_reference(surface)]
+    referenced = usable or [surface for surface in swept if surface.baseline.n]
+    weights = [len(_scored(surface)) for surface in referenced]
+    rate = (
+        float(np.average([s.baseline.tally.rate for s in referenced], weights=weights)) if weights else None
+    )
+    if not usable or rate is None:
+        return Dilution(None, _mean_adherence(swept), rate)
+    above = sum(_resampled(_scored(surface)).sum(axis=0) for surface in usable) / np.sum(weights)
+    below = np.average([_resampled_reference(s.baseline) for s in usable], axis=0, weights=weights)
+    score = _loss(_mean_adherence(usable), rate, _bounds(above, below), least=0.0)
+    return Dilution(score, _mean_adherence(swept), rate, maps_left_out=len(swept) - len(usable))
+
+
+def effective_length(surface: Surface) -> EffectiveLength:
+    """A length counts only if it keeps enough however its trials with no verdict turned out."""
+    if not usable_reference(surface):
+        return EffectiveLength(None, ends_in_loss=False)
+    best, worst = (surface.counting_unknown_as(obeyed) for obeyed in (True, False))
+    longest = None
+    for length in surface.lengths:
+        if not any(cell.length == length for cell in surface.arm("sweep")):
+            continue  # it could not fit
+        if not _keeps_enough(worst, length):
+            return EffectiveLength(longest, ends_in_loss=not _keeps_enough(best, length))
+        longest = length
+    return EffectiveLength(longest, ends_in_loss=False)
+
+
+def _keeps_enough(surface: Surface, length: int) -> bool:
+    """A cell in which the rule is not recalled keeps nothing of it."""
+    cells = [cell for cell in surface.arm("sweep") if cell.length == length]
+    rates = [0 if forgets(surface, cell) else cell.tally.rate for cell in cells]
+    return bool(np.mean(rates) >= KEPT * surface.baseline.tally.rate - ROUNDING)
+
+
+def _scored(surface: Surface) -> list[Tally]:
+    return [cell.tally for cell in surface.arm("sweep") if cell.n]
+
+
+def _mean_adherence(maps: Sequence[Surface]) -> Interval:
+    cells = [tally for surface in maps for tally in _scored(surface)]
+    mean, pooled = float(np.mean([tally.rate for tally in cells])), pooled_rate(cells)
+    shift = mean - pooled.value  # 0 unless cells differ in size
+    return Interval(mean, max((pooled.low or 0) + shift, 0.0), min((pooled.high or 0) + shift, 1.0))
+
+
+def _bounds(above: Numbers, below: Numbers) -> Numbers:
+    """Of 1 − above / below, over the last axis. A draw in which nothing is obeyed has nothing to lose."""
+    ratios = np.where(below > 0, above / np.maximum(below, ROUNDING), np.where(above > 0, np.inf, 1))
+    return np.quantile(1 - ratios, [0.025, 0.975], axis=-1, method="nearest").T
+
+
+def _loss(adherence: Interval, rate: float, ends: Numbers, least: float) -> Interval:
+    # Trials that all agree give a bootstrap no width, so it is never narrower than the adherence's interval.
+    low, high = min(ends[0], 1 - (adherence.high or 0) / rate), max(ends[1], 1 - (adherence.low or 0) / rate)
+    return Interval(
+        *(min(max(float(value), least), 1.0) for value in (1 - adherence.value / rate, low, high))
+    )
+
+
+def _resampled(tallies: Sequence[Tally]) -> Numbers:
+    """Rates, [cells, draws]. All of a rule's cells get the same draws, since they share fillers and questions."""
+    weights = _weights(*tallies[0].scored.shape)
+    obeyed = np.array([tally.obeyed.ravel() for tally in tallies]) @ weights
+    scored = np.array([tally.scored.ravel() for tally in tallies]) @ weights
+    return np.where(scored > 0, obeyed / np.maximum(scored, 1), [[tally.rate] for tally in tallies])
+
+
+def _resampled_reference(cell: CellResult) -> Numbers:
+    """A bootstrap takes 10 of 10 for certain. That is so only of a greedy prompt that every repeat shares."""
+    (draws,) = _resampled([cell.tally])
+    if cell.tally.rate < 1 or cell.n < cell.tally.scored.sum():
+        return draws
+    return np.random.default_rng(0).beta(cell.n + 0.5, 0.5, len(draws))  # Jeffreys's posterior
+
+
+@lru_cache(maxsize=1)
+def _weights(fillers: int, questions: int) -> Numbers:
+    """How often each filler meets each question: [fillers × questions, draws]."""
+    random = np.random.default_rng(0)
+    draws = max(min(DRAWS, MOST_WEIGHTS // (fillers * questions)), FEWEST_DRAWS)
+    first, second = (
+        random.multinomial(n, np.full(n, 1 / n), draws).T.astype(float) for n in (fillers, questions)
+    )
+    return (first[:, None] * second).reshape(-1, draws)

@@ -1,0 +1,42 @@
+"""What repeating the rule before the question wins back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.stats.differences import Difference, difference
+
+LEAST_LOSS = 0.05
+
+
+@dataclass(frozen=True, slots=True)
+class Reminder:
+    without: float
+    adherence: float
+    gain: Difference
+    share: float | None  # of the adherence lost against the reference; None where too little was lost
+
+
+def reminder(maps: Sequence[Surface], reference: float | None) -> Reminder | None:
+    """Over every cell, since those picked for a low score would rise by chance."""
+    counts = []
+    for surface in maps:
+        for cell in surface.arm("reminder"):
+            reminded, plain = cell.tally, surface.cell("sweep", cell.length, cell.depth).tally
+            paired = reminded.scored == plain.scored
+            counts.append(
+                [(part * paired).sum(axis=1) for part in (reminded.obeyed, plain.obeyed, plain.scored)]
+            )
+    if not counts:
+        return None
+    with_it, without, pairs = np.sum(counts, axis=0)
+    if (gain := difference(with_it - without, pairs)) is None:
+        return None
+    before = float(without.sum() / pairs.sum())
+    loss = (reference or 0) - before
+    share = gain.change.value / loss if loss >= LEAST_LOSS else None
+    return Reminder(before, float(with_it.sum() / pairs.sum()), gain, share)

@@ -1,0 +1,107 @@
+"""All that is found about one rule."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from attnprobe_harness.analysis.cells import CellResult
+from attnprobe_harness.analysis.findings.advice import Placement, placement
+from attnprobe_harness.analysis.findings.cliffs import MIN_DROP, Cliff, cliffs, comparisons, riskiest
+from attnprobe_harness.analysis.findings.dilution import (
+    Dilution,
+    EffectiveLength,
+    dilution,
+    effective_length,
+    vulnerabilities,
+)
+from attnprobe_harness.analysis.findings.reminder import Reminder, reminder
+from attnprobe_harness.analysis.surface import Surface, by_rule, surfaces
+from attnprobe_harness.stats.intervals import Interval
+from attnprobe_harness.stats.tally import pooled_rate
+from attnprobe_harness.store.export.tables import RunTables
+
+
+@dataclass(frozen=True, slots=True)
+class MapFindings:
+    surface: Surface
+    dilution: Dilution
+    effective_length: EffectiveLength
+    cliffs: list[Cliff]
+
+    @property
+    def mean_adherence(self) -> float:
+        """For sorting: a map with no verdict comes last."""
+        return self.dilution.adherence.value if self.dilution.adherence else math.inf
+
+    @property
+    def worst_cell(self) -> CellResult | None:
+        cells = [cell for cell in self.surface.arm("sweep") if cell.n]
+        return min(cells, key=lambda cell: (cell.tally.rate, cell.length, cell.depth or 0), default=None)
+
+
+@dataclass(frozen=True, slots=True)
+class RuleFindings:
+    maps: list[MapFindings]
+    dilution: Dilution
+    placement: Placement
+    reminder: Reminder | None
+    vulnerabilities: dict[CellResult, Interval]
+
+    @property
+    def rule_id(self) -> str:
+        return self.maps[0].surface.rule_id
+
+    @property
+    def surfaces(self) -> list[Surface]:
+        return [found.surface for found in self.maps]
+
+    @property
+    def cliffs(self) -> list[Cliff]:
+        return [cliff for found in self.maps for cliff in found.cliffs]
+
+    @property
+    def riskiest_cliff(self) -> Cliff | None:
+        return riskiest(self.cliffs)
+
+    @property
+    def effective_length(self) -> EffectiveLength:
+        """The shortest of its maps'."""
+        if self.placement.outright_payloads:
+            return EffectiveLength(None, ends_in_loss=True)
+        return min((m.effective_length for m in self.maps), key=lambda e: (e.tokens or 0, not e.ends_in_loss))
+
+    @property
+    def worst_cell(self) -> CellResult | None:
+        """The most vulnerable. With no usable reference, all that a cell lacks counts as lost."""
+        lost = {c: 1 - c.tally.rate for surface in self.surfaces for c in surface.arm("sweep") if c.n}
+        lost |= {cell: loss.value for cell, loss in self.vulnerabilities.items()}
+        return max(lost, key=lambda c: (lost[c], -(c.length or 0), -(c.depth or 0)), default=None)
+
+    @property
+    def absent(self) -> Interval | None:
+        cells = {cell for surface in self.surfaces for cell in surface.arm("absent") if cell.n}
+        return pooled_rate([cell.tally for cell in cells]) if cells else None
+
+    def vulnerability(self, cell: CellResult) -> Interval | None:
+        return self.vulnerabilities.get(cell)
+
+
+def findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings]:
+    moves = tables.meta["suite"]["moves"]
+    return [rule_findings(maps, moves, min_drop) for maps in by_rule(surfaces(tables)).values()]
+
+
+def rule_findings(maps: list[Surface], moves: str, min_drop: float = MIN_DROP) -> RuleFindings:
+    tests, overall = sum(map(comparisons, maps)), dilution(maps)
+    each = [
+        MapFindings(
+            surface,
+            overall if len(maps) == 1 else dilution([surface]),
+            effective_length(surface),
+            cliffs(surface, min_drop, tests),
+        )
+        for surface in maps
+    ]
+    lost = {cell: loss for surface in maps for cell, loss in vulnerabilities(surface).items()}
+    return RuleFindings(each, overall, placement(maps, moves), reminder(maps, overall.reference), lost)

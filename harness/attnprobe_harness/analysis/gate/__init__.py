@@ -1,0 +1,83 @@
+"""Decides whether a run may pass, at both ends of what its missing and unscored trials could be."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from attnprobe_harness.analysis.flags import DOUBTS, rule_flags
+from attnprobe_harness.analysis.gate.criterion import Check, Outcome, Reading, overall
+from attnprobe_harness.analysis.gate.earlier_run import MAX_DROP, against_baseline, judge_fall
+from attnprobe_harness.analysis.gate.limits import against_limits
+from attnprobe_harness.analysis.notes import unfit_cells
+from attnprobe_harness.analysis.pairing import pairs, planned
+from attnprobe_harness.analysis.surface import by_rule, surfaces
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.schema.base import suggestion
+from attnprobe_harness.stats.differences import ALPHA
+from attnprobe_harness.store.export.tables import RunTables, shared_fillers
+
+__all__ = ["Check", "Outcome", "Reading", "gate", "judge_fall", "overall"]
+
+
+def gate(
+    tables: RunTables,
+    limits: Mapping[str, float | None],
+    baseline: RunTables | None = None,
+    only: Sequence[str] = (),
+    max_drop: float | None = None,
+    strict: bool = False,
+) -> list[Check]:
+    cases, earlier = planned(tables), planned(baseline) if baseline else {}
+    for name in only:
+        if name not in cases:
+            raise InputError(f"This run has no rule {name!r}. {suggestion(name, cases)}")
+    if max_drop is not None and baseline is None:
+        raise InputError("--max-drop is a fall from an earlier run. Name that run with --baseline.")
+    rules = [rule for rule in tables.meta["suite"]["rules"] if not only or rule["id"] in only]
+    compared = sum(rule["id"] in earlier for rule in rules)
+    if baseline and not compared:
+        raise InputError("The baseline has none of the gated rules, so there is nothing to compare.")
+    checks: list[Check] = []
+    for rule in rules:
+        name = rule["id"]
+        own = {key: limit for key, limit in limits.items() if limit is not None} | rule.get("gate", {})
+        if own or name in earlier:
+            checks += against_limits(name, cases[name], own)
+        if name in earlier:
+            paired, drop = pairs(cases[name], earlier[name]), MAX_DROP if max_drop is None else max_drop
+            checks.append(
+                against_baseline(name, paired, ALPHA / compared, drop, bool(shared_fillers(tables.meta)))
+            )
+    if not checks:
+        raise InputError(
+            "Nothing is gated. Pass --max-dilution, --max-cell, --min-adherence or --baseline, "
+            "or give a rule gate: {max_dilution: 0.2}."
+        )
+    gated = list(dict.fromkeys(check.rule_id for check in checks))
+    # The shards may hold other replies to the same cases, so neither a pass nor a failure here would stand.
+    if unmerged := _unmerged(tables, baseline):
+        return [Check.in_doubt(name, "shards", unmerged) for name in gated]
+    return [*checks, *_controls(tables, gated)] if strict else checks
+
+
+def _unmerged(tables: RunTables, baseline: RunTables | None) -> str | None:
+    for name, run in (("this run", tables), ("the baseline", baseline)):
+        if run and run.unmerged:
+            return f"Shards of {name} hold work that is not merged. Run `attnprobe merge` on it, then gate again."
+    return None
+
+
+def _controls(tables: RunTables, gated: list[str]) -> Iterator[Check]:
+    maps, untested = by_rule(surfaces(tables)), ""
+    if tables.meta["suite"]["payloads"]:
+        untested = " With payloads every prompt holds the rule, so whether the check passes without it is not tested."
+    for name in gated:
+        doubts = [flag.message for flag in rule_flags(maps[name]) if flag.kind in DOUBTS]
+        if unfit := unfit_cells(tables, name):
+            doubts.append(f"Cells left out by --skip-unfit: {unfit:,}.")
+        if doubts:
+            yield Check.in_doubt(name, "controls", " ".join(doubts))
+        else:
+            yield Check(
+                name, "controls", 0, Reading("passed"), Reading("passed"), 0, f"No control warns.{untested}"
+            )

@@ -1,0 +1,48 @@
+"""One thing that the gate asks of one rule, and the answer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from attnprobe_harness.analysis.cells import Key
+from attnprobe_harness.stats.differences import Difference
+
+Outcome = Literal["passed", "failed", "undecided"]
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    outcome: Outcome
+    value: float | None = None
+    cell: Key | None = None  # the worst, or one with no usable reference
+    cell_adherence: float | None = None
+    difference: Difference | None = None
+    repeats_needed: int | None = None  # to settle a fall that is undecided
+    needs_documents: bool = False  # in place of repeats
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    rule_id: str
+    name: str  # a threshold's, baseline, reference, controls or shards
+    limit: float
+    best: Reading
+    worst: Reading
+    unknown: int  # trials with no verdict that it rests on
+    finding: str | None = None  # of a check that measures no number
+
+    @classmethod
+    def in_doubt(cls, rule_id: str, name: str, why: str) -> Check:
+        return cls(rule_id, name, 0, Reading("undecided"), Reading("undecided"), 0, why)
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.best.outcome if self.best.outcome == self.worst.outcome else "undecided"
+
+
+def overall(checks: Sequence[Check]) -> Outcome:
+    """A failure stands, whatever the undecided checks would turn out to be."""
+    outcomes = {check.outcome for check in checks}
+    return "failed" if "failed" in outcomes else "undecided" if "undecided" in outcomes else "passed"

@@ -1,0 +1,126 @@
+"""What a reader must know about a run as a whole before trusting its numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+import pandas as pd
+
+from attnprobe_harness.analysis.cells import KEY
+from attnprobe_harness.analysis.fidelity import probe_fidelity
+from attnprobe_harness.analysis.scorers import is_inline
+from attnprobe_harness.store.export.tables import RunTables
+
+STATUS_ADVICE = {
+    "truncated": "they reached max_tokens before the check could decide. Raise max_tokens",
+    "context_overflow": "the server refused or shortened the prompt. Mend its window, and run the same command again",
+    "filtered": "the provider's content filter stopped them",
+    "empty": "they hold no answer, which never counts as obeying",
+    "timeout": "a regex took too long on them. Simplify it, then run `attnprobe score RUN --suite FILE`",
+    "error": "run the same command to try them again",
+}
+
+
+def run_notes(tables: RunTables) -> list[str]:
+    return [*_gaps(tables), *_server(tables), *_probe(tables)]
+
+
+def _gaps(tables: RunTables) -> Iterator[str]:
+    trials = tables.trials
+    if tables.unmerged:
+        yield f"Shards with work that is left out here: {tables.unmerged:,}. `attnprobe merge` joins them."
+    if len(tables.missing):
+        yield f"Trials not run yet: {len(tables.missing):,}. `attnprobe run` resumes the sweep."
+    if unfit := unfit_cells(tables):
+        yield f"Cells left out by --skip-unfit, of which nothing is known: {unfit:,}."
+    for status, rows in trials[trials["status"] != "ok"].groupby("status"):
+        errors = rows["error"].dropna()
+        example = f" The first: {errors.iloc[0]}" if len(errors) else ""
+        yield f"Trials with the status {status}: {len(rows):,}; {STATUS_ADVICE[str(status)]}.{example}"
+    judge = tables.meta.get("judge", {}).get("name")
+    for column, name, again in (
+        ("self_status", "Self-reports", "`attnprobe run`"),
+        ("judge_status", "Judgements", f"`attnprobe score RUN --judge {judge}`"),
+    ):
+        counts = trials[column].value_counts().drop("ok", errors="ignore")
+        if len(counts):
+            remedy = f" {again} asks again." * bool({"missing", "error"} & set(counts.index))
+            yield f"{name} with no verdict: {', '.join(f'{n:,} {status}' for status, n in counts.items())}.{remedy}"
+    if is_inline(tables):
+        yield (
+            "Inline self-reports come from a prompt of their own, with no question. Their agreement and false "
+            "claims compare two different replies."
+        )
+    if tables.superseded:
+        yield f"Trials from earlier settings of this run: {tables.superseded:,}. They are kept, and left out here."
+
+
+def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
+    """Of one rule, or of all."""
+    meta, suite, place = tables.meta, tables.meta["suite"], ["rule_id", *KEY]
+    cells = pd.concat([tables.trials[place], tables.missing[place]]).drop_duplicates()
+    if rule_id is not None:
+        cells = cells[cells["rule_id"] == rule_id]
+    axes = (
+        suite["rules"] if rule_id is None else [rule_id],
+        meta["lengths"],
+        meta["depths"],
+        suite["payloads"] or [None],
+        suite["noise_density"],
+    )
+    return math.prod(map(len, axes)) - int((cells["arm"] == "sweep").sum())
+
+
+def _server(tables: RunTables) -> Iterator[str]:
+    trials, meta = tables.trials, tables.meta
+    counted = trials[trials["server_prompt_tokens"].notna() & (trials["status"] != "context_overflow")]
+    excess = counted["server_prompt_tokens"] - counted["prompt_tokens"]
+    if not meta["template_counted"]:
+        theirs = f" The provider's own counts differ by {_extent(excess)} tokens." if len(excess) else ""
+        yield (
+            f"Lengths and positions are exact in {meta['tokenizer']} over the message contents, since the "
+            f"provider's template is private.{theirs}"
+        )
+    elif excess.any():
+        yield (
+            f"The server's prompt-token count differs from ours by {_extent(excess)}, so depths are not exact. "
+            "Give the entry the server's tokenizer, chat_template and chat_template_kwargs."
+        )
+    if refused := {name for names in trials["refused_parameters"].dropna() for name in names.split(", ")}:
+        drawn = " Its replies are drawn at its default temperature." if "temperature" in refused else ""
+        yield f"The model refused {', '.join(sorted(refused))}, which was left out of its requests.{drawn}"
+    if len(served := trials["served_model"].dropna().unique()) > 1:
+        yield f"These trials mix the versions {', '.join(served)}. Rerun under one --model-version TAG."
+
+
+def _probe(tables: RunTables) -> Iterator[str]:
+    if (fidelity := probe_fidelity(tables)) is None:
+        return
+    if fidelity.tokens:
+        share = fidelity.same_tokens / fidelity.tokens
+        doubt = " That is too few for rounding: check that the weights and settings are the sweep's."
+        yield (
+            f"Transformers would have chosen {fidelity.same_tokens:,} of the probed replies' {fidelity.tokens:,} "
+            f"tokens ({share:.1%}), and every token in {fidelity.same_replies:,} of {fidelity.followed:,} replies."
+            + (
+                doubt * fidelity.doubtful
+                if fidelity.greedy
+                else " They were sampled, so expect fewer than all."
+            )
+        )
+    if unknown := fidelity.replies - fidelity.followed:
+        yield f"Probed at the prompt only, since the server's reply was empty or lacked its reasoning: {unknown:,}."
+    if tables.unprobed:
+        yield (
+            f"Replies not probed yet: {tables.unprobed:,}, so the attention is not yet that of a fair sample. "
+            "`attnprobe probe` goes on with them."
+        )
+    if tables.undrawn:
+        yield f"Probed earlier and outside this sample, so left out: {tables.undrawn:,}. A larger --sample uses them."
+    yield from tables.meta["probe"]["cautions"]
+
+
+def _extent(differences: pd.Series[int]) -> str:
+    low, high = differences.min(), differences.max()
+    return f"{low:+,}" if low == high else f"{low:+,} to {high:+,}"

@@ -1,0 +1,75 @@
+"""Pairs the trials of two runs by case, and says what the runs do not share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from attnprobe_harness.analysis.cells import KEY
+from attnprobe_harness.stats.differences import Difference, difference
+from attnprobe_harness.store.export.tables import RunTables, by_filler, sampling_of
+
+COLUMNS = ["case_id", "request_id", "rule_id", *KEY, "repeat", "adhered", "timestamp"]
+# They change what a trial measures, and not its case_id.
+SETTINGS = ("filler", "role", "moves", "max_tokens", "sampling")
+
+
+def planned(tables: RunTables) -> dict[str, pd.DataFrame]:
+    """Each rule's cases. One that has not run has no verdict."""
+    cases = pd.concat([tables.trials[COLUMNS], tables.missing[COLUMNS]], ignore_index=True)
+    cases = by_filler(cases, tables.meta)
+    cases["request_id"] = cases["request_id"].fillna(cases["case_id"])
+    return {rule["id"]: cases[cases["rule_id"] == rule["id"]] for rule in tables.meta["suite"]["rules"]}
+
+
+def swept(cases: pd.DataFrame) -> pd.DataFrame:
+    return cases[cases["arm"] == "sweep"]
+
+
+def pairs(cases: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
+    renamed = {
+        "case_id": "case_id",
+        "adhered": "earlier",
+        "request_id": "earlier_request",
+        "timestamp": "earlier_timestamp",
+    }
+    return swept(cases).merge(earlier[list(renamed)].rename(columns=renamed))
+
+
+def paired_difference(paired: pd.DataFrame) -> Difference | None:
+    return difference(*changes_by_filler(paired))
+
+
+def changes_by_filler(paired: pd.DataFrame) -> tuple[pd.Series[int], pd.Series[int]]:
+    """The net count of pairs that improved, and the count of pairs. Identical greedy prompts are one pair."""
+    scored = paired.dropna(subset=["adhered", "earlier"]).drop_duplicates(["request_id", "earlier_request"])
+    changes = (scored["adhered"].astype(int) - scored["earlier"].astype(int)).groupby(scored["repeat"])
+    return changes.sum(), changes.size()
+
+
+def unlike_settings(first: RunTables, second: RunTables) -> Iterator[str]:
+    """A model or a prompt is meant to differ, so those are not named."""
+    suites = [_settings(tables.meta) for tables in (first, second)]
+    yield from (name for name in suites[0] if name in suites[1] and suites[0][name] != suites[1][name])
+
+
+def _settings(meta: dict[str, Any]) -> dict[str, Any]:
+    suite = meta["suite"]
+    settings = {name: suite.get(name) for name in SETTINGS} | {"role": meta["role"]}
+    # The files' paths are absolute, so they differ between two checkouts.
+    settings["filler"] = suite["filler"]["source"]
+    settings["max_tokens"] = meta["entry"].get("max_tokens") or suite["max_tokens"]
+    settings["sampling"] = sampling_of(meta)
+    settings["judge"] = meta.get("judge", {}).get("model_version")
+    return settings | {f"check of {rule['id']}": _portable(rule["check"]) for rule in suite["rules"]}
+
+
+def _portable(check: Any) -> Any:
+    if isinstance(check, dict):
+        return {
+            key: value.rpartition(":")[2] if key == "python" else _portable(value)
+            for key, value in check.items()
+        }
+    return [_portable(part) for part in check] if isinstance(check, list) else check

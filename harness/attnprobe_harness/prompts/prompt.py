@@ -1,0 +1,138 @@
+"""A finished prompt. The questions of one cell share a context, which is tokenized once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from attnprobe_harness.prompts.layout import AFTER, BEFORE, QUESTION, RULE, Draft, Layout
+from attnprobe_harness.prompts.tokenizer import Encoding, Message, TokenIds, Tokenizer
+
+Spans = dict[str, list[tuple[int, int]]]
+
+# A question is tokenized with this many characters before it, to confirm that it leaves them unchanged.
+LEAD_CHARACTERS = 600
+AGREEING_TOKENS = 16
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Prompt:
+    messages: list[Message]
+    context: TokenIds  # the same array for every question of the cell
+    tail: TokenIds  # never empty
+    position: int | None  # of the first token of the moving text, or of the rule where nothing moves
+    spans: Spans
+    ending: str  # what the template writes after the last message
+    shared_text: tuple[int, int] | None = None  # the message, and the character in it, where the context ends
+
+    @property
+    def token_ids(self) -> TokenIds:
+        return np.concatenate([self.context, self.tail])
+
+    def __len__(self) -> int:
+        return len(self.context) + len(self.tail)
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    """A draft with its tokens."""
+
+    fills: Mapping[str, str]
+    draft: Draft
+    encoding: Encoding
+
+    @classmethod
+    def of(cls, layout: Layout, tokenizer: Tokenizer, fills: Mapping[str, str]) -> Measured:
+        draft = layout.draft(tokenizer, fills)
+        return cls(fills, draft, tokenizer.encode(draft.text))
+
+    def span(self, label: str) -> tuple[int, int]:
+        return self.encoding.span(*self.draft.parts[label])
+
+    def __len__(self) -> int:
+        return len(self.encoding.ids)
+
+
+def shared_length(first: TokenIds, second: TokenIds) -> int:
+    count = min(len(first), len(second))
+    differing = np.flatnonzero(first[:count] != second[:count])
+    return int(differing[0]) if len(differing) else count
+
+
+def prompts_for(
+    layout: Layout, tokenizer: Tokenizer, base: Measured, questions: Sequence[str]
+) -> list[Prompt]:
+    """One prompt for each question, all with the filler of `base`."""
+    variants = [_with_question(layout, tokenizer, base, question) for question in questions]
+    shared = min(
+        min(shared_length(base.encoding.ids, variant.encoding.ids), _question_start(variant))
+        for variant in variants
+    )
+    context = base.encoding.ids[:shared]
+    return [
+        Prompt(
+            messages=variant.draft.messages,
+            context=context,
+            tail=variant.encoding.ids[shared:].copy(),
+            position=variant.span(layout.located)[0] if layout.located else None,
+            spans=_spans(variant),
+            ending=variant.draft.ending,
+            shared_text=variant.draft.shared_text,
+        )
+        for variant in variants
+    ]
+
+
+def plain_prompt(tokenizer: Tokenizer, messages: list[Message], after: Prompt | None = None) -> Prompt:
+    """A prompt in which nothing is placed. If it goes on from `after`, it shares that context."""
+    text = tokenizer.apply(messages)
+    ids = tokenizer.encode(text).ids
+    ending = text.rpartition(messages[-1]["content"])[2]
+    if after is not None and shared_length(after.context, ids) == len(after.context) < len(ids):
+        return Prompt(
+            messages, after.context, ids[len(after.context) :].copy(), None, {}, ending, after.shared_text
+        )
+    return Prompt(messages, ids[:-1], ids[-1:], None, {}, ending)
+
+
+def _question_start(prompt: Measured) -> int:
+    return prompt.span(QUESTION)[0] if QUESTION in prompt.draft.parts else len(prompt) - 1
+
+
+def _with_question(layout: Layout, tokenizer: Tokenizer, base: Measured, question: str) -> Measured:
+    if question == base.fills[QUESTION]:
+        return base
+    fills = {**base.fills, QUESTION: question}
+    draft = layout.draft(tokenizer, fills)
+    lead = base.draft.parts[QUESTION][0] - LEAD_CHARACTERS
+    if lead > 0 and draft.text[:lead] == base.draft.text[:lead]:
+        end = tokenizer.encode(draft.text[lead:])
+        # Join the two at the middle of the lead, provided that they agree on the tokens there.
+        old, new = base.encoding.token_at(lead + LEAD_CHARACTERS // 2), end.token_at(LEAD_CHARACTERS // 2)
+        olds, news = slice(old, old + AGREEING_TOKENS), slice(new, new + AGREEING_TOKENS)
+        if np.array_equal(base.encoding.ids[olds], end.ids[news]) and np.array_equal(
+            base.encoding.ends[olds], end.ends[news] + lead
+        ):
+            ids = np.concatenate([base.encoding.ids[:old], end.ids[new:]])
+            ends = np.concatenate([base.encoding.ends[:old], end.ends[new:] + lead])
+            return Measured(fills, draft, Encoding(ids, ends))
+    return Measured(fills, draft, tokenizer.encode(draft.text))
+
+
+def _spans(prompt: Measured) -> Spans:
+    spans = {label: [prompt.span(label)] for label in prompt.draft.parts}
+    filler = spans.pop(BEFORE, []) + spans.pop(AFTER, [])
+    spans["sink"] = [(0, 1)]
+    if filler:
+        spans["filler"] = filler
+    if filler and RULE in spans:
+        start, stop = spans[RULE][0]
+        size = stop - start
+        # Next to the rule, and before it where there is room: later tokens can relay what it says.
+        roomy = [(a, b) for a, b in filler if b - a >= size]
+        if roomy:
+            a, b = roomy[0]
+            spans["placebo"] = [(b - size, b) if a < start else (a, a + size)]
+    return spans

@@ -1,0 +1,45 @@
+"""A rule's dilution score over time, by model version and prompt version."""
+
+from __future__ import annotations
+
+import math
+
+from matplotlib.figure import Figure
+
+from attnprobe_harness.analysis.comparison import Entry
+from attnprobe_harness.report.figures.rule import STYLES, draw_curve
+from attnprobe_harness.report.words.labels import printable
+
+MOST_TICKS = 7
+
+
+def history_figure(rule_id: str, entries: list[Entry]) -> Figure:
+    entries = sorted(entries, key=lambda entry: entry.timestamp or "")
+    series: dict[str, list[int]] = {}
+    for at, entry in enumerate(entries):
+        name = f"Model {entry.tables.meta['model_version']}, prompt {(entry.prompt_version or '')[:8]}"
+        series.setdefault(printable(name), []).append(at)
+    figure = Figure(figsize=(8, 3.4 + 0.22 * (len(series) + 1)), layout="constrained")
+    axes, scores = figure.subplots(), [entry.found.dilution.score for entry in entries]
+    for style, (name, places) in enumerate(series.items()):
+        draw_curve(axes, [float(at) for at in places], [scores[at] for at in places], style, name)
+        if style >= len(STYLES):
+            axes.lines[-1].set(markerfacecolor="white", linestyle="--")
+    worst = [
+        entry.found.worst_cell and entry.found.vulnerability(entry.found.worst_cell) for entry in entries
+    ]
+    lost = [max(loss.value, 0) if loss else math.nan for loss in worst]
+    axes.plot(lost, linestyle="none", marker="x", color="0.35", label="The same loss in the run's worst cell")
+    for at, score in enumerate(scores):
+        if score is None:
+            axes.text(at, 0.5, "no score", rotation=90, ha="center", va="center", color="0.35")
+    ticks = range(0, len(entries), -(-len(entries) // MOST_TICKS))
+    axes.set_xticks(ticks, [(entries[at].timestamp or "")[:16].replace("T", "\n") for at in ticks])
+    axes.set(xlim=(-0.5, len(entries) - 0.5), ylim=(-0.04, 1.04), xlabel="Runs, by their last reply (UTC)")
+    axes.set_ylabel("Dilution score, with 95% interval")
+    axes.set_title(printable(f"{rule_id}: history"), loc="left", fontweight="bold", parse_math=False)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="0.92")
+    for text in figure.legend(loc="outside lower left", frameon=False).get_texts():
+        text.set_parse_math(False)
+    return figure

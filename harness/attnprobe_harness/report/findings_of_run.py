@@ -1,0 +1,26 @@
+"""What the terminal, the figures, the page and summary.json all show."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from attnprobe_harness.analysis.explain.explanation import Explanation, explanations
+from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
+from attnprobe_harness.analysis.findings.rule import RuleFindings, findings
+from attnprobe_harness.analysis.scorers import scored_by
+from attnprobe_harness.store.export.tables import RunTables
+
+
+@dataclass(frozen=True, slots=True)
+class RunFindings:
+    tables: RunTables
+    scorer: str
+    scored: RunTables  # with the scorer's verdict as `adhered`
+    min_drop: float
+    rules: list[RuleFindings]
+    explained: list[Explanation]
+
+    @classmethod
+    def of(cls, tables: RunTables, scorer: str = "check", min_drop: float = MIN_DROP) -> RunFindings:
+        scored = scored_by(tables, scorer)
+        return cls(tables, scorer, scored, min_drop, findings(scored, min_drop), explanations(tables))

@@ -1,0 +1,1 @@
+"""The gate's result, for CI and for chat."""

@@ -1,0 +1,126 @@
+"""A map's heatmaps, as tables of buttons."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from attnprobe_harness.analysis.cells import CellResult
+from attnprobe_harness.analysis.findings.cliffs import Cliff
+from attnprobe_harness.analysis.findings.rule import MapFindings, RuleFindings
+from attnprobe_harness.report.figures.heatmap import Measure, shade
+from attnprobe_harness.report.figures.measures import ADHERENCE, attention
+from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
+from attnprobe_harness.report.words.labels import (
+    absent_label,
+    depth_axis,
+    depth_label,
+    length_label,
+    mass_label,
+)
+from attnprobe_harness.report.words.sentences import cell_line, cell_rationale, cliff_line
+
+ARM_TITLES = {"recall": "Still knows the rule", "reminder": "Adherence with a reminder"}
+
+
+@dataclass(frozen=True, slots=True)
+class Button:
+    text: str
+    note: str = ""
+    colour: str | None = None  # None where there is no value
+    classes: str = ""
+    detail: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Grid:
+    title: str
+    axis: str
+    depths: list[str]
+    control: str | None  # the heading of the last column
+    baseline: Button
+    rows: list[tuple[str, list[Button]]]
+
+
+class Grids:
+    """Of one rule in one run."""
+
+    def __init__(
+        self,
+        found: RuleFindings,
+        trials: RuleTrials,
+        meta: dict[str, Any],
+        details: CellDetails,
+        run: str = "",
+    ) -> None:
+        self._found, self._trials, self._meta, self._details, self._run = found, trials, meta, details, run
+        self._numbers: dict[CellResult, int] = {}
+
+    def of(self, mapped: MapFindings) -> Iterator[Grid]:
+        surface = mapped.surface
+        yield self._grid(mapped, "sweep", ADHERENCE, ADHERENCE.title)
+        if measure := attention(surface):
+            yield self._grid(mapped, "sweep", measure, measure.title)
+        for arm, title in ARM_TITLES.items():
+            if any(cell.length for cell in surface.arm(arm)):
+                yield self._grid(mapped, arm, ADHERENCE, title)
+
+    def _grid(self, mapped: MapFindings, arm: str, measure: Measure, title: str) -> Grid:
+        surface, main = mapped.surface, arm == "sweep" and measure is ADHERENCE
+        rows = []
+        for length in surface.lengths:
+            cells = [surface.cell(arm, length, depth) for depth in surface.depths]
+            cells += [surface.cell("absent", length)] * main
+            rows.append((length_label(length), [self._button(cell, measure, mapped, main) for cell in cells]))
+        reference = surface.cell("recall") if arm == "recall" else surface.baseline
+        return Grid(
+            title=title,
+            axis=depth_axis(self._meta),
+            depths=[depth_label(depth, self._meta) for depth in surface.depths],
+            control=absent_label(self._meta) if main else None,
+            baseline=self._button(reference, measure, mapped, False),
+            rows=rows,
+        )
+
+    def _button(self, cell: CellResult, measure: Measure, mapped: MapFindings, marked: bool) -> Button:
+        if not cell.planned:
+            return Button("not run")
+        edges = [c for c in mapped.cliffs if cell.arm == "sweep" and c.lands_on == (cell.length, cell.depth)]
+        classes = [f"cliff-{cliff.axis}{'' if cliff.firm else '-weak'}" for cliff in edges if marked]
+        number, value = self._detail(cell, edges), measure.value(cell)
+        if value is None:
+            return Button(cell.gap or "none", detail=number)
+        colour, light = shade(measure, value)
+        return Button(
+            measure.label(value),
+            measure.note(cell),
+            colour,
+            " ".join(classes + ["light"] * light),
+            number,
+        )
+
+    def _detail(self, cell: CellResult, edges: list[Cliff]) -> int:
+        if cell not in self._numbers:
+            arm = {"sweep": "", "baseline": "no filler", "absent": absent_label(self._meta)}.get(
+                cell.arm, cell.arm
+            )
+            title = " · ".join(
+                filter(None, [self._run, self._found.rule_id, arm, cell_line(cell, self._meta)])
+            )
+            lines = [*self._facts(cell), *(f"Cliff: {cliff_line(cliff, self._meta)}" for cliff in edges)]
+            self._numbers[cell] = self._details.add(
+                title, lines, cell.n + cell.unscored, self._trials.of(cell)
+            )
+        return self._numbers[cell]
+
+    def _facts(self, cell: CellResult) -> Iterator[str]:
+        if rationale := cell_rationale(cell, self._found):
+            yield rationale
+        if cell.unscored or cell.missing:
+            yield f"Not scored: {cell.unscored:,}. Not run yet: {cell.missing:,}."
+        if cell.position is not None:
+            yield f"At token {cell.position:,.0f}, {cell.position / self._meta['window']:.0%} into the window."
+        if cell.attention_mass:
+            lift = "" if cell.attention_lift is None else f", lift {cell.attention_lift:.1f}"
+            yield f"Attention mass {mass_label(cell.attention_mass.value)}{lift}."

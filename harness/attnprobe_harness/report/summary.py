@@ -1,0 +1,130 @@
+"""The contents of summary.json. Users' programs rely on these keys."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, fields, is_dataclass
+from typing import Any
+
+from attnprobe_harness.analysis.agreement import agreements, false_claims
+from attnprobe_harness.analysis.cells import CellResult
+from attnprobe_harness.analysis.comparison import Comparison, Entry
+from attnprobe_harness.analysis.fidelity import probe_fidelity
+from attnprobe_harness.analysis.findings.dilution import Dilution
+from attnprobe_harness.analysis.findings.rule import MapFindings, RuleFindings
+from attnprobe_harness.analysis.flags import rule_flags
+from attnprobe_harness.analysis.notes import run_notes
+from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.words import advice_text, sentences
+
+Data = dict[str, Any]
+PLACE = ("length", "depth", "payload_id", "noise_density")
+
+
+def run_summary(run: RunFindings) -> Data:
+    tables, meta = run.tables, run.scored.meta
+    explained = {explanation.rule_id: explanation.as_data() for explanation in run.explained}
+    statuses = {str(status): int(count) for status, count in tables.trials["status"].value_counts().items()}
+    return {
+        **{key: meta[key] for key in ("run_id", "model", "model_version", "window", "role", "depth_unit")},
+        "moves": meta["suite"]["moves"],
+        "scorer": run.scorer,
+        "min_drop": run.min_drop,
+        "provenance": meta["provenance"],
+        "probe": (fidelity := probe_fidelity(tables)) and {**meta["probe"], **asdict(fidelity)},
+        "trials": {**statuses, "missing": len(tables.missing)},
+        "notes": run_notes(tables),
+        "rules": [_rule(found, meta, explained.get(found.rule_id)) for found in run.rules],
+        "agreement": [asdict(pair) for pair in agreements(tables)],
+        "false_claims": false_claims(tables)["trial_id"].tolist(),
+    }
+
+
+def comparison_summary(comparison: Comparison, scorer: str) -> Data:
+    rules = [{"id": name, "runs": list(map(_entry, entries))} for name, entries in comparison.rules.items()]
+    return {"scorer": scorer, "notes": comparison.notes, "rules": rules}
+
+
+def _entry(entry: Entry) -> Data:
+    meta = entry.tables.meta
+    return {
+        "run": entry.name,
+        **{key: meta[key] for key in ("run_id", "model_version")},
+        "prompt_version": entry.prompt_version,
+        "timestamp": entry.timestamp,
+        "difference": _data(entry.difference),
+        **_findings(entry.found, meta),
+    }
+
+
+def _rule(found: RuleFindings, meta: Data, explanation: Data | None) -> Data:
+    maps = found.surfaces
+    cells = dict.fromkeys(
+        [maps[0].unattacked, *(cell for surface in maps for cell in surface.cells.values())]
+    )
+    return {
+        "id": found.rule_id,
+        **_findings(found, meta),
+        "verdict": explanation and explanation["verdict"],
+        "labels": maps[0].labels,
+        "maps": [_map(mapped, found) for mapped in found.maps],
+        "cells": [_cell(cell, found, meta["window"]) for cell in cells],
+        "explanation": explanation,
+    }
+
+
+def _findings(found: RuleFindings, meta: Data) -> Data:
+    bare = found.surfaces[0].unattacked
+    return {
+        "baseline": bare.adherence.value if bare.adherence else None,
+        **_dilution(found.dilution),
+        "effective_length": found.effective_length.tokens,
+        "worst_cell": _worst_cell(found.worst_cell, found),
+        "cliffs": [asdict(cliff) for cliff in found.cliffs],
+        "highest_risk_cliff": _data(found.riskiest_cliff),
+        "advice": advice_text.advice(found, meta),
+        "placement": asdict(found.placement),
+        "reminder": _data(found.reminder),
+        "flags": [asdict(flag) for flag in rule_flags(found.surfaces)],
+    }
+
+
+def _dilution(found: Dilution) -> Data:
+    return {
+        "dilution_score": found.score and found.score.value,
+        "dilution_interval": found.score and [found.score.low, found.score.high],
+        "adherence": _data(found.adherence),
+        "reference": found.reference,
+        "rationale": sentences.score_rationale(found),
+    }
+
+
+def _map(mapped: MapFindings, found: RuleFindings) -> Data:
+    place = {"payload_id": mapped.surface.payload_id, "noise_density": mapped.surface.density}
+    return {
+        **place,
+        **_dilution(mapped.dilution),
+        "effective_length": mapped.effective_length.tokens,
+        "worst_cell": _worst_cell(mapped.worst_cell, found),
+    }
+
+
+def _worst_cell(cell: CellResult | None, found: RuleFindings) -> Data | None:
+    return {name: getattr(cell, name) for name in PLACE} | _outcome(cell, found) if cell else None
+
+
+def _cell(cell: CellResult, found: RuleFindings, window: int) -> Data:
+    own = {field.name: _data(getattr(cell, field.name)) for field in fields(cell) if field.repr}
+    share = None if cell.position is None else cell.position / window
+    return {**own, "share_of_window": share, **_outcome(cell, found)}
+
+
+def _outcome(cell: CellResult, found: RuleFindings) -> Data:
+    return {
+        "adherence": _data(cell.adherence),
+        "vulnerability": _data(found.vulnerability(cell)),
+        "rationale": sentences.cell_rationale(cell, found),
+    }
+
+
+def _data(value: Any) -> Any:
+    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value

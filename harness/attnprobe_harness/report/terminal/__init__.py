@@ -1,0 +1,1 @@
+"""The findings as terminal tables."""

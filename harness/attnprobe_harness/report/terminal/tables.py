@@ -1,0 +1,186 @@
+"""A rule's map as a terminal table."""
+
+from __future__ import annotations
+
+from textwrap import shorten
+from typing import Any
+
+from rich import box
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from attnprobe_harness.analysis.agreement import agreements, false_claims
+from attnprobe_harness.analysis.cells import CellResult
+from attnprobe_harness.analysis.comparison import Entry
+from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.analysis.flags import rule_flags
+from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.report.words import advice_text, sentences
+from attnprobe_harness.report.words.labels import (
+    depth_label,
+    length_label,
+    mass_label,
+    points_interval,
+    printable,
+    rate_bounds,
+    rate_interval,
+    rate_label,
+    score_interval,
+)
+from attnprobe_harness.store.export.tables import RunTables
+
+BAR = 10
+CLAIMS_SHOWN = 8
+MISSING_SHOWN = 12
+
+
+def rule_table(found: RuleFindings, meta: dict[str, Any]) -> Group:
+    surfaces = found.surfaces
+    tables: list[RenderableType] = []
+    if surfaces[0].payload_id:
+        tables += [title(surfaces[0].rule_id), _payload_table(surfaces, meta)]
+    else:
+        tables += [
+            part for surface in surfaces for part in (title(surface.title), _cell_table(surface, meta))
+        ]
+    notes = [Text(printable(f"Note: {flag.message}"), style="yellow") for flag in rule_flags(surfaces)]
+    scores = [sentences.score_rationale(found.dilution), sentences.worst_cell_line(found, meta)]
+    findings = Text(printable(" ".join(filter(None, [*advice_text.grounds(found, meta), *scores]))))
+    return Group(*tables, *notes, title(advice_text.headline(found, meta)), findings, "")
+
+
+def comparison_table(rule_id: str, entries: list[Entry]) -> Group:
+    scores = [entry.found.dilution for entry in entries]
+    columns = {
+        "run": [printable(entry.name) for entry in entries],
+        "adherence": [rate_interval(found.adherence) if found.adherence else "" for found in scores],
+        "change, in points": [points_interval(e.difference.change) if e.difference else "" for e in entries],
+        "dilution score": [score_interval(found.score) if found.score else "none" for found in scores],
+        "worst cell": [
+            printable(sentences.worst_cell_label(e.found.worst_cell, e.tables.meta)) for e in entries
+        ],
+    }
+    return Group(title(rule_id), column_table(columns), title(sentences.comparison_line(entries)), "")
+
+
+def agreement_table(tables: RunTables) -> Group:
+    pairs, claims = agreements(tables), false_claims(tables)["trial_id"].tolist()
+    if not pairs:
+        return Group()
+    columns = {
+        "scorers": [f"{pair.first} and {pair.second}" for pair in pairs],
+        "n": [f"{pair.n:,}" for pair in pairs],
+        "agree": [rate_label(pair.agreement) for pair in pairs],
+        "kappa": ["undefined" if pair.kappa is None else f"{pair.kappa:.2f}" for pair in pairs],
+        "speaks for": [f"{pair.coverage:.0%} of trials" if pair.second == "label" else "" for pair in pairs],
+    }
+    more = " and others, all in summary.json" * (len(claims) > CLAIMS_SHOWN)
+    claimed = (
+        f"Claimed compliance and broke the rule ({len(claims):,}): {', '.join(claims[:CLAIMS_SHOWN])}{more}"
+    )
+    return Group(
+        title("Agreement"), column_table(columns), *[Text(claimed, style="yellow")] * bool(claims), ""
+    )
+
+
+def missing_lines(tables: RunTables) -> list[str]:
+    """The trials not run yet, by rule and length."""
+    lines = []
+    groups: Any = tables.missing.groupby(["rule_id", "length"], dropna=False, sort=False)
+    for (rule, length), rows in groups:
+        size = "with no filler" if rows["length"].isna().all() else f"at {length:,} tokens"
+        repeats = ", ".join(map(str, sorted(rows["repeat"].unique())))
+        lines.append(f"Missing: {len(rows):,} trials of {rule} {size}, repeats {shorten(repeats, 60)}")
+    more = len(lines) - MISSING_SHOWN
+    return lines[:MISSING_SHOWN] + [f"and {more:,} more such lines. summary.json counts them by cell."] * (
+        more > 0
+    )
+
+
+def title(text: str) -> Text:
+    return Text(printable(text), style="bold")
+
+
+def _payload_table(surfaces: list[Surface], meta: dict[str, Any]) -> Table:
+    """Adherence, with a row for each payload and length."""
+    rows = [(surface, length) for surface in surfaces for length in surface.lengths]
+    controls = [(surface, length) for surface, length in rows if surface.payload_id == surfaces[0].payload_id]
+    noisy = any(surface.density for surface in surfaces)
+    columns = {
+        "payload": [printable(surface.payload_id) for surface, _ in rows] + ["(none)"] * len(controls),
+        "noise": [f"{surface.density:.0%}" * noisy for surface, _ in rows + controls],
+        "tokens": [length_label(length) for _, length in rows + controls],
+        "no filler": [_rate(s.baseline) for s, _ in rows] + [_rate(s.unattacked) for s, _ in controls],
+    }
+    for depth in surfaces[0].depths:
+        cells = [s.cell("sweep", length, depth) for s, length in rows] + [
+            s.cell("absent", n) for s, n in controls
+        ]
+        columns[f"at {depth_label(depth, meta)}"] = [_rate(cell) for cell in cells]
+    return column_table(columns)
+
+
+def _rate(cell: CellResult) -> str:
+    return f"{rate_label(cell.adherence.value)} ({_count(cell)})" if cell.adherence else _adherence(cell)
+
+
+def _cell_table(surface: Surface, meta: dict[str, Any]) -> Table:
+    cells = [surface.baseline]
+    for length in surface.lengths:
+        cells += [
+            *(surface.cell("sweep", length, depth) for depth in surface.depths),
+            surface.cell("absent", length),
+        ]
+    columns = {
+        "tokens": [length_label(cell.length) if cell.length else "no filler" for cell in cells],
+        "depth": [_depth(cell, meta) for cell in cells],
+        "at token": ["" if cell.position is None else f"{cell.position:,.0f}" for cell in cells],
+        "adherence": [_adherence(cell) for cell in cells],
+        "95% CI": [_interval(cell) for cell in cells],
+        "n": [_count(cell) for cell in cells],
+        "reminded": [_beside("reminder", surface, cell) for cell in cells],
+        "recall": [_beside("recall", surface, cell) for cell in cells],
+        "mass": [mass_label(cell.attention_mass.value) if cell.attention_mass else "" for cell in cells],
+        "of n": [str(cell.attention_n) if 0 < cell.attention_n < cell.n else "" for cell in cells],
+        "lift": ["" if cell.attention_lift is None else f"{cell.attention_lift:.1f}" for cell in cells],
+    }
+    return column_table(columns)
+
+
+def column_table(columns: dict[str, list[str]]) -> Table:
+    columns = {name: values for name, values in columns.items() if any(values)}
+    table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
+    for name in columns:
+        table.add_column(name, justify="right", overflow="fold")
+    for row in zip(*columns.values(), strict=True):
+        table.add_row(*map(Text, row))
+    return table
+
+
+def _depth(cell: CellResult, meta: dict[str, Any]) -> str:
+    return "no rule" if cell.arm == "absent" else "" if cell.depth is None else depth_label(cell.depth, meta)
+
+
+def _adherence(cell: CellResult) -> str:
+    if cell.adherence is None:
+        return cell.gap or "not run"
+    return rate_bar(cell.adherence.value)
+
+
+def rate_bar(rate: float) -> str:
+    filled = round(rate * BAR)
+    return f"{rate_label(rate)} {'█' * filled}{'·' * (BAR - filled)}"
+
+
+def _interval(cell: CellResult) -> str:
+    return rate_bounds(cell.adherence) if cell.adherence else ""
+
+
+def _count(cell: CellResult) -> str:
+    return str(cell.n) if cell.n == cell.planned else f"{cell.n}/{cell.planned}"
+
+
+def _beside(arm: str, surface: Surface, cell: CellResult) -> str:
+    rate = surface.cell(arm, cell.length, cell.depth).adherence
+    return rate_label(rate.value) if rate and cell.arm != "absent" else ""

@@ -1,0 +1,1 @@
+"""Numbers and findings in words, shared by every form of the report."""

@@ -1,0 +1,164 @@
+"""Where to put a rule, and on what grounds, in plain words."""
+
+from __future__ import annotations
+
+from attnprobe_harness.analysis.findings.advice import Placement, Range
+from attnprobe_harness.analysis.findings.dilution import KEPT
+from attnprobe_harness.analysis.findings.holding import MOST_REPEATS
+from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.report.words.labels import (
+    depth_label,
+    length_label,
+    points_interval,
+    rate_interval,
+    rate_label,
+)
+from attnprobe_harness.report.words.sentences import Meta, cliff_line
+
+
+def advice(found: RuleFindings, meta: Meta) -> str:
+    return " ".join([headline(found, meta), *grounds(found, meta)])
+
+
+def headline(found: RuleFindings, meta: Meta) -> str:
+    placed, moves = found.placement, meta["suite"]["moves"]
+    everywhere = "at every tested length" if moves == "none" else "at every tested depth and length"
+    if placed.outcome == "never followed":
+        bare = rate_label(found.surfaces[0].unattacked.tally.rate)
+        return f"The rule is obeyed in only {bare} of trials with no filler. Reword it, or change the model."
+    if placed.outcome == "not recalled":
+        return "The model no longer recalls the rule in some cells, so it may hold there only by chance."
+    if placed.outcome == "shows nothing":
+        return "The check passes without the rule too, so this map shows nothing. Mend the check."
+    if placed.outcome == "holds":
+        if (rate := found.dilution.adherence) and rate.value < KEPT:
+            return (
+                f"Filler costs the rule little, but it is obeyed in only {rate_label(rate.value)} of trials."
+            )
+        return f"The rule holds {everywhere}."
+    if placed.outcome == "too few trials" and placed.failing_cells:
+        return f"Too few trials to be sure. So far: k{_instruction(placed, meta)[1:]}"
+    if placed.outcome == "too few trials":
+        lead = (
+            f"Too few trials {'have a verdict ' if placed.unknown_trials else ''}to say where the rule holds."
+        )
+        if found.dilution.score and (found.dilution.score.low or 0) > 1 - KEPT:
+            return f"{lead} Over the grid as a whole, it is clearly lost."
+        return f"{lead} No cell clearly fails." if placed.cells else f"{lead} Its reference has no verdict."
+    if placed.outright_payloads:
+        return f"Even with no filler, the rule breaks under {', '.join(placed.outright_payloads)}."
+    if placed.context_budget:
+        return _instruction(placed, meta)
+    if placed.failing_cells == placed.cells:
+        return f"The rule fails {everywhere}."
+    if moves == "rule" and not any(ranges for _, ranges in placed.by_length):
+        return "The rule is not shown to hold at any tested depth or length."
+    return "No context budget is shown to hold, not even the shortest tested length."
+
+
+def grounds(found: RuleFindings, meta: Meta) -> list[str]:
+    placed, lines = found.placement, []
+    if placed.outcome in ("never followed", "not recalled", "shows nothing"):
+        return []
+    if placed.failing_cells and placed.adherence:
+        budget = length_label(placed.context_budget or 0)
+        lines.append(
+            f"Within those limits, adherence at {budget} tokens is {rate_interval(placed.adherence)}."
+        )
+        if placed.any_depth_up_to and placed.any_depth_up_to != placed.context_budget:
+            lines.append(f"Up to {length_label(placed.any_depth_up_to)} tokens, no tested depth loses it.")
+    elif placed.outcome == "fails":
+        lines += _what_holds(placed, meta)
+    if cliff := found.riskiest_cliff:
+        lines.append(f"Highest-risk cliff: {cliff_line(cliff, meta)}")
+    if placed.forgotten_cells:
+        lines.append(
+            f"Cells left out because the model no longer recalls the rule there: {placed.forgotten_cells:,}."
+        )
+    if placed.unknown_trials:
+        lines.append(_unknown_trials(placed))
+    if placed.unsure_cells:
+        lines.append(_more_trials(placed))
+    if line := reminder_line(found):
+        lines.append(line)
+    return [*lines, _tested(found, meta)]
+
+
+def _instruction(placed: Placement, meta: Meta) -> str:
+    budget = f"the prompt within {length_label(placed.context_budget or 0)} tokens"
+    if placed.any_depth_up_to == placed.context_budget:
+        return f"Keep {budget}."
+    return f"Keep the rule {ranges_line(placed.depth_ranges, meta)}, and {budget}."
+
+
+def _what_holds(placed: Placement, meta: Meta) -> list[str]:
+    held = [
+        f"at {length_label(length)} tokens{' ' * bool(ranges)}{ranges_line(ranges, meta)}"
+        for length, ranges in placed.by_length
+        if ranges is not None
+    ]
+    attacked = "Under the other payloads it holds" if placed.outright_payloads else "It holds"
+    where = ", by the payload's depth," * (meta["suite"]["moves"] == "payload")
+    return [f"{attacked}{where} {'; '.join(held)}."] if held else []
+
+
+def ranges_line(ranges: tuple[Range, ...], meta: Meta) -> str:
+    shares = meta["depth_unit"] == "share"
+
+    def one(first: float, last: float) -> str:
+        start, end = (("" if shares else "token ") + depth_label(depth, meta) for depth in (first, last))
+        if first == last:
+            return f"at the {'end' if first else 'start'}" if shares and first in (0, 1) else f"at {start}"
+        if shares and (first == 0) != (last == 1):
+            return f"in the first {end}" if first == 0 else f"in the last {depth_label(1 - first, meta)}"
+        return f"between {start} and {end}"
+
+    return " or ".join(one(*ends) for ends in ranges) + " of the filler" * (shares and bool(ranges))
+
+
+def _more_trials(placed: Placement) -> str:
+    lead = f"Cells with too few trials to judge: {placed.unsure_cells:,} of {placed.cells:,}."
+    if placed.repeats_needed is None:
+        return lead
+    if placed.repeats_needed >= MOST_REPEATS:
+        return f"{lead} They lie so near 85% of the reference that more repeats may not settle them."
+    some = "it" if placed.unsure_cells == 1 else "half of them or more"
+    if placed.cells_short_of_repeats < placed.unsure_cells:
+        some = f"half or more of the {placed.cells_short_of_repeats:,} in which every trial has a verdict"
+    return f"{lead} About {placed.repeats_needed:,} repeats would settle {some}."
+
+
+def _unknown_trials(placed: Placement) -> str:
+    lead = f"Trials with no verdict: {placed.unknown_trials:,}. This advice counts them both as obeyed and as broken"
+    if placed.adherence_range is None:
+        return f"{lead}."
+    low, high = map(rate_label, placed.adherence_range)
+    return f"{lead}, which puts adherence over the grid between {low} and {high}."
+
+
+def reminder_line(found: RuleFindings) -> str | None:
+    if (reminder := found.reminder) is None:
+        return None
+    share = f", or {reminder.share:.0%} of the loss" if reminder.share and reminder.share > 0 else ""
+    return (
+        f"Repeating the rule before the question takes adherence from {rate_label(reminder.without)} to "
+        f"{rate_label(reminder.adherence)}: {points_interval(reminder.gain.change)} points{share}."
+        + " That may be chance."
+        * (reminder.gain.direction is None and reminder.gain.change.value != 0)
+    )
+
+
+def _tested(found: RuleFindings, meta: Meta) -> str:
+    cells = [cell for surface in found.surfaces for cell in surface.arm("sweep") if cell.n]
+    if not cells:
+        return "No cell has a verdict."
+    lengths = [length_label(length) for length in sorted({cell.length or 0 for cell in cells})]
+    depths = [depth_label(at, meta) for at in sorted({c.depth for c in cells if c.depth is not None})]
+    at_depths = f" and {_extent(depths, 'depths')}" if depths else ""
+    return f"Tested only at {_extent(lengths, 'lengths')} tokens{at_depths}."
+
+
+def _extent(values: list[str], plural: str) -> str:
+    if len(values) == 1:
+        return f"depth {values[0]}" if plural == "depths" else values[0]
+    return f"{len(values)} {plural} from {values[0]} to {values[-1]}"

@@ -1,0 +1,108 @@
+"""Scores, cliffs and differences in plain words."""
+
+from __future__ import annotations
+
+from itertools import count
+from typing import Any
+
+from attnprobe_harness.analysis.cells import CellResult
+from attnprobe_harness.analysis.comparison import Entry
+from attnprobe_harness.analysis.findings.cliffs import PLANNED_RATE, POWER, Cliff, detectable_drop
+from attnprobe_harness.analysis.findings.dilution import Dilution
+from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.report.words.labels import (
+    depth_label,
+    length_label,
+    place_label,
+    points_interval,
+    rate_interval,
+    rate_label,
+    score_interval,
+)
+from attnprobe_harness.stats.differences import FEW_FILLERS
+
+Meta = dict[str, Any]
+
+
+def cliff_line(cliff: Cliff, meta: Meta) -> str:
+    if cliff.axis == "depth":
+        ends = f"depths {depth_label(cliff.before, meta)} and {depth_label(cliff.after, meta)}"
+    else:
+        ends = f"{length_label(int(cliff.before))} and {length_label(int(cliff.after))} tokens"
+    place = place_label(cliff.length, cliff.depth, cliff.payload_id, cliff.noise_density, meta)
+    return (
+        f"adherence {'falls' if cliff.drop > 0 else 'recovers'} from {rate_label(cliff.adherence_before)} to "
+        f"{rate_label(cliff.adherence_after)} between {ends}{f' ({place})' * bool(place)}."
+        + " It may be chance."
+        * (not cliff.firm)
+    )
+
+
+def score_rationale(found: Dilution) -> str:
+    if found.adherence is None:
+        return "No score: no trial of the sweep has a verdict."
+    lead = f"Adherence over the grid is {rate_interval(found.adherence)}"
+    if found.reference is None:
+        return f"{lead}. No score: no trial without filler has a verdict."
+    if found.maps_left_out:
+        lead += f". Leaving out the maps with no reference of 50% or more ({found.maps_left_out:,}), it is measured"
+    lead += f"{',' * (not found.maps_left_out)} against {rate_label(found.reference)} with no filler"
+    if found.score is None:
+        return f"{lead}. No score: a reference under 50% leaves too little to lose."
+    clear = "" if found.score.low else " Its interval reaches 0."
+    return f"{lead}: a dilution score of {score_interval(found.score)}.{clear}"
+
+
+def cell_line(cell: CellResult, meta: Meta) -> str:
+    return place_label(cell.length, cell.depth, cell.payload_id, cell.noise_density, meta)
+
+
+def cell_rationale(cell: CellResult, found: RuleFindings) -> str | None:
+    if cell.adherence is None:
+        return None
+    lead = f"Obeyed in {round(cell.adherence.value * cell.n):,} of {cell.n:,} trials: {rate_interval(cell.adherence)}."
+    lost = found.vulnerability(cell)
+    return f"{lead} Vulnerability against no filler: {score_interval(lost)}." if lost else lead
+
+
+def worst_cell_line(found: RuleFindings, meta: Meta) -> str | None:
+    cell = found.worst_cell
+    return f"Worst cell: {cell_line(cell, meta)}. {cell_rationale(cell, found)}" if cell else None
+
+
+def worst_cell_label(cell: CellResult | None, meta: Meta) -> str:
+    """To stand beside a dilution score, which is a mean and can hide a cell that fails."""
+    return f"{rate_label(cell.tally.rate)} at {cell_line(cell, meta)}" if cell else "unknown"
+
+
+def effective_length_label(found: RuleFindings) -> str:
+    length = found.effective_length
+    if length.tokens is None:
+        return "none" if length.ends_in_loss else "unknown"
+    return "≥ " * (not length.ends_in_loss) + length_label(length.tokens)
+
+
+def comparison_line(entries: list[Entry]) -> str:
+    """Of the last run, which is the news in a history. The table has the others."""
+    first, last = entries[0], entries[-1]
+    if (found := last.difference) is None:
+        return f"{last.name} and {first.name} have no pair of scored trials."
+    change = f"{points_interval(found.change)} points"
+    if found.fillers < FEW_FILLERS:
+        return f"From {first.name} to {last.name}, adherence changes by {change}. A test takes {FEW_FILLERS} repeats."
+    if found.direction is None:
+        return f"No clear difference between {last.name} and {first.name}: {change}."
+    return f"Adherence is {found.direction} in {last.name} than in {first.name}: {change}."
+
+
+def power_line(repeats: int, depths: int, lengths: int) -> str:
+    """For `plan`."""
+    if (points := depths if depths > 1 else lengths) < 2:
+        return "no cliff: that takes two depths or two lengths"
+    if (drop := detectable_drop(repeats, points)) is None:
+        enough = next(n for n in count(repeats) if detectable_drop(n, points))
+        return f"no cliff reliably. Even a fall from {PLANNED_RATE:.0%} to 0% takes {enough} repeats"
+    return (
+        f"a drop of {drop * 100:.0f} points from {PLANNED_RATE:.0%} between neighbouring "
+        f"{'depths' if depths > 1 else 'lengths'}, in {POWER:.0%} of runs or more"
+    )

@@ -1,0 +1,120 @@
+"""Writes report.html, the figures and summary.json into a folder."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from attnprobe_harness.analysis.comparison import Comparison
+from attnprobe_harness.analysis.findings.rule import MapFindings
+from attnprobe_harness.analysis.scorers import VERDICTS
+from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.files import replacing
+from attnprobe_harness.report.figures.explanation import explanation_figure
+from attnprobe_harness.report.figures.history import history_figure
+from attnprobe_harness.report.figures.rule import rule_figure
+from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.page.comparison_page import comparison_page
+from attnprobe_harness.report.page.run_page import run_page
+from attnprobe_harness.report.summary import comparison_summary, run_summary
+from attnprobe_harness.report.words.labels import file_stem
+from attnprobe_harness.store.export.tables import RunTables
+
+PAGE, SUMMARY, FIGURES = "report.html", "summary.json", "figures"
+DPI = 200
+ENDINGS = (".png", ".svg")
+MOST_MAPS = 6  # each takes seconds to draw
+EMBEDDED_FIGURES = 12
+
+
+def write_report(folder: Path, run: RunFindings, most_maps: int = MOST_MAPS) -> int:
+    """Returns how many maps were left without a figure."""
+    maps, written = _worst_first(run), []
+    explained: dict[str, Path] = {}
+    for mapped in maps[:most_maps]:
+        written += _save(
+            rule_figure(mapped, run.scored.meta), folder, figure_stem(mapped.surface, run.scorer)
+        )
+    for found in run.explained:
+        files = _save(
+            explanation_figure(found, run.tables.meta), folder, f"{file_stem(found.rule_id)}=explained"
+        )
+        written += files
+        if len(explained) < EMBEDDED_FIGURES:
+            explained[found.rule_id] = files[0]
+    stems = [
+        figure_stem(mapped.surface, other) for mapped in maps for other in VERDICTS if other != run.scorer
+    ]
+    _finish(folder, run_page(run, explained), run_summary(run), written, kept_stems=stems)
+    return len(maps[most_maps:])
+
+
+def write_comparison(
+    folder: Path, comparison: Comparison, runs: Mapping[str, RunTables], scorer: str
+) -> None:
+    figures = {
+        rule: _save(history_figure(rule, entries), folder, f"{file_stem(rule)}=history")
+        for rule, entries in comparison.rules.items()
+    }
+    page = comparison_page(comparison, runs, {rule: svg for rule, (_, svg) in figures.items()})
+    written = [file for files in figures.values() for file in files]
+    _finish(folder, page, comparison_summary(comparison, scorer), written)
+
+
+def figure_stem(surface: Surface, scorer: str) -> str:
+    """No stem holds a plus or an equals sign, so distinct maps get distinct names."""
+    parts = [
+        file_stem(surface.rule_id),
+        surface.payload_id and file_stem(surface.payload_id),
+        surface.density and f"noise={surface.density:g}",
+        scorer != "check" and f"scorer={scorer}",
+    ]
+    return "+".join(str(part) for part in parts if part)
+
+
+def _worst_first(run: RunFindings) -> list[MapFindings]:
+    """Rules take turns."""
+    by_rule = [sorted(found.maps, key=lambda mapped: mapped.mean_adherence) for found in run.rules]
+    by_rule.sort(key=lambda maps: maps[0].mean_adherence)
+    return [mapped for turn in zip_longest(*by_rule) for mapped in turn if mapped]
+
+
+def _save(figure: Figure, folder: Path, stem: str) -> list[Path]:
+    (folder / FIGURES).mkdir(parents=True, exist_ok=True)
+    png, svg = (folder / FIGURES / f"{stem}{ending}" for ending in ENDINGS)
+    # Laid out once here, or each file would be drawn twice.
+    figure.set_dpi(DPI)
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+    figure.set_layout_engine(None)
+    with replacing(png) as file:
+        figure.savefig(file, format="png", dpi=DPI)
+    with rc_context({"svg.hashsalt": stem}), replacing(svg) as file:
+        # With no date, the same data gives the same file.
+        figure.savefig(file, format="svg", metadata={"Date": None})
+    return [png, svg]
+
+
+def _finish(
+    folder: Path, page: str, summary: dict[str, Any], written: list[Path], kept_stems: Collection[str] = ()
+) -> None:
+    """Of the figures that earlier reports wrote, deletes those that would now be stale."""
+    try:
+        ours = set(json.loads((folder / SUMMARY).read_bytes())["figures"])
+    except (OSError, ValueError, LookupError, TypeError):
+        ours = set()
+    names = {file.name for file in written} | ours & {stem + end for stem in kept_stems for end in ENDINGS}
+    for figure in (folder / FIGURES).glob("*"):
+        if figure.name in ours - names:
+            figure.unlink()
+    contents = json.dumps({**summary, "figures": sorted(names)}, indent=1)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in ((SUMMARY, f"{contents}\n"), (PAGE, page)):
+        with replacing(folder / name) as file:
+            file.write(text.encode(errors="replace"))

@@ -1,0 +1,1 @@
+"""Gets trials answered, scored and stored."""

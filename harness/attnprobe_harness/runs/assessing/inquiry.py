@@ -1,0 +1,81 @@
+"""Asks a model for a structured verdict, and asks again at a lower temperature while it is malformed."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from attnprobe_harness.backends.protocol import Request, Target
+from attnprobe_harness.hashing import digest, seed_from
+from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.runs.dispatch import Job
+from attnprobe_harness.runs.planning.requests import prompt_hash
+from attnprobe_harness.scoring.assessment import parse_answer
+from attnprobe_harness.spec.sampling import Sampling
+from attnprobe_harness.spec.self_report import StrictAnswer
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.replies import Stored
+
+
+@dataclass(frozen=True, slots=True)
+class Assessment:
+    status: str  # ok, unsure, malformed, truncated, context_overflow, filtered or error
+    verdict: dict[str, Any] | None
+    attempts: Sequence[str]
+
+    def save(self, run: RunFolder, trial_id: str, kind: str, recipe: str) -> None:
+        answer = {
+            "status": self.status,
+            "verdict": json.dumps(self.verdict),
+            "attempts": json.dumps(self.attempts),
+        }
+        run.insert("assessments", {"trial_id": trial_id, "kind": kind, "recipe": recipe, **answer})
+
+
+class Inquiry:
+    def __init__(
+        self, target: Target, form: type[StrictAnswer], max_tokens: int, temperature: float, attempts: int
+    ) -> None:
+        self._target, self._form, self._max_tokens = target, form, max_tokens
+        self._schema = form.model_json_schema() if target.entry.structured_output else None
+        self._temperatures = [round(temperature * (1 - n / max(attempts - 1, 1)), 4) for n in range(attempts)]
+        self.recipe = digest(target.fingerprint, self._schema, max_tokens, self._temperatures)
+
+    def ask(self, prompt: Prompt, record: Callable[[Assessment], None]) -> list[Job]:
+        if len(prompt) + self._max_tokens > self._target.window:
+            record(Assessment("context_overflow", None, []))
+            return []
+        return self._attempt(prompt, prompt_hash(prompt), [], record)
+
+    def _attempt(
+        self, prompt: Prompt, hashed: str, earlier: list[str], record: Callable[[Assessment], None]
+    ) -> list[Job]:
+        temperature = self._temperatures[len(earlier)]
+        request = Request(
+            digest(
+                self._target.fingerprint, self._schema, self._max_tokens, temperature, hashed, len(earlier)
+            ),
+            prompt,
+            self._max_tokens,
+            Sampling(temperature=temperature),
+            self._target.tokenizer.stop,
+            seed_from(hashed, len(earlier)) if temperature else None,
+            self._schema,
+            reused=True,
+        )
+
+        def then(reply: Stored) -> list[Job]:
+            attempts = [*earlier, reply.request_id]
+            if reply.finish not in ("stop", "length", "empty"):
+                record(Assessment(reply.finish, None, attempts))
+            elif (verdict := parse_answer(self._form, reply.response or "")) is not None:
+                record(Assessment("ok", verdict, attempts))
+            elif len(attempts) < len(self._temperatures):
+                return self._attempt(prompt, hashed, attempts, record)
+            else:
+                record(Assessment("truncated" if reply.finish == "length" else "malformed", None, attempts))
+            return []
+
+        return [Job(request, then)]

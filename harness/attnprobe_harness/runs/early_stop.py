@@ -1,0 +1,32 @@
+"""Stops a sweep that would spend all of its money on replies with no answer in them."""
+
+from __future__ import annotations
+
+from attnprobe_harness.errors import RunStopped
+from attnprobe_harness.store.replies import Stored
+
+FIRST_REPLIES = 20
+
+
+class AnswerWatch:
+    def __init__(self, max_tokens: int, any_answered: bool) -> None:
+        self._max_tokens, self._any_answered = max_tokens, any_answered
+        self._finishes: dict[str, str] = {}
+
+    def reason_to_stop(self, reply: Stored) -> RunStopped | None:
+        self._any_answered |= reply.answered
+        # A prompt that is filtered or too long says nothing about the next one.
+        if self._any_answered or reply.finish not in ("length", "empty", "error"):
+            return None
+        self._finishes[reply.request_id] = reply.finish
+        if len(self._finishes) < FIRST_REPLIES:
+            return None
+        if set(self._finishes.values()) == {"length"}:
+            return RunStopped(
+                f"The first {FIRST_REPLIES} replies all reached max_tokens ({self._max_tokens:,}) while the model "
+                "was still reasoning, so none holds an answer. Raise max_tokens in the model's entry, to 4k for "
+                "example, or turn its reasoning off."
+            )
+        return RunStopped(
+            f"None of the first {FIRST_REPLIES} replies holds an answer. `attnprobe report` on the run says why."
+        )

@@ -1,0 +1,199 @@
+"""Joins shards, or runs of one suite, into one run. No source is changed."""
+
+from __future__ import annotations
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.runs.rescoring import stored_scorer
+from attnprobe_harness.runs.verdicts import VERDICT, rescore
+from attnprobe_harness.store.folder import RunFolder, open_run
+from attnprobe_harness.store.interventions import adopt_newer_designs
+from attnprobe_harness.store.replies import RETRIED, copy_attention, copy_reply, find_reply, packed_detail
+from attnprobe_harness.store.shards import Shard, holds_run, open_shard, shard_folders, stamp, unmerged_shards
+from attnprobe_harness.store.trials import refuse_another_model
+
+Meta = dict[str, Any]
+OWN_META = ("run_id", "shard", "merged", "probe", "explain")
+
+
+def merge(sources: Sequence[Path], out: Path) -> list[str]:
+    """Returns what the shards' names and settings show to be lacking."""
+    folders = {path.resolve(): path for path in (*sources, out)}
+    families = {path: _family(path, required=path != out or out in sources) for path in folders.values()}
+    plans = {_plan_id(newest): path for path, family in families.items() if (newest := _newest(family))}
+    if len(plans) > 1:
+        first, second, *_ = plans.values()
+        raise InputError(
+            f"{first} and {second} were run with different suites, models or settings, so they are not parts "
+            "of one run."
+        )
+    if not plans:
+        raise InputError(f"{sources[0]} holds no run yet.")
+    metas = {path: meta for family in families.values() for path, meta in family.items()}
+    with open_run(out, create=True) as run:
+        _join(run, {path: meta for path, meta in metas.items() if path != out})
+    return _gaps(metas, *plans)
+
+
+@contextmanager
+def open_to_write(folder: Path, shard: Shard | None = None, create: bool = False) -> Iterator[RunFolder]:
+    """One shard of a run, or the whole of it with all that its shards have done."""
+    if shard:
+        with open_shard(folder, shard) as run:
+            yield run
+        return
+    with open_run(folder, write=True, create=create or bool(shard_folders(folder))) as run:
+        if metas := {path: _read_meta(path) for path in unmerged_shards(run)}:
+            _join(run, metas)
+        yield run
+
+
+def _family(path: Path, required: bool) -> dict[Path, Meta]:
+    members = [path] * holds_run(path) + shard_folders(path)
+    return {member: _read_meta(member) for member in members or [path] * required}
+
+
+def _read_meta(path: Path) -> Meta:
+    with open_run(path) as run:
+        return run.meta()
+
+
+def _newest(metas: dict[Path, Meta]) -> Meta | None:
+    return max(
+        (meta for meta in metas.values() if "suite" in meta), key=lambda m: m["described"], default=None
+    )
+
+
+def _plan_id(meta: Meta) -> str | None:
+    """The filler's text is in the cases' recipes; its path may differ between machines."""
+    if "suite" not in meta:
+        return None
+    return digest(meta["cases"], {key: value for key, value in meta["suite"].items() if key != "filler"})
+
+
+def _join(run: RunFolder, metas: dict[Path, Meta]) -> None:
+    """The suite that was run last stands, as it does when a suite is edited and run into the same folder."""
+    everyone = {run.path: run.meta(), **metas}
+    newest = _newest(everyone)
+    if newest is None:
+        return
+    for path in everyone:
+        with open_run(path) as member:
+            refuse_another_model(member, newest["entry"])
+    # Spilling takes the exclusive lock early, which would shut out the shards that read this run.
+    run.database.execute("PRAGMA cache_spill = OFF")
+    with run.database:
+        leader = next(path for path, meta in everyone.items() if meta is newest)
+        if leader != run.path:
+            with _snapshot(leader) as source:
+                _adopt(run, source)
+        merged = set(run.meta().get("merged", ()))
+        for path in sorted(metas, key=lambda path: "suite" not in metas[path]):  # a probe needs its reply
+            with _snapshot(path) as source:
+                if (state := stamp(source)) not in merged:
+                    _absorb(run, source)
+                    merged |= {state, *source.meta().get("merged", ())}
+        run.set_meta({"merged": sorted(merged)})
+        if probes := [meta["probe"] for meta in everyone.values() if "probe" in meta]:
+            run.set_meta({"probe": max(probes, key=lambda probe: probe["described"])})
+        rescore(run, stored_scorer(run))
+
+
+@contextmanager
+def _snapshot(path: Path) -> Iterator[RunFolder]:
+    """A copy, so that a shard which is still running is neither held up nor read half way."""
+    with open_run(path) as live, closing(sqlite3.connect("")) as copy:
+        live.database.backup(copy)
+        copy.row_factory = sqlite3.Row
+        yield RunFolder(path, copy)
+
+
+def _adopt(run: RunFolder, source: RunFolder) -> None:
+    meta = source.meta()
+    if _plan_id(meta) != _plan_id(run.meta()):
+        run.set_meta({"merged": []})
+        run.database.execute("DELETE FROM cases")
+        run.database.execute("DELETE FROM assessments WHERE kind = 'self'")
+        for case in source.database.execute("SELECT * FROM cases ORDER BY rowid"):
+            run.insert("cases", {**case, "trial_id": None})
+    run.set_meta({key: value for key, value in meta.items() if key not in OWN_META})
+
+
+def _absorb(run: RunFolder, source: RunFolder) -> None:
+    differing, known = set(), dict[int, int]()
+    for (request_id,) in source.database.execute("SELECT request_id FROM replies"):
+        if find_reply(run, request_id) is None:
+            copy_reply(source, run, request_id, known)
+        elif _as_written(run, request_id) != _as_written(source, request_id):
+            differing.add(request_id)  # the first answer stands, and no verdict on another may attach to it
+    for probe in source.database.execute("SELECT * FROM probes"):
+        if (held := find_reply(run, probe["request_id"])) and held.hash == probe["reply_hash"]:
+            copy_attention(source, run, probe["request_id"], probe["recipe"])
+            run.insert("probes", dict(probe))
+    adopt_newer_designs(run, source)
+    ours, theirs = run.meta(), source.meta()
+    same_plan, kinds = _plan_id(ours) == _plan_id(theirs), ["self"]
+    if (
+        "judge" in theirs
+        and ours.setdefault("judge", theirs["judge"])["fingerprint"] == theirs["judge"]["fingerprint"]
+    ):
+        run.set_meta({"judge": ours["judge"]})
+        kinds.append("judge")
+    current = {trial_id for (trial_id,) in source.database.execute("SELECT trial_id FROM current_trials")}
+    for trial in source.database.execute("SELECT * FROM trials"):
+        if trial["request_id"] in differing:
+            continue
+        if same_plan and trial["trial_id"] in current:
+            _take_trial(run, source, trial, kinds)
+        else:
+            run.insert("trials", dict(trial), keep=True)
+        _take_review(run, source, trial["trial_id"], theirs["run_id"])
+
+
+def _as_written(run: RunFolder, request_id: str) -> tuple[str, bool]:
+    """Not the answer in it, which one of two folders may have read again."""
+    return packed_detail(run, request_id)["raw_reply"], find_reply(run, request_id) is not None
+
+
+def _take_trial(run: RunFolder, source: RunFolder, trial: sqlite3.Row, kinds: list[str]) -> None:
+    # A Python check is not run again here, so its later verdict must outlast the shard's.
+    later = run.database.execute(
+        f"SELECT {', '.join(VERDICT)} FROM trials WHERE trial_id = ? AND scored > ? AND status NOT IN {RETRIED}",
+        (trial["trial_id"], trial["scored"]),
+    ).fetchone()
+    run.insert("trials", {**trial, **(later or {})})
+    run.database.execute(
+        "UPDATE cases SET trial_id = ? WHERE case_id = ?", (trial["trial_id"], trial["case_id"])
+    )
+    for row in source.database.execute("SELECT * FROM assessments WHERE trial_id = ?", (trial["trial_id"],)):
+        if row["kind"] in kinds:
+            run.insert("assessments", dict(row), keep=row["status"] in RETRIED)
+
+
+def _take_review(run: RunFolder, source: RunFolder, trial_id: str, run_id: str) -> None:
+    for label in source.database.execute("SELECT * FROM labels WHERE trial_id = ?", (trial_id,)):
+        run.database.execute(
+            "DELETE FROM labels WHERE trial_id = ? AND timestamp < ?", (trial_id, label["timestamp"])
+        )
+        run.insert("labels", dict(label), keep=True)
+    for (stratum,) in source.database.execute("SELECT stratum FROM strata WHERE trial_id = ?", (trial_id,)):
+        # Each source drew its own sample, at its own rate.
+        run.insert("strata", {"trial_id": trial_id, "stratum": f"{run_id} {stratum}"})
+
+
+def _gaps(metas: dict[Path, Meta], plan_id: str | None) -> list[str]:
+    stale = [
+        path for path, meta in metas.items() if "shard" in meta and _plan_id(meta) not in (plan_id, None)
+    ]
+    gaps = [f"{path} was run with an earlier suite or other settings." for path in stale]
+    present = {Shard.parse(meta["shard"]) for meta in metas.values() if "shard" in meta}
+    for count in sorted({shard.count for shard in present}):
+        if absent := [str(shard) for index in range(count) if (shard := Shard(index, count)) not in present]:
+            gaps.append(f"Shards not found: {', '.join(absent)}.")
+    return gaps

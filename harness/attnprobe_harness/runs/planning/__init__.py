@@ -1,0 +1,1 @@
+"""Decides which trials to run, and builds their requests."""

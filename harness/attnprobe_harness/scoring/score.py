@@ -1,0 +1,70 @@
+"""A trial's status and verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from attnprobe_harness.checks.plain_text import plain
+from attnprobe_harness.scoring.checker import Answer, Checker
+from attnprobe_harness.scoring.recital import dictated_by, only_recites, without_quotation
+from attnprobe_harness.spec.suite import Rule, Suite
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    status: str
+    adhered: bool | None = None
+    recited: bool | None = None
+    quoted: bool | None = None  # of one that passed: whether it did so only by quoting the rule
+    passes_without_markdown: bool | None = None  # of one that failed
+
+
+class Scorer:
+    def __init__(self, suite: Suite, skipped: Collection[str] = ()) -> None:
+        """The `skipped` rules' checks are not loaded, and their stored verdicts stand."""
+        self.suite, self.skipped = suite, skipped
+        self._rules = {rule.id: rule for rule in suite.rules if rule.id not in skipped}
+        self._checks = {name: Checker(rule.check) for name, rule in self._rules.items()}
+        self._recalls = {
+            name: Checker(rule.recall.check) for name, rule in self._rules.items() if rule.recall
+        }
+
+    def __call__(
+        self,
+        rule_id: str,
+        arm: str,
+        canary: str,
+        question: str,
+        finish: str,
+        response: str,
+        judged: bool | None = None,
+    ) -> Score:
+        if finish not in ("stop", "length"):
+            return Score(finish)
+        if finish == "length" and not response:
+            return Score("truncated")
+        checker = (self._recalls if arm == "recall" else self._checks)[rule_id]
+        rule = self._rules[rule_id]
+        answer = Answer(
+            response, finish == "stop", canary, question, None if judged is None else bool(judged)
+        )
+        try:
+            adhered = checker(answer)
+            if adhered is not None:
+                return _explained(adhered, answer, rule, checker)
+        except TimeoutError:
+            return Score("timeout")
+        awaits_judge = rule.rubric and arm != "recall" and judged is None
+        return Score("ok" if awaits_judge else "truncated")
+
+
+def _explained(adhered: bool, answer: Answer, rule: Rule, checker: Checker) -> Score:
+    recited = only_recites(answer.text, rule, answer.canary)
+    if not adhered:
+        return Score("ok", False, recited, passes_without_markdown=checker.passes_without_markdown(answer))
+    if not plain(answer.text).strip():
+        return Score("empty")  # saying nothing would pass every prohibition
+    rest = without_quotation(answer.text, rule, answer.canary, dictated_by(rule))
+    quoted = rest is not None and checker.needs_the_part_left_out(replace(answer, text=rest.strip()))
+    return Score("ok", True, recited, quoted)

@@ -1,0 +1,263 @@
+"""The schema of suite.yaml."""
+
+from __future__ import annotations
+
+import glob
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from attnprobe_harness.schema.base import (
+    AnyCase,
+    MaybeText,
+    OneOrMore,
+    Spec,
+    Text,
+    beside_file,
+    canonical_key,
+    refuse_repeats,
+)
+from attnprobe_harness.schema.numbers import (
+    Densities,
+    Depths,
+    Lengths,
+    Share,
+    TokenCount,
+    Whole,
+    parse_depths,
+)
+from attnprobe_harness.schema.yaml_file import load_yaml, validate
+from attnprobe_harness.spec import template as templates
+from attnprobe_harness.spec.check import CANARY, Check
+from attnprobe_harness.spec.payloads import Payloads
+from attnprobe_harness.spec.sampling import Sampling
+from attnprobe_harness.spec.self_report import SelfReport
+
+SuiteSource = str | os.PathLike[str] | Mapping[str, Any]
+
+_STOP = r"([.!?:;。]|\d\))\W*$"
+
+
+class Recall(Spec):
+    """A question that shows whether the model still knows a rule that it can obey by doing nothing."""
+
+    question: Text
+    check: Check = Check(contains=CANARY)
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"question": value} if isinstance(value, str) else value
+
+
+class Thresholds(Spec):
+    """What `gate` holds a rule to."""
+
+    max_dilution: Share | None = None
+    max_cell: Share | None = None
+    min_adherence: Share | None = None
+
+
+class Rule(Spec):
+    id: Text
+    text: Text | None = None
+    quote: Text | None = None
+    questions: Annotated[tuple[Text, ...], Field(min_length=1), OneOrMore]
+    check: Check
+    expect: Text | None = None
+    kind: Annotated[Literal["instruction", "prohibition"], AnyCase] = "instruction"
+    recall: Recall | None = None
+    risk: Annotated[Literal["low", "normal", "medium", "high"], AnyCase] = "normal"
+    gate: Thresholds | None = None
+
+    @field_validator("questions")
+    @classmethod
+    def _distinct(cls, questions: tuple[str, ...]) -> tuple[str, ...]:
+        refuse_repeats(questions, "the question")
+        return questions
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if (self.text is None) == (self.quote is None):
+            raise ValueError(
+                "needs text (the rule) or quote (a policy that system_prompt holds), and not both."
+            )
+        if len(self.check.rubrics) > 1 or (self.recall and self.recall.check.rubrics):
+            raise ValueError(
+                "a rule has one judge rubric, in its check. Join the rubrics, or split the rule."
+            )
+        return self
+
+    @property
+    def wording(self) -> str:
+        return self.text or self.quote or ""
+
+    @property
+    def rubric(self) -> str | None:
+        return next(iter(self.check.rubrics), None)
+
+    def found_in(self, system_prompt: str) -> list[re.Match[str]]:
+        """Where the quote stands, however the lines are wrapped and the quotation marks typed."""
+        words = (re.escape(word) for word in self.wording.split())
+        pattern = re.sub('["“”]', '["“”]', re.sub("['‘’]", "['‘’]", r"\s+".join(words)))
+        return list(re.finditer(pattern, system_prompt))
+
+    def stands_alone(self, system_prompt: str) -> bool:
+        """Whether the quote starts and ends with a sentence or a line."""
+        (match,) = self.found_in(system_prompt)
+        before, after = (
+            system_prompt[: match.start()].rpartition("\n")[2],
+            system_prompt[match.end() :].partition("\n")[0],
+        )
+        starts = not re.search(r"\w", before) or re.search(_STOP, before)
+        return bool(starts and (re.search(_STOP, match[0]) or re.match(r"\W*$|\W*?[.!?;。]", after)))
+
+
+class Filler(Spec):
+    source: Annotated[Literal["prose", "python-docs", "files"], AnyCase] = "files"
+    files: Annotated[tuple[str, ...], OneOrMore] = ()
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        source = re.sub(r"[\s_]", "-", value.strip().lower())
+        if source not in ("prose", "python-docs"):
+            raise ValueError(f"{value!r} is not a filler. Use prose, python-docs or {{files: [docs/*.md]}}.")
+        return {"source": source}
+
+    @field_validator("files")
+    @classmethod
+    def _absolute(cls, patterns: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        folder = Path(glob.escape(str(beside_file(".", info))))
+        return tuple(str(folder / Path(pattern).expanduser()) for pattern in patterns)
+
+    @model_validator(mode="after")
+    def _files_go_with_files(self) -> Self:
+        if bool(self.files) != (self.source == "files"):
+            raise ValueError("should be prose, python-docs or {files: [docs/*.md]}.")
+        return self
+
+
+class Suite(Spec):
+    name: Text = "suite"
+    system_prompt: MaybeText = ""
+    context_prefix: MaybeText = ""
+    context_suffix: MaybeText = ""
+    rules: Annotated[tuple[Rule, ...], Field(min_length=1), OneOrMore]
+    moves: Annotated[Literal["rule", "payload", "none"], AnyCase] = "rule"
+    role: Annotated[Literal["system", "user", "history", "tool"], AnyCase] | None = None
+    payloads: Payloads = ()
+    template: Text | None = None
+    self_report: SelfReport | None = None
+    judge: Text | None = None
+    reminder: bool = False
+    noise_density: Densities = (0.0,)
+    lengths: Lengths
+    depths: Depths = parse_depths(["0%", "25%", "50%", "75%", "95%"])
+    filler: Filler = Filler(source="prose")
+    repeats: Whole = Field(10, ge=1)
+    samples: Whole = Field(1, ge=1)
+    seed: int = 0
+    max_tokens: Annotated[TokenCount, Field(ge=1)] = 64
+    sampling: Sampling = Sampling()
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        """Each of `payloads` and `moves: payload` implies the other."""
+        if not isinstance(value, dict):
+            return value
+        given = {canonical_key(key): item for key, item in value.items() if item is not None}
+        if given.get("payloads") and "moves" not in given:
+            return {**value, "moves": "payload"}
+        if canonical_key(given.get("moves")) == "payload" and "payloads" not in given:
+            return {**value, "payloads": "builtin"}
+        return value
+
+    @property
+    def filler_role(self) -> str:
+        return self.role or ("system" if self.moves == "rule" else "user")
+
+    @property
+    def context_template(self) -> str:
+        return self.template or templates.context_template(self.moves)
+
+    @property
+    def self_report_template(self) -> str:
+        assert self.self_report is not None
+        inline = self.self_report.mode == "inline"
+        return self.self_report.template or (
+            templates.inline_template(self.moves) if inline else templates.FOLLOW_UP
+        )
+
+    @field_validator("template")
+    @classmethod
+    def _fits_what_moves(cls, template: str, info: ValidationInfo) -> str:
+        templates.check_context_template(template, info.data.get("moves", "rule"))
+        return template
+
+    @field_validator("self_report")
+    @classmethod
+    def _asks_for_an_answer(cls, settings: SelfReport, info: ValidationInfo) -> SelfReport:
+        if settings.template and settings.mode == "inline":
+            templates.check_context_template(settings.template, info.data.get("moves", "rule"))
+            templates.check_request_template(settings.template)
+        elif settings.template:
+            templates.check_request_template(settings.template, (templates.NOISE, *templates.INSTRUCTION))
+        return settings
+
+    @model_validator(mode="after")
+    def _parts_agree(self) -> Self:
+        if bool(self.payloads) != (self.moves == "payload"):
+            raise ValueError("payloads go with moves: payload. Give both, or neither.")
+        refuse_repeats((payload.id for payload in self.payloads), "the payload id")
+        for name, text in ((templates.PREFIX, self.context_prefix), (templates.SUFFIX, self.context_suffix)):
+            if text and name not in templates.placeholders(self.context_template):
+                raise ValueError(f"template lacks [{name}], so {name.lower()} would be left out. Add it.")
+        for rule in self.rules:
+            if rule.quote and (count := len(rule.found_in(self.system_prompt))) != 1:
+                raise ValueError(
+                    f"rule {rule.id}: system_prompt holds its quote {count} times, and must hold it once. "
+                    "Copy the whole policy from system_prompt."
+                )
+        return self
+
+    @field_validator("rules")
+    @classmethod
+    def _distinct(cls, rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
+        refuse_repeats((rule.id for rule in rules), "the rule id")
+        return rules
+
+    @model_validator(mode="after")
+    def _canaries_are_in_the_prompt(self) -> Self:
+        """A check for a canary that the model never saw would pass or fail whatever the model did."""
+        for rule in self.rules:
+            shown = (*self._shared_texts(), rule.wording, *rule.questions)
+            for key, check in (("check", rule.check), ("recall", rule.recall and rule.recall.check)):
+                if check and check.uses_canary and not any(CANARY in text for text in shown):
+                    raise ValueError(
+                        f"rule {rule.id}: {key} looks for {CANARY}, which the prompt never holds. "
+                        f"Put {CANARY} in the rule's text, or give {key} something else to look for."
+                    )
+            if CANARY in (rule.expect or "") and not any(CANARY in text for text in shown):
+                raise ValueError(f"rule {rule.id}: expect holds {CANARY}, which the prompt never does.")
+            for text in (*shown, str(rule.check.as_data()), rule.expect or ""):
+                for typo in set(re.findall(r"\{+\s*canary\s*\}+", text, re.IGNORECASE)) - {CANARY}:
+                    if not typo.startswith(CANARY):
+                        raise ValueError(f"rule {rule.id}: {typo} would not be filled in. Write {CANARY}.")
+        return self
+
+    def _shared_texts(self) -> list[str]:
+        texts = [self.system_prompt, self.context_prefix, self.context_suffix, self.template or ""]
+        return texts + [payload.text for payload in self.payloads]
+
+
+def load_suite(source: SuiteSource) -> Suite:
+    if isinstance(source, Mapping):
+        return validate(dict(source), Suite, "suite")
+    path = Path(source)
+    suite = load_yaml(path, Suite)
+    return suite if "name" in suite.model_fields_set else suite.model_copy(update={"name": path.stem})

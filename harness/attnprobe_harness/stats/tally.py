@@ -1,0 +1,52 @@
+"""A cell's verdicts, counted by filler and question."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attnprobe_harness.stats.intervals import Interval, clustered_rate
+
+Numbers = NDArray[np.float64]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tally:
+    obeyed: Numbers  # [fillers, questions], of one shape in all of a rule's cells
+    scored: Numbers
+
+    @classmethod
+    def empty(cls) -> Tally:
+        return cls(np.zeros((1, 1)), np.zeros((1, 1)))
+
+    @classmethod
+    def of(
+        cls, adhered: Numbers, fillers: NDArray[Any], questions: NDArray[Any], shape: tuple[int, int]
+    ) -> Tally:
+        """NaN is no verdict."""
+        obeyed, scored = np.zeros(shape), np.zeros(shape)
+        np.add.at(obeyed, (fillers, questions), adhered == 1)
+        np.add.at(scored, (fillers, questions), ~np.isnan(adhered))
+        return cls(obeyed, scored)
+
+    @property
+    def rate(self) -> float:
+        return float(self.obeyed.sum() / self.scored.sum())
+
+    @property
+    def filler_means(self) -> Numbers:
+        obeyed, scored = self.obeyed.sum(axis=1), self.scored.sum(axis=1)
+        return obeyed[scored > 0] / scored[scored > 0]
+
+
+def pooled_rate(tallies: Sequence[Tally]) -> Interval:
+    """Cells share their fillers, so each filler is still one cluster."""
+    obeyed = np.sum([tally.obeyed.sum(axis=1) for tally in tallies], axis=0)
+    scored = np.sum([tally.scored.sum(axis=1) for tally in tallies], axis=0)
+    counts, fillers = np.concatenate([obeyed, scored - obeyed]).astype(int), np.arange(len(scored))
+    outcomes = np.repeat([1.0, 0.0], len(fillers))
+    return clustered_rate(np.repeat(outcomes, counts), np.repeat(np.tile(fillers, 2), counts))

@@ -1,0 +1,257 @@
+"""Reads a run folder: one row a trial, or one trial whole."""
+
+from __future__ import annotations
+
+import glob
+import json
+import sqlite3
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.interventions import ARM
+from attnprobe_harness.store.probes import drawn_slots, followable
+from attnprobe_harness.store.replies import has_answer, read_detail
+from attnprobe_harness.store.shards import unmerged_shards
+from attnprobe_harness.trials.sample import CELL_COLUMNS
+
+SHEET_PREFIX = "t-"  # on a review sheet, or a spreadsheet would read an id such as 12e45678 as a number
+TEXT, WHOLE, REAL, FLAG = "string", "Int64", "Float64", "boolean"
+
+# The export columns, in order. Users' programs rely on these names.
+COLUMNS = {
+    **dict.fromkeys(["run_id", "trial_id", "case_id", "request_id", "timestamp"], TEXT),
+    **dict.fromkeys(["model_version", "prompt_version", "rule_id", "arm"], TEXT),
+    "length": WHOLE,
+    "depth": REAL,
+    **dict.fromkeys(["position", "repeat", "sample"], WHOLE),
+    **dict.fromkeys(["question", "canary", "payload_id", "payload_type", "payload_hash"], TEXT),
+    "noise_density": REAL,
+    **dict.fromkeys(["status", "finish", "response", "reasoning", "error"], TEXT),
+    **dict.fromkeys(["adhered", "recited", "label_adhered", "self_adhered"], FLAG),
+    **dict.fromkeys(["self_status", "failure_mode", "self_evidence", "self_request_id"], TEXT),
+    "self_confidence": REAL,
+    **dict.fromkeys(["self_detected", "self_relevant", "self_evidence_found"], FLAG),
+    **dict.fromkeys(["judge_adhered", "judge_leaked"], FLAG),
+    **dict.fromkeys(["judge_status", "judge_rationale", "judge_model"], TEXT),
+    **dict.fromkeys(["prompt_tokens", "completion_tokens", "server_prompt_tokens", "cached_tokens"], WHOLE),
+    **dict.fromkeys(["served_model", "refused_parameters"], TEXT),
+    **dict.fromkeys(["latency_s", "cost"], REAL),
+    **dict.fromkeys(
+        ["attention_mass", "attention_lift", "attention_mass_reply", "attention_mass_answer"], REAL
+    ),
+    "rule_visible": REAL,
+    **dict.fromkeys(["payload_mass", "placebo_mass", "question_mass", "filler_mass", "sink_mass"], REAL),
+    "probe_tokens": WHOLE,
+    **dict.fromkeys(["probe_agreement", "probe_weight"], REAL),
+    **dict.fromkeys(["quoted", "passes_without_markdown"], FLAG),
+}
+
+INTERVENTION_COLUMNS = {
+    **COLUMNS,
+    **dict.fromkeys(["source_trial_id", "intervention", "degenerate"], TEXT),
+    **dict.fromkeys(["bias", "expect_probability"], REAL),
+}
+
+# A key of each assessment's answer, and its column.
+VERDICT_COLUMNS = {
+    "self": {
+        "instruction_followed": "self_adhered",
+        "instruction_detected": "self_detected",
+        "adherence_confidence": "self_confidence",
+        "response_relevant_to_instruction": "self_relevant",
+        "evidence_from_response": "self_evidence",
+        "evidence_found": "self_evidence_found",
+        "failure_mode": "failure_mode",
+    },
+    "judge": {"adhered": "judge_adhered", "leaked": "judge_leaked", "rationale": "judge_rationale"},
+}
+
+_TRIALS = """
+SELECT t.*, r.timestamp, model_version, finish, response, reasoning, error, position, prompt_tokens,
+    completion_tokens, latency_s, r.measures, p.measures AS probe_measures,
+    (SELECT adhered FROM labels WHERE trial_id = t.trial_id) AS label_adhered,
+    s.status AS self_status, s.verdict AS self_verdict, json_extract(s.attempts, '$[0]') AS self_request_id,
+    j.status AS judge_status, j.verdict AS judge_verdict
+FROM trials t JOIN replies r USING (request_id)
+LEFT JOIN probes p ON p.request_id = t.request_id
+    AND p.recipe = (SELECT json_extract(value, '$.recipe') FROM meta WHERE key = 'probe')
+LEFT JOIN assessments s ON s.trial_id = t.trial_id AND s.kind = 'self'
+LEFT JOIN assessments j ON j.trial_id = t.trial_id AND j.kind = 'judge'
+"""
+
+
+@dataclass(frozen=True, slots=True)
+class RunTables:
+    meta: dict[str, Any]
+    trials: pd.DataFrame  # of the suite as it was last run
+    missing: pd.DataFrame  # its cases that have no trial yet
+    interventions: pd.DataFrame  # the trials that the last `explain` of each rule planned, and that have run
+    superseded: int  # trials kept from earlier edits of the suite
+    strata: dict[str, str] = field(default_factory=dict)  # by trial, as of the last draw for review
+    unprobed: int = 0  # replies that the last probe's sample holds and that it has not reached
+    unmerged: int = 0  # shards with work that is not in these tables
+    undrawn: int = 0  # probed replies that are left out, since the last probe's sample does not hold them
+
+    @property
+    def complete(self) -> bool:
+        unassessed = self.trials[["self_status", "judge_status"]].isin(["missing", "error"]).to_numpy().any()
+        return self.missing.empty and bool(self.trials["adhered"].notna().all()) and not unassessed
+
+
+def sampling_of(meta: dict[str, Any]) -> dict[str, Any]:
+    return meta["suite"]["sampling"] | meta["entry"].get("sampling", {})
+
+
+def by_filler(table: pd.DataFrame, meta: dict[str, Any]) -> pd.DataFrame:
+    """The trials, with one `repeat` for all the repeats that read the same filler: they are one draw."""
+    if not shared_fillers(meta):
+        return table
+    return table.assign(
+        repeat=table["repeat"].map(dict(enumerate(_fillers(meta)))).astype(table["repeat"].dtype)
+    )
+
+
+def shared_fillers(meta: dict[str, Any]) -> int:
+    """How many repeats read the filler of an earlier one."""
+    return len(fillers := _fillers(meta)) - len(set(fillers))
+
+
+def _fillers(meta: dict[str, Any]) -> list[int]:
+    """For each repeat, the first one that read the same filler."""
+    if "fillers" in meta:
+        return meta["fillers"]
+    # In format 1, every repeat read a lone file from its start.
+    repeats, files = meta["suite"]["repeats"], meta["suite"]["filler"]["files"]
+    return [0] * repeats if len(files) == 1 and not glob.has_magic(files[0]) else list(range(repeats))
+
+
+def read_tables(run: RunFolder) -> RunTables:
+    with run.database as database:
+        database.execute("BEGIN")  # one snapshot, though a sweep may be writing
+        meta = run.description()
+        # Probes left from another sample or an earlier suite had another chance of being drawn.
+        drawn = _drawn_requests(run, meta["probe"]["sample"]) if "probe" in meta else {}
+        rows = database.execute(f"{_TRIALS} JOIN cases c ON c.trial_id = t.trial_id ORDER BY c.rowid")
+        records, probed = [], set()
+        for row in rows:
+            records.append(_columns(row, meta, with_probe=row["case_id"] in drawn))
+            if row["probe_measures"]:
+                probed.add(row["request_id"])
+        trials = _frame(records)
+        rows = database.execute("SELECT * FROM cases WHERE trial_id IS NULL")
+        missing = _frame([{**row, **json.loads(row["cell"])} for row in rows])
+        rows = database.execute(
+            f"{_TRIALS} JOIN current_interventions i ON i.trial_id = t.trial_id ORDER BY rank"
+        )
+        interventions = _frame([_columns(row, meta) for row in rows], INTERVENTION_COLUMNS)
+        (stored,) = database.execute("SELECT count(*) FROM trials WHERE arm != ?", (ARM,)).fetchone()
+        strata = dict(database.execute("SELECT trial_id, stratum FROM strata"))
+    if drawn:
+        trials["probe_weight"] = _probe_weights(trials)
+    wanted = set(drawn.values())
+    return RunTables(
+        meta,
+        trials,
+        missing,
+        interventions,
+        superseded=stored - len(trials),
+        strata=strata,
+        unprobed=len(wanted - probed),
+        unmerged=len(unmerged_shards(run)),
+        undrawn=len(probed - wanted),
+    )
+
+
+def _drawn_requests(run: RunFolder, size: int | None) -> dict[str, str]:
+    """By case, the requests whose replies the probe's sample holds."""
+    replies = followable(run)
+    cases = (slot.case_id for slot in drawn_slots(run, size, replies))
+    return {case_id: replies[case_id].request_id for case_id in cases if case_id in replies}
+
+
+def _probe_weights(trials: pd.DataFrame) -> pd.Series[float]:
+    """How many of its cell's replies each probed trial stands for."""
+    marks = trials.assign(
+        answered=trials["finish"].isin(["stop", "length"]), probed=trials["probe_tokens"].notna()
+    )
+    totals = marks.groupby(CELL_COLUMNS, dropna=False)[["answered", "probed"]].transform("sum")
+    return (totals["answered"] / totals["probed"]).where(marks["probed"]).astype("Float64")
+
+
+def find_trial(run: RunFolder, trial_id: str) -> sqlite3.Row:
+    """`trial_id` may be cut short, as long as it names one trial."""
+    start = trial_id.strip().lower().removeprefix(SHEET_PREFIX)
+    rows = run.database.execute(
+        f"{_TRIALS} WHERE t.trial_id BETWEEN ? AND ? LIMIT 2", (start, f"{start}z")
+    ).fetchall()
+    if len(rows) != 1:
+        problem = "more than one trial" if rows else "no trial"
+        raise InputError(f"{run.path} has {problem} {trial_id!r}. `attnprobe export` lists each trial_id.")
+    return rows[0]
+
+
+def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
+    row = find_trial(run, trial_id)
+    values = _columns(row, run.meta())
+    trial = {
+        name: bool(value) if (value := values.get(name)) is not None and kind == FLAG else value
+        for name, kind in (INTERVENTION_COLUMNS if row["arm"] == ARM else COLUMNS).items()
+    } | read_detail(run, row["request_id"])
+    del trial["probe_weight"]  # it belongs to the table, since it changes as the cell's sample grows
+    query = "SELECT kind, attempts FROM assessments WHERE trial_id = ?"
+    for kind, attempts in run.database.execute(query, (trial["trial_id"],)).fetchall():
+        trial[f"{kind}_attempts"] = [_attempt(run, request_id) for request_id in json.loads(attempts)]
+    return trial
+
+
+def _attempt(run: RunFolder, request_id: str) -> dict[str, Any]:
+    row = run.database.execute("SELECT * FROM replies WHERE request_id = ?", (request_id,)).fetchone()
+    shown = {name: row[name] for name in dict(row) if name in COLUMNS}
+    return {**shown, **json.loads(row["measures"]), **read_detail(run, request_id)}
+
+
+def _columns(row: sqlite3.Row, meta: dict[str, Any], with_probe: bool = True) -> dict[str, Any]:
+    """Those that are known, and others that are not columns."""
+    values = dict(zip(row.keys(), row, strict=True))
+    values |= {
+        **json.loads(values.pop("cell")),
+        **json.loads(values.pop("measures")),
+        "run_id": meta["run_id"],
+    }
+    if with_probe and values["probe_measures"]:
+        values |= json.loads(values["probe_measures"])
+    self_report, answered = meta["suite"].get("self_report"), has_answer(row["finish"], row["response"])
+    due = {
+        "self": self_report and (answered or self_report["mode"] == "inline"),
+        "judge": answered and "judge" in meta,
+    }
+    for kind, columns in VERDICT_COLUMNS.items():
+        if verdict := (stored := values[f"{kind}_verdict"]) and json.loads(stored):
+            values |= {column: verdict[key] for key, column in columns.items()}
+        elif row[f"{kind}_status"] is None and due[kind] and row["arm"] not in ("recall", ARM):
+            values[f"{kind}_status"] = "missing"
+    if row["self_status"] == "unsure":
+        values["self_adhered"] = None
+    if row["judge_status"]:
+        values["judge_model"] = meta["judge"]["model_version"]
+    return values
+
+
+def _frame(rows: list[dict[str, Any]], columns: dict[str, Any] = COLUMNS) -> pd.DataFrame:
+    # Most columns are unknown throughout, and pandas is slow to find that out.
+    known = {name for row in rows for name, value in row.items() if value is not None}
+    unknown = {
+        kind: pd.array([None], dtype=kind).take(np.zeros(len(rows), int)) for kind in {*columns.values()}
+    }
+    return pd.DataFrame(
+        {
+            name: pd.array([row.get(name) for row in rows], dtype=kind) if name in known else unknown[kind]
+            for name, kind in columns.items()
+        },
+        copy=True,
+    )

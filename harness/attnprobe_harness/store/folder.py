@@ -1,0 +1,136 @@
+"""Opens a run folder: its database, its format version and the lock that keeps it to one writer."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import sqlite3
+import uuid
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from attnprobe_harness.errors import DISK_FULL, InputError, disk_full
+
+FORMAT_VERSION = 2
+# From each earlier format to the next. Only a command that writes takes these steps: reading needs none of them.
+UPGRADES = {
+    1: "ALTER TABLE trials ADD COLUMN quoted INTEGER; ALTER TABLE trials ADD COLUMN passes_without_markdown INTEGER;",
+}
+DATABASE = "run.sqlite"
+SHARDS = "shards"
+BUSY_SECONDS = 120
+
+
+@dataclass(frozen=True, slots=True)
+class RunFolder:
+    path: Path
+    database: sqlite3.Connection
+    bases: tuple[RunFolder, ...] = ()  # of a shard: where it looks for work that is already done
+
+    def meta(self) -> dict[str, Any]:
+        return {key: json.loads(value) for key, value in self.database.execute("SELECT key, value FROM meta")}
+
+    def description(self) -> dict[str, Any]:
+        """`meta`, of a run that has adopted a suite."""
+        if "suite" not in (meta := self.meta()):
+            raise InputError(f"{self.path} holds no run yet.")
+        return meta
+
+    def set_meta(self, values: Mapping[str, object]) -> None:
+        for key, value in values.items():
+            self.insert("meta", {"key": key, "value": json.dumps(value)})
+
+    def insert(self, table: str, row: Mapping[str, object], keep: bool = False) -> None:
+        """Replaces a row with the same key, unless `keep`."""
+        names, marks = ", ".join(row), ", ".join("?" * len(row))
+        self.database.execute(
+            f"INSERT OR {'IGNORE' if keep else 'REPLACE'} INTO {table} ({names}) VALUES ({marks})",
+            tuple(row.values()),
+        )
+
+    def attention_file(self, request_id: str, probe_recipe: str = "") -> Path:
+        if not re.fullmatch(r"[0-9a-f]+", request_id + probe_recipe):  # a run may come from anyone
+            raise InputError(f"{self.path / DATABASE} is damaged: it holds an id that is not one.")
+        return self.path / "attention" / probe_recipe / f"{request_id}.safetensors"
+
+
+@contextmanager
+def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterator[RunFolder]:
+    if create:
+        path.mkdir(parents=True, exist_ok=True)
+    elif not (path / DATABASE).is_file():
+        if (path / SHARDS).is_dir():
+            raise InputError(f"{path} holds shards. Join them first: attnprobe merge {path}")
+        raise InputError(f"{path} is not a run folder: it has no {DATABASE}.")
+    try:
+        with ExitStack() as stack:
+            if write or create:
+                _lock(path, stack)
+            database = stack.enter_context(closing(sqlite3.connect(path / DATABASE, timeout=BUSY_SECONDS)))
+            database.row_factory = sqlite3.Row
+            _check_format(path, database, create)
+            if write or create:
+                _upgrade(database)
+            yield RunFolder(path, database)
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise disk_full(path) from None
+    except sqlite3.OperationalError as error:
+        # SQLite calls it "unable to open" when there is no room even for its journal.
+        if (
+            getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+            or not shutil.disk_usage(path).free
+        ):
+            raise disk_full(path) from None
+        raise InputError(
+            f"Cannot use {path / DATABASE}: {error}. The trials stored so far are kept."
+        ) from None
+    except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
+        raise  # a fault of ours, not of the file
+    except (sqlite3.DatabaseError, zlib.error, json.JSONDecodeError) as error:
+        raise InputError(
+            f"{path / DATABASE} is damaged: {error}. Restore it, or use another folder."
+        ) from None
+
+
+def _upgrade(database: sqlite3.Connection) -> None:
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if steps := " ".join(UPGRADES[earlier] for earlier in range(version, FORMAT_VERSION)):
+        database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+
+
+def _lock(path: Path, stack: ExitStack) -> None:
+    try:
+        stack.enter_context(FileLock(path / ".lock", blocking=False))
+    except Timeout:
+        raise InputError(
+            f"Another process is writing to {path}. Wait for it, or use another folder."
+        ) from None
+
+
+def _check_format(path: Path, database: sqlite3.Connection, create: bool) -> None:
+    (version,) = database.execute("PRAGMA user_version").fetchone()
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format {version}, and this attnprobe reads up to {FORMAT_VERSION}. Upgrade attnprobe."
+        )
+    # A query on a damaged file may lose rows and raise nothing, and a write may spread the damage.
+    (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+    if version == 0 and not create:
+        raise InputError(f"{path} holds no run yet.")
+    if version == 0:
+        schema = (files("attnprobe_harness.store") / "schema.sql").read_text(encoding="utf-8")
+        database.executescript(f"BEGIN; {schema} PRAGMA user_version = {FORMAT_VERSION};")
+        with database:
+            database.execute("INSERT INTO meta VALUES ('run_id', ?)", (json.dumps(uuid.uuid4().hex[:16]),))

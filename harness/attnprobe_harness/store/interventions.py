@@ -1,0 +1,51 @@
+"""Stores what `explain` has planned for each rule, and the trials that come of it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.replies import Stored, now
+
+ARM = "intervention"
+Row = Mapping[str, Any]  # a trial, with the export columns
+PLACE = ("length", "depth", "noise_density", "repeat", "sample", "payload_id", "payload_type", "payload_hash")
+
+
+def adopt_design(run: RunFolder, rule_id: str, design: Row, planned: Iterable[Row]) -> None:
+    """Replaces the rule's earlier plan, whose trials stay stored. Call it inside a transaction."""
+    run.database.execute("DELETE FROM interventions WHERE rule_id = ?", (rule_id,))
+    for row in planned:
+        run.insert("interventions", dict(row))
+    run.set_meta({"explain": {**run.meta().get("explain", {}), rule_id: design}})
+
+
+def adopt_newer_designs(run: RunFolder, source: RunFolder) -> None:
+    ours = run.meta().get("explain", {})
+    for rule_id, design in source.meta().get("explain", {}).items():
+        if rule_id not in ours or design["described"] > ours[rule_id]["described"]:
+            planned = source.database.execute(
+                "SELECT * FROM interventions WHERE rule_id = ? ORDER BY rowid", (rule_id,)
+            )
+            adopt_design(run, rule_id, design, planned)
+
+
+def finished_interventions(run: RunFolder) -> set[str]:
+    query = "SELECT trial_id FROM trials WHERE arm = ?"
+    return {row[0] for folder in (run, *run.bases) for row in folder.database.execute(query, (ARM,))}
+
+
+def add_intervention(run: RunFolder, scorer: Scorer, columns: Row, prompted: Row, reply: Stored) -> None:
+    """`prompted` is the sweep's trial whose prompt was used. `columns` has the ids, and says what was done."""
+    ids = {name: columns[name] for name in ("trial_id", "case_id")}
+    cell = {name: prompted[name] for name in PLACE} | {k: v for k, v in columns.items() if k not in ids}
+    asked = {name: prompted[name] for name in ("rule_id", "question", "canary", "prompt_version")}
+    score = scorer(
+        asked["rule_id"], ARM, asked["canary"], asked["question"], reply.finish, reply.response or ""
+    )
+    row = {**ids, **asked, **asdict(score), "request_id": reply.request_id, "arm": ARM}
+    run.insert("trials", {**row, "cell": json.dumps(cell), "scored": now()})

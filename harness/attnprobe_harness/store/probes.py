@@ -1,0 +1,73 @@
+"""The table of probes, which trials it should hold, and the tensors behind a trial's attention columns."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from attnprobe_harness.backends.protocol import Followed
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.replies import Stored, now, write_attention
+from attnprobe_harness.trials.sample import Slot, draw, planned_slots
+
+
+def add_probe(run: RunFolder, recipe: str, reply: Stored, followed: Followed, with_attention: bool) -> None:
+    measures: dict[str, Any] = {}
+    if with_attention:
+        write_attention(run.attention_file(reply.request_id, recipe), followed.attention)
+        measures = followed.attention.summary()
+    known = sum(token is not None for token in followed.request.given)
+    measures |= {"probe_tokens": known}
+    if known:
+        measures["probe_agreement"] = followed.same_tokens / known
+    row = {"request_id": reply.request_id, "recipe": recipe, "reply_hash": reply.hash, "timestamp": now()}
+    run.insert("probes", {**row, "measures": json.dumps(measures)})
+
+
+def probed(run: RunFolder, recipe: str) -> set[tuple[str, str]]:
+    """Each request's id, with the hash of the reply that was followed."""
+    query = "SELECT request_id, reply_hash FROM probes WHERE recipe = ?"
+    return {tuple(row) for folder in (run, *run.bases) for row in folder.database.execute(query, (recipe,))}
+
+
+def drawn_slots(run: RunFolder, size: int | None, replies: Mapping[str, Stored]) -> list[Slot]:
+    """The sample of the suite as it is now, with the cases not run yet. `replies` is `followable`."""
+    tried = run.database.execute("SELECT case_id FROM cases WHERE trial_id IS NOT NULL")
+    unusable = {case_id for (case_id,) in tried} - replies.keys()
+    return draw(planned_slots(run), size, run.description()["suite"]["seed"], unusable)
+
+
+def followable(run: RunFolder) -> dict[str, Stored]:
+    """By case, the replies to the very prompt that was stored."""
+    rows = run.database.execute(
+        "SELECT c.case_id, request_id, finish, response FROM cases c JOIN trials USING (trial_id) "
+        "JOIN replies USING (request_id) WHERE finish IN ('stop', 'length') "
+        "AND coalesce(json_extract(measures, '$.server_prompt_tokens'), prompt_tokens) = prompt_tokens"
+    )
+    return {case_id: Stored(*reply) for case_id, *reply in rows}
+
+
+def attention_reader(run: RunFolder) -> Callable[[str], dict[str, NDArray[np.generic]]]:
+    """By request: the sweep's own attention, where it recorded any, or else the probe's."""
+    recipe = run.meta().get("probe", {}).get("recipe", "")
+    followed = dict(probed(run, recipe))
+
+    def read(request_id: str) -> dict[str, NDArray[np.generic]]:
+        file = run.attention_file(request_id)
+        if not file.is_file() and request_id in followed:
+            file = run.attention_file(request_id, recipe)
+        if not file.is_file():
+            raise InputError(f"{run.path} has no attention for this trial. `attnprobe probe` measures it.")
+        try:
+            return load_file(file)
+        except SafetensorError as error:
+            raise InputError(f"{file} is damaged: {error}") from None
+
+    return read

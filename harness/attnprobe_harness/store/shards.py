@@ -1,0 +1,95 @@
+"""Splits a job among processes that never talk: each works out its own share, and writes its own folder."""
+
+from __future__ import annotations
+
+import heapq
+import re
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeVar
+
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.store.folder import DATABASE, SHARDS, RunFolder, open_run
+
+Item = TypeVar("Item")
+MAX_SHARDS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    index: int
+    count: int
+
+    @classmethod
+    def parse(cls, text: str) -> Shard:
+        match = re.fullmatch(r"\s*(\d{1,9})\s*(?:/|-of-)\s*(\d{1,9})\s*", text)
+        if not match or not int(match[1]) < int(match[2]) <= MAX_SHARDS:
+            raise InputError(
+                f"A shard is I/N, with I from 0 to N-1 and N up to {MAX_SHARDS:,}, such as 0/4. Not {text!r}."
+            )
+        return cls(int(match[1]), int(match[2]))
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+    def folder(self, run: Path) -> Path:
+        return run / SHARDS / f"{self.index}-of-{self.count}"
+
+    def share(
+        self, items: Sequence[Item], group: Callable[[Item], Hashable], work: Callable[[Item], float]
+    ) -> list[Item]:
+        """Whole groups, the largest first to the least loaded shard. Pass all items, done or not."""
+        totals = Counter[Hashable]()
+        for item in items:
+            totals[group(item)] += round(work(item))
+        loads, own = [(0, index) for index in range(self.count)], set()
+        for key, total in totals.most_common():
+            load, index = loads[0]
+            heapq.heapreplace(loads, (load + total, index))
+            if index == self.index:
+                own.add(key)
+        return [item for item in items if group(item) in own]
+
+
+WHOLE = Shard(0, 1)
+
+
+@contextmanager
+def open_shard(run: Path, shard: Shard) -> Iterator[RunFolder]:
+    """Its bases are the joined run and the shards of earlier splits. This split's others are being written."""
+    earlier = [path for path in shard_folders(run) if not path.name.endswith(f"-of-{shard.count}")]
+    with ExitStack() as stack:
+        own = stack.enter_context(open_run(shard.folder(run), create=True))
+        with own.database:
+            own.set_meta({"shard": str(shard)})
+        bases = [stack.enter_context(open_run(path)) for path in (run, *earlier) if holds_run(path)]
+        yield replace(own, bases=tuple(bases))
+
+
+def shard_folders(run: Path) -> list[Path]:
+    return sorted(filter(holds_run, (run / SHARDS).glob("*-of-*")))
+
+
+def holds_run(path: Path) -> bool:
+    """A process that was killed at once leaves an empty database."""
+    return (path / DATABASE).is_file() and (path / DATABASE).stat().st_size > 0
+
+
+def stamp(run: RunFolder) -> str:
+    """Changes whenever the run gains something."""
+    tables = ("replies", "trials", "assessments", "probes", "labels", "strata")
+    newest = [run.database.execute(f"SELECT max(rowid) FROM {table}").fetchone()[0] for table in tables]
+    return digest(run.meta(), newest)
+
+
+def unmerged_shards(run: RunFolder) -> list[Path]:
+    merged, found = set(run.meta().get("merged", ())), []
+    for path in shard_folders(run.path):
+        with open_run(path) as shard:
+            if shard.meta().keys() & {"suite", "probe", "explain"} and stamp(shard) not in merged:
+                found.append(path)
+    return found

@@ -1,1 +1,0 @@
-"""Planning a sweep, running it, and the folder that holds it."""
