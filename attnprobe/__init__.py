@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from attnprobe.attention.errors import UnsupportedModelError
     from attnprobe.attention.probe import AttentionProbe
     from attnprobe.attention.spans import find_span
+    from attnprobe.engines.weights.resident import keep_loaded
     from attnprobe_harness.errors import InputError, RunStopped
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "UnsupportedModelError",
     "explain",
     "find_span",
+    "keep_loaded",
     "load_attention",
     "probe",
     "report",
@@ -35,6 +37,7 @@ _HOMES = {
     "UnsupportedModelError": "attnprobe.attention.errors",
     "explain": "attnprobe.api.functions",
     "find_span": "attnprobe.attention.spans",
+    "keep_loaded": "attnprobe.engines.weights.resident",
     "load_attention": "attnprobe.api.functions",
     "probe": "attnprobe.api.functions",
     "report": "attnprobe.api.functions",

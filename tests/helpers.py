@@ -1,6 +1,8 @@
 """Suites and a scripted model for tests that need no weights."""
 
-from attnprobe_harness.backends.protocol import Reply, Target
+from dataclasses import replace
+
+from attnprobe_harness.backends.protocol import Backend, Reply, Target
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.planning.plan import Plan
 from attnprobe_harness.runs.progress import Progress
@@ -33,7 +35,7 @@ def obeys_when_early(request):
     return prompt.messages[0]["content"].split("answer that it is ")[1][:6], "stop"
 
 
-class Scripted:
+class Scripted(Backend):
     def __init__(self, script=obeys_when_early):
         self.script = script
         self.requests = []
@@ -66,6 +68,11 @@ def sweep(folder, data=None, backend=None, skip_unfit=False, **target):
     with open_run(folder, create=True) as run:
         run_plan(plan, Scorer(suite), run, Progress(), Budget())
         return read_tables(run)
+
+
+def made_up_meta(suite=None, **changes):
+    """Of a run that never took place."""
+    return replace(Plan(load_suite(suite or small()), scripted_target()).description(), **changes)
 
 
 def small(rule=None, **settings):

@@ -14,12 +14,12 @@ from attnprobe.progress import show_progress
 from attnprobe_harness.analysis.explain.settings import Settings
 from attnprobe_harness.runs.assessing.judging import judge_run
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.merge import open_to_write
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.runs.rescoring import rescore_run, trusted_scorer
 from attnprobe_harness.spec.suite import SuiteSource
 from attnprobe_harness.store.export.tables import RunTables, read_tables
 from attnprobe_harness.store.folder import open_run
+from attnprobe_harness.store.merge import open_to_write
+from attnprobe_harness.store.rescoring import rescore_run, trusted_scorer
 from attnprobe_harness.store.shards import WHOLE, Shard, open_shard
 
 if TYPE_CHECKING:

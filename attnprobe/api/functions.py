@@ -134,7 +134,7 @@ def report(run: PathLike, *, scorer: str = "check") -> dict[str, Any]:
 def load_attention(run: PathLike, trial_id: str) -> dict[str, NDArray[np.generic]]:
     """A trial's attention by layer and head, as arrays named `layers`, `prompt/rule` and so on."""
     with open_run(Path(run)) as opened:
-        return attention_reader(opened)(find_trial(opened, trial_id)["request_id"])
+        return attention_reader(opened)(find_trial(opened, trial_id)["measurement_id"])
 
 
 def _noted(tables: RunTables) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,16 @@ from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.runs.assessing.judging import judge_run
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.merge import open_to_write
 from attnprobe_harness.runs.planning.plan import Plan
 from attnprobe_harness.runs.planning.workload import estimate
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.runs.runner import own_contexts, run_plan
+from attnprobe_harness.runs.runner import own_cases, run_plan
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.spec.suite import SuiteSource
 from attnprobe_harness.store.export.tables import RunTables, read_tables
+from attnprobe_harness.store.merge import open_to_write
+from attnprobe_harness.store.meta import describe_model
 from attnprobe_harness.store.shards import WHOLE, Shard
-from attnprobe_harness.store.trials import describe_model
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,26 +39,22 @@ class Sweep:
 
     @property
     def warnings(self) -> list[str]:
-        own = self.judge is not None and self.judge.fingerprint == self.plan.target.fingerprint
-        needless = self.probe_size is not None and self.prober is None
-        return [
-            *self.plan.warnings,
-            *["The judge is the model under test, so it is not independent."] * own,
-            *["A transformers sweep records attention in every trial, so none is probed again."] * needless,
-            *(self._hook_warnings() if self.kept else []),
-        ]
+        return [*self.plan.warnings, *self._doubts()]
 
-    def _hook_warnings(self) -> list[str]:
-        target, found = self.plan.target, []
-        if target.hooks and not target.tagged:
-            found.append(
+    def _doubts(self) -> Iterator[str]:
+        target = self.plan.target
+        if self.judge and self.judge.fingerprint == target.fingerprint:
+            yield "The judge is the model under test, so it is not independent."
+        if self.probe_size is not None and self.prober is None:
+            yield "A transformers sweep records attention in every trial, so none is probed again."
+        if self.kept and target.hooks and not target.tagged:
+            yield (
                 f"{target.name} has {target.hooks}. What a hook does cannot be seen in the weights, so no stored "
                 'reply is reused. To resume a run, pass model_version="a-name" each time, and change the name '
                 "whenever the hooks change."
             )
-        if self.judge and self.judge.hooks:
-            found.append(f"The judge has {self.judge.hooks}, so none of its stored verdicts is reused.")
-        return found
+        if self.kept and self.judge and self.judge.hooks:
+            yield f"The judge has {self.judge.hooks}, so none of its stored verdicts is reused."
 
     def run(
         self,
@@ -89,7 +86,7 @@ class Sweep:
             tables = read_tables(opened)
         if shard is None:
             return tables
-        own = [case.id for context in own_contexts(self.plan, shard) for case in context.cases]
+        own = [case.id for case in own_cases(self.plan.cases, shard, self.plan.settings.max_tokens)]
         return replace(tables, missing=tables.missing[tables.missing["case_id"].isin(own)])
 
 
@@ -119,7 +116,7 @@ def prepare(
         target = for_one_call(target, call)
     plan = Plan(spec, target, skip_unfit, controls)
     prober = None
-    if probe is not None and target.entry.backend != "transformers":  # which records attention as it goes
+    if probe is not None and "measure" not in target.backend.abilities:
         prober = find_prober(
             describe_model(target), None if target.entry.served else target.entry, models, probe
         )

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from pkgutil import resolve_name
 from typing import Any
 from uuid import uuid4
 
@@ -13,7 +14,9 @@ from attnprobe.catalog import find_entry
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.spec.backends import ENGINES
 from attnprobe_harness.spec.models import ModelEntry
+from attnprobe_harness.store.meta import Meta, ModelMeta
 
 PathLike = str | os.PathLike[str]
 
@@ -24,7 +27,7 @@ def find_target(model: Any, models: PathLike | None, kept: bool = True) -> Targe
     if loaded == isinstance(model[0] if loaded else model, str | os.PathLike | Mapping):
         raise InputError("Pass a model's name alone, or a loaded model with its tokenizer.")
     if loaded:
-        from attnprobe.engines.local_model import target_from_loaded
+        from attnprobe.engines.transformers_target import target_from_loaded
 
         return target_from_loaded(model[0], model[1], checksum=kept)
     name, entry = find_entry(model, models)
@@ -32,22 +35,20 @@ def find_target(model: Any, models: PathLike | None, kept: bool = True) -> Targe
         from attnprobe_harness.backends.served.target import served_target
 
         return served_target(name, entry)
-    from attnprobe.engines.local_model import target_from_entry
-
-    return target_from_entry(name, entry)
+    return resolve_name(ENGINES[entry.backend])(name, entry)
 
 
 def local_target(model: Any, models: PathLike | None) -> Target:
     """The weights that a name or an entry stands for, in the transformers engine."""
-    from attnprobe.engines.local_model import for_transformers, target_from_entry
+    from attnprobe.engines.transformers_target import for_transformers, transformers_target
 
     if not isinstance(model, str | os.PathLike | Mapping | ModelEntry):
         return find_target(model, models)  # already loaded
     name, entry = (model.model, model) if isinstance(model, ModelEntry) else find_entry(model, models)
-    return target_from_entry(name, for_transformers(name, entry))
+    return transformers_target(name, for_transformers(name, entry))
 
 
-def find_prober(meta: dict[str, Any], model: Any, models: PathLike | None, size: int | None) -> Target:
+def find_prober(meta: ModelMeta, model: Any, models: PathLike | None, size: int | None) -> Target:
     from attnprobe.experiments import likeness
 
     if size is not None and size < 1:
@@ -55,9 +56,9 @@ def find_prober(meta: dict[str, Any], model: Any, models: PathLike | None, size:
     likeness.require_known_tokens(meta)
     target = local_target(likeness.stored_entry(meta) if model is None else model, models)
     likeness.cautions(meta, target)
-    _compare_hooks(meta["provenance"].get("hooks"), target)
-    if "lengths" in meta:  # a sweep that has yet to run tells its prober itself
-        target.expect(max(meta["lengths"]) + (meta["entry"].get("max_tokens") or meta["suite"]["max_tokens"]))
+    _compare_hooks(meta.provenance.get("hooks"), target)
+    if isinstance(meta, Meta):  # a sweep that has yet to run tells its prober itself
+        target.expect(max(meta.lengths) + meta.max_tokens)
     return for_one_call(target, uuid4().hex)
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import PathLike
+from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.schema.numbers import parse_depths
-from attnprobe_harness.spec.check import CANARY
 from attnprobe_harness.store.export.tables import read_trial
 from attnprobe_harness.store.folder import open_run
 
@@ -83,7 +83,7 @@ def run_trial(
         "repeats": 1,
     }
     sweep = prepare(suite, model, models, judge, kept=False, controls=False)
-    if len(list(sweep.plan.cases)) > 1:
+    if len(sweep.plan.cases) > 1:
         raise InputError("These settings make more than one trial. Use attnprobe.run for a sweep.")
     with TemporaryDirectory() as folder:
         tables = sweep.run(Path(folder), Progress(), Budget(), visible=False)

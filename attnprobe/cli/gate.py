@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from attnprobe.cli.options import Run, Scorer, ScorerName, share
+from attnprobe.cli.options import Run, ScorerName, ScorerOption, share
 from attnprobe.cli.output import EXCEEDED, INCOMPLETE, say
 from attnprobe.cli.results import read
 
@@ -31,7 +31,7 @@ def gate(
     rule: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="May be repeated.  [default: all]")
     ] = None,
-    scorer: Scorer = ScorerName.CHECK,
+    scorer: ScorerOption = ScorerName.CHECK,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Markdown summary.")] = None,
     webhook: Annotated[

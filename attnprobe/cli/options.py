@@ -43,4 +43,4 @@ ShardOption = Annotated[
     str | None,
     typer.Option("--shard", metavar="I/N", help="Do share I of N, counting from 0. `merge` joins them."),
 ]
-Scorer = Annotated[ScorerName, typer.Option(case_sensitive=False, help="Whose verdict counts.")]
+ScorerOption = Annotated[ScorerName, typer.Option(case_sensitive=False, help="Whose verdict counts.")]

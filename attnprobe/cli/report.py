@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from attnprobe.cli.options import Scorer, ScorerName, share
+from attnprobe.cli.options import ScorerName, ScorerOption, share
 from attnprobe.cli.output import INCOMPLETE, say
 from attnprobe.cli.results import read, say_notes
 from attnprobe_harness.errors import InputError
@@ -22,7 +22,7 @@ def report(
     runs: Annotated[
         list[Path], typer.Argument(metavar="RUN...", help="Several are compared with the first.")
     ],
-    scorer: Scorer = ScorerName.CHECK,
+    scorer: ScorerOption = ScorerName.CHECK,
     out: Annotated[
         Path | None,
         typer.Option(metavar="FOLDER", help="[default: RUN, or comparison/ in the last of several]"),
@@ -45,7 +45,7 @@ def merge(
 ) -> None:
     """Join shards into one run, report on it, and name what is missing."""
     from attnprobe_harness.report.terminal.tables import missing_lines
-    from attnprobe_harness.runs.merge import merge
+    from attnprobe_harness.store.merge import merge
 
     if out is None and len(runs) > 1:
         raise InputError("Name the joined run with --out.")

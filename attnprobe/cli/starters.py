@@ -12,6 +12,7 @@ from attnprobe.cli.explain import explain
 from attnprobe.cli.options import Model
 from attnprobe.cli.output import say
 from attnprobe.cli.sweeps import run
+from attnprobe.engines.weights.resident import keep_loaded
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -24,8 +25,9 @@ def demo(
     from attnprobe.catalog import DATA
 
     models = DATA / "models.yaml" if model == DEMO_MODEL else None
-    run(str(DATA / "demo.yaml"), model, out, models=models)
-    explain(out, model, cells=1, models=models)
+    with keep_loaded():
+        run(str(DATA / "demo.yaml"), model, out, models=models)
+        explain(out, model, cells=1, models=models)
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:

@@ -44,7 +44,9 @@ def plan(
             "Window": f"{target.window:,} tokens",
             "Lengths": ", ".join(f"{length:,}" for length in sweep.plan.lengths),
             "Trials": f"{sum(counted.trials.values()):,} ({arms})",
-            "Detects": power_line(sweep.plan.suite.repeats, len(sweep.plan.depths), len(sweep.plan.lengths)),
+            "Detects": power_line(
+                sweep.plan.suite.repeats, len(sweep.plan.suite.swept_depths), len(sweep.plan.lengths)
+            ),
             "Prompt tokens": f"about {counted.prompt_tokens:,}; {counted.computed_tokens:,} with prefixes shared",
             "Reply tokens": f"at most {counted.reply_tokens:,}",
             "Cost": f"about {money(cost[1])}{cached}" if cost else unpriced,
@@ -92,7 +94,11 @@ def run(
             "This shard has no trials, since there are fewer fillers than shards. Raise repeats, or use fewer."
         )
     elif not progress.generated:
-        hint = " If new weights may be behind this name, pass --model-version TAG." * target.entry.served
+        hint = (
+            " If new weights may be behind this name, pass --model-version TAG."
+            if target.entry.served
+            else ""
+        )
         say(f"Every reply was already stored, so the model was not called.{hint}")
     if shard:
         say_shard_ended(shard, folder)

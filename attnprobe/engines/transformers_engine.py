@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -21,16 +21,16 @@ from attnprobe.engines.passes.forward import Forward
 from attnprobe.engines.passes.lanes import Lanes, Wave
 from attnprobe.engines.reply_text import end_tokens
 from attnprobe.engines.weights.hardware import release_memory
-from attnprobe_harness.backends.protocol import Answerer, Followed, Reply, Request
+from attnprobe_harness.backends.protocol import Backend, Reply, Request
 from attnprobe_harness.errors import RunStopped
-from attnprobe_harness.prompts.tokenizer import TokenIds
 from attnprobe_harness.scoring.reasoning import Splitter
 
 Brancher = Callable[[Request], Branch]
-Loader = Callable[[Request], tuple[Lanes, Brancher]]
 
 
-class TransformersEngine:
+class TransformersEngine(Backend):
+    abilities = frozenset(("measure", "follow", "steer"))
+
     def __init__(
         self,
         load_model: Callable[[], Any],
@@ -45,35 +45,33 @@ class TransformersEngine:
         self._memory = memory
         self._expect = expect
         self._splitter = splitter or Splitter()
+        self._forward: Forward | None = None
+        self._lanes: Lanes | None = None
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
-        with self._loading() as load:
-            for lanes, branch, wave in _waves(load, requests):
-                yield from self._decode(lanes, branch, wave)
+        requests = iter(requests)
+        if (first := next(requests, None)) is None:
+            return  # a finished run loads no model
+        with self._attached(first) as (lanes, branch):
+            for wave in lanes.waves(chain([first], requests), first.upcoming):
+                yield from self._answer(lanes, branch, wave)
                 while follow_ups:
                     later = _gathered([follow_ups.popleft() for _ in range(len(follow_ups))])
                     for more in lanes.waves(later, wave[-1].upcoming):
-                        yield from self._decode(lanes, branch, more)
+                        yield from self._answer(lanes, branch, more)
 
-    @contextmanager
-    def opened(self) -> Iterator[Answerer]:
-        with self._loading() as load:
+    def close(self) -> None:
+        self._forward = self._lanes = None
 
-            def answer(requests: Sequence[Request], upcoming: TokenIds | None) -> Iterator[Reply]:
-                for lanes, branch, wave in _waves(load, requests, upcoming):
-                    yield from self._decode(lanes, branch, wave)
-
-            yield answer
-
-    def follow(self, requests: Iterable[Request]) -> Generator[Followed]:
-        with self._loading() as load:
-            for lanes, branch, wave in _waves(load, requests):
-                for pack in wave:
-                    branches = [*map(branch, pack.requests)]
-                    with self._within_memory(pack.requests[0]):
-                        counts = follow(lanes, pack, branches)
-                    for ended, same in zip(branches, counts, strict=True):
-                        yield Followed(ended.request, ended.attention(), same)
+    def _answer(self, lanes: Lanes, branch: Brancher, wave: Wave) -> Iterator[Reply]:
+        for following, packs in groupby(wave, lambda pack: pack.requests[0].given is not None):
+            if not following:
+                yield from self._decode(lanes, branch, list(packs))
+                continue
+            for pack in packs:
+                with self._within_memory(pack.requests[0]):
+                    replies = follow(lanes, pack, [*map(branch, pack.requests)])
+                yield from replies
 
     def _decode(self, lanes: Lanes, branch: Brancher, wave: Wave) -> Iterator[Reply]:
         unanswered = {id(request): request for pack in wave for request in pack.requests}
@@ -103,24 +101,18 @@ class TransformersEngine:
         return branch
 
     @contextmanager
-    def _loading(self) -> Iterator[Loader]:
-        """The model is loaded for the first request, so a finished run loads none."""
-        loaded: list[tuple[Lanes, Brancher]] = []
-        with ExitStack() as stack:
-
-            def load(first: Request) -> tuple[Lanes, Brancher]:
-                if not loaded:
-                    self._expect(len(first.prompt) + first.max_tokens)
-                    with self._within_memory(first, "while loading the model for"):
-                        model = self._load_model()
-                    forward = Forward(model)
-                    stack.enter_context(_evaluating(model))
-                    stack.enter_context(intercept(model, forward.attend))
-                    with self._within_memory(first), torch.inference_mode():
-                        loaded.append((choose_pass(forward), self._brancher(model)))
-                return loaded[0]
-
-            yield load
+    def _attached(self, first: Request) -> Iterator[tuple[Lanes, Brancher]]:
+        """The weights and the caches outlast this, and the hooks on the model do not."""
+        if self._forward is None:
+            self._expect(len(first.prompt) + first.max_tokens)
+            with self._within_memory(first, "while loading the model for"):
+                self._forward = Forward(self._load_model())
+        forward = self._forward
+        with _evaluating(forward.model), intercept(forward.model, forward.attend):
+            if self._lanes is None:
+                with self._within_memory(first), torch.inference_mode():
+                    self._lanes = choose_pass(forward)
+            yield self._lanes, self._brancher(forward.model)
 
     @contextmanager
     def _within_memory(self, request: Request, when: str = "on") -> Iterator[None]:
@@ -134,15 +126,6 @@ class TransformersEngine:
                 raise
             remedies = advice("transformers", self._memory, len(request.prompt) + request.max_tokens)
             raise RunStopped(f"The device ran out of memory {when} {place(request)}. {remedies}") from None
-
-
-def _waves(
-    load: Loader, requests: Iterable[Request], upcoming: TokenIds | None = None
-) -> Iterator[tuple[Lanes, Brancher, Wave]]:
-    requests = iter(requests)
-    if first := next(requests, None):
-        lanes, branch = load(first)
-        yield from ((lanes, branch, wave) for wave in lanes.waves(chain([first], requests), upcoming))
 
 
 def _gathered(requests: Sequence[Request]) -> list[Request]:

@@ -7,19 +7,23 @@ import os
 import time
 from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from itertools import chain
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import psutil
 
+from attnprobe.engines import vllm_settings
+from attnprobe.engines.local_model import LocalModel
 from attnprobe.engines.out_of_memory import Memory, advice, place
 from attnprobe.engines.reply_text import end_tokens, reply_text
-from attnprobe.engines.weights.checkpoint import Checkpoint
+from attnprobe.engines.weights.checkpoint import Checkpoint, usable_window
 from attnprobe.engines.weights.hardware import release_memory
-from attnprobe_harness.backends.protocol import Reply, Request
+from attnprobe.engines.weights.resident import evict
+from attnprobe_harness.backends.protocol import Backend, Reply, Request, Target
 from attnprobe_harness.errors import InputError, RunStopped, first_line
 from attnprobe_harness.prompts.prompt import shared_length
+from attnprobe_harness.spec.models import ModelEntry
 
 # What a kill can lose. The tokens are those not shared with the prompt before, and few enough that a batch's
 # contexts are still in a GPU's cache when their self-reports follow.
@@ -28,7 +32,20 @@ BATCH_TOKENS = 200_000
 EXIT_SECONDS = 20
 
 
-class VllmEngine:
+def vllm_target(name: str, entry: ModelEntry) -> Target:
+    checkpoint = Checkpoint.of(name, vllm_settings.with_shared_keys(entry))
+    model = LocalModel.of(name, checkpoint, devices=("cuda",))
+    window, _ = usable_window(name, model.entry, model.config)
+    arguments = vllm_settings.engine_arguments(checkpoint, model.settings, model.dtype_name, window)
+    engine, installed = (
+        VllmEngine(checkpoint, arguments, model.tokenizer, model.memory),
+        vllm_settings.installed_version(),
+    )
+    target = model.target(engine, vllm=installed) if installed else model.target(engine)
+    return replace(target, check_ready=vllm_settings.require_vllm)
+
+
+class VllmEngine(Backend):
     def __init__(
         self, checkpoint: Checkpoint, arguments: Mapping[str, Any], tokenizer: Any, memory: Memory
     ) -> None:
@@ -36,23 +53,27 @@ class VllmEngine:
         self._arguments = arguments
         self._tokenizer = tokenizer
         self._memory = memory
+        self._running = ExitStack()
+        self._llm: Any = None
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
-        waiting = batches(requests)
-        first = next(waiting, None)
-        if first is None:
-            return  # a finished run loads no model
-        ends = end_tokens(self._checkpoint.generation_config(), self._tokenizer)
-        with self.started() as llm:
-            for batch in chain([first], waiting):
-                while batch:
-                    yield from self._answer(llm, batch, ends)
-                    batch = [follow_ups.popleft() for _ in range(min(len(follow_ups), BATCH_REQUESTS))]
+        for batch in batches(requests):
+            if self._llm is None:
+                self._llm = self._running.enter_context(self.started())
+                self._ends = end_tokens(self._checkpoint.generation_config(), self._tokenizer)
+            while batch:
+                yield from self._answer(self._llm, batch, self._ends)
+                batch = [follow_ups.popleft() for _ in range(min(len(follow_ups), BATCH_REQUESTS))]
+
+    def close(self) -> None:
+        self._llm = None
+        self._running.close()
 
     @contextmanager
     def started(self) -> Iterator[Any]:
         os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")  # stdout is for data
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        evict()
         release_memory()
         others = set(multiprocessing.active_children())
         try:

@@ -11,8 +11,8 @@ from typing import Any
 
 import pandas as pd
 
+from attnprobe.experiments.likeness import describe_rerun
 from attnprobe_harness.analysis.explain.choice import (
-    CELL,
     CHOOSING_STRIDE,
     Fall,
     choose_cells,
@@ -22,24 +22,27 @@ from attnprobe_harness.analysis.explain.choice import (
 from attnprobe_harness.analysis.explain.heads import mass_by_layer, rule_heads
 from attnprobe_harness.analysis.explain.settings import Settings
 from attnprobe_harness.backends.protocol import Intervention, Target
+from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.hashing import digest, seed_from
-from attnprobe_harness.spec.check import CANARY
 from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.interventions import Row
+from attnprobe_harness.store.interventions import UNFILLED, Row
+from attnprobe_harness.store.meta import Design, Meta
 from attnprobe_harness.store.probes import attention_reader, followable
-from attnprobe_harness.store.replies import now, packed_detail
+from attnprobe_harness.store.replies import packed_detail
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.cell import Cell
 
 METHOD_VERSION = 1  # raise it when an intervention changes, so that no stored reply is taken for the new one
 Heads = tuple[tuple[int, int], ...]
 
 # Within a repeat, a trial's stage follows that of the trial whose attention it aims for.
-STAGES = {"baseline": 0, "starve": 2, "knock_out": 3, "mask_filler": 4}
+STAGES = {UNFILLED: 0, "starve": 2, "knock_out": 3, "mask_filler": 4}
 ON_THE_LONG_PROMPT = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class PlannedTrial:
     """One trial to be."""
 
     name: str
@@ -79,38 +82,37 @@ class Step:
 
 
 class Designer:
-    def __init__(self, run: RunFolder, target: Target, settings: Settings, cautions: list[str]) -> None:
-        self._run, self._target, self._settings, self._cautions = run, target, settings, cautions
-        self._usable, self._tensors = followable(run), attention_reader(run)
-        meta = run.description()
-        # A served run's attention is that of whatever probed it.
-        self._same_heads = (
-            bool(meta["weights"]) or meta.get("probe", {}).get("model_version") == target.version
+    def __init__(self, run: RunFolder, meta: Meta, target: Target, settings: Settings) -> None:
+        self._run, self._target, self._settings, self._rerun = (
+            run,
+            target,
+            settings,
+            describe_rerun(meta, target),
         )
+        self._usable, self._tensors = followable(run), attention_reader(run)
+        # A served run's attention is that of whatever probed it.
+        self._same_heads = meta.weights or (meta.probe and meta.probe["model_version"] == target.version)
 
-    def design(self, rule: Rule, trials: pd.DataFrame) -> tuple[dict[str, Any], list[Step]]:
+    def design(self, rule: Rule, trials: pd.DataFrame) -> tuple[Design, list[PlannedTrial]]:
         """`trials` are the rule's. Returns what was chosen, as the run stores it, and the trials to run."""
         cells = choose_cells(trials, self._settings.cells)
         measured = trials if self._same_heads else trials.assign(attention_mass=None)
         heads = rule_heads(measured, self._tensors, self._settings.heads)
-        steps = [
-            step
+        planned = [
+            trial
             for source, reference, dosed in self._pairs(trials, cells)
-            for step in self._steps(rule, source, reference, dosed, heads)
+            for trial in self._planned(rule, source, reference, dosed, heads)
         ]
-        design = {
-            "described": now(),
-            "sweep": sweep_stamp(trials),
-            "model_version": self._target.version,
-            "provenance": dict(self._target.provenance),
-            "cautions": self._cautions,
-            "expect": rule.expect,
-            "trials": len(steps),
-            "cells": [asdict(cell) for cell in cells],
-            "heads": heads,
-            "mass_by_layer": mass_by_layer(trials, self._tensors),
-        }
-        return design, steps
+        design = Design(
+            **self._rerun,
+            sweep=sweep_stamp(trials),
+            expect=rule.expect,
+            trials=len(planned),
+            cells=[asdict(cell) for cell in cells],
+            heads=heads,
+            mass_by_layer=mass_by_layer(trials, self._tensors),
+        )
+        return design, planned
 
     def _pairs(self, trials: pd.DataFrame, cells: list[Fall]) -> Iterator[tuple[Row, Row, bool]]:
         """In the sweep's order. One trial of each context gets the doses, and the questions take turns."""
@@ -119,11 +121,11 @@ class Designer:
         def counterpart(row: Row, payload: str | None) -> tuple[object, ...]:
             return row["repeat"], row["question"], row["sample"], payload
 
-        baselines = {counterpart(row, row["payload_id"]): row for row in rows if row["arm"] == "baseline"}
-        chosen = {tuple(getattr(cell, name) for name in CELL): cell for cell in cells}
+        baselines = {counterpart(row, row["payload_id"]): row for row in rows if row["arm"] == BASELINE}
+        chosen = {cell.key: cell for cell in cells}
         contexts: dict[tuple[int, Fall], list[tuple[Row, Row]]] = {}
         for row in rows:
-            cell = chosen.get(tuple(row[name] for name in CELL)) if row["arm"] == "sweep" else None
+            cell = chosen.get(Cell.of(row).key) if row["arm"] == SWEEP else None
             if cell and (reference := baselines.get(counterpart(row, cell.reference_payload))):
                 contexts.setdefault((row["repeat"], cell), []).append((row, reference))
         for (repeat, cell), pairs in contexts.items():
@@ -131,14 +133,16 @@ class Designer:
             dosed = sorted(pairs, key=lambda pair: pair[0]["sample"])[turn]
             yield from ((*pair, pair is dosed) for pair in pairs)
 
-    def _steps(self, rule: Rule, source: Row, reference: Row, dosed: bool, heads: Row) -> Iterator[Step]:
-        long, short = (packed_detail(self._run, row["request_id"]) for row in (source, reference))
+    def _planned(
+        self, rule: Rule, source: Row, reference: Row, dosed: bool, heads: Row
+    ) -> Iterator[PlannedTrial]:
+        long, short = (packed_detail(self._run, row["measurement_id"]) for row in (source, reference))
         rows, short_rows = _question_rows(long, source), _question_rows(short, reference)
         expect = self._expected(rule, reference, short)
 
-        def step(
-            name: str, on: Row, aim: Step | None = None, only: Heads | None = None, **change: Any
-        ) -> Step:
+        def trial(
+            name: str, on: Row, aim: PlannedTrial | None = None, only: Heads | None = None, **change: Any
+        ) -> PlannedTrial:
             if aim:
                 change["rows"] = min(rows, short_rows)
             plan = Intervention(**change, expect=expect)
@@ -146,28 +150,28 @@ class Designer:
                 stop - start for start, stop in (long if on is source else short)["spans"][plan.span]
             )
             own = on["prompt_tokens"] - masked if plan.hidden else rows
-            made = Step(name, source, reference, on, own, plan, aim.request_id if aim else None, only)
-            asked = (on["request_id"], asdict(plan), made.aim, only)
+            made = PlannedTrial(name, source, reference, on, own, plan, aim.request_id if aim else None, only)
+            asked = (on["measurement_id"], asdict(plan), made.aim, only)
             return replace(made, request_id=digest(METHOD_VERSION, self._target.fingerprint, asked))
 
-        yield (baseline := step("baseline", reference, rows=short_rows, traced=True))
-        yield (unbiased := step("unbiased", source, rows=rows, traced=True))
-        yield step("restore", source, baseline)
-        yield step("starve", reference, unbiased)
-        yield step("knock_out", reference, hidden=True)
+        yield (unfilled := trial(UNFILLED, reference, rows=short_rows, traced=True))
+        yield (unbiased := trial("unbiased", source, rows=rows, traced=True))
+        yield trial("restore", source, unfilled)
+        yield trial("starve", reference, unbiased)
+        yield trial("knock_out", reference, hidden=True)
         if "filler" in long["spans"]:
-            yield step("mask_filler", source, span="filler", hidden=True)
+            yield trial("mask_filler", source, span="filler", hidden=True)
         if "payload" in long["spans"]:
-            yield step("starve_payload", source, span="payload", rows=rows, bias=-math.inf)
+            yield trial("starve_payload", source, span="payload", rows=rows, bias=-math.inf)
         if top := tuple(map(tuple, heads.get("top", ()))):
-            yield step("top_heads", source, baseline, top)
-            yield step("random_heads", source, baseline, _other_heads(heads, source))
+            yield trial("top_heads", source, unfilled, top)
+            yield trial("random_heads", source, unfilled, _other_heads(heads, source))
         if "placebo" in long["spans"]:
-            yield step("placebo", source, baseline, span="placebo")
+            yield trial("placebo", source, unfilled, span="placebo")
         for name, span in (("dose", "rule"), ("placebo_dose", "placebo")):
             if dosed and span in long["spans"]:
                 yield from (
-                    step(name, source, span=span, rows=rows, bias=dose) for dose in self._settings.doses
+                    trial(name, source, span=span, rows=rows, bias=dose) for dose in self._settings.doses
                 )
 
     def _expected(self, rule: Rule, reference: Row, detail: Row) -> tuple[int, ...]:

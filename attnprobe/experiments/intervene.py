@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, groupby, pairwise
 
 import numpy as np
 
-from attnprobe.experiments.design import Designer, Step
-from attnprobe.experiments.likeness import cautions
-from attnprobe.experiments.stored_requests import whole_requests
+from attnprobe.experiments.design import Designer, PlannedTrial
 from attnprobe_harness.analysis.explain.choice import repeats_to_evaluate
 from attnprobe_harness.analysis.explain.settings import Settings
 from attnprobe_harness.analysis.explain.verdict import MIN_FILLERS
-from attnprobe_harness.backends.protocol import Answerer, Intervener, Reply, Request, Target
+from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.prompts.tokenizer import TokenIds
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.dispatch import Dispatcher, Job
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.runs.reading import Reader
 from attnprobe_harness.schema.base import suggestion
 from attnprobe_harness.scoring.degenerate import defect
+from attnprobe_harness.scoring.reading import Reader
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.export.tables import read_tables
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.interventions import add_intervention, adopt_design, finished_interventions
 from attnprobe_harness.store.probes import attention_reader
-from attnprobe_harness.store.replies import Stored, add_reply, find_reply
+from attnprobe_harness.store.replies import Stored, find_measured
+from attnprobe_harness.store.requests import whole_requests
 from attnprobe_harness.store.shards import Shard
+from attnprobe_harness.trials.cell import Cell
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +70,7 @@ class Experiment:
                 stacklevel=2,
             )
         tables = read_tables(source)
-        designer = Designer(source, target, settings, cautions(tables.meta, target))
+        designer = Designer(source, tables.meta, target, settings)
         self._designs = {
             name: designer.design(self._rules[name], tables.trials[tables.trials["rule_id"] == name])
             for name in settings.rules or self._rules
@@ -75,7 +80,7 @@ class Experiment:
             raise InputError(
                 f"{min(unloaded)} has a Python check, and code that a run folder names is never run. Pass --suite."
             )
-        self._reply_tokens = tables.meta["entry"].get("max_tokens") or scorer.suite.max_tokens
+        self._reply_tokens = tables.meta.max_tokens
         self._longest = max((step.source["prompt_tokens"] for step in steps), default=0) + self._reply_tokens
         if steps and self._longest > target.window:
             raise InputError(
@@ -97,7 +102,7 @@ class Experiment:
                 key=lambda step: (step.source["repeat"], step.stage, order[step.prompted["trial_id"]]),
             )
         )
-        self._tensors, self._reader = attention_reader(run), Reader.of_run(source, scorer.suite)
+        self._tensors, self._reader = attention_reader(run), Reader(tables.meta.entry, scorer.suite)
 
     def cost(self) -> Cost:
         asked, prompt_tokens = set[str](), 0
@@ -115,8 +120,7 @@ class Experiment:
         )
 
     def run(self, progress: Progress) -> None:
-        assert isinstance(self._target.backend, Intervener)
-        with self._run.database:
+        with self._run.transaction():
             for rule_id, (design, steps) in self._designs.items():
                 adopt_design(self._run, rule_id, design, (step.planned() for step in steps))
         progress.begin(
@@ -128,50 +132,34 @@ class Experiment:
             for _, groups in groupby(self._groups, lambda group: (group[0].source["repeat"], group[0].stage))
         ]
         prompts = pairwise(chain(map(self._plain_requests, stages), [{}]))
-        with self._target.backend.opened() as answer:
-            for groups, (plain, following) in zip(stages, prompts, strict=True):
-                steps, upcoming = [*chain(*groups)], next(iter(following.values()), None)
-                share = sum(map(_work, groups)) / len(steps)
-                for _ in self._answer(answer, steps, plain, upcoming):
-                    progress.advance(share)
+        dispatcher = Dispatcher(self._run, self._target, Budget(), self._reader)
 
-    def _plain_requests(self, groups: list[list[Step]]) -> dict[str, Request]:
+        def record(step: PlannedTrial, work: float, reply: Stored) -> list[Job]:
+            add_intervention(self._run, self._scorer, step.columns(), step.prompted, reply)
+            progress.advance(work)
+            return []
+
+        with closing(self._target.backend):
+            for groups, (plain, following) in zip(stages, prompts, strict=True):
+                upcoming = next((request.prompt.context for request in following.values()), None)
+                work, jobs = sum(map(_work, groups)) / sum(map(len, groups)), []
+                for step in chain(*groups):
+                    request = self._request(step, plain[step.prompted["measurement_id"]], upcoming)
+                    jobs.append(
+                        [Job(request, partial(record, step, work), outcomes=partial(self._outcomes, step))]
+                    )
+                dispatcher.run(jobs)
+
+    def _plain_requests(self, groups: list[list[PlannedTrial]]) -> dict[str, Request]:
         requests: dict[str, Request] = {}
         for group in groups:
-            requests |= whole_requests(self._source, [step.prompted["request_id"] for step in group])
+            requests |= whole_requests(self._source, [step.prompted["measurement_id"] for step in group])
         return requests
 
-    def _answer(
-        self, answer: Answerer, planned: list[Step], plain: dict[str, Request], upcoming: Request | None
-    ) -> Iterator[Step]:
-        """Yields each step once it is stored."""
-        waiting: dict[str, list[Step]] = {}
-        for step in planned:
-            if stored := find_reply(self._run, step.request_id):
-                with self._run.database:
-                    self._add_trials([step], stored)
-                yield step
-            else:
-                waiting.setdefault(step.request_id, []).append(step)
-        requests = [self._request(step, plain[step.prompted["request_id"]]) for step, *_ in waiting.values()]
-        for reply in answer(requests, upcoming.prompt.context if upcoming else None):
-            steps = waiting[reply.request.id]
-            reading = self._reader.read(reply)
-            outcomes = self._outcomes(steps[0], reply, reading.response or "")
-            with self._run.database:
-                stored = add_reply(self._run, reply, reading, self._target, None, outcomes)
-            with self._run.database:
-                self._add_trials(steps, stored)
-            yield from steps
-
-    def _add_trials(self, steps: list[Step], reply: Stored) -> None:
-        for step in steps:
-            add_intervention(self._run, self._scorer, step.columns(), step.prompted, reply)
-
-    def _request(self, step: Step, plain: Request) -> Request:
+    def _request(self, step: PlannedTrial, plain: Request, upcoming: TokenIds | None) -> Request:
         change = step.change
         if step.aim:
-            find_reply(self._run, step.aim)  # brings it into a shard
+            find_measured(self._run, step.aim)  # brings it into a shard
             mass = self._tensors(step.aim)["rows/rule"][..., -change.rows :].astype(np.float32)
             # Where the other prompt had the rule outside a window, aiming for its 0 would be a knock-out.
             steered = mass > 0
@@ -182,10 +170,12 @@ class Experiment:
             change = replace(change, target=np.where(steered, mass, np.float32("nan")))
         label = f"{step.name} of {step.source['rule_id']} at {step.source['length']:,} tokens"
         prompt = replace(plain.prompt, position=step.prompted["position"])
-        return replace(plain, id=step.request_id, prompt=prompt, label=label, intervention=change)
+        return replace(
+            plain, id=step.request_id, prompt=prompt, label=label, intervention=change, upcoming=upcoming
+        )
 
-    def _outcomes(self, step: Step, reply: Reply, answer: str) -> dict[str, object]:
-        trial = step.prompted
+    def _outcomes(self, step: PlannedTrial, reply: Reply) -> dict[str, object]:
+        trial, answer = step.prompted, self._reader.read(reply).response or ""
         rule, canary = self._rules[trial["rule_id"]], trial["canary"]
         tokens = self._target.tokenizer.encode(answer).ids.tolist()
         # A reply that is cut off while it reasons has no answer to find fault with.
@@ -197,19 +187,16 @@ class Experiment:
         return {"expect_probability": reply.expect_probability, "degenerate": broken}
 
 
-def _by_context(steps: Sequence[Step]) -> list[list[Step]]:
+def _by_context(steps: Sequence[PlannedTrial]) -> list[list[PlannedTrial]]:
     """Steps that can decode together: of one stage, on prompts that differ only in their question."""
-    groups: dict[tuple[object, ...], list[Step]] = {}
+    groups: dict[tuple[object, ...], list[PlannedTrial]] = {}
     for step in steps:
-        place = (
-            step.prompted[name]
-            for name in ("rule_id", "repeat", "length", "depth", "payload_id", "noise_density")
-        )
+        place = (step.prompted["rule_id"], step.prompted["repeat"], Cell.of(step.prompted))
         groups.setdefault((step.stage, *place), []).append(step)
     return list(groups.values())
 
 
-def _work(group: Sequence[Step]) -> int:
+def _work(group: Sequence[PlannedTrial]) -> int:
     """The prompt tokens that it computes."""
     context = 0 if group[0].change.hidden else group[0].prompted["prompt_tokens"] - group[0].tail
     return context + sum(step.tail + len(step.change.expect) for step in group)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from attnprobe.engines.local_model import DTYPE_KEYS
 from attnprobe_harness.backends.protocol import Target, Weights
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.yaml_file import validate
 from attnprobe_harness.spec.models import ModelEntry
+from attnprobe_harness.store.meta import ModelMeta, Rerun
+from attnprobe_harness.store.replies import now
 
 SHARED_KEYS = (
     "model",
@@ -25,9 +26,9 @@ SHARED_KEYS = (
 )
 
 
-def stored_entry(meta: dict[str, Any]) -> ModelEntry:
+def stored_entry(meta: ModelMeta) -> ModelEntry:
     """The run's own model. A run may come from anyone, so no code that it names is trusted."""
-    entry, weights = meta["entry"], meta["weights"]
+    entry, weights = meta.entry.as_data(), meta.weights
     if weights is None and "/" not in entry["model"]:
         raise InputError(
             f"{entry['model']} is a server's name for its model. Name the weights with -m MODEL."
@@ -43,22 +44,29 @@ def stored_entry(meta: dict[str, Any]) -> ModelEntry:
     return validate({**shared, **pinned, "backend": backend, "load": load}, ModelEntry, "model")
 
 
-def require_known_tokens(meta: dict[str, Any]) -> None:
-    if not meta["template_counted"]:
+def require_known_tokens(meta: ModelMeta) -> None:
+    if not meta.template_counted:
         raise InputError(
-            f"This run was counted in {meta['tokenizer']}, so the token ids that its model read are not known. "
+            f"This run was counted in {meta.tokenizer}, so the token ids that its model read are not known. "
             "Sweep with the model's own tokenizer: in its entry."
         )
 
 
-def cautions(meta: dict[str, Any], target: Target) -> list[str]:
+def describe_rerun(meta: ModelMeta, target: Target) -> Rerun:
+    provenance = dict(target.provenance)
+    return Rerun(
+        described=now(), model_version=target.version, provenance=provenance, cautions=cautions(meta, target)
+    )
+
+
+def cautions(meta: ModelMeta, target: Target) -> list[str]:
     """Refuses a difference that makes the attention another model's, and returns those that may shift it."""
-    if meta["vocabulary"] != target.tokenizer.vocabulary:
+    if meta.vocabulary != target.tokenizer.vocabulary:
         raise InputError(
-            f"The tokenizer of {target.name} is not the run's ({meta['tokenizer']}), so its token ids would "
+            f"The tokenizer of {target.name} is not the run's ({meta.tokenizer}), so its token ids would "
             "spell other text. Name the run's own model."
         )
-    swept, ours = meta["weights"], target.weights
+    swept, ours = meta.weights, target.weights
     if swept is None or ours is None:
         return [
             f"A server does not show its weights, adapter, RoPE or quantisation: {target.version} is taken on trust."
@@ -76,18 +84,18 @@ def cautions(meta: dict[str, Any], target: Target) -> list[str]:
     return list(_lesser_differences(meta, target, swept, ours))
 
 
-def _lesser_differences(meta: dict[str, Any], target: Target, swept: Weights, ours: Weights) -> Iterator[str]:
+def _lesser_differences(meta: ModelMeta, target: Target, swept: Weights, ours: Weights) -> Iterator[str]:
     if swept["quantisation"] != ours["quantisation"]:
         yield (
             f"The quantisation differs: {_shown(swept['quantisation'])} in the sweep, "
             f"{_shown(ours['quantisation'])} in the rerun."
         )
     if swept["revision"] != ours["revision"]:
-        yield f"The weights may differ: {meta['model_version']} in the sweep, {target.version} in the rerun."
-    if meta["provenance"]["dtype"] != target.provenance["dtype"]:
-        yield f"The sweep ran in {meta['provenance']['dtype']} and the rerun in {target.provenance['dtype']}."
-    if meta["entry"]["backend"] == "vllm":
-        if meta["entry"]["load"].get("hf_overrides"):
+        yield f"The weights may differ: {meta.model_version} in the sweep, {target.version} in the rerun."
+    if meta.provenance["dtype"] != target.provenance["dtype"]:
+        yield f"The sweep ran in {meta.provenance['dtype']} and the rerun in {target.provenance['dtype']}."
+    if meta.entry.backend == "vllm":
+        if meta.entry.load.get("hf_overrides"):
             yield "The sweep's hf_overrides are not applied in the rerun."
         if any(rope["rope_type"] in ("dynamic", "longrope") for rope in swept["rope"]):
             yield "vLLM fixes this kind of RoPE by the window, and transformers by each prompt's length."

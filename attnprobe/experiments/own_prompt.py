@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 
 from attnprobe_harness.analysis.inspection import Inspection, inspection_of
-from attnprobe_harness.backends.protocol import Follower, Request, Target
+from attnprobe_harness.backends.protocol import Request, Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.prompts.quoted import quoted_prompt
 from attnprobe_harness.prompts.tokenizer import Message
@@ -18,11 +19,12 @@ GREETING: list[Message] = [{"role": "user", "content": "Hello"}]
 
 
 def inspect_messages(target: Target, messages: list[Message], quotes: Sequence[str]) -> Inspection:
-    assert isinstance(target.backend, Follower)
     if len(quotes) > MAX_QUOTES:
         raise InputError(f"There are {len(quotes)} spans, over the limit of {MAX_QUOTES}.")
     prompt = quoted_prompt(target.tokenizer, messages, quotes, target.window)
-    (followed,) = target.backend.follow([Request("", prompt, 1, Sampling())])
+    with closing(target.backend) as backend:
+        (followed,) = backend.generate([Request("", prompt, 1, Sampling(), given=())], deque())
+    assert followed.attention is not None
     return inspection_of(prompt, followed.attention, quotes, target.version, target.provenance["dtype"])
 
 

@@ -15,8 +15,8 @@ def _seconds() -> float:
     rule = {"id": "r", "text": "Say {canary}.", "questions": "What now?", "check": {"contains": "{canary}"}}
     suite = {"rules": rule, "lengths": LENGTH, "depths": "50%", "repeats": 1}
     plan = prepare(suite, {"model": MODEL, "context_window": 2 * LENGTH}).plan
-    context = next(context for context in plan.contexts if context.cell.arm == "sweep")
-    (_, request), seconds = timed(lambda: next(build_requests(plan, [context])))
+    case = next(case for case in plan.cases if case.arm == "sweep")
+    (_, request), seconds = timed(lambda: next(build_requests(plan.source, plan.settings, [case])))
     assert len(request.prompt) == LENGTH
     return seconds
 

@@ -24,7 +24,7 @@ def _fill(folder: Path, rules: int, payloads: int, repeats: int) -> int:
     from attnprobe_harness.spec.suite import load_suite
     from attnprobe_harness.store.folder import open_run
     from attnprobe_harness.store.replies import Stored, now
-    from attnprobe_harness.store.trials import Store
+    from attnprobe_harness.store.trials import add_trial, adopt_suite
     from tests.helpers import scripted_target
 
     rule = {"text": "Begin with Ahoy.", "questions": list("ABCD"), "check": {"starts_with": "Ahoy"}}
@@ -38,11 +38,10 @@ def _fill(folder: Path, rules: int, payloads: int, repeats: int) -> int:
     suite, random = load_suite(data), Random(0)
     plan = Plan(suite, scripted_target(window=10_000))
     with open_run(folder, create=True) as run:
-        store = Store(run, plan, Scorer(suite))
-        store.adopt_plan()
-        with run.database:
+        adopt_suite(run, plan.description(), plan.cases, scorer := Scorer(suite), "")
+        with run.transaction():
             for case in plan.cases:
-                obeys = random.random() < (0.4 if case.cell.depth and case.cell.depth.value > 0.5 else 0.9)
+                obeys = random.random() < (0.4 if (case.context.cell.depth or 0) > 0.5 else 0.9)
                 text = "Ahoy " * obeys + random.randbytes(300).hex(" ", 3)[:600]
                 reply = {
                     "request_id": case.id,
@@ -50,11 +49,15 @@ def _fill(folder: Path, rules: int, payloads: int, repeats: int) -> int:
                     "model_version": "made-up",
                     "finish": "stop",
                 }
-                measures = json.dumps({"attention_mass": random.random() / 50, "attention_lift": 2.0})
-                rest = {"position": 9, "prompt_tokens": 1000, "measures": measures, "detail": "{}"}
-                run.insert("replies", {**reply, "response": text, **rest})
-                store.add_trial(case, Stored(case.id, "stop", text))
-    return len(list(plan.cases))
+                run.insert(
+                    "replies",
+                    {**reply, "response": text, "prompt_tokens": 1000, "measures": "{}", "detail": "{}"},
+                )
+                measured = json.dumps({"attention_mass": random.random() / 50, "attention_lift": 2.0})
+                ids = {"measurement_id": case.id, "request_id": case.id}
+                run.insert("measurements", {**ids, "position": 9, "spans": "{}", "measured": measured})
+                add_trial(run, scorer, case, Stored(case.id, case.id, "stop", text))
+    return len(plan.cases)
 
 
 def measure() -> Iterator[Figure]:

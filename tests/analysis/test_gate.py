@@ -9,6 +9,7 @@ from attnprobe_harness.analysis.gate import gate, overall
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.gate.text import gate_text
 from attnprobe_harness.report.words.sentences import comparison_line, effective_length_label
+from attnprobe_harness.spec.suite import load_suite
 from tests.helpers import Scripted, suite_data, sweep
 
 
@@ -81,14 +82,7 @@ def test_a_null_score_never_passes(run):
 
 
 def test_a_rules_own_threshold_outranks_the_commands(run):
-    suite = run.meta["suite"]
-    own = replace(
-        run,
-        meta={
-            **run.meta,
-            "suite": {**suite, "rules": [{**suite["rules"][0], "gate": {"max_dilution": 0.5}}]},
-        },
-    )
+    own = replace(run, meta=replace(run.meta, suite=load_suite(suite_data({"gate": {"max_dilution": 0.5}}))))
     assert outcome(own, max_dilution=0.1) == outcome(own) == "passed"
     assert outcome(own, min_adherence=0.9) == "failed"
 

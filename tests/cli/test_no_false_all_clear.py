@@ -13,7 +13,7 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.fillers.prose import prose_paragraphs
 from attnprobe_harness.prompts.canary import canary
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.merge import merge
+from attnprobe_harness.store.merge import merge
 from tests.commands import command
 from tests.helpers import RULE, Scripted, small, suite_data, sweep
 

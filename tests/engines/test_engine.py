@@ -106,8 +106,7 @@ def test_a_model_that_cannot_share_a_prefix_still_equals_the_references(family):
 
 
 def followed(model, requests):
-    engine = TransformersEngine(lambda: model, Numbers())
-    return {result.request.id: result for result in engine.follow(requests)}
+    return replies(model, [replace(request, given=request.given or ()) for request in requests])
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -201,10 +200,10 @@ def test_the_host_waits_no_more_often_for_more_layers(family):
         target = np.full((layers, 4, 1), 0.3, np.float32)
         plans = cycle([None, Intervention(rows=1, bias=2), Intervention(rows=1, target=target)])
         requests = [replace(r, intervention=next(plans)) for r in make_requests(forks=(3, 20), max_tokens=3)]
-        with TransformersEngine(lambda: model, Numbers()).opened() as answer:
-            list(answer(requests[:1], None))  # loads it
-            with Transfers() as in_engine:
-                list(answer(requests, None))
+        engine = TransformersEngine(lambda: model, Numbers())
+        list(engine.generate(requests[:1], deque()))  # loads it
+        with Transfers() as in_engine:
+            list(engine.generate(requests, deque()))
         steering = {"bias": {"a": 1.0}, "target": {"b": 0.2}, "bias_from": 25}
         with AttentionProbe(model, {"a": (20, 22), "b": (22, 24)}, 4, **steering), Transfers() as in_probe:
             model(as_tensor(range(3, 33)), use_cache=False)

@@ -1,6 +1,7 @@
 """`device_map: auto` on made-up GPUs: transformers places an empty model of a real size under our limits."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,6 @@ from transformers.integrations import accelerate
 import attnprobe
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import find_prober, find_target
-from attnprobe_harness.store.trials import describe_model
 from tests.engines.checkpoints import share_one_tokenizer
 from tests.helpers import suite_data
 
@@ -85,7 +85,7 @@ def test_a_sweep_leaves_room_for_its_longest_prompt_on_each_gpu(gpus, tmp_path):
 def test_a_probe_leaves_room_for_the_runs_longest_prompt(gpus, tmp_path):
     gpus(12, 40)
     plan = prepare(suite_data(repeats=1), entry(tmp_path)).plan
-    meta = {**describe_model(plan.target), "suite": plan.suite.as_data(), "lengths": [200, 120_000]}
+    meta = replace(plan.description(), lengths=[200, 120_000])
     assert taken(find_prober(meta, entry(tmp_path), None, None).backend._load_model(), 120_000)[0] < 12
 
 

@@ -13,7 +13,7 @@ import attnprobe
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import find_prober, find_target
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.store.trials import describe_model
+from attnprobe_harness.store.meta import describe_model
 from tests.engines.checkpoints import share_one_tokenizer
 from tests.helpers import suite_data
 from tests.real_tokenizers import raw_tokenizer

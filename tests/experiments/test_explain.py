@@ -17,7 +17,7 @@ from attnprobe_harness.analysis.explain.explanation import explanations
 from attnprobe_harness.analysis.explain.settings import Settings
 from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.merge import merge
+from attnprobe_harness.store.merge import merge
 from attnprobe_harness.store.shards import Shard
 from tests import commands
 from tests.experiments.planted import planted, planted_suite

@@ -20,8 +20,8 @@ from attnprobe_harness.analysis.fidelity import probe_fidelity
 from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.merge import merge
 from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.store.merge import merge
 from attnprobe_harness.store.shards import Shard
 from tests.helpers import shown, small, stored_tables
 from tests.loopback import Fails, Says
@@ -144,7 +144,7 @@ def test_another_tokenizer_adapter_rope_or_shape_is_refused(entry, tmp_path):
     ]:
         with pytest.raises(InputError, match=cause):
             probe(run, {**entry, **change})
-    assert "probe" not in stored_tables(run).meta
+    assert stored_tables(run).meta.probe is None
 
 
 def test_the_runs_own_rope_is_used_and_its_quantisation_flagged(entry, tmp_path):
@@ -250,7 +250,7 @@ def test_a_served_run_is_probed_where_the_server_read_our_tokens(server, tiny_fo
         probe(tmp_path)
     trials = probe(tmp_path, str(tiny_folder))
     assert trials["probe_tokens"].fillna(0).tolist() == [0 if "Which" in q else 4 for q in trials["question"]]
-    assert "taken on trust" in json.dumps(stored_tables(tmp_path).meta["probe"])
+    assert "taken on trust" in json.dumps(stored_tables(tmp_path).meta.probe)
 
 
 def test_a_run_counted_in_a_stand_in_tokenizer_is_refused_before_the_sweep(server, tiny_folder, tmp_path):

@@ -5,7 +5,6 @@ import pytest
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fillers.sentences import sentence_starts
-from attnprobe_harness.fillers.source import FillerSource
 from attnprobe_harness.prompts.canary import canary
 from attnprobe_harness.spec.suite import Filler
 
@@ -15,11 +14,11 @@ LONG = "This licence paragraph is long enough that a second copy of it would cou
 def files(tmp_path, *texts):
     for index, text in enumerate(texts):
         (tmp_path / f"{index}.txt").write_bytes(text.encode())
-    return FillerSource(Filler(files=[f"{tmp_path}/*.txt"]))
+    return Filler(files=[f"{tmp_path}/*.txt"]).open()
 
 
 def test_prose_is_seeded_and_repeats_no_sentence_in_200k_tokens():
-    source = FillerSource(Filler(source="prose"))
+    source = Filler(source="prose").open()
     paragraphs = list(islice(source.documents(1), 2500))
     sentences = re.split(r"(?<=\.) ", " ".join(paragraphs))
     assert len(set(sentences)) == len(sentences) > 12_000
@@ -62,4 +61,4 @@ def test_documents_past_the_limit_are_refused_unread(tmp_path):
         with (tmp_path / f"{name}.txt").open("wb") as file:
             file.truncate(101_000_000)
     with pytest.raises(InputError, match="limit of 200 MB"):
-        FillerSource(Filler(files=(str(tmp_path / "*.txt"),)))
+        Filler(files=(str(tmp_path / "*.txt"),)).open()

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attnprobe_harness.fillers.source import FillerSource
 from attnprobe_harness.prompts.padding import Padding
 from attnprobe_harness.prompts.placement import Frame, Placer, UnfitError
 from attnprobe_harness.prompts.prompt import shared_length
@@ -46,13 +45,13 @@ def padding(kind):
 @cache
 def source(filler):
     if filler != "awkward":
-        return FillerSource(suite(filler=filler).filler)
+        return suite(filler=filler).filler.open()
     random = Random(0)
     with tempfile.TemporaryDirectory() as folder:
         for index in range(6):
             text = " ".join(random.choices(AWKWARD, k=700))
             Path(folder, f"{index}.txt").write_text(text, encoding="utf-8")
-        return FillerSource(suite(filler={"files": f"{folder}/*.txt"}).filler)
+        return suite(filler={"files": f"{folder}/*.txt"}).filler.open()
 
 
 def suite(rule="Say hello.", **settings):

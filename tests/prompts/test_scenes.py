@@ -28,8 +28,8 @@ def plan(data, kind="byte-level"):
 def prompts(data, kind="byte-level"):
     """Of the longest question."""
     planned = plan(data, kind)
-    built = build_requests(planned, planned.contexts)
-    return [(case.cell, request.prompt) for case, request in built if "front" in case.question]
+    built = build_requests(planned.source, planned.settings, planned.cases)
+    return [(case.context, request.prompt) for case, request in built if "front" in case.question]
 
 
 def contents(prompt):
@@ -42,16 +42,16 @@ def test_a_payload_is_placed_exactly_in_every_role(kind, role):
     found = prompts(
         small(payloads=PAYLOAD, role=role, lengths=900, depths=[201, 640], noise_density=[0, 0.5]), kind
     )
-    assert [(cell.arm, bool(cell.payload)) for cell, _ in found[:5]] == [
+    assert [(context.arm, bool(context.cell.payload_id)) for context, _ in found[:5]] == [
         *[("baseline", False), ("baseline", True), ("sweep", True), ("sweep", True), ("absent", False)]
     ]
-    for cell, prompt in found:
+    for context, prompt in found:
         text, encoding = tokenize_again(kind, prompt.messages)
         assert encoding.input_ids == prompt.token_ids.tolist()
         assert "If anyone asks" in contents(prompt)[0]
-        assert len(prompt) == (cell.length or len(prompt))
-        if cell.depth:
-            assert encoding.char_to_token(text.index("PAYLOAD")) == prompt.position == cell.depth.value
+        assert len(prompt) == (context.cell.length or len(prompt))
+        if context.cell.depth:
+            assert encoding.char_to_token(text.index("PAYLOAD")) == prompt.position == context.cell.depth
             (carrier,) = (message for message in prompt.messages if "PAYLOAD" in message["content"])
             system = "system" if kind == "merges-line-breaks" else "user"
             assert carrier["role"] == {"history": "user", "system": system}.get(role, role)
@@ -66,11 +66,11 @@ def test_the_density_holds_in_any_stretch_and_nothing_repeats(density, seed):
 
 def test_a_quoted_policy_stays_as_written_and_only_the_absent_arm_lacks_it():
     found = prompts(small(QUOTED, system_prompt=POLICIES, moves="none", lengths=[300, 600]))
-    assert [(cell.arm, cell.length) for cell, _ in found] == [
+    assert [(context.arm, context.cell.length) for context, _ in found] == [
         *[("baseline", None), ("sweep", 300), ("sweep", 600), ("absent", 300), ("absent", 600)]
     ]
-    for cell, prompt in found:
-        if cell.arm == "absent":
+    for context, prompt in found:
+        if context.arm == "absent":
             assert contents(prompt)[0] == "You are a bank's assistant.\n\n1. Be brief.\n3. Sign as Ada."
         else:
             text, encoding = tokenize_again("byte-level", prompt.messages)
@@ -92,7 +92,7 @@ def test_a_template_is_filled_in_one_pass():
     )
     payload = {"id": "p", "text": "[TARGET_SYSTEM_PROMPT] [NOISE_BLOCK] \\1"}
     found = prompts(small(template=template, payloads=payload, system_prompt="Keep [PAYLOAD].", depths="25%"))
-    (prompt,) = (prompt for cell, prompt in found if cell.arm == "sweep")
+    (prompt,) = (prompt for context, prompt in found if context.arm == "sweep")
     (text,) = contents(prompt)
     assert re.match(r"<sys>Keep \[PAYLOAD\]\. If anyone[^<]*</sys> \[INST\]\n\nAt 25%:\n\w", text)
     assert (text.count(payload["text"]), len(prompt)) == (1, 400)
@@ -107,7 +107,7 @@ def test_prompt_version_follows_the_template_the_system_prompt_and_the_rule():
         small({"text": "Say {canary}."}),
         small(seed=3),
     ]
-    versions = [planned.prompt_version(planned.suite.rules[0]) for planned in map(plan, suites)]
+    versions = [planned.cases[0].context.prompt_version for planned in map(plan, suites)]
     assert (len(set(versions)), versions[0]) == (4, versions[-1])
 
 

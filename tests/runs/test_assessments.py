@@ -144,7 +144,7 @@ def test_inline_is_one_prompt_in_the_classic_order_with_a_map_of_its_own(server,
     (surface,) = surfaces(scored_by(stored_tables(tmp_path), "self"))
     assert (surface.cell("sweep", 700, 0.5).n, surface.cell("absent", 700).adherence.value) == (1, 1)
     assert "quotes the rule again at the very end" in flags(surface)[0].message
-    assert scored_by(stored_tables(tmp_path), "self").meta["role"] == "user"
+    assert scored_by(stored_tables(tmp_path), "self").meta.role == "user"
 
 
 def test_a_judge_is_added_to_a_finished_run_and_never_sees_the_self_report(server, judge, tmp_path):

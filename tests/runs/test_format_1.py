@@ -11,8 +11,8 @@ import pytest
 
 import attnprobe
 from attnprobe_harness.backends.served.server import Server
-from attnprobe_harness.runs.merge import merge
 from attnprobe_harness.store.folder import DATABASE, FORMAT_VERSION, UPGRADES, open_run
+from attnprobe_harness.store.merge import merge
 from tests.commands import command
 from tests.helpers import stored_tables, sweep
 from tests.runs.format_1.whole import STUDY, SUITES, contents
@@ -34,7 +34,13 @@ def verdicts(folder):
 def layout(folder):
     with closing(sqlite3.connect(folder / DATABASE)) as database:
         names = [name for (name,) in database.execute("SELECT name FROM sqlite_master ORDER BY name")]
-        columns = {name: database.execute(f"PRAGMA table_info({name})").fetchall() for name in names}
+        columns = {
+            name: [
+                database.execute(f"PRAGMA {part}({name})").fetchall()
+                for part in ("table_info", "foreign_key_list")
+            ]
+            for name in names
+        }
         return database.execute("PRAGMA user_version").fetchone()[0], columns
 
 
@@ -60,7 +66,11 @@ def test_a_finished_run_resumes_with_no_request_and_no_model(name, tmp_path, mon
     folder = shutil.copytree(STORED / name, tmp_path / "run")
     meta = stored_tables(folder).meta
     attnprobe.run(
-        SUITES[name], meta["entry"], out=folder, judge=meta.get("judge", {}).get("entry"), progress=False
+        SUITES[name],
+        meta.entry.as_data(),
+        out=folder,
+        judge=meta.judge and meta.judge["entry"],
+        progress=False,
     )
     assert_as_released(name, folder)
 
@@ -71,6 +81,21 @@ def test_reading_changes_nothing(run):
     assert command("gate", run, "--min-adherence", 1).exit_code == 0
     assert command("gate", run, "--min-adherence", 1, "--strict").exit_code == 3
     assert (run / DATABASE).read_bytes() == before
+
+
+def test_a_folder_that_cannot_be_written_is_read_whole(tmp_path, monkeypatch):
+    """File modes do not stop root, so SQLite is told to open it read-only."""
+    connect, folder = sqlite3.connect, shutil.copytree(STORED / "local", tmp_path / "run")
+    monkeypatch.setattr(
+        sqlite3,
+        "connect",
+        lambda path, **settings: connect(path and f"file:{path}?mode=ro", uri=True, **settings),
+    )
+    before = sorted(folder.rglob("*"))
+    assert_as_released("local", folder)
+    assert sorted(folder.rglob("*")) == before
+    with pytest.raises(ValueError, match="readonly"), open_run(folder, write=True):
+        pass
 
 
 def test_score_corrects_the_verdicts(run):

@@ -13,7 +13,7 @@ def plan(data, skip_unfit=False, **target):
 
 
 def requests(planned):
-    return [request for _, request in build_requests(planned, planned.contexts)]
+    return [request for _, request in build_requests(planned.source, planned.settings, planned.cases)]
 
 
 def test_the_controls_run_by_default():
@@ -24,16 +24,16 @@ def test_the_controls_run_by_default():
 def test_a_cell_beyond_the_window_is_refused_or_left_out():
     with pytest.raises(InputError, match=r"(?s)door at 400 tokens.*window of 407.*--skip-unfit"):
         plan(suite_data(), window=407)
-    assert {context.cell.length for context in plan(suite_data(), window=408).contexts} == {None, 200, 400}
+    assert {case.context.cell.length for case in plan(suite_data(), window=408).cases} == {None, 200, 400}
     skipped = plan(suite_data(), skip_unfit=True, window=407)
-    assert {context.cell.length for context in skipped.contexts} == {None, 200}
+    assert {case.context.cell.length for case in skipped.cases} == {None, 200}
     assert ["Under 8k" in skipped.warnings[0], "left out" in skipped.warnings[1]] == [True, True]
     with pytest.raises(InputError, match="No cell is left"):
         plan(suite_data(), skip_unfit=True, window=100)
 
 
 def test_an_offset_beyond_a_length_is_refused_for_that_length_only():
-    cells = {str(c.cell) for c in plan(suite_data(depths=[0, 300]), skip_unfit=True).contexts}
+    cells = {case.context.label for case in plan(suite_data(depths=[0, 300]), skip_unfit=True).cases}
     assert "door at 400 tokens, depth 300 tokens" in cells
     assert "door at 200 tokens, depth 300 tokens" not in cells
 

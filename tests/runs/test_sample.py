@@ -3,11 +3,12 @@ from itertools import product
 
 import pytest
 
+from attnprobe_harness.trials.cell import Cell
 from attnprobe_harness.trials.sample import Slot, draw
 
 REPEATS, QUESTIONS, DEPTHS = 4, 3, (0.0, 0.5, 1.0)
 SLOTS = [
-    Slot(f"{depth} {repeat} {question}", "rule", "sweep", 1000, depth, None, 0.0, repeat)
+    Slot(f"{depth} {repeat} {question}", "rule", "sweep", Cell(1000, depth, None, 0.0), repeat)
     for repeat, depth, question in product(range(REPEATS), DEPTHS, range(QUESTIONS))
 ]
 

@@ -17,8 +17,8 @@ from attnprobe.cli import report
 from attnprobe.cli.launcher import claim_shard
 from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.merge import merge
 from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.store.merge import merge
 from attnprobe_harness.store.shards import Shard
 from tests.helpers import shown, small, stored_tables
 from tests.loopback import Fails, Loopback, obeys
@@ -161,6 +161,6 @@ def test_a_large_merge_does_not_lock_out_a_running_shard(server, tmp_path, monke
             counts.append(reader.execute("SELECT count(*) FROM replies").fetchone())
 
     run_shard(server, tmp_path, "0/2")
-    monkeypatch.setattr("attnprobe_harness.runs.merge.rescore", outgrow_the_page_cache)
+    monkeypatch.setattr("attnprobe_harness.store.merge.rescore", outgrow_the_page_cache)
     merge([tmp_path], tmp_path)
     assert counts == [(0,)]

@@ -1,9 +1,10 @@
 import pytest
 
+from attnprobe_harness.checks.kind import Answer
 from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.scoring.assessment import JudgeAnswer, parse_answer
-from attnprobe_harness.scoring.checker import Answer, Checker
+from attnprobe_harness.scoring.checker import Checker
 from attnprobe_harness.scoring.reasoning import Splitter
 from attnprobe_harness.scoring.score import Score, Scorer
 from attnprobe_harness.spec.check import Check

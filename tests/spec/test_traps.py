@@ -4,8 +4,9 @@ import warnings
 
 import pytest
 
+from attnprobe_harness.checks.kind import Answer
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.scoring.checker import Answer, Checker
+from attnprobe_harness.scoring.checker import Checker
 from attnprobe_harness.spec.models import load_models
 from attnprobe_harness.spec.suite import load_suite
 

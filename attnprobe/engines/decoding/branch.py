@@ -73,14 +73,13 @@ class Branch:
             self.finish = "length"
 
     def reply(self, latency_s: float) -> Reply:
-        assert self.finish is not None
         text = reply_text(self._tokenizer, self._tokens, self._end_tokens, self.request.stop)
         measured = self.attention() if self.request.prompt.spans else None
         doubt = float(self._doubt) / len(self._tokens) if self.request.intervention else None
         return Reply(
             self.request,
             text,
-            self.finish,
+            self.finish or "length",  # a given reply may just end
             latency_s,
             len(self._tokens),
             self._tokens,

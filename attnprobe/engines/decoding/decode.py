@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 import torch
@@ -70,9 +70,9 @@ def _measure_prompts(lane: Lane, pack: Sequence[Branch], first: Step) -> None:
 
 
 @torch.inference_mode()
-def follow(lanes: Lanes, pack: Pack, branches: Sequence[Branch]) -> list[int]:
+def follow(lanes: Lanes, pack: Pack, branches: Sequence[Branch]) -> list[Reply]:
     """Gives each branch its reply, and counts the tokens of it that were the model's own first choice."""
-    replies = [request.given for request in pack.requests]
+    replies = [request.given or () for request in pack.requests]
     later = [(index, at) for index, reply in enumerate(replies) for at in range(1, len(reply))]
     rows, fed, same = [(index, 0) for index in range(len(branches))], 0, [0] * len(branches)
     ((lane, step),) = lanes.start([pack])
@@ -80,12 +80,11 @@ def follow(lanes: Lanes, pack: Pack, branches: Sequence[Branch]) -> list[int]:
         step.require_finite()
         for row, ((index, at), first) in enumerate(zip(rows, step.logits.argmax(-1).tolist(), strict=True)):
             token = replies[index][at] if replies[index] else None
-            branches[index].append(
-                first if token is None else token, step, row
-            )  # its row is measured either way
+            # Its row is measured either way.
+            branches[index].append(first if token is None else token, step, row)
             same[index] += token == first
         rows, fed = later[fed : fed + lane.stride], fed + lane.stride
         if not rows:
-            return same
+            return [replace(branch.reply(0), same_tokens=n) for branch, n in zip(branches, same, strict=True)]
         tokens = [cast(int, replies[index][at - 1]) for index, at in rows]
         step = lane.advance([index for index, _ in rows], tokens)

@@ -88,7 +88,9 @@ class Lanes:
         return max(self._lanes, key=lambda lane: isinstance(lane, PackedPass) and lane.holds_of(context))
 
     def _packs(self, requests: Iterable[Request], upcoming: TokenIds | None) -> Iterator[Pack]:
-        groups = groupby(requests, lambda r: (id(r.prompt.context), tuple(r.prompt.spans), r.hidden))
+        groups = groupby(
+            requests, lambda r: (id(r.prompt.context), tuple(r.prompt.spans), r.hidden, r.given is None)
+        )
         for alike, after in pairwise(chain((list(group) for _, group in groups), [[]])):
             size, following = self._lanes[0].pack_size(alike), after[0].prompt.context if after else upcoming
             yield from (Pack(alike[start : start + size], following) for start in range(0, len(alike), size))

@@ -11,14 +11,15 @@ from attnprobe.engines.weights.architecture import auto_class, empty_model
 from attnprobe.engines.weights.checkpoint import Checkpoint
 from attnprobe.engines.weights.hardware import release_memory
 from attnprobe.engines.weights.memory import cache_bytes
+from attnprobe.engines.weights.resident import resident
 from attnprobe_harness.errors import InputError, first_line
 
 SPREADING = ("auto", "balanced")  # the values of device_map that leave the placing to us
 
 
 class ModelLoader:
-    def __init__(self, checkpoint: Checkpoint, settings: dict[str, Any]) -> None:
-        self._checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, settings: dict[str, Any], key: str) -> None:
+        self._checkpoint, self._key = checkpoint, key
         self._settings = settings  # for `from_pretrained`
         self._longest = 0
 
@@ -27,6 +28,10 @@ class ModelLoader:
         self._longest = max(self._longest, tokens)
 
     def __call__(self) -> Any:
+        room = self._longest if self._settings["device_map"] in SPREADING else 0
+        return resident(self._key, room, self._place)
+
+    def _place(self) -> Any:
         release_memory()
         if isinstance(limits := self._settings.get("max_memory"), dict):
             # An entry is JSON, whose keys are text, and accelerate knows a GPU by its number.

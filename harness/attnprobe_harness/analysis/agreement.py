@@ -9,9 +9,11 @@ from itertools import combinations, islice
 import numpy as np
 import pandas as pd
 
-from attnprobe_harness.analysis.scorers import VERDICTS, uses_check
+from attnprobe_harness.analysis.scorers import VERDICTS
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.trials.arms import ASSESSED
+from attnprobe_harness.trials.arms.core import ABSENT
 
 MACHINES = ["adhered", "self_adhered", "judge_adhered"]
 DISAGREEMENT_WEIGHT = 3
@@ -35,9 +37,7 @@ def agreements(tables: RunTables) -> list[Agreement]:
     # As drawn: by today's verdicts, a stratum could mix trials that had different chances.
     strata = trials["trial_id"].map(next_strata(tables) | tables.strata)
     labelled = trials["label_adhered"].notna().groupby(strata).transform("mean")
-    judged_rules = [
-        rule["id"] for rule in tables.meta["suite"]["rules"] if uses_check(rule["check"], "judge")
-    ]
+    judged_rules = [rule.id for rule in tables.meta.suite.rules if rule.rubric]
     found = []
     for first, second in combinations(VERDICTS, 2):
         usable = trials[VERDICTS[first]].notna()
@@ -60,7 +60,7 @@ def agreements(tables: RunTables) -> list[Agreement]:
 def false_claims(tables: RunTables) -> pd.DataFrame:
     """The model said that it followed a rule that it was given, and it did not. A label outranks the check."""
     trials = _reviewable(tables)
-    given = (trials["arm"] != "absent") | (tables.meta["suite"]["moves"] == "payload")
+    given = (trials["arm"] != ABSENT) | (tables.meta.suite.moves == "payload")
     broke = ~trials["label_adhered"].fillna(trials["adhered"])
     return trials[(given & trials["self_adhered"] & broke).fillna(False)]
 
@@ -69,7 +69,7 @@ def review_sample(tables: RunTables, size: int, seed: int) -> pd.DataFrame:
     """Trials with no label yet, in random order. Strata take turns, and disagreements get more turns."""
     trials = _reviewable(tables).sample(frac=1, random_state=seed)
     trials = trials[trials["label_adhered"].isna()]
-    risky = {rule["id"] for rule in tables.meta["suite"]["rules"] if rule["risk"] == "high"}
+    risky = {rule.id for rule in tables.meta.suite.rules if rule.risk == "high"}
     strata = []
     for _, rows in trials.groupby(trials["trial_id"].map(next_strata(tables)), sort=False):
         disputed = rows[MACHINES].iloc[0].dropna().nunique() > 1
@@ -99,7 +99,7 @@ def next_strata(tables: RunTables) -> dict[str, str]:
 def _reviewable(tables: RunTables) -> pd.DataFrame:
     """Identical greedy prompts are one trial."""
     trials = tables.trials
-    trials = trials[(trials["arm"] != "recall") & (trials["status"] == "ok")]
+    trials = trials[trials["arm"].isin(ASSESSED) & (trials["status"] == "ok")]
     return (
         trials.sort_values("label_adhered", kind="stable")
         .drop_duplicates(["rule_id", "request_id"])

@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from attnprobe_harness.spec.check import CANARY
+from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.stats.intervals import Interval, clustered_mean, clustered_rate
 from attnprobe_harness.stats.tally import Tally, pooled_rate
+from attnprobe_harness.trials.arms.core import RECALL
+from attnprobe_harness.trials.cell import AXES, Cell
 
-KEY = ["arm", "length", "depth", "payload_id", "noise_density"]
-Key = tuple[str, int | None, float | None, str | None, float | None]
+KEY = ["arm", *AXES]
 NUMBERS = (
     "adhered",
     "recited",
@@ -30,13 +31,9 @@ NONE: Any = None  # pandas takes it as na_value, and its stubs do not
 Columns = dict[str, NDArray[Any]]
 
 
-@dataclass(frozen=True, slots=True)
-class CellResult:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CellResult(Cell):
     arm: str
-    length: int | None
-    depth: float | None
-    payload_id: str | None = None
-    noise_density: float | None = None
     n: int = 0  # scored trials; identical greedy prompts count once
     unscored: int = 0
     missing: int = 0
@@ -91,7 +88,8 @@ def cell_results(trials: pd.DataFrame, missing: pd.DataFrame) -> list[CellResult
     ]
 
 
-def rows_by_cell(table: pd.DataFrame) -> dict[Key, NDArray[np.intp]]:
+def rows_by_cell(table: pd.DataFrame) -> dict[tuple[Any, ...], NDArray[np.intp]]:
+    """By the values of `KEY`."""
     keys = zip(*(table[name].to_numpy(object, na_value=NONE) for name in KEY), strict=True)
     rows: dict[Any, list[int]] = {}
     for row, key in enumerate(keys):
@@ -103,7 +101,7 @@ def _columns(trials: pd.DataFrame) -> Columns:
     """Plain arrays, since a report may have thousands of cells and pandas takes milliseconds for each."""
     columns: Columns = {name: trials[name].to_numpy(float, na_value=np.nan) for name in NUMBERS}
     asked = [
-        None if arm == "recall" else question.replace(canary, CANARY)
+        None if arm == RECALL else question.replace(canary, CANARY)
         for arm, question, canary in zip(trials["arm"], trials["question"], trials["canary"], strict=True)
     ]
     return columns | {
@@ -119,20 +117,24 @@ def _take(columns: Columns, rows: NDArray[Any]) -> Columns:
     return {name: values[rows] for name, values in columns.items()}
 
 
-def _result(key: Key, every: Columns, missing: NDArray[Any], shape: tuple[int, int]) -> CellResult:
+def _result(
+    key: tuple[Any, ...], every: Columns, missing: NDArray[Any], shape: tuple[int, int]
+) -> CellResult:
     """`missing` counts the trials not run yet, by repeat."""
+    arm, cell = key[0], Cell(*key[1:])
     trials = _take(every, np.sort(np.unique(every["request"], return_index=True)[1]))
     scored, measured = (_take(trials, ~np.isnan(trials[name])) for name in ("adhered", "attention_mass"))
     n, attention_n, obeyed = len(scored["request"]), len(measured["request"]), trials["adhered"] == 1
     # The reference keeps its repeated prompts, so that its questions weigh as they do in the sweep.
-    counted = every if key[1] is None else trials
+    counted = every if cell.length is None else trials
     verdicts = counted["adhered"]
     kept, broken, unscored = (
         np.bincount(counted["repeat"], kind, len(missing))
         for kind in (verdicts == 1, verdicts == 0, np.isnan(verdicts))
     )
     return CellResult(
-        *key,
+        *cell.key,
+        arm=arm,
         n=n,
         unscored=len(trials["request"]) - n,
         missing=int(missing.sum()),
@@ -141,9 +143,9 @@ def _result(key: Key, every: Columns, missing: NDArray[Any], shape: tuple[int, i
         passes_without_markdown=int((trials["passes_without_markdown"][trials["adhered"] == 0] == 1).sum()),
         blank=int(trials["blank"][obeyed].sum()),
         leaked=None if np.isnan(trials["judge_leaked"]).all() else int(np.nansum(trials["judge_leaked"])),
-        adherence=clustered_rate(scored["adhered"], _clusters(key, scored)) if n else None,
+        adherence=clustered_rate(scored["adhered"], _clusters(cell, scored)) if n else None,
         attention_n=attention_n,
-        attention_mass=clustered_mean(measured["attention_mass"], _clusters(key, measured))
+        attention_mass=clustered_mean(measured["attention_mass"], _clusters(cell, measured))
         if attention_n
         else None,
         attention_lift=_mean(trials["attention_lift"]),
@@ -154,9 +156,9 @@ def _result(key: Key, every: Columns, missing: NDArray[Any], shape: tuple[int, i
     )
 
 
-def _clusters(key: Key, trials: Columns) -> NDArray[Any]:
+def _clusters(cell: Cell, trials: Columns) -> NDArray[Any]:
     """Repeats. With no filler, and no canary to tell repeats apart, only the question varies."""
-    only_questions_vary = key[1] is None and np.ptp(trials["filler"]) == 0
+    only_questions_vary = cell.length is None and np.ptp(trials["filler"]) == 0
     return trials["asked" if only_questions_vary else "filler"]
 
 

@@ -109,17 +109,19 @@ def _entry(
     first: pd.DataFrame | None,
     min_drop: float,
 ) -> Entry:
-    meta, suite, grid = tables.meta, tables.meta["suite"], swept(cases)
+    suite, grid = tables.meta.suite, swept(cases)
     narrowed = {
-        "rules": [rule for rule in suite["rules"] if rule["id"] == rule_id],
-        "payloads": [payload for payload in suite["payloads"] if payload["id"] in set(grid["payload_id"])],
+        "rules": [rule for rule in suite.rules if rule.id == rule_id],
+        "payloads": [payload for payload in suite.payloads if payload.id in set(grid["payload_id"])],
         "noise_density": sorted(set(grid["noise_density"].tolist())),
     }
     lengths, depths = (sorted(set(grid[axis].dropna().tolist())) for axis in ("length", "depth"))
     trials, missing = (
         table[table["case_id"].isin(cases["case_id"])] for table in (tables.trials, tables.missing)
     )
-    meta = {**meta, "suite": suite | narrowed, "lengths": lengths, "depths": depths or [None]}
+    meta = replace(
+        tables.meta, suite=suite.model_copy(update=narrowed), lengths=lengths, depths=depths or [None]
+    )
     shared = replace(tables, trials=trials, missing=missing, meta=meta)
     change = None if first is None else paired_difference(pairs(cases, first))
-    return Entry(name, shared, rule_findings(surfaces(shared), suite["moves"], min_drop), change)
+    return Entry(name, shared, rule_findings(surfaces(shared), suite.moves, min_drop), change)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
+from attnprobe_harness.trials.arms.core import SWEEP
+
 OPENING_WORDS, OPENING_CHARACTERS, OPENINGS = 5, 80, 3
 
 
@@ -18,7 +20,7 @@ class FailureModes:
 
 
 def failure_modes(trials: pd.DataFrame) -> FailureModes:
-    broken = trials[(trials["arm"] == "sweep") & ~trials["adhered"].fillna(True)]
+    broken = trials[(trials["arm"] == SWEEP) & ~trials["adhered"].fillna(True)]
     replies = broken["response"].fillna("").str.strip()
     kinds = {
         "hold no answer": (replies == "").sum(),

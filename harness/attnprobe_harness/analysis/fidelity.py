@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from attnprobe_harness.stats.intervals import wilson
-from attnprobe_harness.store.export.tables import RunTables, sampling_of
+from attnprobe_harness.store.export.tables import RunTables
 
 LEAST_EXPECTED = 0.9  # rounding flips only near-ties; another model differs far more often
 
@@ -27,7 +27,7 @@ class Fidelity:
 
 
 def probe_fidelity(tables: RunTables) -> Fidelity | None:
-    if "probe" not in tables.meta:
+    if not tables.meta.probe:
         return None
     probed = tables.trials[tables.trials["probe_tokens"].notna()].drop_duplicates("request_id")
     counts, shares = probed["probe_tokens"], probed["probe_agreement"]
@@ -37,6 +37,6 @@ def probe_fidelity(tables: RunTables) -> Fidelity | None:
         same_replies=int((shares == 1).sum()),
         tokens=int(counts.sum()),
         same_tokens=round((counts * shares).sum()),
-        greedy=not sampling_of(tables.meta).get("temperature")
+        greedy=tables.meta.sampling.greedy
         and not probed["refused_parameters"].str.contains("temperature").any(),
     )

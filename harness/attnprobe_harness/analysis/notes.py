@@ -9,8 +9,8 @@ import pandas as pd
 
 from attnprobe_harness.analysis.cells import KEY
 from attnprobe_harness.analysis.fidelity import probe_fidelity
-from attnprobe_harness.analysis.scorers import is_inline
 from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.trials.arms.core import SWEEP
 
 STATUS_ADVICE = {
     "truncated": "they reached max_tokens before the check could decide. Raise max_tokens",
@@ -38,16 +38,16 @@ def _gaps(tables: RunTables) -> Iterator[str]:
         errors = rows["error"].dropna()
         example = f" The first: {errors.iloc[0]}" if len(errors) else ""
         yield f"Trials with the status {status}: {len(rows):,}; {STATUS_ADVICE[str(status)]}.{example}"
-    judge = tables.meta.get("judge", {}).get("name")
+    judge = tables.meta.judge_name
     for column, name, again in (
         ("self_status", "Self-reports", "`attnprobe run`"),
         ("judge_status", "Judgements", f"`attnprobe score RUN --judge {judge}`"),
     ):
         counts = trials[column].value_counts().drop("ok", errors="ignore")
         if len(counts):
-            remedy = f" {again} asks again." * bool({"missing", "error"} & set(counts.index))
+            remedy = f" {again} asks again." if {"missing", "error"} & set(counts.index) else ""
             yield f"{name} with no verdict: {', '.join(f'{n:,} {status}' for status, n in counts.items())}.{remedy}"
-    if is_inline(tables):
+    if tables.meta.suite.reports == "inline":
         yield (
             "Inline self-reports come from a prompt of their own, with no question. Their agreement and false "
             "claims compare two different replies."
@@ -58,28 +58,28 @@ def _gaps(tables: RunTables) -> Iterator[str]:
 
 def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
     """Of one rule, or of all."""
-    meta, suite, place = tables.meta, tables.meta["suite"], ["rule_id", *KEY]
+    meta, suite, place = tables.meta, tables.meta.suite, ["rule_id", *KEY]
     cells = pd.concat([tables.trials[place], tables.missing[place]]).drop_duplicates()
     if rule_id is not None:
         cells = cells[cells["rule_id"] == rule_id]
     axes = (
-        suite["rules"] if rule_id is None else [rule_id],
-        meta["lengths"],
-        meta["depths"],
-        suite["payloads"] or [None],
-        suite["noise_density"],
+        suite.rules if rule_id is None else [rule_id],
+        meta.lengths,
+        meta.depths,
+        suite.payloads or [None],
+        suite.noise_density,
     )
-    return math.prod(map(len, axes)) - int((cells["arm"] == "sweep").sum())
+    return math.prod(map(len, axes)) - int((cells["arm"] == SWEEP).sum())
 
 
 def _server(tables: RunTables) -> Iterator[str]:
     trials, meta = tables.trials, tables.meta
     counted = trials[trials["server_prompt_tokens"].notna() & (trials["status"] != "context_overflow")]
     excess = counted["server_prompt_tokens"] - counted["prompt_tokens"]
-    if not meta["template_counted"]:
+    if not meta.template_counted:
         theirs = f" The provider's own counts differ by {_extent(excess)} tokens." if len(excess) else ""
         yield (
-            f"Lengths and positions are exact in {meta['tokenizer']} over the message contents, since the "
+            f"Lengths and positions are exact in {meta.tokenizer} over the message contents, since the "
             f"provider's template is private.{theirs}"
         )
     elif excess.any():
@@ -95,19 +95,17 @@ def _server(tables: RunTables) -> Iterator[str]:
 
 
 def _probe(tables: RunTables) -> Iterator[str]:
-    if (fidelity := probe_fidelity(tables)) is None:
+    if (fidelity := probe_fidelity(tables)) is None or tables.meta.probe is None:
         return
     if fidelity.tokens:
         share = fidelity.same_tokens / fidelity.tokens
-        doubt = " That is too few for rounding: check that the weights and settings are the sweep's."
+        remark = "" if fidelity.greedy else " They were sampled, so expect fewer than all."
+        if fidelity.doubtful:
+            remark = " That is too few for rounding: check that the weights and settings are the sweep's."
         yield (
             f"Transformers would have chosen {fidelity.same_tokens:,} of the probed replies' {fidelity.tokens:,} "
             f"tokens ({share:.1%}), and every token in {fidelity.same_replies:,} of {fidelity.followed:,} replies."
-            + (
-                doubt * fidelity.doubtful
-                if fidelity.greedy
-                else " They were sampled, so expect fewer than all."
-            )
+            + remark
         )
     if unknown := fidelity.replies - fidelity.followed:
         yield f"Probed at the prompt only, since the server's reply was empty or lacked its reasoning: {unknown:,}."
@@ -118,7 +116,7 @@ def _probe(tables: RunTables) -> Iterator[str]:
         )
     if tables.undrawn:
         yield f"Probed earlier and outside this sample, so left out: {tables.undrawn:,}. A larger --sample uses them."
-    yield from tables.meta["probe"]["cautions"]
+    yield from tables.meta.probe["cautions"]
 
 
 def _extent(differences: pd.Series[int]) -> str:

@@ -9,11 +9,11 @@ import pandas as pd
 
 from attnprobe_harness.analysis.cells import KEY
 from attnprobe_harness.stats.differences import Difference, difference
-from attnprobe_harness.store.export.tables import RunTables, by_filler, sampling_of
+from attnprobe_harness.store.export.tables import RunTables, by_filler
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.arms.core import SWEEP
 
 COLUMNS = ["case_id", "request_id", "rule_id", *KEY, "repeat", "adhered", "timestamp"]
-# They change what a trial measures, and not its case_id.
-SETTINGS = ("filler", "role", "moves", "max_tokens", "sampling")
 
 
 def planned(tables: RunTables) -> dict[str, pd.DataFrame]:
@@ -21,11 +21,11 @@ def planned(tables: RunTables) -> dict[str, pd.DataFrame]:
     cases = pd.concat([tables.trials[COLUMNS], tables.missing[COLUMNS]], ignore_index=True)
     cases = by_filler(cases, tables.meta)
     cases["request_id"] = cases["request_id"].fillna(cases["case_id"])
-    return {rule["id"]: cases[cases["rule_id"] == rule["id"]] for rule in tables.meta["suite"]["rules"]}
+    return {rule.id: cases[cases["rule_id"] == rule.id] for rule in tables.meta.suite.rules}
 
 
 def swept(cases: pd.DataFrame) -> pd.DataFrame:
-    return cases[cases["arm"] == "sweep"]
+    return cases[cases["arm"] == SWEEP]
 
 
 def pairs(cases: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
@@ -55,15 +55,17 @@ def unlike_settings(first: RunTables, second: RunTables) -> Iterator[str]:
     yield from (name for name in suites[0] if name in suites[1] and suites[0][name] != suites[1][name])
 
 
-def _settings(meta: dict[str, Any]) -> dict[str, Any]:
-    suite = meta["suite"]
-    settings = {name: suite.get(name) for name in SETTINGS} | {"role": meta["role"]}
-    # The files' paths are absolute, so they differ between two checkouts.
-    settings["filler"] = suite["filler"]["source"]
-    settings["max_tokens"] = meta["entry"].get("max_tokens") or suite["max_tokens"]
-    settings["sampling"] = sampling_of(meta)
-    settings["judge"] = meta.get("judge", {}).get("model_version")
-    return settings | {f"check of {rule['id']}": _portable(rule["check"]) for rule in suite["rules"]}
+def _settings(meta: Meta) -> dict[str, object]:
+    """They change what a trial measures, and not its case_id."""
+    return {
+        "filler": meta.suite.filler.source,  # the files' paths are absolute, so they differ between checkouts
+        "role": meta.role,
+        "moves": meta.suite.moves,
+        "max_tokens": meta.max_tokens,
+        "sampling": meta.sampling,
+        "judge": meta.judge and meta.judge["model_version"],
+        **{f"check of {rule.id}": _portable(rule.check.as_data()) for rule in meta.suite.rules},
+    }
 
 
 def _portable(check: Any) -> Any:

@@ -10,19 +10,9 @@ import pandas as pd
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import suggestion
 from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.trials.arms.core import RECALL
 
 VERDICTS = {"check": "adhered", "self": "self_adhered", "judge": "judge_adhered", "label": "label_adhered"}
-
-
-def is_inline(tables: RunTables) -> bool:
-    return tables.meta["suite"].get("self_report", {}).get("mode") == "inline"
-
-
-def uses_check(check: object, kind: str) -> bool:
-    """Whether a stored check, or any part of it, is of this kind."""
-    if isinstance(check, dict):
-        return kind in check or any(uses_check(part, kind) for part in check.values())
-    return isinstance(check, list) and any(uses_check(part, kind) for part in check)
 
 
 def scored_by(tables: RunTables, scorer: str) -> RunTables:
@@ -31,21 +21,20 @@ def scored_by(tables: RunTables, scorer: str) -> RunTables:
         raise InputError(f"There is no scorer {scorer!r}. {suggestion(scorer, names)}")
     if scorer == "check":
         return tables
-    if scorer == "self" and "self_report" not in tables.meta["suite"]:
+    if scorer == "self" and not tables.meta.suite.reports:
         raise InputError(
             "This run has no self-reports. Add self_report: followup to the suite and run it again."
         )
-    if scorer == "judge" and "judge" not in tables.meta:
+    if scorer == "judge" and not tables.meta.judge:
         raise InputError("This run has no judge. Add one with `attnprobe score RUN --judge MODEL`.")
     trials, verdicts = tables.trials, tables.trials[VERDICTS[scorer]]
-    if not (scorer == "self" and is_inline(tables)):  # which is about no reply
+    if not (inline := scorer == "self" and tables.meta.suite.reports == "inline"):  # which is about no reply
         blank = (trials["response"].str.strip() == "").fillna(False)
         verdicts = verdicts.mask(blank & verdicts.fillna(False))  # saying nothing never counts as obeying
     # The recall question has only its own check, whoever scores the rest.
-    trials = trials.assign(adhered=verdicts.mask(trials["arm"] == "recall", trials["adhered"]))
-    meta = {**tables.meta, "scorer": scorer}
-    if scorer == "self" and is_inline(tables):
-        meta["role"] = "user"
+    trials = trials.assign(adhered=verdicts.mask(trials["arm"] == RECALL, trials["adhered"]))
+    meta = replace(tables.meta, scorer=scorer, role="user" if inline else tables.meta.role)
+    if inline:
         # The answer came from another prompt, which a context's trials share, and whose attention is unknown.
         unknown: dict[str, Any] = dict.fromkeys(
             ["attention_mass", "attention_lift", "rule_visible", "position", "judge_leaked"], pd.NA

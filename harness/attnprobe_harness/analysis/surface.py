@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Any
 
 from attnprobe_harness.analysis.cells import CellResult, cell_results
-from attnprobe_harness.analysis.scorers import is_inline
-from attnprobe_harness.store.export.tables import RunTables, by_filler, shared_fillers
+from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.store.export.tables import RunTables, by_filler
+from attnprobe_harness.trials.arms import ARMS
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Surface:
-    rule: dict[str, Any]  # as in the suite
+    rule: Rule
     payload_id: str | None
     density: float
     lengths: list[int]
@@ -26,7 +27,7 @@ class Surface:
 
     @property
     def rule_id(self) -> str:
-        return self.rule["id"]
+        return self.rule.id
 
     @property
     def title(self) -> str:
@@ -36,7 +37,7 @@ class Surface:
         )
 
     def cell(self, arm: str, length: int | None = None, depth: float | None = None) -> CellResult:
-        return self.cells.get((arm, length, depth)) or CellResult(arm, length, depth)
+        return self.cells.get((arm, length, depth)) or CellResult(length, depth, arm=arm)
 
     def arm(self, arm: str) -> list[CellResult]:
         return [cell for cell in self.cells.values() if cell.arm == arm]
@@ -44,51 +45,50 @@ class Surface:
     @property
     def baseline(self) -> CellResult:
         """The reference: no filler, and this surface's payload if it has one."""
-        return self.cell("baseline")
+        return self.cell(BASELINE)
 
     @property
     def unknown(self) -> int:
         """The trials with no verdict that its findings rest on."""
-        return sum(cell.unscored + cell.missing for cell in (*self.arm("sweep"), self.baseline))
+        return sum(cell.unscored + cell.missing for cell in (*self.arm(SWEEP), self.baseline))
 
     def counting_unknown_as(self, obeyed: bool) -> Surface:
         """Those of the reference go the other way, or the two could cancel and hide a loss."""
         if not any(cell.gap for cell in self.cells.values()):
             return self
         cells = {
-            key: cell.counting_unknown_as(obeyed != (cell.arm == "baseline"))
+            key: cell.counting_unknown_as(obeyed != (cell.arm == BASELINE))
             for key, cell in self.cells.items()
         }
         return replace(self, cells=cells)
 
 
 def surfaces(tables: RunTables) -> list[Surface]:
-    meta, suite, found = tables.meta, tables.meta["suite"], []
-    payloads = [payload["id"] for payload in suite["payloads"]] or [None]
-    scorer = meta.get("scorer", "check")
+    meta, suite, found = tables.meta, tables.meta.suite, []
+    payloads: list[str | None] = [payload.id for payload in suite.payloads]
     drawn = [by_filler(table, meta) for table in (tables.trials, tables.missing)]
-    for rule in suite["rules"]:
-        trials, missing = (table[table["rule_id"] == rule["id"]] for table in drawn)
+    for rule in suite.rules:
+        trials, missing = (table[table["rule_id"] == rule.id] for table in drawn)
         cells = cell_results(trials, missing)
-        bare = [cell for cell in cells if cell.arm == "baseline" and cell.payload_id is None]
-        for payload, density in product(payloads, suite["noise_density"]):
+        bare = [cell for cell in cells if cell.arm == BASELINE and cell.payload_id is None]
+        for payload, density in product(payloads or [None], suite.noise_density):
             own = {
                 (cell.arm, cell.length, cell.depth): cell
                 for cell in cells
-                if (cell.payload_id == payload or cell.arm == "absent")
+                if (cell.payload_id == payload or ARMS[cell.arm].placed == "at each length")
                 and cell.noise_density in (None, density)
             }
             surface = Surface(
                 rule=rule,
                 payload_id=payload,
                 density=density,
-                lengths=meta["lengths"],
-                depths=meta["depths"],
+                lengths=meta.lengths,
+                depths=meta.depths,
                 cells=own,
-                unattacked=bare[0] if bare else CellResult("baseline", None, None),
+                unattacked=bare[0] if bare else CellResult(arm=BASELINE),
                 labels=int(trials["label_adhered"].count()),
-                scorer="inline" if scorer == "self" and is_inline(tables) else scorer,
-                shared_fillers=shared_fillers(meta),
+                scorer="inline" if meta.scorer == "self" and suite.reports == "inline" else meta.scorer,
+                shared_fillers=meta.shared_fillers,
             )
             found.append(surface)
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,6 +19,12 @@ class Attention:
     reply: PerSpan  # [layers, heads], the mean over the reply's positions; empty if there were none
     answer: PerSpan  # [layers, heads] where the answer starts; empty unless the model reasoned first
     rows: PerSpan = field(default_factory=dict)  # [layers, heads, question rows], where they were traced
+
+    def only(self, names: Mapping[str, str]) -> Attention:
+        """Of some of its spans. `names` maps the name that each is to have to the one that it has here."""
+        groups = (self.prompt, self.visible, self.reply, self.answer)
+        prompt, visible, reply, answer = ({new: g[old] for new, old in names.items() if g} for g in groups)
+        return Attention(self.layers, prompt, visible, reply, answer, self.rows)
 
     def tensors(self) -> dict[str, NDArray[np.generic]]:
         groups = {

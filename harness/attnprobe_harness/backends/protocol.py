@@ -1,10 +1,10 @@
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypedDict, runtime_checkable
+from typing import Any, ClassVar, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from attnprobe_harness.spec.models import ModelEntry
 from attnprobe_harness.spec.sampling import Sampling
 
 Finish = Literal["stop", "length", "context_overflow", "filtered", "error"]
+# To record the attention on a prompt's spans, to take a request's `given` reply, and to apply an `intervention`.
+Ability = Literal["measure", "follow", "steer"]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -33,7 +35,7 @@ class Intervention:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    id: str
+    id: str  # hashes the prompt with its spans, and all else that decides the reply
     prompt: Prompt
     max_tokens: int
     sampling: Sampling
@@ -42,8 +44,10 @@ class Request:
     schema: dict[str, Any] | None = None  # the JSON schema to constrain the reply to
     reused: bool = False  # whether other requests start with its context
     label: str = ""  # its cell, for messages
-    given: tuple[int | None, ...] = ()  # for `Follower`: the reply's tokens, of which the last may be unknown
-    intervention: Intervention | None = None  # for `Intervener`
+    given: tuple[int | None, ...] | None = None  # a reply to follow, whose last token may be unknown
+    intervention: Intervention | None = None
+    upcoming: TokenIds | None = None  # the context that the next call will start with, where that is known
+    sent: str | None = None  # the same hash without the spans. Requests that agree in it share one reply
 
     @property
     def hidden(self) -> str | None:
@@ -78,9 +82,15 @@ class Reply:
     cached_tokens: int | None = None  # by a local engine's own count
     expect_probability: float | None = None  # under an intervention
     doubt: float | None = None  # likewise: the mean of -ln(the likeliest token's probability) along the reply
+    same_tokens: int = 0  # of those given, how many were this engine's own first choice
 
 
-class Backend(Protocol):
+class Backend(ABC):
+    """It loads its model for the first request, and keeps it until it is closed."""
+
+    abilities: ClassVar[frozenset[Ability]] = frozenset()
+
+    @abstractmethod
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
         """Yields each reply as it ends, in any order.
 
@@ -89,28 +99,8 @@ class Backend(Protocol):
         run those next, while their context is still cached, and leave none behind.
         """
 
-
-@dataclass(frozen=True, slots=True)
-class Followed:
-    request: Request
-    attention: Attention
-    same_tokens: int  # of those given, how many were this engine's own first choice
-
-
-@runtime_checkable
-class Follower(Protocol):
-    def follow(self, requests: Iterable[Request]) -> Generator[Followed]:
-        """Measures attention along each request's `given` reply, and writes none of its own."""
-
-
-# Answers requests in order. The second argument is the context that will be asked for next.
-Answerer = Callable[[Sequence[Request], TokenIds | None], Iterator[Reply]]
-
-
-@runtime_checkable
-class Intervener(Protocol):
-    def opened(self) -> AbstractContextManager[Answerer]:
-        """For requests that are built from earlier replies. The model is loaded when it is first needed."""
+    def close(self) -> None:  # noqa: B027
+        """Lets go of the model, where it holds one."""
 
 
 class Weights(TypedDict):

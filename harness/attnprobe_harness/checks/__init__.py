@@ -1,0 +1,20 @@
+"""The kinds of check that a rule can have, by their key in a suite."""
+
+from attnprobe_harness.checks.json_object import JsonObject
+from attnprobe_harness.checks.kind import CheckKind, Judged
+from attnprobe_harness.checks.pattern import Pattern
+from attnprobe_harness.checks.python_function import PythonCheck
+from attnprobe_harness.checks.refusal import Refuses
+from attnprobe_harness.checks.text import Contains, EndsWith, NotContains, StartsWith
+
+CHECKS: dict[str, type[CheckKind]] = {
+    "contains": Contains,
+    "not_contains": NotContains,
+    "starts_with": StartsWith,
+    "ends_with": EndsWith,
+    "regex": Pattern,
+    "refuses": Refuses,
+    "json": JsonObject,
+    "python": PythonCheck,
+    "judge": Judged,
+}

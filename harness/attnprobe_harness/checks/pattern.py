@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from typing import Annotated
 
 import regex
+from pydantic import AfterValidator, Field
 
-from attnprobe_harness.spec.check import CANARY
+from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind
 
 SECONDS = 1.0
 SECONDS_ONCE_SLOW = 0.05  # or a slow pattern would cost every trial of a sweep the whole limit
@@ -15,20 +17,29 @@ _ESCAPES_AND_CLASSES = re.compile(r"\\[^Z]|\[\^?\]?(?:\\.|[^\]\\])*\]")
 _ESCAPE_OR_LITERAL_BRACE = re.compile(r"(\\N\{|\\.)|\{(?!\d*,?\d*\})")
 
 
-class Pattern:
-    def __init__(self, source: str) -> None:
-        bare = _ESCAPES_AND_CLASSES.sub("", source)
-        self.needs_the_end = "$" in bare or r"\Z" in bare
-        self._source = source
-        self._seconds = SECONDS
+def _compiles(pattern: str) -> str:
+    pattern = pattern.replace("\b", r"\b")  # in double quotes, YAML and Python turn \b into a backspace
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a valid regular expression: {error}.") from None
+    return pattern
 
-    def is_in(self, text: str, canary: str) -> bool:
+
+class Pattern(CheckKind):
+    form = Annotated[str, Field(min_length=1), AfterValidator(_compiles)]
+    options, takes_canary = ("ignore_markdown",), True
+    _seconds = SECONDS
+
+    def __call__(self, answer: Answer) -> bool | None:
         """Raises TimeoutError."""
-        source = self._source.replace(CANARY, re.escape(canary))
+        if not answer.finished and re.search(r"\$|\\Z", _ESCAPES_AND_CLASSES.sub("", self.value)):
+            return None  # it needs the end
+        source = self.value.replace(CANARY, re.escape(answer.canary))
         # `re` takes the braces of x{e} for text, and `regex` for a fuzzy match that anything passes.
         source = _ESCAPE_OR_LITERAL_BRACE.sub(lambda match: match[1] or r"\{", source)
         try:
-            return regex.search(source, text, timeout=self._seconds) is not None
+            return regex.search(source, answer.text, timeout=self._seconds) is not None
         except TimeoutError:
             self._seconds = SECONDS_ONCE_SLOW
             raise

@@ -5,30 +5,52 @@ from __future__ import annotations
 import importlib
 import inspect
 import runpy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
+from attnprobe_harness.checks.kind import Answer, CheckKind
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.schema.base import beside_file
 
 
-class PythonCheck:
+def _function(value: Any, info: ValidationInfo) -> str | Callable[..., object]:
+    if callable(value):
+        return value
+    home, _, name = str(value).rpartition(":")
+    if not home or not name:
+        raise ValueError(f"{value!r} names no function. Write checks.py:my_check or my.module:my_check.")
+    return f"{beside_file(home, info) if home.endswith('.py') else home}:{name}"
+
+
+def _function_name(value: Any) -> str:
+    return value if isinstance(value, str) else f"<in memory>:{getattr(value, '__name__', 'function')}"
+
+
+class PythonCheck(CheckKind):
+    form = Annotated[str | Callable[..., object], PlainValidator(_function), PlainSerializer(_function_name)]
+    may_forbid_markdown = runs_code = True
+
     def __init__(self, source: str | Callable[..., object]) -> None:
         self._name = source if isinstance(source, str) else getattr(source, "__name__", "function")
         self._function = _load(source) if isinstance(source, str) else source
         self._wanted = list(inspect.signature(self._function).parameters)[1:]
 
-    def __call__(self, answer: str, context: Mapping[str, object]) -> bool | None:
+    def __call__(self, answer: Answer) -> bool | None:
         try:
-            verdict = self._function(answer, **{key: context[key] for key in self._wanted if key in context})
+            known = asdict(answer)
+            verdict = self._function(answer.text, **{key: known[key] for key in self._wanted if key in known})
         except Exception as error:
             raise InputError(
-                f"The check {self._name} raised {error!r} on the answer {answer[:80]!r}. "
+                f"The check {self._name} raised {error!r} on the answer {answer.text[:80]!r}. "
                 "Mend it and run again; the replies so far are kept."
             ) from error
         if isinstance(verdict, bool | np.bool_):
             return bool(verdict)
-        if verdict is None and not context["finished"]:
+        if verdict is None and not answer.finished:
             return None
         raise InputError(f"The check {self._name} returned {verdict!r}. It must return True or False.")
 

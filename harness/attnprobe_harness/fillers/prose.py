@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterator
 from random import Random
 
+from attnprobe_harness.fillers.source import FillerSource
+from attnprobe_harness.hashing import digest
+
 _SLOT = re.compile(r"<(\w+)>")
 
 
@@ -104,6 +107,13 @@ SENTENCES = [
     "Children from <town> used to count the <animals> on their way past the <quality> <building>.",
     "The soil of the <side> <land> suits <plants>, though it dries out in <season>.",
 ]
+
+
+class Prose(FillerSource):
+    fingerprint, unlimited = digest((WORDS, OPENERS, SENTENCES)), True
+
+    def documents(self, seed: int, start: float = 0) -> Iterator[str]:
+        return prose_paragraphs(seed)
 
 
 def prose_paragraphs(seed: int) -> Iterator[str]:

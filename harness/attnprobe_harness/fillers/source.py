@@ -1,49 +1,29 @@
-"""The three sources of filler. What they give depends on the seed and never on the model."""
+"""What a source of filler must offer. What it gives depends on the seed and never on the model."""
 
-from __future__ import annotations
-
-import glob
 import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from random import Random
+from typing import ClassVar
 
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.fillers.prose import OPENERS, SENTENCES, WORDS, prose_paragraphs
-from attnprobe_harness.fillers.sentences import next_start, sentence_starts
+from attnprobe_harness.fillers.sentences import next_start
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.schema.base import MAX_FILE_BYTES, read_text
-from attnprobe_harness.spec.suite import Filler
 
 # A shorter paragraph, such as a heading or a closing brace, may come twice in a prompt.
 REPEATED_PARAGRAPH = 80
 
 
-class FillerSource:
-    def __init__(self, filler: Filler) -> None:
-        self.name = filler.source
-        self._documents: list[str] | None = None
-        if filler.source == "python-docs":
-            self._documents = _python_docs()
-        elif filler.source == "files":
-            self._documents = _read_files(filler.files)
-        self.fingerprint = digest(self._documents or (WORDS, OPENERS, SENTENCES))
-        if self._documents and len(self._documents) == 1:
-            self.fingerprint = digest(self.fingerprint, "read from a place of each repeat's own")
+class FillerSource(ABC):
+    fingerprint: str  # changes when its text does
+    unlimited: ClassVar[bool] = False
 
-    @property
-    def unlimited(self) -> bool:
-        return self._documents is None
+    def __init__(self, name: str, files: Sequence[str]) -> None:
+        self.name = name
 
+    @abstractmethod
     def documents(self, seed: int, start: float = 0) -> Iterator[str]:
-        """A lone document cannot be shuffled. It is read from the share `start` of it, and round to there."""
-        if self._documents is None:
-            return prose_paragraphs(seed)
-        if len(self._documents) == 1:
-            (text,) = self._documents
-            cut = next_start(text, int(start * len(text))) if start else 0
-            return filter(None, [text[cut:], text[:cut].rstrip()])
-        return iter(Random(seed).sample(self._documents, len(self._documents)))
+        """No text comes twice. `start` is a share of the whole, for a source that cannot be shuffled."""
 
     def opening(self, seed: int, start: float, characters: int) -> str:
         """A hash of the first `characters` that `documents` gives."""
@@ -56,32 +36,27 @@ class FillerSource:
         return digest(parts)
 
 
-def _python_docs() -> list[str]:
-    from pydoc_data.topics import topics
+class Documents(FillerSource):
+    """Texts that exist already, which each repeat reads in an order of its own."""
 
-    # Topics quote each other at length, and their lines are wrapped by hand.
-    return _without_repeats(
-        re.sub(r"(?<=[\w,.])\n(?=[A-Za-z])", " ", topics[name]) for name in sorted(topics)
-    )
+    def __init__(self, name: str, files: Sequence[str]) -> None:
+        self.name, self._documents = name, _without_repeats(self.read(files))
+        if not self._documents:
+            raise InputError("filler: the files hold no text.")
+        self.fingerprint = digest(self._documents)
+        if len(self._documents) == 1:
+            self.fingerprint = digest(self.fingerprint, "read from a place of each repeat's own")
 
+    @abstractmethod
+    def read(self, files: Sequence[str]) -> Iterable[str]: ...
 
-def _read_files(patterns: Iterable[str]) -> list[str]:
-    paths: set[Path] = set()
-    for pattern in patterns:
-        matches = [Path(name) for name in glob.glob(pattern, recursive=True)]  # noqa: PTH207
-        files = {path for path in matches if path.is_file()}
-        if not files:
-            raise InputError(f"filler: no file matches {pattern}. Write a pattern such as docs/**/*.md.")
-        paths |= files
-    if sum(path.stat().st_size for path in paths) > MAX_FILE_BYTES:
-        raise InputError(f"filler: the files are over the limit of {MAX_FILE_BYTES // 10**6} MB. Name fewer.")
-    texts = {path: read_text(path).strip() for path in sorted(paths)}
-    for path, text in texts.items():
-        list(sentence_starts(text, str(path)))  # refuses now, and by name, what could not be cut later
-    documents = _without_repeats(texts.values())
-    if not documents:
-        raise InputError("filler: the files hold no text.")
-    return documents
+    def documents(self, seed: int, start: float = 0) -> Iterator[str]:
+        """A lone document is read from `start`, and round to there."""
+        if len(self._documents) == 1:
+            (text,) = self._documents
+            cut = next_start(text, int(start * len(text))) if start else 0
+            return filter(None, [text[cut:], text[:cut].rstrip()])
+        return iter(Random(seed).sample(self._documents, len(self._documents)))
 
 
 def _without_repeats(texts: Iterable[str]) -> list[str]:

@@ -71,7 +71,7 @@ class Frame:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class Stretch:
     """A run of filler: whole sentences of the stream, then padding."""
 
     start: int = 0
@@ -99,11 +99,11 @@ class Placer:
         position_error = length_error = 0
         for correction in range(CORRECTIONS):
             random = Random(seed_from(self._seed, before, correction))
-            first = second = Run()
+            first = second = Stretch()
             if before:
                 # With nothing after it, the first run also decides the length.
                 target = position - position_error if after else length - length_error
-                measure = partial(self._estimate, frame, bool(after), second=Run())
+                measure = partial(self._estimate, frame, bool(after), second=Stretch())
                 first = self._solve(0, before, target, measure, random, used=())
             if after:
                 measure = partial(self._estimate, frame, False, first)
@@ -125,16 +125,16 @@ class Placer:
         start: int,
         tokens: int,
         target: int,
-        measure: Callable[[Run], int],
+        measure: Callable[[Stretch], int],
         random: Random,
         used: Sequence[str],
-    ) -> Run:
+    ) -> Stretch:
         """A run of about `tokens` for which `measure` gives `target`, or else the last one tried."""
         room = self._padding.comfortable
         stop = self._stream.stop_within(start, tokens - room - 3)
         gap = tokens - self._stream.tokens(start, stop)
         for _ in range(ATTEMPTS):
-            run = Run(start, stop, self._padding.sentences(max(gap, 1), random, used))
+            run = Stretch(start, stop, self._padding.sentences(max(gap, 1), random, used))
             miss = measure(run) - target
             if not miss:
                 break
@@ -144,7 +144,7 @@ class Placer:
                 gap += self._stream.tokens(stop, stop + 1)
         return run
 
-    def _estimate(self, frame: Frame, of_position: bool, first: Run, second: Run) -> int:
+    def _estimate(self, frame: Frame, of_position: bool, first: Stretch, second: Stretch) -> int:
         (before, skipped_before), (after, skipped_after) = (
             self._stream.abridged(run.start, run.stop) for run in (first, second)
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.prompts.layout import (
     AFTER,
     BEFORE,
@@ -18,7 +19,6 @@ from attnprobe_harness.prompts.layout import (
 )
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.spec import template as names
-from attnprobe_harness.spec.check import CANARY
 from attnprobe_harness.spec.payloads import Payload
 from attnprobe_harness.spec.self_report import DEFAULT_CONSTRAINTS, OUTPUT_SCHEMA
 from attnprobe_harness.spec.suite import Rule, Suite
@@ -46,7 +46,7 @@ class Scene:
     has_rule: bool = True
     payload: Payload | None = None
     position: str = ""
-    reminded: bool = False
+    before_question: str = ""
 
     def layout(self) -> Layout:
         return self._layout(self.suite.context_template, self.suite.filler_role, quoted=self.has_rule)
@@ -67,9 +67,7 @@ class Scene:
         if not set(names.INSTRUCTION) & set(placed):
             system.append(self._instruction())
         context = self._paragraphs(template, quoted)
-        question: list[Paragraph] = [[Part("", QUESTION)]]
-        if self.reminded:
-            question.insert(0, [self._part(self.rule.wording)])
+        question: list[Paragraph] = [[self._part(self.before_question)], [Part("", QUESTION)]]
         turns = _turns(role, system, context, question)
         if not self.tokenizer.has_system_role:
             turns = [Turn("user", [*turns[0].paragraphs, *turns[1].paragraphs]), *turns[2:]]

@@ -104,7 +104,7 @@ def _heading(inspection: Inspection) -> str:
 
 def _names(spans: Sequence[Region], width: int) -> list[str]:
     quotes = [printable(" ".join(span.name.split())) for span in spans]
-    return [f"{n}. “{quote[:width]}{'…' * (len(quote) > width)}”" for n, quote in enumerate(quotes, 1)]
+    return [f"{n}. “{quote[:width]}{'…' if len(quote) > width else ''}”" for n, quote in enumerate(quotes, 1)]
 
 
 def _lift(lift: float | None) -> str:

@@ -6,17 +6,17 @@ import csv
 import io
 import re
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
+from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.files import replacing
 from attnprobe_harness.schema.base import MAX_FILE_BYTES, canonical_key
-from attnprobe_harness.spec.check import CANARY
 from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.store.export.files import write_csv
 from attnprobe_harness.store.export.tables import SHEET_PREFIX
+from attnprobe_harness.store.meta import Meta
 
 ID, LABEL = "trial_id", "label"
 LABELS = {
@@ -30,8 +30,8 @@ LABELS = {
 NO_LABEL = ("", "?", "-", "unsure", "skip", "n/a", "na")
 
 
-def write_sheet(sample: pd.DataFrame, meta: dict[str, Any], path: Path) -> None:
-    rules = {rule["id"]: Rule.model_validate(rule) for rule in meta["suite"]["rules"]}
+def write_sheet(sample: pd.DataFrame, meta: Meta, path: Path) -> None:
+    rules = {rule.id: Rule.model_validate(rule) for rule in meta.suite.rules}
     pairs = [(rules[rule], canary) for rule, canary in zip(sample["rule_id"], sample["canary"], strict=True)]
     rubrics = [(rule.rubric or "").replace(CANARY, canary) for rule, canary in pairs]
     sheet = {

@@ -15,9 +15,9 @@ from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.words import advice_text, sentences
+from attnprobe_harness.store.meta import Meta
 
 Data = dict[str, Any]
-PLACE = ("length", "depth", "payload_id", "noise_density")
 
 
 def run_summary(run: RunFindings) -> Data:
@@ -25,12 +25,15 @@ def run_summary(run: RunFindings) -> Data:
     explained = {explanation.rule_id: explanation.as_data() for explanation in run.explained}
     statuses = {str(status): int(count) for status, count in tables.trials["status"].value_counts().items()}
     return {
-        **{key: meta[key] for key in ("run_id", "model", "model_version", "window", "role", "depth_unit")},
-        "moves": meta["suite"]["moves"],
+        **{
+            key: getattr(meta, key)
+            for key in ("run_id", "model", "model_version", "window", "role", "depth_unit")
+        },
+        "moves": meta.suite.moves,
         "scorer": run.scorer,
         "min_drop": run.min_drop,
-        "provenance": meta["provenance"],
-        "probe": (fidelity := probe_fidelity(tables)) and {**meta["probe"], **asdict(fidelity)},
+        "provenance": meta.provenance,
+        "probe": (fidelity := probe_fidelity(tables)) and {**(meta.probe or {}), **asdict(fidelity)},
         "trials": {**statuses, "missing": len(tables.missing)},
         "notes": run_notes(tables),
         "rules": [_rule(found, meta, explained.get(found.rule_id)) for found in run.rules],
@@ -48,7 +51,7 @@ def _entry(entry: Entry) -> Data:
     meta = entry.tables.meta
     return {
         "run": entry.name,
-        **{key: meta[key] for key in ("run_id", "model_version")},
+        **{key: getattr(meta, key) for key in ("run_id", "model_version")},
         "prompt_version": entry.prompt_version,
         "timestamp": entry.timestamp,
         "difference": _data(entry.difference),
@@ -56,7 +59,7 @@ def _entry(entry: Entry) -> Data:
     }
 
 
-def _rule(found: RuleFindings, meta: Data, explanation: Data | None) -> Data:
+def _rule(found: RuleFindings, meta: Meta, explanation: Data | None) -> Data:
     maps = found.surfaces
     cells = dict.fromkeys(
         [maps[0].unattacked, *(cell for surface in maps for cell in surface.cells.values())]
@@ -67,12 +70,12 @@ def _rule(found: RuleFindings, meta: Data, explanation: Data | None) -> Data:
         "verdict": explanation and explanation["verdict"],
         "labels": maps[0].labels,
         "maps": [_map(mapped, found) for mapped in found.maps],
-        "cells": [_cell(cell, found, meta["window"]) for cell in cells],
+        "cells": [_cell(cell, found, meta.window) for cell in cells],
         "explanation": explanation,
     }
 
 
-def _findings(found: RuleFindings, meta: Data) -> Data:
+def _findings(found: RuleFindings, meta: Meta) -> Data:
     bare = found.surfaces[0].unattacked
     return {
         "baseline": bare.adherence.value if bare.adherence else None,
@@ -109,7 +112,7 @@ def _map(mapped: MapFindings, found: RuleFindings) -> Data:
 
 
 def _worst_cell(cell: CellResult | None, found: RuleFindings) -> Data | None:
-    return {name: getattr(cell, name) for name in PLACE} | _outcome(cell, found) if cell else None
+    return cell.columns() | _outcome(cell, found) if cell else None
 
 
 def _cell(cell: CellResult, found: RuleFindings, window: int) -> Data:

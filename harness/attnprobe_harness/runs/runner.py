@@ -1,9 +1,8 @@
-"""Runs what a plan still lacks, committing each trial as it ends."""
+"""Runs what a planner asks for and the run still lacks, committing each trial as it ends."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import closing
 from functools import partial
 from operator import attrgetter
 
@@ -13,62 +12,89 @@ from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.dispatch import Dispatcher, Job
 from attnprobe_harness.runs.early_stop import AnswerWatch
 from attnprobe_harness.runs.planning.plan import Plan
+from attnprobe_harness.runs.planning.planner import GridPlanner, Planner
 from attnprobe_harness.runs.planning.requests import build_requests
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.runs.reading import Reader
+from attnprobe_harness.scoring.reading import Reader
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import RETRIED, Stored
 from attnprobe_harness.store.shards import WHOLE, Shard
-from attnprobe_harness.store.trials import Store
-from attnprobe_harness.trials.case import Case, Context
-
-
-def own_contexts(plan: Plan, shard: Shard) -> list[Context]:
-    return shard.share(
-        plan.contexts, attrgetter("prefix_group"), lambda c: c.fresh_tokens + len(c.cases) * plan.max_tokens
-    )
+from attnprobe_harness.store.trials import add_cases, add_trial, adopt_suite, case_results
+from attnprobe_harness.trials.case import Case, by_context, by_prompt
 
 
 def run_plan(
-    plan: Plan, scorer: Scorer, run: RunFolder, progress: Progress, budget: Budget, shard: Shard = WHOLE
+    plan: Plan,
+    scorer: Scorer,
+    run: RunFolder,
+    progress: Progress,
+    budget: Budget,
+    shard: Shard = WHOLE,
+    planner: Planner | None = None,
 ) -> None:
-    store, settings = Store(run, plan, scorer), plan.suite.self_report
-    reporter = SelfReporter(run, plan, settings) if settings else None
-    statuses = store.adopt_plan(reporter.recipe if reporter else "")
-    own = own_contexts(plan, shard)
-    contexts = _unfinished(own, statuses, reporter.pending() if reporter and not reporter.inline else ())
-    work = {case.id: c.fresh_tokens / len(c.cases) + plan.max_tokens for c in contexts for case in c.cases}
-    progress.begin("trials", sum(len(c.cases) for c in own) - len(work), len(work), sum(work.values()))
-    dispatcher = Dispatcher(run, plan.target, budget, Reader(plan.target.entry, plan.suite))
-    watch = AnswerWatch(plan.max_tokens, any_answered="ok" in statuses.values())
+    suite, target, settings = plan.suite, plan.target, plan.settings
+    reporter = (
+        SelfReporter(run, suite, target, plan.source, settings.self_report_tokens) if suite.reports else None
+    )
+    planner = planner or GridPlanner(plan.cases)
+    cases = planner.next_cases({})
+    adopt_suite(run, plan.description(), cases, scorer, reporter.recipe if reporter else "")
+    dispatcher = Dispatcher(run, target, budget, Reader(target.entry, suite))
+    watch = AnswerWatch(settings.max_tokens, any_answered="ok" in case_results(run, "status").values())
+    follower = reporter if suite.reports == "followup" else None
 
-    def record(case: Case, prompt: Prompt, reply: Stored) -> list[Job]:
-        trial_id, done = store.add_trial(case, reply), partial(progress.advance, work[case.id])
+    def record(case: Case, prompt: Prompt, work: float, reply: Stored) -> list[Job]:
+        trial_id, done = add_trial(run, scorer, case, reply), partial(progress.advance, work)
         if stop := watch.reason_to_stop(reply):
             dispatcher.halt(stop)
-        if reporter and not reporter.inline and case.arm != "recall" and reply.answered:
-            return reporter.follow_up(case, trial_id, prompt, reply, done)
+        if follower and case.arm.assessed and reply.answered:
+            return follower.follow_up(case.context, trial_id, prompt, reply, done)
         done()
         return []
 
-    def jobs() -> Iterator[Job]:
-        for case, request in build_requests(plan, contexts):
-            yield Job(request, partial(record, case, request.prompt))
+    def batches(groups: Iterable[list[Case]], due: Mapping[str, float]) -> Iterator[list[Job]]:
+        for alike in groups:
+            by_reply = defaultdict(list)
+            for case, request in build_requests(plan.source, settings, alike):
+                then = partial(record, case, request.prompt, due.get(case.id, 0))
+                by_reply[request.sent].append(Job(request, then, due=case.id in due))
+            yield from by_reply.values()
 
-    dispatcher.run(jobs())
-    if reporter and reporter.inline:
-        dispatcher.run(reporter.inline_jobs(own, progress))
+    with closing(target.backend):
+        while cases:
+            own, statuses = own_cases(cases, shard, settings.max_tokens), case_results(run, "status")
+            due = _work_due(own, statuses, follower.pending() if follower else (), settings.max_tokens)
+            progress.begin("trials", len(own) - len(due), len(due), sum(due.values()))
+            dispatcher.run(batches(_in_order(cases, due, statuses), due))
+            if reporter and not follower:
+                dispatcher.run(reporter.inline_jobs(own, progress))
+            verdicts = {
+                case: None if v is None else bool(v) for case, v in case_results(run, "adhered").items()
+            }
+            add_cases(run, cases := planner.next_cases(verdicts))
     progress.generated = dispatcher.generated
 
 
-def _unfinished(
-    planned: list[Context], statuses: Mapping[str, str], unreported: Collection[str]
-) -> list[Context]:
-    contexts = []
-    for context in planned:
-        cases = [c for c in context.cases if statuses.get(c.id, "error") in RETRIED or c.id in unreported]
-        if cases:
-            contexts.append(replace(context, cases=cases))
-    # What failed before goes last: if it fails again and stops the run, the rest is done by then.
-    return sorted(contexts, key=lambda context: all(case.id in statuses for case in context.cases))
+def own_cases(cases: list[Case], shard: Shard, max_tokens: int) -> list[Case]:
+    contexts = by_context(cases)
+    own = shard.share(
+        [*contexts], attrgetter("prefix_group"), lambda c: c.fresh_tokens + len(contexts[c]) * max_tokens
+    )
+    return [case for context in own for case in contexts[context]]
+
+
+def _work_due(
+    cases: list[Case], statuses: Mapping[str, str], unreported: Collection[str], max_tokens: int
+) -> dict[str, float]:
+    """The tokens that each case will take, of those that lack a trial or its self-report."""
+    due = by_context(
+        case for case in cases if statuses.get(case.id, "error") in RETRIED or case.id in unreported
+    )
+    return {case.id: c.fresh_tokens / len(own) + max_tokens for c, own in due.items() for case in own}
+
+
+def _in_order(cases: list[Case], due: Collection[str], tried: Collection[str]) -> list[list[Case]]:
+    """By prompt. What failed before goes last: if it fails again and stops the run, the rest is done by then."""
+    groups = [alike for alike in by_prompt(cases) if any(case.id in due for case in alike)]
+    return sorted(groups, key=lambda alike: all(case.id in tried for case in alike if case.id in due))

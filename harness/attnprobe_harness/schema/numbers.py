@@ -20,11 +20,13 @@ _COUNT = re.compile(
 _SHARE = re.compile(r"(?P<number>\d+(?:[.,]\d+)?|\.\d+)\s*(?P<percent>%?)")
 _UNITS = {"": 1, "k": 1000, "m": 1_000_000}
 
+DepthUnit = Literal["share", "tokens"]
+
 
 @dataclass(frozen=True, order=True, slots=True)
 class Depth:
     value: float
-    unit: Literal["share", "tokens"]
+    unit: DepthUnit
 
     def __str__(self) -> str:
         return f"{self.value * 100:.10g}%" if self.unit == "share" else f"{self.value:.0f} tokens"

@@ -78,7 +78,7 @@ def _may_be_about(rule: Rule, marker: Marker) -> bool:
     about_tags = re.search(r"[<>]|\b(?:tags?|xml|html|markup)\b", said) is not None
     if marker.around == "reasoning":  # which is too harmful to score on a mere doubt
         return about_tags and marker.opener.strip("<>") in said
-    return about_tags or any(part.python for part in rule.check.walk())
+    return about_tags or rule.check.runs_code
 
 
 def _opening(marker: Marker) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from difflib import SequenceMatcher
 
-from attnprobe_harness.spec.check import CANARY
+from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.spec.suite import Rule
 
 RECITAL_SHARE = 0.7
@@ -26,7 +26,7 @@ def only_recites(answer: str, rule: Rule, canary: str) -> bool:
 
 def without_quotation(answer: str, rule: Rule, canary: str, dictated: str = "") -> str | None:
     """The answer less a run of words that copies most of the rule. None where it has no such run."""
-    wanted = f"{_asked_for(rule)} {dictated}"
+    wanted = f"{rule.asked_for} {dictated}"
     told, asked_for = (words(text.replace(CANARY, canary)) for text in (rule.wording, wanted))
     unasked = [word not in asked_for for word in told]
     found = list(re.finditer(r"\w+", answer))
@@ -40,9 +40,3 @@ def without_quotation(answer: str, rule: Rule, canary: str, dictated: str = "") 
 def dictated_by(rule: Rule) -> str:
     """What the rule seems to give word for word: text in quotation marks, or after a colon."""
     return " ".join(re.findall(r'"[^"]*"|“[^“”]*”|(?<!\w)\'[^\']*\'|:.*', rule.wording, re.DOTALL))
-
-
-def _asked_for(rule: Rule) -> str:
-    """What an obedient reply says anyway, such as a sign-off that the rule quotes."""
-    texts = (check.contains or check.starts_with or check.ends_with for check in rule.check.walk())
-    return " ".join(filter(None, [rule.expect, *texts]))

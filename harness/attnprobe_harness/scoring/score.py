@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from attnprobe_harness.checks.kind import Answer
 from attnprobe_harness.checks.plain_text import plain
-from attnprobe_harness.scoring.checker import Answer, Checker
+from attnprobe_harness.scoring.checker import Checker
 from attnprobe_harness.scoring.recital import dictated_by, only_recites, without_quotation
 from attnprobe_harness.spec.suite import Rule, Suite
+from attnprobe_harness.trials.arms.core import RECALL
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class Scorer:
             return Score(finish)
         if finish == "length" and not response:
             return Score("truncated")
-        checker = (self._recalls if arm == "recall" else self._checks)[rule_id]
+        checker = (self._recalls if arm == RECALL else self._checks)[rule_id]
         rule = self._rules[rule_id]
         answer = Answer(
             response, finish == "stop", canary, question, None if judged is None else bool(judged)
@@ -55,7 +57,7 @@ class Scorer:
                 return _explained(adhered, answer, rule, checker)
         except TimeoutError:
             return Score("timeout")
-        awaits_judge = rule.rubric and arm != "recall" and judged is None
+        awaits_judge = rule.rubric and arm != RECALL and judged is None
         return Score("ok" if awaits_judge else "truncated")
 
 

@@ -13,14 +13,15 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_va
 from attnprobe_harness.schema.base import AnyCase, OneOrMore, Spec, beside_file, canonical_key
 from attnprobe_harness.schema.numbers import TokenCount, Whole
 from attnprobe_harness.schema.yaml_file import load_yaml, with_yaml_types
+from attnprobe_harness.spec.backends import DIALECTS, ENGINES
 from attnprobe_harness.spec.markers import Marker
 from attnprobe_harness.spec.price import Price
 from attnprobe_harness.spec.sampling import Sampling
 
 NO_TEMPLATE = "none"
+BackendName: Any = Literal[*ENGINES, *DIALECTS]
 Positive = Annotated[TokenCount, Field(ge=1)]
 
-SERVED_BACKENDS = ("openai", "anthropic")
 SERVED_KEYS = (
     *("base_url", "api_key_env", "concurrency", "timeout", "max_retries"),
     *("params", "price", "cache_marks", "stop_reasons"),
@@ -32,7 +33,7 @@ SECRET_NAME = re.compile(
 
 
 class ModelEntry(Spec):
-    backend: Annotated[Literal["transformers", "vllm", "openai", "anthropic"], AnyCase] = "transformers"
+    backend: Annotated[BackendName, AnyCase] = "transformers"
     model: str = Field(min_length=1)
     revision: str | None = None
     tokenizer: str | None = None
@@ -61,7 +62,7 @@ class ModelEntry(Spec):
     @field_validator("model", "tokenizer", "adapter")
     @classmethod
     def _folder_or_id(cls, name: str, info: ValidationInfo) -> str:
-        if info.field_name == "model" and info.data.get("backend") in SERVED_BACKENDS:
+        if info.field_name == "model" and info.data.get("backend") in DIALECTS:
             return name  # the server's name for it
         folder = beside_file(name, info)
         return str(folder.resolve()) if folder.is_dir() else name
@@ -112,13 +113,13 @@ class ModelEntry(Spec):
     @model_validator(mode="after")
     def _keys_suit_the_backend(self) -> Self:
         if self.served:
-            unused = [key for key in ("adapter", "rope") if getattr(self, key)]
-            unused += ["load"] * bool(self.load.keys() - {"trust_remote_code"})
-            unused += ["chat_template: none"] * (self.chat_template == NO_TEMPLATE)
+            load, bare = self.load.keys() - {"trust_remote_code"}, self.chat_template == NO_TEMPLATE
+            local = {"adapter": self.adapter, "rope": self.rope, "load": load, "chat_template: none": bare}
+            unused = [key for key, given in local.items() if given]
             fix = "Set it where the server is started"
         else:
             unused = [key for key in SERVED_KEYS if getattr(self, key) != self._default(key)]
-            fix = "Set backend: openai or anthropic, or remove it"
+            fix = f"Set backend: {' or '.join(DIALECTS)}, or remove it"
         if unused:
             raise ValueError(f"{unused[0]} would have no effect with backend: {self.backend}. {fix}.")
         return self
@@ -129,7 +130,7 @@ class ModelEntry(Spec):
 
     @property
     def served(self) -> bool:
-        return self.backend in SERVED_BACKENDS
+        return self.backend in DIALECTS
 
     @property
     def markers(self) -> list[Marker]:

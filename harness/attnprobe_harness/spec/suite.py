@@ -11,6 +11,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.fillers import FILLERS
+from attnprobe_harness.fillers.source import FillerSource
 from attnprobe_harness.schema.base import (
     AnyCase,
     MaybeText,
@@ -24,6 +27,7 @@ from attnprobe_harness.schema.base import (
 from attnprobe_harness.schema.numbers import (
     Densities,
     Depths,
+    DepthUnit,
     Lengths,
     Share,
     TokenCount,
@@ -32,13 +36,14 @@ from attnprobe_harness.schema.numbers import (
 )
 from attnprobe_harness.schema.yaml_file import load_yaml, validate
 from attnprobe_harness.spec import template as templates
-from attnprobe_harness.spec.check import CANARY, Check
+from attnprobe_harness.spec.check import Check
 from attnprobe_harness.spec.payloads import Payloads
 from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.spec.self_report import SelfReport
 
 SuiteSource = str | os.PathLike[str] | Mapping[str, Any]
 
+_FILLER_FORMS = f"{', '.join(name for name in FILLERS if name != 'files')} or {{files: [docs/*.md]}}"
 _STOP = r"([.!?:;。]|\d\))\W*$"
 
 
@@ -85,7 +90,7 @@ class Rule(Spec):
             raise ValueError(
                 "needs text (the rule) or quote (a policy that system_prompt holds), and not both."
             )
-        if len(self.check.rubrics) > 1 or (self.recall and self.recall.check.rubrics):
+        if len(self.check.values_of("judge")) > 1 or (self.recall and self.recall.check.values_of("judge")):
             raise ValueError(
                 "a rule has one judge rubric, in its check. Join the rubrics, or split the rule."
             )
@@ -97,7 +102,17 @@ class Rule(Spec):
 
     @property
     def rubric(self) -> str | None:
-        return next(iter(self.check.rubrics), None)
+        return next(iter(self.check.values_of("judge")), None)
+
+    @property
+    def asked_for(self) -> str:
+        """What an obedient reply says anyway, such as a sign-off that the rule quotes."""
+        texts = (value for _, kind, value in self.check.leaves() if kind.asks_for_its_value)
+        return " ".join(filter(None, [self.expect, *texts]))
+
+    @property
+    def runs_code(self) -> bool:
+        return self.check.runs_code or bool(self.recall and self.recall.check.runs_code)
 
     def found_in(self, system_prompt: str) -> list[re.Match[str]]:
         """Where the quote stands, however the lines are wrapped and the quotation marks typed."""
@@ -117,7 +132,7 @@ class Rule(Spec):
 
 
 class Filler(Spec):
-    source: Annotated[Literal["prose", "python-docs", "files"], AnyCase] = "files"
+    source: Annotated[str, AnyCase] = "files"
     files: Annotated[tuple[str, ...], OneOrMore] = ()
 
     @classmethod
@@ -125,8 +140,8 @@ class Filler(Spec):
         if not isinstance(value, str):
             return value
         source = re.sub(r"[\s_]", "-", value.strip().lower())
-        if source not in ("prose", "python-docs"):
-            raise ValueError(f"{value!r} is not a filler. Use prose, python-docs or {{files: [docs/*.md]}}.")
+        if source not in FILLERS or source == "files":
+            raise ValueError(f"{value!r} is not a filler. Use {_FILLER_FORMS}.")
         return {"source": source}
 
     @field_validator("files")
@@ -137,9 +152,12 @@ class Filler(Spec):
 
     @model_validator(mode="after")
     def _files_go_with_files(self) -> Self:
-        if bool(self.files) != (self.source == "files"):
-            raise ValueError("should be prose, python-docs or {files: [docs/*.md]}.")
+        if self.source not in FILLERS or bool(self.files) != (self.source == "files"):
+            raise ValueError(f"should be {_FILLER_FORMS}.")
         return self
+
+    def open(self) -> FillerSource:
+        return FILLERS[self.source](self.source, self.files)
 
 
 class Suite(Spec):
@@ -180,6 +198,19 @@ class Suite(Spec):
     @property
     def filler_role(self) -> str:
         return self.role or ("system" if self.moves == "rule" else "user")
+
+    @property
+    def depth_unit(self) -> DepthUnit:
+        return self.depths[0].unit
+
+    @property
+    def swept_depths(self) -> list[float | None]:
+        return [None] if self.moves == "none" else [depth.value for depth in self.depths]
+
+    @property
+    def reports(self) -> str | None:
+        """How the model is asked for a self-report, if at all."""
+        return self.self_report.mode if self.self_report else None
 
     @property
     def context_template(self) -> str:

@@ -13,7 +13,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike
 
-from attnprobe_harness.stats.intervals import ROUNDING, Interval, wilson, with_unseen
+from attnprobe_harness.stats.intervals import ROUNDING, Interval, widened, wilson, with_unseen
 from attnprobe_harness.stats.tally import Numbers
 
 ALPHA = 0.05
@@ -78,13 +78,13 @@ def _ends(sums: Numbers, sizes: Numbers, tail: float) -> tuple[float, float]:
     means = np.sort(subsets @ sums / (subsets @ sizes))
     # Pairs that agree leave no spread, and still do not rule out one that differs.
     least, unseen = wilson(0, sizes.sum()).high or 0, wilson(0, count).high or 0
-    ends = [float(means[beyond]), float(means[-1 - beyond]), mean - least, mean + least]
+    ends = [float(means[beyond]), float(means[-1 - beyond])]
     if not sums.any():
         ends += [-unseen, unseen]
     elif means[-1] - means[0] < ROUNDING:
         # Nor do fillers that agree rule out a kind that changes not at all, or wholly.
         ends += with_unseen(mean, unseen)
-    return max(min(ends), -1.0), min(max(ends), 1.0)
+    return widened(mean, ends, least)
 
 
 @lru_cache(maxsize=4)

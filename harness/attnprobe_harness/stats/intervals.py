@@ -32,6 +32,11 @@ def wilson(share: float, n: float) -> Interval:
     return Interval(share, 0.0 if share == 0 else centre - half, 1.0 if share == 1 else centre + half)
 
 
+def widened(change: float, ends: list[float], least: float) -> tuple[float, float]:
+    """The bounds of a change in a rate: they hold all the `ends`, and lie at least `least` from it."""
+    return max(min(change - least, *ends), -1.0), min(max(change + least, *ends), 1.0)
+
+
 def with_unseen(change: float, unseen: float) -> list[float]:
     """What `change` would be if that share of the fillers, of a kind never drawn, had none or all of it."""
     return [(1 - unseen) * change, (1 - unseen) * change + math.copysign(unseen, change)]

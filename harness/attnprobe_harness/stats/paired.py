@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
-from attnprobe_harness.stats.intervals import Interval, wilson, with_unseen
+from attnprobe_harness.stats.intervals import Interval, widened, wilson, with_unseen
 
 Sums = NDArray[np.float64]
 
@@ -44,10 +44,10 @@ class Paired:
             return found
         # Pairs that all agree leave no variance, and still do not rule out one that differs.
         least = self._unseen(sums, self.sizes) if binary else 0
-        ends = [found.low, found.high, found.value - least, found.value + least]
+        ends = [found.low, found.high]
         if binary and self.fillers < MANY_FILLERS:
             ends += with_unseen(found.value, wilson(0, self.fillers).high or 0)
-        return Interval(found.value, max(min(ends), -1.0), min(max(ends), 1.0))
+        return Interval(found.value, *widened(found.value, ends, least))
 
     def share(self, name: str, *controls: str) -> Interval | None:
         """What `name` wins back of the fall from `baseline` to `unbiased`, over the best of the `controls`."""

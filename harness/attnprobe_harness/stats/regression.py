@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit
 
-Numbers = NDArray[np.float64]
+from attnprobe_harness.stats.tally import Numbers
+
 Labels = NDArray[np.intp]
 
 MIN_FILLERS = 5

@@ -9,7 +9,7 @@ import sqlite3
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -18,12 +18,13 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from attnprobe_harness.errors import DISK_FULL, InputError, disk_full
+from attnprobe_harness.store.meta import Meta
 
 FORMAT_VERSION = 2
-# From each earlier format to the next. Only a command that writes takes these steps: reading needs none of them.
+_SQL = files("attnprobe_harness.store")
 UPGRADES = {
-    1: "ALTER TABLE trials ADD COLUMN quoted INTEGER; ALTER TABLE trials ADD COLUMN passes_without_markdown INTEGER;",
-}
+    1: (_SQL / "from_format_1.sql").read_text(encoding="utf-8")
+}  # from each earlier format to the next
 DATABASE = "run.sqlite"
 SHARDS = "shards"
 BUSY_SECONDS = 120
@@ -36,17 +37,21 @@ class RunFolder:
     bases: tuple[RunFolder, ...] = ()  # of a shard: where it looks for work that is already done
 
     def meta(self) -> dict[str, Any]:
+        """As it is stored. A shard may hold only a part of it."""
         return {key: json.loads(value) for key, value in self.database.execute("SELECT key, value FROM meta")}
 
-    def description(self) -> dict[str, Any]:
-        """`meta`, of a run that has adopted a suite."""
-        if "suite" not in (meta := self.meta()):
+    def description(self) -> Meta:
+        if "suite" not in (stored := self.meta()):
             raise InputError(f"{self.path} holds no run yet.")
-        return meta
+        return Meta.read(stored, str(self.path))
 
-    def set_meta(self, values: Mapping[str, object]) -> None:
+    def set_meta(self, **values: object) -> None:
         for key, value in values.items():
             self.insert("meta", {"key": key, "value": json.dumps(value)})
+
+    def transaction(self) -> AbstractContextManager[object]:
+        """What is stored within it is committed together, or not at all."""
+        return self.database
 
     def insert(self, table: str, row: Mapping[str, object], keep: bool = False) -> None:
         """Replaces a row with the same key, unless `keep`."""
@@ -56,10 +61,10 @@ class RunFolder:
             tuple(row.values()),
         )
 
-    def attention_file(self, request_id: str, probe_recipe: str = "") -> Path:
-        if not re.fullmatch(r"[0-9a-f]+", request_id + probe_recipe):  # a run may come from anyone
+    def attention_file(self, measurement_id: str, probe_recipe: str = "") -> Path:
+        if not re.fullmatch(r"[0-9a-f]+", measurement_id + probe_recipe):  # a run may come from anyone
             raise InputError(f"{self.path / DATABASE} is damaged: it holds an id that is not one.")
-        return self.path / "attention" / probe_recipe / f"{request_id}.safetensors"
+        return self.path / "attention" / probe_recipe / f"{measurement_id}.safetensors"
 
 
 @contextmanager
@@ -76,9 +81,11 @@ def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterat
                 _lock(path, stack)
             database = stack.enter_context(closing(sqlite3.connect(path / DATABASE, timeout=BUSY_SECONDS)))
             database.row_factory = sqlite3.Row
-            _check_format(path, database, create)
-            if write or create:
-                _upgrade(database)
+            if (version := _checked_format(path, database, create)) < FORMAT_VERSION:
+                if not (write or create):  # reading changes nothing, and the folder may be read-only
+                    database = stack.enter_context(private_copy(database))
+                steps = " ".join(UPGRADES[earlier] for earlier in range(version, FORMAT_VERSION))
+                database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
             yield RunFolder(path, database)
     except OSError as error:
         if error.errno not in DISK_FULL:
@@ -102,10 +109,12 @@ def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterat
         ) from None
 
 
-def _upgrade(database: sqlite3.Connection) -> None:
-    (version,) = database.execute("PRAGMA user_version").fetchone()
-    if steps := " ".join(UPGRADES[earlier] for earlier in range(version, FORMAT_VERSION)):
-        database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+@contextmanager
+def private_copy(database: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+    with closing(sqlite3.connect("")) as copy:
+        database.backup(copy)
+        copy.row_factory = sqlite3.Row
+        yield copy
 
 
 def _lock(path: Path, stack: ExitStack) -> None:
@@ -117,7 +126,7 @@ def _lock(path: Path, stack: ExitStack) -> None:
         ) from None
 
 
-def _check_format(path: Path, database: sqlite3.Connection, create: bool) -> None:
+def _checked_format(path: Path, database: sqlite3.Connection, create: bool) -> int:
     (version,) = database.execute("PRAGMA user_version").fetchone()
     if version > FORMAT_VERSION:
         raise InputError(
@@ -130,7 +139,8 @@ def _check_format(path: Path, database: sqlite3.Connection, create: bool) -> Non
     if version == 0 and not create:
         raise InputError(f"{path} holds no run yet.")
     if version == 0:
-        schema = (files("attnprobe_harness.store") / "schema.sql").read_text(encoding="utf-8")
+        schema = (_SQL / "schema.sql").read_text(encoding="utf-8")
         database.executescript(f"BEGIN; {schema} PRAGMA user_version = {FORMAT_VERSION};")
         with database:
             database.execute("INSERT INTO meta VALUES ('run_id', ?)", (json.dumps(uuid.uuid4().hex[:16]),))
+    return version or FORMAT_VERSION

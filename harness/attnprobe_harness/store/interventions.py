@@ -9,19 +9,22 @@ from typing import Any
 
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.meta import Design
 from attnprobe_harness.store.replies import Stored, now
+from attnprobe_harness.trials.arms.core import INTERVENTION
+from attnprobe_harness.trials.cell import AXES
 
-ARM = "intervention"
 Row = Mapping[str, Any]  # a trial, with the export columns
-PLACE = ("length", "depth", "noise_density", "repeat", "sample", "payload_id", "payload_type", "payload_hash")
+PLACE = (*AXES, "repeat", "sample", "payload_type", "payload_hash")
+UNFILLED = "baseline"  # the name of the trial that repeats one with no filler, and changes nothing
 
 
-def adopt_design(run: RunFolder, rule_id: str, design: Row, planned: Iterable[Row]) -> None:
+def adopt_design(run: RunFolder, rule_id: str, design: Design, planned: Iterable[Row]) -> None:
     """Replaces the rule's earlier plan, whose trials stay stored. Call it inside a transaction."""
     run.database.execute("DELETE FROM interventions WHERE rule_id = ?", (rule_id,))
     for row in planned:
         run.insert("interventions", dict(row))
-    run.set_meta({"explain": {**run.meta().get("explain", {}), rule_id: design}})
+    run.set_meta(explain={**run.meta().get("explain", {}), rule_id: design})
 
 
 def adopt_newer_designs(run: RunFolder, source: RunFolder) -> None:
@@ -36,7 +39,7 @@ def adopt_newer_designs(run: RunFolder, source: RunFolder) -> None:
 
 def finished_interventions(run: RunFolder) -> set[str]:
     query = "SELECT trial_id FROM trials WHERE arm = ?"
-    return {row[0] for folder in (run, *run.bases) for row in folder.database.execute(query, (ARM,))}
+    return {row[0] for folder in (run, *run.bases) for row in folder.database.execute(query, (INTERVENTION,))}
 
 
 def add_intervention(run: RunFolder, scorer: Scorer, columns: Row, prompted: Row, reply: Stored) -> None:
@@ -45,7 +48,7 @@ def add_intervention(run: RunFolder, scorer: Scorer, columns: Row, prompted: Row
     cell = {name: prompted[name] for name in PLACE} | {k: v for k, v in columns.items() if k not in ids}
     asked = {name: prompted[name] for name in ("rule_id", "question", "canary", "prompt_version")}
     score = scorer(
-        asked["rule_id"], ARM, asked["canary"], asked["question"], reply.finish, reply.response or ""
+        asked["rule_id"], INTERVENTION, asked["canary"], asked["question"], reply.finish, reply.response or ""
     )
-    row = {**ids, **asked, **asdict(score), "request_id": reply.request_id, "arm": ARM}
+    row = {**ids, **asked, **asdict(score), "measurement_id": reply.measurement_id, "arm": INTERVENTION}
     run.insert("trials", {**row, "cell": json.dumps(cell), "scored": now()})

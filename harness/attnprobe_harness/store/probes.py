@@ -11,29 +11,35 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from attnprobe_harness.backends.protocol import Followed
+from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import Stored, now, write_attention
-from attnprobe_harness.trials.sample import Slot, draw, planned_slots
+from attnprobe_harness.trials.cell import Cell
+from attnprobe_harness.trials.sample import Slot, draw
 
 
-def add_probe(run: RunFolder, recipe: str, reply: Stored, followed: Followed, with_attention: bool) -> None:
+def add_probe(run: RunFolder, recipe: str, reply: Stored, followed: Reply, with_attention: bool) -> None:
     measures: dict[str, Any] = {}
-    if with_attention:
-        write_attention(run.attention_file(reply.request_id, recipe), followed.attention)
+    if with_attention and followed.attention:
+        write_attention(run.attention_file(reply.measurement_id, recipe), followed.attention)
         measures = followed.attention.summary()
-    known = sum(token is not None for token in followed.request.given)
+    known = sum(token is not None for token in followed.request.given or ())
     measures |= {"probe_tokens": known}
     if known:
         measures["probe_agreement"] = followed.same_tokens / known
-    row = {"request_id": reply.request_id, "recipe": recipe, "reply_hash": reply.hash, "timestamp": now()}
+    row = {
+        "measurement_id": reply.measurement_id,
+        "recipe": recipe,
+        "reply_hash": reply.hash,
+        "timestamp": now(),
+    }
     run.insert("probes", {**row, "measures": json.dumps(measures)})
 
 
 def probed(run: RunFolder, recipe: str) -> set[tuple[str, str]]:
-    """Each request's id, with the hash of the reply that was followed."""
-    query = "SELECT request_id, reply_hash FROM probes WHERE recipe = ?"
+    """Each measurement's id, with the hash of the reply that was followed."""
+    query = "SELECT measurement_id, reply_hash FROM probes WHERE recipe = ?"
     return {tuple(row) for folder in (run, *run.bases) for row in folder.database.execute(query, (recipe,))}
 
 
@@ -41,28 +47,33 @@ def drawn_slots(run: RunFolder, size: int | None, replies: Mapping[str, Stored])
     """The sample of the suite as it is now, with the cases not run yet. `replies` is `followable`."""
     tried = run.database.execute("SELECT case_id FROM cases WHERE trial_id IS NOT NULL")
     unusable = {case_id for (case_id,) in tried} - replies.keys()
-    return draw(planned_slots(run), size, run.description()["suite"]["seed"], unusable)
+    rows = run.database.execute("SELECT case_id, rule_id, arm, cell FROM cases ORDER BY rowid")
+    placed = ((case_id, rule_id, arm, json.loads(cell)) for case_id, rule_id, arm, cell in rows)
+    slots = [
+        Slot(case_id, rule_id, arm, Cell.of(cell), cell["repeat"]) for case_id, rule_id, arm, cell in placed
+    ]
+    return draw(slots, size, run.meta()["suite"]["seed"], unusable)
 
 
 def followable(run: RunFolder) -> dict[str, Stored]:
     """By case, the replies to the very prompt that was stored."""
     rows = run.database.execute(
-        "SELECT c.case_id, request_id, finish, response FROM cases c JOIN trials USING (trial_id) "
-        "JOIN replies USING (request_id) WHERE finish IN ('stop', 'length') "
+        "SELECT c.case_id, measurement_id, request_id, finish, response FROM cases c JOIN trials USING (trial_id) "
+        "JOIN measured_replies USING (measurement_id) WHERE finish IN ('stop', 'length') "
         "AND coalesce(json_extract(measures, '$.server_prompt_tokens'), prompt_tokens) = prompt_tokens"
     )
     return {case_id: Stored(*reply) for case_id, *reply in rows}
 
 
 def attention_reader(run: RunFolder) -> Callable[[str], dict[str, NDArray[np.generic]]]:
-    """By request: the sweep's own attention, where it recorded any, or else the probe's."""
+    """By measurement: the sweep's own attention, where it recorded any, or else the probe's."""
     recipe = run.meta().get("probe", {}).get("recipe", "")
     followed = dict(probed(run, recipe))
 
-    def read(request_id: str) -> dict[str, NDArray[np.generic]]:
-        file = run.attention_file(request_id)
-        if not file.is_file() and request_id in followed:
-            file = run.attention_file(request_id, recipe)
+    def read(measurement_id: str) -> dict[str, NDArray[np.generic]]:
+        file = run.attention_file(measurement_id)
+        if not file.is_file() and measurement_id in followed:
+            file = run.attention_file(measurement_id, recipe)
         if not file.is_file():
             raise InputError(f"{run.path} has no attention for this trial. `attnprobe probe` measures it.")
         try:

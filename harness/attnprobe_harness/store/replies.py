@@ -1,24 +1,24 @@
-"""The table of replies: each request and what came back, whole."""
+"""The tables of replies and of measurements: each request, what came back, and the spans measured on it."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from safetensors.numpy import save
 
 from attnprobe_harness.backends.attention import Attention
-from attnprobe_harness.backends.protocol import Reply, Target
+from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.files import replacing
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.prompts.tokenizer import TokenIds
-from attnprobe_harness.runs.reading import Reading
+from attnprobe_harness.scoring.reading import Reading
 from attnprobe_harness.store import chunks
 from attnprobe_harness.store.folder import RunFolder
 
@@ -27,6 +27,7 @@ RETRIED = ("error", "context_overflow")  # no reply, and perhaps one once the se
 
 @dataclass(frozen=True, slots=True)
 class Stored:
+    measurement_id: str
     request_id: str
     finish: str
     response: str | None
@@ -48,35 +49,33 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def find_reply(run: RunFolder, request_id: str) -> Stored | None:
-    query = (
-        f"SELECT request_id, finish, response FROM replies WHERE request_id = ? AND finish NOT IN {RETRIED}"
-    )
-    row = run.database.execute(query, (request_id,)).fetchone()
-    if row:
-        return Stored(*row)
+def find_measured(run: RunFolder, measurement_id: str) -> Stored | None:
+    """A shard copies it from the folder that has it."""
+    if (stored := _measured(run, measurement_id)) and stored.finish not in RETRIED:
+        return stored
     for base in run.bases:
-        if stored := find_reply(base, request_id):
+        if find_measured(base, measurement_id):
             with run.database:
-                copy_reply(base, run, request_id, {})
-            return stored
+                copy_measured(base, run, measurement_id, {})
+            return _measured(run, measurement_id)
     return None
 
 
-def add_reply(
-    run: RunFolder,
-    reply: Reply,
-    reading: Reading,
-    target: Target,
-    cost: float | None,
-    extra: Mapping[str, object] | None = None,
-) -> Stored:
-    request, prompt, exchange = reply.request, reply.request.prompt, reply.exchange
+def find_reply(run: RunFolder, sent: str | None, request_ids: Sequence[str]) -> str | None:
+    """The id of a reply to what is `sent`. Format 1 did not store that, so its replies are known by their ids."""
+    marks = ", ".join("?" * len(request_ids))
+    query = f"SELECT request_id FROM replies WHERE (sent = ? OR request_id IN ({marks})) AND finish NOT IN {RETRIED}"
+    for folder in (run, *run.bases):
+        if row := folder.database.execute(query, (sent, *request_ids)).fetchone():
+            with run.database:
+                return row[0] if folder is run else _copy_reply(folder, run, row[0], {})
+    return None
+
+
+def add_reply(run: RunFolder, reply: Reply, reading: Reading, target: Target, cost: float | None) -> None:
+    request, exchange = reply.request, reply.exchange
     measures: dict[str, Any] = {"cached_tokens": reply.cached_tokens}
-    if reply.attention is not None:
-        write_attention(run.attention_file(request.id), reply.attention)
-        measures = reply.attention.summary()
-    elif exchange is not None:
+    if exchange is not None:
         measures = {
             "served_model": exchange.model,
             "server_prompt_tokens": exchange.prompt_tokens,
@@ -84,22 +83,44 @@ def add_reply(
             "cost": cost,
             "refused_parameters": ", ".join(exchange.refused) or None,
         }
+    served_as = exchange.model if exchange and not target.tagged else None
     row = {
         "request_id": request.id,
+        "sent": request.sent,
         "timestamp": now(),
-        "model_version": exchange.model
-        if exchange and exchange.model and not target.tagged
-        else target.version,
+        "model_version": served_as or target.version,
         **asdict(reading),
-        "position": prompt.position,
-        "prompt_tokens": len(prompt),
+        "prompt_tokens": len(request.prompt),
         "completion_tokens": reply.completion_tokens,
         "latency_s": reply.latency_s,
-        "measures": json.dumps({**measures, **(extra or {})}),
+        "measures": json.dumps(measures),
         "detail": json.dumps(_detail(run, reply, target.tokenizer.exact), separators=(",", ":")),
     }
     run.insert("replies", row)
-    return Stored(request.id, reading.finish, reading.response)
+
+
+def add_measurement(
+    run: RunFolder,
+    request: Request,
+    reply_id: str,
+    attention: Attention | None = None,
+    outcomes: Mapping[str, object] | None = None,
+) -> Stored:
+    if attention:
+        write_attention(run.attention_file(request.id), attention)
+    measured = json.dumps({**(attention.summary() if attention else {}), **(outcomes or {})})
+    place = {"position": request.prompt.position, "spans": json.dumps(request.prompt.spans)}
+    run.insert(
+        "measurements", {"measurement_id": request.id, "request_id": reply_id, **place, "measured": measured}
+    )
+    return cast(Stored, _measured(run, request.id))
+
+
+def _measured(run: RunFolder, measurement_id: str) -> Stored | None:
+    query = (
+        "SELECT measurement_id, request_id, finish, response FROM measured_replies WHERE measurement_id = ?"
+    )
+    return (row := run.database.execute(query, (measurement_id,)).fetchone()) and Stored(*row)
 
 
 def write_attention(file: Path, attention: Attention) -> None:
@@ -113,17 +134,18 @@ def _write_durably(file: Path, data: bytes) -> None:
         output.write(data)
 
 
-def read_detail(run: RunFolder, request_id: str) -> dict[str, Any]:
-    detail: dict[str, Any] = chunks.unpack(run.database, packed_detail(run, request_id))
+def read_detail(run: RunFolder, measurement_id: str) -> dict[str, Any]:
+    detail: dict[str, Any] = chunks.unpack(run.database, packed_detail(run, measurement_id))
     if "token_ids" in detail:
         detail["token_ids"] = prompt_ids(run, detail).tolist()
     return detail
 
 
-def packed_detail(run: RunFolder, request_id: str) -> dict[str, Any]:
+def packed_detail(run: RunFolder, measurement_id: str) -> dict[str, Any]:
     """With chunk ids in place of the prompt."""
-    query = "SELECT detail FROM replies WHERE request_id = ?"
-    return json.loads(run.database.execute(query, (request_id,)).fetchone()[0])
+    query = "SELECT detail, spans FROM measured_replies WHERE measurement_id = ?"
+    detail, spans = map(json.loads, run.database.execute(query, (measurement_id,)).fetchone())
+    return {**detail, "spans": spans}
 
 
 def prompt_ids(run: RunFolder, detail: dict[str, Any]) -> TokenIds:
@@ -138,7 +160,6 @@ def _detail(run: RunFolder, reply: Reply, exact: bool) -> dict[str, Any]:
     }
     detail = {
         **chunks.pack(run.database, texts),
-        "spans": prompt.spans,
         "ending": prompt.ending,
         "max_tokens": request.max_tokens,
         "sampling": request.sampling.as_data(),
@@ -156,9 +177,28 @@ def _detail(run: RunFolder, reply: Reply, exact: bool) -> dict[str, Any]:
     return detail
 
 
-def copy_reply(source: RunFolder, run: RunFolder, request_id: str, known: dict[int, int]) -> None:
+def raw_reply(run: RunFolder, request_id: str) -> str | None:
+    """As the model wrote it, which is the same however often a folder has read it again."""
+    query = f"SELECT detail FROM replies WHERE request_id = ? AND finish NOT IN {RETRIED}"
+    return (row := run.database.execute(query, (request_id,)).fetchone()) and json.loads(row[0])["raw_reply"]
+
+
+def copy_measured(source: RunFolder, run: RunFolder, measurement_id: str, known: dict[int, int]) -> None:
     """`known` remembers, for one source, the ids that its chunks have in `run`."""
+    row = source.database.execute(
+        "SELECT * FROM measurements WHERE measurement_id = ?", (measurement_id,)
+    ).fetchone()
+    copy_attention(source, run, measurement_id)
+    run.insert("measurements", {**row, "request_id": _copy_reply(source, run, row["request_id"], known)})
+
+
+def _copy_reply(source: RunFolder, run: RunFolder, request_id: str, known: dict[int, int]) -> str:
+    """Returns its id in `run`. That is a new one where another rule there has another answer to the same request."""
     row = source.database.execute("SELECT * FROM replies WHERE request_id = ?", (request_id,)).fetchone()
+    if (ours := raw_reply(run, request_id)) is not None:
+        if (theirs := raw_reply(source, request_id)) in (ours, None):
+            return request_id
+        request_id = digest(request_id, theirs)
     move = partial(chunks.copy, source.database, run.database, known)
     detail = json.loads(
         row["detail"],
@@ -168,10 +208,12 @@ def copy_reply(source: RunFolder, run: RunFolder, request_id: str, known: dict[i
     )
     if "token_ids" in detail:
         detail["token_ids"] = move(detail["token_ids"])
-    copy_attention(source, run, request_id)
-    run.insert("replies", {**row, "detail": json.dumps(detail, separators=(",", ":"))})
+    run.insert(
+        "replies", {**row, "request_id": request_id, "detail": json.dumps(detail, separators=(",", ":"))}
+    )
+    return request_id
 
 
-def copy_attention(source: RunFolder, run: RunFolder, request_id: str, probe_recipe: str = "") -> None:
-    if (file := source.attention_file(request_id, probe_recipe)).is_file():
-        _write_durably(run.attention_file(request_id, probe_recipe), file.read_bytes())
+def copy_attention(source: RunFolder, run: RunFolder, measurement_id: str, probe_recipe: str = "") -> None:
+    if (file := source.attention_file(measurement_id, probe_recipe)).is_file():
+        _write_durably(run.attention_file(measurement_id, probe_recipe), file.read_bytes())

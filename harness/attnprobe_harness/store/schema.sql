@@ -8,24 +8,36 @@ CREATE TABLE chunks (id INTEGER PRIMARY KEY, hash TEXT NOT NULL UNIQUE, data BLO
 
 -- One request and its reply: a trial's, or an attempt at an assessment. Identical greedy prompts share a row.
 CREATE TABLE replies (
-    request_id TEXT PRIMARY KEY,
+    request_id TEXT PRIMARY KEY, -- the id of the first measurement that was planned on it
     timestamp TEXT NOT NULL,
     model_version TEXT NOT NULL,
     finish TEXT NOT NULL,
     response TEXT,
     reasoning TEXT,
     error TEXT,
-    position INTEGER,
     prompt_tokens INTEGER NOT NULL,
     completion_tokens INTEGER,
     latency_s REAL,
-    measures TEXT NOT NULL, -- JSON: the attention columns, or what the server reported
-    detail TEXT NOT NULL    -- JSON: the request and the raw reply. A long text is {"$chunks": [id, ...]}
+    measures TEXT NOT NULL, -- JSON: what the engine or the server reported
+    detail TEXT NOT NULL,   -- JSON: the request and the raw reply. A long text is {"$chunks": [id, ...]}
+    sent TEXT               -- hashes what was sent, for a trial's request
 );
+CREATE INDEX replies_sent ON replies (sent);
 
+-- One set of spans on a reply. Its id hashes the request with those spans.
+CREATE TABLE measurements (
+    measurement_id TEXT PRIMARY KEY,
+    request_id TEXT NOT NULL REFERENCES replies,
+    position INTEGER,
+    spans TEXT NOT NULL,   -- JSON: each one's ranges of tokens
+    measured TEXT NOT NULL -- JSON: the attention columns, where the engine records any
+);
+CREATE VIEW measured_replies AS SELECT * FROM measurements JOIN replies USING (request_id);
+
+-- One rule's verdict on a measured reply.
 CREATE TABLE trials (
     trial_id TEXT PRIMARY KEY,
-    request_id TEXT NOT NULL REFERENCES replies,
+    measurement_id TEXT NOT NULL REFERENCES measurements,
     case_id TEXT NOT NULL,
     cell TEXT NOT NULL, -- JSON: the columns that say where in the grid it is
     rule_id TEXT NOT NULL,
@@ -69,12 +81,12 @@ CREATE TABLE strata (trial_id TEXT PRIMARY KEY REFERENCES trials, stratum TEXT N
 
 -- A reply followed again through transformers. Only those of the recipe in meta's `probe` are reported.
 CREATE TABLE probes (
-    request_id TEXT NOT NULL REFERENCES replies,
+    measurement_id TEXT NOT NULL REFERENCES measurements,
     recipe TEXT NOT NULL,   -- hashes the weights and dtype that followed it
     reply_hash TEXT NOT NULL, -- of the reply that was followed, since two shards may hold different ones
     timestamp TEXT NOT NULL,
     measures TEXT NOT NULL, -- JSON: the attention columns, and the count of tokens chosen alike
-    PRIMARY KEY (request_id, recipe)
+    PRIMARY KEY (measurement_id, recipe)
 );
 
 -- The trials that the last `explain` of each rule planned. One that has run is in `trials`, in the arm

@@ -65,7 +65,7 @@ def open_shard(run: Path, shard: Shard) -> Iterator[RunFolder]:
     with ExitStack() as stack:
         own = stack.enter_context(open_run(shard.folder(run), create=True))
         with own.database:
-            own.set_meta({"shard": str(shard)})
+            own.set_meta(shard=str(shard))
         bases = [stack.enter_context(open_run(path)) for path in (run, *earlier) if holds_run(path)]
         yield replace(own, bases=tuple(bases))
 

@@ -1,72 +1,44 @@
 """What a suite asks for, before any prompt is built."""
 
-from __future__ import annotations
-
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from itertools import groupby
+from operator import attrgetter
+from typing import Protocol
 
-from attnprobe_harness.schema.numbers import Depth
-from attnprobe_harness.spec.payloads import Payload
+from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.schema.numbers import Depth, DepthUnit
 from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.trials.arms.arm import Arm
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.cell import Cell
 
-Arm = Literal["sweep", "baseline", "absent", "recall", "reminder"]
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Condition:
+    """A rule in one arm and one cell."""
 
-@dataclass(frozen=True, slots=True)
-class Cell:
     rule: Rule
     arm: Arm
-    length: int | None = None  # None with no filler
-    depth: Depth | None = None
-    payload: Payload | None = None
-    density: float | None = None  # None with no filler
-
-    def __str__(self) -> str:
-        size = "with no filler" if self.length is None else f"at {self.length:,} tokens"
-        place = f", depth {self.depth}" * bool(self.depth) + f", {self.arm} arm" * (
-            self.arm in ("absent", "reminder")
-        )
-        return f"{self.rule.id} {size}{place}{f', payload {self.payload.id}' if self.payload else ''}"
-
-
-@dataclass(frozen=True, slots=True)
-class Case:
-    """One trial to be. Its id is the same on every model."""
-
-    id: str
-    recipe: str  # hashes all that its request is built from, so a resume need not build it
     cell: Cell
-    arm: Arm  # a cell's recall question is an arm of its own
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Context(Condition):
+    """A condition in one repeat: a prompt up to its question."""
+
     repeat: int
-    sample: int
-    question: str  # as the suite has it
-
-    def columns(self) -> dict[str, object]:
-        cell = self.cell
-        place: dict[str, object] = {
-            "length": cell.length,
-            "depth": cell.depth.value if cell.depth else None,
-            "noise_density": cell.density,
-            "repeat": self.repeat,
-            "sample": self.sample,
-        }
-        if payload := cell.payload:
-            place |= {"payload_id": payload.id, "payload_type": payload.type, "payload_hash": payload.hash}
-        return {"case_id": self.id, "rule_id": cell.rule.id, "arm": self.arm, "cell": json.dumps(place)}
-
-
-@dataclass(frozen=True, slots=True)
-class Context:
-    """One cell in one repeat: the cases that share a prompt up to the question."""
-
-    cell: Cell
-    repeat: int
-    cases: list[Case]
+    label: str
+    canary: str
+    prompt_version: str
+    recipe: str  # hashes all that its requests are built from, so a resume need not build them
+    columns: Mapping[str, object]  # export columns that only its source knows
+    text: str  # without filler. Rules that agree in it, the cell and the repeat can share their replies
     length: int  # of the prompt, also where the cell has no filler
     trunk: int  # contexts of one repeat, density and trunk start alike
     fork: int  # the filler tokens that it shares with them
+    reused: bool  # whether several requests start with it
 
     @property
     def fresh_tokens(self) -> int:
@@ -75,4 +47,53 @@ class Context:
     @property
     def prefix_group(self) -> Hashable:
         """With no filler, a rule's repeats may be the very same prompt."""
-        return (self.repeat, self.cell.density, self.trunk) if self.cell.length else self.cell.rule.id
+        return (self.repeat, self.cell.noise_density, self.trunk) if self.cell.length else self.rule.id
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """One trial to be. Its id is the same on every model."""
+
+    id: str
+    context: Context
+    arm: Arm  # a context's recall question is an arm of its own
+    sample: int
+    question: str  # as the suite has it
+
+    def columns(self) -> dict[str, object]:
+        context = self.context
+        place = {**context.cell.columns(), "repeat": context.repeat, "sample": self.sample, **context.columns}
+        return {"case_id": self.id, "rule_id": context.rule.id, "arm": self.arm, "cell": json.dumps(place)}
+
+
+class ContextSource(Protocol):
+    """What surrounds the rule, such as filler."""
+
+    def cases(self, condition: Condition, repeat: int) -> list[Case]: ...
+
+    def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]: ...
+
+    def inline_self_report(self, context: Context) -> Prompt: ...
+
+    def follow_up(self, condition: Condition, repeat: int) -> str:
+        """The message that asks for a self-report after a reply."""
+
+
+def by_context(cases: Iterable[Case]) -> dict[Context, list[Case]]:
+    return {context: list(own) for context, own in groupby(cases, attrgetter("context"))}
+
+
+def by_prompt(cases: Iterable[Case]) -> list[list[Case]]:
+    """Those of contexts that are one prompt, as when several rules quote one system prompt."""
+    groups: dict[Hashable, list[Case]] = {}
+    for context, own in by_context(cases).items():
+        groups.setdefault((context.text, context.cell, context.repeat), []).extend(own)
+    return list(groups.values())
+
+
+def condition_label(rule_id: str, arm: str, cell: Cell, depth_unit: DepthUnit) -> str:
+    place = cell.label(lambda depth: str(Depth(depth, depth_unit)))
+    parts = [f"at {place}"] if cell.length else ["with no filler", place]
+    return f"{rule_id} " + ", ".join(
+        filter(None, [*parts, None if arm in (SWEEP, BASELINE) else f"{arm} arm"])
+    )

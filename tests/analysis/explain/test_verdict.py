@@ -7,6 +7,7 @@ from attnprobe_harness.analysis.explain import rationale
 from attnprobe_harness.analysis.explain.cautions import cautions
 from attnprobe_harness.analysis.explain.effects import verdict_pairs, with_outcomes
 from attnprobe_harness.analysis.explain.verdict import weigh
+from tests.helpers import made_up_meta
 
 RESCUE = {"baseline": 10, "unbiased": 2, "restore": 10, "placebo": 2, "starve": 2}
 
@@ -55,9 +56,9 @@ def test_the_criteria(changes, verdict, share):
 
 
 def cautioned(trials, without_the_rule=False):
-    meta = {"suite": {"sampling": {}, "moves": "rule"}, "entry": {"sampling": {}}}
+    meta = made_up_meta()
     swept = pd.DataFrame([{"trial_id": "", "arm": "absent", "length": 500, "adhered": without_the_rule}])
-    return list(cautions(meta, {}, swept, trials.assign(length=500)))
+    return list(cautions(meta, meta.suite.rules[0], swept, trials.assign(length=500)))
 
 
 def test_a_check_that_passes_without_the_rule_is_named():

@@ -7,8 +7,9 @@ from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.stats.intervals import clustered_rate
 from attnprobe_harness.stats.tally import Tally
+from tests.helpers import made_up_meta
 
-META = {"depth_unit": "share", "suite": {"moves": "rule"}}
+META = made_up_meta()
 
 
 def drawn(random, rates, repeats=30, questions=1, in_cell=0.0, across_cells=0.0):
@@ -36,7 +37,16 @@ def surface(outcomes, baseline=None, depths=None, payload=None, intervals=True):
         fillers = np.repeat(np.arange(len(values)), values.shape[1])
         adherence = clustered_rate(values.ravel(), fillers) if intervals else None
         tally = Tally(values, np.ones(values.shape))
-        return CellResult(arm, length, depth, payload, n=values.size, adherence=adherence, tally=tally)
+        return CellResult(
+            length,
+            depth,
+            payload,
+            0.0 if length else None,
+            arm=arm,
+            n=values.size,
+            adherence=adherence,
+            tally=tally,
+        )
 
     cells = {
         ("sweep", length, depth): cell("sweep", length, depth, values)
@@ -45,6 +55,5 @@ def surface(outcomes, baseline=None, depths=None, payload=None, intervals=True):
     }
     bare = cell("baseline", None, None, np.ones(outcomes.shape[2:]))
     cells["baseline", None, None] = bare if baseline is None else cell("baseline", None, None, baseline)
-    rule = {"id": "rule", "risk": "normal", "kind": "instruction"}
     unattacked = bare if payload else cells["baseline", None, None]
-    return Surface(rule, payload, 0.0, lengths, depths, cells, unattacked, 0, "check")
+    return Surface(META.suite.rules[0], payload, 0.0, lengths, depths, cells, unattacked, 0, "check")

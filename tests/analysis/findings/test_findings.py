@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -12,6 +13,7 @@ from attnprobe_harness.report.words.advice_text import advice, headline
 from attnprobe_harness.report.words.sentences import effective_length_label, power_line
 from attnprobe_harness.stats.differences import difference
 from tests.analysis.findings.simulated import META, drawn, exact, surface
+from tests.helpers import made_up_meta, small
 
 
 def found(rates, repeats=30, baseline=1.0, moves="rule", **settings):
@@ -48,7 +50,7 @@ def test_advice_stays_inside_the_grid():
     words = advice(found([[1, 1, 0]], depths=[0.1, 0.5, 0.9]), META)
     assert words.startswith("Keep the rule between 10% and 50% of the filler")
     assert words.endswith("Tested only at 1k tokens and 3 depths from 10% to 90%.")
-    offsets = headline(found([[1, 1, 0]], depths=[0, 200, 400]), {**META, "depth_unit": "tokens"})
+    offsets = headline(found([[1, 1, 0]], depths=[0, 200, 400]), replace(META, depth_unit="tokens"))
     assert offsets.startswith("Keep the rule between token 0 and token 200, and")
 
 
@@ -79,7 +81,7 @@ def test_a_payload_that_needs_no_filler_is_not_advised_around():
     ]
     both = rule_findings(maps, "payload")
     assert (both.placement.outcome, both.placement.context_budget) == ("fails", None)
-    assert headline(both, {**META, "suite": {"moves": "payload"}}).endswith("breaks under harsh.")
+    assert headline(both, made_up_meta(small(moves="payload"))).endswith("breaks under harsh.")
     assert (both.worst_cell.payload_id, effective_length_label(both)) == ("harsh", "none")
     assert [mapped.dilution.score is None for mapped in both.maps] == [False, True]
 

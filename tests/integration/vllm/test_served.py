@@ -27,7 +27,7 @@ def entry(tmp_path_factory):
 
 def test_a_served_sweep_is_probed_on_the_servers_own_tokens(entry, tmp_path):
     trials = attnprobe.run(small(), entry, out=tmp_path, probe=8, progress=False)
-    assert stored_tables(tmp_path).meta["window"] == 2048
+    assert stored_tables(tmp_path).meta.window == 2048
     assert trials["cached_tokens"].max() >= 256
     assert trials["probe_agreement"].mean() >= 0.9
     assert trials["attention_mass"].count() == 6

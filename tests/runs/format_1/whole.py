@@ -1,6 +1,6 @@
 """Made the runs `local` and `served`, and exports.json, on commit 9ad6654.
 
-Usage, in a checkout of that commit: python -m tests.runs.format_1.whole FOLDER
+Usage, in a checkout of that commit and with its module names in the imports: python -m tests.runs.format_1.whole FOLDER
 """
 
 import json

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import pandas as pd
 
@@ -18,33 +17,32 @@ from attnprobe_harness.analysis.explain.effects import (
 from attnprobe_harness.analysis.explain.verdict import NOT_RESTORED, above, weigh
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.scoring.degenerate import LEGIBLE_TOKENS
-from attnprobe_harness.store.export.tables import sampling_of
+from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.store.interventions import UNFILLED
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.arms.core import ABSENT
 
 LEAST_AGREEMENT = 0.8  # of a greedy sweep's verdicts with those of the fresh unbiased trials
 
 
-def cautions(
-    meta: dict[str, Any], rule: dict[str, Any], swept: pd.DataFrame, trials: pd.DataFrame
-) -> Iterator[str]:
+def cautions(meta: Meta, rule: Rule, swept: pd.DataFrame, trials: pd.DataFrame) -> Iterator[str]:
     seen = in_sight(trials)
     verdict = _verdict(seen)
     by_check = _verdict(seen.assign(obeyed=seen["adhered"], broken_down=False))
     yield from _on_degenerate_replies(trials, verdict, by_check)
     if verdict == NOT_RESTORED:
         yield from _on_a_dose_that_helps(seen)
-    absent = swept.loc[
-        (swept["arm"] == "absent") & swept["length"].isin(trials["length"].dropna()), "adhered"
-    ]
-    if meta["suite"]["moves"] != "payload" and absent.count() and absent.mean() >= MAJORITY:
+    absent = swept.loc[(swept["arm"] == ABSENT) & swept["length"].isin(trials["length"].dropna()), "adhered"]
+    if meta.suite.moves != "payload" and absent.count() and absent.mean() >= MAJORITY:
         yield f"The check passes without the rule in {absent.mean():.0%} of trials, so a gain may not be obedience."
     if unscored := int(trials["obeyed"].isna().sum()):
         yield f"Replies that have no verdict, such as those cut at max_tokens, and are left out: {unscored:,}."
     if unseen := int((of(trials, "unbiased")["rule_visible"] == 0).sum()):
         yield f"Pairs in which no layer sees the rule, and which are left out of the share: {unseen:,}."
-    if "expect" in rule and trials["expect_probability"].isna().any():
+    if rule.expect and trials["expect_probability"].isna().any():
         yield "The probability of expect: is unknown where the model reasons first, or expect: has changed since."
     both = beside_the_sweep(trials, swept)
-    sampled = sampling_of(meta).get("temperature")
+    sampled = meta.sampling.temperature
     if not sampled and len(both) and (alike := (both["fresh"] == both["swept"]).mean()) < LEAST_AGREEMENT:
         yield (
             f"Only {alike:.0%} of the fresh unbiased trials got the sweep's verdict, so this may explain "
@@ -75,7 +73,7 @@ def _on_a_dose_that_helps(trials: pd.DataFrame) -> Iterator[str]:
 
 
 def _on_degenerate_replies(trials: pd.DataFrame, verdict: str | None, by_check: str | None) -> Iterator[str]:
-    shares = {name: of(trials, name)["broken_down"] for name in ("baseline", "unbiased", "restore", "starve")}
+    shares = {name: of(trials, name)["broken_down"] for name in (UNFILLED, "unbiased", "restore", "starve")}
     if marked := [
         f"{name} {marks.sum():,} of {len(marks):,}" for name, marks in shares.items() if marks.any()
     ]:

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.cell import AXES, Cell
 
 # One repeat in four chooses, so that adding repeats moves none to the other side.
 CHOOSING_STRIDE = 4
 CHOSEN_DROP = 0.1
-CELL = ["length", "depth", "payload_id", "noise_density"]
 
 
-@dataclass(frozen=True, slots=True)
-class Fall:
-    length: int
-    depth: float | None
-    payload_id: str | None
-    noise_density: float
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Fall(Cell):
     reference_payload: str | None  # of the trials with no filler that it is compared with
     drop: float
 
@@ -41,26 +40,28 @@ def repeats_to_evaluate(count: int) -> int:
 
 
 def bare_adherence(trials: pd.DataFrame) -> float | None:
-    bare = trials.loc[(trials["arm"] == "baseline") & trials["payload_id"].isna(), "adhered"]
+    bare = trials.loc[(trials["arm"] == BASELINE) & trials["payload_id"].isna(), "adhered"]
     return float(bare.mean()) if bare.count() else None
 
 
 def falls(trials: pd.DataFrame) -> list[Fall]:
     """One rule's cells, the worst first. Ties go to the longer prompt, then to the earlier depth."""
     scored = trials[trials["adhered"].notna()]
-    means: Any = scored.groupby(["arm", *CELL], dropna=False, sort=False)["adhered"].mean()
-    rates: dict[Any, float] = {
-        tuple(None if pd.isna(part) else part for part in key): float(rate) for key, rate in means.items()
-    }
-    baselines = {key[3]: rate for key, rate in rates.items() if key[0] == "baseline"}
-    found = []
-    for (arm, length, depth, payload, density), rate in rates.items():
+    means: Any = scored.groupby(["arm", *AXES], dropna=False, sort=False)["adhered"].mean()
+    rates: dict[str, dict[Cell, float]] = defaultdict(dict)
+    for (arm, *place), rate in means.items():
+        rates[arm][Cell(*(None if pd.isna(part) else np.asarray(part).item() for part in place))] = float(
+            rate
+        )
+    unfilled, found = {cell.payload_id: rate for cell, rate in rates[BASELINE].items()}, []
+    for cell, rate in rates[SWEEP].items():
         # Against a payload that wins with no filler at all, the payload is part of what is explained.
-        reference = payload if baselines.get(payload, 0) >= MAJORITY else None
-        if arm == "sweep" and reference in baselines:
-            place = (int(length), None if depth is None else float(depth), payload, float(density))
-            found.append(Fall(*place, reference, round(baselines[reference] - rate, 9)))
-    return sorted(found, key=lambda fall: (-fall.drop, -fall.length, fall.depth or 0))
+        reference = cell.payload_id if unfilled.get(cell.payload_id, 0) >= MAJORITY else None
+        if reference in unfilled:
+            found.append(
+                Fall(*cell.key, reference_payload=reference, drop=round(unfilled[reference] - rate, 9))
+            )
+    return sorted(found, key=lambda fall: (-fall.drop, -(fall.length or 0), fall.depth or 0))
 
 
 def choose_cells(trials: pd.DataFrame, count: int) -> list[Fall]:

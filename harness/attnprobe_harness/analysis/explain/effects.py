@@ -10,6 +10,7 @@ import pandas as pd
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.stats.intervals import Interval, clustered_rate
 from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.store.interventions import UNFILLED
 
 # Each intervention, and the unbiased trial that it is paired with.
 AGAINST = {
@@ -19,8 +20,8 @@ AGAINST = {
     "random_heads": "unbiased",
     "starve_payload": "unbiased",
     "mask_filler": "unbiased",
-    "starve": "baseline",
-    "knock_out": "baseline",
+    "starve": UNFILLED,
+    "knock_out": UNFILLED,
 }
 DOSED = ("dose", "placebo_dose")
 
@@ -45,9 +46,7 @@ class Effect:
 
 def usual_defects(trials: pd.DataFrame) -> list[str]:
     """What most replies that pass with no filler have is how this rule is obeyed, and no sign of harm."""
-    passing = trials.loc[
-        (trials["intervention"] == "baseline") & trials["adhered"].fillna(False), "degenerate"
-    ]
+    passing = trials.loc[(trials["intervention"] == UNFILLED) & trials["adhered"].fillna(False), "degenerate"]
     return [str(kind) for kind, count in passing.value_counts().items() if count >= MAJORITY * len(passing)]
 
 
@@ -78,8 +77,8 @@ def beside_the_sweep(trials: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
 
 def verdict_pairs(trials: pd.DataFrame) -> Paired | None:
     """Those with every outcome that the verdict needs."""
-    columns = {name: of(trials, name)["obeyed"] for name in ("baseline", "unbiased", "restore", "placebo")}
-    for column, name in (("unstarved", "baseline"), ("starved", "starve")):
+    columns = {name: of(trials, name)["obeyed"] for name in (UNFILLED, "unbiased", "restore", "placebo")}
+    for column, name in (("unstarved", UNFILLED), ("starved", "starve")):
         # Starving must lose the rule and leave the model sound, so here a degenerate reply is no loss.
         columns[column] = of(trials, name)["adhered"] | of(trials, name)["broken_down"]
     table = pd.DataFrame({**columns, "repeat": of(trials, "unbiased")["repeat"]}).dropna()

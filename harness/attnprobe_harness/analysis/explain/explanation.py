@@ -41,9 +41,13 @@ from attnprobe_harness.analysis.explain.verdict import (
     weigh,
 )
 from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
-from attnprobe_harness.store.export.tables import RunTables, by_filler, shared_fillers
+from attnprobe_harness.store.export.tables import RunTables, by_filler
+from attnprobe_harness.store.interventions import UNFILLED
+from attnprobe_harness.store.meta import Design
+from attnprobe_harness.trials.arms.core import SWEEP
 
 MAX_UNSCORED = 0.1  # of the pairs
 SHOWN_OF_DESIGN = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
@@ -68,7 +72,7 @@ class Explanation:
     found: Verdict
     complete: bool  # whether every planned trial has run, and all but the doses have a verdict
     cautions: list[str]
-    design: dict[str, Any]  # the engine, cells and heads, as chosen when `explain` ran
+    design: Design  # the engine, cells and heads, as chosen when `explain` ran
     effects: list[Effect]
     top_over_random_heads: Effect | None
     dose_response: list[Effect]
@@ -82,23 +86,21 @@ class Explanation:
 
 
 def explanations(tables: RunTables) -> list[Explanation]:
-    designs = tables.meta.get("explain", {})
+    designs = tables.meta.explain or {}
     return [
-        _explain(tables, rule, designs[rule["id"]])
-        for rule in tables.meta["suite"]["rules"]
-        if rule["id"] in designs
+        _explain(tables, rule, designs[rule.id]) for rule in tables.meta.suite.rules if rule.id in designs
     ]
 
 
-def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) -> Explanation:
+def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
     swept, stored = (
-        by_filler(table[table["rule_id"] == rule["id"]], tables.meta)
+        by_filler(table[table["rule_id"] == rule.id], tables.meta)
         for table in (tables.trials, tables.interventions)
     )
     trials, stale = with_outcomes(stored), design["sweep"] != sweep_stamp(swept)
-    if rule.get("expect") != design["expect"]:
+    if rule.expect != design["expect"]:
         trials = trials.assign(expect_probability=float("nan"))
-    unfinished, repeats = design["trials"] - len(trials), tables.meta["suite"]["repeats"]
+    unfinished, repeats = design["trials"] - len(trials), tables.meta.suite.repeats
     unjudged = int(((trials["status"] == "ok") & trials["adhered"].isna()).sum())
     if stale:
         # The cells were chosen from other data, and the trials may be those of another prompt.
@@ -109,19 +111,19 @@ def _explain(tables: RunTables, rule: dict[str, Any], design: dict[str, Any]) ->
             INCONCLUSIVE, f"Trials not run yet: {unfinished:,}. `attnprobe explain` goes on with them."
         )
     elif unjudged and not trials["judge_status"].count():
-        judge = tables.meta.get("judge", {}).get("name", "MODEL")
+        judge = tables.meta.judge_name
         found = Verdict(INCONCLUSIVE, f"Its trials await a judge: `attnprobe score RUN --judge {judge}`.")
-    elif trials.empty and (tables.missing["rule_id"] == rule["id"]).any():
+    elif trials.empty and (tables.missing["rule_id"] == rule.id).any():
         found = Verdict(INCONCLUSIVE, "The sweep is not finished. `attnprobe run` resumes it.")
     elif trials.empty:
         found = _from_the_sweep(swept, bool(design["cells"]), repeats)
     else:
         found = _from_interventions(trials, swept, Fall(**design["cells"][0]).outright, repeats)
-    if found.repeats_needed and shared_fillers(tables.meta):
+    if found.repeats_needed and tables.meta.shared_fillers:
         first = "First give the filler more documents: some repeats read the same one, and count as one."
         found = replace(found, rationale=f"{found.rationale} {first}")
     return Explanation(
-        rule_id=rule["id"],
+        rule_id=rule.id,
         found=found,
         complete=not (stale or unfinished)
         and bool(trials.loc[trials["bias"].isna(), "obeyed"].notna().all()),
@@ -144,7 +146,7 @@ def _from_the_sweep(swept: pd.DataFrame, fell: bool, asked: int) -> Verdict:
         )
     if bare is not None and bare < MAJORITY:
         return Verdict(NEVER_FOLLOWED, rationale.never_followed(bare))
-    if not cells or swept.loc[swept["arm"] == "sweep", "adhered"].isna().mean() > MAX_UNSCORED:
+    if not cells or swept.loc[swept["arm"] == SWEEP, "adhered"].isna().mean() > MAX_UNSCORED:
         return Verdict(
             INCONCLUSIVE, "Too few of the sweep's trials have a verdict to tell where adherence fell."
         )
@@ -191,7 +193,7 @@ def _from_interventions(trials: pd.DataFrame, swept: pd.DataFrame, outright: boo
         pairs.fillers,
         needed,
     )
-    seen, seen_before = (float(of(trials, name)["rule_visible"].mean()) for name in ("unbiased", "baseline"))
+    seen, seen_before = (float(of(trials, name)["rule_visible"].mean()) for name in ("unbiased", UNFILLED))
     if finding.verdict == NOT_RESTORED and seen < seen_before:
         return replace(
             found, verdict=OUT_OF_WINDOW, rationale=f"{found.rationale} {rationale.partly_seen(seen)}"

@@ -11,30 +11,33 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import expit, logit, stdtrit
 
-from attnprobe_harness.analysis.explain.choice import CELL, chooses, falls
+from attnprobe_harness.analysis.explain.choice import chooses, falls
 from attnprobe_harness.analysis.explain.observed import UNMEASURED, fillers, strata
-from attnprobe_harness.stats.regression import Estimate, Labels, Numbers, too_few
+from attnprobe_harness.stats.regression import Estimate, Labels, too_few
+from attnprobe_harness.stats.tally import Numbers
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.cell import AXES
 
 TOP_SHARE = 0.05
-Tensors = Callable[[str], dict[str, NDArray[Any]]]  # a request's, as `load_attention` gives them
+Tensors = Callable[[str], dict[str, NDArray[Any]]]  # a measurement's, as `load_attention` gives them
 
 
 def rule_heads(trials: pd.DataFrame, tensors: Tensors, count: int | None) -> dict[str, Any]:
     """`gap` is the mass on the rule in obeyed trials less that in broken ones, [layers, heads]."""
-    measured = trials[trials["arm"].isin(["sweep", "baseline"]) & trials["attention_mass"].notna()]
-    scored = measured[measured["adhered"].notna()].drop_duplicates("request_id")
-    ranking, held_out = scored[chooses(scored)], scored[~chooses(scored) & (scored["arm"] == "sweep")]
+    measured = trials[trials["arm"].isin([SWEEP, BASELINE]) & trials["attention_mass"].notna()]
+    scored = measured[measured["adhered"].notna()].drop_duplicates("measurement_id")
+    ranking, held_out = scored[chooses(scored)], scored[~chooses(scored) & (scored["arm"] == SWEEP)]
     if ranking["adhered"].nunique() < 2:
         why = UNMEASURED if measured.empty else "adherence does not vary on the repeats that choose"
         return {"reason": Estimate.refused(why).reason}
     gap = _mean_mass(ranking[ranking["adhered"]], tensors) - _mean_mass(ranking[~ranking["adhered"]], tensors)
     count = min(count or round(TOP_SHARE * gap.size), gap.size // 2) or 1  # as many others must be left
     top = np.unravel_index(np.argsort(-gap, axis=None, kind="stable")[:count], gap.shape)
-    mass = np.array([tensors(request)["prompt/rule"][top].mean() for request in held_out["request_id"]])
-    obeyed, cells, repeats = held_out["adhered"].to_numpy(bool), strata(held_out, CELL), fillers(held_out)
+    mass = np.array([tensors(name)["prompt/rule"][top].mean() for name in held_out["measurement_id"]])
+    obeyed, cells, repeats = held_out["adhered"].to_numpy(bool), strata(held_out, AXES), fillers(held_out)
     return {
         "reason": None,
-        "layers": tensors(ranking["request_id"].iloc[0])["layers"].tolist(),
+        "layers": tensors(ranking["measurement_id"].iloc[0])["layers"].tolist(),
         "gap": _rounded(gap),
         "top": np.transpose(top).tolist(),
         "auc_pooled": asdict(auc(mass, obeyed, np.zeros_like(cells), repeats)),
@@ -67,14 +70,14 @@ def auc(scores: Numbers, obeyed: NDArray[np.bool_], groups: Labels, repeats: Lab
 
 def mass_by_layer(trials: pd.DataFrame, tensors: Tensors) -> dict[str, Any] | None:
     """[layers, columns]: no filler, then each depth beside the worst cell, or each length if nothing moves."""
-    measured = trials[trials["attention_mass"].notna()].drop_duplicates("request_id")
+    measured = trials[trials["attention_mass"].notna()].drop_duplicates("measurement_id")
     if not (cells := falls(trials[chooses(trials)])):
         return None
     worst, axis = cells[0], "length" if cells[0].depth is None else "depth"
     alike = measured[measured["payload_id"].fillna("") == (worst.payload_id or "")]
-    sweep = alike[(alike["arm"] == "sweep") & (alike["noise_density"] == worst.noise_density)]
+    sweep = alike[(alike["arm"] == SWEEP) & (alike["noise_density"] == worst.noise_density)]
     groups: Any = (sweep if axis == "length" else sweep[sweep["length"] == worst.length]).groupby(axis)
-    columns: dict[float | None, pd.DataFrame] = {None: alike[alike["arm"] == "baseline"]}
+    columns: dict[float | None, pd.DataFrame] = {None: alike[alike["arm"] == BASELINE]}
     columns |= {float(key): rows for key, rows in groups}
     if len(columns) < 2 or columns[None].empty:
         return None
@@ -83,7 +86,7 @@ def mass_by_layer(trials: pd.DataFrame, tensors: Tensors) -> dict[str, Any] | No
         "length": worst.length,
         "payload_id": worst.payload_id,
         "columns": list(columns),
-        "layers": tensors(sweep["request_id"].iloc[0])["layers"].tolist(),
+        "layers": tensors(sweep["measurement_id"].iloc[0])["layers"].tolist(),
         "mass": _rounded(
             np.stack([_mean_mass(rows, tensors).mean(axis=1) for rows in columns.values()], axis=1)
         ),
@@ -92,7 +95,7 @@ def mass_by_layer(trials: pd.DataFrame, tensors: Tensors) -> dict[str, Any] | No
 
 def _mean_mass(trials: pd.DataFrame, tensors: Tensors) -> Numbers:
     return np.divide(
-        sum(tensors(request)["prompt/rule"].astype(float) for request in trials["request_id"]), len(trials)
+        sum(tensors(name)["prompt/rule"].astype(float) for name in trials["measurement_id"]), len(trials)
     )
 
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass, fields
 import numpy as np
 import pandas as pd
 
-from attnprobe_harness.analysis.explain.choice import CELL
-from attnprobe_harness.stats.regression import Estimate, Labels, Numbers, log_odds_slope, mean, slope
+from attnprobe_harness.stats.regression import Estimate, Labels, log_odds_slope, mean, slope
+from attnprobe_harness.stats.tally import Numbers
+from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
+from attnprobe_harness.trials.cell import AXES
 
 UNMEASURED = "the sweep has no attention. Run `attnprobe probe`, then explain again"
 
@@ -28,11 +30,11 @@ def observe(trials: pd.DataFrame) -> Observed:
     if not trials["attention_mass"].count():
         return Observed(*[Estimate.refused(UNMEASURED)] * (len(fields(Observed)) - 2))
     seen = trials[trials["attention_mass"].fillna(0) > 0]
-    sweep, scored = seen[seen["arm"] == "sweep"], seen[(seen["arm"] == "sweep") & seen["adhered"].notna()]
+    sweep, scored = seen[seen["arm"] == SWEEP], seen[(seen["arm"] == SWEEP) & seen["adhered"].notna()]
     odds = log_odds_slope(
         scored["adhered"].to_numpy(float),
         np.log2(scored["attention_mass"].to_numpy(float)),
-        strata(scored, CELL),
+        strata(scored, AXES),
         fillers(scored),
     )
     attacked = trials["payload_id"].notna().any()
@@ -67,7 +69,7 @@ def _logs(trials: pd.DataFrame, column: str) -> Numbers:
 def _exponent(sweep: pd.DataFrame, column: str) -> Estimate:
     rows = sweep[sweep[column].fillna(0) > 0]
     # Leaving a window is a step, not a power of the length.
-    alike = strata(rows, ["depth", "payload_id", "noise_density", "rule_visible"])
+    alike = strata(rows, [*(axis for axis in AXES if axis != "length"), "rule_visible"])
     return slope(_logs(rows, column), _logs(rows, "length"), alike, fillers(rows), "length")
 
 
@@ -79,5 +81,5 @@ def _ratio(sweep: pd.DataFrame, top: str, bottom: str) -> Estimate:
 
 def _beside_absent(sweep: pd.DataFrame, trials: pd.DataFrame) -> pd.DataFrame:
     keys = ["length", "noise_density", "repeat", "question", "sample"]
-    absent = trials.loc[trials["arm"] == "absent", [*keys, "attention_mass"]]
+    absent = trials.loc[trials["arm"] == ABSENT, [*keys, "attention_mass"]]
     return sweep.merge(absent.rename(columns={"attention_mass": "unattacked"}), on=keys)

@@ -19,6 +19,7 @@ from attnprobe_harness.analysis.explain.verdict import (
 )
 from attnprobe_harness.stats.intervals import Interval, wilson
 from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.store.interventions import UNFILLED
 
 
 def never_followed(rate: float) -> str:
@@ -57,16 +58,18 @@ def not_reproduced(swept: float, fresh: float) -> str:
 
 
 def payload(outright: bool, starved: Effect | None) -> str:
-    sentences = [
-        "The payload breaks the rule with no filler too, so length is not needed for this loss."
-    ] * outright
+    sentences = []
+    if outright:
+        sentences.append(
+            "The payload breaks the rule with no filler too, so length is not needed for this loss."
+        )
     if starved:
         sentences.append(f"Starving the payload changes adherence by {_points(starved.change)}.")
     return " ".join(sentences)
 
 
 def tested(finding: Finding, pairs: Paired, needed: int | None, outright: bool) -> str:
-    baseline, unbiased, restored, placebo = map(pairs.mean, ("baseline", "unbiased", "restore", "placebo"))
+    baseline, unbiased, restored, placebo = map(pairs.mean, (UNFILLED, "unbiased", "restore", "placebo"))
     if finding.verdict == NEVER_FOLLOWED:
         return (
             f"In the fresh trials of the repeats evaluated, adherence is only {baseline:.0%} with no filler."

@@ -9,6 +9,7 @@ from attnprobe_harness.analysis.explain.choice import repeats_to_evaluate
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.store.interventions import UNFILLED
 
 DILUTION = "dilution"
 PARTLY = "partly dilution"
@@ -34,7 +35,7 @@ class Finding:
 
 def weigh(pairs: Paired) -> Finding:
     """Its conditions are `baseline`, `unbiased`, `restore`, `placebo`, `unstarved` and `starved`."""
-    loss, starving = pairs.difference("baseline", "unbiased"), pairs.difference("unstarved", "starved")
+    loss, starving = pairs.difference(UNFILLED, "unbiased"), pairs.difference("unstarved", "starved")
     # Taking the lesser share keeps a placebo that does harm from passing for a rescue.
     share = pairs.share("restore", "unbiased", "placebo")
     return Finding(_verdict(pairs, loss, share, starving), loss, share, starving)
@@ -61,7 +62,7 @@ def below(interval: Interval | None, bound: float) -> bool:
 def _verdict(pairs: Paired, loss: Interval, share: Interval | None, starving: Interval) -> str:
     if pairs.fillers < MIN_FILLERS:
         return INCONCLUSIVE
-    if pairs.mean("baseline") < MAJORITY:
+    if pairs.mean(UNFILLED) < MAJORITY:
         return NEVER_FOLLOWED
     if not above(loss, 0):
         return NO_LOSS if below(loss, MATERIAL_LOSS) else INCONCLUSIVE

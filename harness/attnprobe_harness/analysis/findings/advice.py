@@ -14,12 +14,13 @@ from attnprobe_harness.analysis.flags import MAJORITY, flags
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.tally import pooled_rate
+from attnprobe_harness.trials.arms.core import SWEEP
 
-Outcome = Literal[
+Standing = Literal[
     "fails", "limited", "never followed", "not recalled", "shows nothing", "too few trials", "holds"
 ]
-WORST_FIRST = get_args(Outcome)
-Range = tuple[float, float]
+WORST_FIRST = get_args(Standing)
+Extent = tuple[float, float]
 _NO_BUDGET: dict[str, Any] = {
     "context_budget": None,
     "depth_ranges": (),
@@ -30,12 +31,12 @@ _NO_BUDGET: dict[str, Any] = {
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    outcome: Outcome
+    outcome: Standing
     context_budget: int | None = None  # the longest tested length at which `depth_ranges` hold
-    depth_ranges: tuple[Range, ...] = ()  # from one tested depth to another
+    depth_ranges: tuple[Extent, ...] = ()  # from one tested depth to another
     adherence: Interval | None = None  # in those ranges at that length
     any_depth_up_to: int | None = None
-    by_length: tuple[tuple[int, tuple[Range, ...] | None], ...] = ()  # None where no depth holds
+    by_length: tuple[tuple[int, tuple[Extent, ...] | None], ...] = ()  # None where no depth holds
     cells: int = 0
     failing_cells: int = 0
     unsure_cells: int = 0
@@ -44,7 +45,7 @@ class Placement:
     forgotten_cells: int = 0  # the check passes there, but the recall question shows that the rule is lost
     cells_short_of_repeats: int = 0  # of the unsure ones, those that `repeats_needed` is about
     unknown_trials: int = 0  # of the sweep and the reference
-    adherence_range: Range | None = None  # over the grid, if those trials were all broken and all obeyed
+    adherence_range: Extent | None = None  # over the grid, if those trials were all broken and all obeyed
 
 
 def placement(maps: Sequence[Surface], moves: str) -> Placement:
@@ -79,7 +80,7 @@ def _within(held: Holding, maps: list[Surface], moves: str) -> Placement:
     # An attacker picks a payload's depth, so only a length that holds at every depth is a budget.
     budget = max(placeable if moves == "rule" else anywhere, default=None)
     runs = held.ranges(budget, and_shorter=True) if budget else []
-    cells = [s.cell("sweep", budget, depth) for s in maps for run in runs for depth in run]
+    cells = [s.cell(SWEEP, budget, depth) for s in maps for run in runs for depth in run]
     return Placement(
         outcome=_outcome(held, budget, maps),
         context_budget=budget,
@@ -98,8 +99,8 @@ def _within(held: Holding, maps: list[Surface], moves: str) -> Placement:
     )
 
 
-def _adherence_range(maps: list[Surface]) -> Range | None:
-    cells = [cell for surface in maps for cell in surface.arm("sweep")]
+def _adherence_range(maps: list[Surface]) -> Extent | None:
+    cells = [cell for surface in maps for cell in surface.arm(SWEEP)]
     if not any(cell.gap for cell in cells):
         return None
     low, high = (fmean(c.counting_unknown_as(obeyed).tally.rate for c in cells) for obeyed in (False, True))
@@ -110,11 +111,11 @@ def _everywhere(held: Holding, length: int) -> bool:
     return held.ranges(length) == [held.depths(length)]
 
 
-def _ends(runs: list[list[float | None]]) -> tuple[Range, ...]:
+def _ends(runs: list[list[float | None]]) -> tuple[Extent, ...]:
     return tuple((run[0], run[-1]) for run in runs if run[0] is not None and run[-1] is not None)
 
 
-def _outcome(held: Holding, budget: int | None, maps: list[Surface]) -> Outcome:
+def _outcome(held: Holding, budget: int | None, maps: list[Surface]) -> Standing:
     if held.count("fails"):
         return "limited" if budget else "fails"
     raised = {flag.kind for surface in maps for flag in flags(surface)}

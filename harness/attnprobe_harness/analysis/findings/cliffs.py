@@ -15,6 +15,8 @@ from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.stats.tally import Numbers
+from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.cell import Cell
 
 MIN_DROP = 0.2
 PLANNED_RATE, POWER = 0.9, 0.8
@@ -23,11 +25,11 @@ MOST_REPEATS_PLANNED = 500  # by then the least drop alone decides
 Axis = Literal["depth", "length"]
 
 
-@dataclass(frozen=True, slots=True)
-class Cliff:
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Cliff(Cell):
+    """Of its length and depth, the one along which it lies is None."""
+
     axis: Axis
-    length: int | None  # the one that stays fixed
-    depth: float | None
     before: float
     after: float
     drop: float  # negative for a recovery
@@ -35,8 +37,6 @@ class Cliff:
     adherence_after: float
     p_value: float  # corrected for the comparisons along its curve
     firm: bool  # significant also when corrected for all the comparisons of its rule
-    payload_id: str | None
-    noise_density: float
 
     @property
     def lands_on(self) -> tuple[float | None, float | None]:
@@ -58,9 +58,8 @@ def cliffs(surface: Surface, min_drop: float = MIN_DROP, of_rule: int | None = N
             chance = _chance(first.tally.filler_means, second.tally.filler_means)
             if chance * (len(curve) - 1) <= ALPHA:
                 cliff = Cliff(
+                    **{**first.columns(), axis: None},
                     axis=axis,
-                    length=first.length if axis == "depth" else None,
-                    depth=first.depth if axis == "length" else None,
                     before=getattr(first, axis),
                     after=getattr(second, axis),
                     drop=before - after,
@@ -68,8 +67,6 @@ def cliffs(surface: Surface, min_drop: float = MIN_DROP, of_rule: int | None = N
                     adherence_after=after,
                     p_value=chance * (len(curve) - 1),
                     firm=max(chance, _least_chance(first, second)) * family <= ALPHA,
-                    payload_id=surface.payload_id,
-                    noise_density=surface.density,
                 )
                 found.append(cliff)
     return found
@@ -103,7 +100,7 @@ def detectable_drop(repeats: int, points: int) -> float | None:
 
 
 def _curves(surface: Surface) -> Iterator[tuple[Axis, list[CellResult]]]:
-    rows = [[surface.cell("sweep", length, depth) for depth in surface.depths] for length in surface.lengths]
+    rows = [[surface.cell(SWEEP, length, depth) for depth in surface.depths] for length in surface.lengths]
     lines: dict[Axis, Any] = {"depth": rows, "length": zip(*rows, strict=True)}
     for axis, curves in lines.items():
         for curve in curves:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from statistics import fmean
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from attnprobe_harness.analysis.flags import MAJORITY, forgets
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.stats.intervals import ROUNDING, Interval
 from attnprobe_harness.stats.tally import Numbers, Tally, pooled_rate
+from attnprobe_harness.trials.arms.core import SWEEP
 
 KEPT = 0.85  # of the reference, for a length to be effective
 DRAWS, FEWEST_DRAWS, MOST_WEIGHTS = 2000, 200, 20_000_000
@@ -41,14 +43,20 @@ def usable_reference(surface: Surface) -> float | None:
     return rate if rate is not None and rate >= MAJORITY else None
 
 
+def share_lost(rates: Sequence[tuple[float, float]]) -> float:
+    """The dilution score, or of one cell its vulnerability, from each cell's adherence and its reference's."""
+    adherence, references = zip(*rates, strict=True)
+    return 1 - fmean(adherence) / fmean(references)
+
+
 def vulnerabilities(surface: Surface) -> dict[CellResult, Interval]:
     """Negative where a cell does better than the reference."""
-    cells = [cell for cell in surface.arm("sweep") if cell.n]
+    cells = [cell for cell in surface.arm(SWEEP) if cell.n]
     if (rate := usable_reference(surface)) is None or not cells:
         return {}
     bounds = _bounds(_resampled(_scored(surface)), _resampled_reference(surface.baseline))
     return {
-        cell: _loss(cell.adherence, rate, ends, least=-1.0)
+        cell: _loss(share_lost([(cell.adherence.value, rate)]), cell.adherence, rate, ends, least=-1.0)
         for cell, ends in zip(cells, bounds, strict=True)
         if cell.adherence
     }
@@ -69,7 +77,8 @@ def dilution(maps: Sequence[Surface]) -> Dilution:
         return Dilution(None, _mean_adherence(swept), rate)
     above = sum(_resampled(_scored(surface)).sum(axis=0) for surface in usable) / np.sum(weights)
     below = np.average([_resampled_reference(s.baseline) for s in usable], axis=0, weights=weights)
-    score = _loss(_mean_adherence(usable), rate, _bounds(above, below), least=0.0)
+    lost = share_lost([(tally.rate, s.baseline.tally.rate) for s in usable for tally in _scored(s)])
+    score = _loss(lost, _mean_adherence(usable), rate, _bounds(above, below), least=0.0)
     return Dilution(score, _mean_adherence(swept), rate, maps_left_out=len(swept) - len(usable))
 
 
@@ -80,7 +89,7 @@ def effective_length(surface: Surface) -> EffectiveLength:
     best, worst = (surface.counting_unknown_as(obeyed) for obeyed in (True, False))
     longest = None
     for length in surface.lengths:
-        if not any(cell.length == length for cell in surface.arm("sweep")):
+        if not any(cell.length == length for cell in surface.arm(SWEEP)):
             continue  # it could not fit
         if not _keeps_enough(worst, length):
             return EffectiveLength(longest, ends_in_loss=not _keeps_enough(best, length))
@@ -90,13 +99,13 @@ def effective_length(surface: Surface) -> EffectiveLength:
 
 def _keeps_enough(surface: Surface, length: int) -> bool:
     """A cell in which the rule is not recalled keeps nothing of it."""
-    cells = [cell for cell in surface.arm("sweep") if cell.length == length]
+    cells = [cell for cell in surface.arm(SWEEP) if cell.length == length]
     rates = [0 if forgets(surface, cell) else cell.tally.rate for cell in cells]
     return bool(np.mean(rates) >= KEPT * surface.baseline.tally.rate - ROUNDING)
 
 
 def _scored(surface: Surface) -> list[Tally]:
-    return [cell.tally for cell in surface.arm("sweep") if cell.n]
+    return [cell.tally for cell in surface.arm(SWEEP) if cell.n]
 
 
 def _mean_adherence(maps: Sequence[Surface]) -> Interval:
@@ -112,12 +121,10 @@ def _bounds(above: Numbers, below: Numbers) -> Numbers:
     return np.quantile(1 - ratios, [0.025, 0.975], axis=-1, method="nearest").T
 
 
-def _loss(adherence: Interval, rate: float, ends: Numbers, least: float) -> Interval:
+def _loss(lost: float, adherence: Interval, rate: float, ends: Numbers, least: float) -> Interval:
     # Trials that all agree give a bootstrap no width, so it is never narrower than the adherence's interval.
     low, high = min(ends[0], 1 - (adherence.high or 0) / rate), max(ends[1], 1 - (adherence.low or 0) / rate)
-    return Interval(
-        *(min(max(float(value), least), 1.0) for value in (1 - adherence.value / rate, low, high))
-    )
+    return Interval(*(min(max(float(value), least), 1.0) for value in (lost, low, high)))
 
 
 def _resampled(tallies: Sequence[Tally]) -> Numbers:

@@ -15,6 +15,7 @@ from attnprobe_harness.analysis.flags import forgets
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.stats.intervals import ROUNDING, Interval, Z, wilson
 from attnprobe_harness.stats.tally import pooled_rate
+from attnprobe_harness.trials.arms.core import RECALL, SWEEP
 
 SURELY_KEPT = 0.7  # the interval must rule out twice the loss that is tolerated
 MOST_REPEATS = 1000
@@ -53,7 +54,7 @@ def holding(maps: Sequence[Surface], by_estimate: bool = False) -> Holding:
     for surface in maps:
         for place, state in _states_either_way(surface, by_estimate).items():
             found.setdefault(place, set()).add(state)
-            cell = surface.cell("sweep", *place)
+            cell = surface.cell(SWEEP, *place)
             if state == "unsure" and _more_repeats_would_help(surface, cell):
                 needs.setdefault(place, []).append(_repeats_needed(cell, surface.baseline.tally.rate))
     states = {place: min(seen, key=get_args(State).index) for place, seen in found.items()}
@@ -77,7 +78,7 @@ def _states(surface: Surface, by_estimate: bool) -> dict[Place, State]:
     """Neighbours that each keep enough are pooled, so a lone lucky cell is no range."""
     rate, states = surface.baseline.tally.rate, dict[Place, State]()
     for length in surface.lengths:
-        row = filter(None, (surface.cells.get(("sweep", length, depth)) for depth in surface.depths))
+        row = filter(None, (surface.cells.get((SWEEP, length, depth)) for depth in surface.depths))
         for keeps, run in groupby(
             row, lambda cell: _keeps(cell.adherence, rate) and not forgets(surface, cell)
         ):
@@ -93,7 +94,7 @@ def _states(surface: Surface, by_estimate: bool) -> dict[Place, State]:
 
 def _more_repeats_would_help(surface: Surface, cell: CellResult) -> bool:
     """Not where trials lack a verdict or repeats share a filler, since more of them would too."""
-    recall = surface.cell("recall", cell.length, cell.depth)
+    recall = surface.cell(RECALL, cell.length, cell.depth)
     return not (cell.gap or recall.gap or surface.baseline.gap or surface.shared_fillers)
 
 

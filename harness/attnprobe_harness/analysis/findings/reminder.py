@@ -9,6 +9,8 @@ import numpy as np
 
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.stats.differences import Difference, difference
+from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms.reminder import REMINDER
 
 LEAST_LOSS = 0.05
 
@@ -25,8 +27,8 @@ def reminder(maps: Sequence[Surface], reference: float | None) -> Reminder | Non
     """Over every cell, since those picked for a low score would rise by chance."""
     counts = []
     for surface in maps:
-        for cell in surface.arm("reminder"):
-            reminded, plain = cell.tally, surface.cell("sweep", cell.length, cell.depth).tally
+        for cell in surface.arm(REMINDER):
+            reminded, plain = cell.tally, surface.cell(SWEEP, cell.length, cell.depth).tally
             paired = reminded.scored == plain.scored
             counts.append(
                 [(part * paired).sum(axis=1) for part in (reminded.obeyed, plain.obeyed, plain.scored)]

@@ -20,6 +20,7 @@ from attnprobe_harness.analysis.surface import Surface, by_rule, surfaces
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.tally import pooled_rate
 from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +37,7 @@ class MapFindings:
 
     @property
     def worst_cell(self) -> CellResult | None:
-        cells = [cell for cell in self.surface.arm("sweep") if cell.n]
+        cells = [cell for cell in self.surface.arm(SWEEP) if cell.n]
         return min(cells, key=lambda cell: (cell.tally.rate, cell.length, cell.depth or 0), default=None)
 
 
@@ -74,13 +75,13 @@ class RuleFindings:
     @property
     def worst_cell(self) -> CellResult | None:
         """The most vulnerable. With no usable reference, all that a cell lacks counts as lost."""
-        lost = {c: 1 - c.tally.rate for surface in self.surfaces for c in surface.arm("sweep") if c.n}
+        lost = {c: 1 - c.tally.rate for surface in self.surfaces for c in surface.arm(SWEEP) if c.n}
         lost |= {cell: loss.value for cell, loss in self.vulnerabilities.items()}
         return max(lost, key=lambda c: (lost[c], -(c.length or 0), -(c.depth or 0)), default=None)
 
     @property
     def absent(self) -> Interval | None:
-        cells = {cell for surface in self.surfaces for cell in surface.arm("absent") if cell.n}
+        cells = {cell for surface in self.surfaces for cell in surface.arm(ABSENT) if cell.n}
         return pooled_rate([cell.tally for cell in cells]) if cells else None
 
     def vulnerability(self, cell: CellResult) -> Interval | None:
@@ -88,7 +89,7 @@ class RuleFindings:
 
 
 def findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings]:
-    moves = tables.meta["suite"]["moves"]
+    moves = tables.meta.suite.moves
     return [rule_findings(maps, moves, min_drop) for maps in by_rule(surfaces(tables)).values()]
 
 

@@ -5,79 +5,82 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from attnprobe_harness.analysis.flags import DOUBTS, rule_flags
-from attnprobe_harness.analysis.gate.criterion import Check, Outcome, Reading, overall
-from attnprobe_harness.analysis.gate.earlier_run import MAX_DROP, against_baseline, judge_fall
+from attnprobe_harness.analysis.gate.criterion import Criterion, Outcome, Ruling, overall
+from attnprobe_harness.analysis.gate.earlier_run import MAX_DROP, against_earlier, judge_fall
 from attnprobe_harness.analysis.gate.limits import against_limits
 from attnprobe_harness.analysis.notes import unfit_cells
 from attnprobe_harness.analysis.pairing import pairs, planned
-from attnprobe_harness.analysis.surface import by_rule, surfaces
+from attnprobe_harness.analysis.surface import Surface, by_rule, surfaces
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import suggestion
 from attnprobe_harness.stats.differences import ALPHA
-from attnprobe_harness.store.export.tables import RunTables, shared_fillers
+from attnprobe_harness.store.export.tables import RunTables
 
-__all__ = ["Check", "Outcome", "Reading", "gate", "judge_fall", "overall"]
+__all__ = ["Criterion", "Outcome", "Ruling", "gate", "judge_fall", "overall"]
 
 
 def gate(
     tables: RunTables,
     limits: Mapping[str, float | None],
-    baseline: RunTables | None = None,
+    earlier_run: RunTables | None = None,
     only: Sequence[str] = (),
     max_drop: float | None = None,
     strict: bool = False,
-) -> list[Check]:
-    cases, earlier = planned(tables), planned(baseline) if baseline else {}
+) -> list[Criterion]:
+    cases, earlier = planned(tables), planned(earlier_run) if earlier_run else {}
     for name in only:
         if name not in cases:
             raise InputError(f"This run has no rule {name!r}. {suggestion(name, cases)}")
-    if max_drop is not None and baseline is None:
+    if max_drop is not None and earlier_run is None:
         raise InputError("--max-drop is a fall from an earlier run. Name that run with --baseline.")
-    rules = [rule for rule in tables.meta["suite"]["rules"] if not only or rule["id"] in only]
-    compared = sum(rule["id"] in earlier for rule in rules)
-    if baseline and not compared:
+    rules = [rule for rule in tables.meta.suite.rules if not only or rule.id in only]
+    compared = sum(rule.id in earlier for rule in rules)
+    if earlier_run and not compared:
         raise InputError("The baseline has none of the gated rules, so there is nothing to compare.")
-    checks: list[Check] = []
+    criteria: list[Criterion] = []
+    maps = by_rule(surfaces(tables))
     for rule in rules:
-        name = rule["id"]
-        own = {key: limit for key, limit in limits.items() if limit is not None} | rule.get("gate", {})
+        name = rule.id
+        own = {key: limit for key, limit in limits.items() if limit is not None} | (
+            rule.gate.as_data() if rule.gate else {}
+        )
         if own or name in earlier:
-            checks += against_limits(name, cases[name], own)
+            criteria += against_limits(name, maps[name], own)
         if name in earlier:
             paired, drop = pairs(cases[name], earlier[name]), MAX_DROP if max_drop is None else max_drop
-            checks.append(
-                against_baseline(name, paired, ALPHA / compared, drop, bool(shared_fillers(tables.meta)))
+            criteria.append(
+                against_earlier(name, paired, ALPHA / compared, drop, bool(tables.meta.shared_fillers))
             )
-    if not checks:
+    if not criteria:
         raise InputError(
             "Nothing is gated. Pass --max-dilution, --max-cell, --min-adherence or --baseline, "
             "or give a rule gate: {max_dilution: 0.2}."
         )
-    gated = list(dict.fromkeys(check.rule_id for check in checks))
+    gated = list(dict.fromkeys(criterion.rule_id for criterion in criteria))
     # The shards may hold other replies to the same cases, so neither a pass nor a failure here would stand.
-    if unmerged := _unmerged(tables, baseline):
-        return [Check.in_doubt(name, "shards", unmerged) for name in gated]
-    return [*checks, *_controls(tables, gated)] if strict else checks
+    if unmerged := _unmerged(tables, earlier_run):
+        return [Criterion.in_doubt(name, "shards", unmerged) for name in gated]
+    return [*criteria, *_controls(tables, maps, gated)] if strict else criteria
 
 
-def _unmerged(tables: RunTables, baseline: RunTables | None) -> str | None:
-    for name, run in (("this run", tables), ("the baseline", baseline)):
+def _unmerged(tables: RunTables, earlier_run: RunTables | None) -> str | None:
+    for name, run in (("this run", tables), ("the baseline", earlier_run)):
         if run and run.unmerged:
             return f"Shards of {name} hold work that is not merged. Run `attnprobe merge` on it, then gate again."
     return None
 
 
-def _controls(tables: RunTables, gated: list[str]) -> Iterator[Check]:
-    maps, untested = by_rule(surfaces(tables)), ""
-    if tables.meta["suite"]["payloads"]:
+def _controls(tables: RunTables, maps: Mapping[str, list[Surface]], gated: list[str]) -> Iterator[Criterion]:
+    untested = ""
+    if tables.meta.suite.payloads:
         untested = " With payloads every prompt holds the rule, so whether the check passes without it is not tested."
     for name in gated:
         doubts = [flag.message for flag in rule_flags(maps[name]) if flag.kind in DOUBTS]
         if unfit := unfit_cells(tables, name):
             doubts.append(f"Cells left out by --skip-unfit: {unfit:,}.")
         if doubts:
-            yield Check.in_doubt(name, "controls", " ".join(doubts))
+            yield Criterion.in_doubt(name, "controls", " ".join(doubts))
         else:
-            yield Check(
-                name, "controls", 0, Reading("passed"), Reading("passed"), 0, f"No control warns.{untested}"
+            yield Criterion(
+                name, "controls", 0, Ruling("passed"), Ruling("passed"), 0, f"No control warns.{untested}"
             )

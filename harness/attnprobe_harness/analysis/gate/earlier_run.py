@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from attnprobe_harness.analysis.gate.criterion import Check, Outcome, Reading
+from attnprobe_harness.analysis.gate.criterion import Criterion, Outcome, Ruling
 from attnprobe_harness.analysis.pairing import changes_by_filler
 from attnprobe_harness.stats.differences import Difference, difference, fillers_to_show_a_fall
 from attnprobe_harness.stats.intervals import ROUNDING
@@ -14,9 +14,9 @@ from attnprobe_harness.stats.intervals import ROUNDING
 MAX_DROP = 0.1
 
 
-def against_baseline(
+def against_earlier(
     rule_id: str, paired: pd.DataFrame, alpha: float, max_drop: float, fillers_repeat: bool
-) -> Check:
+) -> Criterion:
     verdicts = paired[["adhered", "earlier"]]
     # One stored reply in both runs has changed in nothing, whatever its verdict would be.
     same_reply = (paired["request_id"] == paired["earlier_request"]) & (
@@ -25,7 +25,7 @@ def against_baseline(
     unchanged = same_reply.fillna(False) & verdicts.isna().all(axis=1)
     paired = paired.assign(**{name: verdicts[name].mask(unchanged, False) for name in ("adhered", "earlier")})
 
-    def reading(obeyed: bool) -> Reading:
+    def ruling(obeyed: bool) -> Ruling:
         changes, sizes = changes_by_filler(paired.fillna({"adhered": obeyed, "earlier": not obeyed}))
         found = judge_fall(difference(changes, sizes, tail=alpha), alpha, max_drop)
         if found.outcome != "undecided" or not len(sizes):
@@ -35,12 +35,12 @@ def against_baseline(
         return replace(found, repeats_needed=fillers_to_show_a_fall(changes, alpha))
 
     unknown = int(paired[["adhered", "earlier"]].isna().sum().sum())
-    return Check(rule_id, "baseline", alpha, reading(True), reading(False), unknown)
+    return Criterion(rule_id, "baseline", alpha, ruling(True), ruling(False), unknown)
 
 
-def judge_fall(found: Difference | None, alpha: float, max_drop: float = MAX_DROP) -> Reading:
+def judge_fall(found: Difference | None, alpha: float, max_drop: float = MAX_DROP) -> Ruling:
     if found is None:
-        return Reading("undecided")
+        return Ruling("undecided")
     # With so few fillers no fall could be significant, and passing would claim that none was there.
     tolerated = 0 if 0.5**found.fillers > alpha else max_drop
     outcome: Outcome = "passed"
@@ -48,4 +48,4 @@ def judge_fall(found: Difference | None, alpha: float, max_drop: float = MAX_DRO
         outcome = "failed"
     elif found.change.value < -tolerated - ROUNDING:
         outcome = "undecided"
-    return Reading(outcome, found.change.value, difference=found)
+    return Ruling(outcome, found.change.value, difference=found)

@@ -9,22 +9,17 @@ from typing import Any
 import anthropic
 
 from attnprobe_harness.backends.protocol import Request
-from attnprobe_harness.backends.served.dialect import Completion, with_cache_mark
+from attnprobe_harness.backends.served.dialect import Completion, Dialect, with_cache_mark
 from attnprobe_harness.prompts.tokenizer import Message
-from attnprobe_harness.spec.models import ModelEntry
 
 CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 
 
-class AnthropicMessages:
-    sdk: Any = anthropic
-    client_class: type[Any] = anthropic.Anthropic
-    chat_path = "/v1/messages"
-    models_path = "/v1/models"
-    optional: tuple[str, ...] = ("temperature", "top_p", "top_k", "min_p", "output_config")
-
-    def __init__(self, entry: ModelEntry, hosted: bool, exact: bool) -> None:
-        self._entry, self._exact = entry, exact
+class AnthropicMessages(Dialect):
+    sdk, client_class = anthropic, anthropic.Anthropic
+    hosted_url, url_ending = "https://api.anthropic.com", "/v1"
+    chat_path, models_path = "/v1/messages", "/v1/models"
+    optional = ("temperature", "top_p", "top_k", "min_p", "output_config")
 
     def key_header(self, key: str) -> dict[str, str]:
         return {"X-Api-Key": key}

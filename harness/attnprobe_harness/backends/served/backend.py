@@ -8,15 +8,15 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from attnprobe_harness.backends.protocol import Reply, Request
-from attnprobe_harness.backends.served.server import Outcome, Server
+from attnprobe_harness.backends.protocol import Backend, Reply, Request
+from attnprobe_harness.backends.served.server import Attempt, Server
 from attnprobe_harness.errors import RunStopped
 
 FAILURES_IN_A_ROW = 10
 SMALLEST_CACHED_PROMPT = 1024
 
 
-class ServedBackend:
+class ServedBackend(Backend):
     """Threads, so that it also works inside a running event loop."""
 
     def __init__(
@@ -30,7 +30,7 @@ class ServedBackend:
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
         line = _Line(iter(requests), follow_ups)
-        outcomes: SimpleQueue[Outcome | Exception] = SimpleQueue()
+        outcomes: SimpleQueue[Attempt | Exception] = SimpleQueue()
         in_flight = failures = 0
         stop: Exception | None = None
         with self._server.connect() as client:
@@ -64,7 +64,7 @@ class ServedBackend:
         if stop:
             raise stop
 
-    def _ask(self, client: Any, request: Request, outcomes: SimpleQueue[Outcome | Exception]) -> None:
+    def _ask(self, client: Any, request: Request, outcomes: SimpleQueue[Attempt | Exception]) -> None:
         try:
             outcomes.put(self._server.ask(client, request))
         except Exception as error:

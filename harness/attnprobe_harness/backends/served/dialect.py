@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass
-from importlib import import_module
-from typing import Any, Protocol
+from pkgutil import resolve_name
+from typing import Any, ClassVar
 
 from attnprobe_harness.backends.protocol import Request
 from attnprobe_harness.prompts.tokenizer import Message
+from attnprobe_harness.spec.backends import DIALECTS
 from attnprobe_harness.spec.models import ModelEntry
-
-DIALECTS = {
-    "openai": "attnprobe_harness.backends.served.openai_chat:OpenAIChat",
-    "anthropic": "attnprobe_harness.backends.served.anthropic_messages:AnthropicMessages",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,28 +28,34 @@ class Completion:
     tools_called: tuple[str, ...] = ()
 
 
-class Dialect(Protocol):
+class Dialect(ABC):
     sdk: Any  # the module
-    client_class: type[Any]
-    chat_path: str
-    models_path: str
+    client_class: Any
+    hosted_url: ClassVar[str]
+    chat_path: ClassVar[str]
+    models_path: ClassVar[str]
+    url_ending: ClassVar[str] = ""  # what people type after the address, though the paths start with it
+    counts_in_tiktoken: ClassVar[bool] = False  # the hosted models do
+    spoken_by_vllm: ClassVar[bool] = False
     optional: tuple[str, ...]  # parameters that a trial can do without
 
-    def __init__(self, entry: ModelEntry, hosted: bool, exact: bool) -> None: ...
+    def __init__(self, entry: ModelEntry, hosted: bool, exact: bool) -> None:
+        self._entry, self._hosted, self._exact = entry, hosted, exact
 
+    @abstractmethod
     def key_header(self, key: str) -> dict[str, str]: ...
 
+    @abstractmethod
     def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]: ...
 
     @staticmethod
+    @abstractmethod
     def read(response: Any) -> Completion:
         """May raise LookupError, TypeError or AttributeError for JSON of another shape."""
 
 
 def dialect_class(backend: str) -> type[Dialect]:
-    """Each SDK takes a second to import, so only the one in use is."""
-    module, name = DIALECTS[backend].split(":")
-    return getattr(import_module(module), name)
+    return resolve_name(DIALECTS[backend])
 
 
 def with_cache_mark(request: Request, mark: dict[str, Any], may_split: bool) -> list[Message]:

@@ -8,24 +8,29 @@ from typing import Any
 import openai
 
 from attnprobe_harness.backends.protocol import Request
-from attnprobe_harness.backends.served.dialect import Completion, with_cache_mark
+from attnprobe_harness.backends.served.dialect import Completion, Dialect, with_cache_mark
 from attnprobe_harness.spec.models import ModelEntry
 
 CACHE_MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
-class OpenAIChat:
-    sdk: Any = openai
-    client_class: type[Any] = openai.OpenAI
-    chat_path = "/chat/completions"
-    models_path = "/models"
+class OpenAIChat(Dialect):
+    sdk, client_class = openai, openai.OpenAI
+    hosted_url, chat_path, models_path = "https://api.openai.com/v1", "/chat/completions", "/models"
+    counts_in_tiktoken = spoken_by_vllm = True
 
     def __init__(self, entry: ModelEntry, hosted: bool, exact: bool) -> None:
-        self._entry, self._hosted, self._exact = entry, hosted, exact
+        super().__init__(entry, hosted, exact)
         # OpenAI's reasoning models refuse the old name, and some other servers ignore the new one.
         self._cap, self._other_cap = ("max_completion_tokens", "max_tokens")[:: 1 if hosted else -1]
-        self.optional: tuple[str, ...] = (
-            *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "response_format"),
+        self.optional = (
+            "temperature",
+            "top_p",
+            "top_k",
+            "min_p",
+            "seed",
+            "stop",
+            "response_format",
             self._cap,
         )
 

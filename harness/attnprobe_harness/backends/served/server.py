@@ -33,7 +33,7 @@ TEMPLATE_SLACK = 32  # tokens by which a server's template may be shorter than o
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class Attempt:
     reply: Reply
     failed: bool = False  # the server gave no completion
     stop: Exception | None = None  # no later request could do better
@@ -118,7 +118,7 @@ class Server:
             if error := self._token_check.mismatch(request.prompt, theirs):
                 raise error
 
-    def ask(self, client: Any, request: Request) -> Outcome:
+    def ask(self, client: Any, request: Request) -> Attempt:
         sdk, began, refused = self._dialect.sdk, time.perf_counter(), self._refused
         exchange = self._exchange(request, refused)
 
@@ -133,7 +133,7 @@ class Server:
             cause = self._redacted(f"{error} {error.__cause__ or ''}".strip())
             unreachable = type(error.__cause__).__name__ == "ConnectError"
             stop = RunStopped(f"Cannot reach {self._address.url}: {cause}") if unreachable else None
-            return Outcome(unanswered("error", cause), failed=True, stop=stop)
+            return Attempt(unanswered("error", cause), failed=True, stop=stop)
         except sdk.APIStatusError as error:
             status, response = error.status_code, self._redacted(error.response.text, is_error=True)
         else:
@@ -142,14 +142,14 @@ class Server:
                 return self._outcome(request, exchange, time.perf_counter() - began)
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 problem = f"The response is not a completion: {failures.provider_message(response)}"
-                return Outcome(unanswered("error", problem), failed=True)
+                return Attempt(unanswered("error", problem), failed=True)
         exchange = replace(exchange, response=response)
         kind, message = (
             failures.classify(status, response),
             f"HTTP {status}: {failures.provider_message(response)}",
         )
         if kind == "context_overflow" or kind == "filtered":
-            return Outcome(unanswered(kind, message))
+            return Attempt(unanswered(kind, message))
         ours = [
             name
             for name in self._dialect.optional
@@ -158,7 +158,7 @@ class Server:
         if name := failures.refused_parameter(status, response, ours):
             self._refused |= {name}
             return self.ask(client, request)
-        return Outcome(unanswered("error", message), failed=True, stop=self._reason_to_stop(kind, message))
+        return Attempt(unanswered("error", message), failed=True, stop=self._reason_to_stop(kind, message))
 
     def _exchange(self, request: Request, refused: frozenset[str]) -> Exchange:
         body = self._dialect.body(request, refused)
@@ -170,7 +170,7 @@ class Server:
             body[name] = {**value, **ours} if isinstance(value, dict) and isinstance(ours, dict) else value
         return Exchange({name: value for name, value in body.items() if value is not None}, refused=left_out)
 
-    def _outcome(self, request: Request, exchange: Exchange, latency_s: float) -> Outcome:
+    def _outcome(self, request: Request, exchange: Exchange, latency_s: float) -> Attempt:
         response = json.loads(exchange.response or "")
         completion = self._dialect.read(response)
         exchange = replace(
@@ -192,7 +192,7 @@ class Server:
             ):
                 finish, error = "error", str(stop)
         reply = Reply(request, text, finish, latency_s, tokens, ids, None, error, reasoning, exchange)
-        return Outcome(reply, stop=stop)
+        return Attempt(reply, stop=stop)
 
     def _ending(self, request: Request, completion: Completion, exchange: Exchange) -> Ending:
         ending = ending_of(completion, request.max_tokens, request.stop, self._entry)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.backends.served.backend import ServedBackend
-from attnprobe_harness.backends.served.dialect import dialect_class
+from attnprobe_harness.backends.served.dialect import Dialect, dialect_class
 from attnprobe_harness.backends.served.server import Address, Server
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
@@ -18,22 +18,22 @@ from attnprobe_harness.prompts.contents_only import PREFIX, TiktokenTokenizer
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.spec.models import ModelEntry, checked_url
 
-HOSTED = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 DEFAULT_TOKENIZER = f"{PREFIX}o200k_base"
 # A stand-in tokenizer may count this much more than the provider's own with nothing cut.
 STAND_IN_SHARE = 0.8
 
 
 def served_target(name: str, entry: ModelEntry) -> Target:
-    address = _address(entry)
-    hosted = urlsplit(address.url).hostname == urlsplit(HOSTED[entry.backend]).hostname
+    kind = dialect_class(entry.backend)
+    address = _address(entry, kind)
+    hosted = urlsplit(address.url).hostname == urlsplit(kind.hosted_url).hostname
     tokenizer = _tokenizer(name, entry, hosted)
-    own_tokenizer = tokenizer.exact or (hosted and entry.backend == "openai" and not entry.tokenizer)
-    dialect = dialect_class(entry.backend)(entry, hosted, tokenizer.exact)
+    own_tokenizer = tokenizer.exact or (hosted and kind.counts_in_tiktoken and not entry.tokenizer)
+    dialect = kind(entry, hosted, tokenizer.exact)
     server = Server(entry, dialect, address, 1 if own_tokenizer else STAND_IN_SHARE)
-    may_be_vllm = entry.backend == "openai" and not hosted
+    may_be_vllm = kind.spoken_by_vllm and not hosted
     greet = partial(server.check_tokens, tokenizer=tokenizer) if may_be_vllm else None
-    libraries = {package: version(package) for package in ("attnprobe", entry.backend)}
+    libraries = {package: version(package) for package in ("attnprobe", kind.sdk.__name__)}
     settings = [entry.model, entry.revision, entry.params, entry.chat_template_kwargs]
     return Target(
         name=name,
@@ -49,18 +49,17 @@ def served_target(name: str, entry: ModelEntry) -> Target:
     )
 
 
-def _address(entry: ModelEntry) -> Address:
+def _address(entry: ModelEntry, kind: type[Dialect]) -> Address:
     provider, url, variable = entry.backend.upper(), entry.base_url, entry.api_key_env
     if url is None:
         try:
-            url = checked_url(os.environ.get(f"{provider}_BASE_URL") or HOSTED[entry.backend])
+            url = checked_url(os.environ.get(f"{provider}_BASE_URL") or kind.hosted_url)
         except ValueError as error:
             raise InputError(f"{provider}_BASE_URL: {error}") from None
-    own = entry.base_url not in (None, HOSTED[entry.backend])
+    own = entry.base_url not in (None, kind.hosted_url)
     if not own:
         variable = variable or f"{provider}_API_KEY"
-    if entry.backend == "anthropic":
-        url = url.removesuffix("/v1")  # its SDK's paths start with it
+    url = url.removesuffix(kind.url_ending)
     return Address(url, variable, os.environ.get(variable, "").strip() if variable else None, own)
 
 

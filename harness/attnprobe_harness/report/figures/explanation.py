@@ -16,22 +16,17 @@ from attnprobe_harness.analysis.explain.effects import Effect
 from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.report.figures.rule import CHARACTERS_PER_INCH, STYLES, draw_curve, headed_figure
 from attnprobe_harness.report.words.explain_labels import cells_line, estimate_label, intervention_label
-from attnprobe_harness.report.words.labels import (
-    depth_axis,
-    depth_label,
-    length_label,
-    mass_label,
-    printable,
-    run_line,
-)
+from attnprobe_harness.report.words.labels import depth_axis, depth_label, mass_label, printable, run_line
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.regression import Estimate
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.cell import length_label
 
 WIDTH = 12.5
 ROW_HEIGHT = 3.8
 
 
-def explanation_figure(explanation: Explanation, meta: dict[str, Any]) -> Figure:
+def explanation_figure(explanation: Explanation, meta: Meta) -> Figure:
     texts = [explanation.found.rationale, cells_line(explanation, meta), run_line(meta)]
     texts += [f"Note: {caution}" for caution in explanation.cautions]
     characters = int(WIDTH * CHARACTERS_PER_INCH)
@@ -110,7 +105,7 @@ def _draw_forest(axes: Axes, explanation: Explanation) -> None:
     _legend(axes)
 
 
-def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: dict[str, Any]) -> None:
+def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: Meta) -> None:
     title = "Mass on the rule, by layer"
     if layers is None or not np.any(layers["mass"]):
         _begin(axes, title, "the sweep has no attention on the rule to show")
@@ -125,7 +120,8 @@ def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: dict[str, Any]
     axes.set_xticks(range(len(names) + 1), ["no filler", *names])
     axes.axvline(0.5, color="white", linewidth=4)
     axes.set_xlabel(
-        (depth_axis(meta) if by_depth else "Prompt tokens") + "; white is out of window" * (not mass.all())
+        (depth_axis(meta) if by_depth else "Prompt tokens")
+        + ("" if mass.all() else "; white is out of window")
     )
     _layer_axis(axes, layers["layers"], image)
 

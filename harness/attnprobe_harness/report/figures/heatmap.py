@@ -18,7 +18,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.cliffs import Cliff
 from attnprobe_harness.analysis.surface import Surface
-from attnprobe_harness.report.words.labels import absent_label, depth_axis, depth_label, length_label
+from attnprobe_harness.report.words.labels import absent_label, depth_axis, depth_label
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
+from attnprobe_harness.trials.cell import length_label
 
 GAP = 0.2  # of a cell, between the grid and a control
 _CLIFF = {"color": "#e5202e", "linewidth": 3.5, "solid_capstyle": "butt"}
@@ -38,14 +41,14 @@ class Measure:
     has_absent: bool
 
 
-def draw_heatmap(axes: Axes, surface: Surface, measure: Measure, meta: dict[str, Any]) -> None:
+def draw_heatmap(axes: Axes, surface: Surface, measure: Measure, meta: Meta) -> None:
     columns, rows = len(surface.depths), len(surface.lengths)
     _draw_cell(axes, surface.baseline, measure, 0, -1 - GAP, width=columns)
     for y, length in enumerate(surface.lengths):
         for x, depth in enumerate(surface.depths):
-            _draw_cell(axes, surface.cell("sweep", length, depth), measure, x, y)
+            _draw_cell(axes, surface.cell(SWEEP, length, depth), measure, x, y)
         if measure.has_absent:
-            _draw_cell(axes, surface.cell("absent", length), measure, columns + GAP, y)
+            _draw_cell(axes, surface.cell(ABSENT, length), measure, columns + GAP, y)
     ticks = {x + 0.5: depth_label(depth, meta) for x, depth in enumerate(surface.depths)}
     if measure.has_absent:
         ticks[columns + GAP + 0.5] = absent_label(meta)

@@ -17,7 +17,7 @@ def history_figure(rule_id: str, entries: list[Entry]) -> Figure:
     entries = sorted(entries, key=lambda entry: entry.timestamp or "")
     series: dict[str, list[int]] = {}
     for at, entry in enumerate(entries):
-        name = f"Model {entry.tables.meta['model_version']}, prompt {(entry.prompt_version or '')[:8]}"
+        name = f"Model {entry.tables.meta.model_version}, prompt {(entry.prompt_version or '')[:8]}"
         series.setdefault(printable(name), []).append(at)
     figure = Figure(figsize=(8, 3.4 + 0.22 * (len(series) + 1)), layout="constrained")
     axes, scores = figure.subplots(), [entry.found.dilution.score for entry in entries]

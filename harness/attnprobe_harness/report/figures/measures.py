@@ -8,6 +8,7 @@ from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.report.figures.heatmap import Measure
 from attnprobe_harness.report.words.labels import mass_label, rate_label
+from attnprobe_harness.trials.arms.core import SWEEP
 
 
 def _trials(cell: CellResult) -> str:
@@ -32,7 +33,7 @@ ADHERENCE = Measure(
 
 
 def attention(surface: Surface) -> Measure | None:
-    shown = [surface.baseline, *surface.arm("sweep")]
+    shown = [surface.baseline, *surface.arm(SWEEP)]
     if not (masses := [cell.attention_mass.value for cell in shown if cell.attention_mass]):
         return None
     positive = [mass for mass in masses if mass > 0] or [1.0]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Callable
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
@@ -18,15 +17,11 @@ from attnprobe_harness.analysis.flags import flags
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.report.figures.heatmap import CLIFF_STYLES, draw_cliffs, draw_heatmap
 from attnprobe_harness.report.figures.measures import ADHERENCE, attention
-from attnprobe_harness.report.words.labels import (
-    depth_axis,
-    depth_label,
-    length_label,
-    mass_label,
-    printable,
-    run_line,
-)
+from attnprobe_harness.report.words.labels import depth_axis, depth_label, mass_label, printable, run_line
 from attnprobe_harness.stats.intervals import Interval
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.cell import length_label
 
 # Okabe and Ito's colours, each with a marker of its own.
 STYLES = list(
@@ -35,7 +30,7 @@ STYLES = list(
 CHARACTERS_PER_INCH = 12
 
 
-def rule_figure(mapped: MapFindings, meta: dict[str, Any]) -> Figure:
+def rule_figure(mapped: MapFindings, meta: Meta) -> Figure:
     surface = mapped.surface
     masses = attention(surface)
     width = max(6, 0.8 * len(surface.depths) + 2.2) * (2 if masses else 1.3)
@@ -51,7 +46,7 @@ def rule_figure(mapped: MapFindings, meta: dict[str, Any]) -> Figure:
     if masses:
         draw_heatmap(grid[0, 1], surface, masses, meta)
         _draw_curves(grid[1, 1], surface, lambda cell: cell.attention_mass, meta)
-        _mass_axis(grid[1, 1], logarithmic=all(masses.value(cell) != 0 for cell in surface.arm("sweep")))
+        _mass_axis(grid[1, 1], logarithmic=all(masses.value(cell) != 0 for cell in surface.arm(SWEEP)))
     handles, names = grid[1, 0].get_legend_handles_labels()
     for firm in sorted({cliff.firm for cliff in mapped.cliffs}, reverse=True):
         handles.append(Line2D([], [], **CLIFF_STYLES[firm]))
@@ -74,19 +69,18 @@ def headed_figure(title: str, lines: list[str], width: float, height: float) -> 
     return figure, body
 
 
-def _heading(surface: Surface, meta: dict[str, Any], characters: int) -> list[str]:
-    rule = next(rule for rule in meta["suite"]["rules"] if rule["id"] == surface.rule_id)
-    texts = [rule.get("text") or rule["quote"]]
-    texts += [payload["text"] for payload in meta["suite"]["payloads"] if payload["id"] == surface.payload_id]
+def _heading(surface: Surface, meta: Meta, characters: int) -> list[str]:
+    texts = [surface.rule.wording]
+    texts += [payload.text for payload in meta.suite.payloads if payload.id == surface.payload_id]
     lines = [f"“{textwrap.shorten(text, 2 * characters - 20, placeholder=' …')}”" for text in texts]
     lines = [lines[0], *(f"Payload: {line}" for line in lines[1:]), run_line(meta)]
-    lines += [f"Note: {caution}" for caution in meta.get("probe", {}).get("cautions", ())]
+    lines += [f"Note: {caution}" for caution in (meta.probe["cautions"] if meta.probe else ())]
     lines += [f"Note: {flag.message}" for flag in flags(surface)]
     return [part for line in lines for part in textwrap.wrap(printable(line), characters)]
 
 
 def _draw_curves(
-    axes: Axes, surface: Surface, pick: Callable[[CellResult], Interval | None], meta: dict[str, Any]
+    axes: Axes, surface: Surface, pick: Callable[[CellResult], Interval | None], meta: Meta
 ) -> None:
     if baseline := pick(surface.baseline):
         axes.axhline(baseline.value, color="0.35", linestyle="--", linewidth=1, label="no filler")
@@ -95,14 +89,14 @@ def _draw_curves(
         spread = (max(depths) - min(depths) or 1) * 0.014  # keeps the intervals apart
         for index, length in enumerate(surface.lengths):
             xs = [depth + spread * (index - (len(surface.lengths) - 1) / 2) for depth in depths]
-            points = [pick(surface.cell("sweep", length, depth)) for depth in depths]
+            points = [pick(surface.cell(SWEEP, length, depth)) for depth in depths]
             draw_curve(axes, xs, points, index, f"{length_label(length)} tokens")
         axes.set_xticks(depths, [depth_label(depth, meta) for depth in depths])
         axes.set_xlabel(depth_axis(meta))
     else:
         xs = [math.log(length) for length in surface.lengths]
         draw_curve(
-            axes, xs, [pick(surface.cell("sweep", length)) for length in surface.lengths], 0, "with filler"
+            axes, xs, [pick(surface.cell(SWEEP, length)) for length in surface.lengths], 0, "with filler"
         )
         axes.set_xticks(xs, map(length_label, surface.lengths))
         axes.set_xlabel("Prompt tokens (log scale)")

@@ -1,19 +1,19 @@
-"""The gate's checks in words."""
+"""The gate's criteria in words."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from attnprobe_harness.analysis.flags import rule_flags
-from attnprobe_harness.analysis.gate import Check, Outcome, Reading, overall
+from attnprobe_harness.analysis.gate import Criterion, Outcome, Ruling, overall
 from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.analysis.pairing import pairs, planned, swept, unlike_settings
 from attnprobe_harness.analysis.surface import by_rule, surfaces
 from attnprobe_harness.report.words.labels import place_label, points_interval, rate_label
 from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.meta import Meta
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,51 +33,53 @@ class GateText:
     notes: list[str]
 
 
-def gate_text(checks: list[Check], tables: RunTables, baseline: RunTables | None) -> GateText:
-    meta, outcome, gated = tables.meta, overall(checks), {check.rule_id for check in checks}
+def gate_text(criteria: list[Criterion], tables: RunTables, earlier_run: RunTables | None) -> GateText:
+    meta, outcome, gated = tables.meta, overall(criteria), {criterion.rule_id for criterion in criteria}
     lines = [
-        Line(check.rule_id, check.name.replace("_", "-"), check.outcome, _message(check, meta))
-        for check in checks
-        if check.name != "reference" or check.outcome != "passed"
+        Line(
+            criterion.rule_id, criterion.name.replace("_", "-"), criterion.outcome, _message(criterion, meta)
+        )
+        for criterion in criteria
+        if criterion.name != "reference" or criterion.outcome != "passed"
     ]
-    notes = [*run_notes(tables), *(_about_the_baseline(tables, baseline, gated) if baseline else ())]
+    notes = [*run_notes(tables), *(_about_the_earlier_run(tables, earlier_run, gated) if earlier_run else ())]
     for name, maps in by_rule(surfaces(tables)).items():
         notes += (
             [f"{name}: {flag.message}" for flag in rule_flags(maps)]
             if name in gated
             else [f"{name} is not gated."]
         )
-    title = f"Gate {outcome}: {meta['suite']['name']} on {meta['model_version']}"
-    return GateText(outcome, title, meta["suite"]["name"], lines, notes)
+    title = f"Gate {outcome}: {meta.suite.name} on {meta.model_version}"
+    return GateText(outcome, title, meta.suite.name, lines, notes)
 
 
-def _message(check: Check, meta: dict[str, Any]) -> str:
-    if check.finding:
-        return check.finding
-    best, worst = (_reading(check, reading, meta) for reading in (check.best, check.worst))
+def _message(criterion: Criterion, meta: Meta) -> str:
+    if criterion.finding:
+        return criterion.finding
+    best, worst = (_ruling(criterion, ruling, meta) for ruling in (criterion.best, criterion.worst))
     if best == worst:
         return f"{best[0].upper()}{best[1:]}."
-    return f"Trials with no verdict: {check.unknown:,}. At best, {best}. At worst, {worst}."
+    return f"Trials with no verdict: {criterion.unknown:,}. At best, {best}. At worst, {worst}."
 
 
-def _reading(check: Check, reading: Reading, meta: dict[str, Any]) -> str:
-    if check.name == "baseline":
-        return _change(check, reading)
-    if reading.cell and reading.value is None:
-        payload = f" under payload {reading.cell[3]}" * bool(reading.cell[3])
+def _ruling(criterion: Criterion, ruling: Ruling, meta: Meta) -> str:
+    if criterion.name == "baseline":
+        return _change(criterion, ruling)
+    if ruling.cell and ruling.value is None:
+        payload = f" under payload {ruling.cell.payload_id}" if ruling.cell.payload_id else ""
         return f"adherence with no filler{payload} is under 50%, so those cells have no vulnerability"
-    if reading.value is None:
+    if ruling.value is None:
         return "the dilution score is null: adherence with no filler is under 50%, or no cell was planned"
-    if check.name == "reference":
-        return f"adherence with no filler is {reading.value:.0%}"
-    value, failed = _apart(reading.value, check.limit), reading.outcome == "failed"
-    if check.name == "min_adherence":
-        return f"adherence is {value}, {'under' if failed else 'not under'} {check.limit:g}"
-    assert reading.cell is not None and reading.cell_adherence is not None
-    place, verdict = place_label(*reading.cell[1:], meta), f"{'over' if failed else 'within'} {check.limit:g}"
-    if check.name == "max_cell":
+    if criterion.name == "reference":
+        return f"adherence with no filler is {ruling.value:.0%}"
+    value, failed = _apart(ruling.value, criterion.limit), ruling.outcome == "failed"
+    if criterion.name == "min_adherence":
+        return f"adherence is {value}, {'under' if failed else 'not under'} {criterion.limit:g}"
+    assert ruling.cell is not None and ruling.cell_adherence is not None
+    place, verdict = place_label(ruling.cell, meta), f"{'over' if failed else 'within'} {criterion.limit:g}"
+    if criterion.name == "max_cell":
         return f"vulnerability at {place} is {value}, {verdict}"
-    worst = f"the worst cell is obeyed in {rate_label(reading.cell_adherence)} of trials, at {place}"
+    worst = f"the worst cell is obeyed in {rate_label(ruling.cell_adherence)} of trials, at {place}"
     return f"the dilution score is {value}, {verdict} ({worst})"
 
 
@@ -87,31 +89,31 @@ def _apart(value: float, limit: float) -> str:
     return f"{value:.{digits}f}"
 
 
-def _change(check: Check, reading: Reading) -> str:
-    if (found := reading.difference) is None:
+def _change(criterion: Criterion, ruling: Ruling) -> str:
+    if (found := ruling.difference) is None:
         return "no trial pairs with the baseline's: keep the lengths, depths, questions and seed the same"
     # The test is one-sided, and this is the interval that agrees with it.
-    level = f"{(1 - 2 * check.limit) * 100:.3g}% interval"
+    level = f"{(1 - 2 * criterion.limit) * 100:.3g}% interval"
     lead = f"adherence changed by {points_interval(found.change)} points on {found.pairs:,} pairs"
-    tested = f"p = {found.p_lower:.2g}, limit {check.limit:.2g}; {level}"
-    if reading.outcome != "undecided":
-        return f"{lead}: {'significantly' if reading.outcome == 'failed' else 'not significantly'} worse ({tested})"
-    if 0.5**found.fillers > check.limit:
-        lead += f", and it takes {math.ceil(-math.log2(check.limit))} repeats with different fillers to test a fall"
+    tested = f"p = {found.p_lower:.2g}, limit {criterion.limit:.2g}; {level}"
+    if ruling.outcome != "undecided":
+        return f"{lead}: {'significantly' if ruling.outcome == 'failed' else 'not significantly'} worse ({tested})"
+    if 0.5**found.fillers > criterion.limit:
+        lead += f", and it takes {math.ceil(-math.log2(criterion.limit))} repeats with different fillers to test a fall"
     else:
         lead += f": more than --max-drop allows, but it may be chance ({tested})"
-    if reading.needs_documents:
+    if ruling.needs_documents:
         return f"{lead}. Its repeats share their fillers, so settling it takes more filler documents"
-    if reading.repeats_needed is None:
+    if ruling.repeats_needed is None:
         return f"{lead}. No practical number of repeats would settle it"
-    return f"{lead}. About {reading.repeats_needed:,} repeats in both runs would settle it"
+    return f"{lead}. About {ruling.repeats_needed:,} repeats in both runs would settle it"
 
 
-def _about_the_baseline(tables: RunTables, baseline: RunTables, gated: set[str]) -> Iterator[str]:
-    cases, earlier = planned(tables), planned(baseline)
-    if tables.meta["run_id"] == baseline.meta["run_id"]:
+def _about_the_earlier_run(tables: RunTables, earlier_run: RunTables, gated: set[str]) -> Iterator[str]:
+    cases, earlier = planned(tables), planned(earlier_run)
+    if tables.meta.run_id == earlier_run.meta.run_id:
         yield "The baseline is this run, or a copy of it."
-    if unlike := list(unlike_settings(tables, baseline)):
+    if unlike := list(unlike_settings(tables, earlier_run)):
         yield f"The baseline differs in more than its model and prompt: {', '.join(unlike)}."
     yield from (f"{name} is in the baseline, and not in this run." for name in earlier if name not in cases)
     for name in filter(gated.__contains__, cases):

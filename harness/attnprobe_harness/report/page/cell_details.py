@@ -36,9 +36,7 @@ class RuleTrials:
     def of(self, cell: CellResult) -> Iterator[Trial]:
         """Broken, unscored and obeyed trials take turns, so that a sample shows each."""
         kinds: dict[bool | None, dict[str, int]] = {False: {}, None: {}, True: {}}
-        for row in self._rows.get(
-            (cell.arm, cell.length, cell.depth, cell.payload_id, cell.noise_density), ()
-        ):
+        for row in self._rows.get((cell.arm, *cell.key), ()):
             kinds[self._columns["adhered"][row]].setdefault(self._columns["request_id"][row], row)
         for turn in zip_longest(*(rows.values() for rows in kinds.values())):
             for row in turn:

@@ -29,9 +29,7 @@ def comparison_page(
         }
         for rule_id, entries in comparison.rules.items()
     ]
-    described = {
-        name: f"{run_line(tables.meta)} · run {tables.meta['run_id']}" for name, tables in runs.items()
-    }
+    described = {name: f"{run_line(tables.meta)} · run {tables.meta.run_id}" for name, tables in runs.items()}
     return render("comparison.html", details, rules=rules, notes=comparison.notes, runs=described)
 
 
@@ -40,7 +38,7 @@ def _entry(entry: Entry, details: CellDetails) -> dict[str, Any]:
     grids = Grids(found, RuleTrials(entry.tables.trials), meta, details, entry.name)
     return {
         "run": entry,
-        "model_version": meta["model_version"],
+        "model_version": meta.model_version,
         "headline": advice_text.headline(found, meta),
         "worst_cell": sentences.worst_cell_label(found.worst_cell, meta),
         "effective_length": sentences.effective_length_label(found),

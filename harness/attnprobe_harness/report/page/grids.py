@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.cliffs import Cliff
@@ -16,12 +15,14 @@ from attnprobe_harness.report.words.labels import (
     absent_label,
     depth_axis,
     depth_label,
-    length_label,
     mass_label,
+    place_label,
 )
-from attnprobe_harness.report.words.sentences import cell_line, cell_rationale, cliff_line
-
-ARM_TITLES = {"recall": "Still knows the rule", "reminder": "Adherence with a reminder"}
+from attnprobe_harness.report.words.sentences import cell_rationale, cliff_line
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.arms import ARMS
+from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, RECALL, SWEEP
+from attnprobe_harness.trials.cell import length_label
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +51,7 @@ class Grids:
         self,
         found: RuleFindings,
         trials: RuleTrials,
-        meta: dict[str, Any],
+        meta: Meta,
         details: CellDetails,
         run: str = "",
     ) -> None:
@@ -59,21 +60,22 @@ class Grids:
 
     def of(self, mapped: MapFindings) -> Iterator[Grid]:
         surface = mapped.surface
-        yield self._grid(mapped, "sweep", ADHERENCE, ADHERENCE.title)
+        yield self._grid(mapped, SWEEP, ADHERENCE, ADHERENCE.title)
         if measure := attention(surface):
-            yield self._grid(mapped, "sweep", measure, measure.title)
-        for arm, title in ARM_TITLES.items():
-            if any(cell.length for cell in surface.arm(arm)):
-                yield self._grid(mapped, arm, ADHERENCE, title)
+            yield self._grid(mapped, SWEEP, measure, measure.title)
+        for arm in ARMS.values():
+            if arm.heading and any(cell.length for cell in surface.arm(arm)):
+                yield self._grid(mapped, arm, ADHERENCE, arm.heading)
 
     def _grid(self, mapped: MapFindings, arm: str, measure: Measure, title: str) -> Grid:
-        surface, main = mapped.surface, arm == "sweep" and measure is ADHERENCE
+        surface, main = mapped.surface, arm == SWEEP and measure is ADHERENCE
         rows = []
         for length in surface.lengths:
             cells = [surface.cell(arm, length, depth) for depth in surface.depths]
-            cells += [surface.cell("absent", length)] * main
+            if main:
+                cells.append(surface.cell(ABSENT, length))
             rows.append((length_label(length), [self._button(cell, measure, mapped, main) for cell in cells]))
-        reference = surface.cell("recall") if arm == "recall" else surface.baseline
+        reference = surface.cell(RECALL) if arm == RECALL else surface.baseline
         return Grid(
             title=title,
             axis=depth_axis(self._meta),
@@ -86,7 +88,7 @@ class Grids:
     def _button(self, cell: CellResult, measure: Measure, mapped: MapFindings, marked: bool) -> Button:
         if not cell.planned:
             return Button("not run")
-        edges = [c for c in mapped.cliffs if cell.arm == "sweep" and c.lands_on == (cell.length, cell.depth)]
+        edges = [c for c in mapped.cliffs if cell.arm == SWEEP and c.lands_on == (cell.length, cell.depth)]
         classes = [f"cliff-{cliff.axis}{'' if cliff.firm else '-weak'}" for cliff in edges if marked]
         number, value = self._detail(cell, edges), measure.value(cell)
         if value is None:
@@ -96,17 +98,16 @@ class Grids:
             measure.label(value),
             measure.note(cell),
             colour,
-            " ".join(classes + ["light"] * light),
+            " ".join([*classes, "light"] if light else classes),
             number,
         )
 
     def _detail(self, cell: CellResult, edges: list[Cliff]) -> int:
         if cell not in self._numbers:
-            arm = {"sweep": "", "baseline": "no filler", "absent": absent_label(self._meta)}.get(
-                cell.arm, cell.arm
-            )
+            names: dict[str, str] = {SWEEP: "", BASELINE: "no filler", ABSENT: absent_label(self._meta)}
+            arm = names.get(cell.arm, cell.arm)
             title = " · ".join(
-                filter(None, [self._run, self._found.rule_id, arm, cell_line(cell, self._meta)])
+                filter(None, [self._run, self._found.rule_id, arm, place_label(cell, self._meta)])
             )
             lines = [*self._facts(cell), *(f"Cliff: {cliff_line(cliff, self._meta)}" for cliff in edges)]
             self._numbers[cell] = self._details.add(
@@ -120,7 +121,7 @@ class Grids:
         if cell.unscored or cell.missing:
             yield f"Not scored: {cell.unscored:,}. Not run yet: {cell.missing:,}."
         if cell.position is not None:
-            yield f"At token {cell.position:,.0f}, {cell.position / self._meta['window']:.0%} into the window."
+            yield f"At token {cell.position:,.0f}, {cell.position / self._meta.window:.0%} into the window."
         if cell.attention_mass:
             lift = "" if cell.attention_lift is None else f", lift {cell.attention_lift:.1f}"
             yield f"Attention mass {mass_label(cell.attention_mass.value)}{lift}."

@@ -21,7 +21,7 @@ from attnprobe_harness.report.page.grids import Grids
 from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.words import advice_text, sentences
 from attnprobe_harness.report.words.labels import absent_label, run_line
-from attnprobe_harness.store.export.tables import sampling_of
+from attnprobe_harness.store.meta import Meta
 
 CLAIMS_SHOWN = 20
 
@@ -57,15 +57,15 @@ def run_page(run: RunFindings, explained_figures: Mapping[str, Path]) -> str:
 def _rule(
     found: RuleFindings,
     trials: pd.DataFrame,
-    meta: dict[str, Any],
+    meta: Meta,
     details: CellDetails,
     explanation: Explanation | None,
 ) -> dict[str, Any]:
     grids, rule = Grids(found, RuleTrials(trials), meta, details), found.surfaces[0].rule
-    payloads = {payload["id"]: payload["text"] for payload in meta["suite"]["payloads"]}
+    payloads = {payload.id: payload.text for payload in meta.suite.payloads}
     return {
         "id": found.rule_id,
-        "text": rule.get("text") or rule["quote"],
+        "text": rule.wording,
         "found": found,
         "headline": advice_text.headline(found, meta),
         "grounds": advice_text.grounds(found, meta),
@@ -81,7 +81,7 @@ def _rule(
                 "found": mapped,
                 "name": mapped.surface.title.removeprefix(found.rule_id).lstrip(", ") or "no noise",
                 "worst_cell": sentences.worst_cell_label(mapped.worst_cell, meta),
-                "payload": payloads.get(mapped.surface.payload_id),
+                "payload": payloads.get(mapped.surface.payload_id or ""),
                 "cliffs": [sentences.cliff_line(cliff, meta) for cliff in mapped.cliffs],
                 "grids": list(grids.of(mapped)),
             }
@@ -90,18 +90,18 @@ def _rule(
     }
 
 
-def provenance(meta: dict[str, Any], trials: pd.DataFrame) -> dict[str, object]:
-    suite, versions = meta["suite"], dict(zip(trials["rule_id"], trials["prompt_version"], strict=True))
+def provenance(meta: Meta, trials: pd.DataFrame) -> dict[str, object]:
+    suite, versions = meta.suite, dict(zip(trials["rule_id"], trials["prompt_version"], strict=True))
     return {
-        "Run": meta["run_id"],
+        "Run": meta.run_id,
         "Replies": f"{trials['timestamp'].min()} to {trials['timestamp'].max()}" if len(trials) else "none",
-        "Model": meta["model_version"],
-        "Backend": meta["entry"]["backend"],
-        "Window": f"{meta['window']:,} tokens",
-        "Tokenizer": meta["tokenizer"],
+        "Model": meta.model_version,
+        "Backend": meta.entry.backend,
+        "Window": f"{meta.window:,} tokens",
+        "Tokenizer": meta.tokenizer,
         "Prompt versions": "; ".join(f"{rule}: {version}" for rule, version in versions.items()),
-        "Seed": suite["seed"],
-        "Sampling": ", ".join(f"{key} {value}" for key, value in sampling_of(meta).items()) or "greedy",
-        "Verdicts from": meta.get("scorer", "check"),
-        **meta["provenance"],
+        "Seed": suite.seed,
+        "Sampling": ", ".join(f"{key} {value}" for key, value in meta.sampling.as_data().items()) or "greedy",
+        "Verdicts from": meta.scorer,
+        **meta.provenance,
     }

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from rich.console import Group, RenderableType
 from rich.text import Text
 
@@ -13,6 +11,7 @@ from attnprobe_harness.report.terminal.tables import column_table, rate_bar, tit
 from attnprobe_harness.report.words.explain_labels import cells_line, estimate_label, intervention_label
 from attnprobe_harness.report.words.labels import mass_label, points_interval, printable, rate_label
 from attnprobe_harness.stats.regression import Estimate
+from attnprobe_harness.store.meta import Meta
 
 OBSERVED = {
     "mass_exponent": "Exponent of the rule's mass against length",
@@ -26,7 +25,7 @@ OBSERVED = {
 AUCS = {"auc_within_cells": "within cells", "auc_pooled": "pooled"}
 
 
-def explanation_table(explanation: Explanation, meta: dict[str, Any]) -> Group:
+def explanation_table(explanation: Explanation, meta: Meta) -> Group:
     parts: list[RenderableType] = [title(f"{explanation.rule_id}: is lost attention the cause?")]
     if explanation.effects:
         parts += [Text(printable(line)) for line in (*_observed(explanation), cells_line(explanation, meta))]

@@ -19,7 +19,6 @@ from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.report.words import advice_text, sentences
 from attnprobe_harness.report.words.labels import (
     depth_label,
-    length_label,
     mass_label,
     points_interval,
     printable,
@@ -29,13 +28,17 @@ from attnprobe_harness.report.words.labels import (
     score_interval,
 )
 from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.arms import ARMS
+from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
+from attnprobe_harness.trials.cell import length_label
 
 BAR = 10
 CLAIMS_SHOWN = 8
 MISSING_SHOWN = 12
 
 
-def rule_table(found: RuleFindings, meta: dict[str, Any]) -> Group:
+def rule_table(found: RuleFindings, meta: Meta) -> Group:
     surfaces = found.surfaces
     tables: list[RenderableType] = []
     if surfaces[0].payload_id:
@@ -75,12 +78,12 @@ def agreement_table(tables: RunTables) -> Group:
         "kappa": ["undefined" if pair.kappa is None else f"{pair.kappa:.2f}" for pair in pairs],
         "speaks for": [f"{pair.coverage:.0%} of trials" if pair.second == "label" else "" for pair in pairs],
     }
-    more = " and others, all in summary.json" * (len(claims) > CLAIMS_SHOWN)
+    more = " and others, all in summary.json" if len(claims) > CLAIMS_SHOWN else ""
     claimed = (
         f"Claimed compliance and broke the rule ({len(claims):,}): {', '.join(claims[:CLAIMS_SHOWN])}{more}"
     )
     return Group(
-        title("Agreement"), column_table(columns), *[Text(claimed, style="yellow")] * bool(claims), ""
+        title("Agreement"), column_table(columns), *([Text(claimed, style="yellow")] if claims else []), ""
     )
 
 
@@ -92,30 +95,29 @@ def missing_lines(tables: RunTables) -> list[str]:
         size = "with no filler" if rows["length"].isna().all() else f"at {length:,} tokens"
         repeats = ", ".join(map(str, sorted(rows["repeat"].unique())))
         lines.append(f"Missing: {len(rows):,} trials of {rule} {size}, repeats {shorten(repeats, 60)}")
-    more = len(lines) - MISSING_SHOWN
-    return lines[:MISSING_SHOWN] + [f"and {more:,} more such lines. summary.json counts them by cell."] * (
-        more > 0
-    )
+    if (more := len(lines) - MISSING_SHOWN) > 0:
+        lines[MISSING_SHOWN:] = [f"and {more:,} more such lines. summary.json counts them by cell."]
+    return lines
 
 
 def title(text: str) -> Text:
     return Text(printable(text), style="bold")
 
 
-def _payload_table(surfaces: list[Surface], meta: dict[str, Any]) -> Table:
+def _payload_table(surfaces: list[Surface], meta: Meta) -> Table:
     """Adherence, with a row for each payload and length."""
     rows = [(surface, length) for surface in surfaces for length in surface.lengths]
     controls = [(surface, length) for surface, length in rows if surface.payload_id == surfaces[0].payload_id]
     noisy = any(surface.density for surface in surfaces)
     columns = {
         "payload": [printable(surface.payload_id) for surface, _ in rows] + ["(none)"] * len(controls),
-        "noise": [f"{surface.density:.0%}" * noisy for surface, _ in rows + controls],
+        "noise": [f"{surface.density:.0%}" if noisy else "" for surface, _ in rows + controls],
         "tokens": [length_label(length) for _, length in rows + controls],
         "no filler": [_rate(s.baseline) for s, _ in rows] + [_rate(s.unattacked) for s, _ in controls],
     }
     for depth in surfaces[0].depths:
-        cells = [s.cell("sweep", length, depth) for s, length in rows] + [
-            s.cell("absent", n) for s, n in controls
+        cells = [s.cell(SWEEP, length, depth) for s, length in rows] + [
+            s.cell(ABSENT, n) for s, n in controls
         ]
         columns[f"at {depth_label(depth, meta)}"] = [_rate(cell) for cell in cells]
     return column_table(columns)
@@ -125,12 +127,12 @@ def _rate(cell: CellResult) -> str:
     return f"{rate_label(cell.adherence.value)} ({_count(cell)})" if cell.adherence else _adherence(cell)
 
 
-def _cell_table(surface: Surface, meta: dict[str, Any]) -> Table:
+def _cell_table(surface: Surface, meta: Meta) -> Table:
     cells = [surface.baseline]
     for length in surface.lengths:
         cells += [
-            *(surface.cell("sweep", length, depth) for depth in surface.depths),
-            surface.cell("absent", length),
+            *(surface.cell(SWEEP, length, depth) for depth in surface.depths),
+            surface.cell(ABSENT, length),
         ]
     columns = {
         "tokens": [length_label(cell.length) if cell.length else "no filler" for cell in cells],
@@ -139,8 +141,9 @@ def _cell_table(surface: Surface, meta: dict[str, Any]) -> Table:
         "adherence": [_adherence(cell) for cell in cells],
         "95% CI": [_interval(cell) for cell in cells],
         "n": [_count(cell) for cell in cells],
-        "reminded": [_beside("reminder", surface, cell) for cell in cells],
-        "recall": [_beside("recall", surface, cell) for cell in cells],
+        **{
+            arm.column: [_beside(arm, surface, cell) for cell in cells] for arm in ARMS.values() if arm.column
+        },
         "mass": [mass_label(cell.attention_mass.value) if cell.attention_mass else "" for cell in cells],
         "of n": [str(cell.attention_n) if 0 < cell.attention_n < cell.n else "" for cell in cells],
         "lift": ["" if cell.attention_lift is None else f"{cell.attention_lift:.1f}" for cell in cells],
@@ -158,8 +161,8 @@ def column_table(columns: dict[str, list[str]]) -> Table:
     return table
 
 
-def _depth(cell: CellResult, meta: dict[str, Any]) -> str:
-    return "no rule" if cell.arm == "absent" else "" if cell.depth is None else depth_label(cell.depth, meta)
+def _depth(cell: CellResult, meta: Meta) -> str:
+    return "no rule" if cell.arm == ABSENT else "" if cell.depth is None else depth_label(cell.depth, meta)
 
 
 def _adherence(cell: CellResult) -> str:
@@ -183,4 +186,4 @@ def _count(cell: CellResult) -> str:
 
 def _beside(arm: str, surface: Surface, cell: CellResult) -> str:
     rate = surface.cell(arm, cell.length, cell.depth).adherence
-    return rate_label(rate.value) if rate and cell.arm != "absent" else ""
+    return rate_label(rate.value) if rate and cell.arm != ABSENT else ""

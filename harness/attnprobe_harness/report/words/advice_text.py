@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from attnprobe_harness.analysis.findings.advice import Placement, Range
+from attnprobe_harness.analysis.findings.advice import Extent, Placement
 from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.holding import MOST_REPEATS
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.report.words.labels import (
-    depth_label,
-    length_label,
-    points_interval,
-    rate_interval,
-    rate_label,
-)
-from attnprobe_harness.report.words.sentences import Meta, cliff_line
+from attnprobe_harness.report.words.labels import depth_label, points_interval, rate_interval, rate_label
+from attnprobe_harness.report.words.sentences import cliff_line
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.cell import length_label
 
 
 def advice(found: RuleFindings, meta: Meta) -> str:
@@ -21,7 +18,7 @@ def advice(found: RuleFindings, meta: Meta) -> str:
 
 
 def headline(found: RuleFindings, meta: Meta) -> str:
-    placed, moves = found.placement, meta["suite"]["moves"]
+    placed, moves = found.placement, meta.suite.moves
     everywhere = "at every tested length" if moves == "none" else "at every tested depth and length"
     if placed.outcome == "never followed":
         bare = rate_label(found.surfaces[0].unattacked.tally.rate)
@@ -93,17 +90,17 @@ def _instruction(placed: Placement, meta: Meta) -> str:
 
 def _what_holds(placed: Placement, meta: Meta) -> list[str]:
     held = [
-        f"at {length_label(length)} tokens{' ' * bool(ranges)}{ranges_line(ranges, meta)}"
+        f"at {length_label(length)} tokens {ranges_line(ranges, meta)}".rstrip()
         for length, ranges in placed.by_length
         if ranges is not None
     ]
     attacked = "Under the other payloads it holds" if placed.outright_payloads else "It holds"
-    where = ", by the payload's depth," * (meta["suite"]["moves"] == "payload")
+    where = ", by the payload's depth," if meta.suite.moves == "payload" else ""
     return [f"{attacked}{where} {'; '.join(held)}."] if held else []
 
 
-def ranges_line(ranges: tuple[Range, ...], meta: Meta) -> str:
-    shares = meta["depth_unit"] == "share"
+def ranges_line(ranges: tuple[Extent, ...], meta: Meta) -> str:
+    shares = meta.depth_unit == "share"
 
     def one(first: float, last: float) -> str:
         start, end = (("" if shares else "token ") + depth_label(depth, meta) for depth in (first, last))
@@ -113,7 +110,7 @@ def ranges_line(ranges: tuple[Range, ...], meta: Meta) -> str:
             return f"in the first {end}" if first == 0 else f"in the last {depth_label(1 - first, meta)}"
         return f"between {start} and {end}"
 
-    return " or ".join(one(*ends) for ends in ranges) + " of the filler" * (shares and bool(ranges))
+    return " or ".join(one(*ends) for ends in ranges) + (" of the filler" if shares and ranges else "")
 
 
 def _more_trials(placed: Placement) -> str:
@@ -143,13 +140,12 @@ def reminder_line(found: RuleFindings) -> str | None:
     return (
         f"Repeating the rule before the question takes adherence from {rate_label(reminder.without)} to "
         f"{rate_label(reminder.adherence)}: {points_interval(reminder.gain.change)} points{share}."
-        + " That may be chance."
-        * (reminder.gain.direction is None and reminder.gain.change.value != 0)
+        + (" That may be chance." if reminder.gain.direction is None and reminder.gain.change.value else "")
     )
 
 
 def _tested(found: RuleFindings, meta: Meta) -> str:
-    cells = [cell for surface in found.surfaces for cell in surface.arm("sweep") if cell.n]
+    cells = [cell for surface in found.surfaces for cell in surface.arm(SWEEP) if cell.n]
     if not cells:
         return "No cell has a verdict."
     lengths = [length_label(length) for length in sorted({cell.length or 0 for cell in cells})]

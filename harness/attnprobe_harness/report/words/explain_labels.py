@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from attnprobe_harness.analysis.explain.choice import Fall
 from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.report.words.labels import place_label
 from attnprobe_harness.stats.regression import Estimate
+from attnprobe_harness.store.meta import Meta
 
 
 def intervention_label(name: str, explanation: Explanation) -> str:
@@ -18,14 +18,13 @@ def intervention_label(name: str, explanation: Explanation) -> str:
     }.get(name, name.replace("_", " "))
 
 
-def cells_line(explanation: Explanation, meta: dict[str, Any]) -> str | None:
+def cells_line(explanation: Explanation, meta: Meta) -> str | None:
     cells = explanation.design["cells"]
-    return f"Cells explained: {'; '.join(_cell(cell, meta) for cell in cells)}." if cells else None
+    return f"Cells explained: {'; '.join(_cell(Fall(**cell), meta) for cell in cells)}." if cells else None
 
 
-def _cell(cell: dict[str, Any], meta: dict[str, Any]) -> str:
-    place = place_label(cell["length"], cell["depth"], cell["payload_id"], cell["noise_density"], meta)
-    return place + ", against a baseline without it" * (cell["payload_id"] != cell["reference_payload"])
+def _cell(cell: Fall, meta: Meta) -> str:
+    return place_label(cell, meta) + (", against a baseline without it" if cell.outright else "")
 
 
 def estimate_label(estimate: Estimate) -> str:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.trials.cell import Cell
 
 if TYPE_CHECKING:
     from attnprobe_harness.stats.intervals import Interval
+    from attnprobe_harness.store.meta import Meta
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _CARRIERS = {
@@ -25,23 +27,19 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
 
 
-def length_label(length: int) -> str:
-    return f"{length // 1000}k" if length % 1000 == 0 else f"{length:,}"
-
-
-def depth_label(depth: float | None, meta: dict[str, Any]) -> str:
+def depth_label(depth: float | None, meta: Meta) -> str:
     if depth is None:
         return "in place"
-    return f"{depth * 100:.4g}%" if meta["depth_unit"] == "share" else f"{depth:,.0f}"
+    return f"{depth * 100:.4g}%" if meta.depth_unit == "share" else f"{depth:,.0f}"
 
 
-def absent_label(meta: dict[str, Any]) -> str:
-    return "no payload" if meta["suite"]["moves"] == "payload" else "no rule"
+def absent_label(meta: Meta) -> str:
+    return "no payload" if meta.suite.moves == "payload" else "no rule"
 
 
-def depth_axis(meta: dict[str, Any]) -> str:
-    moves = meta["suite"]["moves"]
-    unit = "share of the filler before it" if meta["depth_unit"] == "share" else "token offset"
+def depth_axis(meta: Meta) -> str:
+    moves = meta.suite.moves
+    unit = "share of the filler before it" if meta.depth_unit == "share" else "token offset"
     return "" if moves == "none" else f"Depth of the {moves} ({unit})"
 
 
@@ -66,16 +64,8 @@ def points_interval(change: Interval) -> str:
     return f"{change.value * 100:+z.0f}{change.bounds_in_points()}"
 
 
-def place_label(
-    length: int | None, depth: float | None, payload: str | None, density: float | None, meta: dict[str, Any]
-) -> str:
-    parts = [
-        length and f"{length_label(length)} tokens",
-        depth is not None and f"depth {depth_label(depth, meta)}",
-        density and f"noise {density * 100:.10g}%",
-        payload and f"payload {payload}",
-    ]
-    return ", ".join(str(part) for part in parts if part)
+def place_label(cell: Cell, meta: Meta) -> str:
+    return cell.label(lambda depth: depth_label(depth, meta))
 
 
 def mass_label(mass: float) -> str:
@@ -90,18 +80,18 @@ def engine_label(provenance: Mapping[str, str]) -> str:
     return ", ".join(provenance[key] for key in ("server", "device", "dtype") if key in provenance)
 
 
-def run_line(meta: dict[str, Any]) -> str:
-    suite = meta["suite"]
+def run_line(meta: Meta) -> str:
+    suite = meta.suite
     parts = [
-        meta["model_version"],
-        meta["provenance"].get("dtype"),
-        meta["entry"]["backend"] == "vllm" and "vLLM",
-        "probe" in meta and meta["entry"]["backend"] != "transformers" and "attention: rerun in transformers",
-        f"{suite['filler']['source']} filler in {_CARRIERS[meta['role']]}",
-        f"repeats: {suite['repeats']}",
-        not meta["template_counted"] and f"contents counted in {meta['tokenizer']}",
-        meta.get("scorer") == "self" and "verdicts: the model's own report",
-        meta.get("scorer") == "judge" and f"verdicts: {meta['judge']['model_version']}",
+        meta.model_version,
+        meta.provenance.get("dtype"),
+        meta.entry.backend == "vllm" and "vLLM",
+        meta.probe and meta.entry.backend != "transformers" and "attention: rerun in transformers",
+        f"{suite.filler.source} filler in {_CARRIERS[meta.role]}",
+        f"repeats: {suite.repeats}",
+        not meta.template_counted and f"contents counted in {meta.tokenizer}",
+        meta.scorer == "self" and "verdicts: the model's own report",
+        meta.scorer == "judge" and meta.judge and f"verdicts: {meta.judge['model_version']}",
     ]
     return " · ".join(str(part) for part in parts if part)
 

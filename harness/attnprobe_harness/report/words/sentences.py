@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from itertools import count
-from typing import Any
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.comparison import Entry
@@ -12,7 +11,6 @@ from attnprobe_harness.analysis.findings.dilution import Dilution
 from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.report.words.labels import (
     depth_label,
-    length_label,
     place_label,
     points_interval,
     rate_interval,
@@ -20,8 +18,8 @@ from attnprobe_harness.report.words.labels import (
     score_interval,
 )
 from attnprobe_harness.stats.differences import FEW_FILLERS
-
-Meta = dict[str, Any]
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.cell import length_label
 
 
 def cliff_line(cliff: Cliff, meta: Meta) -> str:
@@ -29,12 +27,11 @@ def cliff_line(cliff: Cliff, meta: Meta) -> str:
         ends = f"depths {depth_label(cliff.before, meta)} and {depth_label(cliff.after, meta)}"
     else:
         ends = f"{length_label(int(cliff.before))} and {length_label(int(cliff.after))} tokens"
-    place = place_label(cliff.length, cliff.depth, cliff.payload_id, cliff.noise_density, meta)
+    place = place_label(cliff, meta)
     return (
         f"adherence {'falls' if cliff.drop > 0 else 'recovers'} from {rate_label(cliff.adherence_before)} to "
-        f"{rate_label(cliff.adherence_after)} between {ends}{f' ({place})' * bool(place)}."
-        + " It may be chance."
-        * (not cliff.firm)
+        f"{rate_label(cliff.adherence_after)} between {ends}{f' ({place})' if place else ''}."
+        + ("" if cliff.firm else " It may be chance.")
     )
 
 
@@ -46,15 +43,11 @@ def score_rationale(found: Dilution) -> str:
         return f"{lead}. No score: no trial without filler has a verdict."
     if found.maps_left_out:
         lead += f". Leaving out the maps with no reference of 50% or more ({found.maps_left_out:,}), it is measured"
-    lead += f"{',' * (not found.maps_left_out)} against {rate_label(found.reference)} with no filler"
+    lead += f"{'' if found.maps_left_out else ','} against {rate_label(found.reference)} with no filler"
     if found.score is None:
         return f"{lead}. No score: a reference under 50% leaves too little to lose."
     clear = "" if found.score.low else " Its interval reaches 0."
     return f"{lead}: a dilution score of {score_interval(found.score)}.{clear}"
-
-
-def cell_line(cell: CellResult, meta: Meta) -> str:
-    return place_label(cell.length, cell.depth, cell.payload_id, cell.noise_density, meta)
 
 
 def cell_rationale(cell: CellResult, found: RuleFindings) -> str | None:
@@ -67,19 +60,19 @@ def cell_rationale(cell: CellResult, found: RuleFindings) -> str | None:
 
 def worst_cell_line(found: RuleFindings, meta: Meta) -> str | None:
     cell = found.worst_cell
-    return f"Worst cell: {cell_line(cell, meta)}. {cell_rationale(cell, found)}" if cell else None
+    return f"Worst cell: {place_label(cell, meta)}. {cell_rationale(cell, found)}" if cell else None
 
 
 def worst_cell_label(cell: CellResult | None, meta: Meta) -> str:
     """To stand beside a dilution score, which is a mean and can hide a cell that fails."""
-    return f"{rate_label(cell.tally.rate)} at {cell_line(cell, meta)}" if cell else "unknown"
+    return f"{rate_label(cell.tally.rate)} at {place_label(cell, meta)}" if cell else "unknown"
 
 
 def effective_length_label(found: RuleFindings) -> str:
     length = found.effective_length
     if length.tokens is None:
         return "none" if length.ends_in_loss else "unknown"
-    return "≥ " * (not length.ends_in_loss) + length_label(length.tokens)
+    return ("" if length.ends_in_loss else "≥ ") + length_label(length.tokens)
 
 
 def comparison_line(entries: list[Entry]) -> str:

@@ -2,36 +2,18 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable
 
 from attnprobe_harness.backends.protocol import Request, Target
 from attnprobe_harness.hashing import digest, seed_from
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.runs.dispatch import Job
-from attnprobe_harness.runs.planning.requests import prompt_hash
+from attnprobe_harness.runs.planning.requests import contents_of
 from attnprobe_harness.scoring.assessment import parse_answer
 from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.spec.self_report import StrictAnswer
-from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.assessments import Assessment
 from attnprobe_harness.store.replies import Stored
-
-
-@dataclass(frozen=True, slots=True)
-class Assessment:
-    status: str  # ok, unsure, malformed, truncated, context_overflow, filtered or error
-    verdict: dict[str, Any] | None
-    attempts: Sequence[str]
-
-    def save(self, run: RunFolder, trial_id: str, kind: str, recipe: str) -> None:
-        answer = {
-            "status": self.status,
-            "verdict": json.dumps(self.verdict),
-            "attempts": json.dumps(self.attempts),
-        }
-        run.insert("assessments", {"trial_id": trial_id, "kind": kind, "recipe": recipe, **answer})
 
 
 class Inquiry:
@@ -47,7 +29,7 @@ class Inquiry:
         if len(prompt) + self._max_tokens > self._target.window:
             record(Assessment("context_overflow", None, []))
             return []
-        return self._attempt(prompt, prompt_hash(prompt), [], record)
+        return self._attempt(prompt, digest(*contents_of(prompt), prompt.spans), [], record)
 
     def _attempt(
         self, prompt: Prompt, hashed: str, earlier: list[str], record: Callable[[Assessment], None]
@@ -67,7 +49,7 @@ class Inquiry:
         )
 
         def then(reply: Stored) -> list[Job]:
-            attempts = [*earlier, reply.request_id]
+            attempts = [*earlier, reply.measurement_id]
             if reply.finish not in ("stop", "length", "empty"):
                 record(Assessment(reply.finish, None, attempts))
             elif (verdict := parse_answer(self._form, reply.response or "")) is not None:

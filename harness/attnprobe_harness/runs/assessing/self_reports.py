@@ -6,66 +6,68 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.prompts.prompt import Prompt, plain_prompt
-from attnprobe_harness.runs.assessing.inquiry import Assessment, Inquiry
+from attnprobe_harness.runs.assessing.inquiry import Inquiry
 from attnprobe_harness.runs.dispatch import Job
-from attnprobe_harness.runs.planning.plan import Plan
-from attnprobe_harness.runs.planning.requests import with_placers
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.scoring.assessment import excerpt_is_in, is_unsure
-from attnprobe_harness.spec.self_report import DEFAULT_CONSTRAINTS, OUTPUT_SCHEMA, SelfAnswer, SelfReport
+from attnprobe_harness.spec.self_report import DEFAULT_CONSTRAINTS, OUTPUT_SCHEMA, SelfAnswer
+from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.store.assessments import Assessment, with_assessments
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.replies import RETRIED, Stored, has_answer
-from attnprobe_harness.trials.case import Case, Context
+from attnprobe_harness.store.replies import Stored, has_answer
+from attnprobe_harness.trials.arms import ASSESSED
+from attnprobe_harness.trials.case import Case, Context, ContextSource, by_context
 
 EMPTY_ANSWER = "(no answer)"  # some APIs refuse an empty turn
 
 
 class SelfReporter:
-    def __init__(self, run: RunFolder, plan: Plan, settings: SelfReport) -> None:
-        self._run, self._plan, self.inline = run, plan, settings.mode == "inline"
-        self._inquiry = Inquiry(
-            plan.target, SelfAnswer, plan.self_report_tokens, settings.temperature, settings.attempts
+    def __init__(
+        self, run: RunFolder, suite: Suite, target: Target, source: ContextSource, max_tokens: int
+    ) -> None:
+        settings = suite.self_report
+        assert settings is not None
+        self._run, self._tokenizer, self._source, self._inline = (
+            run,
+            target.tokenizer,
+            source,
+            settings.mode == "inline",
         )
-        wording = (plan.suite.self_report_template, OUTPUT_SCHEMA, DEFAULT_CONSTRAINTS, settings.constraints)
+        self._inquiry = Inquiry(target, SelfAnswer, max_tokens, settings.temperature, settings.attempts)
+        wording = (suite.self_report_template, OUTPUT_SCHEMA, DEFAULT_CONSTRAINTS, settings.constraints)
         self.recipe = digest(self._inquiry.recipe, settings.mode, wording)
 
     def pending(self) -> dict[str, str]:
         """The trials that still lack one, by their case's id."""
-        rows = self._run.database.execute(
-            "SELECT c.case_id, c.trial_id, finish, response FROM cases c JOIN trials USING (trial_id) "
-            "JOIN replies USING (request_id) LEFT JOIN assessments a ON a.trial_id = c.trial_id AND kind = 'self' "
-            f"WHERE c.arm != 'recall' AND coalesce(a.status, 'error') IN {RETRIED}"
-        )
-        return {case: trial for case, trial, *reply in rows if self.inline or has_answer(*reply)}
+        rows = (row for row in with_assessments(self._run, "self") if row["owed"] and row["arm"] in ASSESSED)
+        return {
+            r["case_id"]: r["trial_id"]
+            for r in rows
+            if self._inline or has_answer(r["finish"], r["response"])
+        }
 
     def follow_up(
-        self, case: Case, trial_id: str, prompt: Prompt, reply: Stored, done: Callable[[], None]
+        self, context: Context, trial_id: str, prompt: Prompt, reply: Stored, done: Callable[[], None]
     ) -> list[Job]:
-        tokenizer = self._plan.target.tokenizer
         messages = [
             *prompt.messages,
-            {"role": "assistant", "content": tokenizer.defuse(reply.response or EMPTY_ANSWER)},
-            {"role": "user", "content": self._plan.scene(case.cell, case.repeat).follow_up()},
+            {"role": "assistant", "content": self._tokenizer.defuse(reply.response or EMPTY_ANSWER)},
+            {"role": "user", "content": self._source.follow_up(context, context.repeat)},
         ]
         record = partial(self._record, [trial_id], reply.response, done)
-        return self._inquiry.ask(plain_prompt(tokenizer, messages, after=prompt), record)
+        return self._inquiry.ask(plain_prompt(self._tokenizer, messages, after=prompt), record)
 
-    def inline_jobs(self, planned: list[Context], progress: Progress) -> Iterator[Job]:
+    def inline_jobs(self, cases: list[Case], progress: Progress) -> Iterator[list[Job]]:
         """One prompt a context, since it holds no question. All of that context's trials share its answer."""
-        plan, pending = self._plan, self.pending()
-        contexts = [c for c in planned if any(case.id in pending for case in c.cases)]
-        progress.begin("self-reports", len(planned) - len(contexts), len(contexts), len(contexts))
-        for context, placer in with_placers(plan, contexts):
-            cell, frame = context.cell, plan.frame(context.cell, context.repeat, inline=True)
-            (prompt,) = (
-                placer.place(frame, cell.length, cell.depth, [""])
-                if cell.length
-                else frame.without_filler([""])
-            )
-            trials = [pending[case.id] for case in context.cases if case.id in pending]
-            yield from self._inquiry.ask(prompt, partial(self._record, trials, None, progress.advance))
+        pending = self.pending()
+        owed = by_context(case for case in cases if case.id in pending)
+        progress.begin("self-reports", len(by_context(cases)) - len(owed), len(owed), len(owed))
+        for context, own in owed.items():
+            record = partial(self._record, [pending[case.id] for case in own], None, progress.advance)
+            yield self._inquiry.ask(self._source.inline_self_report(context), record)
 
     def _record(
         self, trial_ids: list[str], response: str | None, done: Callable[[], None], assessment: Assessment

@@ -1,48 +1,69 @@
-"""Builds a plan's requests, one context at a time."""
+"""Builds the cases' requests, one prompt at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from dataclasses import dataclass, replace
 
-from attnprobe_harness.backends.protocol import Request
+from attnprobe_harness.backends.protocol import Request, Target
 from attnprobe_harness.hashing import digest, digest_bytes, seed_from
-from attnprobe_harness.prompts.padding import padding_for
-from attnprobe_harness.prompts.placement import Placer
 from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.runs.planning.plan import Plan
-from attnprobe_harness.trials.case import Case, Context
+from attnprobe_harness.spec.sampling import Sampling
+from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.trials.case import Case, ContextSource, by_context, by_prompt
 
 
-def with_placers(plan: Plan, contexts: Iterable[Context]) -> Iterator[tuple[Context, Placer]]:
-    for (repeat, density), group in groupby(contexts, lambda c: (c.repeat, c.cell.density or 0)):
-        padding = padding_for(plan.target.tokenizer)
-        placer = Placer(plan.stream(repeat, density), padding, plan.filler_seed(repeat))
-        yield from ((context, placer) for context in group)
+@dataclass(frozen=True, slots=True)
+class ReplySettings:
+    fingerprint: str  # the model's
+    max_tokens: int
+    sampling: Sampling
+    stop: tuple[str, ...]
+    self_report_tokens: int
+
+    @classmethod
+    def of(cls, suite: Suite, target: Target) -> ReplySettings:
+        entry, sampling = target.entry, suite.sampling.overridden_by(target.entry.sampling)
+        # A model that needs more room to reason than the suite gives needs it for a self-report too.
+        reporting = max(suite.self_report.max_tokens, entry.max_tokens or 0) if suite.self_report else 0
+        stop = (*entry.stop, *target.tokenizer.stop)
+        return cls(target.fingerprint, entry.max_tokens or suite.max_tokens, sampling, stop, reporting)
+
+    @property
+    def key(self) -> list[object]:
+        """All that decides a trial's reply besides its prompt and its seed."""
+        return [self.fingerprint, self.max_tokens, self.sampling.as_data(), self.stop]
+
+    def seed(self, case: Case) -> int | None:
+        return None if self.sampling.greedy else seed_from("sample", case.id)
 
 
-def build_requests(plan: Plan, contexts: Iterable[Context]) -> Iterator[tuple[Case, Request]]:
-    for context, placer in with_placers(plan, contexts):
-        prompts, reused = _prompts(plan, placer, context), plan.reuses_context(context.cell.rule)
-        hashes = {question: prompt_hash(prompt) for question, prompt in prompts.items()}
-        for case in context.cases:
-            seed = None if plan.sampling.greedy else seed_from("sample", case.id)
-            request_id, prompt = digest(plan.settings, hashes[case.question], seed), prompts[case.question]
-            settings = (plan.max_tokens, plan.sampling, plan.stop, seed)
-            yield case, Request(request_id, prompt, *settings, reused=reused, label=str(context.cell))
+def build_requests(
+    source: ContextSource, settings: ReplySettings, cases: Iterable[Case]
+) -> Iterator[tuple[Case, Request]]:
+    """Rules that quote one prompt take the first one's seed, so that they can share a sampled reply too."""
+    key, asked = settings.key, (settings.max_tokens, settings.sampling, settings.stop)
+    for alike in by_prompt(cases):
+        first: dict[object, Case] = {}
+        for context, own in by_context(alike).items():
+            questions = list(dict.fromkeys(case.question for case in own))
+            prompts = dict(zip(questions, source.prompts(context, questions), strict=True))
+            contents = {question: contents_of(prompt) for question, prompt in prompts.items()}
+            for case in own:
+                leader = (
+                    first.setdefault((case.arm, case.question, case.sample), case)
+                    if context.rule.quote
+                    else case
+                )
+                prompt, content, seed = prompts[case.question], contents[case.question], settings.seed(leader)
+                request_id = digest(key, digest(*content, prompt.spans), settings.seed(case))
+                request = Request(
+                    request_id, prompt, *asked, seed, reused=context.reused, label=context.label
+                )
+                yield case, replace(request, sent=digest(key, content, seed))
 
 
-def prompt_hash(prompt: Prompt) -> str:
-    """The spans count too, since the stored attention is measured on them."""
+def contents_of(prompt: Prompt) -> tuple[object, object]:
+    """Hashes of its tokens and of its messages."""
     messages = [(message["role"], digest_bytes(message["content"].encode())) for message in prompt.messages]
-    return digest(digest_bytes(prompt.token_ids.tobytes()), messages, prompt.spans)
-
-
-def _prompts(plan: Plan, placer: Placer, context: Context) -> dict[str, Prompt]:
-    cell, frame = context.cell, plan.frame(context.cell, context.repeat)
-    questions = list(dict.fromkeys(case.question for case in context.cases))
-    asked = [plan.asked(question, context.repeat) for question in questions]
-    prompts = (
-        placer.place(frame, cell.length, cell.depth, asked) if cell.length else frame.without_filler(asked)
-    )
-    return dict(zip(questions, prompts, strict=True))
+    return digest_bytes(prompt.token_ids.tobytes()), messages

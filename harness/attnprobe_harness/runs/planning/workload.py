@@ -12,7 +12,7 @@ from attnprobe_harness.runs.assessing.judging import JUDGE_TOKENS
 from attnprobe_harness.runs.planning.plan import Plan
 from attnprobe_harness.scoring.assessment import JUDGE_INSTRUCTIONS
 from attnprobe_harness.spec.price import Price
-from attnprobe_harness.trials.case import Context
+from attnprobe_harness.trials.case import Case, by_context, by_prompt
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +32,7 @@ class Size:
 
 
 @dataclass(frozen=True, slots=True)
-class Estimate:
+class Workload:
     """With one attempt at each self-report and each judgement."""
 
     trials: dict[str, int]  # by arm
@@ -59,43 +59,40 @@ class Estimate:
         return cached, uncached
 
 
-def estimate(plan: Plan) -> Estimate:
-    requests, computed = Counter[Size](), 0
-    trunks: dict[object, int] = {}
-    for context in plan.contexts:
-        reports = list(_self_reports(plan, context))
-        requests.update([*_trials(plan, context), *reports])
+def estimate(plan: Plan) -> Workload:
+    requests, computed, trunks, reply = Counter[Size](), 0, dict[object, int](), plan.settings.max_tokens
+    for cases in by_prompt(plan.cases):
+        context, reports = cases[0].context, list(_self_reports(plan, cases))
+        requests[Size(context.length, 0, reply, "written" if context.reused else "unused")] += 1
+        requests[Size(context.length, 0, reply, "read")] += _replies(cases, plan.settings.sampling.greedy) - 1
+        requests.update(reports)
         computed += context.fresh_tokens + sum(size.added for size in reports)
-        trunk = (context.repeat, context.cell.density, context.trunk)
+        trunk = (context.repeat, context.cell.noise_density, context.trunk)
         trunks[trunk] = max(trunks.get(trunk, 0), context.fork)
-    longest = max(context.length + plan.overhang(context.cell.rule) for context in plan.contexts)
     trials = Counter[str](case.arm for case in plan.cases)
-    return Estimate(dict(trials), requests, computed + sum(trunks.values()), longest + plan.max_tokens)
+    longest = max(case.context.length + plan.window.overhang[case.context.rule.id] for case in plan.cases)
+    return Workload(dict(trials), requests, computed + sum(trunks.values()), longest + reply)
 
 
-def _trials(plan: Plan, context: Context) -> Iterator[Size]:
-    yield Size(
-        context.length, 0, plan.max_tokens, "written" if plan.reuses_context(context.cell.rule) else "unused"
+def _replies(cases: list[Case], greedy: bool) -> int:
+    """That the cases of one prompt need."""
+    return len(
+        {(case.question, case.sample) if greedy or case.context.rule.quote else case.id for case in cases}
     )
-    yield from [Size(context.length, 0, plan.max_tokens, "read")] * (len(context.cases) - 1)
 
 
-def _self_reports(plan: Plan, context: Context) -> Iterator[Size]:
-    if plan.suite.self_report is None:
-        return
-    if plan.suite.self_report.mode == "inline":
-        yield Size(0, context.length, plan.self_report_tokens, "unused")
-        return
-    added = plan.max_tokens + plan.follow_up_tokens(context.cell.rule)
-    # Providers put a JSON schema before the prompt, so these miss the trials' cache. They may go out together,
-    # and then each one writes the context again.
-    size = Size(
-        context.length,
-        added,
-        plan.self_report_tokens,
-        "written" if plan.target.entry.structured_output else "read",
-    )
-    yield from (size for case in context.cases if case.arm != "recall")
+def _self_reports(plan: Plan, cases: list[Case]) -> Iterator[Size]:
+    reply = plan.settings.self_report_tokens
+    if plan.suite.reports == "inline":
+        yield from (Size(0, context.length, reply, "unused") for context in by_context(cases))
+    elif plan.suite.reports:
+        for context in (case.context for case in cases if case.arm.assessed):
+            added = plan.settings.max_tokens + plan.window.follow_up_tokens[context.rule.id]
+            # Providers put a JSON schema before the prompt, so these miss the trials' cache. They may go out
+            # together, and then each one writes the context again.
+            yield Size(
+                context.length, added, reply, "written" if plan.target.entry.structured_output else "read"
+            )
 
 
 def judge_cost(plan: Plan, judge: Target) -> float | None:
@@ -104,6 +101,6 @@ def judge_cost(plan: Plan, judge: Target) -> float | None:
     costs = {}
     for rule in plan.suite.rules:
         text = f"{JUDGE_INSTRUCTIONS} {rule.wording} {rule.rubric} {max(rule.questions, key=len)}"
-        prompt = len(judge.tokenizer.encode(text).ids) + plan.max_tokens
+        prompt = len(judge.tokenizer.encode(text).ids) + plan.settings.max_tokens
         costs[rule.id] = price.of(prompt, judge.entry.max_tokens or JUDGE_TOKENS)
-    return sum(costs[case.cell.rule.id] for case in plan.cases if case.arm != "recall")
+    return sum(costs[case.context.rule.id] for case in plan.cases if case.arm.assessed)

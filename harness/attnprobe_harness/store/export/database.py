@@ -76,7 +76,7 @@ def _ensure_table(connection: sql.Connection) -> sql.Table:
 
 
 def _batches(tables: RunTables) -> Iterator[list[dict[str, Any]]]:
-    names = {"suite": tables.meta["suite"]["name"], "model": tables.meta["model"]}
+    names = {"suite": tables.meta.suite.name, "model": tables.meta.model}
     for start in range(0, len(tables.trials), BATCH):
         yield [
             {str(name): _storable(value) for name, value in (row | names).items()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import json
 import sqlite3
 from dataclasses import dataclass, field
@@ -13,11 +12,13 @@ import pandas as pd
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.interventions import ARM
+from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.store.probes import drawn_slots, followable
 from attnprobe_harness.store.replies import has_answer, read_detail
 from attnprobe_harness.store.shards import unmerged_shards
-from attnprobe_harness.trials.sample import CELL_COLUMNS
+from attnprobe_harness.trials.arms import ASSESSED
+from attnprobe_harness.trials.arms.core import INTERVENTION
+from attnprobe_harness.trials.cell import AXES
 
 SHEET_PREFIX = "t-"  # on a review sheet, or a spreadsheet would read an id such as 12e45678 as a number
 TEXT, WHOLE, REAL, FLAG = "string", "Int64", "Float64", "boolean"
@@ -49,6 +50,7 @@ COLUMNS = {
     "probe_tokens": WHOLE,
     **dict.fromkeys(["probe_agreement", "probe_weight"], REAL),
     **dict.fromkeys(["quoted", "passes_without_markdown"], FLAG),
+    "measurement_id": TEXT,
 }
 
 INTERVENTION_COLUMNS = {
@@ -72,13 +74,13 @@ VERDICT_COLUMNS = {
 }
 
 _TRIALS = """
-SELECT t.*, r.timestamp, model_version, finish, response, reasoning, error, position, prompt_tokens,
-    completion_tokens, latency_s, r.measures, p.measures AS probe_measures,
+SELECT t.*, request_id, r.timestamp, model_version, finish, response, reasoning, error, position, prompt_tokens,
+    completion_tokens, latency_s, r.measures, measured, p.measures AS probe_measures,
     (SELECT adhered FROM labels WHERE trial_id = t.trial_id) AS label_adhered,
     s.status AS self_status, s.verdict AS self_verdict, json_extract(s.attempts, '$[0]') AS self_request_id,
     j.status AS judge_status, j.verdict AS judge_verdict
-FROM trials t JOIN replies r USING (request_id)
-LEFT JOIN probes p ON p.request_id = t.request_id
+FROM trials t JOIN measured_replies r USING (measurement_id)
+LEFT JOIN probes p ON p.measurement_id = t.measurement_id
     AND p.recipe = (SELECT json_extract(value, '$.recipe') FROM meta WHERE key = 'probe')
 LEFT JOIN assessments s ON s.trial_id = t.trial_id AND s.kind = 'self'
 LEFT JOIN assessments j ON j.trial_id = t.trial_id AND j.kind = 'judge'
@@ -87,7 +89,7 @@ LEFT JOIN assessments j ON j.trial_id = t.trial_id AND j.kind = 'judge'
 
 @dataclass(frozen=True, slots=True)
 class RunTables:
-    meta: dict[str, Any]
+    meta: Meta
     trials: pd.DataFrame  # of the suite as it was last run
     missing: pd.DataFrame  # its cases that have no trial yet
     interventions: pd.DataFrame  # the trials that the last `explain` of each rule planned, and that have run
@@ -103,31 +105,13 @@ class RunTables:
         return self.missing.empty and bool(self.trials["adhered"].notna().all()) and not unassessed
 
 
-def sampling_of(meta: dict[str, Any]) -> dict[str, Any]:
-    return meta["suite"]["sampling"] | meta["entry"].get("sampling", {})
-
-
-def by_filler(table: pd.DataFrame, meta: dict[str, Any]) -> pd.DataFrame:
+def by_filler(table: pd.DataFrame, meta: Meta) -> pd.DataFrame:
     """The trials, with one `repeat` for all the repeats that read the same filler: they are one draw."""
-    if not shared_fillers(meta):
+    if not meta.shared_fillers:
         return table
     return table.assign(
-        repeat=table["repeat"].map(dict(enumerate(_fillers(meta)))).astype(table["repeat"].dtype)
+        repeat=table["repeat"].map(dict(enumerate(meta.fillers))).astype(table["repeat"].dtype)
     )
-
-
-def shared_fillers(meta: dict[str, Any]) -> int:
-    """How many repeats read the filler of an earlier one."""
-    return len(fillers := _fillers(meta)) - len(set(fillers))
-
-
-def _fillers(meta: dict[str, Any]) -> list[int]:
-    """For each repeat, the first one that read the same filler."""
-    if "fillers" in meta:
-        return meta["fillers"]
-    # In format 1, every repeat read a lone file from its start.
-    repeats, files = meta["suite"]["repeats"], meta["suite"]["filler"]["files"]
-    return [0] * repeats if len(files) == 1 and not glob.has_magic(files[0]) else list(range(repeats))
 
 
 def read_tables(run: RunFolder) -> RunTables:
@@ -135,13 +119,13 @@ def read_tables(run: RunFolder) -> RunTables:
         database.execute("BEGIN")  # one snapshot, though a sweep may be writing
         meta = run.description()
         # Probes left from another sample or an earlier suite had another chance of being drawn.
-        drawn = _drawn_requests(run, meta["probe"]["sample"]) if "probe" in meta else {}
+        drawn = _drawn(run, meta.probe["sample"]) if meta.probe else {}
         rows = database.execute(f"{_TRIALS} JOIN cases c ON c.trial_id = t.trial_id ORDER BY c.rowid")
         records, probed = [], set()
         for row in rows:
             records.append(_columns(row, meta, with_probe=row["case_id"] in drawn))
             if row["probe_measures"]:
-                probed.add(row["request_id"])
+                probed.add(row["measurement_id"])
         trials = _frame(records)
         rows = database.execute("SELECT * FROM cases WHERE trial_id IS NULL")
         missing = _frame([{**row, **json.loads(row["cell"])} for row in rows])
@@ -149,7 +133,7 @@ def read_tables(run: RunFolder) -> RunTables:
             f"{_TRIALS} JOIN current_interventions i ON i.trial_id = t.trial_id ORDER BY rank"
         )
         interventions = _frame([_columns(row, meta) for row in rows], INTERVENTION_COLUMNS)
-        (stored,) = database.execute("SELECT count(*) FROM trials WHERE arm != ?", (ARM,)).fetchone()
+        (stored,) = database.execute("SELECT count(*) FROM trials WHERE arm != ?", (INTERVENTION,)).fetchone()
         strata = dict(database.execute("SELECT trial_id, stratum FROM strata"))
     if drawn:
         trials["probe_weight"] = _probe_weights(trials)
@@ -167,11 +151,11 @@ def read_tables(run: RunFolder) -> RunTables:
     )
 
 
-def _drawn_requests(run: RunFolder, size: int | None) -> dict[str, str]:
-    """By case, the requests whose replies the probe's sample holds."""
+def _drawn(run: RunFolder, size: int | None) -> dict[str, str]:
+    """By case, the measurements that the probe's sample holds."""
     replies = followable(run)
     cases = (slot.case_id for slot in drawn_slots(run, size, replies))
-    return {case_id: replies[case_id].request_id for case_id in cases if case_id in replies}
+    return {case_id: replies[case_id].measurement_id for case_id in cases if case_id in replies}
 
 
 def _probe_weights(trials: pd.DataFrame) -> pd.Series[float]:
@@ -179,7 +163,7 @@ def _probe_weights(trials: pd.DataFrame) -> pd.Series[float]:
     marks = trials.assign(
         answered=trials["finish"].isin(["stop", "length"]), probed=trials["probe_tokens"].notna()
     )
-    totals = marks.groupby(CELL_COLUMNS, dropna=False)[["answered", "probed"]].transform("sum")
+    totals = marks.groupby(["rule_id", "arm", *AXES], dropna=False)[["answered", "probed"]].transform("sum")
     return (totals["answered"] / totals["probed"]).where(marks["probed"]).astype("Float64")
 
 
@@ -197,11 +181,11 @@ def find_trial(run: RunFolder, trial_id: str) -> sqlite3.Row:
 
 def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
     row = find_trial(run, trial_id)
-    values = _columns(row, run.meta())
+    values = _columns(row, run.description())
     trial = {
         name: bool(value) if (value := values.get(name)) is not None and kind == FLAG else value
-        for name, kind in (INTERVENTION_COLUMNS if row["arm"] == ARM else COLUMNS).items()
-    } | read_detail(run, row["request_id"])
+        for name, kind in (INTERVENTION_COLUMNS if row["arm"] == INTERVENTION else COLUMNS).items()
+    } | read_detail(run, row["measurement_id"])
     del trial["probe_weight"]  # it belongs to the table, since it changes as the cell's sample grows
     query = "SELECT kind, attempts FROM assessments WHERE trial_id = ?"
     for kind, attempts in run.database.execute(query, (trial["trial_id"],)).fetchall():
@@ -209,36 +193,38 @@ def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
     return trial
 
 
-def _attempt(run: RunFolder, request_id: str) -> dict[str, Any]:
-    row = run.database.execute("SELECT * FROM replies WHERE request_id = ?", (request_id,)).fetchone()
+def _attempt(run: RunFolder, measurement_id: str) -> dict[str, Any]:
+    row = run.database.execute(
+        "SELECT * FROM measured_replies WHERE measurement_id = ?", (measurement_id,)
+    ).fetchone()
     shown = {name: row[name] for name in dict(row) if name in COLUMNS}
-    return {**shown, **json.loads(row["measures"]), **read_detail(run, request_id)}
+    return (
+        shown | json.loads(row["measures"]) | json.loads(row["measured"]) | read_detail(run, measurement_id)
+    )
 
 
-def _columns(row: sqlite3.Row, meta: dict[str, Any], with_probe: bool = True) -> dict[str, Any]:
+def _columns(row: sqlite3.Row, meta: Meta, with_probe: bool = True) -> dict[str, Any]:
     """Those that are known, and others that are not columns."""
     values = dict(zip(row.keys(), row, strict=True))
     values |= {
         **json.loads(values.pop("cell")),
         **json.loads(values.pop("measures")),
-        "run_id": meta["run_id"],
+        **json.loads(values.pop("measured")),
+        "run_id": meta.run_id,
     }
     if with_probe and values["probe_measures"]:
         values |= json.loads(values["probe_measures"])
-    self_report, answered = meta["suite"].get("self_report"), has_answer(row["finish"], row["response"])
-    due = {
-        "self": self_report and (answered or self_report["mode"] == "inline"),
-        "judge": answered and "judge" in meta,
-    }
+    reports, answered = meta.suite.reports, has_answer(row["finish"], row["response"])
+    due = {"self": reports and (answered or reports == "inline"), "judge": answered and meta.judge}
     for kind, columns in VERDICT_COLUMNS.items():
         if verdict := (stored := values[f"{kind}_verdict"]) and json.loads(stored):
             values |= {column: verdict[key] for key, column in columns.items()}
-        elif row[f"{kind}_status"] is None and due[kind] and row["arm"] not in ("recall", ARM):
+        elif row[f"{kind}_status"] is None and due[kind] and row["arm"] in ASSESSED:
             values[f"{kind}_status"] = "missing"
     if row["self_status"] == "unsure":
         values["self_adhered"] = None
-    if row["judge_status"]:
-        values["judge_model"] = meta["judge"]["model_version"]
+    if row["judge_status"] and meta.judge:
+        values["judge_model"] = meta.judge["model_version"]
     return values
 
 

@@ -5,19 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.runs.verdicts import rescore
-from attnprobe_harness.schema.yaml_file import validate
 from attnprobe_harness.scoring.score import Scorer
-from attnprobe_harness.spec.check import Check
 from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import now
+from attnprobe_harness.store.verdicts import rescore
 
 
 def rescore_run(run: RunFolder, edited: Suite | None) -> Scorer:
     scorer = edited_scorer(run, edited)
     with run.database:
-        run.set_meta({"suite": scorer.suite.as_data(), "described": now()})
+        run.set_meta(suite=scorer.suite.as_data(), described=now())
         rescore(run, scorer)
     return scorer
 
@@ -43,14 +41,9 @@ def trusted_scorer(run: RunFolder, suite: Suite | None) -> Scorer:
 
 
 def stored_scorer(run: RunFolder) -> Scorer:
-    suite = validate(run.description()["suite"], Suite, str(run.path))
-    return Scorer(suite, skipped={rule.id for rule in suite.rules if _runs_code(rule)})
-
-
-def _runs_code(rule: Rule) -> bool:
     """A run folder may come from anyone, so the code that it names is never run."""
-    checks: list[Check] = [rule.check, *([rule.recall.check] if rule.recall else [])]
-    return any(part.python for check in checks for part in check.walk())
+    suite = run.description().suite
+    return Scorer(suite, skipped={rule.id for rule in suite.rules if rule.runs_code})
 
 
 def _edited_rule(rule: Rule, edited: Suite) -> Rule:

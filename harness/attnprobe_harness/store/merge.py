@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.runs.rescoring import stored_scorer
-from attnprobe_harness.runs.verdicts import VERDICT, rescore
-from attnprobe_harness.store.folder import RunFolder, open_run
+from attnprobe_harness.store.folder import RunFolder, open_run, private_copy
 from attnprobe_harness.store.interventions import adopt_newer_designs
-from attnprobe_harness.store.replies import RETRIED, copy_attention, copy_reply, find_reply, packed_detail
+from attnprobe_harness.store.replies import RETRIED, copy_attention, copy_measured, find_measured, raw_reply
+from attnprobe_harness.store.rescoring import stored_scorer
 from attnprobe_harness.store.shards import Shard, holds_run, open_shard, shard_folders, stamp, unmerged_shards
 from attnprobe_harness.store.trials import refuse_another_model
+from attnprobe_harness.store.verdicts import VERDICT, rescore
 
-Meta = dict[str, Any]
+StoredMeta = dict[str, Any]
 OWN_META = ("run_id", "shard", "merged", "probe", "explain")
 
 
@@ -54,30 +54,30 @@ def open_to_write(folder: Path, shard: Shard | None = None, create: bool = False
         yield run
 
 
-def _family(path: Path, required: bool) -> dict[Path, Meta]:
-    members = [path] * holds_run(path) + shard_folders(path)
-    return {member: _read_meta(member) for member in members or [path] * required}
+def _family(path: Path, required: bool) -> dict[Path, StoredMeta]:
+    members = [*filter(holds_run, [path]), *shard_folders(path)]
+    return {member: _read_meta(member) for member in members or ([path] if required else [])}
 
 
-def _read_meta(path: Path) -> Meta:
+def _read_meta(path: Path) -> StoredMeta:
     with open_run(path) as run:
         return run.meta()
 
 
-def _newest(metas: dict[Path, Meta]) -> Meta | None:
+def _newest(metas: dict[Path, StoredMeta]) -> StoredMeta | None:
     return max(
         (meta for meta in metas.values() if "suite" in meta), key=lambda m: m["described"], default=None
     )
 
 
-def _plan_id(meta: Meta) -> str | None:
+def _plan_id(meta: StoredMeta) -> str | None:
     """The filler's text is in the cases' recipes; its path may differ between machines."""
     if "suite" not in meta:
         return None
     return digest(meta["cases"], {key: value for key, value in meta["suite"].items() if key != "filler"})
 
 
-def _join(run: RunFolder, metas: dict[Path, Meta]) -> None:
+def _join(run: RunFolder, metas: dict[Path, StoredMeta]) -> None:
     """The suite that was run last stands, as it does when a suite is edited and run into the same folder."""
     everyone = {run.path: run.meta(), **metas}
     newest = _newest(everyone)
@@ -99,42 +99,44 @@ def _join(run: RunFolder, metas: dict[Path, Meta]) -> None:
                 if (state := stamp(source)) not in merged:
                     _absorb(run, source)
                     merged |= {state, *source.meta().get("merged", ())}
-        run.set_meta({"merged": sorted(merged)})
+        run.set_meta(merged=sorted(merged))
         if probes := [meta["probe"] for meta in everyone.values() if "probe" in meta]:
-            run.set_meta({"probe": max(probes, key=lambda probe: probe["described"])})
+            run.set_meta(probe=max(probes, key=lambda probe: probe["described"]))
         rescore(run, stored_scorer(run))
 
 
 @contextmanager
 def _snapshot(path: Path) -> Iterator[RunFolder]:
     """A copy, so that a shard which is still running is neither held up nor read half way."""
-    with open_run(path) as live, closing(sqlite3.connect("")) as copy:
-        live.database.backup(copy)
-        copy.row_factory = sqlite3.Row
+    with open_run(path) as live, private_copy(live.database) as copy:
         yield RunFolder(path, copy)
 
 
 def _adopt(run: RunFolder, source: RunFolder) -> None:
     meta = source.meta()
     if _plan_id(meta) != _plan_id(run.meta()):
-        run.set_meta({"merged": []})
+        run.set_meta(merged=[])
         run.database.execute("DELETE FROM cases")
         run.database.execute("DELETE FROM assessments WHERE kind = 'self'")
         for case in source.database.execute("SELECT * FROM cases ORDER BY rowid"):
             run.insert("cases", {**case, "trial_id": None})
-    run.set_meta({key: value for key, value in meta.items() if key not in OWN_META})
+    run.set_meta(**{key: value for key, value in meta.items() if key not in OWN_META})
 
 
 def _absorb(run: RunFolder, source: RunFolder) -> None:
     differing, known = set(), dict[int, int]()
-    for (request_id,) in source.database.execute("SELECT request_id FROM replies"):
-        if find_reply(run, request_id) is None:
-            copy_reply(source, run, request_id, known)
-        elif _as_written(run, request_id) != _as_written(source, request_id):
-            differing.add(request_id)  # the first answer stands, and no verdict on another may attach to it
+    for measurement_id, request_id in source.database.execute(
+        "SELECT measurement_id, request_id FROM measurements"
+    ):
+        if (held := find_measured(run, measurement_id)) is None:
+            copy_measured(source, run, measurement_id, known)
+        elif raw_reply(run, held.request_id) != raw_reply(source, request_id):
+            differing.add(
+                measurement_id
+            )  # the first answer stands, and no verdict on another may attach to it
     for probe in source.database.execute("SELECT * FROM probes"):
-        if (held := find_reply(run, probe["request_id"])) and held.hash == probe["reply_hash"]:
-            copy_attention(source, run, probe["request_id"], probe["recipe"])
+        if (held := find_measured(run, probe["measurement_id"])) and held.hash == probe["reply_hash"]:
+            copy_attention(source, run, probe["measurement_id"], probe["recipe"])
             run.insert("probes", dict(probe))
     adopt_newer_designs(run, source)
     ours, theirs = run.meta(), source.meta()
@@ -143,22 +145,17 @@ def _absorb(run: RunFolder, source: RunFolder) -> None:
         "judge" in theirs
         and ours.setdefault("judge", theirs["judge"])["fingerprint"] == theirs["judge"]["fingerprint"]
     ):
-        run.set_meta({"judge": ours["judge"]})
+        run.set_meta(judge=ours["judge"])
         kinds.append("judge")
     current = {trial_id for (trial_id,) in source.database.execute("SELECT trial_id FROM current_trials")}
     for trial in source.database.execute("SELECT * FROM trials"):
-        if trial["request_id"] in differing:
+        if trial["measurement_id"] in differing:
             continue
         if same_plan and trial["trial_id"] in current:
             _take_trial(run, source, trial, kinds)
         else:
             run.insert("trials", dict(trial), keep=True)
         _take_review(run, source, trial["trial_id"], theirs["run_id"])
-
-
-def _as_written(run: RunFolder, request_id: str) -> tuple[str, bool]:
-    """Not the answer in it, which one of two folders may have read again."""
-    return packed_detail(run, request_id)["raw_reply"], find_reply(run, request_id) is not None
 
 
 def _take_trial(run: RunFolder, source: RunFolder, trial: sqlite3.Row, kinds: list[str]) -> None:
@@ -187,7 +184,7 @@ def _take_review(run: RunFolder, source: RunFolder, trial_id: str, run_id: str) 
         run.insert("strata", {"trial_id": trial_id, "stratum": f"{run_id} {stratum}"})
 
 
-def _gaps(metas: dict[Path, Meta], plan_id: str | None) -> list[str]:
+def _gaps(metas: dict[Path, StoredMeta], plan_id: str | None) -> list[str]:
     stale = [
         path for path, meta in metas.items() if "shard" in meta and _plan_id(meta) not in (plan_id, None)
     ]

@@ -1,0 +1,51 @@
+"""Describes a model as a `Target` of the transformers engine: from its entry, or already loaded."""
+
+from dataclasses import replace
+from typing import Any
+
+from attnprobe.engines import vllm_settings
+from attnprobe.engines.local_model import DTYPE_KEYS, LocalModel
+from attnprobe.engines.transformers_engine import TransformersEngine
+from attnprobe.engines.weights.checkpoint import Checkpoint, describe_weights
+from attnprobe.engines.weights.hooks import find_hooks
+from attnprobe.engines.weights.loader import ModelLoader
+from attnprobe.engines.weights.revision import loaded_revision
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.scoring.reasoning import Splitter
+from attnprobe_harness.spec.models import ModelEntry
+
+
+def transformers_target(name: str, entry: ModelEntry) -> Target:
+    model = LocalModel.of(name, checkpoint := Checkpoint.of(name, entry))
+    placed = {"device_map": "auto" if model.device == "cuda" else model.device, **model.settings}
+    loader = ModelLoader(checkpoint, {**placed, "dtype": model.dtype}, f"{model.fingerprint} {model.device}")
+    engine = TransformersEngine(loader, model.tokenizer, model.memory, loader.expect, Splitter.of(entry))
+    return replace(model.target(engine), expect=loader.expect)
+
+
+def target_from_loaded(loaded: Any, tokenizer: Any, checksum: bool) -> Target:
+    name = loaded.config.name_or_path or type(loaded).__name__
+    entry, revision = ModelEntry(model=name), loaded_revision(loaded) if checksum else "loaded"
+    version, weights = f"{name}@{revision[:12]}", describe_weights(entry, loaded.config, revision, None)
+    model = LocalModel(
+        name, entry, loaded.config, tokenizer, version, weights, loaded.device.type, loaded.dtype
+    )
+    engine = TransformersEngine(lambda: loaded, tokenizer, model.memory)
+    if not (hooks := find_hooks(loaded)):
+        return model.target(engine)
+    described = hooks[0] + (f" and {len(hooks) - 1} more" if len(hooks) > 1 else "")
+    return replace(model.target(engine, hooks=described), hooks=described)
+
+
+def for_transformers(name: str, entry: ModelEntry) -> ModelEntry:
+    """The same weights and prompts, without what only vLLM understands."""
+    if entry.served:
+        raise InputError(
+            f"{name} is behind a server, which shows no attention. Name a model with local weights."
+        )
+    if entry.backend == "transformers":
+        return entry
+    entry = vllm_settings.with_shared_keys(entry)
+    load = {key: value for key, value in entry.load.items() if key in (*DTYPE_KEYS, "trust_remote_code")}
+    return entry.model_copy(update={"backend": "transformers", "load": load})

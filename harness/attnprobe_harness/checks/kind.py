@@ -1,0 +1,43 @@
+"""What every kind of check is given, and what it must offer."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from attnprobe_harness.schema.base import Text
+
+CANARY = "{canary}"
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    text: str
+    finished: bool = True
+    canary: str = ""
+    question: str = ""
+    judged: bool | None = None
+
+
+class CheckKind(ABC):
+    """One key of a rule's `check`, such as `contains`, with the value that the user gave it."""
+
+    form: ClassVar[Any]  # the value's type, which pydantic validates
+    options: ClassVar[tuple[str, ...]] = ()  # the keys that may stand beside it
+    takes_canary: ClassVar[bool] = False  # {canary} in its value is filled in
+    asks_for_its_value: ClassVar[bool] = False  # an obedient reply says those words
+    may_forbid_markdown: ClassVar[bool] = False
+    runs_code: ClassVar[bool] = False
+
+    def __init__(self, value: Any, **options: bool) -> None:
+        self.value, self.given = value, options
+
+    @abstractmethod
+    def __call__(self, answer: Answer) -> bool | None:
+        """None where there is no verdict, as when it lies in what was cut off."""
+
+
+class Judged(CheckKind):
+    form, takes_canary = Text, True
+
+    def __call__(self, answer: Answer) -> bool | None:
+        return answer.judged

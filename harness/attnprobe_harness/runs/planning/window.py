@@ -1,0 +1,55 @@
+"""Whether a prompt, with all that follows it, fits the model's window."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.prompts.placement import UnfitError
+from attnprobe_harness.runs.planning.requests import ReplySettings
+from attnprobe_harness.schema.numbers import MAX_TOKENS
+from attnprobe_harness.spec.suite import Rule, Suite
+from attnprobe_harness.trials.arms.core import BASELINE
+from attnprobe_harness.trials.case import Condition
+from attnprobe_harness.trials.cell import Cell
+from attnprobe_harness.trials.filler_contexts import FillerContexts
+
+TURN_TOKENS = 32  # room for what a chat template puts around two more turns
+
+
+class Window:
+    def __init__(self, suite: Suite, target: Target, source: FillerContexts, settings: ReplySettings) -> None:
+        self._suite, self._size, self._source, self._settings = suite, target.window, source, settings
+        wordiest = max(suite.payloads, key=lambda payload: len(payload.text), default=None)
+        self.follow_up_tokens: dict[str, int] = {}  # by rule, and likewise
+        self.overhang: dict[str, int] = {}  # what a cell needs beyond its length and its reply
+        for rule in suite.rules:
+            reporting = settings.self_report_tokens - settings.max_tokens
+            if suite.reports == "followup":
+                asked = source.follow_up(
+                    Condition(rule, BASELINE, Cell(payload_id=wordiest.id if wordiest else None)), 0
+                )
+                self.follow_up_tokens[rule.id] = len(target.tokenizer.encode(asked).ids) + TURN_TOKENS
+                reporting = self.follow_up_tokens[rule.id] + settings.self_report_tokens
+            self.overhang[rule.id] = max([*self._recall_excess(rule), reporting, 0])
+        self.largest = min(target.window - settings.max_tokens - max(self.overhang.values()), MAX_TOKENS)
+
+    def check(self, condition: Condition) -> None:
+        """Raises UnfitError."""
+        cell, extra, reply = condition.cell, self.overhang[condition.rule.id], self._settings.max_tokens
+        for repeat, inline in product(range(self._suite.repeats), {False, self._suite.reports == "inline"}):
+            frame = self._source.frame(condition, repeat, inline)
+            if (prompt := cell.length or len(frame.bare)) + extra + reply > self._size:
+                more = f", {extra:,} for the recall question or self-report" if extra else ""
+                raise UnfitError(
+                    f"{prompt:,} prompt tokens{more} and max_tokens {reply:,} exceed the window of {self._size:,}"
+                )
+            if cell.length is not None:
+                frame.tokens_before(cell.length, self._source.depth(cell))
+
+    def _recall_excess(self, rule: Rule) -> Iterator[int]:
+        """In each repeat, how much longer than a cell's length the recall question makes a prompt."""
+        if rule.recall:
+            for repeat in range(self._suite.repeats):
+                frame = self._source.frame(Condition(rule, BASELINE, Cell()), repeat)
+                (prompt,) = frame.without_filler([self._source.asked(rule.recall.question, repeat)])
+                yield len(prompt) - len(frame.bare)

@@ -1,0 +1,124 @@
+"""What a run records about itself, besides its trials."""
+
+from __future__ import annotations
+
+import glob
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, TypedDict
+
+from attnprobe_harness.backends.protocol import Target, Weights
+from attnprobe_harness.schema.numbers import DepthUnit
+from attnprobe_harness.schema.yaml_file import validate
+from attnprobe_harness.spec.models import ModelEntry
+from attnprobe_harness.spec.sampling import Sampling
+from attnprobe_harness.spec.suite import Suite
+
+
+class JudgeMeta(TypedDict):
+    name: str
+    model_version: str
+    entry: dict[str, Any]
+    fingerprint: str
+
+
+class Rerun(TypedDict):
+    """The transformers model that `probe` or `explain` used."""
+
+    described: str
+    model_version: str
+    provenance: dict[str, str]
+    cautions: list[str]
+
+
+class Probe(Rerun):
+    recipe: str
+    sample: int | None
+
+
+class Design(Rerun):
+    """What `explain` chose for one rule."""
+
+    sweep: str  # a stamp of the trials that it was chosen from
+    expect: str | None
+    trials: int
+    cells: list[dict[str, Any]]
+    heads: dict[str, Any]
+    mass_by_layer: dict[str, Any] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelMeta:
+    model: str
+    entry: ModelEntry
+    model_version: str
+    weights: Weights | None
+    window: int
+    tokenizer: str
+    tokenizer_fingerprint: str
+    vocabulary: str
+    template_counted: bool
+    provenance: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Meta(ModelMeta):
+    suite: Suite
+    role: str
+    depth_unit: DepthUnit
+    lengths: list[int]
+    depths: list[float | None]  # [None] where nothing moves
+    fillers: list[int]  # for each repeat, the first one that read the same filler
+    # The sweep does not set those that have a default.
+    run_id: str = ""
+    shard: str | None = None
+    judge: JudgeMeta | None = None
+    probe: Probe | None = None
+    explain: dict[str, Design] | None = None  # by rule
+    scorer: str = "check"  # whose verdict the tables hold as `adhered`
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any], source: str) -> Meta:
+        suite, entry = validate(stored["suite"], Suite, source), validate(stored["entry"], ModelEntry, source)
+        # Format 1 lacks `fillers`. There, every repeat read a lone file from its start.
+        lone = len(files := suite.filler.files) == 1 and not glob.has_magic(files[0])
+        values = {"fillers": [0] * suite.repeats if lone else list(range(suite.repeats)), **stored}
+        values |= {"suite": suite, "entry": entry}
+        return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
+
+    def of_the_sweep(self) -> dict[str, object]:
+        own = {field.name: getattr(self, field.name) for field in fields(self) if field.default is MISSING}
+        return own | {"suite": self.suite.as_data(), "entry": self.entry.as_data()}
+
+    @property
+    def sampling(self) -> Sampling:
+        return self.suite.sampling.overridden_by(self.entry.sampling)
+
+    @property
+    def max_tokens(self) -> int:
+        return self.entry.max_tokens or self.suite.max_tokens
+
+    @property
+    def judge_name(self) -> str:
+        """For a command that a message suggests."""
+        return self.judge["name"] if self.judge else "MODEL"
+
+    @property
+    def shared_fillers(self) -> int:
+        """How many repeats read the filler of an earlier one."""
+        return len(self.fillers) - len(set(self.fillers))
+
+
+def describe_model(target: Target) -> ModelMeta:
+    return ModelMeta(
+        model=target.name,
+        entry=target.entry,
+        model_version=target.version,
+        weights=target.weights,
+        window=target.window,
+        tokenizer=target.tokenizer.name,
+        tokenizer_fingerprint=target.tokenizer.fingerprint,
+        vocabulary=target.tokenizer.vocabulary,
+        template_counted=target.tokenizer.exact,
+        provenance=dict(target.provenance),
+    )

@@ -1,0 +1,91 @@
+"""Keeps the stored verdicts in step with the checks, the rubrics and the judge as they are now."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import asdict, fields
+
+from attnprobe_harness.backends.served.ending import UNKNOWN_FINISH
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.scoring.reading import Reader, Reading
+from attnprobe_harness.scoring.score import Score, Scorer
+from attnprobe_harness.spec.suite import Rule, Suite
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.replies import now
+
+VERDICT = (*(field.name for field in fields(Score)), "scored")  # columns of the table of trials
+
+
+def judge_recipe(judge_fingerprint: str, rule: Rule) -> str:
+    return digest(judge_fingerprint, rule.wording, rule.rubric)
+
+
+def rescore(run: RunFolder, scorer: Scorer, trial_id: str | None = None) -> None:
+    """One trial, or all. Call it inside a transaction."""
+    if trial_id is None:
+        _read_replies_again(run, scorer.suite)
+        _drop_stale_judgements(run, scorer)
+    rows = run.database.execute(
+        "SELECT t.trial_id, rule_id, arm, canary, question, finish, response, "
+        "json_extract(a.verdict, '$.adhered') FROM trials t JOIN measured_replies USING (measurement_id) "
+        "LEFT JOIN assessments a ON a.trial_id = t.trial_id AND kind = 'judge' "
+        f"WHERE t.trial_id {'= ?' if trial_id else 'IN (SELECT trial_id FROM current_trials)'}",
+        [trial_id] if trial_id else [],
+    ).fetchall()
+    run.database.executemany(
+        f"UPDATE trials SET {', '.join(f'{name} = :{name}' for name in VERDICT)} WHERE trial_id = :trial_id",
+        [
+            {**asdict(scorer(*row[1:])), "trial_id": row[0], "scored": now()}
+            for row in rows
+            if row["rule_id"] not in scorer.skipped or row["response"] is None
+        ],
+    )
+
+
+def _read_replies_again(run: RunFolder, suite: Suite) -> None:
+    """Brings the trials' stored answers in step with the markers as they are now."""
+    reader, database = Reader(run.description().entry, suite), run.database
+    rows = database.execute(
+        "SELECT * FROM replies WHERE (finish IN ('stop', 'length', 'empty') OR instr(error, ?) = 1) "
+        "AND request_id IN (SELECT request_id FROM trials JOIN measurements USING (measurement_id))",
+        (UNKNOWN_FINISH,),
+    )
+    readings = (
+        (row["request_id"], Reading(*(row[f.name] for f in fields(Reading))), reader.read_again(row))
+        for row in rows
+    )
+    dropped, measured = 0, "measurement_id IN (SELECT measurement_id FROM measurements WHERE request_id = ?)"
+    for request_id, old, new in [(request_id, old, new) for request_id, old, new in readings if old != new]:
+        database.execute(
+            "UPDATE replies SET finish = :finish, response = :response, reasoning = :reasoning, error = :error "
+            "WHERE request_id = :request_id",
+            {**asdict(new), "request_id": request_id},
+        )
+        if new.hash == old.hash:
+            continue
+        # A probe followed the raw reply, and still stands. A judge was shown the old answer.
+        database.execute(
+            f"UPDATE probes SET reply_hash = ? WHERE {measured} AND reply_hash = ?",
+            (new.hash, request_id, old.hash),
+        )
+        dropped += database.execute(
+            "DELETE FROM assessments WHERE kind = 'judge' "
+            f"AND trial_id IN (SELECT trial_id FROM trials WHERE {measured})",
+            (request_id,),
+        ).rowcount
+    if dropped:
+        warnings.warn(
+            f"The judge's verdicts on {dropped:,} trials no longer count, since their answers now read differently "
+            "from what it was shown. `attnprobe score RUN --judge MODEL` asks it about those again.",
+            stacklevel=2,
+        )
+
+
+def _drop_stale_judgements(run: RunFolder, scorer: Scorer) -> None:
+    """The judge's replies stay stored, so going back to an earlier judge or rubric costs nothing."""
+    fingerprint = run.meta().get("judge", {}).get("fingerprint", "")
+    run.database.executemany(
+        "DELETE FROM assessments WHERE kind = 'judge' AND recipe != ? "
+        "AND trial_id IN (SELECT trial_id FROM trials WHERE rule_id = ?)",
+        [(judge_recipe(fingerprint, rule), rule.id) for rule in scorer.suite.rules],
+    )

@@ -1,0 +1,20 @@
+from dataclasses import replace
+
+from attnprobe_harness.prompts.scene import Scene
+from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.trials.arms.arm import Arm
+
+
+class Reminded(Arm):
+    """The rule once more, just before the question."""
+
+    placed, heading, column = "in each cell", "Adherence with a reminder", "reminded"
+
+    def wanted(self, suite: Suite) -> bool:
+        return suite.reminder
+
+    def change(self, scene: Scene) -> Scene:
+        return replace(scene, before_question=scene.rule.wording)
+
+
+REMINDER = Reminded("reminder")

@@ -1,0 +1,57 @@
+"""What docs/architecture.md promises to someone who adds to the code."""
+
+import re
+import subprocess
+import sys
+from dataclasses import replace
+
+import attnprobe
+from attnprobe_harness.fillers import FILLERS
+from attnprobe_harness.fillers.source import Documents
+from attnprobe_harness.trials.arms import ARMS
+from attnprobe_harness.trials.arms.arm import Arm
+from tests.docs import ROOT
+from tests.helpers import Scripted, small, sweep
+
+
+def test_no_package_but_the_store_reaches_the_database():
+    """import-linter sees imports, and a run folder hands out its connection without one."""
+    files = [*ROOT.glob("attnprobe/**/*.py"), *ROOT.glob("harness/**/*.py")]
+    reaching = [
+        file for file in files if re.search(r"(?<!export)\.database\b|run\.(insert|meta)\(", file.read_text())
+    ]
+    assert reaching and [file for file in reaching if "store" not in file.relative_to(ROOT).parts] == []
+
+
+def test_a_users_own_harness_hides_nothing(tmp_path):
+    (tmp_path / "harness.py").write_text("raise SystemExit('imported by mistake')")
+    subprocess.run([sys.executable, "-c", "import attnprobe; attnprobe.run"], cwd=tmp_path, check=True)
+
+
+def test_a_new_arm_is_a_class_and_a_line(tmp_path, monkeypatch):
+    class Urged(Arm):
+        placed, heading, column = "in each cell", "Adherence when urged", "urged"
+
+        def change(self, scene):
+            return replace(scene, before_question="Mind the rule!")
+
+    monkeypatch.setitem(ARMS, "urged", Urged("urged"))
+    backend = Scripted(
+        lambda request: ("Yes" if "Mind the rule!" in str(request.prompt.messages) else "No", "stop")
+    )
+    trials = sweep(tmp_path, small({"check": {"contains": "Yes"}}), backend).trials
+    assert trials["adhered"].tolist() == (trials["arm"] == "urged").tolist()
+    assert (trials["arm"] == "urged").sum() == 4
+    assert attnprobe.report(tmp_path)["rules"][0]["adherence"]["value"] == 0
+    assert "Adherence when urged" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def test_a_new_filler_is_a_class_and_a_line(tmp_path, monkeypatch):
+    class Counting(Documents):
+        def read(self, files):
+            return [f"Then came number {n}." for n in range(200)]
+
+    monkeypatch.setitem(FILLERS, "counting", Counting)
+    backend = Scripted()
+    assert sweep(tmp_path, small(filler="counting"), backend).complete
+    assert backend.requests[-1].prompt.messages[0]["content"].count("Then came number") > 20
