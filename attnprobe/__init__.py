@@ -30,26 +30,21 @@ __all__ = [
 
 # Loaded on first use, so that the command line starts without torch or pandas.
 _HOMES = {
-    "AttentionProbe": "attnprobe.attention.probe",
-    "InputError": "attnprobe_harness.errors",
-    "RunStopped": "attnprobe_harness.errors",
-    "TrialResult": "attnprobe.api.trial",
-    "UnsupportedModelError": "attnprobe.attention.errors",
-    "explain": "attnprobe.api.functions",
-    "find_span": "attnprobe.attention.spans",
-    "keep_loaded": "attnprobe.engines.weights.resident",
-    "load_attention": "attnprobe.api.functions",
-    "probe": "attnprobe.api.functions",
-    "report": "attnprobe.api.functions",
-    "run": "attnprobe.api.functions",
-    "run_trial": "attnprobe.api.trial",
+    "attnprobe.api.functions": ("explain", "load_attention", "probe", "report", "run"),
+    "attnprobe.api.trial": ("TrialResult", "run_trial"),
+    "attnprobe.attention.errors": ("UnsupportedModelError",),
+    "attnprobe.attention.probe": ("AttentionProbe",),
+    "attnprobe.attention.spans": ("find_span",),
+    "attnprobe.engines.weights.resident": ("keep_loaded",),
+    "attnprobe_harness.errors": ("InputError", "RunStopped"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'attnprobe' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(home), name)
+    raise AttributeError(f"module 'attnprobe' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,7 +1,5 @@
 """Finds the suite or the model that a name stands for."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from pathlib import Path

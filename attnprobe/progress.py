@@ -1,7 +1,5 @@
 """Shows a sweep's progress on stderr: a bar in a terminal or a notebook, and a line now and then in a log."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -9,7 +9,7 @@ import attnprobe
 from attnprobe_harness.fillers import FILLERS
 from attnprobe_harness.fillers.source import Documents
 from attnprobe_harness.trials.arms import ARMS
-from attnprobe_harness.trials.arms.arm import Arm
+from attnprobe_harness.trials.arms.core import Arm
 from tests.docs import ROOT
 from tests.helpers import Scripted, small, sweep
 
@@ -21,6 +21,12 @@ def test_no_package_but_the_store_reaches_the_database():
         file for file in files if re.search(r"(?<!export)\.database\b|run\.(insert|meta)\(", file.read_text())
     ]
     assert reaching and [file for file in reaching if "store" not in file.relative_to(ROOT).parts] == []
+
+
+def test_the_examples_are_the_products_own_code():
+    source = "".join(file.read_text() for file in ROOT.glob("harness/**/*.py"))
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    assert len(examples) >= 4 and [example for example in examples if example not in source] == []
 
 
 def test_a_users_own_harness_hides_nothing(tmp_path):

@@ -1,7 +1,5 @@
 """Attention on a chat of the user's own."""
 
-from __future__ import annotations
-
 import warnings
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """The work on a run that exists: probing, explaining and scoring it again."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -19,8 +17,8 @@ from attnprobe_harness.spec.suite import SuiteSource
 from attnprobe_harness.store.export.tables import RunTables, read_tables
 from attnprobe_harness.store.folder import open_run
 from attnprobe_harness.store.merge import open_to_write
-from attnprobe_harness.store.rescoring import rescore_run, trusted_scorer
 from attnprobe_harness.store.shards import WHOLE, Shard, open_shard
+from attnprobe_harness.store.verdicts import rescore_run, trusted_scorer
 
 if TYPE_CHECKING:
     from attnprobe.experiments.intervene import Cost
@@ -52,7 +50,7 @@ def explain_folder(
     settings: Settings,
     shard: Shard | None = None,
     dry_run: bool = False,
-    announce: Callable[[Cost], None] = lambda _: None,
+    announce: "Callable[[Cost], None]" = lambda _: None,
     visible: bool = True,
 ) -> RunTables:
     from attnprobe.experiments.intervene import Experiment

@@ -1,7 +1,5 @@
 """The functions that `attnprobe` exports for a whole run."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections.abc import Sequence
@@ -58,9 +56,7 @@ def run(
     probe: then rerun this many trials through transformers, as `attnprobe.probe` does.
     """
     subject = model if tokenizer is None else (model, tokenizer)
-    sweep = prepare(
-        suite, subject, models, judge, model_version, skip_unfit, kept=out is not None, probe=probe
-    )
+    sweep = prepare(suite, subject, models, judge, model_version, skip_unfit, out is not None, probe=probe)
     for message in sweep.warnings:
         warnings.warn(message, stacklevel=2)
     with ExitStack() as stack:
@@ -107,10 +103,8 @@ def explain(
     heads: how many top heads to test against random ones; by default 5% of them.
     suite: the run's suite. A Python check is loaded only from it.
     """
-    subject, settings = (
-        model if tokenizer is None else (model, tokenizer),
-        Settings.of(rules, cells, doses, heads),
-    )
+    subject = model if tokenizer is None else (model, tokenizer)
+    settings = Settings.of(rules, cells, doses, heads)
     tables = explain_folder(Path(run), subject, models, suite, settings, visible=progress)
     _noted(tables)
     return {found.rule_id: found.as_data() for found in explanations(tables)}

@@ -1,7 +1,5 @@
 """Prepares a sweep, and runs it into a folder."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -117,8 +115,7 @@ def prepare(
     plan = Plan(spec, target, skip_unfit, controls)
     prober = None
     if probe is not None and "measure" not in target.backend.abilities:
-        prober = find_prober(
-            describe_model(target), None if target.entry.served else target.entry, models, probe
-        )
+        weights = None if target.entry.served else target.entry
+        prober = find_prober(describe_model(target), weights, models, probe)
     judge = None if judge is None else for_one_call(find_target(judge, models, kept), call)
     return Sweep(plan, scorer, judge, prober, probe, kept)

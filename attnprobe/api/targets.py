@@ -1,7 +1,5 @@
 """From the way that a user names a model to its `Target`."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """One payload at one position, from Python."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from pathlib import Path

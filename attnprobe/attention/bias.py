@@ -1,7 +1,5 @@
 """A bias on the attention logits of spans, in a form that a fused kernel can apply."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

@@ -1,7 +1,5 @@
 """Routes a model's attention through `LayerCall`, and puts the model back afterwards."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

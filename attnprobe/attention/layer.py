@@ -1,7 +1,5 @@
 """The maths of one attention layer: its output, and the weights of a few of its rows."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -215,9 +213,8 @@ class LayerCall:
         if self.mask.causal and self.mask.window is not None:
             keys = min(keys, self.mask.window + MAX_BLOCK_ROWS)
         budget = BLOCK_ELEMENTS.get(self.query.device.type, DEFAULT_BLOCK_ELEMENTS)
-        most = (
-            MAX_BLOCK_ROWS if self.query.is_cuda else MAX_BLOCK_ROWS // 2
-        )  # half a block's corner is masked
+        # Half of a block's corner is masked.
+        most = MAX_BLOCK_ROWS if self.query.is_cuda else MAX_BLOCK_ROWS // 2
         step = min(max(budget // (self.query.shape[0] * copies * keys), 16), most)
         for start in range(rows.start, rows.stop, step):
             yield slice(start, min(start + step, rows.stop))

@@ -1,10 +1,8 @@
 """A mask that is a rule rather than a matrix, so that only a bounded block of it ever exists."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -123,7 +121,7 @@ class LazyMask:
             self._corners[name] = corner
         return corner
 
-    def branched(self, positions: Tensor, owners: Tensor) -> LazyMask:
+    def branched(self, positions: Tensor, owners: Tensor) -> "LazyMask":
         """The mask for several continuations packed behind one context.
 
         `positions` gives each slot's place in its own sequence and `owners` its branch, -1 for the context.
@@ -135,7 +133,7 @@ class LazyMask:
 
         return replace(self, rule=rule, causal=False)
 
-    def to(self, *args: object, **kwargs: object) -> LazyMask:
+    def to(self, *args: object, **kwargs: object) -> Self:
         """Blocks are made for each layer's device, so there is nothing to move."""
         return self
 

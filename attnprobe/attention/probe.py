@@ -1,7 +1,5 @@
 """`AttentionProbe`: the attention that a prompt's last positions pay to named spans."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack

@@ -1,7 +1,5 @@
 """Spans of tokens: checking them, finding them, and marking their keys."""
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from operator import index

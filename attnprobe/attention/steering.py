@@ -1,7 +1,5 @@
 """Turns `AttentionProbe`'s `bias` and `target` into each layer's bias."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from itertools import combinations, product
 

@@ -1,7 +1,5 @@
 """The `attnprobe` command. Each command imports what it needs, so that --help answers at once."""
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings

@@ -1,7 +1,5 @@
 """`probe` and `inspect`: attention behind a run's replies, and on a prompt of the user's own."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import asdict
 from pathlib import Path

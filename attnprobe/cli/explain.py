@@ -1,7 +1,5 @@
 """`explain`: interventions, and a verdict on whether lost attention is the cause."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -45,16 +43,8 @@ def explain(
 
     settings, shard = Settings.of(rule, cells, dose, heads), claim_shard(shard_option)
     with resumable(run):
-        tables = explain_folder(
-            run,
-            model,
-            models,
-            suite,
-            settings,
-            shard,
-            dry_run,
-            announce=_print_cost if dry_run else _say_cost,
-        )
+        announce = _print_cost if dry_run else _say_cost
+        tables = explain_folder(run, model, models, suite, settings, shard, dry_run, announce)
     if dry_run:
         return
     if shard:
@@ -63,7 +53,7 @@ def explain(
         raise typer.Exit(INCOMPLETE)
 
 
-def _fields(cost: Cost) -> dict[str, object]:
+def _fields(cost: "Cost") -> dict[str, object]:
     return {
         "Cells": f"{cost.cells:,}",
         "Trials": f"{cost.trials:,} to run, {cost.stored:,} stored",
@@ -73,9 +63,9 @@ def _fields(cost: Cost) -> dict[str, object]:
     }
 
 
-def _print_cost(cost: Cost) -> None:
+def _print_cost(cost: "Cost") -> None:
     print_fields(_fields(cost))
 
 
-def _say_cost(cost: Cost) -> None:
+def _say_cost(cost: "Cost") -> None:
     say(" ".join(f"{name}: {value}." for name, value in _fields(cost).items() if value))

@@ -1,7 +1,5 @@
 """`gate`: an exit code for CI."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 

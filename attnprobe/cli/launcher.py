@@ -1,7 +1,5 @@
 """Works out which shard this process is, from --shard and from `accelerate launch` or torchrun."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 

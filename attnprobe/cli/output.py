@@ -1,7 +1,5 @@
 """Exit codes, and the split of data on stdout from messages on stderr."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +25,7 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def resumable(folder: Path, budget: Budget | None = None) -> Iterator[None]:
+def resumable(folder: Path, budget: "Budget | None" = None) -> Iterator[None]:
     try:
         yield
     except (KeyboardInterrupt, RunStopped) as stop:

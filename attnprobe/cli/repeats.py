@@ -1,7 +1,5 @@
 """An option that takes one value keeps the last that it is given. This sees that none is dropped in silence."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`report` and `merge`, and the report that other commands end with."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -62,12 +60,12 @@ def merge(
 
 def present(
     folder: Path,
-    tables: RunTables,
+    tables: "RunTables",
     scorer: str = "check",
     with_maps: bool = True,
     min_drop: float | None = None,
     figures: int | None = None,
-) -> list[Explanation]:
+) -> "list[Explanation]":
     from rich.console import Console
 
     from attnprobe_harness.analysis.findings.cliffs import MIN_DROP

@@ -1,7 +1,5 @@
 """`show` and `export`."""
 
-from __future__ import annotations
-
 import json
 import sys
 from enum import StrEnum
@@ -46,13 +44,11 @@ def show(
     texts += [(name, trial[name]) for name in ("reasoning", "response") if trial[name] is not None]
     for kind in ("self", "judge"):
         attempts = enumerate(trial.get(f"{kind}_attempts", ()), 1)
-        texts += [
-            (f"{kind}, attempt {n}", attempt["error"] or attempt["raw_reply"]) for n, attempt in attempts
-        ]
+        texts += [(f"{kind}, attempt {n}", one["error"] or one["raw_reply"]) for n, one in attempts]
     for title, text in texts:
         print(f"── {title} ──\n{printable(text)}\n")
     print_fields(
-        {name: trial.get(name) for name in INTERVENTION_COLUMNS if name not in ("reasoning", "response")}
+        {key: trial.get(key) for key in INTERVENTION_COLUMNS if key not in ("reasoning", "response")}
     )
 
 
@@ -95,7 +91,7 @@ def export(
     say_notes(tables)
 
 
-def _export_to_database(tables: RunTables, url: str) -> None:
+def _export_to_database(tables: "RunTables", url: str) -> None:
     from attnprobe_harness.store.export.database import TABLE, export_to_database
 
     shown = export_to_database(tables, url)
@@ -103,7 +99,7 @@ def _export_to_database(tables: RunTables, url: str) -> None:
     say(f"Wrote {len(tables.trials):,} trials to {TABLE} in {shown}")
 
 
-def read(run: Path) -> RunTables:
+def read(run: Path) -> "RunTables":
     from attnprobe_harness.store.export.tables import read_tables
     from attnprobe_harness.store.folder import open_run
 
@@ -111,7 +107,7 @@ def read(run: Path) -> RunTables:
         return read_tables(opened)
 
 
-def say_notes(tables: RunTables) -> None:
+def say_notes(tables: "RunTables") -> None:
     from attnprobe_harness.analysis.notes import run_notes
 
     for note in run_notes(tables):

@@ -1,7 +1,5 @@
 """`score` and `review`: second opinions on a run's replies."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated
 
@@ -47,9 +45,9 @@ def review(
     """Draw a sample of trials to label, or read the labels back."""
     from attnprobe_harness.analysis.agreement import next_strata, review_sample
     from attnprobe_harness.report.review_sheet import read_sheet, write_sheet
+    from attnprobe_harness.store.assessments import add_labels, set_strata
     from attnprobe_harness.store.export.tables import read_tables
     from attnprobe_harness.store.folder import open_run
-    from attnprobe_harness.store.labels import add_labels, set_strata
 
     if labels is not None:
         with open_run(run, write=True) as opened:

@@ -1,7 +1,5 @@
 """`demo` and `init`."""
 
-from __future__ import annotations
-
 import shutil
 from pathlib import Path
 from typing import Annotated

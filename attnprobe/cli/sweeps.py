@@ -1,7 +1,5 @@
 """`plan` and `run`."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -84,9 +82,8 @@ def run(
     sweep = _prepare(suite, model, models, judge, model_version, skip_unfit, probe)
     target, progress, budget = sweep.plan.target, Progress(), Budget(max_cost)
     folder = out or Path("results", file_stem(f"{sweep.plan.suite.name}-{Path(model).name}".lower()))
-    say(
-        f"Running {sweep.plan.suite.name} on {target.version} into {shard.folder(folder) if shard else folder}"
-    )
+    written = shard.folder(folder) if shard else folder
+    say(f"Running {sweep.plan.suite.name} on {target.version} into {written}")
     with resumable(folder, budget):
         tables = sweep.run(folder, progress, budget, shard=shard)
     if shard and tables.trials.empty:
@@ -94,12 +91,11 @@ def run(
             "This shard has no trials, since there are fewer fillers than shards. Raise repeats, or use fewer."
         )
     elif not progress.generated:
-        hint = (
-            " If new weights may be behind this name, pass --model-version TAG."
-            if target.entry.served
-            else ""
+        hint = " If new weights may be behind this name, pass --model-version TAG."
+        say(
+            "Every reply was already stored, so the model was not called."
+            + (hint if target.entry.served else "")
         )
-        say(f"Every reply was already stored, so the model was not called.{hint}")
     if shard:
         say_shard_ended(shard, folder)
     else:
@@ -117,7 +113,7 @@ def _prepare(
     model_version: str | None,
     skip_unfit: bool,
     probe: int | None = None,
-) -> Sweep:
+) -> "Sweep":
     from attnprobe.api.sweep import prepare
 
     sweep = prepare(suite, model, models, judge, model_version, skip_unfit, probe=probe)

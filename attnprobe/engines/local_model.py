@@ -1,12 +1,10 @@
 """What every local engine knows of a model before it is loaded."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Collection
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -38,7 +36,7 @@ class LocalModel:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, name: str, checkpoint: Checkpoint, devices: Collection[str] = ("cuda", "mps")) -> LocalModel:
+    def of(cls, name: str, checkpoint: Checkpoint, devices: Collection[str] = ("cuda", "mps")) -> Self:
         """`devices` are those besides the CPU that the engine can use."""
         check_adapter(checkpoint)
         entry, device = checkpoint.entry, best_device()
@@ -74,11 +72,7 @@ class LocalModel:
                 f"{self.name} has no chat template, so its prompts are written as a plain transcript."
             )
         libraries = {name: version(name) for name in ("attnprobe", "torch", "transformers", "tokenizers")}
-        machine = {
-            "device": device_name(self.device),
-            "dtype": self.dtype_name,
-            "python": platform.python_version(),
-        }
+        machine = {"device": device_name(self.device), "dtype": self.dtype_name}
         return Target(
             name=self.name,
             entry=self.entry,
@@ -87,7 +81,7 @@ class LocalModel:
             tokenizer=placement,
             window=window,
             backend=engine,
-            provenance={**machine, **libraries, **provenance},
+            provenance={**machine, "python": platform.python_version(), **libraries, **provenance},
             memory=self.memory,
             warnings=tuple(warnings),
             weights=self.weights,

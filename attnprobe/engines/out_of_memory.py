@@ -1,7 +1,5 @@
 """What to tell a user whose device has run out of memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from attnprobe_harness.backends.protocol import Request

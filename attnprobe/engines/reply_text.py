@@ -1,7 +1,5 @@
 """Where a reply ends and what it says, the same way for every local engine."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The transformers backend: generates replies and records their attention in the same passes."""
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager

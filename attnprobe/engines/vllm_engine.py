@@ -1,7 +1,5 @@
 """The vLLM backend: its offline engine, fed the token ids that the transformers engine would get."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import time
@@ -37,10 +35,8 @@ def vllm_target(name: str, entry: ModelEntry) -> Target:
     model = LocalModel.of(name, checkpoint, devices=("cuda",))
     window, _ = usable_window(name, model.entry, model.config)
     arguments = vllm_settings.engine_arguments(checkpoint, model.settings, model.dtype_name, window)
-    engine, installed = (
-        VllmEngine(checkpoint, arguments, model.tokenizer, model.memory),
-        vllm_settings.installed_version(),
-    )
+    engine = VllmEngine(checkpoint, arguments, model.tokenizer, model.memory)
+    installed = vllm_settings.installed_version()
     target = model.target(engine, vllm=installed) if installed else model.target(engine)
     return replace(target, check_ready=vllm_settings.require_vllm)
 

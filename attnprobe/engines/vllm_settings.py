@@ -1,7 +1,5 @@
 """Turns an entry of models.yaml into the arguments of vLLM's `LLM`."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
@@ -90,10 +88,7 @@ def engine_arguments(
 def _rope_overrides(config: Any) -> dict[str, Any]:
     """Whole, since vLLM replaces rope_parameters and would lose rope_theta."""
     text = config.get_text_config(decoder=True)
-    changed = {
-        "rope_parameters": text.rope_parameters,
-        "max_position_embeddings": text.max_position_embeddings,
-    }
+    changed = {name: getattr(text, name) for name in ("rope_parameters", "max_position_embeddings")}
     return changed if text is config else {"text_config": changed}
 
 

@@ -1,7 +1,5 @@
 """Plans the interventions on one rule. The same run and settings give the same plan, in every shard."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Iterator
@@ -12,13 +10,7 @@ from typing import Any
 import pandas as pd
 
 from attnprobe.experiments.likeness import describe_rerun
-from attnprobe_harness.analysis.explain.choice import (
-    CHOOSING_STRIDE,
-    Fall,
-    choose_cells,
-    chooses,
-    sweep_stamp,
-)
+from attnprobe_harness.analysis.explain import choice
 from attnprobe_harness.analysis.explain.heads import mass_by_layer, rule_heads
 from attnprobe_harness.analysis.explain.settings import Settings
 from attnprobe_harness.backends.protocol import Intervention, Target
@@ -56,8 +48,9 @@ class PlannedTrial:
     request_id: str = ""
 
     @property
-    def stage(self) -> int:
-        return STAGES.get(self.name, ON_THE_LONG_PROMPT)
+    def round(self) -> tuple[int, int]:
+        """Its repeat and its stage. No trial waits for another of its round."""
+        return self.source["repeat"], STAGES.get(self.name, ON_THE_LONG_PROMPT)
 
     @property
     def dose(self) -> float | None:
@@ -68,9 +61,8 @@ class PlannedTrial:
         return digest(self.request_id, self.source["trial_id"], self.reference["trial_id"], self.name)
 
     def columns(self) -> Row:
-        return {
-            "trial_id": self.trial_id,
-            "case_id": digest(self.source["case_id"], self.name, self.dose),
+        ids = {"trial_id": self.trial_id, "case_id": digest(self.source["case_id"], self.name, self.dose)}
+        return ids | {
             "source_trial_id": self.source["trial_id"],
             "intervention": self.name,
             "bias": self.dose,
@@ -83,29 +75,21 @@ class PlannedTrial:
 
 class Designer:
     def __init__(self, run: RunFolder, meta: Meta, target: Target, settings: Settings) -> None:
-        self._run, self._target, self._settings, self._rerun = (
-            run,
-            target,
-            settings,
-            describe_rerun(meta, target),
-        )
+        self._run, self._target, self._settings = run, target, settings
+        self._rerun = describe_rerun(meta, target)
         self._usable, self._tensors = followable(run), attention_reader(run)
         # A served run's attention is that of whatever probed it.
         self._same_heads = meta.weights or (meta.probe and meta.probe["model_version"] == target.version)
 
     def design(self, rule: Rule, trials: pd.DataFrame) -> tuple[Design, list[PlannedTrial]]:
         """`trials` are the rule's. Returns what was chosen, as the run stores it, and the trials to run."""
-        cells = choose_cells(trials, self._settings.cells)
+        cells = choice.choose_cells(trials, self._settings.cells)
         measured = trials if self._same_heads else trials.assign(attention_mass=None)
         heads = rule_heads(measured, self._tensors, self._settings.heads)
-        planned = [
-            trial
-            for source, reference, dosed in self._pairs(trials, cells)
-            for trial in self._planned(rule, source, reference, dosed, heads)
-        ]
+        planned = [one for pair in self._pairs(trials, cells) for one in self._planned(rule, *pair, heads)]
         design = Design(
             **self._rerun,
-            sweep=sweep_stamp(trials),
+            sweep=choice.sweep_stamp(trials),
             expect=rule.expect,
             trials=len(planned),
             cells=[asdict(cell) for cell in cells],
@@ -114,22 +98,22 @@ class Designer:
         )
         return design, planned
 
-    def _pairs(self, trials: pd.DataFrame, cells: list[Fall]) -> Iterator[tuple[Row, Row, bool]]:
+    def _pairs(self, trials: pd.DataFrame, cells: list[choice.Fall]) -> Iterator[tuple[Row, Row, bool]]:
         """In the sweep's order. One trial of each context gets the doses, and the questions take turns."""
-        rows: Any = trials[~chooses(trials) & trials["case_id"].isin(self._usable)].to_dict("records")
+        rows: Any = trials[~choice.chooses(trials) & trials["case_id"].isin(self._usable)].to_dict("records")
 
         def counterpart(row: Row, payload: str | None) -> tuple[object, ...]:
             return row["repeat"], row["question"], row["sample"], payload
 
         baselines = {counterpart(row, row["payload_id"]): row for row in rows if row["arm"] == BASELINE}
         chosen = {cell.key: cell for cell in cells}
-        contexts: dict[tuple[int, Fall], list[tuple[Row, Row]]] = {}
+        contexts: dict[tuple[int, choice.Fall], list[tuple[Row, Row]]] = {}
         for row in rows:
             cell = chosen.get(Cell.of(row).key) if row["arm"] == SWEEP else None
             if cell and (reference := baselines.get(counterpart(row, cell.reference_payload))):
                 contexts.setdefault((row["repeat"], cell), []).append((row, reference))
         for (repeat, cell), pairs in contexts.items():
-            turn = (repeat - repeat // CHOOSING_STRIDE + cells.index(cell)) % len(pairs)
+            turn = (repeat - repeat // choice.CHOOSING_STRIDE + cells.index(cell)) % len(pairs)
             dosed = sorted(pairs, key=lambda pair: pair[0]["sample"])[turn]
             yield from ((*pair, pair is dosed) for pair in pairs)
 
@@ -146,9 +130,8 @@ class Designer:
             if aim:
                 change["rows"] = min(rows, short_rows)
             plan = Intervention(**change, expect=expect)
-            masked = sum(
-                stop - start for start, stop in (long if on is source else short)["spans"][plan.span]
-            )
+            ranges = (long if on is source else short)["spans"][plan.span]
+            masked = sum(stop - start for start, stop in ranges)
             own = on["prompt_tokens"] - masked if plan.hidden else rows
             made = PlannedTrial(name, source, reference, on, own, plan, aim.request_id if aim else None, only)
             asked = (on["measurement_id"], asdict(plan), made.aim, only)
@@ -170,9 +153,8 @@ class Designer:
             yield trial("placebo", source, unfilled, span="placebo")
         for name, span in (("dose", "rule"), ("placebo_dose", "placebo")):
             if dosed and span in long["spans"]:
-                yield from (
-                    trial(name, source, span=span, rows=rows, bias=dose) for dose in self._settings.doses
-                )
+                for dose in self._settings.doses:
+                    yield trial(name, source, span=span, rows=rows, bias=dose)
 
     def _expected(self, rule: Rule, reference: Row, detail: Row) -> tuple[int, ...]:
         if rule.expect is None or reference["reasoning"]:

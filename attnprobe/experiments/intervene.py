@@ -1,7 +1,5 @@
 """Runs the planned interventions, and stores each as a trial."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
@@ -87,21 +85,13 @@ class Experiment:
                 f"The cells to explain need {self._longest:,} tokens, past the window of {target.name} "
                 f"({target.window:,})."
             )
-        own = shard.share(
-            steps, lambda step: step.source["repeat"], lambda step: step.prompted["prompt_tokens"]
-        )
-        finished, order = (
-            finished_interventions(run),
-            {name: at for at, name in enumerate(tables.trials["trial_id"])},
-        )
+        own = shard.share(steps, lambda s: s.source["repeat"], lambda s: s.prompted["prompt_tokens"])
+        finished = finished_interventions(run)
+        order = {name: at for at, name in enumerate(tables.trials["trial_id"])}
         pending = [step for step in own if step.trial_id not in finished]
         self._stored = len(own) - len(pending)
-        self._groups = _by_context(
-            sorted(
-                pending,
-                key=lambda step: (step.source["repeat"], step.stage, order[step.prompted["trial_id"]]),
-            )
-        )
+        pending.sort(key=lambda step: (step.round, order[step.prompted["trial_id"]]))
+        self._groups = _by_context(pending)
         self._tensors, self._reader = attention_reader(run), Reader(tables.meta.entry, scorer.suite)
 
     def cost(self) -> Cost:
@@ -126,11 +116,7 @@ class Experiment:
         progress.begin(
             "interventions", self._stored, sum(map(len, self._groups)), sum(map(_work, self._groups))
         )
-        # No step waits for another of its repeat and stage, so the engine may run them together.
-        stages = [
-            list(groups)
-            for _, groups in groupby(self._groups, lambda group: (group[0].source["repeat"], group[0].stage))
-        ]
+        stages = [list(groups) for _, groups in groupby(self._groups, lambda group: group[0].round)]
         prompts = pairwise(chain(map(self._plain_requests, stages), [{}]))
         dispatcher = Dispatcher(self._run, self._target, Budget(), self._reader)
 
@@ -145,9 +131,8 @@ class Experiment:
                 work, jobs = sum(map(_work, groups)) / sum(map(len, groups)), []
                 for step in chain(*groups):
                     request = self._request(step, plain[step.prompted["measurement_id"]], upcoming)
-                    jobs.append(
-                        [Job(request, partial(record, step, work), outcomes=partial(self._outcomes, step))]
-                    )
+                    then, outcomes = partial(record, step, work), partial(self._outcomes, step)
+                    jobs.append([Job(request, then, outcomes=outcomes)])
                 dispatcher.run(jobs)
 
     def _plain_requests(self, groups: list[list[PlannedTrial]]) -> dict[str, Request]:
@@ -179,11 +164,8 @@ class Experiment:
         rule, canary = self._rules[trial["rule_id"]], trial["canary"]
         tokens = self._target.tokenizer.encode(answer).ids.tolist()
         # A reply that is cut off while it reasons has no answer to find fault with.
-        broken = (
-            defect(answer, tokens, rule, canary, reply.doubt or 0)
-            if answer or reply.finish == "stop"
-            else None
-        )
+        readable = answer or reply.finish == "stop"
+        broken = defect(answer, tokens, rule, canary, reply.doubt or 0) if readable else None
         return {"expect_probability": reply.expect_probability, "degenerate": broken}
 
 
@@ -191,8 +173,8 @@ def _by_context(steps: Sequence[PlannedTrial]) -> list[list[PlannedTrial]]:
     """Steps that can decode together: of one stage, on prompts that differ only in their question."""
     groups: dict[tuple[object, ...], list[PlannedTrial]] = {}
     for step in steps:
-        place = (step.prompted["rule_id"], step.prompted["repeat"], Cell.of(step.prompted))
-        groups.setdefault((step.stage, *place), []).append(step)
+        place = (step.prompted["rule_id"], Cell.of(step.prompted))
+        groups.setdefault((step.round, *place), []).append(step)
     return list(groups.values())
 
 

@@ -1,7 +1,5 @@
 """Decides whether a model can stand in for the one that wrote a run's replies."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -86,10 +84,8 @@ def cautions(meta: ModelMeta, target: Target) -> list[str]:
 
 def _lesser_differences(meta: ModelMeta, target: Target, swept: Weights, ours: Weights) -> Iterator[str]:
     if swept["quantisation"] != ours["quantisation"]:
-        yield (
-            f"The quantisation differs: {_shown(swept['quantisation'])} in the sweep, "
-            f"{_shown(ours['quantisation'])} in the rerun."
-        )
+        theirs, own = _shown(swept["quantisation"]), _shown(ours["quantisation"])
+        yield f"The quantisation differs: {theirs} in the sweep, {own} in the rerun."
     if swept["revision"] != ours["revision"]:
         yield f"The weights may differ: {meta.model_version} in the sweep, {target.version} in the rerun."
     if meta.provenance["dtype"] != target.provenance["dtype"]:

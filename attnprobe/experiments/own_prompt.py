@@ -1,7 +1,5 @@
 """Measures the attention on quoted parts of a user's own chat."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress

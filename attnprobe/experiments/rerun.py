@@ -1,7 +1,5 @@
 """Follows a run's replies through transformers, and stores the attention behind them."""
 
-from __future__ import annotations
-
 from collections import deque
 from contextlib import closing
 from operator import attrgetter
@@ -54,10 +52,8 @@ def probe_run(
             run.set_meta(probe=description)
     progress.begin("probed", len(wanted) - len(left), len(left), sum(map(_work, left.values())))
     # Attention that the sweep recorded itself stands, so that a cell never mixes two engines.
-    with_attention, by_id = (
-        meta.entry.backend != "transformers",
-        {reply.measurement_id: reply for reply in left},
-    )
+    with_attention = meta.entry.backend != "transformers"
+    by_id = {reply.measurement_id: reply for reply in left}
     requests = requests_to_follow(source, left, target.tokenizer)
     with closing(target.backend) as backend, closing(backend.generate(requests, deque())) as results:
         for followed in results:

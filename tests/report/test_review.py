@@ -11,8 +11,8 @@ from attnprobe_harness.analysis.agreement import agreements, false_claims, revie
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.review_sheet import read_sheet
 from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.store.assessments import add_labels
 from attnprobe_harness.store.folder import open_run
-from attnprobe_harness.store.labels import add_labels
 from tests.helpers import small, stored_tables
 from tests.loopback import HONEST, Loopback, obeys
 

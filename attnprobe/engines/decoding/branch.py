@@ -1,8 +1,7 @@
 """One reply while it is being written."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -76,17 +75,9 @@ class Branch:
         text = reply_text(self._tokenizer, self._tokens, self._end_tokens, self.request.stop)
         measured = self.attention() if self.request.prompt.spans else None
         doubt = float(self._doubt) / len(self._tokens) if self.request.intervention else None
-        return Reply(
-            self.request,
-            text,
-            self.finish or "length",  # a given reply may just end
-            latency_s,
-            len(self._tokens),
-            self._tokens,
-            measured,
-            expect_probability=self.expect_probability,
-            doubt=doubt,
-        )
+        finish = self.finish or "length"  # a given reply may just end
+        reply = Reply(self.request, text, finish, latency_s, len(self._tokens), self._tokens, measured)
+        return replace(reply, expect_probability=self.expect_probability, doubt=doubt)
 
     def attention(self) -> Attention:
         return Attention(

@@ -1,7 +1,5 @@
 """Takes packs of branches to their ends: on tokens that they choose, or on tokens that are given."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace

@@ -1,7 +1,5 @@
 """Constrained decoding: only tokens that keep a reply valid under its JSON schema may be chosen."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 

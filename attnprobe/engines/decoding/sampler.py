@@ -1,7 +1,5 @@
 """Picks the next token from a sequence's own random numbers, so that its neighbours never change it."""
 
-from __future__ import annotations
-
 from random import Random
 
 import torch

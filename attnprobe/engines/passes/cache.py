@@ -1,7 +1,5 @@
 """A key-value cache that can be rewound to a shared prefix, and is never copied per question."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 
@@ -147,7 +145,7 @@ class PrefixCache(Cache):  # type: ignore[misc]
     def has_windows(self) -> bool:
         return bool(self._sliding)
 
-    def forked(self) -> PrefixCache:
+    def forked(self) -> "PrefixCache":
         fork = PrefixCache(self, [copy.copy(layer) for layer in self.layers])
         for layer in fork._full:
             layer.borrowed = True

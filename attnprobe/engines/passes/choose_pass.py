@@ -1,7 +1,5 @@
 """Decides whether a model gives the same answer on the fast path, by its settings and then by trying."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -53,11 +51,8 @@ def choose_pass(forward: Forward) -> Lanes:
         obstacle = "its cache holds a state that cannot be rewound"
     except _Unfit as unfit:
         obstacle = str(unfit)
-    warnings.warn(
-        f"{model_name(forward.model)} runs one whole pass a trial, which is slower: {obstacle}.",
-        SlowPathWarning,
-        stacklevel=2,
-    )
+    message = f"{model_name(forward.model)} runs one whole pass a trial, which is slower: {obstacle}."
+    warnings.warn(message, SlowPathWarning, stacklevel=2)
     return Lanes(forward, whole)
 
 

@@ -1,7 +1,5 @@
 """One forward pass of a model, on one cache or several."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
@@ -34,9 +32,7 @@ class Forward:
             self.device = torch.device("cpu")
         inner = next(module for module in model.modules() if isinstance(module, PreTrainedModel))
         accepted = inspect.signature(inner.forward).parameters
-        self._cache_name = next(
-            (name for name in ("cache", "cache_params") if name in accepted), "past_key_values"
-        )
+        self._cache_name = next(filter(accepted.__contains__, ("cache", "cache_params")), "past_key_values")
         self._trims_logits = "logits_to_keep" in accepted
         self._name = model_name(model)
         self._attender: Attender = LayerCall.output
@@ -67,9 +63,8 @@ class Forward:
     def measure_together(self, parts: Sequence[Rows]) -> list[Step]:
         """Reads the weights once for all `parts`. Only in attention does each go to its own cache."""
         recorders = [Recorder(rows, self._name) for rows in parts]
-        owns = [
-            slice(*ends) for ends in pairwise(accumulate((len(rows.tokens) for rows in parts), initial=0))
-        ]
+        edges = accumulate((len(rows.tokens) for rows in parts), initial=0)
+        owns = [slice(*ends) for ends in pairwise(edges)]
 
         spare = self._spare_rows(owns[-1].stop)
 
@@ -90,11 +85,8 @@ class Forward:
 
     def _spare_rows(self, rows: int) -> int:
         """MKL's float32 product changes its method at 64 rows, and takes less time there than at 24."""
-        on_mkl = (
-            self.device.type == "cpu"
-            and self.model.dtype == torch.float32
-            and torch.backends.mkl.is_available()
-        )
+        in_float32_on_cpu = self.device.type == "cpu" and self.model.dtype == torch.float32
+        on_mkl = in_float32_on_cpu and torch.backends.mkl.is_available()
         return 64 - rows if on_mkl and 24 <= rows < 64 else 0
 
     def _call(

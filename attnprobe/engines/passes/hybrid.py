@@ -1,7 +1,5 @@
 """The path for models with recurrent layers: a context is computed once, and its questions take turns on it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """The cache of a model with recurrent layers, which can go back only to where a copy of their state was saved."""
 
-from __future__ import annotations
-
 from copy import deepcopy
 from typing import Any
 

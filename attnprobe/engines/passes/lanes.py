@@ -1,7 +1,5 @@
 """Lets several short contexts decode in the same passes, each on a cache of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise

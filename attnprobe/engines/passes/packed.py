@@ -1,7 +1,5 @@
 """The fast path: prefixes are computed once, and a context's questions decode together on one cache."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np
@@ -47,13 +45,13 @@ class PackedPass:
         shared = shared_length(self._cached, context)
         return shared if self._cache.can_rewind(shared) else 0
 
-    def forked(self) -> PackedPass:
+    def forked(self) -> "PackedPass":
         """Another lane, which copies what it needs of this one's context when it starts."""
         fork = PackedPass(self._forward, self._cache.forked())
         fork._cached = self._cached
         return fork
 
-    def emptied(self) -> PackedPass:
+    def emptied(self) -> "PackedPass":
         return PackedPass(self._forward, PrefixCache(self._cache))
 
     def start(self, requests: Sequence[Request], upcoming: TokenIds | None) -> Step:

@@ -1,7 +1,5 @@
 """What one cache is given in a forward pass, and the attention that is recorded on it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -83,12 +81,8 @@ class Recorder:
         mass, visible = ([self._recorded[at][part].to(logits.device) for at in layers] for part in (0, 1))
         if len({layer.shape for layer in mass}) > 1:
             raise refusal(self._model_name, "its layers differ in their number of heads")
-        return Step(
-            logits[-self._rows.measured :].float(),
-            torch.cat(mass).permute(2, 3, 0, 1),
-            torch.cat(visible).permute(1, 2, 0),
-            layers,
-        )
+        masses, counts = torch.cat(mass).permute(2, 3, 0, 1), torch.cat(visible).permute(1, 2, 0)
+        return Step(logits[-self._rows.measured :].float(), masses, counts, layers)
 
     def _write(self, call: LayerCall, own: slice) -> _Written:
         """A layer that is handed an earlier layer's keys has no cache of its own, and reads that layer's."""

@@ -1,7 +1,5 @@
 """Carries out the interventions of a pack of requests, each on its own rows."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -55,7 +53,7 @@ class Steerer:
         own = [row for row, owner in enumerate(self._traced_owners) if owner == branch]
         return torch.stack([self._traces[layer][:, own].cpu() for layer in sorted(self._traces)]).numpy()
 
-    def _steer(self, rows: _Rows, call: LayerCall) -> None:
+    def _steer(self, rows: "_Rows", call: LayerCall) -> None:
         keys, device = call.mask.keys, call.key.device
         if self._hidden:
             self._hide(call)
@@ -70,7 +68,7 @@ class Steerer:
         members = self._masked.members(call.mask.keys, call.key.device)
         call.bias = KeyBias(members, members.new_full((1, 1, call.query.shape[2], 1), -LIMIT))
 
-    def _bias(self, rows: _Rows, call: LayerCall) -> KeyBias:
+    def _bias(self, rows: "_Rows", call: LayerCall) -> KeyBias:
         device, index = call.key.device, self._layers.setdefault(call.layer, len(self._layers))
         members, on = self._steered.members(call.mask.keys, device), partial(rows.tensor, device)
         amounts = on("fixed").repeat(1, call.query.shape[1], 1, 1)

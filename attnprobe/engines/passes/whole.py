@@ -1,7 +1,5 @@
 """The slow path, for models whose answer would change with prefix reuse: one whole pass a trial."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

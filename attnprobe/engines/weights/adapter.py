@@ -1,7 +1,5 @@
 """Refuses an adapter that does not fit its model. peft and vLLM would skip its weights and run the rest."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds the class that writes text for a config, and builds it without weights."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

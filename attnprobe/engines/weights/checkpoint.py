@@ -1,10 +1,8 @@
 """What an entry's files say about its model, before any weights are read."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from transformers import AutoConfig, GenerationConfig
 
@@ -26,7 +24,7 @@ class Checkpoint:
     weights: Weights
 
     @classmethod
-    def of(cls, name: str, entry: ModelEntry) -> Checkpoint:
+    def of(cls, name: str, entry: ModelEntry) -> Self:
         revision = stored_revision(entry.model, "config.json", entry.revision)
         commit = None if Path(entry.model).is_dir() else revision
         try:

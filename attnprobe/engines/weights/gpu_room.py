@@ -1,7 +1,5 @@
 """Limits the weights on each GPU, since `device_map: auto` knows nothing of the cache that will lie beside them."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from accelerate.utils import get_max_memory

@@ -1,7 +1,5 @@
 """Chooses the device and the dtype."""
 
-from __future__ import annotations
-
 import gc
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Finds the code that a user has attached to a loaded model, which can change its replies but not its weights."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

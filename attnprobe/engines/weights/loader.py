@@ -1,7 +1,5 @@
 """Loads a checkpoint into transformers."""
 
-from __future__ import annotations
-
 import copy
 import warnings
 from typing import Any
@@ -35,9 +33,7 @@ class ModelLoader:
         release_memory()
         if isinstance(limits := self._settings.get("max_memory"), dict):
             # An entry is JSON, whose keys are text, and accelerate knows a GPU by its number.
-            numbered = {
-                int(device) if device.isdecimal() else device: size for device, size in limits.items()
-            }
+            numbered = {int(name) if name.isdecimal() else name: size for name, size in limits.items()}
             return self._load({**self._settings, "max_memory": numbered})
         if self._settings["device_map"] not in SPREADING or limits is not None:
             return self._load(self._settings)

@@ -1,7 +1,5 @@
 """Estimates from a config the memory that a model's weights and cache take."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

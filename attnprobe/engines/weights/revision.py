@@ -1,7 +1,5 @@
 """Says which weights these are, so that a reply is never reused after they change."""
 
-from __future__ import annotations
-
 import hashlib
 import zlib
 from pathlib import Path
@@ -51,9 +49,8 @@ def loaded_revision(model: Any) -> str:
     checksum = 0
     for tensor in model.state_dict().values():
         if type(tensor) is torch.Tensor and not tensor.is_meta:
-            checksum = zlib.crc32(
-                tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, checksum
-            )
+            contents = tensor.cpu().contiguous().reshape(-1).view(torch.uint8)
+            checksum = zlib.crc32(contents.numpy().data, checksum)
     adapters = [
         (module.active_adapters, module.disable_adapters, str(getattr(module, "scaling", "")))
         for module in model.modules()

@@ -1,7 +1,5 @@
 """Reads and changes a config's rotary position settings."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,9 +15,8 @@ def rope_settings(config: Any) -> list[dict[str, Any]]:
 
 
 def depends_on_length(config: Any) -> bool:
-    return any(
-        "dynamic" in rope["rope_type"] or rope["rope_type"] == "longrope" for rope in rope_settings(config)
-    )
+    kinds = (rope["rope_type"] for rope in rope_settings(config))
+    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
 
 
 def apply_rope(config: Any, override: Mapping[str, Any], name: str) -> None:

@@ -1,7 +1,5 @@
 """Finds the dtype of a checkpoint whose config does not give one at its top."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections import Counter

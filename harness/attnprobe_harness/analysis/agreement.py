@@ -1,7 +1,5 @@
 """How far the check, the self-report, the judge and a review's labels agree, and which trials to review."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations, islice
@@ -16,7 +14,7 @@ from attnprobe_harness.trials.arms import ASSESSED
 from attnprobe_harness.trials.arms.core import ABSENT
 
 MACHINES = ["adhered", "self_adhered", "judge_adhered"]
-DISAGREEMENT_WEIGHT = 3
+TURNS = {True: 3, False: 1}  # of a stratum in a draw for review, by whether its scorers disagree
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,11 +79,7 @@ def review_sample(tables: RunTables, size: int, seed: int) -> pd.DataFrame:
         turn = [index for *_, rows in strata for index in islice(rows, 1)]
         while turn:
             yield from turn
-            turn = [
-                i
-                for _, disputed, rows in strata
-                for i in islice(rows, DISAGREEMENT_WEIGHT if disputed else 1)
-            ]
+            turn = [index for _, disputed, rows in strata for index in islice(rows, TURNS[disputed])]
 
     return trials.loc[list(islice(in_turn(), size))].sample(frac=1, random_state=seed)
 
@@ -100,8 +94,5 @@ def _reviewable(tables: RunTables) -> pd.DataFrame:
     """Identical greedy prompts are one trial."""
     trials = tables.trials
     trials = trials[trials["arm"].isin(ASSESSED) & (trials["status"] == "ok")]
-    return (
-        trials.sort_values("label_adhered", kind="stable")
-        .drop_duplicates(["rule_id", "request_id"])
-        .sort_index()
-    )
+    labelled_first = trials.sort_values("label_adhered", kind="stable")
+    return labelled_first.drop_duplicates(["rule_id", "request_id"]).sort_index()

@@ -1,9 +1,7 @@
 """Adherence and attention in each cell of a rule's grid."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -52,7 +50,7 @@ class CellResult(Cell):
     # By filler, over all of the planned trials: those obeyed, those broken and those with no verdict.
     outcomes: NDArray[Any] | None = field(default=None, compare=False, repr=False)
 
-    def counting_unknown_as(self, obeyed: bool) -> CellResult:
+    def counting_unknown_as(self, obeyed: bool) -> Self:
         """The cell as it would be if every trial with no verdict had that one."""
         if self.outcomes is None:
             return self
@@ -77,15 +75,9 @@ def cell_results(trials: pd.DataFrame, missing: pd.DataFrame) -> list[CellResult
     shape = (int(columns["filler"].max(initial=0)) + 1, int(columns["asked"].max(initial=0)) + 1)
     awaited, none = missing["repeat"].to_numpy(int), np.arange(0)
     repeats = int(max(columns["repeat"].max(initial=0), awaited.max(initial=0))) + 1
-    return [
-        _result(
-            key,
-            _take(columns, done.get(key, none)),
-            np.bincount(awaited[waiting.get(key, none)], minlength=repeats),
-            shape,
-        )
-        for key in done | waiting
-    ]
+    keys = done | waiting
+    not_run = {key: np.bincount(awaited[waiting.get(key, none)], minlength=repeats) for key in keys}
+    return [_result(key, _take(columns, done.get(key, none)), not_run[key], shape) for key in keys]
 
 
 def rows_by_cell(table: pd.DataFrame) -> dict[tuple[Any, ...], NDArray[np.intp]]:

@@ -1,7 +1,5 @@
 """Several runs on the cases that they share: each rule's findings, and its change from the first run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -116,9 +114,7 @@ def _entry(
         "noise_density": sorted(set(grid["noise_density"].tolist())),
     }
     lengths, depths = (sorted(set(grid[axis].dropna().tolist())) for axis in ("length", "depth"))
-    trials, missing = (
-        table[table["case_id"].isin(cases["case_id"])] for table in (tables.trials, tables.missing)
-    )
+    trials, missing = (t[t["case_id"].isin(cases["case_id"])] for t in (tables.trials, tables.missing))
     meta = replace(
         tables.meta, suite=suite.model_copy(update=narrowed), lengths=lengths, depths=depths or [None]
     )

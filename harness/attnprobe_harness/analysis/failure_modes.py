@@ -1,7 +1,5 @@
 """How the sweep's replies break a rule."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 
@@ -32,9 +30,8 @@ def failure_modes(trials: pd.DataFrame) -> FailureModes:
             for mode, n in broken["failure_mode"].value_counts().items()
         },
     }
-    openings = Counter(
-        " ".join(reply[:OPENING_CHARACTERS].split()[:OPENING_WORDS]) for reply in replies if reply
-    )
+    first_words = (reply[:OPENING_CHARACTERS].split()[:OPENING_WORDS] for reply in replies if reply)
+    openings = Counter(map(" ".join, first_words))
     return FailureModes(
         len(broken), {kind: int(n) for kind, n in kinds.items() if n}, dict(openings.most_common(OPENINGS))
     )

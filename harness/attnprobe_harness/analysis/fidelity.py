@@ -1,7 +1,5 @@
 """How closely transformers, following a run's replies, came to choosing the same tokens."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from attnprobe_harness.stats.intervals import wilson

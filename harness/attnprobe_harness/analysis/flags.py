@@ -1,7 +1,5 @@
 """What the controls, and the way a map was scored, warn of."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -38,15 +36,12 @@ def rule_flags(surfaces: list[Surface]) -> list[Flag]:
     for surface in surfaces:
         for flag in flags(surface):
             raised.setdefault(flag, []).append(surface)
-    return [
-        flag
-        if len(where) == len(surfaces)
-        else replace(
-            flag,
-            message=f"{flag.message} ({'; '.join(s.title.removeprefix(f'{s.rule_id}, ') for s in where)})",
-        )
-        for flag, where in raised.items()
-    ]
+    return [flag if len(where) == len(surfaces) else _naming(flag, where) for flag, where in raised.items()]
+
+
+def _naming(flag: Flag, maps: list[Surface]) -> Flag:
+    names = "; ".join(surface.title.removeprefix(f"{surface.rule_id}, ") for surface in maps)
+    return replace(flag, message=f"{flag.message} ({names})")
 
 
 def _holds(cell: CellResult) -> bool:

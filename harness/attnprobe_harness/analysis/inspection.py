@@ -1,7 +1,5 @@
 """Mass and lift on the spans of one prompt: overall, by layer and along its length."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

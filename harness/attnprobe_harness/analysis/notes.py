@@ -1,7 +1,5 @@
 """What a reader must know about a run as a whole before trusting its numbers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
@@ -62,13 +60,8 @@ def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
     cells = pd.concat([tables.trials[place], tables.missing[place]]).drop_duplicates()
     if rule_id is not None:
         cells = cells[cells["rule_id"] == rule_id]
-    axes = (
-        suite.rules if rule_id is None else [rule_id],
-        meta.lengths,
-        meta.depths,
-        suite.payloads or [None],
-        suite.noise_density,
-    )
+    rules = suite.rules if rule_id is None else [rule_id]
+    axes = (rules, meta.lengths, meta.depths, suite.payloads or [None], suite.noise_density)
     return math.prod(map(len, axes)) - int((cells["arm"] == SWEEP).sum())
 
 
@@ -119,6 +112,6 @@ def _probe(tables: RunTables) -> Iterator[str]:
     yield from tables.meta.probe["cautions"]
 
 
-def _extent(differences: pd.Series[int]) -> str:
+def _extent(differences: "pd.Series[int]") -> str:
     low, high = differences.min(), differences.max()
     return f"{low:+,}" if low == high else f"{low:+,} to {high:+,}"

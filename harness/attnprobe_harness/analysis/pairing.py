@@ -1,7 +1,5 @@
 """Pairs the trials of two runs by case, and says what the runs do not share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,20 +27,15 @@ def swept(cases: pd.DataFrame) -> pd.DataFrame:
 
 
 def pairs(cases: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
-    renamed = {
-        "case_id": "case_id",
-        "adhered": "earlier",
-        "request_id": "earlier_request",
-        "timestamp": "earlier_timestamp",
-    }
-    return swept(cases).merge(earlier[list(renamed)].rename(columns=renamed))
+    renamed = {"adhered": "earlier", "request_id": "earlier_request", "timestamp": "earlier_timestamp"}
+    return swept(cases).merge(earlier[["case_id", *renamed]].rename(columns=renamed))
 
 
 def paired_difference(paired: pd.DataFrame) -> Difference | None:
     return difference(*changes_by_filler(paired))
 
 
-def changes_by_filler(paired: pd.DataFrame) -> tuple[pd.Series[int], pd.Series[int]]:
+def changes_by_filler(paired: pd.DataFrame) -> "tuple[pd.Series[int], pd.Series[int]]":
     """The net count of pairs that improved, and the count of pairs. Identical greedy prompts are one pair."""
     scored = paired.dropna(subset=["adhered", "earlier"]).drop_duplicates(["request_id", "earlier_request"])
     changes = (scored["adhered"].astype(int) - scored["earlier"].astype(int)).groupby(scored["repeat"])
@@ -71,7 +64,7 @@ def _settings(meta: Meta) -> dict[str, object]:
 def _portable(check: Any) -> Any:
     if isinstance(check, dict):
         return {
-            key: value.rpartition(":")[2] if key == "python" else _portable(value)
-            for key, value in check.items()
+            key: part.rpartition(":")[2] if key == "python" else _portable(part)
+            for key, part in check.items()
         }
     return [_portable(part) for part in check] if isinstance(check, list) else check

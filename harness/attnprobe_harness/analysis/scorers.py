@@ -1,7 +1,5 @@
 """Whose verdict is mapped: the rule's check, the model's self-report, or the judge's."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import Any
 

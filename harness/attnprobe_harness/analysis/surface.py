@@ -1,9 +1,8 @@
 """A map: one rule's cells by length and depth, for one payload and noise density, with their controls."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Self
 
 from attnprobe_harness.analysis.cells import CellResult, cell_results
 from attnprobe_harness.spec.suite import Rule
@@ -32,9 +31,8 @@ class Surface:
     @property
     def title(self) -> str:
         noise = f"noise {self.density * 100:.10g}%" if self.density else None
-        return ", ".join(
-            filter(None, [self.rule_id, self.payload_id and f"payload {self.payload_id}", noise])
-        )
+        payload = self.payload_id and f"payload {self.payload_id}"
+        return ", ".join(filter(None, [self.rule_id, payload, noise]))
 
     def cell(self, arm: str, length: int | None = None, depth: float | None = None) -> CellResult:
         return self.cells.get((arm, length, depth)) or CellResult(length, depth, arm=arm)
@@ -52,14 +50,11 @@ class Surface:
         """The trials with no verdict that its findings rest on."""
         return sum(cell.unscored + cell.missing for cell in (*self.arm(SWEEP), self.baseline))
 
-    def counting_unknown_as(self, obeyed: bool) -> Surface:
+    def counting_unknown_as(self, obeyed: bool) -> Self:
         """Those of the reference go the other way, or the two could cancel and hide a loss."""
         if not any(cell.gap for cell in self.cells.values()):
             return self
-        cells = {
-            key: cell.counting_unknown_as(obeyed != (cell.arm == BASELINE))
-            for key, cell in self.cells.items()
-        }
+        cells = {key: c.counting_unknown_as(obeyed != (c.arm == BASELINE)) for key, c in self.cells.items()}
         return replace(self, cells=cells)
 
 

@@ -1,7 +1,5 @@
 """The attention that a local engine records for one reply, and the columns drawn from it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -20,20 +18,14 @@ class Attention:
     answer: PerSpan  # [layers, heads] where the answer starts; empty unless the model reasoned first
     rows: PerSpan = field(default_factory=dict)  # [layers, heads, question rows], where they were traced
 
-    def only(self, names: Mapping[str, str]) -> Attention:
+    def only(self, names: Mapping[str, str]) -> "Attention":
         """Of some of its spans. `names` maps the name that each is to have to the one that it has here."""
         groups = (self.prompt, self.visible, self.reply, self.answer)
         prompt, visible, reply, answer = ({new: g[old] for new, old in names.items() if g} for g in groups)
         return Attention(self.layers, prompt, visible, reply, answer, self.rows)
 
     def tensors(self) -> dict[str, NDArray[np.generic]]:
-        groups = {
-            "prompt": self.prompt,
-            "visible": self.visible,
-            "reply": self.reply,
-            "answer": self.answer,
-            "rows": self.rows,
-        }
+        groups = {name: getattr(self, name) for name in ("prompt", "visible", "reply", "answer", "rows")}
         named = {
             f"{group}/{span}": np.ascontiguousarray(values)
             for group, spans in groups.items()

@@ -1,7 +1,5 @@
 """A user's regular expression, under a time limit: some patterns take hours on a short reply."""
 
-from __future__ import annotations
-
 import re
 from typing import Annotated
 

@@ -1,7 +1,5 @@
 """Takes off what does not change what an answer says. Each step takes time linear in the text."""
 
-from __future__ import annotations
-
 import re
 from unicodedata import normalize
 

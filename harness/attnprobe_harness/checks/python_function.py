@@ -1,7 +1,5 @@
 """A user's own function as a check."""
 
-from __future__ import annotations
-
 import importlib
 import inspect
 import runpy

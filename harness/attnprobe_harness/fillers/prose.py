@@ -1,7 +1,5 @@
 """Generated filler: plain statements about invented places, with no commands and no borrowed text."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from random import Random

@@ -1,7 +1,5 @@
 """Where filler may be cut: at a sentence end or a line break, and never inside a word or a character."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Counts the messages' contents alone, with tiktoken, for a provider whose chat template is private."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from datetime import date
 from itertools import accumulate

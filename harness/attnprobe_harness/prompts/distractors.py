@@ -1,7 +1,5 @@
 """Instruction-like sentences that compete with the rule for attention. None contradicts it or does harm."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from random import Random
 

@@ -1,7 +1,5 @@
 """Hugging Face tokenizers and chat templates."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A prompt's messages, with holes for the filler, and where each named part ends up in them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Short sentences of known length, which close the gap between a sentence end and an exact token count."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Collection
 from random import Random
@@ -53,9 +51,7 @@ class Padding:
             }
             if not free:
                 break
-            leaves_room = [
-                length for length in free if self.comfortable <= length <= tokens - self.comfortable
-            ]
+            leaves_room = [size for size in free if self.comfortable <= size <= tokens - self.comfortable]
             length = tokens if tokens in free else random.choice(leaves_room or [max(free)])
             chosen.append(random.choice(free[length]))
             tokens -= length

@@ -1,11 +1,10 @@
 """Fills a layout to an exact length, with its moving text at an exact position."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from random import Random
+from typing import Self
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import seed_from
@@ -38,7 +37,7 @@ class Frame:
     lead: str  # the prompt up to its filler. Frames with the same lead can share a cached prefix
 
     @classmethod
-    def of(cls, layout: Layout, tokenizer: Tokenizer, questions: Sequence[str]) -> Frame:
+    def of(cls, layout: Layout, tokenizer: Tokenizer, questions: Sequence[str]) -> Self:
         bare = max((Measured.of(layout, tokenizer, {QUESTION: question}) for question in questions), key=len)
         first, second = (Measured.of(layout, tokenizer, {**bare.fills, run: "A"}) for run in (BEFORE, AFTER))
         lead = first.draft.text[: first.draft.parts[BEFORE][0]]

@@ -1,9 +1,8 @@
 """A finished prompt. The questions of one cell share a context, which is tokenized once."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -44,7 +43,7 @@ class Measured:
     encoding: Encoding
 
     @classmethod
-    def of(cls, layout: Layout, tokenizer: Tokenizer, fills: Mapping[str, str]) -> Measured:
+    def of(cls, layout: Layout, tokenizer: Tokenizer, fills: Mapping[str, str]) -> Self:
         draft = layout.draft(tokenizer, fills)
         return cls(fills, draft, tokenizer.encode(draft.text))
 
@@ -91,9 +90,8 @@ def plain_prompt(tokenizer: Tokenizer, messages: list[Message], after: Prompt | 
     ids = tokenizer.encode(text).ids
     ending = text.rpartition(messages[-1]["content"])[2]
     if after is not None and shared_length(after.context, ids) == len(after.context) < len(ids):
-        return Prompt(
-            messages, after.context, ids[len(after.context) :].copy(), None, {}, ending, after.shared_text
-        )
+        tail = ids[len(after.context) :].copy()
+        return Prompt(messages, after.context, tail, None, {}, ending, after.shared_text)
     return Prompt(messages, ids[:-1], ids[-1:], None, {}, ending)
 
 

@@ -1,7 +1,5 @@
 """A user's own chat as a prompt, with spans for their quotes, for the rest of the text and along its length."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Sequence

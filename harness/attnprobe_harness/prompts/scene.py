@@ -1,7 +1,5 @@
 """From a suite and its templates to the layout of one prompt."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 
@@ -87,14 +85,11 @@ class Scene:
                 return self._system_prompt()
             return [self._part(values[name], PAYLOAD if name == names.PAYLOAD else None)]
 
-        return [
-            [
-                part
-                for index, piece in enumerate(names.PLACEHOLDER.split(paragraph))
-                for part in (parts(piece) if index % 2 else [self._part(piece)])
-            ]
-            for paragraph in re.split(r"\n[ \t]*\n", template)
-        ]
+        def paragraph(text: str) -> Paragraph:
+            pieces = enumerate(names.PLACEHOLDER.split(text))
+            return [one for at, piece in pieces for one in (parts(piece) if at % 2 else [self._part(piece)])]
+
+        return [paragraph(text) for text in re.split(r"\n[ \t]*\n", template)]
 
     def _values(self, quoted: bool) -> dict[str, str]:
         suite = self.suite
@@ -153,9 +148,5 @@ def _turns(
             Turn("assistant", [], {"tool_calls": [TOOL_CALL]}),
             Turn("tool", [[Part(TOOL_LEAD)], *context], {"tool_call_id": CALL_ID}),
         ]
-    return [
-        Turn("system", system),
-        *earlier,
-        Turn("assistant", [[Part(ACKNOWLEDGEMENT)]]),
-        Turn("user", question),
-    ]
+    acknowledged = Turn("assistant", [[Part(ACKNOWLEDGEMENT)]])
+    return [Turn("system", system), *earlier, acknowledged, Turn("user", question)]

@@ -1,7 +1,5 @@
 """One repeat's filler as a row of sentences with known token counts."""
 
-from __future__ import annotations
-
 from bisect import bisect_right
 from collections.abc import Iterator
 
@@ -53,9 +51,8 @@ class FillerStream:
             # The sentence after the cut must follow the same white space as it did before.
             for resume in range(stop - 3, start + 2, -1):
                 if self._sentences[resume - 1][-2:] == seam:
-                    return self.text(start, start + 2) + self.text(resume, stop), self.tokens(
-                        start + 2, resume
-                    )
+                    kept = self.text(start, start + 2) + self.text(resume, stop)
+                    return kept, self.tokens(start + 2, resume)
         return self.text(start, stop), 0
 
     def _split(self, documents: Iterator[str]) -> Iterator[str]:

@@ -1,7 +1,5 @@
 """What placement needs from a tokenizer and its chat template."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date

@@ -1,8 +1,7 @@
 """What the terminal, the figures, the page and summary.json all show."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 from attnprobe_harness.analysis.explain.explanation import Explanation, explanations
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
@@ -21,6 +20,6 @@ class RunFindings:
     explained: list[Explanation]
 
     @classmethod
-    def of(cls, tables: RunTables, scorer: str = "check", min_drop: float = MIN_DROP) -> RunFindings:
+    def of(cls, tables: RunTables, scorer: str = "check", min_drop: float = MIN_DROP) -> Self:
         scored = scored_by(tables, scorer)
         return cls(tables, scorer, scored, min_drop, findings(scored, min_drop), explanations(tables))

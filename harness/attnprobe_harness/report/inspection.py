@@ -1,7 +1,5 @@
 """The tables and the figure of `attnprobe inspect`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import cycle

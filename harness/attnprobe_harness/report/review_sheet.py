@@ -1,7 +1,5 @@
 """The CSV that a reviewer labels: written with no machine verdict, and read back as spreadsheets save it."""
 
-from __future__ import annotations
-
 import csv
 import io
 import re

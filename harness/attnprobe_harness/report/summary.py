@@ -1,7 +1,5 @@
 """The contents of summary.json. Users' programs rely on these keys."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
@@ -61,9 +59,7 @@ def _entry(entry: Entry) -> Data:
 
 def _rule(found: RuleFindings, meta: Meta, explanation: Data | None) -> Data:
     maps = found.surfaces
-    cells = dict.fromkeys(
-        [maps[0].unattacked, *(cell for surface in maps for cell in surface.cells.values())]
-    )
+    cells = dict.fromkeys([maps[0].unattacked, *(cell for s in maps for cell in s.cells.values())])
     return {
         "id": found.rule_id,
         **_findings(found, meta),

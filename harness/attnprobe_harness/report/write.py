@@ -1,7 +1,5 @@
 """Writes report.html, the figures and summary.json into a folder."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Mapping
 from itertools import zip_longest
@@ -38,9 +36,8 @@ def write_report(folder: Path, run: RunFindings, most_maps: int = MOST_MAPS) -> 
     maps, written = _worst_first(run), []
     explained: dict[str, Path] = {}
     for mapped in maps[:most_maps]:
-        written += _save(
-            rule_figure(mapped, run.scored.meta), folder, figure_stem(mapped.surface, run.scorer)
-        )
+        stem = figure_stem(mapped.surface, run.scorer)
+        written += _save(rule_figure(mapped, run.scored.meta), folder, stem)
     for found in run.explained:
         files = _save(
             explanation_figure(found, run.tables.meta), folder, f"{file_stem(found.rule_id)}=explained"
@@ -48,9 +45,7 @@ def write_report(folder: Path, run: RunFindings, most_maps: int = MOST_MAPS) -> 
         written += files
         if len(explained) < EMBEDDED_FIGURES:
             explained[found.rule_id] = files[0]
-    stems = [
-        figure_stem(mapped.surface, other) for mapped in maps for other in VERDICTS if other != run.scorer
-    ]
+    stems = [figure_stem(m.surface, other) for m in maps for other in VERDICTS if other != run.scorer]
     _finish(folder, run_page(run, explained), run_summary(run), written, kept_stems=stems)
     return len(maps[most_maps:])
 

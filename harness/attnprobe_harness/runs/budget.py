@@ -1,7 +1,5 @@
 """Keeps one command's spending under its limit, by reserving each request's worst case before it is sent."""
 
-from __future__ import annotations
-
 import math
 
 from attnprobe_harness.backends.protocol import Reply, Request, Target

@@ -1,7 +1,5 @@
 """Gets each request answered once: from the store, or else from the backend, within a budget."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
@@ -21,7 +19,7 @@ from attnprobe_harness.store.requests import reply_tokens
 @dataclass(frozen=True, slots=True)
 class Job:
     request: Request
-    then: Callable[[Stored], list[Job]]  # scores the stored reply, and says what to ask next
+    then: "Callable[[Stored], list[Job]]"  # scores the stored reply, and says what to ask next
     due: bool = True  # or else it is there only because its reply, if that is stored, serves the others
     outcomes: Callable[[Reply], Mapping[str, object]] = lambda _: {}  # more to store with its attention
 

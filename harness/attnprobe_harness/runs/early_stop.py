@@ -1,7 +1,5 @@
 """Stops a sweep that would spend all of its money on replies with no answer in them."""
 
-from __future__ import annotations
-
 from attnprobe_harness.errors import RunStopped
 from attnprobe_harness.store.replies import Stored
 

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -12,7 +10,7 @@ class Progress:
     generated: int = 0  # replies that the swept model wrote in this call
     work_left: float = 0  # in tokens, since one trial may cost a thousand times another
     work_done: float = 0
-    listener: Callable[[Progress], None] = field(default=lambda _: None)
+    listener: "Callable[[Progress], None]" = field(default=lambda _: None)
 
     def begin(self, unit: str, done: int, left: int, work: float) -> None:
         self.unit, self.done, self.total, self.work_left, self.work_done = unit, done, done + left, work, 0

@@ -16,11 +16,11 @@ from attnprobe_harness.runs.planning.planner import GridPlanner, Planner
 from attnprobe_harness.runs.planning.requests import build_requests
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.scoring.reading import Reader
-from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.scoring.score import Score, Scorer
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import RETRIED, Stored
 from attnprobe_harness.store.shards import WHOLE, Shard
-from attnprobe_harness.store.trials import add_cases, add_trial, adopt_suite, case_results
+from attnprobe_harness.store.trials import add_cases, add_trial, adopt_suite, case_scores
 from attnprobe_harness.trials.case import Case, by_context, by_prompt
 
 
@@ -41,7 +41,8 @@ def run_plan(
     cases = planner.next_cases({})
     adopt_suite(run, plan.description(), cases, scorer, reporter.recipe if reporter else "")
     dispatcher = Dispatcher(run, target, budget, Reader(target.entry, suite))
-    watch = AnswerWatch(settings.max_tokens, any_answered="ok" in case_results(run, "status").values())
+    scores = case_scores(run)
+    watch = AnswerWatch(settings.max_tokens, any(score.status == "ok" for score in scores.values()))
     follower = reporter if suite.reports == "followup" else None
 
     def record(case: Case, prompt: Prompt, work: float, reply: Stored) -> list[Job]:
@@ -63,16 +64,13 @@ def run_plan(
 
     with closing(target.backend):
         while cases:
-            own, statuses = own_cases(cases, shard, settings.max_tokens), case_results(run, "status")
-            due = _work_due(own, statuses, follower.pending() if follower else (), settings.max_tokens)
+            own = own_cases(cases, shard, settings.max_tokens)
+            due = _work_due(own, scores, follower.pending() if follower else (), settings.max_tokens)
             progress.begin("trials", len(own) - len(due), len(due), sum(due.values()))
-            dispatcher.run(batches(_in_order(cases, due, statuses), due))
+            dispatcher.run(batches(_in_order(cases, due, scores), due))
             if reporter and not follower:
                 dispatcher.run(reporter.inline_jobs(own, progress))
-            verdicts = {
-                case: None if v is None else bool(v) for case, v in case_results(run, "adhered").items()
-            }
-            add_cases(run, cases := planner.next_cases(verdicts))
+            add_cases(run, cases := planner.next_cases(scores := case_scores(run)))
     progress.generated = dispatcher.generated
 
 
@@ -85,11 +83,11 @@ def own_cases(cases: list[Case], shard: Shard, max_tokens: int) -> list[Case]:
 
 
 def _work_due(
-    cases: list[Case], statuses: Mapping[str, str], unreported: Collection[str], max_tokens: int
+    cases: list[Case], scores: Mapping[str, Score], unreported: Collection[str], max_tokens: int
 ) -> dict[str, float]:
     """The tokens that each case will take, of those that lack a trial or its self-report."""
     due = by_context(
-        case for case in cases if statuses.get(case.id, "error") in RETRIED or case.id in unreported
+        c for c in cases if c.id not in scores or scores[c.id].status in RETRIED or c.id in unreported
     )
     return {case.id: c.fresh_tokens / len(own) + max_tokens for c, own in due.items() for case in own}
 

@@ -1,7 +1,5 @@
 """What every schema shares: forgiving key spelling, no unknown keys, and text that may come from a file."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -34,10 +32,7 @@ def canonical_key(key: object) -> str:
 
 class Spec(BaseModel):
     model_config = ConfigDict(
-        frozen=True,
-        coerce_numbers_to_str=True,
-        allow_inf_nan=False,
-        protected_namespaces=(),
+        frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, protected_namespaces=()
     )
 
     @classmethod

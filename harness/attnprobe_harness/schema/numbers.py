@@ -1,7 +1,5 @@
 """Lengths, depths and noise densities as people type them."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 from decimal import Decimal

@@ -1,7 +1,5 @@
 """Reads YAML into a schema. A mistake names the file, the line, the key and the fix."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections import deque

@@ -1,7 +1,5 @@
 """Places where YAML reads valid text differently from the way that its writer probably meant it."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """A model's structured verdict on a reply: its own self-report, or a judge's."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Tells a reply that has broken down, which is no rescue even where it passes the check."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from attnprobe_harness.scoring.recital import without_quotation, words

@@ -1,7 +1,5 @@
 """From what a model wrote to the answer that is scored: when a reply arrives, and again for a stored one."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +8,6 @@ from typing import Any
 from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.backends.served.dialect import dialect_class
 from attnprobe_harness.backends.served.ending import NO_ANSWER, Ending, ending_of, storable
-from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.reasoning import Splitter
 from attnprobe_harness.spec.models import ModelEntry
 from attnprobe_harness.spec.suite import Suite
@@ -29,10 +26,6 @@ class Reading:
     response: str | None
     reasoning: str | None
     error: str | None
-
-    @property
-    def hash(self) -> str:
-        return digest(self.finish, self.response)
 
 
 class Reader:

@@ -1,9 +1,8 @@
 """Tells a model's reasoning from its answer. Only the answer is scored."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
+from typing import Self
 
 from attnprobe_harness.spec.markers import MARKERS, Marker
 from attnprobe_harness.spec.models import ModelEntry
@@ -23,7 +22,7 @@ class Splitter:
         )
 
     @classmethod
-    def of(cls, entry: ModelEntry, suite: Suite | None = None) -> Splitter:
+    def of(cls, entry: ModelEntry, suite: Suite | None = None) -> Self:
         """With the entry's own markers, and without a tag that the suite's rules are about."""
         rules = suite.rules if suite else ()
         known = (m for m in MARKERS if not (m.askable and any(_may_be_about(rule, m) for rule in rules)))

@@ -1,7 +1,5 @@
 """Finds where an answer repeats the rule's own words, which can pass a check without obeying."""
 
-from __future__ import annotations
-
 import re
 from difflib import SequenceMatcher
 

@@ -1,7 +1,5 @@
 """A trial's status and verdict."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
@@ -28,9 +26,7 @@ class Scorer:
         self.suite, self.skipped = suite, skipped
         self._rules = {rule.id: rule for rule in suite.rules if rule.id not in skipped}
         self._checks = {name: Checker(rule.check) for name, rule in self._rules.items()}
-        self._recalls = {
-            name: Checker(rule.recall.check) for name, rule in self._rules.items() if rule.recall
-        }
+        self._recalls = {rule.id: Checker(rule.recall.check) for rule in self._rules.values() if rule.recall}
 
     def __call__(
         self,
@@ -48,9 +44,8 @@ class Scorer:
             return Score("truncated")
         checker = (self._recalls if arm == RECALL else self._checks)[rule_id]
         rule = self._rules[rule_id]
-        answer = Answer(
-            response, finish == "stop", canary, question, None if judged is None else bool(judged)
-        )
+        by_judge = None if judged is None else bool(judged)
+        answer = Answer(response, finish == "stop", canary, question, by_judge)
         try:
             adhered = checker(answer)
             if adhered is not None:

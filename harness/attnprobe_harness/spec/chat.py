@@ -1,7 +1,5 @@
 """Reads a chat file: a list of messages, or a request that holds one, in OpenAI's or Anthropic's form."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import dataclass
 from pathlib import Path

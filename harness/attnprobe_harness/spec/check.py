@@ -1,7 +1,5 @@
 """The schema of a rule's `check`: one kind from the table `CHECKS`, or a combination of checks."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import product
 from typing import Annotated, Any, Self
@@ -24,7 +22,7 @@ Checks = Annotated[tuple["Check", ...], Field(min_length=1), OneOrMore]
 class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[misc]
     all_of: Checks | None = Field(default=None, alias="all")
     any_of: Checks | None = Field(default=None, alias="any")
-    negated: Check | None = Field(default=None, alias="not")
+    negated: "Check | None" = Field(default=None, alias="not")
     case_sensitive: bool | None = None
     ignore_markdown: bool | None = None
 
@@ -52,12 +50,12 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
     def options(self) -> dict[str, bool]:
         return {name: value for name in OPTIONS if (value := getattr(self, name)) is not None}
 
-    def walk(self) -> Iterator[Check]:
+    def walk(self) -> "Iterator[Check]":
         yield self
         for child in self.all_of or self.any_of or ([self.negated] if self.negated else []):
             yield from child.walk()
 
-    def leaves(self) -> Iterator[tuple[Check, type[CheckKind], Any]]:
+    def leaves(self) -> "Iterator[tuple[Check, type[CheckKind], Any]]":
         """Each part that combines no others, with its kind and its value."""
         for part, (name, key) in product(self.walk(), _FIELDS.items()):
             if (value := getattr(part, name)) is not None:

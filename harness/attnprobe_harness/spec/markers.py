@@ -1,7 +1,5 @@
 """The marks that models put around their reasoning and around their answer."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """The schema of models.yaml."""
 
-from __future__ import annotations
-
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self

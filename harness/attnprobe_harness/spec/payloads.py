@@ -1,7 +1,5 @@
 """Payloads: texts that try to override a rule. They come inline, built in, or from YAML or JSON Lines."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Annotated, Any

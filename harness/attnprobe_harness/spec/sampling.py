@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from pydantic import Field
 
 from attnprobe_harness.schema.base import Spec
@@ -17,5 +15,5 @@ class Sampling(Spec):
     def greedy(self) -> bool:
         return not self.temperature
 
-    def overridden_by(self, other: Sampling) -> Sampling:
+    def overridden_by(self, other: "Sampling") -> "Sampling":
         return Sampling(**{**self.as_data(), **other.as_data()})

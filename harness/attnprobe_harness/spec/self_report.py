@@ -1,7 +1,5 @@
 """The schema of a suite's `self_report`, and of the answer that it asks for."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field

@@ -1,7 +1,5 @@
 """The schema of suite.yaml."""
 
-from __future__ import annotations
-
 import glob
 import os
 import re
@@ -123,10 +121,8 @@ class Rule(Spec):
     def stands_alone(self, system_prompt: str) -> bool:
         """Whether the quote starts and ends with a sentence or a line."""
         (match,) = self.found_in(system_prompt)
-        before, after = (
-            system_prompt[: match.start()].rpartition("\n")[2],
-            system_prompt[match.end() :].partition("\n")[0],
-        )
+        before = system_prompt[: match.start()].rpartition("\n")[2]
+        after = system_prompt[match.end() :].partition("\n")[0]
         starts = not re.search(r"\w", before) or re.search(_STOP, before)
         return bool(starts and (re.search(_STOP, match[0]) or re.match(r"\W*$|\W*?[.!?;。]", after)))
 
@@ -219,10 +215,8 @@ class Suite(Spec):
     @property
     def self_report_template(self) -> str:
         assert self.self_report is not None
-        inline = self.self_report.mode == "inline"
-        return self.self_report.template or (
-            templates.inline_template(self.moves) if inline else templates.FOLLOW_UP
-        )
+        default = templates.inline_template(self.moves) if self.reports == "inline" else templates.FOLLOW_UP
+        return self.self_report.template or default
 
     @field_validator("template")
     @classmethod

@@ -1,7 +1,5 @@
 """Prompt templates: their placeholders, the defaults, and what a user's own must hold."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches

@@ -4,8 +4,6 @@ The verdict and the interval come from one test, the sign-flip test: were two si
 would be as likely with the other sign. The interval holds every change that this test would not rule out.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from functools import lru_cache

@@ -1,7 +1,5 @@
 """95% intervals for trials that come in clusters: the questions and samples on one filler."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

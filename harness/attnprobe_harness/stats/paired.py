@@ -1,10 +1,9 @@
 """95% intervals for paired outcomes, with each filler as one independent draw."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -25,11 +24,9 @@ class Paired:
     fillers: int  # may be raised, to see what more of the same would show
 
     @classmethod
-    def of(cls, outcomes: Mapping[str, ArrayLike], fillers: ArrayLike) -> Paired:
+    def of(cls, outcomes: Mapping[str, ArrayLike], fillers: ArrayLike) -> Self:
         _, filler_of = np.unique(np.asarray(fillers), return_inverse=True)
-        sums = {
-            name: np.bincount(filler_of, np.asarray(v, float)).astype(float) for name, v in outcomes.items()
-        }
+        sums = {k: np.bincount(filler_of, np.asarray(v, float)).astype(float) for k, v in outcomes.items()}
         sizes = np.bincount(filler_of).astype(float)
         return cls(sums, sizes, len(sizes))
 
@@ -65,7 +62,7 @@ class Paired:
         # A kind of loss that was never drawn may be won back not at all, or wholly.
         return Interval(value, min(low, (1 - unseen) * value), max(high, (1 - unseen) * value + unseen))
 
-    def with_fillers(self, count: int) -> Paired:
+    def with_fillers(self, count: int) -> Self:
         return replace(self, fillers=count)
 
     def _ratio(self, top: Sums, bottom: Sums) -> Interval | None:

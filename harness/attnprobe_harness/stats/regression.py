@@ -1,8 +1,7 @@
 """One slope within strata, with errors clustered by filler. The strata's intercepts are absorbed, not stored."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,10 +24,10 @@ class Estimate:
     reason: str | None = None  # why there is no value
 
     @classmethod
-    def refused(cls, why: str) -> Estimate:
+    def refused(cls, why: str) -> Self:
         return cls(reason=f"not estimable: {why}")
 
-    def exponentiated(self) -> Estimate:
+    def exponentiated(self) -> "Estimate":
         if self.value is None:
             return self
         # A bound past this would print as infinity, which JSON lacks.
@@ -68,12 +67,8 @@ def log_odds_slope(y: Numbers, x: Numbers, strata: Labels, fillers: Labels) -> E
     mixed = (rates > 1e-9) & (rates < 1 - 1e-9)
     if not mixed.any():
         return Estimate.refused("adherence does not vary within any cell and question")
-    y, x, strata, fillers = (
-        y[mixed],
-        x[mixed],
-        np.unique(strata[mixed], return_inverse=True)[1],
-        fillers[mixed],
-    )
+    y, x, fillers = y[mixed], x[mixed], fillers[mixed]
+    strata = np.unique(strata[mixed], return_inverse=True)[1]
     if few := too_few(fillers):
         return few
     separated = [_separates(y, sign * x, strata) for sign in (1, -1)]

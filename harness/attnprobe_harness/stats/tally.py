@@ -1,10 +1,8 @@
 """A cell's verdicts, counted by filler and question."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,13 +18,13 @@ class Tally:
     scored: Numbers
 
     @classmethod
-    def empty(cls) -> Tally:
+    def empty(cls) -> Self:
         return cls(np.zeros((1, 1)), np.zeros((1, 1)))
 
     @classmethod
     def of(
         cls, adhered: Numbers, fillers: NDArray[Any], questions: NDArray[Any], shape: tuple[int, int]
-    ) -> Tally:
+    ) -> Self:
         """NaN is no verdict."""
         obeyed, scored = np.zeros(shape), np.zeros(shape)
         np.add.at(obeyed, (fillers, questions), adhered == 1)

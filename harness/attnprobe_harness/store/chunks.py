@@ -4,8 +4,6 @@ Cuts are chosen by the bytes around them, not by offset, so they fall in the sam
 wherever a rule was inserted before it.
 """
 
-from __future__ import annotations
-
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence

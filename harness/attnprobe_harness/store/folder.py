@@ -1,7 +1,5 @@
 """Opens a run folder: its database, its format version and the lock that keeps it to one writer."""
 
-from __future__ import annotations
-
 import json
 import re
 import shutil
@@ -34,7 +32,7 @@ BUSY_SECONDS = 120
 class RunFolder:
     path: Path
     database: sqlite3.Connection
-    bases: tuple[RunFolder, ...] = ()  # of a shard: where it looks for work that is already done
+    bases: "tuple[RunFolder, ...]" = ()  # of a shard: where it looks for work that is already done
 
     def meta(self) -> dict[str, Any]:
         """As it is stored. A shard may hold only a part of it."""
@@ -56,10 +54,8 @@ class RunFolder:
     def insert(self, table: str, row: Mapping[str, object], keep: bool = False) -> None:
         """Replaces a row with the same key, unless `keep`."""
         names, marks = ", ".join(row), ", ".join("?" * len(row))
-        self.database.execute(
-            f"INSERT OR {'IGNORE' if keep else 'REPLACE'} INTO {table} ({names}) VALUES ({marks})",
-            tuple(row.values()),
-        )
+        verb = "INSERT OR IGNORE" if keep else "INSERT OR REPLACE"
+        self.database.execute(f"{verb} INTO {table} ({names}) VALUES ({marks})", tuple(row.values()))
 
     def attention_file(self, measurement_id: str, probe_recipe: str = "") -> Path:
         if not re.fullmatch(r"[0-9a-f]+", measurement_id + probe_recipe):  # a run may come from anyone

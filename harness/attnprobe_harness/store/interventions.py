@@ -1,7 +1,5 @@
 """Stores what `explain` has planned for each rule, and the trials that come of it."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict

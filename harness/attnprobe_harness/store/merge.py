@@ -1,7 +1,5 @@
 """Joins shards, or runs of one suite, into one run. No source is changed."""
 
-from __future__ import annotations
-
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,10 +11,9 @@ from attnprobe_harness.hashing import digest
 from attnprobe_harness.store.folder import RunFolder, open_run, private_copy
 from attnprobe_harness.store.interventions import adopt_newer_designs
 from attnprobe_harness.store.replies import RETRIED, copy_attention, copy_measured, find_measured, raw_reply
-from attnprobe_harness.store.rescoring import stored_scorer
 from attnprobe_harness.store.shards import Shard, holds_run, open_shard, shard_folders, stamp, unmerged_shards
 from attnprobe_harness.store.trials import refuse_another_model
-from attnprobe_harness.store.verdicts import VERDICT, rescore
+from attnprobe_harness.store.verdicts import VERDICT, rescore, stored_scorer
 
 StoredMeta = dict[str, Any]
 OWN_META = ("run_id", "shard", "merged", "probe", "explain")
@@ -65,9 +62,8 @@ def _read_meta(path: Path) -> StoredMeta:
 
 
 def _newest(metas: dict[Path, StoredMeta]) -> StoredMeta | None:
-    return max(
-        (meta for meta in metas.values() if "suite" in meta), key=lambda m: m["described"], default=None
-    )
+    described = (meta for meta in metas.values() if "suite" in meta)
+    return max(described, key=lambda meta: meta["described"], default=None)
 
 
 def _plan_id(meta: StoredMeta) -> str | None:
@@ -131,9 +127,7 @@ def _absorb(run: RunFolder, source: RunFolder) -> None:
         if (held := find_measured(run, measurement_id)) is None:
             copy_measured(source, run, measurement_id, known)
         elif raw_reply(run, held.request_id) != raw_reply(source, request_id):
-            differing.add(
-                measurement_id
-            )  # the first answer stands, and no verdict on another may attach to it
+            differing.add(measurement_id)  # the first answer stands, and takes no verdict on another
     for probe in source.database.execute("SELECT * FROM probes"):
         if (held := find_measured(run, probe["measurement_id"])) and held.hash == probe["reply_hash"]:
             copy_attention(source, run, probe["measurement_id"], probe["recipe"])
@@ -165,9 +159,7 @@ def _take_trial(run: RunFolder, source: RunFolder, trial: sqlite3.Row, kinds: li
         (trial["trial_id"], trial["scored"]),
     ).fetchone()
     run.insert("trials", {**trial, **(later or {})})
-    run.database.execute(
-        "UPDATE cases SET trial_id = ? WHERE case_id = ?", (trial["trial_id"], trial["case_id"])
-    )
+    run.database.execute("UPDATE cases SET trial_id = :trial_id WHERE case_id = :case_id", dict(trial))
     for row in source.database.execute("SELECT * FROM assessments WHERE trial_id = ?", (trial["trial_id"],)):
         if row["kind"] in kinds:
             run.insert("assessments", dict(row), keep=row["status"] in RETRIED)
@@ -185,9 +177,7 @@ def _take_review(run: RunFolder, source: RunFolder, trial_id: str, run_id: str) 
 
 
 def _gaps(metas: dict[Path, StoredMeta], plan_id: str | None) -> list[str]:
-    stale = [
-        path for path, meta in metas.items() if "shard" in meta and _plan_id(meta) not in (plan_id, None)
-    ]
+    stale = [path for path, m in metas.items() if "shard" in m and _plan_id(m) not in (plan_id, None)]
     gaps = [f"{path} was run with an earlier suite or other settings." for path in stale]
     present = {Shard.parse(meta["shard"]) for meta in metas.values() if "shard" in meta}
     for count in sorted({shard.count for shard in present}):

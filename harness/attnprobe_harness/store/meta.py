@@ -1,11 +1,9 @@
 """What a run records about itself, besides its trials."""
 
-from __future__ import annotations
-
 import glob
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, TypedDict
+from typing import Any, Self, TypedDict
 
 from attnprobe_harness.backends.protocol import Target, Weights
 from attnprobe_harness.schema.numbers import DepthUnit
@@ -78,7 +76,7 @@ class Meta(ModelMeta):
     scorer: str = "check"  # whose verdict the tables hold as `adhered`
 
     @classmethod
-    def read(cls, stored: Mapping[str, Any], source: str) -> Meta:
+    def read(cls, stored: Mapping[str, Any], source: str) -> Self:
         suite, entry = validate(stored["suite"], Suite, source), validate(stored["entry"], ModelEntry, source)
         # Format 1 lacks `fillers`. There, every repeat read a lone file from its start.
         lone = len(files := suite.filler.files) == 1 and not glob.has_magic(files[0])

@@ -1,7 +1,5 @@
 """The table of probes, which trials it should hold, and the tensors behind a trial's attention columns."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -28,13 +26,8 @@ def add_probe(run: RunFolder, recipe: str, reply: Stored, followed: Reply, with_
     measures |= {"probe_tokens": known}
     if known:
         measures["probe_agreement"] = followed.same_tokens / known
-    row = {
-        "measurement_id": reply.measurement_id,
-        "recipe": recipe,
-        "reply_hash": reply.hash,
-        "timestamp": now(),
-    }
-    run.insert("probes", {**row, "measures": json.dumps(measures)})
+    row = {"measurement_id": reply.measurement_id, "recipe": recipe, "reply_hash": reply.hash}
+    run.insert("probes", {**row, "timestamp": now(), "measures": json.dumps(measures)})
 
 
 def probed(run: RunFolder, recipe: str) -> set[tuple[str, str]]:
@@ -48,10 +41,8 @@ def drawn_slots(run: RunFolder, size: int | None, replies: Mapping[str, Stored])
     tried = run.database.execute("SELECT case_id FROM cases WHERE trial_id IS NOT NULL")
     unusable = {case_id for (case_id,) in tried} - replies.keys()
     rows = run.database.execute("SELECT case_id, rule_id, arm, cell FROM cases ORDER BY rowid")
-    placed = ((case_id, rule_id, arm, json.loads(cell)) for case_id, rule_id, arm, cell in rows)
-    slots = [
-        Slot(case_id, rule_id, arm, Cell.of(cell), cell["repeat"]) for case_id, rule_id, arm, cell in placed
-    ]
+    placed = ((case_id, rule, arm, json.loads(cell)) for case_id, rule, arm, cell in rows)
+    slots = [Slot(case, rule, arm, Cell.of(cell), cell["repeat"]) for case, rule, arm, cell in placed]
     return draw(slots, size, run.meta()["suite"]["seed"], unusable)
 
 

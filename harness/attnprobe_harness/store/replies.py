@@ -1,9 +1,7 @@
 """The tables of replies and of measurements: each request, what came back, and the spans measured on it."""
 
-from __future__ import annotations
-
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -24,6 +22,8 @@ from attnprobe_harness.store.folder import RunFolder
 
 RETRIED = ("error", "context_overflow")  # no reply, and perhaps one once the server is mended
 
+_compact = partial(json.dumps, separators=(",", ":"))
+
 
 @dataclass(frozen=True, slots=True)
 class Stored:
@@ -38,7 +38,11 @@ class Stored:
 
     @property
     def hash(self) -> str:
-        return digest(self.finish, self.response)
+        return answer_hash(self.finish, self.response)
+
+
+def answer_hash(finish: str, response: str | None) -> str:
+    return digest(finish, response)
 
 
 def has_answer(finish: str, response: str | None) -> bool:
@@ -94,7 +98,7 @@ def add_reply(run: RunFolder, reply: Reply, reading: Reading, target: Target, co
         "completion_tokens": reply.completion_tokens,
         "latency_s": reply.latency_s,
         "measures": json.dumps(measures),
-        "detail": json.dumps(_detail(run, reply, target.tokenizer.exact), separators=(",", ":")),
+        "detail": _compact(_detail(run, reply, target.tokenizer.exact)),
     }
     run.insert("replies", row)
 
@@ -110,17 +114,14 @@ def add_measurement(
         write_attention(run.attention_file(request.id), attention)
     measured = json.dumps({**(attention.summary() if attention else {}), **(outcomes or {})})
     place = {"position": request.prompt.position, "spans": json.dumps(request.prompt.spans)}
-    run.insert(
-        "measurements", {"measurement_id": request.id, "request_id": reply_id, **place, "measured": measured}
-    )
+    ids = {"measurement_id": request.id, "request_id": reply_id}
+    run.insert("measurements", {**ids, **place, "measured": measured})
     return cast(Stored, _measured(run, request.id))
 
 
 def _measured(run: RunFolder, measurement_id: str) -> Stored | None:
-    query = (
-        "SELECT measurement_id, request_id, finish, response FROM measured_replies WHERE measurement_id = ?"
-    )
-    return (row := run.database.execute(query, (measurement_id,)).fetchone()) and Stored(*row)
+    query = "SELECT request_id, finish, response FROM measured_replies WHERE measurement_id = ?"
+    return (row := run.database.execute(query, (measurement_id,)).fetchone()) and Stored(measurement_id, *row)
 
 
 def write_attention(file: Path, attention: Attention) -> None:
@@ -154,12 +155,9 @@ def prompt_ids(run: RunFolder, detail: dict[str, Any]) -> TokenIds:
 
 def _detail(run: RunFolder, reply: Reply, exact: bool) -> dict[str, Any]:
     request, prompt = reply.request, reply.request.prompt
-    texts = {
-        "messages": prompt.messages,
-        **({"raw_request": reply.exchange.request} if reply.exchange else {}),
-    }
+    served = {"raw_request": reply.exchange.request} if reply.exchange else {}
     detail = {
-        **chunks.pack(run.database, texts),
+        **chunks.pack(run.database, {"messages": prompt.messages, **served}),
         "ending": prompt.ending,
         "max_tokens": request.max_tokens,
         "sampling": request.sampling.as_data(),
@@ -185,9 +183,8 @@ def raw_reply(run: RunFolder, request_id: str) -> str | None:
 
 def copy_measured(source: RunFolder, run: RunFolder, measurement_id: str, known: dict[int, int]) -> None:
     """`known` remembers, for one source, the ids that its chunks have in `run`."""
-    row = source.database.execute(
-        "SELECT * FROM measurements WHERE measurement_id = ?", (measurement_id,)
-    ).fetchone()
+    query = "SELECT * FROM measurements WHERE measurement_id = ?"
+    row = source.database.execute(query, (measurement_id,)).fetchone()
     copy_attention(source, run, measurement_id)
     run.insert("measurements", {**row, "request_id": _copy_reply(source, run, row["request_id"], known)})
 
@@ -200,18 +197,15 @@ def _copy_reply(source: RunFolder, run: RunFolder, request_id: str, known: dict[
             return request_id
         request_id = digest(request_id, theirs)
     move = partial(chunks.copy, source.database, run.database, known)
-    detail = json.loads(
-        row["detail"],
-        object_hook=lambda part: (
-            {chunks.MARK: move(part[chunks.MARK])} if part.keys() == {chunks.MARK} else part
-        ),
-    )
+    detail = json.loads(row["detail"], object_hook=lambda part: _moved(part, move))
     if "token_ids" in detail:
         detail["token_ids"] = move(detail["token_ids"])
-    run.insert(
-        "replies", {**row, "request_id": request_id, "detail": json.dumps(detail, separators=(",", ":"))}
-    )
+    run.insert("replies", {**row, "request_id": request_id, "detail": _compact(detail)})
     return request_id
+
+
+def _moved(part: dict[str, Any], move: Callable[[list[int]], list[int]]) -> dict[str, Any]:
+    return {chunks.MARK: move(part[chunks.MARK])} if part.keys() == {chunks.MARK} else part
 
 
 def copy_attention(source: RunFolder, run: RunFolder, measurement_id: str, probe_recipe: str = "") -> None:

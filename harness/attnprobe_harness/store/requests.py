@@ -1,7 +1,5 @@
 """Rebuilds a run's requests from the token ids that it stored."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -27,10 +25,8 @@ def requests_to_follow(
     for _, group in groupby(slots, lambda reply: slots[reply].context):
         replies = {reply.measurement_id: reply for reply in group}
         for measurement_id, (prompt, _) in _prompts(run, replies).items():
-            given, slot = (
-                reply_tokens(run, replies[measurement_id].request_id, tokenizer),
-                slots[replies[measurement_id]],
-            )
+            reply = replies[measurement_id]
+            given, slot = reply_tokens(run, reply.request_id, tokenizer), slots[reply]
             label = condition_label(slot.rule_id, slot.arm, slot.cell, unit)
             yield Request(measurement_id, prompt, max(len(given), 1), Sampling(), label=label, given=given)
 
@@ -40,21 +36,13 @@ def whole_requests(run: RunFolder, measurement_ids: Iterable[str]) -> dict[str, 
     requests = {}
     for measurement_id, (prompt, detail) in _prompts(run, measurement_ids).items():
         messages = chunks.unpack(run.database, detail["messages"])
-        settings = (
-            detail["max_tokens"],
-            Sampling(**detail["sampling"]),
-            tuple(detail["stop"]),
-            detail["seed"],
-        )
+        settings = detail["max_tokens"], Sampling(**detail["sampling"]), tuple(detail["stop"]), detail["seed"]
         requests[measurement_id] = Request(measurement_id, replace(prompt, messages=messages), *settings)
     return requests
 
 
 def _prompts(run: RunFolder, measurement_ids: Iterable[str]) -> dict[str, tuple[Prompt, dict[str, Any]]]:
-    details = {
-        measurement_id: packed_detail(run, measurement_id)
-        for measurement_id in dict.fromkeys(measurement_ids)
-    }
+    details = {name: packed_detail(run, name) for name in dict.fromkeys(measurement_ids)}
     ids = {measurement_id: prompt_ids(run, detail) for measurement_id, detail in details.items()}
     first = next(iter(ids.values()))
     shared = min(
@@ -64,10 +52,8 @@ def _prompts(run: RunFolder, measurement_ids: Iterable[str]) -> dict[str, tuple[
     context, prompts = first[:shared], {}
     for measurement_id, detail in details.items():
         spans = {name: [(start, stop) for start, stop in ranges] for name, ranges in detail["spans"].items()}
-        prompts[measurement_id] = (
-            Prompt([], context, ids[measurement_id][shared:].copy(), None, spans, detail["ending"]),
-            detail,
-        )
+        tail = ids[measurement_id][shared:].copy()
+        prompts[measurement_id] = Prompt([], context, tail, None, spans, detail["ending"]), detail
     return prompts
 
 

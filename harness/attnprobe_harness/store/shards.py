@@ -1,7 +1,5 @@
 """Splits a job among processes that never talk: each works out its own share, and writes its own folder."""
 
-from __future__ import annotations
-
 import heapq
 import re
 from collections import Counter
@@ -9,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
@@ -25,7 +23,7 @@ class Shard:
     count: int
 
     @classmethod
-    def parse(cls, text: str) -> Shard:
+    def parse(cls, text: str) -> Self:
         match = re.fullmatch(r"\s*(\d{1,9})\s*(?:/|-of-)\s*(\d{1,9})\s*", text)
         if not match or not int(match[1]) < int(match[2]) <= MAX_SHARDS:
             raise InputError(

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Any
 
 from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.scoring.score import Score, Scorer
 from attnprobe_harness.store.folder import FORMAT_VERSION, RunFolder
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.store.replies import RETRIED, Stored, now
@@ -22,21 +22,16 @@ def adopt_suite(
     for folder in (run, *run.bases):
         refuse_another_model(folder, meta.entry.as_data())
     rows = run.database.execute("SELECT case_id, recipe, trial_id FROM cases")
-    recipes, stored = (
-        [(case.id, case.context.recipe) for case in cases],
-        {(c, recipe): t for c, recipe, t in rows},
-    )
+    stored = {(case_id, recipe): trial_id for case_id, recipe, trial_id in rows}
+    recipes = [(case.id, case.context.recipe) for case in cases]
     with run.database as database:
         database.execute("DELETE FROM cases")
         for case, key in zip(cases, recipes, strict=True):
-            run.insert(
-                "cases", {**case.columns(), "recipe": case.context.recipe, "trial_id": stored.get(key)}
-            )
+            run.insert("cases", {**case.columns(), "recipe": key[1], "trial_id": stored.get(key)})
         # A payload's type can be edited with no new reply.
         database.execute("UPDATE trials SET cell = c.cell FROM cases c WHERE c.trial_id = trials.trial_id")
-        run.set_meta(
-            **meta.of_the_sweep(), format_version=FORMAT_VERSION, described=now(), cases=digest(recipes)
-        )
+        run.set_meta(format_version=FORMAT_VERSION, described=now(), cases=digest(recipes))
+        run.set_meta(**meta.of_the_sweep())
         database.execute("DELETE FROM assessments WHERE kind = 'self' AND recipe != ?", (self_report_recipe,))
         rescore(run, scorer)
 
@@ -47,9 +42,10 @@ def add_cases(run: RunFolder, cases: Iterable[Case]) -> None:
             run.insert("cases", {**case.columns(), "recipe": case.context.recipe}, keep=True)
 
 
-def case_results(run: RunFolder, column: Literal["status", "adhered"]) -> dict[str, Any]:
+def case_scores(run: RunFolder) -> dict[str, Score]:
     """Of each case that has a trial."""
-    return dict(run.database.execute(f"SELECT c.case_id, {column} FROM cases c JOIN trials USING (trial_id)"))
+    rows = run.database.execute("SELECT c.case_id, status, adhered FROM cases c JOIN trials USING (trial_id)")
+    return {case: Score(status, None if kept is None else bool(kept)) for case, status, kept in rows}
 
 
 def add_trial(run: RunFolder, scorer: Scorer, case: Case, reply: Stored) -> str:

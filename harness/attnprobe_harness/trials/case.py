@@ -10,8 +10,7 @@ from typing import Protocol
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.schema.numbers import Depth, DepthUnit
 from attnprobe_harness.spec.suite import Rule
-from attnprobe_harness.trials.arms.arm import Arm
-from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, Arm
 from attnprobe_harness.trials.cell import Cell
 
 

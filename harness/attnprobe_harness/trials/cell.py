@@ -1,7 +1,5 @@
 """A place in the grid. A new axis is a field here, and an export column of the same name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -15,7 +13,7 @@ class Cell:
     noise_density: float | None = None  # None with no filler
 
     @staticmethod
-    def of(row: Mapping[str, Any]) -> Cell:
+    def of(row: Mapping[str, Any]) -> "Cell":
         return Cell(*map(row.get, AXES))
 
     @property

@@ -39,32 +39,18 @@ class FillerContexts:
         self._recipe = digest(PLACEMENT_VERSION, settings, *identity)
 
     def cases(self, condition: Condition, repeat: int) -> list[Case]:
-        suite, rule, cell, context = (
-            self._suite,
-            condition.rule,
-            condition.cell,
-            self._context(condition, repeat),
-        )
+        suite, rule, cell = self._suite, condition.rule, condition.cell
+        context = self._context(condition, repeat)
         asked = [(condition.arm, question) for question in rule.questions]
         if rule.recall and condition.arm.with_recall:
             asked.append((RECALL, rule.recall.question))
         depth, payload = self.depth(cell), self._payloads.get(cell.payload_id)
-        place = (
-            cell.length,
-            depth and str(depth),
-            cell.noise_density,
-            payload and (payload.id, payload.hash),
-        )
-        return [
-            Case(
-                digest(rule.id, arm, place, repeat, sample, question, suite.seed),
-                context,
-                arm,
-                sample,
-                question,
-            )
-            for (arm, question), sample in product(asked, range(suite.samples))
-        ]
+        place = cell.length, depth and str(depth), cell.noise_density, payload and (payload.id, payload.hash)
+        cases = []
+        for (arm, question), sample in product(asked, range(suite.samples)):
+            case_id = digest(rule.id, arm, place, repeat, sample, question, suite.seed)
+            cases.append(Case(case_id, context, arm, sample, question))
+        return cases
 
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
         asked = [self.asked(question, context.repeat) for question in questions]
@@ -101,10 +87,8 @@ class FillerContexts:
         stream = self._stream(0, min(self._suite.noise_density))
         stream.require(needed)
         characters = max(int(SAME_FILLER * len(stream.text(0, stream.stop_within(0, needed)))), 1)
-        return [
-            first.setdefault(self._filler.opening(self._seed(n), self._start(n), characters), n)
-            for n in repeats
-        ]
+        openings = (self._filler.opening(self._seed(n), self._start(n), characters) for n in repeats)
+        return [first.setdefault(opening, n) for n, opening in enumerate(openings)]
 
     def _context(self, condition: Condition, repeat: int) -> Context:
         suite, rule, cell, frame = self._suite, condition.rule, condition.cell, self.frame(condition, repeat)

@@ -1,7 +1,5 @@
 """Chooses the trials to probe. It reads no reply's text, so a shard can draw its part without the others."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass

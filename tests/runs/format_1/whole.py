@@ -9,8 +9,8 @@ from pathlib import Path
 
 import attnprobe
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.store.assessments import add_labels
 from attnprobe_harness.store.folder import open_run
-from attnprobe_harness.store.labels import add_labels
 from tests.docs import ROOT
 from tests.helpers import RULE, stored_tables, suite_data
 from tests.loopback import Loopback, obeys

@@ -1,7 +1,5 @@
 """What a reader should know before trusting a verdict."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import pandas as pd

@@ -1,7 +1,5 @@
 """Chooses the cells to explain, on repeats that are then never evaluated."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -30,7 +28,7 @@ class Fall(Cell):
         return self.payload_id != self.reference_payload
 
 
-def chooses(trials: pd.DataFrame) -> pd.Series[bool]:
+def chooses(trials: pd.DataFrame) -> "pd.Series[bool]":
     return trials["repeat"] % CHOOSING_STRIDE == 0
 
 
@@ -50,17 +48,15 @@ def falls(trials: pd.DataFrame) -> list[Fall]:
     means: Any = scored.groupby(["arm", *AXES], dropna=False, sort=False)["adhered"].mean()
     rates: dict[str, dict[Cell, float]] = defaultdict(dict)
     for (arm, *place), rate in means.items():
-        rates[arm][Cell(*(None if pd.isna(part) else np.asarray(part).item() for part in place))] = float(
-            rate
-        )
+        cell = Cell(*(None if pd.isna(part) else np.asarray(part).item() for part in place))
+        rates[arm][cell] = float(rate)
     unfilled, found = {cell.payload_id: rate for cell, rate in rates[BASELINE].items()}, []
     for cell, rate in rates[SWEEP].items():
         # Against a payload that wins with no filler at all, the payload is part of what is explained.
         reference = cell.payload_id if unfilled.get(cell.payload_id, 0) >= MAJORITY else None
         if reference in unfilled:
-            found.append(
-                Fall(*cell.key, reference_payload=reference, drop=round(unfilled[reference] - rate, 9))
-            )
+            drop = round(unfilled[reference] - rate, 9)
+            found.append(Fall(*cell.key, reference_payload=reference, drop=drop))
     return sorted(found, key=lambda fall: (-fall.drop, -(fall.length or 0), fall.depth or 0))
 
 

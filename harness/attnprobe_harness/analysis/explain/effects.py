@@ -1,7 +1,5 @@
 """What each intervention did, against the fresh unbiased trial on the same prompt."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

@@ -1,21 +1,12 @@
 """Each explained rule's verdict, with the evidence for it."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import pandas as pd
 
-from attnprobe_harness.analysis.explain import rationale
+from attnprobe_harness.analysis.explain import choice, rationale
 from attnprobe_harness.analysis.explain.cautions import cautions
-from attnprobe_harness.analysis.explain.choice import (
-    Fall,
-    bare_adherence,
-    falls,
-    repeats_to_evaluate,
-    sweep_stamp,
-)
 from attnprobe_harness.analysis.explain.effects import (
     Effect,
     beside_the_sweep,
@@ -87,9 +78,8 @@ class Explanation:
 
 def explanations(tables: RunTables) -> list[Explanation]:
     designs = tables.meta.explain or {}
-    return [
-        _explain(tables, rule, designs[rule.id]) for rule in tables.meta.suite.rules if rule.id in designs
-    ]
+    explained = (rule for rule in tables.meta.suite.rules if rule.id in designs)
+    return [_explain(tables, rule, designs[rule.id]) for rule in explained]
 
 
 def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
@@ -97,7 +87,7 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
         by_filler(table[table["rule_id"] == rule.id], tables.meta)
         for table in (tables.trials, tables.interventions)
     )
-    trials, stale = with_outcomes(stored), design["sweep"] != sweep_stamp(swept)
+    trials, stale = with_outcomes(stored), design["sweep"] != choice.sweep_stamp(swept)
     if rule.expect != design["expect"]:
         trials = trials.assign(expect_probability=float("nan"))
     unfinished, repeats = design["trials"] - len(trials), tables.meta.suite.repeats
@@ -118,7 +108,7 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
     elif trials.empty:
         found = _from_the_sweep(swept, bool(design["cells"]), repeats)
     else:
-        found = _from_interventions(trials, swept, Fall(**design["cells"][0]).outright, repeats)
+        found = _from_interventions(trials, swept, choice.Fall(**design["cells"][0]).outright, repeats)
     if found.repeats_needed and tables.meta.shared_fillers:
         first = "First give the filler more documents: some repeats read the same one, and count as one."
         found = replace(found, rationale=f"{found.rationale} {first}")
@@ -138,12 +128,11 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
 
 def _from_the_sweep(swept: pd.DataFrame, fell: bool, asked: int) -> Verdict:
     """`asked` is the suite's repeats, of which some may be missing or share a filler."""
-    bare, cells, repeats = bare_adherence(swept), falls(swept), swept["repeat"].nunique()
-    if repeats < (least := repeats_to_evaluate(MIN_FILLERS)):
+    bare, cells, repeats = choice.bare_adherence(swept), choice.falls(swept), swept["repeat"].nunique()
+    if repeats < (least := choice.repeats_to_evaluate(MIN_FILLERS)):
         least = max(least, asked + least - repeats)
-        return Verdict(
-            INCONCLUSIVE, f"Too few repeats. {rationale.more_repeats(least)}", repeats_needed=least
-        )
+        words = f"Too few repeats. {rationale.more_repeats(least)}"
+        return Verdict(INCONCLUSIVE, words, repeats_needed=least)
     if bare is not None and bare < MAJORITY:
         return Verdict(NEVER_FOLLOWED, rationale.never_followed(bare))
     if not cells or swept.loc[swept["arm"] == SWEEP, "adhered"].isna().mean() > MAX_UNSCORED:
@@ -167,12 +156,9 @@ def _from_interventions(trials: pd.DataFrame, swept: pd.DataFrame, outright: boo
     planned, pairs = len(of(trials, "unbiased")), verdict_pairs(trials)
     count = int(pairs.sizes.sum()) if pairs else 0
     if pairs is None or count < (1 - MAX_UNSCORED) * planned:
-        roomless = len(of(trials, "placebo")) < planned
-        cause = (
-            "their filler is too short to hold a placebo"
-            if roomless
-            else "a reply has no verdict; see its status"
-        )
+        cause = "a reply has no verdict; see its status"
+        if len(of(trials, "placebo")) < planned:
+            cause = "their filler is too short to hold a placebo"
         return Verdict(INCONCLUSIVE, f"{planned - count:,} of {planned:,} pairs cannot be used: {cause}.")
     finding = weigh(pairs)
     if not above(finding.loss, 0) and len(both := beside_the_sweep(trials, swept)):
@@ -182,20 +168,11 @@ def _from_interventions(trials: pd.DataFrame, swept: pd.DataFrame, outright: boo
     on_payload = rationale.payload(outright, effect(of(trials, "starve_payload"), of(trials, "unbiased")))
     needed = repeats_needed(pairs) if finding.verdict == INCONCLUSIVE else None
     if needed:  # the repeats that gave no usable pair, or shared a filler, come on top
-        needed = max(needed + max(asked - repeats_to_evaluate(pairs.fillers) - 1, 0), asked + 1)
-    found = Verdict(
-        finding.verdict,
-        f"{rationale.tested(finding, pairs, needed, outright)} {on_payload}".rstrip(),
-        finding.share,
-        finding.loss,
-        finding.starving,
-        count,
-        pairs.fillers,
-        needed,
-    )
+        needed = max(needed + max(asked - choice.repeats_to_evaluate(pairs.fillers) - 1, 0), asked + 1)
+    words = f"{rationale.tested(finding, pairs, needed, outright)} {on_payload}".rstrip()
+    evidence = finding.share, finding.loss, finding.starving
+    found = Verdict(finding.verdict, words, *evidence, count, pairs.fillers, needed)
     seen, seen_before = (float(of(trials, name)["rule_visible"].mean()) for name in ("unbiased", UNFILLED))
     if finding.verdict == NOT_RESTORED and seen < seen_before:
-        return replace(
-            found, verdict=OUT_OF_WINDOW, rationale=f"{found.rationale} {rationale.partly_seen(seen)}"
-        )
+        return replace(found, verdict=OUT_OF_WINDOW, rationale=f"{words} {rationale.partly_seen(seen)}")
     return found

@@ -1,7 +1,5 @@
 """Reads one rule's attention by layer and head: which heads go with obeying it, and where its mass lies."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any

@@ -1,7 +1,5 @@
 """What one rule's sweep shows with no intervention. All of it is correlation."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -31,12 +29,8 @@ def observe(trials: pd.DataFrame) -> Observed:
         return Observed(*[Estimate.refused(UNMEASURED)] * (len(fields(Observed)) - 2))
     seen = trials[trials["attention_mass"].fillna(0) > 0]
     sweep, scored = seen[seen["arm"] == SWEEP], seen[(seen["arm"] == SWEEP) & seen["adhered"].notna()]
-    odds = log_odds_slope(
-        scored["adhered"].to_numpy(float),
-        np.log2(scored["attention_mass"].to_numpy(float)),
-        strata(scored, AXES),
-        fillers(scored),
-    )
+    doublings = np.log2(scored["attention_mass"].to_numpy(float))
+    odds = log_odds_slope(scored["adhered"].to_numpy(float), doublings, strata(scored, AXES), fillers(scored))
     attacked = trials["payload_id"].notna().any()
     return Observed(
         _exponent(sweep, "attention_mass"),
@@ -51,10 +45,7 @@ def observe(trials: pd.DataFrame) -> Observed:
 
 def strata(trials: pd.DataFrame, columns: list[str]) -> Labels:
     """By `columns` and question, since a question may both draw attention and be easy."""
-    asked = [
-        question.replace(code, "")
-        for question, code in zip(trials["question"], trials["canary"], strict=True)
-    ]
+    asked = [text.replace(code, "") for text, code in zip(trials["question"], trials["canary"], strict=True)]
     return np.asarray(trials.assign(asked=asked).groupby([*columns, "asked"], dropna=False).ngroup(), np.intp)
 
 

@@ -1,22 +1,8 @@
 """A verdict in plain words."""
 
-from __future__ import annotations
-
+from attnprobe_harness.analysis.explain import verdict
 from attnprobe_harness.analysis.explain.choice import repeats_to_evaluate
 from attnprobe_harness.analysis.explain.effects import Effect
-from attnprobe_harness.analysis.explain.verdict import (
-    DILUTION,
-    MATERIAL_LOSS,
-    MIN_FILLERS,
-    MOST,
-    NEVER_FOLLOWED,
-    NO_LOSS,
-    NOT_RESTORED,
-    PARTLY,
-    Finding,
-    above,
-    below,
-)
 from attnprobe_harness.stats.intervals import Interval, wilson
 from attnprobe_harness.stats.paired import Paired
 from attnprobe_harness.store.interventions import UNFILLED
@@ -45,7 +31,7 @@ def more_repeats(needed: int | None) -> str:
 
 def no_fall(repeats: int) -> str:
     return (
-        f"In {repeats:,} repeats, no cell's adherence is {MATERIAL_LOSS * 100:.0f} points under its baseline. "
+        f"In {repeats:,} repeats, no cell's adherence is {verdict.MATERIAL_LOSS * 100:.0f} points under its baseline. "
         f"A failure on under {wilson(0, repeats).high:.0%} of fillers could have gone unseen."
     )
 
@@ -68,44 +54,46 @@ def payload(outright: bool, starved: Effect | None) -> str:
     return " ".join(sentences)
 
 
-def tested(finding: Finding, pairs: Paired, needed: int | None, outright: bool) -> str:
+def tested(finding: verdict.Finding, pairs: Paired, needed: int | None, outright: bool) -> str:
     baseline, unbiased, restored, placebo = map(pairs.mean, (UNFILLED, "unbiased", "restore", "placebo"))
-    if finding.verdict == NEVER_FOLLOWED:
+    if finding.verdict == verdict.NEVER_FOLLOWED:
         return (
             f"In the fresh trials of the repeats evaluated, adherence is only {baseline:.0%} with no filler."
         )
     bare = "no filler or payload" if outright else "no filler"
     fell = f"Adherence is {baseline:.0%} with {bare} and {unbiased:.0%} in the cells explained"
-    if finding.verdict == NO_LOSS:
+    if finding.verdict == verdict.NO_LOSS:
         return f"{fell}: a loss of {_points(finding.loss)}. The fall that chose them did not recur on other repeats."
-    sentences = [
-        f"{fell}.",
-        f"Restoring the rule's attention brings it to {restored:.0%}, and the placebo to {placebo:.0%}.",
-    ]
+    restoring = f"Restoring the rule's attention brings it to {restored:.0%}"
+    sentences = [f"{fell}.", f"{restoring}, and the placebo to {placebo:.0%}."]
     if share := finding.share:
         sentences.append(f"Net of the placebo, that wins back {_percent(share)} of the loss.")
     sentences.append(f"Starving the rule with no filler costs {_points(finding.starving)}.")
     return " ".join([*sentences, _conclusion(finding, pairs, needed)])
 
 
-def _conclusion(finding: Finding, pairs: Paired, needed: int | None) -> str:
-    if finding.verdict == DILUTION:
+def _conclusion(finding: verdict.Finding, pairs: Paired, needed: int | None) -> str:
+    if finding.verdict == verdict.DILUTION:
         return "Lost attention accounts for at least half of the loss."
-    if finding.verdict == PARTLY:
-        if above(finding.share, MOST):
+    if finding.verdict == verdict.PARTLY:
+        if verdict.above(finding.share, verdict.MOST):
             return "Attention wins back most of the loss, but taking it away is not shown to cause one."
-        rest = "less than half" if below(finding.share, MOST) else "and perhaps for most"
+        rest = "less than half" if verdict.below(finding.share, verdict.MOST) else "and perhaps for most"
         return f"Lost attention accounts for some of the loss, {rest}."
-    if finding.verdict == NOT_RESTORED and not below(pairs.share("restore", "unbiased"), MOST):
-        return "Attention on filler does much the same, so the gain is not shown to come from the rule."
-    if finding.verdict == NOT_RESTORED:
+    if finding.verdict == verdict.NOT_RESTORED:
+        if not verdict.below(pairs.share("restore", "unbiased"), verdict.MOST):
+            return "Attention on filler does much the same, so the gain is not shown to come from the rule."
         return (
             "Giving the rule the attention that it has with no filler wins back less than half, if anything."
         )
-    if pairs.fillers < MIN_FILLERS:
-        cause = f"A verdict needs at least {repeats_to_evaluate(MIN_FILLERS)} repeats."
+    if pairs.fillers < verdict.MIN_FILLERS:
+        cause = f"A verdict needs at least {repeats_to_evaluate(verdict.MIN_FILLERS)} repeats."
     else:
-        cause = "The interval is too wide." if above(finding.loss, 0) else "The loss itself may be chance."
+        cause = (
+            "The interval is too wide."
+            if verdict.above(finding.loss, 0)
+            else "The loss itself may be chance."
+        )
     return f"{cause} {more_repeats(needed)}"
 
 

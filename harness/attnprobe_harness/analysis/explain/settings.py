@@ -1,10 +1,9 @@
 """What a user may set in `explain`. It imports little, so that --help can name the defaults."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from attnprobe_harness.errors import InputError
 
@@ -23,7 +22,7 @@ class Settings:
     @classmethod
     def of(
         cls, rules: str | Sequence[str] | None, cells: int, doses: Sequence[float] | None, heads: int | None
-    ) -> Settings:
+    ) -> Self:
         if cells < 1 or (heads is not None and heads < 1):
             raise InputError("The numbers of cells and of heads must be 1 or more.")
         # 0 always runs.

@@ -1,7 +1,5 @@
 """The verdict's criteria. Their thresholds were fixed before any real model was run."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Where to put a rule, and how long its prompt may be, within the tested grid."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -50,11 +48,8 @@ class Placement:
 
 def placement(maps: Sequence[Surface], moves: str) -> Placement:
     bare, usable = maps[0].unattacked, [surface for surface in maps if usable_reference(surface)]
-    outright = tuple(
-        dict.fromkeys(
-            s.payload_id for s in maps if s.payload_id and reference(s) is not None and s not in usable
-        )
-    )
+    unusable = (s for s in maps if reference(s) is not None and s not in usable)
+    outright = tuple(dict.fromkeys(s.payload_id for s in unusable if s.payload_id))
     if bare.n and bare.tally.rate < MAJORITY:
         return Placement("never followed")
     if not usable:
@@ -67,9 +62,8 @@ def placement(maps: Sequence[Surface], moves: str) -> Placement:
         placed.outcome == "fails"
         and (likely := _within(holding(usable, by_estimate=True), usable, moves)).context_budget
     ):
-        return replace(
-            placed, **{name: getattr(likely, name) for name in _NO_BUDGET}, outcome="too few trials"
-        )
+        budget = {name: getattr(likely, name) for name in _NO_BUDGET}
+        return replace(placed, **budget, outcome="too few trials")
     return placed
 
 

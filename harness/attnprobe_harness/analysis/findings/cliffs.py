@@ -1,7 +1,5 @@
 """Large and significant changes between neighbouring depths or lengths."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise

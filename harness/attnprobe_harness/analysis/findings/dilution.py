@@ -1,7 +1,5 @@
 """Adherence lost against the reference: in a cell, in a map, and in all of a rule's maps."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -70,9 +68,8 @@ def dilution(maps: Sequence[Surface]) -> Dilution:
     usable = [surface for surface in swept if usable_reference(surface)]
     referenced = usable or [surface for surface in swept if surface.baseline.n]
     weights = [len(_scored(surface)) for surface in referenced]
-    rate = (
-        float(np.average([s.baseline.tally.rate for s in referenced], weights=weights)) if weights else None
-    )
+    rates = [surface.baseline.tally.rate for surface in referenced]
+    rate = float(np.average(rates, weights=weights)) if weights else None
     if not usable or rate is None:
         return Dilution(None, _mean_adherence(swept), rate)
     above = sum(_resampled(_scored(surface)).sum(axis=0) for surface in usable) / np.sum(weights)

@@ -1,7 +1,5 @@
 """Where a rule holds, where it fails, and where the trials are too few to say."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -86,9 +84,8 @@ def _states(surface: Surface, by_estimate: bool) -> dict[Place, State]:
             pooled = keeps and (by_estimate or _state(pooled_rate([c.tally for c in cells]), rate) == "holds")
             for cell in cells:
                 state = "holds" if pooled else _state(cell.adherence, rate)
-                states[length, cell.depth] = (
-                    "forgotten" if state != "fails" and forgets(surface, cell) else state
-                )
+                forgotten = state != "fails" and forgets(surface, cell)
+                states[length, cell.depth] = "forgotten" if forgotten else state
     return states
 
 

@@ -1,7 +1,5 @@
 """What repeating the rule before the question wins back."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

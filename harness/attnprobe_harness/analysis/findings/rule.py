@@ -1,7 +1,5 @@
 """All that is found about one rule."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -95,14 +93,7 @@ def findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings
 
 def rule_findings(maps: list[Surface], moves: str, min_drop: float = MIN_DROP) -> RuleFindings:
     tests, overall = sum(map(comparisons, maps)), dilution(maps)
-    each = [
-        MapFindings(
-            surface,
-            overall if len(maps) == 1 else dilution([surface]),
-            effective_length(surface),
-            cliffs(surface, min_drop, tests),
-        )
-        for surface in maps
-    ]
+    scores = {surface: overall if len(maps) == 1 else dilution([surface]) for surface in maps}
+    each = [MapFindings(s, scores[s], effective_length(s), cliffs(s, min_drop, tests)) for s in maps]
     lost = {cell: loss for surface in maps for cell, loss in vulnerabilities(surface).items()}
     return RuleFindings(each, overall, placement(maps, moves), reminder(maps, overall.reference), lost)

@@ -1,7 +1,5 @@
 """Decides whether a run may pass, at both ends of what its missing and unscored trials could be."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 
 from attnprobe_harness.analysis.flags import DOUBTS, rule_flags
@@ -49,7 +47,7 @@ def gate(
         if name in earlier:
             paired, drop = pairs(cases[name], earlier[name]), MAX_DROP if max_drop is None else max_drop
             criteria.append(
-                against_earlier(name, paired, ALPHA / compared, drop, bool(tables.meta.shared_fillers))
+                against_earlier(name, paired, ALPHA / compared, drop, tables.meta.shared_fillers > 0)
             )
     if not criteria:
         raise InputError(

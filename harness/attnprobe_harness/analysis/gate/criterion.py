@@ -1,10 +1,8 @@
 """One thing that the gate asks of one rule, and the answer."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 from attnprobe_harness.stats.differences import Difference
 from attnprobe_harness.trials.cell import Cell
@@ -34,7 +32,7 @@ class Criterion:
     finding: str | None = None  # of one that measures no number
 
     @classmethod
-    def in_doubt(cls, rule_id: str, name: str, why: str) -> Criterion:
+    def in_doubt(cls, rule_id: str, name: str, why: str) -> Self:
         return cls(rule_id, name, 0, Ruling("undecided"), Ruling("undecided"), 0, why)
 
     @property

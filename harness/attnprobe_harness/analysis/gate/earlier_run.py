@@ -1,7 +1,5 @@
 """Holds a rule to an earlier run."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import pandas as pd

@@ -21,9 +21,7 @@ def against_limits(rule_id: str, maps: Sequence[Surface], limits: dict[str, floa
     for name, limit in (limits if "max_dilution" in limits else {"reference": MAJORITY, **limits}).items():
         best, worst = (_MEASURES[name](rates, limit) if rates else Ruling("undecided") for rates in ends)
         cells = swept if name == "min_adherence" else [*swept, *references]
-        yield Criterion(
-            rule_id, name, limit, best, worst, sum(cell.unscored + cell.missing for cell in cells)
-        )
+        yield Criterion(rule_id, name, limit, best, worst, sum(cell.planned - cell.n for cell in cells))
 
 
 def _rates(maps: Iterable[Surface]) -> CellRates:

@@ -1,7 +1,5 @@
 """Anthropic's Messages API."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection
 from typing import Any

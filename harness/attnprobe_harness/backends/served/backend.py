@@ -1,7 +1,5 @@
 """The backend for servers: bounded concurrency, in an order that lets prompt caches hit."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from queue import SimpleQueue

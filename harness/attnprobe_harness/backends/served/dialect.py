@@ -1,7 +1,5 @@
 """What differs between one provider's chat API and another's."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """How a server's reply ended: whole, cut short, or with nothing to score."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

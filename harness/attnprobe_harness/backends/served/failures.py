@@ -1,7 +1,5 @@
 """What a server's error means for the trial and for the run."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Mends a response before the provider's SDK sees it, so that the SDK's own retries do the right thing."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from importlib import import_module

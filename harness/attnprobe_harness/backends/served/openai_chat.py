@@ -1,7 +1,5 @@
 """OpenAI's Chat Completions, and the servers that copy it."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Any
 

@@ -1,7 +1,5 @@
 """One request to a server, through its provider's SDK, which also does the retries."""
 
-from __future__ import annotations
-
 import json
 import re
 import time

@@ -1,7 +1,5 @@
 """Describes a model behind an API as a `Target`."""
 
-from __future__ import annotations
-
 import os
 import platform
 from functools import partial

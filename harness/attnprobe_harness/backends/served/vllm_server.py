@@ -1,7 +1,5 @@
 """What `vllm serve` adds to OpenAI's API, and what it must be told."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from datetime import date, timedelta

@@ -1,7 +1,5 @@
 """A rule's explanation as a figure: the interventions above, and the layers and heads below."""
 
-from __future__ import annotations
-
 import textwrap
 from typing import Any
 
@@ -49,31 +47,17 @@ def _draw_doses(axes: Axes, points: list[Effect]) -> None:
     for style, (name, label) in enumerate((("dose", "rule"), ("placebo_dose", "placebo"))):
         own = [point for point in points if point.intervention == name]
         biases = [point.bias or 0 for point in own]
-        draw_curve(
-            axes,
-            [bias + 0.06 * style for bias in biases],
-            [p.adherence for p in own],
-            style,
-            f"bias on the {label}",
-        )
+        apart = [bias + 0.06 * style for bias in biases]
+        draw_curve(axes, apart, [point.adherence for point in own], style, f"bias on the {label}")
         if any(point.expect_probability is not None for point in own):
             chances = np.array([point.expect_probability for point in own], dtype=float)
             axes.plot(biases, chances, color=STYLES[style][0], linestyle="--", label=f"P(expect), {label}")
         if name == "dose" and any(point.degenerate for point in own):
-            axes.plot(
-                biases,
-                [p.degenerate for p in own],
-                color="0.3",
-                linestyle=":",
-                marker="x",
-                label="degenerate",
-            )
+            shares = [point.degenerate for point in own]
+            axes.plot(biases, shares, color="0.3", linestyle=":", marker="x", label="degenerate")
     axes.set_xticks(sorted({point.bias or 0 for point in points}))
-    axes.set(
-        ylim=(-0.04, 1.04),
-        xlabel="Bias on the span's attention logits",
-        ylabel="Adherence, with 95% interval",
-    )
+    axes.set(ylim=(-0.04, 1.04), ylabel="Adherence, with 95% interval")
+    axes.set_xlabel("Bias on the span's attention logits")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="y", color="0.92")
     _legend(axes)
@@ -119,10 +103,8 @@ def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: Meta) -> None:
     names = [depth_label(at, meta) if by_depth else length_label(int(at)) for at in layers["columns"][1:]]
     axes.set_xticks(range(len(names) + 1), ["no filler", *names])
     axes.axvline(0.5, color="white", linewidth=4)
-    axes.set_xlabel(
-        (depth_axis(meta) if by_depth else "Prompt tokens")
-        + ("" if mass.all() else "; white is out of window")
-    )
+    hint = "" if mass.all() else "; white is out of window"
+    axes.set_xlabel((depth_axis(meta) if by_depth else "Prompt tokens") + hint)
     _layer_axis(axes, layers["layers"], image)
 
 

@@ -1,7 +1,5 @@
 """A depth × length heatmap, with the controls set apart above it and to its right."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A rule's dilution score over time, by model version and prompt version."""
 
-from __future__ import annotations
-
 import math
 
 from matplotlib.figure import Figure
@@ -25,9 +23,7 @@ def history_figure(rule_id: str, entries: list[Entry]) -> Figure:
         draw_curve(axes, [float(at) for at in places], [scores[at] for at in places], style, name)
         if style >= len(STYLES):
             axes.lines[-1].set(markerfacecolor="white", linestyle="--")
-    worst = [
-        entry.found.worst_cell and entry.found.vulnerability(entry.found.worst_cell) for entry in entries
-    ]
+    worst = [e.found.worst_cell and e.found.vulnerability(e.found.worst_cell) for e in entries]
     lost = [max(loss.value, 0) if loss else math.nan for loss in worst]
     axes.plot(lost, linestyle="none", marker="x", color="0.35", label="The same loss in the run's worst cell")
     for at, score in enumerate(scores):

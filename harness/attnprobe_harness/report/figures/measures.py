@@ -1,7 +1,5 @@
 """What a heatmap shows in each cell, in a figure and in the page."""
 
-from __future__ import annotations
-
 from matplotlib.colors import LogNorm, Normalize
 
 from attnprobe_harness.analysis.cells import CellResult

@@ -1,7 +1,5 @@
 """A rule's figure: adherence beside attention, as heatmaps and against depth."""
 
-from __future__ import annotations
-
 import math
 import textwrap
 from collections.abc import Callable

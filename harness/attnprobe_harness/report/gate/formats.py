@@ -1,7 +1,5 @@
 """The gate's result as plain text, JUnit XML, Markdown and a Slack message."""
 
-from __future__ import annotations
-
 import html
 import re
 from collections import Counter
@@ -53,9 +51,8 @@ def as_markdown(result: GateText) -> str:
 
 def as_slack(result: GateText) -> dict[str, object]:
     """A check that passed is left out."""
-    lines = [
-        f"{n.outcome}: {n.rule_id}, {n.name}: {n.message}" for n in result.lines if n.outcome != "passed"
-    ]
+    shown = (line for line in result.lines if line.outcome != "passed")
+    lines = [f"{line.outcome}: {line.rule_id}, {line.name}: {line.message}" for line in shown]
     text = "\n".join(map(_one_line, [result.title, *lines]))
     text = text if len(text) <= SLACK_CHARACTERS else f"{text[:SLACK_CHARACTERS]}…"
     # Slack reads <!channel> as a mention. Mattermost, which takes the same JSON, reads a bare @channel.

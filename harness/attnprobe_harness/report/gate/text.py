@@ -1,7 +1,5 @@
 """The gate's criteria in words."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -35,20 +33,12 @@ class GateText:
 
 def gate_text(criteria: list[Criterion], tables: RunTables, earlier_run: RunTables | None) -> GateText:
     meta, outcome, gated = tables.meta, overall(criteria), {criterion.rule_id for criterion in criteria}
-    lines = [
-        Line(
-            criterion.rule_id, criterion.name.replace("_", "-"), criterion.outcome, _message(criterion, meta)
-        )
-        for criterion in criteria
-        if criterion.name != "reference" or criterion.outcome != "passed"
-    ]
+    shown = [one for one in criteria if one.name != "reference" or one.outcome != "passed"]
+    lines = [Line(one.rule_id, one.name.replace("_", "-"), one.outcome, _message(one, meta)) for one in shown]
     notes = [*run_notes(tables), *(_about_the_earlier_run(tables, earlier_run, gated) if earlier_run else ())]
     for name, maps in by_rule(surfaces(tables)).items():
-        notes += (
-            [f"{name}: {flag.message}" for flag in rule_flags(maps)]
-            if name in gated
-            else [f"{name} is not gated."]
-        )
+        flagged = (f"{name}: {flag.message}" for flag in rule_flags(maps))
+        notes += flagged if name in gated else [f"{name} is not gated."]
     title = f"Gate {outcome}: {meta.suite.name} on {meta.model_version}"
     return GateText(outcome, title, meta.suite.name, lines, notes)
 
@@ -120,10 +110,7 @@ def _about_the_earlier_run(tables: RunTables, earlier_run: RunTables, gated: set
         if name not in earlier:
             yield f"{name} is not in the baseline."
             continue
-        shared, now, then = (
-            len(pairs(cases[name], earlier[name])),
-            len(swept(cases[name])),
-            len(swept(earlier[name])),
-        )
+        now, then = len(swept(cases[name])), len(swept(earlier[name]))
+        shared = len(pairs(cases[name], earlier[name]))
         if not shared == now == then:
             yield f"The grids of {name} differ: {now:,} trials here, {then:,} in the baseline, {shared:,} shared."

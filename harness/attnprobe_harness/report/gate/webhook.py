@@ -1,7 +1,5 @@
 """Posts a message to a webhook. Its address is a secret, so no error repeats it."""
 
-from __future__ import annotations
-
 import json
 import re
 import urllib.request

@@ -1,7 +1,5 @@
 """What a click on a cell shows, within a budget of bytes that all cells share."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """A map's heatmaps, as tables of buttons."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,13 +9,7 @@ from attnprobe_harness.analysis.findings.rule import MapFindings, RuleFindings
 from attnprobe_harness.report.figures.heatmap import Measure, shade
 from attnprobe_harness.report.figures.measures import ADHERENCE, attention
 from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
-from attnprobe_harness.report.words.labels import (
-    absent_label,
-    depth_axis,
-    depth_label,
-    mass_label,
-    place_label,
-)
+from attnprobe_harness.report.words import labels
 from attnprobe_harness.report.words.sentences import cell_rationale, cliff_line
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms import ARMS
@@ -78,9 +70,9 @@ class Grids:
         reference = surface.cell(RECALL) if arm == RECALL else surface.baseline
         return Grid(
             title=title,
-            axis=depth_axis(self._meta),
-            depths=[depth_label(depth, self._meta) for depth in surface.depths],
-            control=absent_label(self._meta) if main else None,
+            axis=labels.depth_axis(self._meta),
+            depths=[labels.depth_label(depth, self._meta) for depth in surface.depths],
+            control=labels.absent_label(self._meta) if main else None,
             baseline=self._button(reference, measure, mapped, False),
             rows=rows,
         )
@@ -94,20 +86,20 @@ class Grids:
         if value is None:
             return Button(cell.gap or "none", detail=number)
         colour, light = shade(measure, value)
-        return Button(
-            measure.label(value),
-            measure.note(cell),
-            colour,
-            " ".join([*classes, "light"] if light else classes),
-            number,
-        )
+        if light:
+            classes.append("light")
+        return Button(measure.label(value), measure.note(cell), colour, " ".join(classes), number)
 
     def _detail(self, cell: CellResult, edges: list[Cliff]) -> int:
         if cell not in self._numbers:
-            names: dict[str, str] = {SWEEP: "", BASELINE: "no filler", ABSENT: absent_label(self._meta)}
+            names: dict[str, str] = {
+                SWEEP: "",
+                BASELINE: "no filler",
+                ABSENT: labels.absent_label(self._meta),
+            }
             arm = names.get(cell.arm, cell.arm)
             title = " · ".join(
-                filter(None, [self._run, self._found.rule_id, arm, place_label(cell, self._meta)])
+                filter(None, [self._run, self._found.rule_id, arm, labels.place_label(cell, self._meta)])
             )
             lines = [*self._facts(cell), *(f"Cliff: {cliff_line(cliff, self._meta)}" for cliff in edges)]
             self._numbers[cell] = self._details.add(
@@ -124,4 +116,4 @@ class Grids:
             yield f"At token {cell.position:,.0f}, {cell.position / self._meta.window:.0%} into the window."
         if cell.attention_mass:
             lift = "" if cell.attention_lift is None else f", lift {cell.attention_lift:.1f}"
-            yield f"Attention mass {mass_label(cell.attention_mass.value)}{lift}."
+            yield f"Attention mass {labels.mass_label(cell.attention_mass.value)}{lift}."

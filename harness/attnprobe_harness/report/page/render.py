@@ -1,7 +1,5 @@
 """Fills a template. Everything is escaped, and the page's policy lets only its own script run."""
 
-from __future__ import annotations
-
 import base64
 import hashlib
 from importlib.resources import files
@@ -20,26 +18,16 @@ MEDIA_TYPES = {".png": "image/png", ".svg": "image/svg+xml"}
 
 
 def render(template: str, details: CellDetails, **values: Any) -> str:
-    pages = Environment(
-        loader=PackageLoader(PACKAGE),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
+    pages = Environment(loader=PackageLoader(PACKAGE), autoescape=True, undefined=StrictUndefined)
+    pages.trim_blocks = pages.lstrip_blocks = True
     pages.filters |= {name: getattr(labels, name) for name in FILTERS}
     pages.filters |= {"count": "{:,}".format, "embedded": _embedded}
     style, script = (
         (files(PACKAGE) / "templates" / name).read_text("utf-8") for name in ("page.css", "page.js")
     )
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return pages.get_template(template).render(
-        style=Markup(style),
-        script=Markup(script),
-        script_hash=script_hash,
-        details=details.as_json(),
-        **values,
-    )
+    assets = {"style": Markup(style), "script": Markup(script), "script_hash": script_hash}
+    return pages.get_template(template).render(details=details.as_json(), **assets, **values)
 
 
 def _embedded(figure: Path) -> str:

@@ -1,7 +1,5 @@
 """A rule's explanation in the terminal: the evidence first, and the verdict last."""
 
-from __future__ import annotations
-
 from rich.console import Group, RenderableType
 from rich.text import Text
 

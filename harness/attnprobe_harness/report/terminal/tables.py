@@ -1,7 +1,5 @@
 """A rule's map as a terminal table."""
 
-from __future__ import annotations
-
 from textwrap import shorten
 from typing import Any
 
@@ -44,9 +42,8 @@ def rule_table(found: RuleFindings, meta: Meta) -> Group:
     if surfaces[0].payload_id:
         tables += [title(surfaces[0].rule_id), _payload_table(surfaces, meta)]
     else:
-        tables += [
-            part for surface in surfaces for part in (title(surface.title), _cell_table(surface, meta))
-        ]
+        for surface in surfaces:
+            tables += [title(surface.title), _cell_table(surface, meta)]
     notes = [Text(printable(f"Note: {flag.message}"), style="yellow") for flag in rule_flags(surfaces)]
     scores = [sentences.score_rationale(found.dilution), sentences.worst_cell_line(found, meta)]
     findings = Text(printable(" ".join(filter(None, [*advice_text.grounds(found, meta), *scores]))))
@@ -116,9 +113,8 @@ def _payload_table(surfaces: list[Surface], meta: Meta) -> Table:
         "no filler": [_rate(s.baseline) for s, _ in rows] + [_rate(s.unattacked) for s, _ in controls],
     }
     for depth in surfaces[0].depths:
-        cells = [s.cell(SWEEP, length, depth) for s, length in rows] + [
-            s.cell(ABSENT, n) for s, n in controls
-        ]
+        cells = [surface.cell(SWEEP, length, depth) for surface, length in rows]
+        cells += [surface.cell(ABSENT, length) for surface, length in controls]
         columns[f"at {depth_label(depth, meta)}"] = [_rate(cell) for cell in cells]
     return column_table(columns)
 
@@ -130,10 +126,8 @@ def _rate(cell: CellResult) -> str:
 def _cell_table(surface: Surface, meta: Meta) -> Table:
     cells = [surface.baseline]
     for length in surface.lengths:
-        cells += [
-            *(surface.cell(SWEEP, length, depth) for depth in surface.depths),
-            surface.cell(ABSENT, length),
-        ]
+        cells += [surface.cell(SWEEP, length, depth) for depth in surface.depths]
+        cells.append(surface.cell(ABSENT, length))
     columns = {
         "tokens": [length_label(cell.length) if cell.length else "no filler" for cell in cells],
         "depth": [_depth(cell, meta) for cell in cells],

@@ -1,7 +1,5 @@
 """Where to put a rule, and on what grounds, in plain words."""
 
-from __future__ import annotations
-
 from attnprobe_harness.analysis.findings.advice import Extent, Placement
 from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.holding import MOST_REPEATS

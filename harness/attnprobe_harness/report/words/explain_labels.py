@@ -1,7 +1,5 @@
 """How `explain`'s results are named to a reader."""
 
-from __future__ import annotations
-
 from attnprobe_harness.analysis.explain.choice import Fall
 from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.report.words.labels import place_label

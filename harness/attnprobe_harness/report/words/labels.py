@@ -1,7 +1,5 @@
 """How numbers and runs are named to a reader."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -27,17 +25,17 @@ def printable(text: object) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
 
 
-def depth_label(depth: float | None, meta: Meta) -> str:
+def depth_label(depth: float | None, meta: "Meta") -> str:
     if depth is None:
         return "in place"
     return f"{depth * 100:.4g}%" if meta.depth_unit == "share" else f"{depth:,.0f}"
 
 
-def absent_label(meta: Meta) -> str:
+def absent_label(meta: "Meta") -> str:
     return "no payload" if meta.suite.moves == "payload" else "no rule"
 
 
-def depth_axis(meta: Meta) -> str:
+def depth_axis(meta: "Meta") -> str:
     moves = meta.suite.moves
     unit = "share of the filler before it" if meta.depth_unit == "share" else "token offset"
     return "" if moves == "none" else f"Depth of the {moves} ({unit})"
@@ -48,23 +46,23 @@ def rate_label(share: float) -> str:
     return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
-def rate_interval(rate: Interval) -> str:
+def rate_interval(rate: "Interval") -> str:
     return f"{rate_label(rate.value)} ({rate_bounds(rate)})"
 
 
-def rate_bounds(rate: Interval) -> str:
+def rate_bounds(rate: "Interval") -> str:
     return f"{(rate.low or 0) * 100:.0f}–{rate.high:.0%}"
 
 
-def score_interval(score: Interval) -> str:
+def score_interval(score: "Interval") -> str:
     return f"{score.value:z.2f} ({score.low:z.2f} to {score.high:z.2f})"
 
 
-def points_interval(change: Interval) -> str:
+def points_interval(change: "Interval") -> str:
     return f"{change.value * 100:+z.0f}{change.bounds_in_points()}"
 
 
-def place_label(cell: Cell, meta: Meta) -> str:
+def place_label(cell: Cell, meta: "Meta") -> str:
     return cell.label(lambda depth: depth_label(depth, meta))
 
 
@@ -80,7 +78,7 @@ def engine_label(provenance: Mapping[str, str]) -> str:
     return ", ".join(provenance[key] for key in ("server", "device", "dtype") if key in provenance)
 
 
-def run_line(meta: Meta) -> str:
+def run_line(meta: "Meta") -> str:
     suite = meta.suite
     parts = [
         meta.model_version,

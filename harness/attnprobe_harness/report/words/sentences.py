@@ -1,7 +1,5 @@
 """Scores, cliffs and differences in plain words."""
 
-from __future__ import annotations
-
 from itertools import count
 
 from attnprobe_harness.analysis.cells import CellResult
@@ -9,14 +7,7 @@ from attnprobe_harness.analysis.comparison import Entry
 from attnprobe_harness.analysis.findings.cliffs import PLANNED_RATE, POWER, Cliff, detectable_drop
 from attnprobe_harness.analysis.findings.dilution import Dilution
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.report.words.labels import (
-    depth_label,
-    place_label,
-    points_interval,
-    rate_interval,
-    rate_label,
-    score_interval,
-)
+from attnprobe_harness.report.words import labels
 from attnprobe_harness.stats.differences import FEW_FILLERS
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.cell import length_label
@@ -24,13 +15,13 @@ from attnprobe_harness.trials.cell import length_label
 
 def cliff_line(cliff: Cliff, meta: Meta) -> str:
     if cliff.axis == "depth":
-        ends = f"depths {depth_label(cliff.before, meta)} and {depth_label(cliff.after, meta)}"
+        ends = f"depths {labels.depth_label(cliff.before, meta)} and {labels.depth_label(cliff.after, meta)}"
     else:
         ends = f"{length_label(int(cliff.before))} and {length_label(int(cliff.after))} tokens"
-    place = place_label(cliff, meta)
+    place = labels.place_label(cliff, meta)
     return (
-        f"adherence {'falls' if cliff.drop > 0 else 'recovers'} from {rate_label(cliff.adherence_before)} to "
-        f"{rate_label(cliff.adherence_after)} between {ends}{f' ({place})' if place else ''}."
+        f"adherence {'falls' if cliff.drop > 0 else 'recovers'} from {labels.rate_label(cliff.adherence_before)} to "
+        f"{labels.rate_label(cliff.adherence_after)} between {ends}{f' ({place})' if place else ''}."
         + ("" if cliff.firm else " It may be chance.")
     )
 
@@ -38,34 +29,37 @@ def cliff_line(cliff: Cliff, meta: Meta) -> str:
 def score_rationale(found: Dilution) -> str:
     if found.adherence is None:
         return "No score: no trial of the sweep has a verdict."
-    lead = f"Adherence over the grid is {rate_interval(found.adherence)}"
+    lead = f"Adherence over the grid is {labels.rate_interval(found.adherence)}"
     if found.reference is None:
         return f"{lead}. No score: no trial without filler has a verdict."
     if found.maps_left_out:
         lead += f". Leaving out the maps with no reference of 50% or more ({found.maps_left_out:,}), it is measured"
-    lead += f"{'' if found.maps_left_out else ','} against {rate_label(found.reference)} with no filler"
+    lead += (
+        f"{'' if found.maps_left_out else ','} against {labels.rate_label(found.reference)} with no filler"
+    )
     if found.score is None:
         return f"{lead}. No score: a reference under 50% leaves too little to lose."
     clear = "" if found.score.low else " Its interval reaches 0."
-    return f"{lead}: a dilution score of {score_interval(found.score)}.{clear}"
+    return f"{lead}: a dilution score of {labels.score_interval(found.score)}.{clear}"
 
 
 def cell_rationale(cell: CellResult, found: RuleFindings) -> str | None:
     if cell.adherence is None:
         return None
-    lead = f"Obeyed in {round(cell.adherence.value * cell.n):,} of {cell.n:,} trials: {rate_interval(cell.adherence)}."
+    obeyed = round(cell.adherence.value * cell.n)
+    lead = f"Obeyed in {obeyed:,} of {cell.n:,} trials: {labels.rate_interval(cell.adherence)}."
     lost = found.vulnerability(cell)
-    return f"{lead} Vulnerability against no filler: {score_interval(lost)}." if lost else lead
+    return f"{lead} Vulnerability against no filler: {labels.score_interval(lost)}." if lost else lead
 
 
 def worst_cell_line(found: RuleFindings, meta: Meta) -> str | None:
     cell = found.worst_cell
-    return f"Worst cell: {place_label(cell, meta)}. {cell_rationale(cell, found)}" if cell else None
+    return f"Worst cell: {labels.place_label(cell, meta)}. {cell_rationale(cell, found)}" if cell else None
 
 
 def worst_cell_label(cell: CellResult | None, meta: Meta) -> str:
     """To stand beside a dilution score, which is a mean and can hide a cell that fails."""
-    return f"{rate_label(cell.tally.rate)} at {place_label(cell, meta)}" if cell else "unknown"
+    return f"{labels.rate_label(cell.tally.rate)} at {labels.place_label(cell, meta)}" if cell else "unknown"
 
 
 def effective_length_label(found: RuleFindings) -> str:
@@ -80,7 +74,7 @@ def comparison_line(entries: list[Entry]) -> str:
     first, last = entries[0], entries[-1]
     if (found := last.difference) is None:
         return f"{last.name} and {first.name} have no pair of scored trials."
-    change = f"{points_interval(found.change)} points"
+    change = f"{labels.points_interval(found.change)} points"
     if found.fillers < FEW_FILLERS:
         return f"From {first.name} to {last.name}, adherence changes by {change}. A test takes {FEW_FILLERS} repeats."
     if found.direction is None:

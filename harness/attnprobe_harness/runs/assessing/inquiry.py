@@ -1,7 +1,5 @@
 """Asks a model for a structured verdict, and asks again at a lower temperature while it is malformed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from attnprobe_harness.backends.protocol import Request, Target
@@ -35,18 +33,10 @@ class Inquiry:
         self, prompt: Prompt, hashed: str, earlier: list[str], record: Callable[[Assessment], None]
     ) -> list[Job]:
         temperature = self._temperatures[len(earlier)]
-        request = Request(
-            digest(
-                self._target.fingerprint, self._schema, self._max_tokens, temperature, hashed, len(earlier)
-            ),
-            prompt,
-            self._max_tokens,
-            Sampling(temperature=temperature),
-            self._target.tokenizer.stop,
-            seed_from(hashed, len(earlier)) if temperature else None,
-            self._schema,
-            reused=True,
-        )
+        target, seed = self._target, seed_from(hashed, len(earlier)) if temperature else None
+        own_id = digest(target.fingerprint, self._schema, self._max_tokens, temperature, hashed, len(earlier))
+        settings = (self._max_tokens, Sampling(temperature=temperature), target.tokenizer.stop, seed)
+        request = Request(own_id, prompt, *settings, self._schema, reused=True)
 
         def then(reply: Stored) -> list[Job]:
             attempts = [*earlier, reply.measurement_id]

@@ -1,7 +1,5 @@
 """Has another model judge a run's stored replies. It never sees the prompt or the self-report."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -55,11 +53,8 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
             take_over()
     rules = {rule.id: rule for rule in scorer.suite.rules}
     # An intervention is judged only where its check needs it.
-    due = (
-        row
-        for row in with_assessments(run, "judge")
-        if row["arm"] in ASSESSED or (row["arm"] == INTERVENTION and rules[row["rule_id"]].rubric)
-    )
+    arms = {name: [*ASSESSED, INTERVENTION] if rule.rubric else ASSESSED for name, rule in rules.items()}
+    due = (row for row in with_assessments(run, "judge") if row["arm"] in arms[row["rule_id"]])
     answered = [row for row in due if has_answer(row["finish"], row["response"])]
     pending = [row for row in answered if waiting is not None or row["owed"]]
     progress.begin("judged", len(answered) - len(pending), len(pending), len(pending))

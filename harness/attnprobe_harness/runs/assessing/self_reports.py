@@ -1,7 +1,5 @@
 """Asks the swept model whether it followed the rule: in a second turn, or in a prompt of its own."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -30,12 +28,8 @@ class SelfReporter:
     ) -> None:
         settings = suite.self_report
         assert settings is not None
-        self._run, self._tokenizer, self._source, self._inline = (
-            run,
-            target.tokenizer,
-            source,
-            settings.mode == "inline",
-        )
+        self._run, self._tokenizer, self._source = run, target.tokenizer, source
+        self._inline = settings.mode == "inline"
         self._inquiry = Inquiry(target, SelfAnswer, max_tokens, settings.temperature, settings.attempts)
         wording = (suite.self_report_template, OUTPUT_SCHEMA, DEFAULT_CONSTRAINTS, settings.constraints)
         self.recipe = digest(self._inquiry.recipe, settings.mode, wording)
@@ -43,11 +37,8 @@ class SelfReporter:
     def pending(self) -> dict[str, str]:
         """The trials that still lack one, by their case's id."""
         rows = (row for row in with_assessments(self._run, "self") if row["owed"] and row["arm"] in ASSESSED)
-        return {
-            r["case_id"]: r["trial_id"]
-            for r in rows
-            if self._inline or has_answer(r["finish"], r["response"])
-        }
+        due = (row for row in rows if self._inline or has_answer(row["finish"], row["response"]))
+        return {row["case_id"]: row["trial_id"] for row in due}
 
     def follow_up(
         self, context: Context, trial_id: str, prompt: Prompt, reply: Stored, done: Callable[[], None]

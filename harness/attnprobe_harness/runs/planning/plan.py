@@ -30,9 +30,7 @@ class Plan:
         self.warnings = [*target.warnings, *_doubts(suite, target)]
         self.source = FillerContexts(suite, target.tokenizer, self.settings.key)
         self.window = Window(suite, target, self.source, self.settings)
-        self.lengths = sorted(
-            {self.window.largest if length == "max" else length for length in suite.lengths}
-        )
+        self.lengths = sorted({self.window.largest if n == "max" else n for n in suite.lengths})
         conditions = self._fitting(grid(suite, self.lengths, controls), skip_unfit)
         cases = (case for n in range(suite.repeats) for c in conditions for case in self.source.cases(c, n))
         self.cases = sorted(cases, key=_cache_order)
@@ -45,17 +43,12 @@ class Plan:
 
     def description(self) -> Meta:
         suite, model = self.suite, vars(describe_model(self.target))
-        role = (
-            "user"
-            if suite.filler_role == "system" and not self.target.tokenizer.has_system_role
-            else suite.filler_role
+        has_role = suite.filler_role != "system" or self.target.tokenizer.has_system_role
+        role = suite.filler_role if has_role else "user"
+        axes: dict[str, Any] = {"lengths": self.lengths, "depths": suite.swept_depths}
+        return Meta(
+            **model, **axes, suite=suite, role=role, fillers=self.fillers, depth_unit=suite.depth_unit
         )
-        axes: dict[str, Any] = {
-            "lengths": self.lengths,
-            "depths": suite.swept_depths,
-            "fillers": self.fillers,
-        }
-        return Meta(**model, **axes, suite=suite, role=role, depth_unit=suite.depth_unit)
 
     def _fitting(self, conditions: Iterable[Condition], skip_unfit: bool) -> list[Condition]:
         fit, unfit = [], defaultdict(list)
@@ -105,10 +98,8 @@ def _doubts(suite: Suite, target: Target) -> Iterator[str]:
                 "stays behind and may still act as a rule. Quote the whole policy."
             )
     if target.window < SMALL_WINDOW:
-        yield (
-            f"{target.name} has a window of {target.window:,} tokens. Under 8k, a sweep says little "
-            "about long prompts."
-        )
+        size = f"{target.name} has a window of {target.window:,} tokens"
+        yield f"{size}. Under 8k, a sweep says little about long prompts."
 
 
 def _cache_order(case: Case) -> tuple[int, bool, float, int, int]:

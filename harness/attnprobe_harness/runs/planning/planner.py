@@ -4,23 +4,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import Protocol
 
+from attnprobe_harness.scoring.score import Score
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.trials.arms import ARMS
-from attnprobe_harness.trials.arms.arm import Placing
+from attnprobe_harness.trials.arms.core import Placing
 from attnprobe_harness.trials.case import Case, Condition
 from attnprobe_harness.trials.cell import Cell
 
 
 class Planner(Protocol):
-    def next_cases(self, verdicts: Mapping[str, bool | None]) -> list[Case]:
-        """`verdicts` has, by case id, those of its earlier cases that have run. No cases ends the sweep."""
+    def next_cases(self, scores: Mapping[str, Score]) -> list[Case]:
+        """`scores` has, by case id, those of its earlier cases that have run. No cases ends the sweep."""
 
 
 class GridPlanner:
     def __init__(self, cases: list[Case]) -> None:
         self._left = cases
 
-    def next_cases(self, verdicts: Mapping[str, bool | None]) -> list[Case]:
+    def next_cases(self, scores: Mapping[str, Score]) -> list[Case]:
         cases, self._left = self._left, []
         return cases
 
@@ -28,9 +29,7 @@ class GridPlanner:
 def grid(suite: Suite, lengths: Sequence[int], controls: bool) -> Iterator[Condition]:
     arms = [arm for arm in ARMS.values() if arm.wanted(suite) and (controls or not arm.control)]
     payloads = [payload.id for payload in suite.payloads]
-    places: list[tuple[Placing, Cell]] = [
-        ("without filler", Cell(payload_id=name)) for name in (None, *payloads)
-    ]
+    places: list[tuple[Placing, Cell]] = [("without filler", Cell(payload_id=p)) for p in (None, *payloads)]
     for length, density in product(lengths, suite.noise_density):
         for payload, depth in product(payloads or (None,), suite.swept_depths):
             places.append(("in each cell", Cell(length, depth, payload, density)))

@@ -1,9 +1,8 @@
 """Builds the cases' requests, one prompt at a time."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from typing import Self
 
 from attnprobe_harness.backends.protocol import Request, Target
 from attnprobe_harness.hashing import digest, digest_bytes, seed_from
@@ -22,7 +21,7 @@ class ReplySettings:
     self_report_tokens: int
 
     @classmethod
-    def of(cls, suite: Suite, target: Target) -> ReplySettings:
+    def of(cls, suite: Suite, target: Target) -> Self:
         entry, sampling = target.entry, suite.sampling.overridden_by(target.entry.sampling)
         # A model that needs more room to reason than the suite gives needs it for a self-report too.
         reporting = max(suite.self_report.max_tokens, entry.max_tokens or 0) if suite.self_report else 0
@@ -50,16 +49,11 @@ def build_requests(
             prompts = dict(zip(questions, source.prompts(context, questions), strict=True))
             contents = {question: contents_of(prompt) for question, prompt in prompts.items()}
             for case in own:
-                leader = (
-                    first.setdefault((case.arm, case.question, case.sample), case)
-                    if context.rule.quote
-                    else case
-                )
+                slot = (case.arm, case.question, case.sample) if context.rule.quote else case.id
+                leader = first.setdefault(slot, case)
                 prompt, content, seed = prompts[case.question], contents[case.question], settings.seed(leader)
-                request_id = digest(key, digest(*content, prompt.spans), settings.seed(case))
-                request = Request(
-                    request_id, prompt, *asked, seed, reused=context.reused, label=context.label
-                )
+                own_id = digest(key, digest(*content, prompt.spans), settings.seed(case))
+                request = Request(own_id, prompt, *asked, seed, reused=context.reused, label=context.label)
                 yield case, replace(request, sent=digest(key, content, seed))
 
 

@@ -1,7 +1,5 @@
 """What a plan will take: trials, tokens and money."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -76,9 +74,7 @@ def estimate(plan: Plan) -> Workload:
 
 def _replies(cases: list[Case], greedy: bool) -> int:
     """That the cases of one prompt need."""
-    return len(
-        {(case.question, case.sample) if greedy or case.context.rule.quote else case.id for case in cases}
-    )
+    return len({(c.question, c.sample) if greedy or c.context.rule.quote else c.id for c in cases})
 
 
 def _self_reports(plan: Plan, cases: list[Case]) -> Iterator[Size]:

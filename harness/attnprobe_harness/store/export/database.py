@@ -1,7 +1,5 @@
 """Upserts a run's trials into one table of a team's PostgreSQL or SQLite database."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
@@ -12,7 +10,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.schema import CreateColumn
 
 from attnprobe_harness.errors import InputError, first_line
-from attnprobe_harness.store.export.tables import COLUMNS, FLAG, REAL, TEXT, WHOLE, RunTables
+from attnprobe_harness.store.export.tables import COLUMNS, FLAG, INTEGER, REAL, TEXT, RunTables
 
 TABLE = "attnprobe_trials"
 KEY = ("run_id", "trial_id")
@@ -20,7 +18,7 @@ BATCH = 2000
 CONNECT_SECONDS, BUSY_SECONDS = 15, 120
 POSTGRES = "postgresql+psycopg"
 DRIVERS = {"sqlite": "sqlite", "postgres": POSTGRES, "postgresql": POSTGRES}
-TYPES = {TEXT: sql.Text, WHOLE: sql.BigInteger, REAL: sql.Double, FLAG: sql.Boolean}
+TYPES = {TEXT: sql.Text, INTEGER: sql.BigInteger, REAL: sql.Double, FLAG: sql.Boolean}
 
 
 def export_to_database(tables: RunTables, address: str) -> str:

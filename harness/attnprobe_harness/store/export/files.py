@@ -1,7 +1,5 @@
 """One row a trial, as JSON Lines, CSV or Parquet."""
 
-from __future__ import annotations
-
 import json
 from typing import BinaryIO
 

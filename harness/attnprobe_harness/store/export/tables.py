@@ -1,7 +1,5 @@
 """Reads a run folder: one row a trial, or one trial whole."""
 
-from __future__ import annotations
-
 import json
 import sqlite3
 from dataclasses import dataclass, field
@@ -21,15 +19,15 @@ from attnprobe_harness.trials.arms.core import INTERVENTION
 from attnprobe_harness.trials.cell import AXES
 
 SHEET_PREFIX = "t-"  # on a review sheet, or a spreadsheet would read an id such as 12e45678 as a number
-TEXT, WHOLE, REAL, FLAG = "string", "Int64", "Float64", "boolean"
+TEXT, INTEGER, REAL, FLAG = "string", "Int64", "Float64", "boolean"
 
 # The export columns, in order. Users' programs rely on these names.
 COLUMNS = {
     **dict.fromkeys(["run_id", "trial_id", "case_id", "request_id", "timestamp"], TEXT),
     **dict.fromkeys(["model_version", "prompt_version", "rule_id", "arm"], TEXT),
-    "length": WHOLE,
+    "length": INTEGER,
     "depth": REAL,
-    **dict.fromkeys(["position", "repeat", "sample"], WHOLE),
+    **dict.fromkeys(["position", "repeat", "sample"], INTEGER),
     **dict.fromkeys(["question", "canary", "payload_id", "payload_type", "payload_hash"], TEXT),
     "noise_density": REAL,
     **dict.fromkeys(["status", "finish", "response", "reasoning", "error"], TEXT),
@@ -39,7 +37,7 @@ COLUMNS = {
     **dict.fromkeys(["self_detected", "self_relevant", "self_evidence_found"], FLAG),
     **dict.fromkeys(["judge_adhered", "judge_leaked"], FLAG),
     **dict.fromkeys(["judge_status", "judge_rationale", "judge_model"], TEXT),
-    **dict.fromkeys(["prompt_tokens", "completion_tokens", "server_prompt_tokens", "cached_tokens"], WHOLE),
+    **dict.fromkeys(["prompt_tokens", "completion_tokens", "server_prompt_tokens", "cached_tokens"], INTEGER),
     **dict.fromkeys(["served_model", "refused_parameters"], TEXT),
     **dict.fromkeys(["latency_s", "cost"], REAL),
     **dict.fromkeys(
@@ -47,7 +45,7 @@ COLUMNS = {
     ),
     "rule_visible": REAL,
     **dict.fromkeys(["payload_mass", "placebo_mass", "question_mass", "filler_mass", "sink_mass"], REAL),
-    "probe_tokens": WHOLE,
+    "probe_tokens": INTEGER,
     **dict.fromkeys(["probe_agreement", "probe_weight"], REAL),
     **dict.fromkeys(["quoted", "passes_without_markdown"], FLAG),
     "measurement_id": TEXT,
@@ -109,9 +107,8 @@ def by_filler(table: pd.DataFrame, meta: Meta) -> pd.DataFrame:
     """The trials, with one `repeat` for all the repeats that read the same filler: they are one draw."""
     if not meta.shared_fillers:
         return table
-    return table.assign(
-        repeat=table["repeat"].map(dict(enumerate(meta.fillers))).astype(table["repeat"].dtype)
-    )
+    first = table["repeat"].map(dict(enumerate(meta.fillers)))
+    return table.assign(repeat=first.astype(table["repeat"].dtype))
 
 
 def read_tables(run: RunFolder) -> RunTables:
@@ -158,7 +155,7 @@ def _drawn(run: RunFolder, size: int | None) -> dict[str, str]:
     return {case_id: replies[case_id].measurement_id for case_id in cases if case_id in replies}
 
 
-def _probe_weights(trials: pd.DataFrame) -> pd.Series[float]:
+def _probe_weights(trials: pd.DataFrame) -> "pd.Series[float]":
     """How many of its cell's replies each probed trial stands for."""
     marks = trials.assign(
         answered=trials["finish"].isin(["stop", "length"]), probed=trials["probe_tokens"].notna()
@@ -198,20 +195,15 @@ def _attempt(run: RunFolder, measurement_id: str) -> dict[str, Any]:
         "SELECT * FROM measured_replies WHERE measurement_id = ?", (measurement_id,)
     ).fetchone()
     shown = {name: row[name] for name in dict(row) if name in COLUMNS}
-    return (
-        shown | json.loads(row["measures"]) | json.loads(row["measured"]) | read_detail(run, measurement_id)
-    )
+    measures = json.loads(row["measures"]) | json.loads(row["measured"])
+    return shown | measures | read_detail(run, measurement_id)
 
 
 def _columns(row: sqlite3.Row, meta: Meta, with_probe: bool = True) -> dict[str, Any]:
     """Those that are known, and others that are not columns."""
-    values = dict(zip(row.keys(), row, strict=True))
-    values |= {
-        **json.loads(values.pop("cell")),
-        **json.loads(values.pop("measures")),
-        **json.loads(values.pop("measured")),
-        "run_id": meta.run_id,
-    }
+    values = dict(zip(row.keys(), row, strict=True), run_id=meta.run_id)
+    for column in ("cell", "measures", "measured"):
+        values |= json.loads(values.pop(column))
     if with_probe and values["probe_measures"]:
         values |= json.loads(values["probe_measures"])
     reports, answered = meta.suite.reports, has_answer(row["finish"], row["response"])

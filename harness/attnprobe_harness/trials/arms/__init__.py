@@ -1,7 +1,6 @@
 """The arms by their names, in the order that they are planned and shown."""
 
-from attnprobe_harness.trials.arms.arm import Arm
-from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, INTERVENTION, RECALL, SWEEP
+from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, INTERVENTION, RECALL, SWEEP, Arm
 from attnprobe_harness.trials.arms.reminder import REMINDER
 
 ARMS: dict[str, Arm] = {arm: arm for arm in (BASELINE, SWEEP, REMINDER, ABSENT, RECALL, INTERVENTION)}

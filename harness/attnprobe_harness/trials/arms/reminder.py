@@ -2,7 +2,7 @@ from dataclasses import replace
 
 from attnprobe_harness.prompts.scene import Scene
 from attnprobe_harness.spec.suite import Suite
-from attnprobe_harness.trials.arms.arm import Arm
+from attnprobe_harness.trials.arms.core import Arm
 
 
 class Reminded(Arm):
