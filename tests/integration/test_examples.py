@@ -27,7 +27,12 @@ def runnable(language, text):
     ]
 
 
-EXAMPLES = {name_of(page): [step for block in blocks(page) for step in runnable(*block)] for page in PAGES}
+# The architecture page quotes the source, and tests/test_docs.py holds it to that.
+EXAMPLES = {
+    name_of(page): [step for block in blocks(page) for step in runnable(*block)]
+    for page in PAGES
+    if page.name != "architecture.md"
+}
 
 
 @pytest.fixture(scope="module")
