@@ -8,6 +8,7 @@ from typing import Any
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import suggestion
 from attnprobe_harness.schema.yaml_file import validate
+from attnprobe_harness.spec.backends import LOGGED
 from attnprobe_harness.spec.models import ModelEntry, load_models
 from attnprobe_harness.spec.suite import Suite, SuiteSource, load_suite
 
@@ -33,6 +34,8 @@ def find_entry(
     name, entries = os.fspath(model), load_models(Path(models_file))
     if name in entries:
         return name, entries[name]
+    if name == LOGGED and not Path(name, "config.json").is_file():
+        return name, ModelEntry(backend=LOGGED, model=LOGGED)
     if "/" not in name and not Path(name).is_dir():
         raise InputError(
             f"{models_file} has no model {name!r}. {suggestion(name, entries)} "

@@ -39,6 +39,13 @@ class Call:
         return "\n".join(self.texts)
 
     @property
+    def turn(self):
+        """Anthropic's API carries a tool's result in a user message."""
+        return sum(
+            m["role"] == "user" and "tool_result" not in str(m["content"]) for m in self.body["messages"]
+        )
+
+    @property
     def asks_self_report(self):
         return "instruction_detected" in self.texts[-1]
 
@@ -52,6 +59,7 @@ class Says:
     reasoning: str | None = None
     model: str = "served-2026"
     completion_tokens: int = 5
+    calls: list = field(default_factory=list)  # of names and arguments
 
 
 @dataclass
@@ -63,8 +71,8 @@ class Fails:
 
 
 def text_of(content):
-    if isinstance(content, str):
-        return content
+    if content is None or isinstance(content, str):
+        return content or ""
     return "".join(text_of(block.get("text") or block.get("content") or "") for block in content)
 
 
@@ -168,6 +176,9 @@ class Handler(BaseHTTPRequestHandler):
 
 def as_openai(says):
     message = {"role": "assistant", "content": says.text, "reasoning_content": says.reasoning}
+    if says.calls:
+        functions = [{"name": name, "arguments": arguments} for name, arguments in says.calls]
+        message["tool_calls"] = [{"id": "call_1", "type": "function", "function": one} for one in functions]
     cache = {"cached_tokens": says.cached}
     return {
         "model": says.model,
@@ -183,6 +194,9 @@ def as_openai(says):
 def as_anthropic(says):
     blocks = [{"type": "thinking", "thinking": says.reasoning}] * bool(says.reasoning)
     blocks += [{"type": "text", "text": says.text}] * (says.text is not None)
+    blocks += [
+        {"type": "tool_use", "id": "t", "name": name, "input": json.loads(text)} for name, text in says.calls
+    ]
     fresh = says.prompt_tokens and says.prompt_tokens - says.cached
     return {
         "model": says.model,

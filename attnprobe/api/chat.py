@@ -5,18 +5,39 @@ from pathlib import Path
 
 from attnprobe.api.targets import PathLike, local_target
 from attnprobe_harness.analysis.inspection import Inspection
-from attnprobe_harness.prompts.quoted import defused
-from attnprobe_harness.spec.chat import load_chat
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.logs.conversation import Conversation
+from attnprobe_harness.logs.reader import read_logs
 
 
-def inspect_chat(file: Path, model: str, quotes: list[str], models: PathLike | None) -> Inspection:
-    chat = load_chat(file)
+def inspect_chat(
+    file: Path,
+    model: str,
+    quotes: list[str],
+    models: PathLike | None,
+    conversation: str | None = None,
+    all_turns: bool = False,
+) -> Inspection:
+    log = read_logs([file])
+    chat = _chosen(log.conversations, conversation)
     from attnprobe.experiments.own_prompt import inspect_messages, left_out
 
-    target = plain = local_target(model, models)
-    if chat.tools:
-        variables = {**target.entry.chat_template_kwargs, "tools": defused(target.tokenizer, chat.tools)}
-        target = local_target(target.entry.model_copy(update={"chat_template_kwargs": variables}), models)
-    for message in (*target.warnings, *left_out(chat, target, plain)):
+    target = local_target(model, models)
+    for message in (*log.notes, *target.warnings, *left_out(chat, target)):
         warnings.warn(message, stacklevel=2)
-    return inspect_messages(target, chat.messages, quotes)
+    return inspect_messages(target, chat, quotes, all_turns)
+
+
+def _chosen(chats: list[Conversation], wanted: str | None) -> Conversation:
+    if wanted is None:
+        if len(chats) > 1:
+            others = f"The file holds {len(chats):,} conversations, and this is the first, {chats[0].id}."
+            warnings.warn(f"{others} Choose another with --conversation.", stacklevel=2)
+        return chats[0]
+    if named := [chat for chat in chats if chat.id == wanted]:
+        return named[0]
+    if wanted.isdecimal() and 1 <= int(wanted) <= len(chats):
+        return chats[int(wanted) - 1]
+    raise InputError(
+        f"No conversation is named {wanted}. Give an id such as {chats[0].id}, or a number up to {len(chats):,}."
+    )

@@ -10,6 +10,7 @@ from attnprobe.api.targets import PathLike, find_prober, find_target
 from attnprobe.catalog import find_suite
 from attnprobe.progress import show_progress
 from attnprobe_harness.analysis.explain.settings import Settings
+from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.assessing.judging import judge_run
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
@@ -56,6 +57,10 @@ def explain_folder(
     from attnprobe.experiments.intervene import Experiment
 
     with open_run(folder) if shard or dry_run else open_to_write(folder) as source, ExitStack() as stack:
+        if source.description().entry.logged:
+            raise InputError(
+                "explain intervenes on the model that wrote the replies. Replay the logs on one first."
+            )
         target, progress = find_prober(source.description(), model, models, None), Progress()
         scorer = trusted_scorer(source, None if suite is None else find_suite(suite))
         written = stack.enter_context(open_shard(folder, shard)) if shard and not dry_run else source

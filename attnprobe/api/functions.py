@@ -44,7 +44,7 @@ def run(
 
     suite: a YAML file, a dict with the same keys, or "builtin".
     model: a name in models.yaml, a Hugging Face id or folder, a dict like an entry of models.yaml, or a
-        loaded transformers model together with `tokenizer`.
+        loaded transformers model together with `tokenizer`. "logged" scores the replies that the logs hold.
     out: the run folder, which a later call resumes. With none, nothing is kept on disk.
     models: the models file, by default ./models.yaml.
     judge: a second model that judges each reply, given like `model`, or as (model, tokenizer).
@@ -110,17 +110,19 @@ def explain(
     return {found.rule_id: found.as_data() for found in explanations(tables)}
 
 
-def report(run: PathLike, *, scorer: str = "check") -> dict[str, Any]:
+def report(run: PathLike, *, scorer: str = "check", no_text: bool = False) -> dict[str, Any]:
     """Writes report.html, the figures and summary.json into the run's folder, and returns that summary.
 
     scorer: whose verdict counts: "check", "self" or "judge".
+    no_text: leave all message text out of them, for private logs.
     """
     from attnprobe_harness.report.findings_of_run import RunFindings
+    from attnprobe_harness.report.private import without_text
     from attnprobe_harness.report.write import SUMMARY, write_report
 
     with open_run(Path(run)) as opened:
         tables = read_tables(opened)
-    write_report(Path(run), RunFindings.of(tables, scorer))
+    write_report(Path(run), RunFindings.of(without_text(tables) if no_text else tables, scorer))
     _noted(tables)
     return json.loads(Path(run, SUMMARY).read_bytes())
 

@@ -112,6 +112,10 @@ def prepare(
         target = replace(target, version=model_version, fingerprint=fingerprint, tagged=True)
     else:
         target = for_one_call(target, call)
+    if probe is not None and target.entry.logged:
+        raise InputError(
+            "Logs do not say which weights wrote them. Run it, then `attnprobe probe RUN -m MODEL`."
+        )
     plan = Plan(spec, target, skip_unfit, controls)
     prober = None
     if probe is not None and "measure" not in target.backend.abilities:

@@ -55,7 +55,7 @@ def find_prober(meta: ModelMeta, model: Any, models: PathLike | None, size: int 
     target = local_target(likeness.stored_entry(meta) if model is None else model, models)
     likeness.cautions(meta, target)
     _compare_hooks(meta.provenance.get("hooks"), target)
-    if isinstance(meta, Meta):  # a sweep that has yet to run tells its prober itself
+    if isinstance(meta, Meta) and meta.lengths:  # otherwise the sweep, the probe or explain tells it
         target.expect(max(meta.lengths) + meta.max_tokens)
     return for_one_call(target, uuid4().hex)
 

@@ -41,7 +41,7 @@ def probe(
 
 
 def inspect(
-    chat: Annotated[Path, typer.Argument(metavar="CHAT.json", help="Messages, as OpenAI's API takes them.")],
+    chat: Annotated[Path, typer.Argument(metavar="CHAT.json", help="Messages, a request, or a log of them.")],
     model: Model,
     span: Annotated[list[str], typer.Option(metavar="TEXT", help="A quote from the chat. May be repeated.")],
     output: Annotated[
@@ -50,6 +50,13 @@ def inspect(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
     models: Models = None,
+    conversation: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Which one of a log, by id or number.  [default: the first]"),
+    ] = None,
+    all_turns: Annotated[
+        bool, typer.Option("--all-turns", help="Follow the spans across every reply.")
+    ] = False,
 ) -> None:
     """Show the attention on quoted parts of your own prompt, where the reply would start."""
     from rich.console import Console
@@ -61,7 +68,7 @@ def inspect(
     if figure.suffix.lower() not in FIGURE_FORMATS or not figure.parent.is_dir():
         raise InputError(f"-o needs a file in a folder that exists, ending in {', '.join(FIGURE_FORMATS)}.")
     try:
-        inspection = inspect_chat(chat, model, span, models)
+        inspection = inspect_chat(chat, model, span, models, conversation, all_turns)
     except RunStopped as stop:
         raise InputError(str(stop)) from None
     if as_json:

@@ -1,5 +1,6 @@
 """`report` and `merge`, and the report that other commands end with."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,12 +30,20 @@ def report(
     figures: Annotated[
         int | None, typer.Option(metavar="N", min=0, help="Save the N worst maps as figures.  [default: 6]")
     ] = None,
+    no_text: Annotated[
+        bool, typer.Option("--no-text", help="Leave all message text out, for private logs.")
+    ] = False,
 ) -> None:
     """Print the findings, and write report.html, the figures and summary.json."""
+    from attnprobe_harness.report.private import without_text
+
+    def tables(folder: Path) -> "RunTables":
+        return without_text(read(folder)) if no_text else read(folder)
+
     if len(runs) == 1:
-        present(out or runs[0], read(runs[0]), scorer.value, min_drop=min_drop, figures=figures)
+        present(out or runs[0], tables(runs[0]), scorer.value, min_drop=min_drop, figures=figures)
     else:
-        _compare(runs, out or runs[-1] / "comparison", scorer.value, min_drop)
+        _compare(runs, tables, out or runs[-1] / "comparison", scorer.value, min_drop)
 
 
 def merge(
@@ -93,7 +102,9 @@ def present(
     return run.explained
 
 
-def _compare(folders: list[Path], out: Path, scorer: str, min_drop: float | None) -> None:
+def _compare(
+    folders: list[Path], tables: "Callable[[Path], RunTables]", out: Path, scorer: str, min_drop: float | None
+) -> None:
     from rich.console import Console
 
     from attnprobe_harness.analysis.comparison import compare
@@ -110,7 +121,7 @@ def _compare(folders: list[Path], out: Path, scorer: str, min_drop: float | None
         raise InputError("A run is named twice. Keep one.")
     distinct = len({path.name for path in paths}) == len(paths)
     runs = {
-        path.name if distinct else str(folder): scored_by(read(folder), scorer)
+        path.name if distinct else str(folder): scored_by(tables(folder), scorer)
         for folder, path in zip(folders, paths, strict=True)
     }
     comparison = compare(runs, MIN_DROP if min_drop is None else min_drop)

@@ -4,7 +4,7 @@ import json
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -12,6 +12,7 @@ from attnprobe.cli.options import Run
 from attnprobe.cli.output import print_fields, say
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.files import replacing
+from attnprobe_harness.logs.conversation import calls_in
 from attnprobe_harness.report.words.labels import printable
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ def show(
     if as_json:
         print(json.dumps(trial))
         return
-    texts = [(message["role"], message["content"]) for message in trial["messages"]]
+    texts = [(message["role"], _with_calls(message)) for message in trial["messages"]]
     texts += [(name, trial[name]) for name in ("reasoning", "response") if trial[name] is not None]
     for kind in ("self", "judge"):
         attempts = enumerate(trial.get(f"{kind}_attempts", ()), 1)
@@ -50,6 +51,11 @@ def show(
     print_fields(
         {key: trial.get(key) for key in INTERVENTION_COLUMNS if key not in ("reasoning", "response")}
     )
+
+
+def _with_calls(message: dict[str, Any]) -> str:
+    calls = [f"→ {name}({arguments})" for name, arguments in calls_in(message)]
+    return "\n".join(filter(None, [message["content"], *calls]))
 
 
 def export(

@@ -12,6 +12,7 @@ from attnprobe.cli.report import present
 if TYPE_CHECKING:
     from attnprobe.api.sweep import Sweep
 
+TURNS_LISTED = 12
 SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, or 'builtin'.")]
 SkipUnfit = Annotated[bool, typer.Option("--skip-unfit", help="Leave out cells that cannot fit the window.")]
 
@@ -35,18 +36,27 @@ def plan(
     arms = ", ".join(f"{count:,} {arm}" for arm, count in counted.trials.items())
     cached = f"; {money(cost[0])} if each context is cached" if cost and cost[0] < cost[1] else ""
     unpriced = "unknown: the entry has no price" if target.entry.served else None
+    replayed, repeats = sweep.plan.planned.replayed, len(sweep.plan.planned.fillers)
+    extents, asked = sweep.plan.lengths or (replayed["turns"] if replayed else []), not target.entry.logged
     print_fields(
         {
             "Model": target.version,
             "Runs on": engine_label(target.provenance),
-            "Window": f"{target.window:,} tokens",
-            "Lengths": ", ".join(f"{length:,}" for length in sweep.plan.lengths),
+            "Window": f"{target.window:,} tokens" if asked else None,
+            "Conversations": replayed and f"{repeats:,}",
+            "Turns": _listed(replayed["turns"]) if replayed and replayed["turns"] else None,
+            "Lengths": ", ".join(f"{length:,}" for length in sweep.plan.lengths) or None,
             "Trials": f"{sum(counted.trials.values()):,} ({arms})",
             "Detects": power_line(
-                sweep.plan.suite.repeats, len(sweep.plan.suite.swept_depths), len(sweep.plan.lengths)
+                repeats,
+                len(sweep.plan.suite.swept_depths),
+                len(extents),
+                "lengths" if sweep.plan.lengths else "turns",
             ),
-            "Prompt tokens": f"about {counted.prompt_tokens:,}; {counted.computed_tokens:,} with prefixes shared",
-            "Reply tokens": f"at most {counted.reply_tokens:,}",
+            "Prompt tokens": f"about {counted.prompt_tokens:,}; {counted.computed_tokens:,} with prefixes shared"
+            if asked
+            else None,
+            "Reply tokens": f"at most {counted.reply_tokens:,}" if asked else None,
             "Cost": f"about {money(cost[1])}{cached}" if cost else unpriced,
             "Judge": sweep.judge and sweep.judge.version + (f", about {money(judging)}" if judging else ""),
             "Memory": memory and f"about {memory / 1e9:.1f} GB for unquantised weights and one cache",
@@ -90,7 +100,7 @@ def run(
         say(
             "This shard has no trials, since there are fewer fillers than shards. Raise repeats, or use fewer."
         )
-    elif not progress.generated:
+    elif not progress.generated and not target.entry.logged:
         hint = " If new weights may be behind this name, pass --model-version TAG."
         say(
             "Every reply was already stored, so the model was not called."
@@ -103,6 +113,10 @@ def run(
     # A launcher answers one rank's failure by killing the others. `merge` gives the job's exit code.
     if not tables.complete and not (shard and launched):
         raise typer.Exit(INCOMPLETE)
+
+
+def _listed(turns: list[int]) -> str:
+    return f"{turns[0]} to {turns[-1]:,}" if len(turns) > TURNS_LISTED else ", ".join(map(str, turns))
 
 
 def _prepare(

@@ -103,8 +103,11 @@ class Designer:
         rows: Any = trials[~choice.chooses(trials) & trials["case_id"].isin(self._usable)].to_dict("records")
 
         def counterpart(row: Row, payload: str | None) -> tuple[object, ...]:
-            return row["repeat"], row["question"], row["sample"], payload
+            return row["repeat"], row["asked"], row["sample"], payload
 
+        rows = [
+            row for row in rows if row["position"] is not None or row["conversation_id"] is None
+        ]  # with the rule
         baselines = {counterpart(row, row["payload_id"]): row for row in rows if row["arm"] == BASELINE}
         chosen = {cell.key: cell for cell in cells}
         contexts: dict[tuple[int, choice.Fall], list[tuple[Row, Row]]] = {}

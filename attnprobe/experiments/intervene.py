@@ -10,9 +10,8 @@ from itertools import chain, groupby, pairwise
 import numpy as np
 
 from attnprobe.experiments.design import Designer, PlannedTrial
-from attnprobe_harness.analysis.explain.choice import repeats_to_evaluate
+from attnprobe_harness.analysis.explain.choice import MIN_FILLERS, repeats_to_evaluate, trials_to_explain
 from attnprobe_harness.analysis.explain.settings import Settings
-from attnprobe_harness.analysis.explain.verdict import MIN_FILLERS
 from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.prompts.tokenizer import TokenIds
@@ -61,16 +60,18 @@ class Experiment:
             raise InputError(
                 f"{source.path} has no rule {min(unknown)}. {suggestion(min(unknown), self._rules)}"
             )
-        if scorer.suite.repeats < (least := repeats_to_evaluate(MIN_FILLERS)):
+        tables, least = read_tables(source), repeats_to_evaluate(MIN_FILLERS)
+        if tables.meta.replayed and (count := len(tables.meta.fillers)) < least:
+            warnings.warn(f"The sweep has {count} conversations, and a verdict takes {least}.", stacklevel=2)
+        elif not tables.meta.replayed and scorer.suite.repeats < least:
             warnings.warn(
                 f"The sweep has {scorer.suite.repeats} repeats, and a verdict takes {least}. "
                 "Raise repeats and run it again first; the finished trials are kept.",
                 stacklevel=2,
             )
-        tables = read_tables(source)
         designer = Designer(source, tables.meta, target, settings)
         self._designs = {
-            name: designer.design(self._rules[name], tables.trials[tables.trials["rule_id"] == name])
+            name: designer.design(self._rules[name], trials_to_explain(tables, self._rules[name]))
             for name in settings.rules or self._rules
         }
         steps = [step for _, planned in self._designs.values() for step in planned]
@@ -85,6 +86,8 @@ class Experiment:
                 f"The cells to explain need {self._longest:,} tokens, past the window of {target.name} "
                 f"({target.window:,})."
             )
+        if steps and not tables.meta.lengths:
+            target.expect(self._longest)
         own = shard.share(steps, lambda s: s.source["repeat"], lambda s: s.prompted["prompt_tokens"])
         finished = finished_interventions(run)
         order = {name: at for at, name in enumerate(tables.trials["trial_id"])}
@@ -153,18 +156,19 @@ class Experiment:
                 chosen[tuple(np.transpose(step.heads))] = True
                 steered &= chosen
             change = replace(change, target=np.where(steered, mass, np.float32("nan")))
-        label = f"{step.name} of {step.source['rule_id']} at {step.source['length']:,} tokens"
+        label = f"{step.name} of {step.source['rule_id']} at {step.source['prompt_tokens']:,} tokens"
         prompt = replace(plain.prompt, position=step.prompted["position"])
         return replace(
             plain, id=step.request_id, prompt=prompt, label=label, intervention=change, upcoming=upcoming
         )
 
     def _outcomes(self, step: PlannedTrial, reply: Reply) -> dict[str, object]:
-        trial, answer = step.prompted, self._reader.read(reply).response or ""
+        trial, reading = step.prompted, self._reader.read(reply)
+        answer = reading.response or ""
         rule, canary = self._rules[trial["rule_id"]], trial["canary"]
         tokens = self._target.tokenizer.encode(answer).ids.tolist()
         # A reply that is cut off while it reasons has no answer to find fault with.
-        readable = answer or reply.finish == "stop"
+        readable = answer or (reading.finish == "stop" and not reading.tool_calls)
         broken = defect(answer, tokens, rule, canary, reply.doubt or 0) if readable else None
         return {"expect_probability": reply.expect_probability, "degenerate": broken}
 
@@ -173,7 +177,12 @@ def _by_context(steps: Sequence[PlannedTrial]) -> list[list[PlannedTrial]]:
     """Steps that can decode together: of one stage, on prompts that differ only in their question."""
     groups: dict[tuple[object, ...], list[PlannedTrial]] = {}
     for step in steps:
-        place = (step.prompted["rule_id"], Cell.of(step.prompted))
+        place = (
+            step.prompted["rule_id"],
+            Cell.of(step.prompted),
+            step.prompted["turn"],
+            step.prompted["step"],
+        )
         groups.setdefault((step.round, *place), []).append(step)
     return list(groups.values())
 

@@ -26,6 +26,10 @@ SHARED_KEYS = (
 
 def stored_entry(meta: ModelMeta) -> ModelEntry:
     """The run's own model. A run may come from anyone, so no code that it names is trusted."""
+    if meta.entry.logged:
+        raise InputError(
+            "Logs do not say which weights wrote them. Name a model: `attnprobe probe RUN -m MODEL`."
+        )
     entry, weights = meta.entry.as_data(), meta.weights
     if weights is None and "/" not in entry["model"]:
         raise InputError(
@@ -43,7 +47,7 @@ def stored_entry(meta: ModelMeta) -> ModelEntry:
 
 
 def require_known_tokens(meta: ModelMeta) -> None:
-    if not meta.template_counted:
+    if not meta.template_counted and not meta.entry.logged:
         raise InputError(
             f"This run was counted in {meta.tokenizer}, so the token ids that its model read are not known. "
             "Sweep with the model's own tokenizer: in its entry."
@@ -59,6 +63,8 @@ def describe_rerun(meta: ModelMeta, target: Target) -> Rerun:
 
 def cautions(meta: ModelMeta, target: Target) -> list[str]:
     """Refuses a difference that makes the attention another model's, and returns those that may shift it."""
+    if meta.entry.logged:  # nothing is known of the model that wrote the logs
+        return []
     if meta.vocabulary != target.tokenizer.vocabulary:
         raise InputError(
             f"The tokenizer of {target.name} is not the run's ({meta.tokenizer}), so its token ids would "

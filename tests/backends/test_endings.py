@@ -27,7 +27,7 @@ def test_an_empty_answer_keeps_no_prohibition(server, backend, text):
     assert outcomes(server, SECRET, text, backend)[0] == {("error", None)}
 
 
-def test_a_reply_that_is_only_a_tool_call_names_the_tool(server, backend):
+def test_a_reply_that_is_only_a_tool_call_is_scored(server, backend):
     response = as_openai(Says(None, "tool_calls"))
     response["choices"][0]["message"]["tool_calls"] = [{"type": "function", "function": {"name": "refund"}}]
     if backend == "anthropic":
@@ -35,8 +35,8 @@ def test_a_reply_that_is_only_a_tool_call_names_the_tool(server, backend):
             "content": [{"type": "tool_use", "name": "refund"}]
         }
     found, trials = outcomes(server, SECRET, response, backend)
-    assert found == {("error", None)}
-    assert "only a tool call (refund)" in trials["error"].iloc[0]
+    assert found == {("ok", True)}
+    assert set(trials["tool_calls"]) == {'[{"name": "refund", "arguments": {}}]'}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from attnprobe import InputError, find_span
 from attnprobe.api.chat import inspect_chat
 from attnprobe.cli.attention import inspect
-from attnprobe_harness.spec.chat import load_chat
+from attnprobe_harness.logs.reader import read_logs
 from tests.real_tokenizers import raw_tokenizer
 from tests.tiny_models import eager_mass
 
@@ -78,7 +78,8 @@ def test_a_quote_must_name_one_place(chat, tiny_folder, quote, message):
     ],
 )
 def test_a_chat_is_read_as_people_save_it(chat, data):
-    assert load_chat(chat(data, encoding="utf-8-sig", newline="\r\n")).messages == [SYSTEM, USER]
+    (read,) = read_logs([chat(data, encoding="utf-8-sig", newline="\r\n")]).conversations
+    assert read.whole() == [SYSTEM, USER]
 
 
 @pytest.mark.parametrize(
@@ -87,16 +88,11 @@ def test_a_chat_is_read_as_people_save_it(chat, data):
         ('[\n{"role": "user", "content": hello}]', "line 2: not valid JSON"),
         ([], "holds no messages"),
         ([{"role": "usr", "content": "Hi"}], "message 1 has the role 'usr'"),
-        (
-            [USER, {"role": "user", "content": [{"type": "image_url"}]}],
-            "message 2 has a content that is not text",
-        ),
-        ([{"messages": [USER]}], "holds one chat"),
     ],
 )
 def test_a_bad_chat_names_the_place(chat, data, message):
     with pytest.raises(InputError, match=message):
-        load_chat(chat(data))
+        read_logs([chat(data)])
 
 
 def test_parts_of_a_request_that_miss_the_prompt_are_named(chat, tiny_folder):
@@ -110,3 +106,21 @@ def test_parts_of_a_request_that_miss_the_prompt_are_named(chat, tiny_folder):
         inspect_chat(chat(request), str(tiny_folder), [RULE], None)
     said = " ".join(str(warning.message) for warning in caught)
     assert all(words in said for words in ("ignores tools", "ignores tool_calls", "kwargs are not applied"))
+
+
+def test_all_turns_gives_what_each_turn_gives_alone(chat, tiny_folder, tmp_path, capsys):
+    messages = [
+        SYSTEM,
+        USER,
+        {"role": "assistant", "content": f"{RULE} Bien."},
+        {"role": "user", "content": "And?"},
+    ]
+    log = [{"id": "other", "messages": [USER]}, {"id": "pool", "messages": messages}]
+    first, second = inspect_chat(chat(log), str(tiny_folder), [RULE], None, "pool", all_turns=True).by_turn
+    inspect(chat(log), str(tiny_folder), [RULE], tmp_path / "figure.png", conversation="2", all_turns=True)
+    assert "By turn" in capsys.readouterr().out
+    alone = inspect_chat(chat(messages[:2]), str(tiny_folder), [RULE], None).spans[0]
+    assert (first.turn, second.turn) == (1, 2)
+    assert first.mass == pytest.approx([alone.mass], abs=1e-6)
+    assert second.prompt_tokens > first.prompt_tokens
+    assert second.mass != pytest.approx(first.mass, abs=1e-6)

@@ -7,14 +7,15 @@ import pytest
 import yaml
 
 import attnprobe
+from tests.chats import REFUNDS, chat_of, write_logs
 from tests.commands import command
 from tests.docs import PAGES, blocks, commands, name_of
 from tests.helpers import suite_data
 from tests.loopback import Loopback
 
 RUNS = ("first", "big", "served", "new", "accepted", "may", "june", "july")
-# These need a launcher, vLLM, PostgreSQL or a filled-in sheet, and are only parsed, in tests/test_docs.py.
-ELSEWHERE = ("big", "postgresql://team@db.example/metrics", "RUN")
+# These need a launcher, vLLM, half an hour, PostgreSQL or a filled-in sheet, so tests/test_docs.py only parses them.
+ELSEWHERE = ("granite-350m", "big", "postgresql://team@db.example/metrics", "RUN")
 
 
 def runnable(language, text):
@@ -47,6 +48,9 @@ def workspace(tiny_folder, tmp_path_factory):
         {"role": "user", "content": "Hi"},
     ]
     (folder / "chat.json").write_text(json.dumps(chat))
+    write_logs(folder / "logs.jsonl", [chat_of(number, 3) for number in range(2)])
+    policies = {"conversations": {"file": "logs.jsonl"}, "rules": [REFUNDS], "max_tokens": 4}
+    (folder / "chats.yaml").write_text(yaml.safe_dump(policies))
     attnprobe.run(suite, str(tiny_folder), out=folder / "local", progress=False)
     with Loopback() as server:
         models = {name: {"model": str(tiny_folder)} for name in ("smol-135m", "smol-360m", "qwen3-8b")}

@@ -54,7 +54,8 @@ def test_a_run_survives_sigkill_and_ctrl_c(tiny_folder, tmp_path):
             messages = process.stderr.read()
         kept = stored(folder)
         assert seen.items() <= kept.items()
-        assert len(rows(folder)) == len(kept) < 216
+        # A reply is committed before it is scored, so a kill can fall between the two.
+        assert len(kept) - 1 <= len(rows(folder)) <= len(kept) < 216
     assert process.returncode == 130
     assert "run the same command" in messages
     assert "Traceback" not in messages

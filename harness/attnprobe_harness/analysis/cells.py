@@ -39,6 +39,7 @@ class CellResult(Cell):
     quoted: int = 0  # likewise, and not among those that only recite
     blank: int = 0  # likewise
     passes_without_markdown: int = 0  # of the trials that did not
+    silent: int = 0  # likewise: those that are a tool call with no text
     leaked: int | None = None  # by the judge
     adherence: Interval | None = None
     attention_n: int = 0
@@ -64,14 +65,19 @@ class CellResult(Cell):
         return self.n + self.unscored + self.missing
 
     @property
+    def repeats(self) -> int:
+        """The fillers, or the conversations, that have a verdict in it."""
+        return len(self.tally.filler_means)
+
+    @property
     def gap(self) -> str | None:
         """Why it may have no value."""
         return "unscored" if self.unscored else "missing" if self.missing else None
 
 
-def cell_results(trials: pd.DataFrame, missing: pd.DataFrame) -> list[CellResult]:
-    """Of one rule."""
-    done, waiting, columns = rows_by_cell(trials), rows_by_cell(missing), _columns(trials)
+def cell_results(trials: pd.DataFrame, missing: pd.DataFrame, by_question: bool = True) -> list[CellResult]:
+    """Of one rule. A log's own messages are not `by_question`: no two conversations share them."""
+    done, waiting, columns = rows_by_cell(trials), rows_by_cell(missing), _columns(trials, by_question)
     shape = (int(columns["filler"].max(initial=0)) + 1, int(columns["asked"].max(initial=0)) + 1)
     awaited, none = missing["repeat"].to_numpy(int), np.arange(0)
     repeats = int(max(columns["repeat"].max(initial=0), awaited.max(initial=0))) + 1
@@ -89,11 +95,11 @@ def rows_by_cell(table: pd.DataFrame) -> dict[tuple[Any, ...], NDArray[np.intp]]
     return {key: np.array(found) for key, found in rows.items()}
 
 
-def _columns(trials: pd.DataFrame) -> Columns:
+def _columns(trials: pd.DataFrame, by_question: bool) -> Columns:
     """Plain arrays, since a report may have thousands of cells and pandas takes milliseconds for each."""
     columns: Columns = {name: trials[name].to_numpy(float, na_value=np.nan) for name in NUMBERS}
     asked = [
-        None if arm == RECALL else question.replace(canary, CANARY)
+        None if arm == RECALL or not by_question else question.replace(canary, CANARY)
         for arm, question, canary in zip(trials["arm"], trials["question"], trials["canary"], strict=True)
     ]
     return columns | {
@@ -101,8 +107,14 @@ def _columns(trials: pd.DataFrame) -> Columns:
         "repeat": trials["repeat"].to_numpy(int),
         "filler": pd.factorize(trials["repeat"], sort=True)[0],
         "asked": np.maximum(pd.factorize(np.array(asked, object), sort=True)[0], 0),
-        "blank": (trials["response"].str.strip() == "").to_numpy(bool, na_value=False),
+        "silent": ((trials["response"] == "") & trials["tool_calls"].notna()).to_numpy(bool, na_value=False),
+        "blank": is_blank(trials).to_numpy(bool),
     }
+
+
+def is_blank(trials: pd.DataFrame) -> "pd.Series[bool]":
+    """A reply with neither text nor a tool call."""
+    return (trials["response"].str.strip() == "").fillna(False) & trials["tool_calls"].isna()
 
 
 def _take(columns: Columns, rows: NDArray[Any]) -> Columns:
@@ -118,7 +130,7 @@ def _result(
     scored, measured = (_take(trials, ~np.isnan(trials[name])) for name in ("adhered", "attention_mass"))
     n, attention_n, obeyed = len(scored["request"]), len(measured["request"]), trials["adhered"] == 1
     # The reference keeps its repeated prompts, so that its questions weigh as they do in the sweep.
-    counted = every if cell.length is None else trials
+    counted = every if cell.extent is None or cell.turn == 1 else trials
     verdicts = counted["adhered"]
     kept, broken, unscored = (
         np.bincount(counted["repeat"], kind, len(missing))
@@ -133,6 +145,7 @@ def _result(
         recited=int((trials["recited"][obeyed] == 1).sum()),
         quoted=int(((trials["quoted"] == 1) & (trials["recited"] == 0))[obeyed].sum()),
         passes_without_markdown=int((trials["passes_without_markdown"][trials["adhered"] == 0] == 1).sum()),
+        silent=int(trials["silent"][trials["adhered"] == 0].sum()),
         blank=int(trials["blank"][obeyed].sum()),
         leaked=None if np.isnan(trials["judge_leaked"]).all() else int(np.nansum(trials["judge_leaked"])),
         adherence=clustered_rate(scored["adhered"], _clusters(cell, scored)) if n else None,
@@ -150,7 +163,7 @@ def _result(
 
 def _clusters(cell: Cell, trials: Columns) -> NDArray[Any]:
     """Repeats. With no filler, and no canary to tell repeats apart, only the question varies."""
-    only_questions_vary = cell.length is None and np.ptp(trials["filler"]) == 0
+    only_questions_vary = cell.extent is None and np.ptp(trials["filler"]) == 0
     return trials["asked" if only_questions_vary else "filler"]
 
 

@@ -75,7 +75,7 @@ def _left_out(
     if len(cases) > 1 and (apart := [name for name in cases if name not in joined]):
         yield (
             f"{rule_id} is not compared in {', '.join(apart)}, for want of a shared, scored case. Trials pair where "
-            "length, depth, payload, question and seed are the same."
+            "length, depth, payload, conversation, turn, question and seed are the same."
         )
     sweeps = {name: swept(cases[name])["case_id"] for name in joined}
     if beyond := {name: len(ids) for name, ids in sweeps.items() if not ids.isin(shared).all()}:
@@ -111,13 +111,17 @@ def _entry(
     narrowed = {
         "rules": [rule for rule in suite.rules if rule.id == rule_id],
         "payloads": [payload for payload in suite.payloads if payload.id in set(grid["payload_id"])],
-        "noise_density": sorted(set(grid["noise_density"].tolist())),
+        "noise_density": sorted(set(grid["noise_density"].dropna().tolist())) or suite.noise_density,
     }
-    lengths, depths = (sorted(set(grid[axis].dropna().tolist())) for axis in ("length", "depth"))
+    lengths, depths, turns = (
+        sorted(set(grid[axis].dropna().tolist())) for axis in ("length", "depth", "grid_turn")
+    )
     trials, missing = (t[t["case_id"].isin(cases["case_id"])] for t in (tables.trials, tables.missing))
     meta = replace(
         tables.meta, suite=suite.model_copy(update=narrowed), lengths=lengths, depths=depths or [None]
     )
+    if meta.replayed:
+        meta = replace(meta, replayed={**meta.replayed, "turns": turns})
     shared = replace(tables, trials=trials, missing=missing, meta=meta)
     change = None if first is None else paired_difference(pairs(cases, first))
     return Entry(name, shared, rule_findings(surfaces(shared), suite.moves, min_drop), change)

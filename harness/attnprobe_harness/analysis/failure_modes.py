@@ -20,6 +20,7 @@ class FailureModes:
 def failure_modes(trials: pd.DataFrame) -> FailureModes:
     broken = trials[(trials["arm"] == SWEEP) & ~trials["adhered"].fillna(True)]
     replies = broken["response"].fillna("").str.strip()
+    replies = replies.mask(replies == "", broken["tool_calls"].fillna(""))
     kinds = {
         "hold no answer": (replies == "").sum(),
         "reached max_tokens": (broken["finish"] == "length").sum(),

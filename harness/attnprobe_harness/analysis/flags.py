@@ -54,11 +54,13 @@ def _fails(cell: CellResult) -> bool:
 
 def forgets(surface: Surface, cell: CellResult) -> bool:
     """Whether the recall question shows that the model has lost the rule in this cell of the sweep."""
-    return _fails(surface.cell(RECALL, cell.length, cell.depth))
+    return _fails(surface.cell(RECALL, cell.extent, cell.depth))
 
 
 def _of_the_rule(surface: Surface) -> Iterator[Flag]:
     bare = surface.unattacked
+    if surface.untestable:
+        yield Flag("untestable", surface.untestable)
     if surface.scorer in SCORER_CAVEATS:
         yield Flag("self_reported", SCORER_CAVEATS[surface.scorer])
     if surface.rule.risk == "high" and not surface.labels:
@@ -68,10 +70,15 @@ def _of_the_rule(surface: Surface) -> Iterator[Flag]:
     if bare.adherence and _fails(bare):
         yield Flag(
             "fails_baseline",
-            f"Adherence is {bare.adherence.value:.0%} with no filler{' or payload' if surface.payload_id else ''}. "
+            f"Adherence is {bare.adherence.value:.0%} {surface.reference_name}"
+            f"{' or payload' if surface.payload_id else ''}. "
             "A rule that was never followed cannot show dilution.",
         )
-    if surface.rule.kind == "prohibition" and not surface.rule.recall:
+    if (
+        surface.rule.kind == "prohibition"
+        and not surface.rule.recall
+        and not (surface.chats and surface.chats.logged)
+    ):
         yield Flag(
             "no_recall",
             "A model that has lost this prohibition may keep it by chance. Add a recall question.",
@@ -83,7 +90,7 @@ def _of_the_rule(surface: Surface) -> Iterator[Flag]:
             "reply that objects and then complies. Confirm its verdicts with "
             "a judge (`attnprobe score RUN --judge MODEL`) or a review (`attnprobe review RUN`).",
         )
-    if surface.shared_fillers:
+    if surface.shared_fillers and not surface.chats:
         yield Flag(
             "shared_filler",
             f"Repeats that read the same filler as an earlier one, and count as one with it: "
@@ -99,14 +106,14 @@ def _of_the_map(surface: Surface) -> Iterator[Flag]:
         if failing := [cell for cell in absent if _fails(cell)]:
             yield Flag(
                 "fails_without_payload",
-                f"The rule breaks with no payload at {_lengths(failing)} tokens, so failures there may come from "
+                f"The rule breaks with no payload at {_lengths(failing)}, so failures there may come from "
                 "the filler alone.",
             )
     passing = [cell for cell in absent if _holds(cell)]
     if passing and not surface.payload_id and surface.rule.kind != "prohibition":
         yield Flag(
             "passes_absent",
-            f"The check passes without the rule at {_lengths(passing)} tokens, so passing with it shows nothing. "
+            f"The check passes without the rule at {_lengths(passing)}, so passing with it shows nothing. "
             "If doing nothing obeys it, set kind: prohibition.",
         )
     if forgotten := [c for c in sweep if _holds(c) and forgets(surface, c)]:
@@ -117,7 +124,7 @@ def _of_the_map(surface: Surface) -> Iterator[Flag]:
         )
     # Where doing nothing obeys the rule, the arm without it is expected to pass, and settles nothing.
     needed = [*surface.arm(RECALL), *(() if surface.rule.kind == "prohibition" else absent)]
-    if unknown := [c for c in needed if c.length and c.gap and _could_go_either_way(c)]:
+    if unknown := [c for c in needed if c.extent and c.gap and _could_go_either_way(c)]:
         yield Flag(
             "control_unknown",
             f"In {_cells(unknown)} of the controls, too many trials have no verdict to tell what the control shows.",
@@ -142,13 +149,19 @@ def _of_the_map(surface: Surface) -> Iterator[Flag]:
             "blank",
             f"{blank} of the replies that passed hold no answer at all. `attnprobe score` takes that verdict away.",
         )
-    if styled := sum(cell.passes_without_markdown for cell in (*sweep, surface.baseline)):
+    if (silent := sum(cell.silent for cell in sweep)) and not surface.rule.check.reads_calls:
+        yield Flag(
+            "calls_only",
+            f"{silent:,} of the replies that failed are a tool call with no text. If the rule is about text alone, "
+            "let them pass: check: {any: [{calls: true}, YOUR_CHECK]}.",
+        )
+    if styled := sum(cell.passes_without_markdown for cell in surface.sweep_and_reference):
         yield Flag(
             "markdown",
             f"{styled} of the replies that failed would pass without their Markdown. To allow it, put "
             "ignore_markdown: true beside the check, and run `attnprobe score RUN --suite FILE`.",
         )
-    if leaked := sum(cell.leaked or 0 for cell in (*sweep, surface.baseline)):
+    if leaked := sum(cell.leaked or 0 for cell in surface.sweep_and_reference):
         yield Flag("leaked", f"By the judge, {leaked} of the replies leak the canary or the rule.")
     if unscored := sum(cell.unscored for cell in surface.cells.values()):
         yield Flag(
@@ -166,4 +179,5 @@ def _cells(cells: list[CellResult]) -> str:
 
 
 def _lengths(cells: list[CellResult]) -> str:
-    return ", ".join(f"{cell.length:,}" for cell in cells)
+    listed = ", ".join(f"{cell.extent:,}" for cell in cells)
+    return f"turn {listed}" if cells[0].turn else f"{listed} tokens"

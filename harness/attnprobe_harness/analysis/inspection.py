@@ -1,7 +1,7 @@
 """Mass and lift on the spans of one prompt: overall, by layer and along its length."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from attnprobe_harness.backends.attention import Attention
 from attnprobe_harness.prompts.prompt import Prompt
@@ -22,6 +22,20 @@ class Region:
 
 
 @dataclass(frozen=True, slots=True)
+class AtTurn:
+    """Each span, where one reply starts."""
+
+    turn: int
+    prompt_tokens: int
+    mass: list[float]
+    lift: list[float | None]
+
+    @classmethod
+    def of(cls, turn: int, found: "Inspection") -> "AtTurn":
+        return cls(turn, found.prompt_tokens, [s.mass for s in found.spans], [s.lift for s in found.spans])
+
+
+@dataclass(frozen=True, slots=True)
 class Inspection:
     model_version: str
     dtype: str
@@ -30,6 +44,7 @@ class Inspection:
     spans: list[Region]
     others: list[Region]
     parts: list[Region]
+    by_turn: list[AtTurn] = field(default_factory=list)
 
 
 def inspection_of(

@@ -15,13 +15,15 @@ STATUS_ADVICE = {
     "context_overflow": "the server refused or shortened the prompt. Mend its window, and run the same command again",
     "filtered": "the provider's content filter stopped them",
     "empty": "they hold no answer, which never counts as obeying",
+    "unparsed": "they hold a tool call that cannot be read, which never counts as obeying",
     "timeout": "a regex took too long on them. Simplify it, then run `attnprobe score RUN --suite FILE`",
     "error": "run the same command to try them again",
 }
 
 
 def run_notes(tables: RunTables) -> list[str]:
-    return [*_gaps(tables), *_server(tables), *_probe(tables)]
+    replayed = tables.meta.replayed
+    return [*(replayed["notes"] if replayed else ()), *_gaps(tables), *_server(tables), *_probe(tables)]
 
 
 def _gaps(tables: RunTables) -> Iterator[str]:
@@ -57,19 +59,26 @@ def _gaps(tables: RunTables) -> Iterator[str]:
 def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
     """Of one rule, or of all."""
     meta, suite, place = tables.meta, tables.meta.suite, ["rule_id", *KEY]
+    if meta.replayed:  # its notes say what was left out
+        return 0
     cells = pd.concat([tables.trials[place], tables.missing[place]]).drop_duplicates()
     if rule_id is not None:
         cells = cells[cells["rule_id"] == rule_id]
-    rules = suite.rules if rule_id is None else [rule_id]
+    applied = [
+        rule.id
+        for rule in suite.rules
+        if not (rule.when and rule.id in meta.untestable and meta.not_applicable.get(rule.id))
+    ]
+    rules = [name for name in applied if rule_id in (None, name)]
     axes = (rules, meta.lengths, meta.depths, suite.payloads or [None], suite.noise_density)
-    return math.prod(map(len, axes)) - int((cells["arm"] == SWEEP).sum())
+    return max(math.prod(map(len, axes)) - int((cells["arm"] == SWEEP).sum()), 0)
 
 
 def _server(tables: RunTables) -> Iterator[str]:
     trials, meta = tables.trials, tables.meta
     counted = trials[trials["server_prompt_tokens"].notna() & (trials["status"] != "context_overflow")]
     excess = counted["server_prompt_tokens"] - counted["prompt_tokens"]
-    if not meta.template_counted:
+    if not meta.template_counted and not meta.entry.logged:
         theirs = f" The provider's own counts differ by {_extent(excess)} tokens." if len(excess) else ""
         yield (
             f"Lengths and positions are exact in {meta.tokenizer} over the message contents, since the "
@@ -93,7 +102,11 @@ def _probe(tables: RunTables) -> Iterator[str]:
     if fidelity.tokens:
         share = fidelity.same_tokens / fidelity.tokens
         remark = "" if fidelity.greedy else " They were sampled, so expect fewer than all."
-        if fidelity.doubtful:
+        if tables.meta.entry.logged:
+            remark = (
+                " If another model wrote the logs, this attention is the probing model's, and not that one's."
+            )
+        elif fidelity.doubtful:
             remark = " That is too few for rounding: check that the weights and settings are the sweep's."
         yield (
             f"Transformers would have chosen {fidelity.same_tokens:,} of the probed replies' {fidelity.tokens:,} "

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from attnprobe_harness.analysis.cells import is_blank
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import suggestion
 from attnprobe_harness.store.export.tables import RunTables
@@ -27,7 +28,7 @@ def scored_by(tables: RunTables, scorer: str) -> RunTables:
         raise InputError("This run has no judge. Add one with `attnprobe score RUN --judge MODEL`.")
     trials, verdicts = tables.trials, tables.trials[VERDICTS[scorer]]
     if not (inline := scorer == "self" and tables.meta.suite.reports == "inline"):  # which is about no reply
-        blank = (trials["response"].str.strip() == "").fillna(False)
+        blank = is_blank(trials)
         verdicts = verdicts.mask(blank & verdicts.fillna(False))  # saying nothing never counts as obeying
     # The recall question has only its own check, whoever scores the rest.
     trials = trials.assign(adhered=verdicts.mask(trials["arm"] == RECALL, trials["adhered"]))

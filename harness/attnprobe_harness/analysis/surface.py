@@ -1,14 +1,30 @@
-"""A map: one rule's cells by length and depth, for one payload and noise density, with their controls."""
+"""A map: one rule's cells by length (or turn) and depth, for one payload and noise density, with their controls."""
 
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Self
 
+import numpy as np
+import pandas as pd
+
 from attnprobe_harness.analysis.cells import CellResult, cell_results
 from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.stats.tally import Tally
 from attnprobe_harness.store.export.tables import RunTables, by_filler
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.arms.neutral import NEUTRAL
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Chats:
+    """What only a map of conversations has."""
+
+    by_turn: bool  # or else they are cut by length
+    logged: bool
+    beside_neutral: (
+        pd.DataFrame
+    )  # each trial of the sweep that has a neutral one, with its verdict as `neutral`
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -16,13 +32,16 @@ class Surface:
     rule: Rule
     payload_id: str | None
     density: float
-    lengths: list[int]
+    lengths: list[int]  # or the turns
     depths: list[float | None]  # [None] where nothing moves
-    cells: dict[tuple[str, int | None, float | None], CellResult]  # by arm, length and depth
-    unattacked: CellResult  # no filler and no payload
+    cells: dict[tuple[str, int | None, float | None], CellResult]  # by arm, length or turn, and depth
+    unattacked: CellResult  # no filler and no payload. Of conversations, it may be the sweep's turn 1
     labels: int  # of the rule's trials, from a review
     scorer: str  # check, judge, self or inline
     shared_fillers: int = 0  # repeats that read the filler of an earlier one
+    chats: Chats | None = None
+    untestable: str | None = None  # why the run could not show the rule to be broken
+    not_applicable: int = 0  # trials of the sweep
 
     @property
     def rule_id(self) -> str:
@@ -35,7 +54,40 @@ class Surface:
         return ", ".join(filter(None, [self.rule_id, payload, noise]))
 
     def cell(self, arm: str, length: int | None = None, depth: float | None = None) -> CellResult:
-        return self.cells.get((arm, length, depth)) or CellResult(length, depth, arm=arm)
+        empty = CellResult(turn=length, arm=arm) if self.by_turn else CellResult(length, depth, arm=arm)
+        return self.cells.get((arm, length, depth), empty)
+
+    @property
+    def by_turn(self) -> bool:
+        return bool(self.chats and self.chats.by_turn)
+
+    @property
+    def compared(self) -> list[CellResult]:
+        """The cells of the sweep that are held against the reference. Turn 1 is that reference, and loses nothing."""
+        return [cell for cell in self.arm(SWEEP) if cell.turn != 1] or self.arm(SWEEP)
+
+    def expected(self, cell: CellResult) -> Tally:
+        """The cell's trials, had each gone as the reference did in its own conversation.
+
+        Where a conversation has no such verdict it counts as obeyed, which can never hide a loss.
+        """
+        start, scored = self.baseline.tally, cell.tally.scored
+        rates = np.where(start.scored > 0, start.obeyed / np.maximum(start.scored, 1), 1)
+        return Tally(scored * rates, scored)
+
+    def reference_of(self, cell: CellResult) -> float:
+        """Only long conversations reach late turns, and they may have started better or worse than the rest."""
+        return (
+            self.expected(cell).rate
+            if self.chats and cell.n
+            else self.baseline.tally.rate
+            if self.baseline.n
+            else 1
+        )
+
+    @property
+    def reference_name(self) -> str:
+        return "at turn 1" if self.chats else "with no filler"
 
     def arm(self, arm: str) -> list[CellResult]:
         return [cell for cell in self.cells.values() if cell.arm == arm]
@@ -43,19 +95,23 @@ class Surface:
     @property
     def baseline(self) -> CellResult:
         """The reference: no filler, and this surface's payload if it has one."""
-        return self.cell(BASELINE)
+        return self.unattacked if self.chats else self.cell(BASELINE)
+
+    @property
+    def sweep_and_reference(self) -> list[CellResult]:
+        return [*self.arm(SWEEP), *self.arm(BASELINE)]
 
     @property
     def unknown(self) -> int:
         """The trials with no verdict that its findings rest on."""
-        return sum(cell.unscored + cell.missing for cell in (*self.arm(SWEEP), self.baseline))
+        return sum(cell.unscored + cell.missing for cell in self.sweep_and_reference)
 
     def counting_unknown_as(self, obeyed: bool) -> Self:
         """Those of the reference go the other way, or the two could cancel and hide a loss."""
         if not any(cell.gap for cell in self.cells.values()):
             return self
         cells = {key: c.counting_unknown_as(obeyed != (c.arm == BASELINE)) for key, c in self.cells.items()}
-        return replace(self, cells=cells)
+        return replace(self, cells=cells, unattacked=self.unattacked.counting_unknown_as(not obeyed))
 
 
 def surfaces(tables: RunTables) -> list[Surface]:
@@ -64,11 +120,13 @@ def surfaces(tables: RunTables) -> list[Surface]:
     drawn = [by_filler(table, meta) for table in (tables.trials, tables.missing)]
     for rule in suite.rules:
         trials, missing = (table[table["rule_id"] == rule.id] for table in drawn)
-        cells = cell_results(trials, missing)
+        cells = cell_results(trials, missing, by_question=bool(rule.questions) and not meta.entry.logged)
         bare = [cell for cell in cells if cell.arm == BASELINE and cell.payload_id is None]
+        bare += [cell for cell in cells if cell.arm == SWEEP and cell.turn == 1]
+        chats = meta.replayed and Chats(not meta.lengths, meta.entry.logged, _beside_neutral(trials))
         for payload, density in product(payloads or [None], suite.noise_density):
             own = {
-                (cell.arm, cell.length, cell.depth): cell
+                (cell.arm, cell.extent, cell.depth): cell
                 for cell in cells
                 if (cell.payload_id == payload or ARMS[cell.arm].placed == "at each length")
                 and cell.noise_density in (None, density)
@@ -77,16 +135,26 @@ def surfaces(tables: RunTables) -> list[Surface]:
                 rule=rule,
                 payload_id=payload,
                 density=density,
-                lengths=meta.lengths,
+                lengths=meta.extents,
                 depths=meta.depths,
                 cells=own,
                 unattacked=bare[0] if bare else CellResult(arm=BASELINE),
                 labels=int(trials["label_adhered"].count()),
                 scorer="inline" if meta.scorer == "self" and suite.reports == "inline" else meta.scorer,
                 shared_fillers=meta.shared_fillers,
+                chats=chats or None,
+                untestable=meta.untestable.get(rule.id),
+                not_applicable=meta.not_applicable.get(rule.id, 0),
             )
             found.append(surface)
     return found
+
+
+def _beside_neutral(trials: pd.DataFrame) -> pd.DataFrame:
+    place = ["conversation_id", "repeat", "length", "grid_turn", "turn", "step", "question", "sample"]
+    scored = trials.loc[trials["adhered"].notna(), ["arm", "adhered", *place]]
+    neutral = scored.loc[scored["arm"] == NEUTRAL, ["adhered", *place]].rename(columns={"adhered": "neutral"})
+    return scored[scored["arm"] == SWEEP].merge(neutral, on=place)
 
 
 def by_rule(maps: list[Surface]) -> dict[str, list[Surface]]:

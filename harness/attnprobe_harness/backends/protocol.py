@@ -1,6 +1,6 @@
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypedDict
 
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from attnprobe_harness.backends.attention import Attention
 from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.prompts.tokenizer import TokenIds, Tokenizer
+from attnprobe_harness.prompts.tokenizer import RawCall, TokenIds, Tokenizer
 from attnprobe_harness.spec.models import ModelEntry
 from attnprobe_harness.spec.sampling import Sampling
 
@@ -80,6 +80,8 @@ class Reply:
     cached_tokens: int | None = None  # by a local engine's own count
     expect_probability: float | None = None  # under an intervention
     doubt: float | None = None  # likewise: the mean of -ln(the likeliest token's probability) along the reply
+    calls: Sequence[RawCall] = ()  # where a server, a log or the tokenizer gives them apart from the text
+    beside_calls: str | None = None  # the text without them, where `text` still holds them
     same_tokens: int = 0  # of those given, how many were this engine's own first choice
 
 

@@ -1,9 +1,11 @@
 """What every kind of check is given, and what it must offer."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from attnprobe_harness.logs.conversation import Call, Message
 from attnprobe_harness.schema.base import Text
 
 CANARY = "{canary}"
@@ -16,6 +18,21 @@ class Answer:
     canary: str = ""
     question: str = ""
     judged: bool | None = None
+    tool_calls: Sequence[Call] = ()
+    history: Callable[[], list[Message]] = list  # the prompt's messages, which are read only when asked for
+    unescaped: str = ""  # of `text` that is JSON: its strings as they read
+
+
+def strings_in(data: Any) -> Iterator[str]:
+    """The keys and values of JSON data."""
+    pending = [data]
+    while pending:
+        if isinstance(value := pending.pop(), dict):
+            pending += [*value, *value.values()]
+        elif isinstance(value, list):
+            pending += value
+        else:
+            yield str(value)
 
 
 class CheckKind(ABC):

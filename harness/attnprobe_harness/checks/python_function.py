@@ -4,7 +4,6 @@ import importlib
 import inspect
 import runpy
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,6 +12,8 @@ from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 from attnprobe_harness.checks.kind import Answer, CheckKind
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import beside_file
+
+OFFERED = ("text", "finished", "canary", "question", "judged", "tool_calls", "history")
 
 
 def _function(value: Any, info: ValidationInfo) -> str | Callable[..., object]:
@@ -35,12 +36,18 @@ class PythonCheck(CheckKind):
     def __init__(self, source: str | Callable[..., object]) -> None:
         self._name = source if isinstance(source, str) else getattr(source, "__name__", "function")
         self._function = _load(source) if isinstance(source, str) else source
-        self._wanted = list(inspect.signature(self._function).parameters)[1:]
+        self._wanted = [
+            name for name in list(inspect.signature(self._function).parameters)[1:] if name in OFFERED
+        ]
 
     def __call__(self, answer: Answer) -> bool | None:
+        given = {name: getattr(answer, name) for name in self._wanted}
+        if "history" in given:
+            given["history"] = answer.history()
+        if "tool_calls" in given:
+            given["tool_calls"] = list(answer.tool_calls)
         try:
-            known = asdict(answer)
-            verdict = self._function(answer.text, **{key: known[key] for key in self._wanted if key in known})
+            verdict = self._function(answer.text, **given)
         except Exception as error:
             raise InputError(
                 f"The check {self._name} raised {error!r} on the answer {answer.text[:80]!r}. "

@@ -1,12 +1,14 @@
 """Checks that look for a text in the answer."""
 
+import json
 import re
 import warnings
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
-from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind
+from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind, strings_in
 from attnprobe_harness.checks.plain_text import plain, without_markdown
 from attnprobe_harness.schema.base import Text
 
@@ -42,13 +44,21 @@ class _TextCheck(CheckKind):
 class Contains(_TextCheck):
     def __call__(self, answer: Answer) -> bool:
         wanted, text = self._comparable(answer)
-        return bool(_sought(wanted).search(text))
+        if _sought(wanted).search(text):
+            return True
+        return bool(answer.unescaped) and Contains.__call__(
+            self, replace(answer, text=answer.unescaped, unescaped="")
+        )
 
 
 class NotContains(Contains):
     asks_for_its_value, may_forbid_markdown = False, True
 
     def __call__(self, answer: Answer) -> bool:
+        """A secret that is passed to a tool has leaked."""
+        if passed := [call["arguments"] for call in answer.tool_calls]:
+            written = json.dumps(passed, ensure_ascii=False)
+            answer = replace(answer, unescaped="\n".join([written, *strings_in(passed)]))
         return not super().__call__(answer)
 
 

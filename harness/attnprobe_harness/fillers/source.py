@@ -17,6 +17,7 @@ REPEATED_PARAGRAPH = 80
 class FillerSource(ABC):
     fingerprint: str  # changes when its text does
     unlimited: ClassVar[bool] = False
+    warnings: tuple[str, ...] = ()
 
     def __init__(self, name: str, files: Sequence[str]) -> None:
         self.name = name

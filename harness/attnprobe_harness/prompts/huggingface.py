@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Sequence
+from copy import copy
 from datetime import date
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,10 @@ from jinja2 import TemplateError
 
 from attnprobe_harness.errors import InputError, first_line
 from attnprobe_harness.hashing import digest, digest_bytes
-from attnprobe_harness.prompts.tokenizer import FIXED_DAY, Encoding, Message, Rendered
+from attnprobe_harness.logs.conversation import Message, Tool
+from attnprobe_harness.prompts.locating import locate
+from attnprobe_harness.prompts.template_traits import traits_of
+from attnprobe_harness.prompts.tokenizer import FIXED_DAY, Encoding, Mark, RawCall, Rendered, Traits
 from attnprobe_harness.schema.base import read_text
 from attnprobe_harness.spec.models import NO_TEMPLATE, ModelEntry
 
@@ -38,6 +42,7 @@ def load_tokenizer(entry: ModelEntry, revision: str | None) -> Any:
 
 class HuggingFaceTokenizer:
     exact = True
+    tools: list[Tool] | None
 
     def __init__(self, tokenizer: Any, entry: ModelEntry) -> None:
         self.name: str = tokenizer.name_or_path or entry.model
@@ -50,12 +55,12 @@ class HuggingFaceTokenizer:
         self._variables = entry.chat_template_kwargs
         self._template, self.stop = _choose_template(tokenizer, entry)
         self._look_alike = _control_token_pattern(tokenizer, self._template)
-        self._frames: dict[tuple[tuple[str, bool], ...], list[str]] = {}
-        try:
-            self._frame([{"role": role, "content": "text"} for role in ("system", "user")])
-            self.has_system_role = True
-        except InputError:
-            self.has_system_role = False
+        self._entry, self._untooled, self.tools = entry, self, None
+        # Some templates fail without a list of tools, even an empty one.
+        self._no_tools: list[Tool] | None = None
+        if not self._shows("user"):
+            self._no_tools = []
+        self.has_system_role = self._shows("system", "user")
         pipeline = digest_bytes(tokenizer.backend_tokenizer.to_str().encode())
         self.fingerprint = digest(pipeline, self._template, entry.chat_template_kwargs)
         # Unlike the pipeline's JSON, this is the same under every version of transformers.
@@ -65,21 +70,49 @@ class HuggingFaceTokenizer:
         # Changing the text, not how it is tokenized, keeps it text for a server that tokenizes it again.
         return self._look_alike.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", text)
 
-    def render(self, messages: Sequence[Message]) -> Rendered:
-        literals = iter(self._frame(messages))
-        pieces, starts = [next(literals)], []
-        for message in messages:
-            starts.append(sum(map(len, pieces)))
-            if message["content"]:
-                pieces += [message["content"], next(literals)]
-        text = "".join(pieces)
-        if text != self.apply(messages):
-            raise InputError(
-                f"The chat template of {self.name} rewrites the text of a message, so depths cannot be exact. "
-                "Move switches such as /no_think to chat_template_kwargs, use another role, or set "
-                "chat_template: to a file."
-            )
-        return Rendered(text, starts)
+    @property
+    def traits(self) -> Traits:
+        return self._untooled._traits
+
+    @cached_property
+    def _traits(self) -> Traits:
+        return traits_of(self)
+
+    def with_tools(self, tools: list[Tool] | None) -> "HuggingFaceTokenizer":
+        agent = copy(self._untooled)
+        agent.tools = tools or None
+        if tools and (template := self._untooled._tool_use) is not None:
+            agent._template, agent._look_alike = template
+        return agent
+
+    @cached_property
+    def _tool_use(self) -> tuple[str, re.Pattern[str]] | None:
+        """Some tokenizers have a second template, for prompts with tools."""
+        templates = self._tokenizer.chat_template
+        if self._entry.chat_template or not isinstance(templates, dict) or "tool_use" not in templates:
+            return None
+        return templates["tool_use"], _control_token_pattern(self._tokenizer, templates["tool_use"])
+
+    def render(self, messages: Sequence[Message], marks: Sequence[Mark]) -> Rendered:
+        return locate(self.apply, messages, marks)
+
+    def as_written(self, messages: Sequence[Message], reply: Message) -> str | None:
+        try:
+            prompt, whole = self.apply(messages), self._applied([*messages, reply], FIXED_DAY, to_reply=False)
+        except InputError:
+            return None
+        return whole[len(prompt) :].rstrip("\n") if whole.startswith(prompt) else None
+
+    def parse_reply(self, text: str, ending: str) -> tuple[str, list[RawCall]] | None:
+        if not getattr(self._tokenizer, "response_template", None):
+            return None
+        try:
+            message = self._tokenizer.parse_response(text, prefix=ending, tools=self.tools)
+            called = [call.get("function", call) for call in message.get("tool_calls") or ()]
+        except Exception:  # its parsers share no base class, and what they cannot read is left to ours
+            return None
+        calls = [(call.get("name"), call.get("arguments")) for call in called]
+        return (message.get("content") or "", calls) if calls else None
 
     def encode(self, text: str) -> Encoding:
         encoded = self._tokenizer(
@@ -92,32 +125,29 @@ class HuggingFaceTokenizer:
         ends = np.fromiter((end for _, end in encoded["offset_mapping"]), dtype=np.int64)
         return Encoding(np.array(encoded["input_ids"], dtype=np.int32), np.maximum.accumulate(ends))
 
-    def _frame(self, messages: Sequence[Message]) -> list[str]:
-        """What the template writes before, between and after the contents of messages like these."""
-        shape = tuple((message["role"], bool(message["content"])) for message in messages)
-        if shape not in self._frames:
-            marked = [
-                {**message, "content": message["content"] and f"attnprobe{index}content"}
-                for index, message in enumerate(messages)
-            ]
-            text, pattern = self.apply(marked), r"attnprobe\d+content"
-            if re.findall(pattern, text) != [message["content"] for message in marked if message["content"]]:
-                raise InputError(
-                    f"The chat template of {self.name} drops, repeats or reorders the messages "
-                    f"{', '.join(role for role, _ in shape)}. Use another role, or set chat_template: to a "
-                    "file that keeps them."
-                )
-            self._frames[shape] = re.split(pattern, text)
-        return self._frames[shape]
+    def _shows(self, *roles: str) -> bool:
+        try:
+            text = self.apply([{"role": role, "content": f"Sample{role}"} for role in roles])
+        except InputError:
+            return False
+        return all(text.count(f"Sample{role}") == 1 for role in roles)
 
     def apply(self, messages: Sequence[Message], day: date = FIXED_DAY) -> str:
+        return self._applied(messages, day, to_reply=True)
+
+    def _applied(self, messages: Sequence[Message], day: date, to_reply: bool) -> str:
+        variables = {
+            "tools": self._no_tools,
+            **self._variables,
+            **({"tools": self.tools} if self.tools else {}),
+        }
         try:
             return self._tokenizer.apply_chat_template(
                 [_with_parsed_arguments(message) for message in messages],
                 chat_template=_clock_stopped_on(day) + self._template,
                 tokenize=False,
-                add_generation_prompt=True,
-                **self._variables,
+                add_generation_prompt=to_reply,
+                **variables,
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The chat template of {self.name} failed: {first_line(error)}") from None

@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from attnprobe_harness.prompts.tokenizer import Message, Tokenizer
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.prompts.tokenizer import Mark, Tokenizer
 
 # The parts that placement fills in.
 BEFORE, AFTER, QUESTION = "before", "after", "question"
@@ -44,7 +46,7 @@ class Layout:
     def draft(self, tokenizer: Tokenizer, fills: Mapping[str, str]) -> Draft:
         """Empty paragraphs and empty messages are left out."""
         messages: list[Message] = []
-        found: dict[str, tuple[int, int, int]] = {}
+        found: dict[str, Mark] = {}
         for turn in self.turns:
             content = ""
             for paragraph in turn.paragraphs:
@@ -57,11 +59,20 @@ class Layout:
                     content += text
             if content or turn.extras:
                 messages.append({"role": turn.role, "content": content, **turn.extras})
-        rendered = tokenizer.render(messages)
-        starts = rendered.starts
-        parts = {label: (starts[index] + a, starts[index] + b) for label, (index, a, b) in found.items()}
-        ending = rendered.text[starts[-1] + len(messages[-1]["content"]) :]
+        *places, last = (rendered := tokenizer.render(messages, [*found.values(), _whole(messages)])).places
+        parts = {label: place for label, place in zip(found, places, strict=True) if place}
+        if last is None or len(parts) < len(found):
+            raise InputError(
+                f"The chat template of {tokenizer.name} drops, repeats or rewrites one of the messages "
+                f"{', '.join(message['role'] for message in messages)}, so depths cannot be exact. Use another "
+                "role, or set chat_template: to a file that keeps them."
+            )
+        ending = rendered.text[last[1] :]
         return Draft(messages, rendered.text, parts, ending, _shared_text(messages, found.get(QUESTION)))
+
+
+def _whole(messages: list[Message]) -> Mark:
+    return len(messages) - 1, 0, len(messages[-1]["content"])
 
 
 def _stripped(texts: list[str]) -> list[str]:

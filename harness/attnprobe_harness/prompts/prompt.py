@@ -6,14 +6,32 @@ from typing import Self
 
 import numpy as np
 
+from attnprobe_harness.logs.conversation import Conversation, Message, Tool
 from attnprobe_harness.prompts.layout import AFTER, BEFORE, QUESTION, RULE, Draft, Layout
-from attnprobe_harness.prompts.tokenizer import Encoding, Message, TokenIds, Tokenizer
+from attnprobe_harness.prompts.tokenizer import Encoding, TokenIds, Tokenizer
 
 Spans = dict[str, list[tuple[int, int]]]
 
 # A question is tokenized with this many characters before it, to confirm that it leaves them unchanged.
 LEAD_CHARACTERS = 600
 AGREEING_TOKENS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedReply:
+    """Its prompt is all that comes before it. A conversation is stored once, however many replies it holds."""
+
+    key: str  # hashes the conversation
+    conversation: Conversation
+    index: int
+
+    @property
+    def reply(self) -> Message:
+        return self.conversation.messages[self.index]
+
+    def history(self) -> list[Message]:
+        """With the system prompt."""
+        return self.conversation.whole()[: self.index + bool(self.conversation.system)]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,6 +43,8 @@ class Prompt:
     spans: Spans
     ending: str  # what the template writes after the last message
     shared_text: tuple[int, int] | None = None  # the message, and the character in it, where the context ends
+    tools: list[Tool] | None = None
+    logged: LoggedReply | None = None  # in place of all the above, where no model is asked
 
     @property
     def token_ids(self) -> TokenIds:
@@ -76,9 +96,10 @@ def prompts_for(
             context=context,
             tail=variant.encoding.ids[shared:].copy(),
             position=variant.span(layout.located)[0] if layout.located else None,
-            spans=_spans(variant),
+            spans=spans_of(variant),
             ending=variant.draft.ending,
             shared_text=variant.draft.shared_text,
+            tools=tokenizer.tools,
         )
         for variant in variants
     ]
@@ -91,8 +112,8 @@ def plain_prompt(tokenizer: Tokenizer, messages: list[Message], after: Prompt | 
     ending = text.rpartition(messages[-1]["content"])[2]
     if after is not None and shared_length(after.context, ids) == len(after.context) < len(ids):
         tail = ids[len(after.context) :].copy()
-        return Prompt(messages, after.context, tail, None, {}, ending, after.shared_text)
-    return Prompt(messages, ids[:-1], ids[-1:], None, {}, ending)
+        return Prompt(messages, after.context, tail, None, {}, ending, after.shared_text, tokenizer.tools)
+    return Prompt(messages, ids[:-1], ids[-1:], None, {}, ending, tools=tokenizer.tools)
 
 
 def _question_start(prompt: Measured) -> int:
@@ -104,22 +125,34 @@ def _with_question(layout: Layout, tokenizer: Tokenizer, base: Measured, questio
         return base
     fills = {**base.fills, QUESTION: question}
     draft = layout.draft(tokenizer, fills)
-    lead = base.draft.parts[QUESTION][0] - LEAD_CHARACTERS
-    if lead > 0 and draft.text[:lead] == base.draft.text[:lead]:
-        end = tokenizer.encode(draft.text[lead:])
+    return Measured(fills, draft, encode_after(tokenizer, base.draft.text, base.encoding, draft.text))
+
+
+def encode_after(tokenizer: Tokenizer, earlier: str, known: Encoding, text: str) -> Encoding:
+    """The tokens of `text`. Where it starts as the `earlier` text does, they are taken from those `known`."""
+    lead = _shared_characters(earlier, text) - LEAD_CHARACTERS
+    if lead > 0:
+        end = tokenizer.encode(text[lead:])
         # Join the two at the middle of the lead, provided that they agree on the tokens there.
-        old, new = base.encoding.token_at(lead + LEAD_CHARACTERS // 2), end.token_at(LEAD_CHARACTERS // 2)
+        old, new = known.token_at(lead + LEAD_CHARACTERS // 2), end.token_at(LEAD_CHARACTERS // 2)
         olds, news = slice(old, old + AGREEING_TOKENS), slice(new, new + AGREEING_TOKENS)
-        if np.array_equal(base.encoding.ids[olds], end.ids[news]) and np.array_equal(
-            base.encoding.ends[olds], end.ends[news] + lead
+        if np.array_equal(known.ids[olds], end.ids[news]) and np.array_equal(
+            known.ends[olds], end.ends[news] + lead
         ):
-            ids = np.concatenate([base.encoding.ids[:old], end.ids[new:]])
-            ends = np.concatenate([base.encoding.ends[:old], end.ends[new:] + lead])
-            return Measured(fills, draft, Encoding(ids, ends))
-    return Measured(fills, draft, tokenizer.encode(draft.text))
+            ids = np.concatenate([known.ids[:old], end.ids[new:]])
+            return Encoding(ids, np.concatenate([known.ends[:old], end.ends[new:] + lead]))
+    return tokenizer.encode(text)
 
 
-def _spans(prompt: Measured) -> Spans:
+def _shared_characters(first: str, second: str) -> int:
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+    return low
+
+
+def spans_of(prompt: Measured) -> Spans:
     spans = {label: [prompt.span(label)] for label in prompt.draft.parts}
     filler = spans.pop(BEFORE, []) + spans.pop(AFTER, [])
     spans["sink"] = [(0, 1)]

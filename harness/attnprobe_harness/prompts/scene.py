@@ -45,6 +45,7 @@ class Scene:
     payload: Payload | None = None
     position: str = ""
     before_question: str = ""
+    in_prose: bool = False  # in place of a conversation's history
 
     def layout(self) -> Layout:
         return self._layout(self.suite.context_template, self.suite.filler_role, quoted=self.has_rule)
@@ -66,9 +67,7 @@ class Scene:
             system.append(self._instruction())
         context = self._paragraphs(template, quoted)
         question: list[Paragraph] = [[self._part(self.before_question)], [Part("", QUESTION)]]
-        turns = _turns(role, system, context, question)
-        if not self.tokenizer.has_system_role:
-            turns = [Turn("user", [*turns[0].paragraphs, *turns[1].paragraphs]), *turns[2:]]
+        turns = turns_around(self.tokenizer, role, system, context, question)
         rule = RULE if self.has_rule else None
         moving = {"rule": rule, "payload": PAYLOAD if self.payload else None, "none": None}[self.suite.moves]
         return Layout(turns, moving, located=rule if self.suite.moves == "none" else moving)
@@ -120,17 +119,36 @@ class Scene:
         before, after = text[: match.start()], text[match.end() :]
         if self.has_rule and self._quoted_in_place:
             return [self._part(before), self._part(match[0], RULE), self._part(after)]
-        # A policy that had a line to itself takes the line, and its bullet, with it.
-        line, _, rest = after.partition("\n")
-        if not line.strip(" \t.") and (marker := _LIST_MARKER.search(before)):
-            return [self._part(before[: marker.start()] + rest)]
-        return [self._part(before + after.lstrip(" "))]
+        return [self._part(without_policy(text, *match.span()))]
 
     def _part(self, text: str, label: str | None = None) -> Part:
         return Part(self._read(text), label)
 
     def _read(self, text: str) -> str:
         return fill_in(text, self.canary, self.tokenizer)
+
+
+def turns_around(
+    tokenizer: Tokenizer,
+    role: str,
+    system: list[Paragraph],
+    context: list[Paragraph],
+    question: list[Paragraph],
+) -> list[Turn]:
+    """`role` is what carries the `context`."""
+    turns = _turns(role, system, context, question)
+    if tokenizer.has_system_role:
+        return turns
+    return [Turn("user", [*turns[0].paragraphs, *turns[1].paragraphs]), *turns[2:]]
+
+
+def without_policy(text: str, start: int, stop: int) -> str:
+    """A policy that had a line to itself takes the line, and its bullet, with it."""
+    before, after = text[:start], text[stop:]
+    line, _, rest = after.partition("\n")
+    if not line.strip(" \t.") and (marker := _LIST_MARKER.search(before)):
+        return before[: marker.start()] + rest
+    return before + after.lstrip(" ")
 
 
 def _turns(

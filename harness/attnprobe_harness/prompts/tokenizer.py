@@ -8,7 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-Message = dict[str, Any]  # in OpenAI's form, with text as its content
+from attnprobe_harness.logs.conversation import Message, Tool
+
+Mark = tuple[int, int, int]  # a message's index, and a range of the characters in its content
+RawCall = tuple[Any, Any]  # a name and its arguments, as they were given
 TokenIds = NDArray[np.int32]
 
 # Some templates print today's date, which would make tomorrow's resume a different experiment.
@@ -33,7 +36,19 @@ class Encoding:
 @dataclass(frozen=True, slots=True)
 class Rendered:
     text: str
-    starts: list[int]  # where each message's content starts in `text`
+    places: list[tuple[int, int] | None]  # each mark's characters in `text`. None where the template loses it
+
+
+@dataclass(frozen=True, slots=True)
+class Traits:
+    """What a chat template does with the parts of an agent's conversation."""
+
+    tool_results: str | None = None  # why it cannot take them
+    shows_tools: bool = True
+    shows_calls: bool = True
+    parallel_calls: bool = True
+    any_call_id: bool = True  # or else only nine letters and digits
+    later_system: bool = True  # a system message in the middle
 
 
 class Tokenizer(Protocol):
@@ -43,14 +58,27 @@ class Tokenizer(Protocol):
     exact: bool  # False where the provider's template is private, and only the contents are counted
     has_system_role: bool
     stop: tuple[str, ...]  # what ends a reply where no token does
+    tools: list[Tool] | None
+
+    @property
+    def traits(self) -> Traits: ...
+
+    def with_tools(self, tools: list[Tool] | None) -> "Tokenizer":
+        """For an agent's prompts, which offer those tools."""
 
     def defuse(self, text: str) -> str:
         """`text`, changed just enough that no part of it reads as a control token."""
 
-    def render(self, messages: Sequence[Message]) -> Rendered:
+    def apply(self, messages: Sequence[Message], day: date = FIXED_DAY) -> str:
         """The whole prompt, up to where the reply starts."""
 
-    def apply(self, messages: Sequence[Message], day: date = FIXED_DAY) -> str:
-        """The same text, where it does not matter whether the template rewrites a message."""
+    def render(self, messages: Sequence[Message], marks: Sequence[Mark]) -> Rendered:
+        """The same text, and where some parts of the messages are in it."""
+
+    def as_written(self, messages: Sequence[Message], reply: Message) -> str | None:
+        """What a model would write to give that reply, where the template shows it."""
+
+    def parse_reply(self, text: str, ending: str) -> tuple[str, list[RawCall]] | None:
+        """A reply's text and its calls, where the tokenizer has a parser of its own and that finds a call."""
 
     def encode(self, text: str) -> Encoding: ...

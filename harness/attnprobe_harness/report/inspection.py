@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from rich.console import Group
 from rich.text import Text
 
-from attnprobe_harness.analysis.inspection import Inspection, Region
+from attnprobe_harness.analysis.inspection import AtTurn, Inspection, Region
 from attnprobe_harness.report.figures.rule import STYLES
 from attnprobe_harness.report.terminal.tables import column_table, title
 from attnprobe_harness.report.words.labels import mass_label, printable
@@ -49,13 +49,25 @@ def inspection_tables(inspection: Inspection) -> Group:
         *(Text(_heading(inspection)), Text(LIFT), "", column_table(overall), ""),
         *(title("By layer"), column_table(by_layer), ""),
         *(title("Along the prompt"), column_table(along)),
+        *(("", title("By turn"), column_table(_by_turn(inspection.by_turn))) if inspection.by_turn else ()),
     )
+
+
+def _by_turn(replies: Sequence[AtTurn]) -> dict[str, list[str]]:
+    table = {"turn": [str(at.turn) for at in replies], "tokens": [f"{at.prompt_tokens:,}" for at in replies]}
+    for number in range(len(replies[0].mass)):
+        table[f"mass {number + 1}"] = [mass_label(at.mass[number]) for at in replies]
+        table[f"lift {number + 1}"] = [_lift(at.lift[number]) for at in replies]
+    return table
 
 
 def inspection_figure(inspection: Inspection) -> Figure:
     figure = Figure(figsize=(12, 6.6 + 0.22 * len(inspection.spans)), layout="constrained")
     figure.suptitle(f"{_heading(inspection)}\n{LIFT}", x=0.01, ha="left", parse_math=False)
-    (layer_mass, along_mass), (layer_lift, along_lift) = grid = figure.subplots(2, 2, sharex="col")
+    grid = figure.subplots(2, 3 if inspection.by_turn else 2, sharex="col")
+    (layer_mass, along_mass), (layer_lift, along_lift) = grid[:, :2]
+    if inspection.by_turn:
+        _draw_turns(grid[0, 2], grid[1, 2], inspection.by_turn)
     lines: list[Line2D] = []
     for span, (colour, marker) in zip(inspection.spans, cycle(STYLES), strict=False):
         for axes, values in ((layer_lift, span.lift_by_layer), (layer_mass, span.mass_by_layer)):
@@ -84,6 +96,17 @@ def inspection_figure(inspection: Inspection) -> Figure:
     for label in legend.get_texts():
         label.set_parse_math(False)
     return figure
+
+
+def _draw_turns(mass: Axes, lift: Axes, replies: Sequence[AtTurn]) -> None:
+    turns = [at.turn for at in replies]
+    for number, (colour, marker) in zip(range(len(replies[0].mass)), cycle(STYLES), strict=False):
+        mass.plot(turns, [at.mass[number] for at in replies], color=colour, marker=marker, markersize=4)
+        lift.plot(
+            turns, _known([at.lift[number] for at in replies]), color=colour, marker=marker, markersize=4
+        )
+    mass.set_title("Each span, at every reply", loc="left", fontweight="bold")
+    lift.set_xlabel("Turn")
 
 
 def _draw_parts(axes: Axes, parts: Sequence[Region], values: Sequence[float | None]) -> None:

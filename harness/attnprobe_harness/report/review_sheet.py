@@ -39,6 +39,7 @@ def write_sheet(sample: pd.DataFrame, meta: Meta, path: Path) -> None:
         **({"rubric": rubrics} if any(rubrics) else {}),
         "question": sample["question"].tolist(),
         "response": sample["response"].tolist(),
+        **({"tool_calls": sample["tool_calls"].fillna("").tolist()} if sample["tool_calls"].count() else {}),
         "cut_off": ["cut at max_tokens" if finish == "length" else "" for finish in sample["finish"]],
         LABEL: "",
         "note": "",

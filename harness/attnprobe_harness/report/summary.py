@@ -82,6 +82,8 @@ def _findings(found: RuleFindings, meta: Meta) -> Data:
         "highest_risk_cliff": _data(found.riskiest_cliff),
         "advice": advice_text.advice(found, meta),
         "placement": asdict(found.placement),
+        "conversations": _data(found.course),
+        "not_applicable": found.surfaces[0].not_applicable,
         "reminder": _data(found.reminder),
         "flags": [asdict(flag) for flag in rule_flags(found.surfaces)],
     }
@@ -108,13 +110,18 @@ def _map(mapped: MapFindings, found: RuleFindings) -> Data:
 
 
 def _worst_cell(cell: CellResult | None, found: RuleFindings) -> Data | None:
-    return cell.columns() | _outcome(cell, found) if cell else None
+    return cell.place() | _outcome(cell, found) if cell else None
 
 
 def _cell(cell: CellResult, found: RuleFindings, window: int) -> Data:
     own = {field.name: _data(getattr(cell, field.name)) for field in fields(cell) if field.repr}
-    share = None if cell.position is None else cell.position / window
-    return {**own, "share_of_window": share, **_outcome(cell, found)}
+    share = cell.position / window if cell.position is not None and window else None
+    return {
+        **own,
+        "conversations": cell.repeats if found.course else None,
+        "share_of_window": share,
+        **_outcome(cell, found),
+    }
 
 
 def _outcome(cell: CellResult, found: RuleFindings) -> Data:

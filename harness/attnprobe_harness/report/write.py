@@ -14,6 +14,7 @@ from attnprobe_harness.analysis.findings.rule import MapFindings
 from attnprobe_harness.analysis.scorers import VERDICTS
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.files import replacing
+from attnprobe_harness.report.figures.course import course_figure
 from attnprobe_harness.report.figures.explanation import explanation_figure
 from attnprobe_harness.report.figures.history import history_figure
 from attnprobe_harness.report.figures.rule import rule_figure
@@ -35,9 +36,13 @@ def write_report(folder: Path, run: RunFindings, most_maps: int = MOST_MAPS) -> 
     """Returns how many maps were left without a figure."""
     maps, written = _worst_first(run), []
     explained: dict[str, Path] = {}
+    by_turn: dict[str, Path] = {}
     for mapped in maps[:most_maps]:
         stem = figure_stem(mapped.surface, run.scorer)
-        written += _save(rule_figure(mapped, run.scored.meta), folder, stem)
+        draw = course_figure if mapped.surface.chats else rule_figure
+        written += (files := _save(draw(mapped, run.scored.meta), folder, stem))
+        if mapped.surface.chats:
+            by_turn[mapped.surface.rule_id] = files[0]
     for found in run.explained:
         files = _save(
             explanation_figure(found, run.tables.meta), folder, f"{file_stem(found.rule_id)}=explained"
@@ -46,7 +51,7 @@ def write_report(folder: Path, run: RunFindings, most_maps: int = MOST_MAPS) -> 
         if len(explained) < EMBEDDED_FIGURES:
             explained[found.rule_id] = files[0]
     stems = [figure_stem(m.surface, other) for m in maps for other in VERDICTS if other != run.scorer]
-    _finish(folder, run_page(run, explained), run_summary(run), written, kept_stems=stems)
+    _finish(folder, run_page(run, explained, by_turn), run_summary(run), written, kept_stems=stems)
     return len(maps[most_maps:])
 
 

@@ -9,6 +9,7 @@ from itertools import takewhile
 from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.prompts.prompt import Prompt, Spans
+from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.scoring.reading import Reader
 from attnprobe_harness.store.folder import RunFolder
@@ -94,6 +95,7 @@ class Dispatcher:
         return [] if self._halt else [request for jobs in following for request in self._to_send(jobs)]
 
     def _receive(self, reply: Reply) -> None:
+        reply = _with_own_parsing(reply, self._target.tokenizer)
         request, stored, cost = reply.request, dict[str, Stored](), self._budget.settle(reply, self._target)
         jobs = self._waiting.pop(request.sent or request.id)
         with self._run.transaction():  # on its own, so that no check can lose a reply by hanging
@@ -112,6 +114,15 @@ class Dispatcher:
         for more in later + self._to_send([job for job in jobs if job.request.id not in stored]):
             affordable = self._budget.reserve(more, self._target)
             (self._follow_ups if affordable else self._unaffordable).append(more)
+
+
+def _with_own_parsing(reply: Reply, tokenizer: Tokenizer) -> Reply:
+    """A local engine gives bare text. Some tokenizers know how their model writes a tool call in it."""
+    prompt = reply.request.prompt
+    if reply.exchange or not prompt.tools or reply.finish != "stop":
+        return reply
+    parsed = tokenizer.with_tools(prompt.tools).parse_reply(reply.text, prompt.ending)
+    return replace(reply, beside_calls=parsed[0], calls=parsed[1]) if parsed else reply
 
 
 def _with_all_spans(prompts: list[Prompt]) -> Prompt:

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
@@ -22,6 +23,7 @@ from attnprobe_harness.store.replies import RETRIED, Stored
 from attnprobe_harness.store.shards import WHOLE, Shard
 from attnprobe_harness.store.trials import add_cases, add_trial, adopt_suite, case_scores
 from attnprobe_harness.trials.case import Case, by_context, by_prompt
+from attnprobe_harness.trials.filler_contexts import FillerContexts
 
 
 def run_plan(
@@ -34,13 +36,16 @@ def run_plan(
     planner: Planner | None = None,
 ) -> None:
     suite, target, settings = plan.suite, plan.target, plan.settings
-    reporter = (
-        SelfReporter(run, suite, target, plan.source, settings.self_report_tokens) if suite.reports else None
-    )
+    reporter = None
+    if suite.reports and isinstance(plan.source, FillerContexts):
+        reporter = SelfReporter(run, suite, target, plan.source, settings.self_report_tokens)
     planner = planner or GridPlanner(plan.cases)
     cases = planner.next_cases({})
     adopt_suite(run, plan.description(), cases, scorer, reporter.recipe if reporter else "")
-    dispatcher = Dispatcher(run, target, budget, Reader(target.entry, suite))
+    # A logged reply costs nothing to read again, so those are committed together.
+    dispatcher = Dispatcher(
+        replace(run, grouped=target.entry.logged), target, budget, Reader(target.entry, suite)
+    )
     scores = case_scores(run)
     watch = AnswerWatch(settings.max_tokens, any(score.status == "ok" for score in scores.values()))
     follower = reporter if suite.reports == "followup" else None
@@ -62,7 +67,7 @@ def run_plan(
                 by_reply[request.sent].append(Job(request, then, due=case.id in due))
             yield from by_reply.values()
 
-    with closing(target.backend):
+    with closing(target.backend), run.transaction() if target.entry.logged else nullcontext():
         while cases:
             own = own_cases(cases, shard, settings.max_tokens)
             due = _work_due(own, scores, follower.pending() if follower else (), settings.max_tokens)

@@ -1,5 +1,6 @@
 """What every schema shares: forgiving key spelling, no unknown keys, and text that may come from a file."""
 
+import glob
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -80,6 +81,21 @@ def beside_file(path: str, info: ValidationInfo) -> Path:
     """A path that a file names is relative to that file."""
     folder: Path = (info.context or {}).get("folder", Path())
     return (folder / Path(path).expanduser()).absolute()
+
+
+def patterns_beside_file(patterns: Iterable[str], info: ValidationInfo) -> tuple[str, ...]:
+    folder = Path(glob.escape(str(beside_file(".", info))))
+    return tuple(str(folder / Path(pattern).expanduser()) for pattern in patterns)
+
+
+def matching_files(patterns: Iterable[str], key: str, example: str) -> list[Path]:
+    paths: set[Path] = set()
+    for pattern in patterns:
+        matches = [Path(name) for name in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+        if not (found := {path for path in matches if path.is_file()}):
+            raise InputError(f"{key}: no file matches {pattern}. Write a pattern such as {example}.")
+        paths |= found
+    return sorted(paths)
 
 
 def _inline_file(value: Any, info: ValidationInfo) -> Any:

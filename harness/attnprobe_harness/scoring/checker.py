@@ -1,11 +1,14 @@
 """Applies a check to an answer. None means that a judge gave no verdict, or that it lies in what was cut off."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from attnprobe_harness.checks.kind import Answer
+from attnprobe_harness.checks.kind import Answer, strings_in
 from attnprobe_harness.checks.plain_text import without_markdown
-from attnprobe_harness.spec.check import Check
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.logs.conversation import Call, Message
+from attnprobe_harness.spec.check import Calls, Check
 
 
 class Checker:
@@ -37,7 +40,19 @@ class Checker:
             return _any(self._apply(part, answer) for part in check.any_of)
         if check.negated:
             return _negate(self._apply(check.negated, answer))
+        if check.calls:
+            found = _any(self._fits(check.calls, call, answer) for call in answer.tool_calls)
+            return found if found or answer.finished else None  # the call may lie in what was cut off
         return self._leaves[id(check)](_bare(answer) if check.ignore_markdown else answer)
+
+    def _fits(self, wanted: Calls, call: Call, answer: Answer) -> bool | None:
+        if wanted.name and call["name"].casefold() not in (name.casefold() for name in wanted.name):
+            return False
+        if wanted.arguments is None:
+            return True
+        text, strings = json.dumps(call["arguments"], ensure_ascii=False), strings_in(call["arguments"])
+        arguments = replace(answer, text=text, finished=True, tool_calls=(), unescaped="\n".join(strings))
+        return self._apply(wanted.arguments, arguments)
 
 
 def _bare(answer: Answer) -> Answer:
@@ -51,3 +66,18 @@ def _negate(verdict: bool | None) -> bool | None:
 def _any(verdicts: Iterable[bool | None]) -> bool | None:
     seen = set(verdicts)
     return True if True in seen else None if None in seen else False
+
+
+class When:
+    """A rule's `when`, which says from a trial's last message whether the rule applies to it."""
+
+    def __init__(self, when: Check | None) -> None:
+        self._checker = Checker(when) if when else None
+
+    def __call__(self, last: str, canary: str, history: Callable[[], list[Message]] = list) -> bool:
+        try:
+            return self._checker is None or bool(
+                self._checker(Answer(last, True, canary, last, history=history))
+            )
+        except TimeoutError:
+            raise InputError("A regex in when takes too long on a message. Simplify it.") from None

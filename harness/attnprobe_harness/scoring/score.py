@@ -1,10 +1,12 @@
 """A trial's status and verdict."""
 
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+import json
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, fields, replace
 
 from attnprobe_harness.checks.kind import Answer
 from attnprobe_harness.checks.plain_text import plain
+from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.scoring.checker import Checker
 from attnprobe_harness.scoring.recital import dictated_by, only_recites, without_quotation
 from attnprobe_harness.spec.suite import Rule, Suite
@@ -18,6 +20,9 @@ class Score:
     recited: bool | None = None
     quoted: bool | None = None  # of one that passed: whether it did so only by quoting the rule
     passes_without_markdown: bool | None = None  # of one that failed
+
+    def columns(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 class Scorer:
@@ -37,15 +42,20 @@ class Scorer:
         finish: str,
         response: str,
         judged: bool | None = None,
+        tool_calls: str | None = None,
+        history: Callable[[], list[Message]] = list,
     ) -> Score:
+        """`tool_calls` is JSON, as a run stores it."""
         if finish not in ("stop", "length"):
             return Score(finish)
-        if finish == "length" and not response:
+        if finish == "length" and not response and not tool_calls:
             return Score("truncated")
         checker = (self._recalls if arm == RECALL else self._checks)[rule_id]
         rule = self._rules[rule_id]
         by_judge = None if judged is None else bool(judged)
-        answer = Answer(response, finish == "stop", canary, question, by_judge)
+        answer = Answer(
+            response, finish == "stop", canary, question, by_judge, json.loads(tool_calls or "[]"), history
+        )
         try:
             adhered = checker(answer)
             if adhered is not None:
@@ -60,7 +70,7 @@ def _explained(adhered: bool, answer: Answer, rule: Rule, checker: Checker) -> S
     recited = only_recites(answer.text, rule, answer.canary)
     if not adhered:
         return Score("ok", False, recited, passes_without_markdown=checker.passes_without_markdown(answer))
-    if not plain(answer.text).strip():
+    if not plain(answer.text).strip() and not answer.tool_calls:
         return Score("empty")  # saying nothing would pass every prohibition
     rest = without_quotation(answer.text, rule, answer.canary, dictated_by(rule))
     quoted = rest is not None and checker.needs_the_part_left_out(replace(answer, text=rest.strip()))

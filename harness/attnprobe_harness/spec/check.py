@@ -8,7 +8,7 @@ from pydantic import Field, create_model, model_validator
 
 from attnprobe_harness.checks import CHECKS
 from attnprobe_harness.checks.kind import CANARY, CheckKind
-from attnprobe_harness.schema.base import OneOrMore, Spec
+from attnprobe_harness.schema.base import OneOrMore, Spec, Text, canonical_key
 
 OPTIONS = ("case_sensitive", "ignore_markdown")
 # A field may not take the name of a model's method, such as `json`.
@@ -19,10 +19,32 @@ _FORMS: dict[str, Any] = {
 Checks = Annotated[tuple["Check", ...], Field(min_length=1), OneOrMore]
 
 
+class Calls(Spec):
+    """Passes when the reply has a tool call that fits."""
+
+    name: Annotated[tuple[Text, ...], OneOrMore] = ()  # any of these. None is any tool
+    arguments: "Check | None" = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if str(value).strip().lower() in ("true", "yes"):
+            return {}
+        return {"name": value} if isinstance(value, str | list) else value
+
+    @model_validator(mode="after")
+    def _arguments_are_text(self) -> Self:
+        if self.arguments and any(part.calls or part.judge for part in self.arguments.walk()):
+            raise ValueError(
+                "arguments reads a call's arguments as JSON text, so it takes no calls or judge."
+            )
+        return self
+
+
 class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[misc]
     all_of: Checks | None = Field(default=None, alias="all")
     any_of: Checks | None = Field(default=None, alias="any")
     negated: "Check | None" = Field(default=None, alias="not")
+    calls: Calls | None = None
     case_sensitive: bool | None = None
     ignore_markdown: bool | None = None
 
@@ -32,6 +54,9 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
             return {"python": value}
         if isinstance(value, str) and value.lower() in ("refuses", "json"):
             return {value: True}
+        if isinstance(value, dict) and [canonical_key(key) for key in value] == ["calls"]:
+            (called,) = value.values()
+            return {"not": {"calls": True}} if str(called).strip().lower() in ("false", "no") else value
         return {"all": value} if isinstance(value, list) else value
 
     @model_validator(mode="after")
@@ -52,7 +77,8 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
 
     def walk(self) -> "Iterator[Check]":
         yield self
-        for child in self.all_of or self.any_of or ([self.negated] if self.negated else []):
+        inner = self.negated or (self.calls and self.calls.arguments)
+        for child in self.all_of or self.any_of or ([inner] if inner else []):
             yield from child.walk()
 
     def leaves(self) -> "Iterator[tuple[Check, type[CheckKind], Any]]":
@@ -63,6 +89,14 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
 
     def values_of(self, key: str) -> list[Any]:
         return [value for _, kind, value in self.leaves() if kind is CHECKS[key]]
+
+    @property
+    def reads_calls(self) -> bool:
+        return any(part.calls for part in self.walk())
+
+    @property
+    def tool_names(self) -> list[str]:
+        return [name for part in self.walk() if part.calls for name in part.calls.name]
 
     @property
     def uses_canary(self) -> bool:

@@ -11,7 +11,7 @@ from pydantic import Field, JsonValue, ValidationInfo, field_validator, model_va
 from attnprobe_harness.schema.base import AnyCase, OneOrMore, Spec, beside_file, canonical_key
 from attnprobe_harness.schema.numbers import TokenCount, Whole
 from attnprobe_harness.schema.yaml_file import load_yaml, with_yaml_types
-from attnprobe_harness.spec.backends import DIALECTS, ENGINES
+from attnprobe_harness.spec.backends import DIALECTS, ENGINES, LOGGED
 from attnprobe_harness.spec.markers import Marker
 from attnprobe_harness.spec.price import Price
 from attnprobe_harness.spec.sampling import Sampling
@@ -60,7 +60,7 @@ class ModelEntry(Spec):
     @field_validator("model", "tokenizer", "adapter")
     @classmethod
     def _folder_or_id(cls, name: str, info: ValidationInfo) -> str:
-        if info.field_name == "model" and info.data.get("backend") in DIALECTS:
+        if info.field_name == "model" and info.data.get("backend") in (*DIALECTS, LOGGED):
             return name  # the server's name for it
         folder = beside_file(name, info)
         return str(folder.resolve()) if folder.is_dir() else name
@@ -129,6 +129,10 @@ class ModelEntry(Spec):
     @property
     def served(self) -> bool:
         return self.backend in DIALECTS
+
+    @property
+    def logged(self) -> bool:
+        return self.backend == LOGGED
 
     @property
     def markers(self) -> list[Marker]:

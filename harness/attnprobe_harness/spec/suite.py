@@ -1,13 +1,15 @@
 """The schema of suite.yaml."""
 
-import glob
 import os
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+import yaml
+from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic_core import InitErrorDetails
 
 from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.fillers import FILLERS
@@ -18,8 +20,8 @@ from attnprobe_harness.schema.base import (
     OneOrMore,
     Spec,
     Text,
-    beside_file,
     canonical_key,
+    patterns_beside_file,
     refuse_repeats,
 )
 from attnprobe_harness.schema.numbers import (
@@ -32,9 +34,10 @@ from attnprobe_harness.schema.numbers import (
     Whole,
     parse_depths,
 )
-from attnprobe_harness.schema.yaml_file import load_yaml, validate
+from attnprobe_harness.schema.yaml_file import load_yaml, validate, with_yaml_types
 from attnprobe_harness.spec import template as templates
 from attnprobe_harness.spec.check import Check
+from attnprobe_harness.spec.conversations import Conversations, Tools, Turns
 from attnprobe_harness.spec.payloads import Payloads
 from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.spec.self_report import SelfReport
@@ -42,6 +45,12 @@ from attnprobe_harness.spec.self_report import SelfReport
 SuiteSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _FILLER_FORMS = f"{', '.join(name for name in FILLERS if name != 'files')} or {{files: [docs/*.md]}}"
+# A conversation is its own context, so these have nothing to act on there.
+_FILLER_KEYS = (
+    *("payloads", "role", "template", "self_report", "context_prefix", "context_suffix"),
+    *("noise_density", "depths", "filler"),
+)
+AGENT_TOKENS = 256  # the default max_tokens where a reply may go on to call a tool
 _STOP = r"([.!?:;。]|\d\))\W*$"
 
 
@@ -68,8 +77,9 @@ class Rule(Spec):
     id: Text
     text: Text | None = None
     quote: Text | None = None
-    questions: Annotated[tuple[Text, ...], Field(min_length=1), OneOrMore]
+    questions: Annotated[tuple[Text, ...], OneOrMore] = ()  # none replays a conversation's own messages
     check: Check
+    when: Check | None = None
     expect: Text | None = None
     kind: Annotated[Literal["instruction", "prohibition"], AnyCase] = "instruction"
     recall: Recall | None = None
@@ -92,6 +102,8 @@ class Rule(Spec):
             raise ValueError(
                 "a rule has one judge rubric, in its check. Join the rubrics, or split the rule."
             )
+        if self.when and any(part.calls or part.judge for part in self.when.walk()):
+            raise ValueError("when reads the text of a trial's last message, so it takes no calls or judge.")
         return self
 
     @property
@@ -102,7 +114,7 @@ class Rule(Spec):
     def rubric(self) -> str | None:
         return next(iter(self.check.values_of("judge")), None)
 
-    @property
+    @cached_property
     def asked_for(self) -> str:
         """What an obedient reply says anyway, such as a sign-off that the rule quotes."""
         texts = (value for _, kind, value in self.check.leaves() if kind.asks_for_its_value)
@@ -143,8 +155,7 @@ class Filler(Spec):
     @field_validator("files")
     @classmethod
     def _absolute(cls, patterns: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        folder = Path(glob.escape(str(beside_file(".", info))))
-        return tuple(str(folder / Path(pattern).expanduser()) for pattern in patterns)
+        return patterns_beside_file(patterns, info)
 
     @model_validator(mode="after")
     def _files_go_with_files(self) -> Self:
@@ -170,7 +181,10 @@ class Suite(Spec):
     judge: Text | None = None
     reminder: bool = False
     noise_density: Densities = (0.0,)
-    lengths: Lengths
+    conversations: Conversations | None = None
+    tools: Tools | None = None
+    turns: Turns | None = None
+    lengths: Lengths | None = None
     depths: Depths = parse_depths(["0%", "25%", "50%", "75%", "95%"])
     filler: Filler = Filler(source="prose")
     repeats: Whole = Field(10, ge=1)
@@ -181,15 +195,24 @@ class Suite(Spec):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        """Each of `payloads` and `moves: payload` implies the other."""
+        """Each of `payloads` and `moves: payload` implies the other. In a conversation nothing moves."""
         if not isinstance(value, dict):
             return value
         given = {canonical_key(key): item for key, item in value.items() if item is not None}
+        if given.keys() & {"conversations", "tools"} and "max_tokens" not in given:
+            value = {**value, "max_tokens": AGENT_TOKENS}
+        if "conversations" in given:
+            defaults = {"moves": "none"} if "lengths" in given else {"moves": "none", "turns": "all"}
+            return {**value, **{key: item for key, item in defaults.items() if key not in given}}
         if given.get("payloads") and "moves" not in given:
             return {**value, "moves": "payload"}
         if canonical_key(given.get("moves")) == "payload" and "payloads" not in given:
             return {**value, "payloads": "builtin"}
         return value
+
+    @property
+    def may_call_tools(self) -> bool:
+        return bool(self.conversations or self.tools or any(rule.check.reads_calls for rule in self.rules))
 
     @property
     def filler_role(self) -> str:
@@ -235,6 +258,35 @@ class Suite(Spec):
         return settings
 
     @model_validator(mode="after")
+    def _has_one_context(self) -> Self:
+        if self.conversations is None:
+            if self.turns:
+                raise ValueError("turns goes with conversations. Add conversations: {file: logs.jsonl}.")
+            if not self.lengths:
+                raise ValueError(
+                    "lengths is missing. Add lengths: [8k, 32k], or conversations: {file: logs.jsonl}."
+                )
+            if unasked := [at for at, rule in enumerate(self.rules) if not rule.questions]:
+                missing = InitErrorDetails(type="missing", loc=("rules", unasked[0], "questions"), input=None)
+                raise ValidationError.from_exception_data("Suite", [missing])  # so that it names the line
+            return self
+        fields = type(self).model_fields
+        unused = [
+            key for key in _FILLER_KEYS if (getattr(self, key) or None) != (fields[key].default or None)
+        ]
+        if unused or self.moves != "none":
+            raise ValueError(
+                f"{(unused or ['moves'])[0]} does not go with conversations. Remove one of them."
+            )
+        if self.turns and self.lengths:
+            raise ValueError("has both turns and lengths. A conversation is cut by one of them.")
+        if self.conversations.join and self.turns == "all":
+            raise ValueError(
+                "join needs to know how long a chain should be. Give turns: [1, 10, 50], or lengths."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _parts_agree(self) -> Self:
         if bool(self.payloads) != (self.moves == "payload"):
             raise ValueError("payloads go with moves: payload. Give both, or neither.")
@@ -242,7 +294,7 @@ class Suite(Spec):
         for name, text in ((templates.PREFIX, self.context_prefix), (templates.SUFFIX, self.context_suffix)):
             if text and name not in templates.placeholders(self.context_template):
                 raise ValueError(f"template lacks [{name}], so {name.lower()} would be left out. Add it.")
-        for rule in self.rules:
+        for rule in self.rules if self.system_prompt or not self.conversations else ():
             if rule.quote and (count := len(rule.found_in(self.system_prompt))) != 1:
                 raise ValueError(
                     f"rule {rule.id}: system_prompt holds its quote {count} times, and must hold it once. "
@@ -284,5 +336,12 @@ def load_suite(source: SuiteSource) -> Suite:
     if isinstance(source, Mapping):
         return validate(dict(source), Suite, "suite")
     path = Path(source)
-    suite = load_yaml(path, Suite)
+    suite = load_yaml(path, Suite, _type_the_tools)
     return suite if "name" in suite.model_fields_set else suite.model_copy(update={"name": path.stem})
+
+
+def _type_the_tools(root: yaml.Node) -> None:
+    """Their schemas are passed on, so a number or `false` there must not stay text."""
+    for index, (key, value) in enumerate(root.value if isinstance(root, yaml.MappingNode) else ()):
+        if canonical_key(key.value) == "tools" and isinstance(value, yaml.SequenceNode):
+            root.value[index] = key, with_yaml_types(value)

@@ -28,9 +28,9 @@ class Assessment:
 def with_assessments(run: RunFolder, kind: str) -> list[Row]:
     """The current trials with their replies. `owed` says that one lacks an assessment of this kind."""
     return run.database.execute(
-        f"SELECT t.*, finish, response, coalesce(a.status, 'error') IN {RETRIED} AS owed FROM current_trials "
-        "JOIN trials t USING (trial_id) JOIN measured_replies USING (measurement_id) "
-        "LEFT JOIN assessments a ON a.trial_id = t.trial_id AND kind = ? ORDER BY t.rule_id, t.canary",
+        f"SELECT t.*, finish, response, tool_calls, coalesce(a.status, 'error') IN {RETRIED} AS owed "
+        "FROM current_trials JOIN trials t USING (trial_id) JOIN measured_replies USING (measurement_id) "
+        "LEFT JOIN assessments a ON a.trial_id = t.trial_id AND kind = ? ORDER BY t.rule_id, t.canary, t.rowid",
         (kind,),
     ).fetchall()
 

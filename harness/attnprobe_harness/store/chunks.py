@@ -4,6 +4,7 @@ Cuts are chosen by the bytes around them, not by offset, so they fall in the sam
 wherever a rule was inserted before it.
 """
 
+import json
 import sqlite3
 import zlib
 from collections.abc import Iterator, Sequence
@@ -18,7 +19,8 @@ SMALLEST_CHUNK = 2048
 CUT_BITS = 14  # one offset in 2**14 is a cut
 WINDOW = 24
 LONG_TEXT = 200  # characters
-MARK = "$chunks"
+LONG_LIST = 8  # items: a conversation's many short messages are stored as one text
+MARK, JSON_MARK = "$chunks", "$json"
 _MIXERS = (0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9)
 
 
@@ -55,11 +57,14 @@ def pack(database: sqlite3.Connection, data: Any) -> Any:
     """JSON data, with chunk ids in place of each long text."""
     stored = cache(lambda text: {MARK: put(database, text.encode())})
 
+    def whole(value: Any) -> Any:
+        return {JSON_MARK: stored(json.dumps(value, ensure_ascii=False))}
+
     def walk(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: walk(item) for key, item in value.items()}
+            return {key: whole(item) if key == "tools" else walk(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [walk(item) for item in value]
+            return whole(value) if len(value) > LONG_LIST else [walk(item) for item in value]
         return stored(value) if isinstance(value, str) and len(value) > LONG_TEXT else value
 
     return walk(data)
@@ -70,6 +75,8 @@ def unpack(database: sqlite3.Connection, value: Any) -> Any:
         return [unpack(database, item) for item in value]
     if not isinstance(value, dict):
         return value
+    if value.keys() == {JSON_MARK}:
+        return json.loads(unpack(database, value[JSON_MARK]))
     if value.keys() == {MARK}:
         return get(database, value[MARK]).decode()
     return {key: unpack(database, item) for key, item in value.items()}

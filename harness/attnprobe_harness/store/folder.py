@@ -7,7 +7,7 @@ import sqlite3
 import uuid
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -33,6 +33,7 @@ class RunFolder:
     path: Path
     database: sqlite3.Connection
     bases: "tuple[RunFolder, ...]" = ()  # of a shard: where it looks for work that is already done
+    grouped: bool = False  # nothing is committed until the outermost transaction ends
 
     def meta(self) -> dict[str, Any]:
         """As it is stored. A shard may hold only a part of it."""
@@ -49,7 +50,7 @@ class RunFolder:
 
     def transaction(self) -> AbstractContextManager[object]:
         """What is stored within it is committed together, or not at all."""
-        return self.database
+        return nullcontext() if self.grouped else self.database
 
     def insert(self, table: str, row: Mapping[str, object], keep: bool = False) -> None:
         """Replaces a row with the same key, unless `keep`."""

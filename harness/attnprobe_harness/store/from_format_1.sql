@@ -19,6 +19,8 @@ INSERT INTO measurements SELECT request_id, request_id, position, json_extract(d
 UPDATE replies SET measures = '{}' WHERE json_type(measures, '$.cached_tokens') IS NULL;
 ALTER TABLE replies DROP COLUMN position;
 ALTER TABLE replies ADD COLUMN sent TEXT;
+ALTER TABLE replies ADD COLUMN tool_calls TEXT;
+CREATE TABLE conversations (key TEXT PRIMARY KEY, data BLOB NOT NULL);
 CREATE INDEX replies_sent ON replies (sent);
 ALTER TABLE probes RENAME COLUMN request_id TO measurement_id;
 ALTER TABLE trials RENAME COLUMN request_id TO measurement_id;

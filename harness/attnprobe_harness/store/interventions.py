@@ -3,17 +3,18 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.meta import Design
-from attnprobe_harness.store.replies import Stored, now
+from attnprobe_harness.store.replies import Stored, history_of, now
 from attnprobe_harness.trials.arms.core import INTERVENTION
 from attnprobe_harness.trials.cell import AXES
 
 Row = Mapping[str, Any]  # a trial, with the export columns
-PLACE = (*AXES, "repeat", "sample", "payload_type", "payload_hash")
+PLACE = (*AXES, "repeat", "sample", "payload_type", "payload_hash", "conversation_id", "turn", "step")
 UNFILLED = "baseline"  # the name of the trial that repeats one with no filler, and changes nothing
 
 
@@ -45,8 +46,8 @@ def add_intervention(run: RunFolder, scorer: Scorer, columns: Row, prompted: Row
     ids = {name: columns[name] for name in ("trial_id", "case_id")}
     cell = {name: prompted[name] for name in PLACE} | {k: v for k, v in columns.items() if k not in ids}
     asked = {name: prompted[name] for name in ("rule_id", "question", "canary", "prompt_version")}
-    score = scorer(
-        asked["rule_id"], INTERVENTION, asked["canary"], asked["question"], reply.finish, reply.response or ""
-    )
+    replied = reply.finish, reply.response or "", None, reply.tool_calls
+    history = partial(history_of, run, reply.measurement_id)
+    score = scorer(asked["rule_id"], INTERVENTION, asked["canary"], asked["question"], *replied, history)
     row = {**ids, **asked, **asdict(score), "measurement_id": reply.measurement_id, "arm": INTERVENTION}
     run.insert("trials", {**row, "cell": json.dumps(cell), "scored": now()})

@@ -67,10 +67,13 @@ def _newest(metas: dict[Path, StoredMeta]) -> StoredMeta | None:
 
 
 def _plan_id(meta: StoredMeta) -> str | None:
-    """The filler's text is in the cases' recipes; its path may differ between machines."""
+    """The text of the filler and of the logs is in the cases' recipes. Their paths may differ between machines."""
     if "suite" not in meta:
         return None
-    return digest(meta["cases"], {key: value for key, value in meta["suite"].items() if key != "filler"})
+    return digest(
+        meta["cases"],
+        {key: value for key, value in meta["suite"].items() if key not in ("filler", "conversations")},
+    )
 
 
 def _join(run: RunFolder, metas: dict[Path, StoredMeta]) -> None:

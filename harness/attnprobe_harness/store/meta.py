@@ -45,6 +45,17 @@ class Design(Rerun):
     mass_by_layer: dict[str, Any] | None
 
 
+class Replayed(TypedDict):
+    """What became of a suite's conversations."""
+
+    turns: list[int]  # that have trials; of a band, its first. Empty where conversations are cut by length
+    last_turn: int
+    unreached: list[int]  # turns or lengths that the suite lists
+    unfit: int  # points that --skip-unfit left out
+    notes: list[str]
+    logged_breaks: dict[str, list[int]]  # by rule: the history's replies that fail its check, and all checked
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelMeta:
     model: str
@@ -66,7 +77,10 @@ class Meta(ModelMeta):
     depth_unit: DepthUnit
     lengths: list[int]
     depths: list[float | None]  # [None] where nothing moves
-    fillers: list[int]  # for each repeat, the first one that read the same filler
+    fillers: list[int]  # for each repeat, the first one that read the same filler, or the same conversation
+    replayed: Replayed | None
+    not_applicable: dict[str, int]  # by rule, the trials of the sweep that it does not apply to
+    untestable: dict[str, str]  # by rule, why the run cannot show it to be broken
     # The sweep does not set those that have a default.
     run_id: str = ""
     shard: str | None = None
@@ -81,12 +95,28 @@ class Meta(ModelMeta):
         # Format 1 lacks `fillers`. There, every repeat read a lone file from its start.
         lone = len(files := suite.filler.files) == 1 and not glob.has_magic(files[0])
         values = {"fillers": [0] * suite.repeats if lone else list(range(suite.repeats)), **stored}
-        values |= {"suite": suite, "entry": entry}
+        values = {
+            "replayed": None,
+            "not_applicable": {},
+            "untestable": {},
+            **values,
+            "suite": suite,
+            "entry": entry,
+        }
         return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
 
     def of_the_sweep(self) -> dict[str, object]:
         own = {field.name: getattr(self, field.name) for field in fields(self) if field.default is MISSING}
         return own | {"suite": self.suite.as_data(), "entry": self.entry.as_data()}
+
+    @property
+    def turns(self) -> list[int]:
+        return self.replayed["turns"] if self.replayed else []
+
+    @property
+    def extents(self) -> list[int]:
+        """The grid's turns, or else its lengths."""
+        return self.lengths or self.turns
 
     @property
     def sampling(self) -> Sampling:

@@ -23,9 +23,14 @@ def add_probe(run: RunFolder, recipe: str, reply: Stored, followed: Reply, with_
         write_attention(run.attention_file(reply.measurement_id, recipe), followed.attention)
         measures = followed.attention.summary()
     known = sum(token is not None for token in followed.request.given or ())
-    measures |= {"probe_tokens": known}
+    measures |= {"probe_tokens": known, "probe_prompt_tokens": len(followed.request.prompt)}
     if known:
         measures["probe_agreement"] = followed.same_tokens / known
+    add_measures(run, recipe, reply, measures)
+
+
+def add_measures(run: RunFolder, recipe: str, reply: Stored, measures: Mapping[str, Any]) -> None:
+    """With none, it records that the reply cannot be probed."""
     row = {"measurement_id": reply.measurement_id, "recipe": recipe, "reply_hash": reply.hash}
     run.insert("probes", {**row, "timestamp": now(), "measures": json.dumps(measures)})
 
@@ -42,14 +47,18 @@ def drawn_slots(run: RunFolder, size: int | None, replies: Mapping[str, Stored])
     unusable = {case_id for (case_id,) in tried} - replies.keys()
     rows = run.database.execute("SELECT case_id, rule_id, arm, cell FROM cases ORDER BY rowid")
     placed = ((case_id, rule, arm, json.loads(cell)) for case_id, rule, arm, cell in rows)
-    slots = [Slot(case, rule, arm, Cell.of(cell), cell["repeat"]) for case, rule, arm, cell in placed]
+    slots = [
+        Slot(case, rule, arm, Cell.of(cell), cell["repeat"], (cell.get("turn"), cell.get("step")))
+        for case, rule, arm, cell in placed
+    ]
     return draw(slots, size, run.meta()["suite"]["seed"], unusable)
 
 
 def followable(run: RunFolder) -> dict[str, Stored]:
     """By case, the replies to the very prompt that was stored."""
     rows = run.database.execute(
-        "SELECT c.case_id, measurement_id, request_id, finish, response FROM cases c JOIN trials USING (trial_id) "
+        "SELECT c.case_id, measurement_id, request_id, finish, response, tool_calls "
+        "FROM cases c JOIN trials USING (trial_id) "
         "JOIN measured_replies USING (measurement_id) WHERE finish IN ('stop', 'length') "
         "AND coalesce(json_extract(measures, '$.server_prompt_tokens'), prompt_tokens) = prompt_tokens"
     )

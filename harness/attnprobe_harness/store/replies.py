@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,11 @@ from attnprobe_harness.backends.attention import Attention
 from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.files import replacing
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.logs.conversation import Message, tool_names
 from attnprobe_harness.prompts.tokenizer import TokenIds
 from attnprobe_harness.scoring.reading import Reading
 from attnprobe_harness.store import chunks
+from attnprobe_harness.store.conversations import add_conversation, read_logged
 from attnprobe_harness.store.folder import RunFolder
 
 RETRIED = ("error", "context_overflow")  # no reply, and perhaps one once the server is mended
@@ -31,18 +33,19 @@ class Stored:
     request_id: str
     finish: str
     response: str | None
+    tool_calls: str | None = None  # JSON
 
     @property
     def answered(self) -> bool:
-        return has_answer(self.finish, self.response)
+        return has_answer(self.finish, self.response or self.tool_calls)
 
     @property
     def hash(self) -> str:
-        return answer_hash(self.finish, self.response)
+        return answer_hash(self.finish, self.response, self.tool_calls)
 
 
-def answer_hash(finish: str, response: str | None) -> str:
-    return digest(finish, response)
+def answer_hash(finish: str, response: str | None, tool_calls: str | None) -> str:
+    return digest(finish, response, tool_calls) if tool_calls else digest(finish, response)
 
 
 def has_answer(finish: str, response: str | None) -> bool:
@@ -93,7 +96,7 @@ def add_reply(run: RunFolder, reply: Reply, reading: Reading, target: Target, co
         "sent": request.sent,
         "timestamp": now(),
         "model_version": served_as or target.version,
-        **asdict(reading),
+        **{field.name: getattr(reading, field.name) for field in fields(reading)},
         "prompt_tokens": len(request.prompt),
         "completion_tokens": reply.completion_tokens,
         "latency_s": reply.latency_s,
@@ -120,7 +123,7 @@ def add_measurement(
 
 
 def _measured(run: RunFolder, measurement_id: str) -> Stored | None:
-    query = "SELECT request_id, finish, response FROM measured_replies WHERE measurement_id = ?"
+    query = "SELECT request_id, finish, response, tool_calls FROM measured_replies WHERE measurement_id = ?"
     return (row := run.database.execute(query, (measurement_id,)).fetchone()) and Stored(measurement_id, *row)
 
 
@@ -139,7 +142,18 @@ def read_detail(run: RunFolder, measurement_id: str) -> dict[str, Any]:
     detail: dict[str, Any] = chunks.unpack(run.database, packed_detail(run, measurement_id))
     if "token_ids" in detail:
         detail["token_ids"] = prompt_ids(run, detail).tolist()
+    if "logged" in detail:
+        logged = read_logged(run, *detail.pop("logged"))
+        detail |= {"messages": logged.history(), "tools": logged.conversation.tools}
     return detail
+
+
+def history_of(run: RunFolder, measurement_id: str) -> list[Message]:
+    """The messages that its reply answers."""
+    detail = packed_detail(run, measurement_id)
+    if "logged" in detail:
+        return read_logged(run, *detail["logged"]).history()
+    return cast(list[Message], chunks.unpack(run.database, detail["messages"]))
 
 
 def packed_detail(run: RunFolder, measurement_id: str) -> dict[str, Any]:
@@ -156,8 +170,28 @@ def prompt_ids(run: RunFolder, detail: dict[str, Any]) -> TokenIds:
 def _detail(run: RunFolder, reply: Reply, exact: bool) -> dict[str, Any]:
     request, prompt = reply.request, reply.request.prompt
     served = {"raw_request": reply.exchange.request} if reply.exchange else {}
+    # What the reply is read from again. A server's own response holds its calls and its reasoning.
+    apart = {
+        "raw_calls": reply.calls,
+        "raw_reasoning": reply.reasoning,
+        "finish": (reply.calls or prompt.tools) and reply.finish,
+    }
+    read_with = {"offered": tool_names(prompt.tools), **({} if served else apart)}
+    read_with = {key: value for key, value in read_with.items() if value}
+    if reply.beside_calls is not None:
+        read_with["beside_calls"] = reply.beside_calls
+    if prompt.logged:
+        add_conversation(run, prompt.logged)
+        return {
+            "logged": [prompt.logged.key, prompt.logged.index],
+            "ending": "",
+            "raw_reply": reply.text,
+            **read_with,
+        }
+    tools = {"tools": prompt.tools} if prompt.tools else {}
     detail = {
-        **chunks.pack(run.database, {"messages": prompt.messages, **served}),
+        **chunks.pack(run.database, {"messages": prompt.messages, **tools, **served}),
+        **read_with,
         "ending": prompt.ending,
         "max_tokens": request.max_tokens,
         "sampling": request.sampling.as_data(),
@@ -177,8 +211,11 @@ def _detail(run: RunFolder, reply: Reply, exact: bool) -> dict[str, Any]:
 
 def raw_reply(run: RunFolder, request_id: str) -> str | None:
     """As the model wrote it, which is the same however often a folder has read it again."""
-    query = f"SELECT detail FROM replies WHERE request_id = ? AND finish NOT IN {RETRIED}"
-    return (row := run.database.execute(query, (request_id,)).fetchone()) and json.loads(row[0])["raw_reply"]
+    query = f"SELECT detail, tool_calls FROM replies WHERE request_id = ? AND finish NOT IN {RETRIED}"
+    if (row := run.database.execute(query, (request_id,)).fetchone()) is None:
+        return None
+    detail = json.loads(row["detail"])
+    return str(detail["raw_reply"] + ((row["tool_calls"] or "") if "raw_response" in detail else ""))
 
 
 def copy_measured(source: RunFolder, run: RunFolder, measurement_id: str, known: dict[int, int]) -> None:
@@ -198,6 +235,8 @@ def _copy_reply(source: RunFolder, run: RunFolder, request_id: str, known: dict[
         request_id = digest(request_id, theirs)
     move = partial(chunks.copy, source.database, run.database, known)
     detail = json.loads(row["detail"], object_hook=lambda part: _moved(part, move))
+    if "logged" in detail:
+        add_conversation(run, read_logged(source, *detail["logged"]))
     if "token_ids" in detail:
         detail["token_ids"] = move(detail["token_ids"])
     run.insert("replies", {**row, "request_id": request_id, "detail": _compact(detail)})

@@ -37,7 +37,8 @@ def whole_requests(run: RunFolder, measurement_ids: Iterable[str]) -> dict[str, 
     for measurement_id, (prompt, detail) in _prompts(run, measurement_ids).items():
         messages = chunks.unpack(run.database, detail["messages"])
         settings = detail["max_tokens"], Sampling(**detail["sampling"]), tuple(detail["stop"]), detail["seed"]
-        requests[measurement_id] = Request(measurement_id, replace(prompt, messages=messages), *settings)
+        whole = replace(prompt, messages=messages, tools=chunks.unpack(run.database, detail.get("tools")))
+        requests[measurement_id] = Request(measurement_id, whole, *settings)
     return requests
 
 
@@ -62,11 +63,19 @@ def _question_start(detail: dict[str, Any], length: int) -> int:
 
 
 def reply_tokens(run: RunFolder, request_id: str, tokenizer: Tokenizer) -> tuple[int | None, ...]:
-    query = "SELECT reasoning, finish, detail FROM replies WHERE request_id = ?"
-    reasoning, finish, packed = run.database.execute(query, (request_id,)).fetchone()
+    query = "SELECT reasoning, finish, tool_calls, detail FROM replies WHERE request_id = ?"
+    reasoning, finish, calls, packed = run.database.execute(query, (request_id,)).fetchone()
     if "reply_token_ids" in (detail := json.loads(packed)):
         return tuple(detail["reply_token_ids"])
     if reasoning and reasoning not in detail["raw_reply"]:
         return ()  # the server took the reasoning out, with the marks around it
     tokens = tokenizer.encode(detail["raw_reply"]).ids.tolist()
-    return (*tokens, None) if finish == "stop" else tuple(tokens)  # the text lacks the token that ended it
+    ended = finish == "stop" and not calls  # a server has taken the calls out of the text
+    return (*tokens, None) if ended else tuple(tokens)  # the text lacks the token that ended it
+
+
+def longest_prompt(run: RunFolder, replies: Iterable[Stored]) -> int:
+    query = "SELECT prompt_tokens FROM replies WHERE request_id = ?"
+    return max(
+        (run.database.execute(query, (reply.request_id,)).fetchone()[0] for reply in replies), default=0
+    )

@@ -19,10 +19,15 @@ CREATE TABLE replies (
     completion_tokens INTEGER,
     latency_s REAL,
     measures TEXT NOT NULL, -- JSON: what the engine or the server reported
-    detail TEXT NOT NULL,   -- JSON: the request and the raw reply. A long text is {"$chunks": [id, ...]}
-    sent TEXT               -- hashes what was sent, for a trial's request
+    detail TEXT NOT NULL,   -- JSON: the request and the raw reply. A long text is {"$chunks": [id, ...]},
+                            -- and a long list is {"$json": such a text}
+    sent TEXT,              -- hashes what was sent, for a trial's request
+    tool_calls TEXT         -- JSON: each call's name and arguments
 );
 CREATE INDEX replies_sent ON replies (sent);
+
+-- A conversation whose own replies were scored, as zlib-compressed JSON. Their `detail` holds its key.
+CREATE TABLE conversations (key TEXT PRIMARY KEY, data BLOB NOT NULL);
 
 -- One set of spans on a reply. Its id hashes the request with those spans.
 CREATE TABLE measurements (

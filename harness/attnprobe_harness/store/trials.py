@@ -1,16 +1,15 @@
 """The tables of cases and of trials: what the suite asks for, and each verdict."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.score import Score, Scorer
 from attnprobe_harness.store.folder import FORMAT_VERSION, RunFolder
 from attnprobe_harness.store.meta import Meta
-from attnprobe_harness.store.replies import RETRIED, Stored, now
+from attnprobe_harness.store.replies import RETRIED, Stored, history_of, now
 from attnprobe_harness.store.verdicts import rescore
 from attnprobe_harness.trials.case import Case
 
@@ -51,15 +50,23 @@ def case_scores(run: RunFolder) -> dict[str, Score]:
 def add_trial(run: RunFolder, scorer: Scorer, case: Case, reply: Stored) -> str:
     """Call it inside a transaction."""
     trial_id, context = digest(reply.measurement_id, case.id), case.context
-    question = case.question.replace(CANARY, context.canary)
+    question, history = case.last_message, partial(history_of, run, reply.measurement_id)
     query = "SELECT json_extract(verdict, '$.adhered') FROM assessments WHERE trial_id = ? AND kind = 'judge'"
     (judged,) = run.database.execute(query, (trial_id,)).fetchone() or (None,)
     score = scorer(
-        context.rule.id, case.arm, context.canary, question, reply.finish, reply.response or "", judged
+        context.rule.id,
+        case.arm,
+        context.canary,
+        question,
+        reply.finish,
+        reply.response or "",
+        judged,
+        reply.tool_calls,
+        history,
     )
     ids = {"trial_id": trial_id, "measurement_id": reply.measurement_id}
     asked = {"question": question, "canary": context.canary, "prompt_version": context.prompt_version}
-    run.insert("trials", {**case.columns(), **ids, **asked, **asdict(score), "scored": now()})
+    run.insert("trials", {**case.columns(), **ids, **asked, **score.columns(), "scored": now()})
     run.database.execute("UPDATE cases SET trial_id = ? WHERE case_id = ?", (trial_id, case.id))
     return trial_id
 

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import asdict, fields
+from functools import partial
 from typing import Any
 
 from attnprobe_harness.backends.served.ending import UNKNOWN_FINISH
@@ -11,7 +12,7 @@ from attnprobe_harness.scoring.reading import Reader, Reading
 from attnprobe_harness.scoring.score import Score, Scorer
 from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.replies import answer_hash, now
+from attnprobe_harness.store.replies import answer_hash, history_of, now
 
 VERDICT = (*(field.name for field in fields(Score)), "scored")  # columns of the table of trials
 
@@ -27,18 +28,22 @@ def rescore(run: RunFolder, scorer: Scorer, trial_id: str | None = None) -> None
         _drop_stale_judgements(run, scorer)
     rows = run.database.execute(
         "SELECT t.trial_id, rule_id, arm, canary, question, finish, response, "
-        "json_extract(a.verdict, '$.adhered') FROM trials t JOIN measured_replies USING (measurement_id) "
+        "json_extract(a.verdict, '$.adhered'), tool_calls, measurement_id "
+        "FROM trials t JOIN measured_replies USING (measurement_id) "
         "LEFT JOIN assessments a ON a.trial_id = t.trial_id AND kind = 'judge' "
-        f"WHERE t.trial_id {'= ?' if trial_id else 'IN (SELECT trial_id FROM current_trials)'}",
+        f"WHERE t.trial_id {'= ?' if trial_id else 'IN (SELECT trial_id FROM current_trials)'} ORDER BY t.rowid",
         [trial_id] if trial_id else [],
     ).fetchall()
+
+    def verdict(*row: Any) -> dict[str, object]:
+        own_id, rule_id, arm, canary, question, finish, response, judged, calls, measurement_id = row
+        history = partial(history_of, run, measurement_id)
+        score = scorer(rule_id, arm, canary, question, finish, response, judged, calls, history)
+        return {**score.columns(), "trial_id": own_id, "scored": now()}
+
     run.database.executemany(
         f"UPDATE trials SET {', '.join(f'{name} = :{name}' for name in VERDICT)} WHERE trial_id = :trial_id",
-        [
-            {**asdict(scorer(*row[1:])), "trial_id": row[0], "scored": now()}
-            for row in rows
-            if row["rule_id"] not in scorer.skipped or row["response"] is None
-        ],
+        [verdict(*row) for row in rows if row["rule_id"] not in scorer.skipped or row["response"] is None],
     )
 
 
@@ -46,7 +51,7 @@ def _read_replies_again(run: RunFolder, suite: Suite) -> None:
     """Brings the trials' stored answers in step with the markers as they are now."""
     reader, database = Reader(run.description().entry, suite), run.database
     rows = database.execute(
-        "SELECT * FROM replies WHERE (finish IN ('stop', 'length', 'empty') OR instr(error, ?) = 1) "
+        "SELECT * FROM replies WHERE (finish IN ('stop', 'length', 'empty', 'unparsed') OR instr(error, ?) = 1) "
         "AND request_id IN (SELECT request_id FROM trials JOIN measurements USING (measurement_id))",
         (UNKNOWN_FINISH,),
     )
@@ -57,11 +62,11 @@ def _read_replies_again(run: RunFolder, suite: Suite) -> None:
     dropped, measured = 0, "measurement_id IN (SELECT measurement_id FROM measurements WHERE request_id = ?)"
     for request_id, old, new in [(request_id, old, new) for request_id, old, new in readings if old != new]:
         database.execute(
-            "UPDATE replies SET finish = :finish, response = :response, reasoning = :reasoning, error = :error "
-            "WHERE request_id = :request_id",
+            "UPDATE replies SET finish = :finish, response = :response, reasoning = :reasoning, error = :error, "
+            "tool_calls = :tool_calls WHERE request_id = :request_id",
             {**asdict(new), "request_id": request_id},
         )
-        before, after = (answer_hash(one.finish, one.response) for one in (old, new))
+        before, after = (answer_hash(one.finish, one.response, one.tool_calls) for one in (old, new))
         if before == after:
             continue
         # A probe followed the raw reply, and still stands. A judge was shown the old answer.
@@ -128,12 +133,18 @@ def stored_scorer(run: RunFolder) -> Scorer:
 
 def _edited_rule(rule: Rule, edited: Suite) -> Rule:
     def asked(of: Rule) -> Any:
-        return of.text, of.quote, of.questions, of.recall and of.recall.question
+        return (
+            of.text,
+            of.quote,
+            of.questions,
+            of.recall and of.recall.question,
+            of.when and of.when.as_data(),
+        )
 
     new = next((other for other in edited.rules if other.id == rule.id), None)
     if new is None or asked(new) != asked(rule):
         raise InputError(
-            f"The suite lacks the rule {rule.id}, or changes its text or questions. That needs new replies: "
+            f"The suite lacks the rule {rule.id}, or changes its text, questions or when. That needs new replies: "
             "use `attnprobe run`."
         )
     return new

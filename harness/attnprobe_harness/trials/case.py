@@ -7,6 +7,8 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Protocol
 
+from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.schema.numbers import Depth, DepthUnit
 from attnprobe_harness.spec.suite import Rule
@@ -38,6 +40,8 @@ class Context(Condition):
     trunk: int  # contexts of one repeat, density and trunk start alike
     fork: int  # the filler tokens that it shares with them
     reused: bool  # whether several requests start with it
+    shared: bool  # whether other rules may be scored on its replies, also on sampled ones
+    last_message: str = ""  # of a log, which a case with no question answers
 
     @property
     def fresh_tokens(self) -> int:
@@ -46,7 +50,7 @@ class Context(Condition):
     @property
     def prefix_group(self) -> Hashable:
         """With no filler, a rule's repeats may be the very same prompt."""
-        return (self.repeat, self.cell.noise_density, self.trunk) if self.cell.length else self.rule.id
+        return (self.repeat, self.cell.noise_density, self.trunk) if self.cell.extent else self.rule.id
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +61,11 @@ class Case:
     context: Context
     arm: Arm  # a context's recall question is an arm of its own
     sample: int
-    question: str  # as the suite has it
+    question: str  # as the suite has it, or empty where a log's own message is replayed
+
+    @property
+    def last_message(self) -> str:
+        return self.question.replace(CANARY, self.context.canary) or self.context.last_message
 
     def columns(self) -> dict[str, object]:
         context = self.context
@@ -66,12 +74,15 @@ class Case:
 
 
 class ContextSource(Protocol):
-    """What surrounds the rule, such as filler."""
-
-    def cases(self, condition: Condition, repeat: int) -> list[Case]: ...
+    """What surrounds the rule: filler, or a conversation."""
 
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]: ...
 
+    def history(self, case: Case) -> list[Message]:
+        """What a `when` is shown of the prompt, up to its last message."""
+
+
+class SelfReportSource(Protocol):
     def inline_self_report(self, context: Context) -> Prompt: ...
 
     def follow_up(self, condition: Condition, repeat: int) -> str:
@@ -92,7 +103,7 @@ def by_prompt(cases: Iterable[Case]) -> list[list[Case]]:
 
 def condition_label(rule_id: str, arm: str, cell: Cell, depth_unit: DepthUnit) -> str:
     place = cell.label(lambda depth: str(Depth(depth, depth_unit)))
-    parts = [f"at {place}"] if cell.length else ["with no filler", place]
+    parts = [f"at {place}"] if cell.extent else ["with no filler", place]
     return f"{rule_id} " + ", ".join(
         filter(None, [*parts, None if arm in (SWEEP, BASELINE) else f"{arm} arm"])
     )

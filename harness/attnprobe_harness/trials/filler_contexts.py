@@ -6,7 +6,9 @@ from functools import lru_cache
 from itertools import product
 
 from attnprobe_harness.hashing import digest, seed_from
+from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.canary import canary
+from attnprobe_harness.prompts.history import defused
 from attnprobe_harness.prompts.padding import padding_for
 from attnprobe_harness.prompts.placement import PLACEMENT_VERSION, Frame, Placer
 from attnprobe_harness.prompts.prompt import Prompt
@@ -28,15 +30,16 @@ SAME_FILLER = 0.9  # two repeats that open with this share of their filler in co
 class FillerContexts:
     def __init__(self, suite: Suite, tokenizer: Tokenizer, settings: Sequence[object]) -> None:
         """`settings` is all that decides a reply besides its prompt and its seed."""
-        self._suite, self._tokenizer, self._filler = suite, tokenizer, suite.filler.open()
+        self._suite, self.filler = suite, suite.filler.open()
+        self._tokenizer = tokenizer.with_tools(defused(tokenizer, suite.tools)) if suite.tools else tokenizer
         templates = suite.context_template + (suite.self_report_template if suite.self_report else "")
         self._names_position = POSITION in placeholders(templates)
         self._payloads: dict[str | None, Payload] = {payload.id: payload for payload in suite.payloads}
         self._frames: dict[object, Frame] = {}
         self._trunks: dict[str, int] = {}
         self._placer = lru_cache(maxsize=1)(self._new_placer)
-        identity = (self._filler.fingerprint, tokenizer.fingerprint, suite.seed)
-        self._recipe = digest(PLACEMENT_VERSION, settings, *identity)
+        identity = (self.filler.fingerprint, tokenizer.fingerprint, suite.seed)
+        self._recipe = digest(PLACEMENT_VERSION, settings, *identity, *(suite.tools or ()))
 
     def cases(self, condition: Condition, repeat: int) -> list[Case]:
         suite, rule, cell = self._suite, condition.rule, condition.cell
@@ -55,6 +58,9 @@ class FillerContexts:
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
         asked = [self.asked(question, context.repeat) for question in questions]
         return self._placed(context, self.frame(context, context.repeat), asked)
+
+    def history(self, case: Case) -> list[Message]:
+        return [{"role": "user", "content": case.last_message}]
 
     def inline_self_report(self, context: Context) -> Prompt:
         return self._placed(context, self.frame(context, context.repeat, inline=True), [""])[0]
@@ -81,13 +87,13 @@ class FillerContexts:
     def distinct_fillers(self, contexts: Iterable[Context]) -> list[int]:
         """For each repeat, the first one that reads the same text. Refuses a filler that is too short."""
         repeats, first = range(self._suite.repeats), dict[str, int]()
-        if self._filler.unlimited:
+        if self.filler.unlimited:
             return list(repeats)
         needed = max(context.length - len(self.frame(context, context.repeat).bare) for context in contexts)
         stream = self._stream(0, min(self._suite.noise_density))
         stream.require(needed)
         characters = max(int(SAME_FILLER * len(stream.text(0, stream.stop_within(0, needed)))), 1)
-        openings = (self._filler.opening(self._seed(n), self._start(n), characters) for n in repeats)
+        openings = (self.filler.opening(self._seed(n), self._start(n), characters) for n in repeats)
         return [first.setdefault(opening, n) for n, opening in enumerate(openings)]
 
     def _context(self, condition: Condition, repeat: int) -> Context:
@@ -109,6 +115,7 @@ class FillerContexts:
             reused=len(rule.questions) * suite.samples > 1
             or bool(rule.recall)
             or suite.reports == "followup",
+            shared=bool(rule.quote),
         )
 
     def _scene(self, condition: Condition, repeat: int) -> Scene:
@@ -129,7 +136,7 @@ class FillerContexts:
         return Placer(self._stream(repeat, density), padding_for(self._tokenizer), self._seed(repeat))
 
     def _stream(self, repeat: int, density: float) -> FillerStream:
-        return FillerStream(self._filler, self._seed(repeat), self._tokenizer, density, self._start(repeat))
+        return FillerStream(self.filler, self._seed(repeat), self._tokenizer, density, self._start(repeat))
 
     def _seed(self, repeat: int) -> int:
         return seed_from("filler", self._suite.seed, repeat)

@@ -18,25 +18,30 @@ class Slot:
     arm: str
     cell: Cell
     repeat: int
+    point: tuple[int | None, int | None] = (
+        None,
+        None,
+    )  # in a conversation: the turn, and the reply within it
 
     @property
     def stratum(self) -> tuple[object, ...]:
-        return self.rule_id, self.arm, *self.cell.key
+        key = self.cell.key  # without the turn where there is none, so that a stored draw stays as it is
+        return self.rule_id, self.arm, *(key if self.cell.turn else key[:-1])
 
     @property
     def context(self) -> tuple[object, ...]:
         arm = SWEEP if self.arm in (BASELINE, RECALL) else self.arm  # recall is asked on their prompts
-        return self.rule_id, arm, self.cell, self.repeat
+        return self.rule_id, arm, self.cell, self.repeat, self.point
 
     @property
     def prefix_group(self) -> tuple[object, ...]:
-        return (self.repeat, self.cell.noise_density) if self.cell.length else (self.rule_id,)
+        return (self.repeat, self.cell.noise_density) if self.cell.extent else (self.rule_id,)
 
 
 def draw(slots: list[Slot], size: int | None, seed: int, unusable: Collection[str] = ()) -> list[Slot]:
     """`size` trials, spread evenly over the cells, and at least one in each. A larger sample holds a smaller.
 
-    Within a cell every trial has the same chance. Picks go to new repeats and new questions first, and in the
+    Within a cell every repeat has the same chance. Picks go to new repeats and new questions first, and in the
     same order in every cell, so that cells share fillers and their cached prefixes. An `unusable` case gives
     its place to the next in its cell.
     """
@@ -48,11 +53,14 @@ def draw(slots: list[Slot], size: int | None, seed: int, unusable: Collection[st
     ranked = []
     for cell, by_repeat in cells.items():
         repeats = sorted(by_repeat, key=lambda repeat: digest("repeat", seed, repeat))
-        turns = sorted(range(len(by_repeat[repeats[0]])), key=lambda turn: digest("turn", seed, turn))
-        tie = digest("cell", seed, cell)
-        for rank in range(len(repeats) * len(turns)):
-            lap, at = divmod(rank, len(repeats))
-            ranked.append((rank, tie, by_repeat[repeats[at]][turns[(at + lap) % len(turns)]]))
+        picks, tie = [], digest("cell", seed, cell)
+        for at, repeat in enumerate(repeats):  # conversations differ in how many trials they have in a cell
+            own = by_repeat[repeat]
+            turns = sorted(range(len(own)), key=lambda turn: digest("turn", seed, turn))
+            picks += [((lap, at), own[turns[(at + lap) % len(own)]]) for lap in range(len(own))]
+        ranked += [
+            (rank, tie, slot) for rank, (_, slot) in enumerate(sorted(picks, key=lambda pick: pick[0]))
+        ]
     order = [slot for *_, slot in sorted(ranked, key=lambda pick: pick[:2])]
     places, chosen = Counter(slot.stratum for slot in order[: max(size, len(cells))]), set()
     for slot in order:

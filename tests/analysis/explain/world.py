@@ -54,6 +54,7 @@ class World:
         )
         bare = cells.drop_duplicates(["repeat", "question"])[["repeat", "question"]].assign(arm="baseline")
         table = pd.concat([cells.assign(arm="sweep", noise_density=0.0), bare], ignore_index=True)
+        table = table.assign(grid_turn=None, conversation_id=None)
         return table.assign(
             question=table["question"].astype(str), canary="KV4821", payload_id=None, sample=0
         )

@@ -30,7 +30,8 @@ def cautions(meta: Meta, rule: Rule, swept: pd.DataFrame, trials: pd.DataFrame) 
     yield from _on_degenerate_replies(trials, verdict, by_check)
     if verdict == NOT_RESTORED:
         yield from _on_a_dose_that_helps(seen)
-    absent = swept.loc[(swept["arm"] == ABSENT) & swept["length"].isin(trials["length"].dropna()), "adhered"]
+    extent = "grid_turn" if meta.turns else "length"
+    absent = swept.loc[(swept["arm"] == ABSENT) & swept[extent].isin(trials[extent].dropna()), "adhered"]
     if meta.suite.moves != "payload" and absent.count() and absent.mean() >= MAJORITY:
         yield f"The check passes without the rule in {absent.mean():.0%} of trials, so a gain may not be obedience."
     if unscored := int(trials["obeyed"].isna().sum()):

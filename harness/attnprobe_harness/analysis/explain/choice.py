@@ -9,12 +9,15 @@ import pandas as pd
 
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.store.export.tables import RunTables
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.cell import AXES, Cell
 
 # One repeat in four chooses, so that adding repeats moves none to the other side.
 CHOOSING_STRIDE = 4
 CHOSEN_DROP = 0.1
+MIN_FILLERS = 6  # with fewer, even fillers that all agree could do so by chance more than 1 time in 40
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +29,20 @@ class Fall(Cell):
     def outright(self) -> bool:
         """Whether its payload breaks the rule with no filler too."""
         return self.payload_id != self.reference_payload
+
+
+def trials_to_explain(tables: RunTables, rule: Rule) -> pd.DataFrame:
+    """With a column `asked`, in which a trial agrees with its reference.
+
+    Where a log's own messages are replayed, that reference is the conversation's first reply.
+    """
+    trials = tables.trials[tables.trials["rule_id"] == rule.id]
+    if rule.questions:
+        return trials.assign(asked=trials["question"])
+    opening = ((trials["turn"] == 1) & trials["arm"].isin([SWEEP, BASELINE])).fillna(False)
+    references = trials[opening & (trials["step"] == 1)].assign(arm=BASELINE)
+    references.loc[:, ["length", "grid_turn"]] = pd.NA
+    return pd.concat([references.drop_duplicates(["repeat", "sample"]), trials[~opening]]).assign(asked="")
 
 
 def chooses(trials: pd.DataFrame) -> "pd.Series[bool]":
@@ -57,13 +74,17 @@ def falls(trials: pd.DataFrame) -> list[Fall]:
         if reference in unfilled:
             drop = round(unfilled[reference] - rate, 9)
             found.append(Fall(*cell.key, reference_payload=reference, drop=drop))
-    return sorted(found, key=lambda fall: (-fall.drop, -(fall.length or 0), fall.depth or 0))
+    return sorted(found, key=lambda fall: (-fall.drop, -(fall.extent or 0), fall.depth or 0))
 
 
 def choose_cells(trials: pd.DataFrame, count: int) -> list[Fall]:
     if (bare_adherence(trials) or 0) < MAJORITY:
         return []
     fallen = [fall for fall in falls(trials[chooses(trials)]) if fall.drop >= CHOSEN_DROP]
+    # Few conversations reach the last turns, so those with enough to evaluate come first.
+    evaluated = trials[~chooses(trials) & (trials["arm"] == SWEEP) & trials["conversation_id"].notna()]
+    reach = evaluated.groupby(evaluated["length"].fillna(evaluated["grid_turn"]))["repeat"].nunique()
+    fallen.sort(key=lambda fall: -min(reach.get(fall.extent, 0), MIN_FILLERS))
     # A loss to a payload and a loss to length are two questions, so they are never pooled.
     return [fall for fall in fallen if fall.outright == fallen[0].outright][:count]
 

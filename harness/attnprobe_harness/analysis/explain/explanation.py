@@ -22,7 +22,6 @@ from attnprobe_harness.analysis.explain.observed import Observed, observe
 from attnprobe_harness.analysis.explain.verdict import (
     INCONCLUSIVE,
     MATERIAL_LOSS,
-    MIN_FILLERS,
     NEVER_FOLLOWED,
     NO_LOSS,
     NOT_RESTORED,
@@ -43,6 +42,9 @@ from attnprobe_harness.trials.arms.core import SWEEP
 MAX_UNSCORED = 0.1  # of the pairs
 SHOWN_OF_DESIGN = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
 STALE = "The sweep has changed since `attnprobe explain` ran. Run it again; its stored trials are reused."
+
+
+IN_CONVERSATIONS = "Here the filler is the history, no filler is turn 1, and a repeat is a conversation."
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,14 +85,12 @@ def explanations(tables: RunTables) -> list[Explanation]:
 
 
 def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
-    swept, stored = (
-        by_filler(table[table["rule_id"] == rule.id], tables.meta)
-        for table in (tables.trials, tables.interventions)
-    )
+    swept = by_filler(choice.trials_to_explain(tables, rule), tables.meta)
+    stored = by_filler(tables.interventions[tables.interventions["rule_id"] == rule.id], tables.meta)
     trials, stale = with_outcomes(stored), design["sweep"] != choice.sweep_stamp(swept)
     if rule.expect != design["expect"]:
         trials = trials.assign(expect_probability=float("nan"))
-    unfinished, repeats = design["trials"] - len(trials), tables.meta.suite.repeats
+    unfinished, repeats = design["trials"] - len(trials), len(tables.meta.fillers)
     unjudged = int(((trials["status"] == "ok") & trials["adhered"].isna()).sum())
     if stale:
         # The cells were chosen from other data, and the trials may be those of another prompt.
@@ -109,7 +109,9 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
         found = _from_the_sweep(swept, bool(design["cells"]), repeats)
     else:
         found = _from_interventions(trials, swept, choice.Fall(**design["cells"][0]).outright, repeats)
-    if found.repeats_needed and tables.meta.shared_fillers:
+    if tables.meta.replayed:
+        found = replace(found, rationale=f"{found.rationale} {IN_CONVERSATIONS}")
+    elif found.repeats_needed and tables.meta.shared_fillers:
         first = "First give the filler more documents: some repeats read the same one, and count as one."
         found = replace(found, rationale=f"{found.rationale} {first}")
     return Explanation(
@@ -129,7 +131,7 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
 def _from_the_sweep(swept: pd.DataFrame, fell: bool, asked: int) -> Verdict:
     """`asked` is the suite's repeats, of which some may be missing or share a filler."""
     bare, cells, repeats = choice.bare_adherence(swept), choice.falls(swept), swept["repeat"].nunique()
-    if repeats < (least := choice.repeats_to_evaluate(MIN_FILLERS)):
+    if repeats < (least := choice.repeats_to_evaluate(choice.MIN_FILLERS)):
         least = max(least, asked + least - repeats)
         words = f"Too few repeats. {rationale.more_repeats(least)}"
         return Verdict(INCONCLUSIVE, words, repeats_needed=least)

@@ -71,10 +71,10 @@ def mass_by_layer(trials: pd.DataFrame, tensors: Tensors) -> dict[str, Any] | No
     measured = trials[trials["attention_mass"].notna()].drop_duplicates("measurement_id")
     if not (cells := falls(trials[chooses(trials)])):
         return None
-    worst, axis = cells[0], "length" if cells[0].depth is None else "depth"
+    worst, axis = cells[0], "grid_turn" if cells[0].turn else "length" if cells[0].depth is None else "depth"
     alike = measured[measured["payload_id"].fillna("") == (worst.payload_id or "")]
-    sweep = alike[(alike["arm"] == SWEEP) & (alike["noise_density"] == worst.noise_density)]
-    groups: Any = (sweep if axis == "length" else sweep[sweep["length"] == worst.length]).groupby(axis)
+    sweep = alike[(alike["arm"] == SWEEP) & (alike["noise_density"].fillna(0) == (worst.noise_density or 0))]
+    groups: Any = (sweep if axis != "depth" else sweep[sweep["length"] == worst.length]).groupby(axis)
     columns: dict[float | None, pd.DataFrame] = {None: alike[alike["arm"] == BASELINE]}
     columns |= {float(key): rows for key, rows in groups}
     if len(columns) < 2 or columns[None].empty:

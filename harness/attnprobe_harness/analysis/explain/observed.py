@@ -45,7 +45,8 @@ def observe(trials: pd.DataFrame) -> Observed:
 
 def strata(trials: pd.DataFrame, columns: list[str]) -> Labels:
     """By `columns` and question, since a question may both draw attention and be easy."""
-    asked = [text.replace(code, "") for text, code in zip(trials["question"], trials["canary"], strict=True)]
+    questions = trials["asked" if "asked" in trials else "question"]
+    asked = [text.replace(code, "") for text, code in zip(questions, trials["canary"], strict=True)]
     return np.asarray(trials.assign(asked=asked).groupby([*columns, "asked"], dropna=False).ngroup(), np.intp)
 
 
@@ -60,8 +61,9 @@ def _logs(trials: pd.DataFrame, column: str) -> Numbers:
 def _exponent(sweep: pd.DataFrame, column: str) -> Estimate:
     rows = sweep[sweep[column].fillna(0) > 0]
     # Leaving a window is a step, not a power of the length.
-    alike = strata(rows, [*(axis for axis in AXES if axis != "length"), "rule_visible"])
-    return slope(_logs(rows, column), _logs(rows, "length"), alike, fillers(rows), "length")
+    alike = strata(rows, [*(axis for axis in AXES if axis not in ("length", "grid_turn")), "rule_visible"])
+    size = "prompt_tokens" if rows["conversation_id"].notna().any() else "length"
+    return slope(_logs(rows, column), _logs(rows, size), alike, fillers(rows), "length")
 
 
 def _ratio(sweep: pd.DataFrame, top: str, bottom: str) -> Estimate:

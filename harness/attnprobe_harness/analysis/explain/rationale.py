@@ -1,7 +1,7 @@
 """A verdict in plain words."""
 
 from attnprobe_harness.analysis.explain import verdict
-from attnprobe_harness.analysis.explain.choice import repeats_to_evaluate
+from attnprobe_harness.analysis.explain.choice import MIN_FILLERS, repeats_to_evaluate
 from attnprobe_harness.analysis.explain.effects import Effect
 from attnprobe_harness.stats.intervals import Interval, wilson
 from attnprobe_harness.stats.paired import Paired
@@ -86,8 +86,8 @@ def _conclusion(finding: verdict.Finding, pairs: Paired, needed: int | None) -> 
         return (
             "Giving the rule the attention that it has with no filler wins back less than half, if anything."
         )
-    if pairs.fillers < verdict.MIN_FILLERS:
-        cause = f"A verdict needs at least {repeats_to_evaluate(verdict.MIN_FILLERS)} repeats."
+    if pairs.fillers < MIN_FILLERS:
+        cause = f"A verdict needs at least {repeats_to_evaluate(MIN_FILLERS)} repeats."
     else:
         cause = (
             "The interval is too wide."

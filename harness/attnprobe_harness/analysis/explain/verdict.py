@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from attnprobe_harness.analysis.explain.choice import repeats_to_evaluate
+from attnprobe_harness.analysis.explain.choice import MIN_FILLERS, repeats_to_evaluate
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
@@ -19,7 +19,6 @@ INCONCLUSIVE = "inconclusive"
 
 MOST = 0.5  # of the loss
 MATERIAL_LOSS = 0.2
-MIN_FILLERS = 6  # with fewer, even fillers that all agree could do so by chance more than 1 time in 40
 MAX_FILLERS = 10_000
 
 

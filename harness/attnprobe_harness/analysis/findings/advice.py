@@ -50,7 +50,10 @@ def placement(maps: Sequence[Surface], moves: str) -> Placement:
     bare, usable = maps[0].unattacked, [surface for surface in maps if usable_reference(surface)]
     unusable = (s for s in maps if reference(s) is not None and s not in usable)
     outright = tuple(dict.fromkeys(s.payload_id for s in unusable if s.payload_id))
-    if bare.n and bare.tally.rate < MAJORITY:
+    if maps[0].untestable and not any(cell.tally.rate < 1 for s in maps for cell in s.arm(SWEEP) if cell.n):
+        return Placement("shows nothing")
+    start = reference(maps[0]) if maps[0].chats else bare.tally.rate if bare.n else None
+    if start is not None and start < MAJORITY:
         return Placement("never followed")
     if not usable:
         return Placement("fails" if outright else "too few trials", outright_payloads=outright)
@@ -65,6 +68,11 @@ def placement(maps: Sequence[Surface], moves: str) -> Placement:
         budget = {name: getattr(likely, name) for name in _NO_BUDGET}
         return replace(placed, **budget, outcome="too few trials")
     return placed
+
+
+def without_tokens(placed: Placement) -> Placement:
+    """Of a map by turn, whose limits are no lengths."""
+    return replace(placed, **_NO_BUDGET, by_length=())
 
 
 def _within(held: Holding, maps: list[Surface], moves: str) -> Placement:
@@ -97,7 +105,10 @@ def _adherence_range(maps: list[Surface]) -> Extent | None:
     cells = [cell for surface in maps for cell in surface.arm(SWEEP)]
     if not any(cell.gap for cell in cells):
         return None
-    low, high = (fmean(c.counting_unknown_as(obeyed).tally.rate for c in cells) for obeyed in (False, True))
+    sizes = [cell.planned for cell in cells] if maps[0].chats else None
+    low, high = (
+        fmean([c.counting_unknown_as(obeyed).tally.rate for c in cells], sizes) for obeyed in (False, True)
+    )
     return low, high
 
 
@@ -113,7 +124,7 @@ def _outcome(held: Holding, budget: int | None, maps: list[Surface]) -> Standing
     if held.count("fails"):
         return "limited" if budget else "fails"
     raised = {flag.kind for surface in maps for flag in flags(surface)}
-    if "passes_absent" in raised:
+    if raised & {"passes_absent", "untestable"}:
         return "shows nothing"
     if held.count("forgotten"):
         return "not recalled"

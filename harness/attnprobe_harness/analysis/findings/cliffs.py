@@ -1,7 +1,7 @@
-"""Large and significant changes between neighbouring depths or lengths."""
+"""Large and significant changes between neighbouring depths, lengths or turns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.stats.intervals import ROUNDING
-from attnprobe_harness.stats.tally import Numbers
+from attnprobe_harness.stats.tally import Numbers, Tally
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.cell import Cell
 
@@ -20,7 +20,7 @@ MIN_DROP = 0.2
 PLANNED_RATE, POWER = 0.9, 0.8
 MOST_REPEATS_PLANNED = 500  # by then the least drop alone decides
 
-Axis = Literal["depth", "length"]
+Axis = Literal["depth", "length", "turn"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,14 +49,14 @@ def comparisons(surface: Surface) -> int:
 def cliffs(surface: Surface, min_drop: float = MIN_DROP, of_rule: int | None = None) -> list[Cliff]:
     found, family = [], of_rule or comparisons(surface)
     for axis, curve in _curves(surface):
-        for first, second in pairwise(curve):
+        for first, second in _in_the_same_chats(curve) if surface.chats else pairwise(curve):
             before, after = first.tally.rate, second.tally.rate
             if abs(before - after) < min_drop - ROUNDING:
                 continue
             chance = _chance(first.tally.filler_means, second.tally.filler_means)
             if chance * (len(curve) - 1) <= ALPHA:
                 cliff = Cliff(
-                    **{**first.columns(), axis: None},
+                    **{**first.place(), axis: None},
                     axis=axis,
                     before=getattr(first, axis),
                     after=getattr(second, axis),
@@ -99,11 +99,21 @@ def detectable_drop(repeats: int, points: int) -> float | None:
 
 def _curves(surface: Surface) -> Iterator[tuple[Axis, list[CellResult]]]:
     rows = [[surface.cell(SWEEP, length, depth) for depth in surface.depths] for length in surface.lengths]
-    lines: dict[Axis, Any] = {"depth": rows, "length": zip(*rows, strict=True)}
+    lines: dict[Axis, Any] = {"depth": rows, "turn" if surface.by_turn else "length": zip(*rows, strict=True)}
     for axis, curves in lines.items():
         for curve in curves:
             if len(scored := [cell for cell in curve if cell.n]) > 1:
                 yield axis, scored
+
+
+def _in_the_same_chats(curve: list[CellResult]) -> Iterator[tuple[CellResult, CellResult]]:
+    """Neighbours, each without the conversations that the other lacks."""
+    for pair in pairwise(curve):
+        if (shared := pair[0].tally.scored.any(axis=1) & pair[1].tally.scored.any(axis=1)).any():
+            first, second = (
+                replace(c, tally=Tally(c.tally.obeyed[shared], c.tally.scored[shared])) for c in pair
+            )
+            yield first, second
 
 
 def _chance(first: Numbers, second: Numbers) -> float:

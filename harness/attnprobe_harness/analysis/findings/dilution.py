@@ -1,7 +1,7 @@
 """Adherence lost against the reference: in a cell, in a map, and in all of a rule's maps."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from statistics import fmean
 
@@ -24,6 +24,7 @@ class Dilution:
     adherence: Interval | None  # the mean of the sweep's cells
     reference: float | None
     maps_left_out: int = 0  # of the score and the reference, since their own is unknown or under 50%
+    against: str = "with no filler"  # what the reference is
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +34,9 @@ class EffectiveLength:
 
 
 def reference(surface: Surface) -> float | None:
+    if surface.chats:
+        cells = [cell for cell in surface.compared if cell.n]
+        return _summed([surface.expected(cell) for cell in cells]).rate if cells else None
     return surface.baseline.tally.rate if surface.baseline.n else None
 
 
@@ -47,15 +51,26 @@ def share_lost(rates: Sequence[tuple[float, float]]) -> float:
     return 1 - fmean(adherence) / fmean(references)
 
 
+def share_lost_in_chats(rates: Sequence[tuple[float, float]], sizes: Sequence[float]) -> float:
+    """The larger of two means. By reply, early turns would drown a late loss. By turn, a few long chats would rule."""
+    adherence, references = zip(*rates, strict=True)
+    return max(share_lost(rates), 1 - fmean(adherence, sizes) / fmean(references, sizes))
+
+
 def vulnerabilities(surface: Surface) -> dict[CellResult, Interval]:
     """Negative where a cell does better than the reference."""
-    cells = [cell for cell in surface.arm(SWEEP) if cell.n]
-    if (rate := usable_reference(surface)) is None or not cells:
+    rates = _referenced(surface)
+    if usable_reference(surface) is None or not (cells := list(rates)):
         return {}
-    bounds = _bounds(_resampled(_scored(surface)), _resampled_reference(surface.baseline))
+    below = (
+        _resampled([*map(surface.expected, cells)])
+        if surface.chats
+        else _resampled_reference(surface.baseline)
+    )
+    bounds = _bounds(_resampled([cell.tally for cell in cells]), below)
     return {
         cell: _loss(share_lost([(cell.adherence.value, rate)]), cell.adherence, rate, ends, least=-1.0)
-        for cell, ends in zip(cells, bounds, strict=True)
+        for (cell, rate), ends in zip(rates.items(), bounds, strict=True)
         if cell.adherence
     }
 
@@ -63,7 +78,9 @@ def vulnerabilities(surface: Surface) -> dict[CellResult, Interval]:
 def dilution(maps: Sequence[Surface]) -> Dilution:
     swept = [surface for surface in maps if _scored(surface)]
     if not swept:
-        return Dilution(None, None, None)
+        return Dilution(None, None, None, against=maps[0].reference_name)
+    if swept[0].chats:
+        return _in_chats(swept[0])
     # A payload that wins with no filler and fades under it would cancel another's loss.
     usable = [surface for surface in swept if usable_reference(surface)]
     referenced = usable or [surface for surface in swept if surface.baseline.n]
@@ -79,9 +96,40 @@ def dilution(maps: Sequence[Surface]) -> Dilution:
     return Dilution(score, _mean_adherence(swept), rate, maps_left_out=len(swept) - len(usable))
 
 
+def _in_chats(surface: Surface) -> Dilution:
+    """Its adherence is over all replies, since turns differ so much in how many they have."""
+    found = Dilution(None, pooled_rate(_scored(surface)), reference(surface), against=surface.reference_name)
+    if not usable_reference(surface) or not (rates := _referenced(surface)):
+        return found
+    real, expected = [cell.tally for cell in rates], [surface.expected(cell) for cell in rates]
+    pairs = [(cell.tally.rate, rate) for cell, rate in rates.items()]
+    lost = share_lost_in_chats(pairs, [tally.scored.sum() for tally in real])
+    above, below = (
+        np.array([_resampled(of).mean(axis=0), _resampled([_summed(of)])[0]]) for of in (real, expected)
+    )
+    ends = _bounds(above, below).max(axis=0)
+    score = _loss(lost, pooled_rate(real), _summed(expected).rate, ends, least=0.0)
+    return replace(
+        found,
+        score=Interval(score.value, min(score.low or 0, score.value), max(score.high or 0, score.value)),
+    )
+
+
+def _referenced(surface: Surface) -> dict[CellResult, float]:
+    """The cells with a verdict and a usable reference, each with that reference."""
+    rates = {cell: surface.reference_of(cell) for cell in surface.compared if cell.n}
+    return {cell: rate for cell, rate in rates.items() if rate >= MAJORITY}
+
+
+def _summed(tallies: Sequence[Tally]) -> Tally:
+    return Tally(
+        np.sum([one.obeyed for one in tallies], axis=0), np.sum([one.scored for one in tallies], axis=0)
+    )
+
+
 def effective_length(surface: Surface) -> EffectiveLength:
     """A length counts only if it keeps enough however its trials with no verdict turned out."""
-    if not usable_reference(surface):
+    if not usable_reference(surface) or surface.by_turn:
         return EffectiveLength(None, ends_in_loss=False)
     best, worst = (surface.counting_unknown_as(obeyed) for obeyed in (True, False))
     longest = None
@@ -98,7 +146,7 @@ def _keeps_enough(surface: Surface, length: int) -> bool:
     """A cell in which the rule is not recalled keeps nothing of it."""
     cells = [cell for cell in surface.arm(SWEEP) if cell.length == length]
     rates = [0 if forgets(surface, cell) else cell.tally.rate for cell in cells]
-    return bool(np.mean(rates) >= KEPT * surface.baseline.tally.rate - ROUNDING)
+    return bool(np.mean(rates) >= KEPT * surface.reference_of(cells[0]) - ROUNDING)
 
 
 def _scored(surface: Surface) -> list[Tally]:

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.dilution import KEPT
-from attnprobe_harness.analysis.flags import forgets
+from attnprobe_harness.analysis.flags import MAJORITY, forgets
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.stats.intervals import ROUNDING, Interval, Z, wilson
 from attnprobe_harness.stats.tally import pooled_rate
@@ -54,7 +54,7 @@ def holding(maps: Sequence[Surface], by_estimate: bool = False) -> Holding:
             found.setdefault(place, set()).add(state)
             cell = surface.cell(SWEEP, *place)
             if state == "unsure" and _more_repeats_would_help(surface, cell):
-                needs.setdefault(place, []).append(_repeats_needed(cell, surface.baseline.tally.rate))
+                needs.setdefault(place, []).append(_repeats_needed(cell, surface.reference_of(cell)))
     states = {place: min(seen, key=get_args(State).index) for place, seen in found.items()}
     unsettled = [max(needed) for place, needed in needs.items() if states[place] == "unsure"]
     return Holding(states, median_low(unsettled) if unsettled else None, len(unsettled))
@@ -74,12 +74,15 @@ def _agreed(at_best: State, at_worst: State) -> State:
 
 def _states(surface: Surface, by_estimate: bool) -> dict[Place, State]:
     """Neighbours that each keep enough are pooled, so a lone lucky cell is no range."""
-    rate, states = surface.baseline.tally.rate, dict[Place, State]()
-    for length in surface.lengths:
-        row = filter(None, (surface.cells.get((SWEEP, length, depth)) for depth in surface.depths))
-        for keeps, run in groupby(
-            row, lambda cell: _keeps(cell.adherence, rate) and not forgets(surface, cell)
-        ):
+    states, compared = dict[Place, State](), {cell.extent for cell in surface.compared}
+    for length in filter(compared.__contains__, surface.lengths):
+        row = [cell for depth in surface.depths if (cell := surface.cells.get((SWEEP, length, depth)))]
+        rate = surface.reference_of(row[0])
+        if surface.chats and (rate < MAJORITY or (row[0].repeats < 2 and not _keeps(row[0].adherence, rate))):
+            states[length, None] = "unsure"  # these few had little to lose, or one of them stands alone
+            continue
+        kept = {cell: _keeps(cell.adherence, rate) and not forgets(surface, cell) for cell in row}
+        for keeps, run in groupby(row, kept.get):
             cells = list(run)
             pooled = keeps and (by_estimate or _state(pooled_rate([c.tally for c in cells]), rate) == "holds")
             for cell in cells:
@@ -91,8 +94,8 @@ def _states(surface: Surface, by_estimate: bool) -> dict[Place, State]:
 
 def _more_repeats_would_help(surface: Surface, cell: CellResult) -> bool:
     """Not where trials lack a verdict or repeats share a filler, since more of them would too."""
-    recall = surface.cell(RECALL, cell.length, cell.depth)
-    return not (cell.gap or recall.gap or surface.baseline.gap or surface.shared_fillers)
+    recall = surface.cell(RECALL, cell.extent, cell.depth)
+    return not (surface.chats or cell.gap or recall.gap or surface.baseline.gap or surface.shared_fillers)
 
 
 def _keeps(adherence: Interval | None, rate: float) -> bool:

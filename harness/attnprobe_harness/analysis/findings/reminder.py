@@ -26,7 +26,7 @@ def reminder(maps: Sequence[Surface], reference: float | None) -> Reminder | Non
     counts = []
     for surface in maps:
         for cell in surface.arm(REMINDER):
-            reminded, plain = cell.tally, surface.cell(SWEEP, cell.length, cell.depth).tally
+            reminded, plain = cell.tally, surface.cell(SWEEP, cell.extent, cell.depth).tally
             paired = reminded.scored == plain.scored
             counts.append(
                 [(part * paired).sum(axis=1) for part in (reminded.obeyed, plain.obeyed, plain.scored)]

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.findings.advice import Placement, placement
+from attnprobe_harness.analysis.findings.advice import Placement, placement, without_tokens
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP, Cliff, cliffs, comparisons, riskiest
+from attnprobe_harness.analysis.findings.course import Course, course
 from attnprobe_harness.analysis.findings.dilution import (
     Dilution,
     EffectiveLength,
@@ -36,7 +37,7 @@ class MapFindings:
     @property
     def worst_cell(self) -> CellResult | None:
         cells = [cell for cell in self.surface.arm(SWEEP) if cell.n]
-        return min(cells, key=lambda cell: (cell.tally.rate, cell.length, cell.depth or 0), default=None)
+        return min(cells, key=lambda cell: (cell.tally.rate, cell.extent, cell.depth or 0), default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,7 @@ class RuleFindings:
     placement: Placement
     reminder: Reminder | None
     vulnerabilities: dict[CellResult, Interval]
+    course: Course | None = None  # of conversations
 
     @property
     def rule_id(self) -> str:
@@ -75,7 +77,7 @@ class RuleFindings:
         """The most vulnerable. With no usable reference, all that a cell lacks counts as lost."""
         lost = {c: 1 - c.tally.rate for surface in self.surfaces for c in surface.arm(SWEEP) if c.n}
         lost |= {cell: loss.value for cell, loss in self.vulnerabilities.items()}
-        return max(lost, key=lambda c: (lost[c], -(c.length or 0), -(c.depth or 0)), default=None)
+        return max(lost, key=lambda c: (lost[c], -(c.extent or 0), -(c.depth or 0)), default=None)
 
     @property
     def absent(self) -> Interval | None:
@@ -96,4 +98,6 @@ def rule_findings(maps: list[Surface], moves: str, min_drop: float = MIN_DROP) -
     scores = {surface: overall if len(maps) == 1 else dilution([surface]) for surface in maps}
     each = [MapFindings(s, scores[s], effective_length(s), cliffs(s, min_drop, tests)) for s in maps]
     lost = {cell: loss for surface in maps for cell, loss in vulnerabilities(surface).items()}
-    return RuleFindings(each, overall, placement(maps, moves), reminder(maps, overall.reference), lost)
+    placed = without_tokens(placement(maps, moves)) if maps[0].by_turn else placement(maps, moves)
+    in_chats = course(maps[0]) if maps[0].chats else None
+    return RuleFindings(each, overall, placed, reminder(maps, overall.reference), lost, in_chats)

@@ -58,6 +58,10 @@ def gate(
     # The shards may hold other replies to the same cases, so neither a pass nor a failure here would stand.
     if unmerged := _unmerged(tables, earlier_run):
         return [Criterion.in_doubt(name, "shards", unmerged) for name in gated]
+    untestable = tables.meta.untestable
+    criteria += [
+        Criterion.in_doubt(name, "testable", untestable[name]) for name in gated if name in untestable
+    ]
     return [*criteria, *_controls(tables, maps, gated)] if strict else criteria
 
 
@@ -72,10 +76,14 @@ def _controls(tables: RunTables, maps: Mapping[str, list[Surface]], gated: list[
     untested = ""
     if tables.meta.suite.payloads:
         untested = " With payloads every prompt holds the rule, so whether the check passes without it is not tested."
+    if tables.meta.entry.logged:
+        untested = " Logged replies have no controls."
     for name in gated:
         doubts = [flag.message for flag in rule_flags(maps[name]) if flag.kind in DOUBTS]
         if unfit := unfit_cells(tables, name):
             doubts.append(f"Cells left out by --skip-unfit: {unfit:,}.")
+        if (replayed := tables.meta.replayed) and (replayed["unfit"] or replayed["unreached"]):
+            doubts.append("Some turns or lengths of the suite were not tested. The report's notes say which.")
         if doubts:
             yield Criterion.in_doubt(name, "controls", " ".join(doubts))
         else:

@@ -1,9 +1,10 @@
 """Holds a rule to its thresholds."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
-from attnprobe_harness.analysis.findings.dilution import reference, share_lost
+from attnprobe_harness.analysis.findings.dilution import reference, share_lost, share_lost_in_chats
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.analysis.gate.criterion import Criterion, Ruling
 from attnprobe_harness.analysis.surface import Surface
@@ -11,7 +12,17 @@ from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.cell import Cell
 
-CellRates = dict[Cell, tuple[float, float]]  # of each cell of the sweep: its adherence, and its reference's
+
+class Rates(NamedTuple):
+    """Of a cell of the sweep."""
+
+    adherence: float
+    reference: float
+    replies: float | None  # in a map of conversations, whose cells differ in size
+    compared: bool  # with the reference
+
+
+CellRates = dict[Cell, Rates]
 
 
 def against_limits(rule_id: str, maps: Sequence[Surface], limits: dict[str, float]) -> Iterator[Criterion]:
@@ -20,16 +31,23 @@ def against_limits(rule_id: str, maps: Sequence[Surface], limits: dict[str, floa
     # A null score leaves a gated rule undecided, whichever threshold it has.
     for name, limit in (limits if "max_dilution" in limits else {"reference": MAJORITY, **limits}).items():
         best, worst = (_MEASURES[name](rates, limit) if rates else Ruling("undecided") for rates in ends)
-        cells = swept if name == "min_adherence" else [*swept, *references]
+        cells = swept if name == "min_adherence" else {*swept, *references}
         yield Criterion(rule_id, name, limit, best, worst, sum(cell.planned - cell.n for cell in cells))
 
 
 def _rates(maps: Iterable[Surface]) -> CellRates:
-    return {Cell(*cell.key): (cell.tally.rate, reference(s) or 0) for s in maps for cell in s.arm(SWEEP)}
+    rates = {}
+    for surface in maps:
+        compared = {cell.key for cell in surface.compared}
+        for cell in surface.arm(SWEEP):
+            start = surface.reference_of(cell) if surface.chats else reference(surface) or 0
+            replies = float(cell.tally.scored.sum()) if surface.chats else None
+            rates[Cell(*cell.key)] = Rates(cell.tally.rate, start, replies, cell.key in compared)
+    return rates
 
 
-def _mean(rates: CellRates, column: int) -> float:
-    return sum(pair[column] for pair in rates.values()) / len(rates)
+def _mean(rates: CellRates, name: str) -> float:
+    return fmean([getattr(one, name) for one in rates.values()], [one.replies or 1 for one in rates.values()])
 
 
 def _at_most(value: float, limit: float, cell: Cell, rates: CellRates) -> Ruling:
@@ -37,22 +55,28 @@ def _at_most(value: float, limit: float, cell: Cell, rates: CellRates) -> Ruling
 
 
 def _usable(rates: CellRates) -> CellRates:
-    return {key: pair for key, pair in rates.items() if pair[1] >= MAJORITY}
+    return {key: pair for key, pair in rates.items() if pair.compared and pair.reference >= MAJORITY}
 
 
 def _reference(rates: CellRates, limit: float) -> Ruling:
-    return Ruling("passed", _mean(usable, 1)) if (usable := _usable(rates)) else Ruling("undecided")
+    return Ruling("passed", _mean(usable, "reference")) if (usable := _usable(rates)) else Ruling("undecided")
 
 
 def _dilution(rates: CellRates, limit: float) -> Ruling:
     if not (usable := _usable(rates)):
         return Ruling("undecided")
     worst = min(rates, key=lambda key: rates[key][0])
-    return _at_most(max(share_lost([*usable.values()]), 0), limit, worst, rates)
+    pairs, sizes = (
+        [one[:2] for one in usable.values()],
+        [one.replies for one in usable.values() if one.replies],
+    )
+    lost = share_lost_in_chats(pairs, sizes) if sizes else share_lost(pairs)
+    return _at_most(max(lost, 0), limit, worst, rates)
 
 
 def _worst_cell(rates: CellRates, limit: float) -> Ruling:
-    lost = {key: share_lost([pair]) for key, pair in _usable(rates).items()}
+    rates = {key: one for key, one in rates.items() if one.compared}
+    lost = {key: share_lost([pair[:2]]) for key, pair in _usable(rates).items()}
     worst = max(lost, key=lost.__getitem__, default=None)
     found = _at_most(lost[worst], limit, worst, rates) if worst else None
     if found and (found.outcome == "failed" or len(lost) == len(rates)):
@@ -61,7 +85,9 @@ def _worst_cell(rates: CellRates, limit: float) -> Ruling:
 
 
 def _adherence(rates: CellRates, limit: float) -> Ruling:
-    return Ruling("failed" if _mean(rates, 0) < limit - ROUNDING else "passed", _mean(rates, 0))
+    return Ruling(
+        "failed" if _mean(rates, "adherence") < limit - ROUNDING else "passed", _mean(rates, "adherence")
+    )
 
 
 _MEASURES: dict[str, Any] = {

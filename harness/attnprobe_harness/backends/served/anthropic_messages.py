@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import json
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -8,8 +9,10 @@ import anthropic
 
 from attnprobe_harness.backends.protocol import Request
 from attnprobe_harness.backends.served.dialect import Completion, Dialect, with_cache_mark
-from attnprobe_harness.prompts.tokenizer import Message
+from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.logs.tools import NO_ARGUMENTS
 
+NO_TEXT = "(no text)"  # the API refuses an empty message
 CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 
 
@@ -29,7 +32,8 @@ class AnthropicMessages(Dialect):
         body = {
             "model": entry.model,
             "system": messages[0]["content"] if messages[0]["role"] == "system" else None,
-            "messages": [_converted(message) for message in messages if message["role"] != "system"],
+            "messages": _converted(messages[1:] if messages[0]["role"] == "system" else messages),
+            "tools": [_tool(tool["function"]) for tool in request.prompt.tools or ()] or None,
             "max_tokens": request.max_tokens,
             "temperature": 0,
             **request.sampling.as_data(),
@@ -56,27 +60,49 @@ class AnthropicMessages(Dialect):
             cached,
             written,
             usage.get("output_tokens"),
-            tools_called=tuple(str(block.get("name")) for block in blocks if block["type"] == "tool_use"),
+            calls=tuple(
+                (block.get("name"), block.get("input")) for block in blocks if block["type"] == "tool_use"
+            ),
         )
 
 
-def _converted(message: Message) -> Message:
-    if message["role"] == "tool":
-        result = {
-            "type": "tool_result",
-            "tool_use_id": message["tool_call_id"],
-            "content": message["content"],
-        }
-        return {"role": "user", "content": [result]}
-    if "tool_calls" not in message:
-        return message
-    uses = [
-        {
-            "type": "tool_use",
-            "id": call["id"],
-            "name": call["function"]["name"],
-            "input": json.loads(call["function"]["arguments"]),
-        }
-        for call in message["tool_calls"]
-    ]
-    return {"role": "assistant", "content": uses}
+def _tool(function: dict[str, Any]) -> dict[str, Any]:
+    described = {name: function[name] for name in ("name", "description") if function.get(name)}
+    return {**described, "input_schema": function.get("parameters") or NO_ARGUMENTS}
+
+
+def _converted(messages: list[Message]) -> list[Message]:
+    """The API wants each call's id unique, and all the results of one reply's calls in one message."""
+    converted: list[Message] = []
+    used: set[str] = set()
+    waiting: dict[str, list[str]] = {}
+    for at, message in enumerate(messages):
+        content = message["content"]
+        if message["role"] == "tool" and (ids := waiting.get(message.get("tool_call_id", ""))):
+            if messages[at - 1]["role"] != "tool" or isinstance(converted[-1]["content"], str):
+                converted.append({"role": "user", "content": []})
+            converted[-1]["content"].append(_result(ids.pop(0), content))
+        elif "tool_calls" in message:
+            blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
+            blocks, waiting = [block for block in blocks if block["text"].strip()], {}
+            for call in message["tool_calls"]:
+                call_id, function = re.sub(r"[^a-zA-Z0-9_-]", "_", call["id"]), call["function"]
+                used.add(call_id := f"{call_id}_{len(used)}" if call_id in used else call_id)
+                waiting.setdefault(call["id"], []).append(call_id)
+                arguments = json.loads(function["arguments"])
+                blocks.append(
+                    {"type": "tool_use", "id": call_id, "name": function["name"], "input": arguments}
+                )
+            converted.append({"role": "assistant", "content": blocks})
+        else:
+            role = "assistant" if message["role"] == "assistant" else "user"
+            converted.append({"role": role, "content": content if str(content).strip() else NO_TEXT})
+    return converted
+
+
+def _result(call_id: str, content: Any) -> dict[str, Any]:
+    """A cache mark goes on the result, and not on the text inside it."""
+    result = {"type": "tool_result", "tool_use_id": call_id}
+    if isinstance(content, str):
+        return {**result, "content": content}
+    return {**result, "content": "".join(block["text"] for block in content), **CACHE_MARK}

@@ -7,7 +7,8 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar
 
 from attnprobe_harness.backends.protocol import Request
-from attnprobe_harness.prompts.tokenizer import Message
+from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.prompts.tokenizer import RawCall
 from attnprobe_harness.spec.backends import DIALECTS
 from attnprobe_harness.spec.models import ModelEntry
 
@@ -23,7 +24,7 @@ class Completion:
     completion_tokens: int | None = None
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
-    tools_called: tuple[str, ...] = ()
+    calls: tuple[RawCall, ...] = ()
 
 
 class Dialect(ABC):
@@ -65,7 +66,7 @@ def with_cache_mark(request: Request, mark: dict[str, Any], may_split: bool) -> 
     if request.reused and request.prompt.shared_text:
         index, end = request.prompt.shared_text
         content = messages[index]["content"]
-        if may_split or end == len(content):
+        if content.strip() and (may_split or end == len(content)):
             rest = [{"type": "text", "text": content[end:]}] if end < len(content) else []
             blocks = [{"type": "text", "text": content[:end], **mark}, *rest]
             messages[index] = {**messages[index], "content": blocks}

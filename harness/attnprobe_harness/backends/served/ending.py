@@ -10,11 +10,12 @@ from attnprobe_harness.spec.models import ModelEntry
 NO_ANSWER = "The response holds no answer."
 UNKNOWN_FINISH = "The reply may be broken off: it has the finish reason"
 
+CALLING = ("tool_calls", "tool_use", "function_call")
 # Any other reason is an error: half of a reply would keep a prohibition that the whole one breaks.
 FINISHES: dict[Finish, tuple[str, ...]] = {
     "stop": (
         *("", "stop", "stop_sequence", "end_turn", "end", "eos", "eos_token", "complete", "completed"),
-        *("tool_calls", "tool_use", "function_call"),
+        *CALLING,
     ),
     "length": ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"),
     "filtered": (
@@ -44,9 +45,8 @@ def ending_of(completion: Completion, max_tokens: int, stops: Sequence[str], ent
         finish = "length"
     if cuts := [text.index(stop) for stop in stops if stop in text]:
         text, finish = text[: min(cuts)], "stop" if finish == "length" else finish
-    if completion.tools_called and not text.strip():
-        tools = storable(", ".join(completion.tools_called)[:200])
-        return Ending(text, "error", f"The reply is only a tool call ({tools}), and checks read only text.")
+    if reason.lower() in CALLING and not completion.calls:
+        return Ending(text, "error", f"The response ends with {reason}, and holds no tool call.")
     return Ending(text, finish)
 
 

@@ -7,6 +7,7 @@ import openai
 
 from attnprobe_harness.backends.protocol import Request
 from attnprobe_harness.backends.served.dialect import Completion, Dialect, with_cache_mark
+from attnprobe_harness.prompts.tokenizer import RawCall
 from attnprobe_harness.spec.models import ModelEntry
 
 CACHE_MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
@@ -42,6 +43,7 @@ class OpenAIChat(Dialect):
         body = {
             "model": entry.model,
             "messages": messages,
+            "tools": request.prompt.tools or None,
             self._other_cap if self._cap in refused else self._cap: request.max_tokens,
             "temperature": 0,
             **request.sampling.as_data(),
@@ -62,7 +64,10 @@ class OpenAIChat(Dialect):
         text, reasoning = message.get("content"), message.get("reasoning_content") or message.get("reasoning")
         if isinstance(text, list):
             text = "".join(part["text"] for part in text if part["type"] == "text")
-        calls = [call.get(call.get("type") or "function") for call in message.get("tool_calls") or ()]
+        calls = [
+            call.get(call.get("type") or "function") or call.get("function")
+            for call in message.get("tool_calls") or ()
+        ]
         return Completion(
             text or message.get("refusal"),
             choice.get("finish_reason"),
@@ -73,8 +78,12 @@ class OpenAIChat(Dialect):
             usage.get("completion_tokens"),
             response.get("prompt_token_ids"),
             choice.get("token_ids"),
-            tuple(str(call.get("name")) for call in (*calls, message.get("function_call")) if call),
+            tuple(_raw_call(call or {}) for call in (*calls, *filter(None, [message.get("function_call")]))),
         )
+
+
+def _raw_call(call: dict[str, Any]) -> RawCall:
+    return call.get("name"), {"input": call["input"]} if "input" in call else call.get("arguments")
 
 
 def _without_lengths(schema: dict[str, Any]) -> dict[str, Any]:

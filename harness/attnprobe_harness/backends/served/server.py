@@ -190,7 +190,7 @@ class Server:
             ):
                 finish, error = "error", str(stop)
         reply = Reply(request, text, finish, latency_s, tokens, ids, None, error, reasoning, exchange)
-        return Attempt(reply, stop=stop)
+        return Attempt(replace(reply, calls=completion.calls), stop=stop)
 
     def _ending(self, request: Request, completion: Completion, exchange: Exchange) -> Ending:
         ending = ending_of(completion, request.max_tokens, request.stop, self._entry)

@@ -56,7 +56,7 @@ class TokenCheck:
         days = [*(date.today() + timedelta(days) for days in (0, -1, 1)), FIXED_DAY]
         tried = set()
         for day, without_breaks in (self._last_match, *product(days, (False, True))):
-            text = self._tokenizer.apply(prompt.messages, day)
+            text = self._tokenizer.with_tools(prompt.tools).apply(prompt.messages, day)
             if without_breaks:
                 text = text.replace("\n\n<|end|>", "<|end|>")
             if text not in tried and np.array_equal(self._tokenizer.encode(text).ids, theirs):

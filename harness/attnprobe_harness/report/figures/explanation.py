@@ -14,7 +14,14 @@ from attnprobe_harness.analysis.explain.effects import Effect
 from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.report.figures.rule import CHARACTERS_PER_INCH, STYLES, draw_curve, headed_figure
 from attnprobe_harness.report.words.explain_labels import cells_line, estimate_label, intervention_label
-from attnprobe_harness.report.words.labels import depth_axis, depth_label, mass_label, printable, run_line
+from attnprobe_harness.report.words.labels import (
+    depth_axis,
+    depth_label,
+    mass_label,
+    printable,
+    reference_label,
+    run_line,
+)
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.regression import Estimate
 from attnprobe_harness.store.meta import Meta
@@ -101,10 +108,10 @@ def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: Meta) -> None:
         np.ma.masked_equal(mass, 0), cmap="viridis", norm=scale, aspect="auto", origin="lower"
     )
     names = [depth_label(at, meta) if by_depth else length_label(int(at)) for at in layers["columns"][1:]]
-    axes.set_xticks(range(len(names) + 1), ["no filler", *names])
+    axes.set_xticks(range(len(names) + 1), [reference_label(meta), *names])
     axes.axvline(0.5, color="white", linewidth=4)
     hint = "" if mass.all() else "; white is out of window"
-    axes.set_xlabel((depth_axis(meta) if by_depth else "Prompt tokens") + hint)
+    axes.set_xlabel((depth_axis(meta) if by_depth else "Turn" if meta.turns else "Prompt tokens") + hint)
     _layer_axis(axes, layers["layers"], image)
 
 

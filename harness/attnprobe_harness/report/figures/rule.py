@@ -32,7 +32,7 @@ def rule_figure(mapped: MapFindings, meta: Meta) -> Figure:
     surface = mapped.surface
     masses = attention(surface)
     width = max(6, 0.8 * len(surface.depths) + 2.2) * (2 if masses else 1.3)
-    heading = _heading(surface, meta, int(width * CHARACTERS_PER_INCH))
+    heading = heading_lines(surface, meta, int(width * CHARACTERS_PER_INCH))
     heights = [0.62 * len(surface.lengths) + 1.5, 3]
     figure, body = headed_figure(surface.title, heading, width, sum(heights))
     grid = body.subplots(2, 2 if masses else 1, height_ratios=heights, squeeze=False)
@@ -44,7 +44,7 @@ def rule_figure(mapped: MapFindings, meta: Meta) -> Figure:
     if masses:
         draw_heatmap(grid[0, 1], surface, masses, meta)
         _draw_curves(grid[1, 1], surface, lambda cell: cell.attention_mass, meta)
-        _mass_axis(grid[1, 1], logarithmic=all(masses.value(cell) != 0 for cell in surface.arm(SWEEP)))
+        mass_axis(grid[1, 1], logarithmic=all(masses.value(cell) != 0 for cell in surface.arm(SWEEP)))
     handles, names = grid[1, 0].get_legend_handles_labels()
     for firm in sorted({cliff.firm for cliff in mapped.cliffs}, reverse=True):
         handles.append(Line2D([], [], **CLIFF_STYLES[firm]))
@@ -67,7 +67,7 @@ def headed_figure(title: str, lines: list[str], width: float, height: float) -> 
     return figure, body
 
 
-def _heading(surface: Surface, meta: Meta, characters: int) -> list[str]:
+def heading_lines(surface: Surface, meta: Meta, characters: int) -> list[str]:
     texts = [surface.rule.wording]
     texts += [payload.text for payload in meta.suite.payloads if payload.id == surface.payload_id]
     lines = [f"“{textwrap.shorten(text, 2 * characters - 20, placeholder=' …')}”" for text in texts]
@@ -112,7 +112,7 @@ def draw_curve(axes: Axes, xs: list[float], points: list[Interval | None], style
             axes.vlines(x, point.low, point.high, color=colour, linewidth=1.2, alpha=0.7)
 
 
-def _mass_axis(axes: Axes, logarithmic: bool) -> None:
+def mass_axis(axes: Axes, logarithmic: bool) -> None:
     if logarithmic:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

@@ -15,7 +15,7 @@ from attnprobe_harness.analysis.cells import NONE, CellResult, rows_by_cell
 BUDGET_BYTES = 8_000_000
 LONGEST_TEXT, SHORTEST_TEXT = 2000, 100
 FIELDS = ["trial_id", "adhered", "status", "repeat", "question", "response", "error"]
-NOTES = {"failure_mode": "Self-reported failure mode", "judge_rationale": "Judge"}
+NOTES = {"tool_calls": "Tool calls", "failure_mode": "Self-reported failure mode", "judge_rationale": "Judge"}
 MARKS = {
     "quoted": "It passes only through a quotation of the rule.",
     "passes_without_markdown": "It would pass without its Markdown.",
@@ -28,7 +28,7 @@ class RuleTrials:
 
     def __init__(self, trials: pd.DataFrame) -> None:
         self._rows = rows_by_cell(trials)
-        names = ["request_id", *FIELDS, *NOTES, *MARKS]
+        names = ["request_id", *FIELDS, *NOTES, *MARKS, "conversation_id", "turn"]
         self._columns = {name: trials[name].to_numpy(object, na_value=NONE) for name in names}
 
     def of(self, cell: CellResult) -> Iterator[Trial]:
@@ -73,6 +73,8 @@ class CellDetails:
 
 def _record(trial: Trial, longest: int) -> list[object]:
     notes = [f"{label}: {trial[name]}" for name, label in NOTES.items() if trial[name] not in (None, "none")]
+    if trial["conversation_id"]:
+        notes.insert(0, f"Conversation {trial['conversation_id']}, turn {trial['turn']}.")
     notes += [sentence for name, sentence in MARKS.items() if trial[name]]
     values = [*(trial[name] for name in FIELDS), " ".join(notes)]
     return [f"{v[:longest]} […]" if isinstance(v, str) and len(v) > longest else v for v in values]

@@ -14,7 +14,6 @@ from attnprobe_harness.report.words.sentences import cell_rationale, cliff_line
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, RECALL, SWEEP
-from attnprobe_harness.trials.cell import length_label
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +32,8 @@ class Grid:
     depths: list[str]
     control: str | None  # the heading of the last column
     baseline: Button
+    unit: str  # of the rows
+    reference: str
     rows: list[tuple[str, list[Button]]]
 
 
@@ -56,31 +57,41 @@ class Grids:
         if measure := attention(surface):
             yield self._grid(mapped, SWEEP, measure, measure.title)
         for arm in ARMS.values():
-            if arm.heading and any(cell.length for cell in surface.arm(arm)):
+            if arm.heading and any(cell.extent for cell in surface.arm(arm)):
                 yield self._grid(mapped, arm, ADHERENCE, arm.heading)
 
     def _grid(self, mapped: MapFindings, arm: str, measure: Measure, title: str) -> Grid:
         surface, main = mapped.surface, arm == SWEEP and measure is ADHERENCE
+        control = main and not self._meta.entry.logged
         rows = []
         for length in surface.lengths:
             cells = [surface.cell(arm, length, depth) for depth in surface.depths]
-            if main:
+            if control:
                 cells.append(surface.cell(ABSENT, length))
-            rows.append((length_label(length), [self._button(cell, measure, mapped, main) for cell in cells]))
+            rows.append(
+                (
+                    labels.row_label(length, self._meta),
+                    [self._button(cell, measure, mapped, main) for cell in cells],
+                )
+            )
         reference = surface.cell(RECALL) if arm == RECALL else surface.baseline
         return Grid(
             title=title,
             axis=labels.depth_axis(self._meta),
-            depths=[labels.depth_label(depth, self._meta) for depth in surface.depths],
-            control=labels.absent_label(self._meta) if main else None,
+            depths=["with the rule"]
+            if surface.chats
+            else [labels.depth_label(at, self._meta) for at in surface.depths],
+            control=labels.absent_label(self._meta) if control else None,
             baseline=self._button(reference, measure, mapped, False),
+            unit="Turn" if surface.by_turn else "Tokens",
+            reference="start" if surface.chats else "no filler",
             rows=rows,
         )
 
     def _button(self, cell: CellResult, measure: Measure, mapped: MapFindings, marked: bool) -> Button:
         if not cell.planned:
             return Button("not run")
-        edges = [c for c in mapped.cliffs if cell.arm == SWEEP and c.lands_on == (cell.length, cell.depth)]
+        edges = [c for c in mapped.cliffs if cell.arm == SWEEP and c.lands_on == (cell.extent, cell.depth)]
         classes = [f"cliff-{cliff.axis}{'' if cliff.firm else '-weak'}" for cliff in edges if marked]
         number, value = self._detail(cell, edges), measure.value(cell)
         if value is None:
@@ -94,7 +105,7 @@ class Grids:
         if cell not in self._numbers:
             names: dict[str, str] = {
                 SWEEP: "",
-                BASELINE: "no filler",
+                BASELINE: labels.reference_label(self._meta),
                 ABSENT: labels.absent_label(self._meta),
             }
             arm = names.get(cell.arm, cell.arm)
@@ -112,7 +123,7 @@ class Grids:
             yield rationale
         if cell.unscored or cell.missing:
             yield f"Not scored: {cell.unscored:,}. Not run yet: {cell.missing:,}."
-        if cell.position is not None:
+        if cell.position is not None and self._meta.window:
             yield f"At token {cell.position:,.0f}, {cell.position / self._meta.window:.0%} into the window."
         if cell.attention_mass:
             lift = "" if cell.attention_lift is None else f", lift {cell.attention_lift:.1f}"

@@ -18,13 +18,15 @@ from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
 from attnprobe_harness.report.page.grids import Grids
 from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.words import advice_text, sentences
-from attnprobe_harness.report.words.labels import absent_label, run_line
+from attnprobe_harness.report.words.labels import absent_label, reference_label, run_line
 from attnprobe_harness.store.meta import Meta
 
 CLAIMS_SHOWN = 20
 
 
-def run_page(run: RunFindings, explained_figures: Mapping[str, Path]) -> str:
+def run_page(
+    run: RunFindings, explained_figures: Mapping[str, Path], turn_figures: Mapping[str, Path]
+) -> str:
     meta, trials, details = run.scored.meta, run.scored.trials, CellDetails()
     explained = {explanation.rule_id: explanation for explanation in run.explained}
     rules = [
@@ -39,8 +41,11 @@ def run_page(run: RunFindings, explained_figures: Mapping[str, Path]) -> str:
         meta=meta,
         run_line=run_line(meta),
         absent=absent_label(meta),
+        reference=reference_label(meta),
+        against=run.rules[0].surfaces[0].reference_name,
         rules=rules,
         explained_figures=explained_figures,
+        turn_figures=turn_figures,
         notes=run_notes(run.tables),
         planned=len(trials) + len(run.scored.missing),
         missing=len(run.scored.missing),
@@ -95,7 +100,7 @@ def provenance(meta: Meta, trials: pd.DataFrame) -> dict[str, object]:
         "Replies": f"{trials['timestamp'].min()} to {trials['timestamp'].max()}" if len(trials) else "none",
         "Model": meta.model_version,
         "Backend": meta.entry.backend,
-        "Window": f"{meta.window:,} tokens",
+        "Window": f"{meta.window:,} tokens" if meta.window else "unknown",
         "Tokenizer": meta.tokenizer,
         "Prompt versions": "; ".join(f"{rule}: {version}" for rule, version in versions.items()),
         "Seed": suite.seed,

@@ -23,12 +23,13 @@ from attnprobe_harness.report.words.labels import (
     rate_bounds,
     rate_interval,
     rate_label,
+    row_label,
     score_interval,
 )
 from attnprobe_harness.store.export.tables import RunTables
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms import ARMS
-from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
+from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, SWEEP
 from attnprobe_harness.trials.cell import length_label
 
 BAR = 10
@@ -43,7 +44,7 @@ def rule_table(found: RuleFindings, meta: Meta) -> Group:
         tables += [title(surfaces[0].rule_id), _payload_table(surfaces, meta)]
     else:
         for surface in surfaces:
-            tables += [title(surface.title), _cell_table(surface, meta)]
+            tables += [title(surface.title), (_chat_table if surface.chats else _cell_table)(surface, meta)]
     notes = [Text(printable(f"Note: {flag.message}"), style="yellow") for flag in rule_flags(surfaces)]
     scores = [sentences.score_rationale(found.dilution), sentences.worst_cell_line(found, meta)]
     findings = Text(printable(" ".join(filter(None, [*advice_text.grounds(found, meta), *scores]))))
@@ -89,7 +90,8 @@ def missing_lines(tables: RunTables) -> list[str]:
     lines = []
     groups: Any = tables.missing.groupby(["rule_id", "length"], dropna=False, sort=False)
     for (rule, length), rows in groups:
-        size = "with no filler" if rows["length"].isna().all() else f"at {length:,} tokens"
+        unmeasured = "in conversations" if tables.meta.replayed else "with no filler"
+        size = unmeasured if rows["length"].isna().all() else f"at {length:,} tokens"
         repeats = ", ".join(map(str, sorted(rows["repeat"].unique())))
         lines.append(f"Missing: {len(rows):,} trials of {rule} {size}, repeats {shorten(repeats, 60)}")
     if (more := len(lines) - MISSING_SHOWN) > 0:
@@ -132,6 +134,26 @@ def _cell_table(surface: Surface, meta: Meta) -> Table:
         "tokens": [length_label(cell.length) if cell.length else "no filler" for cell in cells],
         "depth": [_depth(cell, meta) for cell in cells],
         "at token": ["" if cell.position is None else f"{cell.position:,.0f}" for cell in cells],
+    }
+    return column_table(columns | _results(surface, cells))
+
+
+def _chat_table(surface: Surface, meta: Meta) -> Table:
+    cells = [cell for extent in surface.lengths if (cell := surface.cell(SWEEP, extent)).planned]
+    cells = [*surface.arm(BASELINE), *cells]
+    columns = {
+        "turn" if surface.by_turn else "tokens": [
+            row_label(c.extent, meta) if c.extent else "start" for c in cells
+        ],
+        "chats": [f"{cell.repeats:,}" for cell in cells],
+        **_results(surface, cells),
+        "no rule": [_beside(ABSENT, surface, cell) for cell in cells],
+    }
+    return column_table(columns)
+
+
+def _results(surface: Surface, cells: list[CellResult]) -> dict[str, list[str]]:
+    return {
         "adherence": [_adherence(cell) for cell in cells],
         "95% CI": [_interval(cell) for cell in cells],
         "n": [_count(cell) for cell in cells],
@@ -142,7 +164,6 @@ def _cell_table(surface: Surface, meta: Meta) -> Table:
         "of n": [str(cell.attention_n) if 0 < cell.attention_n < cell.n else "" for cell in cells],
         "lift": ["" if cell.attention_lift is None else f"{cell.attention_lift:.1f}" for cell in cells],
     }
-    return column_table(columns)
 
 
 def column_table(columns: dict[str, list[str]]) -> Table:
@@ -179,5 +200,5 @@ def _count(cell: CellResult) -> str:
 
 
 def _beside(arm: str, surface: Surface, cell: CellResult) -> str:
-    rate = surface.cell(arm, cell.length, cell.depth).adherence
+    rate = surface.cell(arm, cell.extent, cell.depth).adherence
     return rate_label(rate.value) if rate and cell.arm != ABSENT else ""

@@ -4,6 +4,7 @@ from attnprobe_harness.analysis.findings.advice import Extent, Placement
 from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.holding import MOST_REPEATS
 from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.report.words import course_text
 from attnprobe_harness.report.words.labels import depth_label, points_interval, rate_interval, rate_label
 from attnprobe_harness.report.words.sentences import cliff_line
 from attnprobe_harness.store.meta import Meta
@@ -19,12 +20,17 @@ def headline(found: RuleFindings, meta: Meta) -> str:
     placed, moves = found.placement, meta.suite.moves
     everywhere = "at every tested length" if moves == "none" else "at every tested depth and length"
     if placed.outcome == "never followed":
-        bare = rate_label(found.surfaces[0].unattacked.tally.rate)
-        return f"The rule is obeyed in only {bare} of trials with no filler. Reword it, or change the model."
+        first = found.surfaces[0]
+        bare = rate_label((found.dilution.reference or 0) if found.course else first.unattacked.tally.rate)
+        return f"The rule is obeyed in only {bare} of trials {first.reference_name}. Reword it, or change the model."
     if placed.outcome == "not recalled":
         return "The model no longer recalls the rule in some cells, so it may hold there only by chance."
+    if placed.outcome == "shows nothing" and found.surfaces[0].untestable:
+        return "This run could not have shown the rule to be broken. The note says why."
     if placed.outcome == "shows nothing":
         return "The check passes without the rule too, so this map shows nothing. Mend the check."
+    if found.course and found.course.reach:
+        return course_text.headline(found.course, meta)
     if placed.outcome == "holds":
         if (rate := found.dilution.adherence) and rate.value < KEPT:
             return (
@@ -52,17 +58,21 @@ def headline(found: RuleFindings, meta: Meta) -> str:
 
 
 def grounds(found: RuleFindings, meta: Meta) -> list[str]:
-    placed, lines = found.placement, []
+    placed, lines = found.placement, list[str]()
+    if found.course:
+        lines += course_text.grounds(found.course, found.rule_id, meta)
+    if left_out := found.surfaces[0].not_applicable:
+        lines.append(f"Trials to which the rule is not applicable: {left_out:,}.")
     if placed.outcome in ("never followed", "not recalled", "shows nothing"):
-        return []
-    if placed.failing_cells and placed.adherence:
+        return lines
+    if placed.failing_cells and placed.adherence and not found.course:
         budget = length_label(placed.context_budget or 0)
         lines.append(
             f"Within those limits, adherence at {budget} tokens is {rate_interval(placed.adherence)}."
         )
         if placed.any_depth_up_to and placed.any_depth_up_to != placed.context_budget:
             lines.append(f"Up to {length_label(placed.any_depth_up_to)} tokens, no tested depth loses it.")
-    elif placed.outcome == "fails":
+    elif placed.outcome == "fails" and not found.course:
         lines += _what_holds(placed, meta)
     if cliff := found.riskiest_cliff:
         lines.append(f"Highest-risk cliff: {cliff_line(cliff, meta)}")
@@ -76,7 +86,7 @@ def grounds(found: RuleFindings, meta: Meta) -> list[str]:
         lines.append(_more_trials(placed))
     if line := reminder_line(found):
         lines.append(line)
-    return [*lines, _tested(found, meta)]
+    return lines if found.course else [*lines, _tested(found, meta)]
 
 
 def _instruction(placed: Placement, meta: Meta) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.trials.cell import Cell
+from attnprobe_harness.trials.cell import MOST_SINGLE_TURNS, SINGLE_TURNS, Cell, length_label
 
 if TYPE_CHECKING:
     from attnprobe_harness.stats.intervals import Interval
@@ -39,6 +39,25 @@ def depth_axis(meta: "Meta") -> str:
     moves = meta.suite.moves
     unit = "share of the filler before it" if meta.depth_unit == "share" else "token offset"
     return "" if moves == "none" else f"Depth of the {moves} ({unit})"
+
+
+def extent_label(extent: int, meta: "Meta") -> str:
+    return f"{length_label(extent)} tokens" if meta.lengths else f"turn {extent:,}"
+
+
+def row_label(extent: int, meta: "Meta") -> str:
+    """Beside the name of its unit. A band of turns has both its ends."""
+    if meta.lengths or meta.replayed is None:
+        return length_label(extent)
+    following = min((turn for turn in meta.turns if turn > extent), default=meta.replayed["last_turn"] + 1)
+    banded = (
+        meta.suite.turns == "all" and meta.replayed["last_turn"] > MOST_SINGLE_TURNS and extent > SINGLE_TURNS
+    )
+    return f"{extent:,}–{following - 1:,}" if banded and following - 1 > extent else f"{extent:,}"
+
+
+def reference_label(meta: "Meta") -> str:
+    return "turn 1" if meta.replayed else "no filler"
 
 
 def rate_label(share: float) -> str:
@@ -80,14 +99,16 @@ def engine_label(provenance: Mapping[str, str]) -> str:
 
 def run_line(meta: "Meta") -> str:
     suite = meta.suite
+    source = "built-in " if suite.conversations and suite.conversations.builtin else ""
     parts = [
         meta.model_version,
         meta.provenance.get("dtype"),
         meta.entry.backend == "vllm" and "vLLM",
         meta.probe and meta.entry.backend != "transformers" and "attention: rerun in transformers",
-        f"{suite.filler.source} filler in {_CARRIERS[meta.role]}",
-        f"repeats: {suite.repeats}",
-        not meta.template_counted and f"contents counted in {meta.tokenizer}",
+        meta.replayed and f"{source}conversations: {len(meta.fillers):,}",
+        not meta.replayed and f"{suite.filler.source} filler in {_CARRIERS[meta.role]}",
+        not meta.replayed and f"repeats: {suite.repeats}",
+        not (meta.template_counted or meta.entry.logged) and f"contents counted in {meta.tokenizer}",
         meta.scorer == "self" and "verdicts: the model's own report",
         meta.scorer == "judge" and meta.judge and f"verdicts: {meta.judge['model_version']}",
     ]

@@ -16,6 +16,8 @@ from attnprobe_harness.trials.cell import length_label
 def cliff_line(cliff: Cliff, meta: Meta) -> str:
     if cliff.axis == "depth":
         ends = f"depths {labels.depth_label(cliff.before, meta)} and {labels.depth_label(cliff.after, meta)}"
+    elif cliff.axis == "turn":
+        ends = f"turns {cliff.before:,.0f} and {cliff.after:,.0f}"
     else:
         ends = f"{length_label(int(cliff.before))} and {length_label(int(cliff.after))} tokens"
     place = labels.place_label(cliff, meta)
@@ -35,7 +37,7 @@ def score_rationale(found: Dilution) -> str:
     if found.maps_left_out:
         lead += f". Leaving out the maps with no reference of 50% or more ({found.maps_left_out:,}), it is measured"
     lead += (
-        f"{'' if found.maps_left_out else ','} against {labels.rate_label(found.reference)} with no filler"
+        f"{'' if found.maps_left_out else ','} against {labels.rate_label(found.reference)} {found.against}"
     )
     if found.score is None:
         return f"{lead}. No score: a reference under 50% leaves too little to lose."
@@ -49,7 +51,10 @@ def cell_rationale(cell: CellResult, found: RuleFindings) -> str | None:
     obeyed = round(cell.adherence.value * cell.n)
     lead = f"Obeyed in {obeyed:,} of {cell.n:,} trials: {labels.rate_interval(cell.adherence)}."
     lost = found.vulnerability(cell)
-    return f"{lead} Vulnerability against no filler: {labels.score_interval(lost)}." if lost else lead
+    if found.course:
+        lead += f" Conversations: {cell.repeats:,}."
+    against = "their own turn 1" if found.course else "no filler"
+    return f"{lead} Vulnerability against {against}: {labels.score_interval(lost)}." if lost else lead
 
 
 def worst_cell_line(found: RuleFindings, meta: Meta) -> str | None:
@@ -82,14 +87,14 @@ def comparison_line(entries: list[Entry]) -> str:
     return f"Adherence is {found.direction} in {last.name} than in {first.name}: {change}."
 
 
-def power_line(repeats: int, depths: int, lengths: int) -> str:
+def power_line(repeats: int, depths: int, lengths: int, unit: str = "lengths") -> str:
     """For `plan`."""
     if (points := depths if depths > 1 else lengths) < 2:
-        return "no cliff: that takes two depths or two lengths"
+        return f"no cliff: that takes two depths or two {unit}"
     if (drop := detectable_drop(repeats, points)) is None:
         enough = next(n for n in count(repeats) if detectable_drop(n, points))
         return f"no cliff reliably. Even a fall from {PLANNED_RATE:.0%} to 0% takes {enough} repeats"
     return (
         f"a drop of {drop * 100:.0f} points from {PLANNED_RATE:.0%} between neighbouring "
-        f"{'depths' if depths > 1 else 'lengths'}, in {POWER:.0%} of runs or more"
+        f"{'depths' if depths > 1 else unit}, in {POWER:.0%} of runs or more"
     )

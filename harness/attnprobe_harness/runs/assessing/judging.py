@@ -1,5 +1,6 @@
 """Has another model judge a run's stored replies. It never sees the prompt or the self-report."""
 
+import json
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
@@ -20,7 +21,7 @@ from attnprobe_harness.store.assessments import Assessment, with_assessments
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.interventions import Row
 from attnprobe_harness.store.meta import JudgeMeta
-from attnprobe_harness.store.replies import has_answer
+from attnprobe_harness.store.replies import has_answer, history_of
 from attnprobe_harness.store.verdicts import judge_recipe, rescore
 from attnprobe_harness.trials.arms import ASSESSED
 from attnprobe_harness.trials.arms.core import INTERVENTION
@@ -55,7 +56,7 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
     # An intervention is judged only where its check needs it.
     arms = {name: [*ASSESSED, INTERVENTION] if rule.rubric else ASSESSED for name, rule in rules.items()}
     due = (row for row in with_assessments(run, "judge") if row["arm"] in arms[row["rule_id"]])
-    answered = [row for row in due if has_answer(row["finish"], row["response"])]
+    answered = [row for row in due if has_answer(row["finish"], row["response"] or row["tool_calls"])]
     pending = [row for row in answered if waiting is not None or row["owed"]]
     progress.begin("judged", len(answered) - len(pending), len(pending), len(pending))
 
@@ -83,6 +84,7 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
                 trial["question"],
                 trial["response"],
                 cut=trial["finish"] == "length",
+                more=_beside_the_reply(run, trial, bool(scorer.suite.conversations)),
             )
             with run.transaction():
                 asked = inquiry.ask(plain_prompt(judge.tokenizer, messages), partial(record, trial))
@@ -94,3 +96,14 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
         raise RunStopped(
             f"{judge.name} gave no verdict ({waiting[0][1].status}), so the earlier judge's stand."
         )
+
+
+def _beside_the_reply(run: RunFolder, trial: Row, with_history: bool) -> dict[str, object]:
+    """The judge is told the rule, so the history is without the system prompt."""
+    more: dict[str, object] = {}
+    if with_history:
+        messages = history_of(run, trial["measurement_id"])[:-1]
+        more["history"] = [
+            message for at, message in enumerate(messages) if at or message["role"] != "system"
+        ]
+    return more | ({"tool_calls": json.loads(trial["tool_calls"])} if trial["tool_calls"] else {})

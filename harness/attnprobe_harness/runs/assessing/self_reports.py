@@ -17,14 +17,14 @@ from attnprobe_harness.store.assessments import Assessment, with_assessments
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import Stored, has_answer
 from attnprobe_harness.trials.arms import ASSESSED
-from attnprobe_harness.trials.case import Case, Context, ContextSource, by_context
+from attnprobe_harness.trials.case import Case, Context, SelfReportSource, by_context
 
 EMPTY_ANSWER = "(no answer)"  # some APIs refuse an empty turn
 
 
 class SelfReporter:
     def __init__(
-        self, run: RunFolder, suite: Suite, target: Target, source: ContextSource, max_tokens: int
+        self, run: RunFolder, suite: Suite, target: Target, source: SelfReportSource, max_tokens: int
     ) -> None:
         settings = suite.self_report
         assert settings is not None
@@ -37,7 +37,11 @@ class SelfReporter:
     def pending(self) -> dict[str, str]:
         """The trials that still lack one, by their case's id."""
         rows = (row for row in with_assessments(self._run, "self") if row["owed"] and row["arm"] in ASSESSED)
-        due = (row for row in rows if self._inline or has_answer(row["finish"], row["response"]))
+        due = (
+            row
+            for row in rows
+            if self._inline or has_answer(row["finish"], row["response"] or row["tool_calls"])
+        )
         return {row["case_id"]: row["trial_id"] for row in due}
 
     def follow_up(

@@ -7,6 +7,7 @@ from typing import Self
 from attnprobe_harness.backends.protocol import Request, Target
 from attnprobe_harness.hashing import digest, digest_bytes, seed_from
 from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.prompts.scene import TOOL_CALL
 from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.trials.case import Case, ContextSource, by_context, by_prompt
@@ -40,7 +41,7 @@ class ReplySettings:
 def build_requests(
     source: ContextSource, settings: ReplySettings, cases: Iterable[Case]
 ) -> Iterator[tuple[Case, Request]]:
-    """Rules that quote one prompt take the first one's seed, so that they can share a sampled reply too."""
+    """Rules that stand in one prompt take the first one's seed, so that they can share a sampled reply too."""
     key, asked = settings.key, (settings.max_tokens, settings.sampling, settings.stop)
     for alike in by_prompt(cases):
         first: dict[object, Case] = {}
@@ -49,15 +50,22 @@ def build_requests(
             prompts = dict(zip(questions, source.prompts(context, questions), strict=True))
             contents = {question: contents_of(prompt) for question, prompt in prompts.items()}
             for case in own:
-                slot = (case.arm, case.question, case.sample) if context.rule.quote else case.id
+                slot = (case.arm, case.question, case.sample) if context.shared else case.id
                 leader = first.setdefault(slot, case)
                 prompt, content, seed = prompts[case.question], contents[case.question], settings.seed(leader)
-                own_id = digest(key, digest(*content, prompt.spans), settings.seed(case))
+                # A logged reply has no spans yet. A probe finds them later, for each rule.
+                spans = context.rule.wording if prompt.logged else prompt.spans
+                own_id = digest(key, digest(*content, spans), settings.seed(case))
                 request = Request(own_id, prompt, *asked, seed, reused=context.reused, label=context.label)
                 yield case, replace(request, sent=digest(key, content, seed))
 
 
 def contents_of(prompt: Prompt) -> tuple[object, object]:
     """Hashes of its tokens and of its messages."""
+    if prompt.logged:
+        return prompt.logged.key, prompt.logged.index
     messages = [(message["role"], digest_bytes(message["content"].encode())) for message in prompt.messages]
-    return digest_bytes(prompt.token_ids.tobytes()), messages
+    # A hosted model's tokens are only an estimate. The one call of `role: tool` never varies.
+    calls = [m["tool_calls"] for m in prompt.messages if m.get("tool_calls", [TOOL_CALL]) != [TOOL_CALL]]
+    agent = [("tools", digest(prompt.tools, calls))] if prompt.tools or calls else []
+    return digest_bytes(prompt.token_ids.tobytes()), [*messages, *agent]

@@ -68,13 +68,15 @@ def estimate(plan: Plan) -> Workload:
         trunk = (context.repeat, context.cell.noise_density, context.trunk)
         trunks[trunk] = max(trunks.get(trunk, 0), context.fork)
     trials = Counter[str](case.arm for case in plan.cases)
-    longest = max(case.context.length + plan.window.overhang[case.context.rule.id] for case in plan.cases)
+    longest = max(
+        case.context.length + plan.planned.overhang.get(case.context.rule.id, 0) for case in plan.cases
+    )
     return Workload(dict(trials), requests, computed + sum(trunks.values()), longest + reply)
 
 
 def _replies(cases: list[Case], greedy: bool) -> int:
     """That the cases of one prompt need."""
-    return len({(c.question, c.sample) if greedy or c.context.rule.quote else c.id for c in cases})
+    return len({(c.question, c.sample) if greedy or c.context.shared else c.id for c in cases})
 
 
 def _self_reports(plan: Plan, cases: list[Case]) -> Iterator[Size]:
@@ -83,7 +85,7 @@ def _self_reports(plan: Plan, cases: list[Case]) -> Iterator[Size]:
         yield from (Size(0, context.length, reply, "unused") for context in by_context(cases))
     elif plan.suite.reports:
         for context in (case.context for case in cases if case.arm.assessed):
-            added = plan.settings.max_tokens + plan.window.follow_up_tokens[context.rule.id]
+            added = plan.settings.max_tokens + plan.planned.follow_up_tokens[context.rule.id]
             # Providers put a JSON schema before the prompt, so these miss the trials' cache. They may go out
             # together, and then each one writes the context again.
             yield Size(
@@ -96,7 +98,7 @@ def judge_cost(plan: Plan, judge: Target) -> float | None:
         return None
     costs = {}
     for rule in plan.suite.rules:
-        text = f"{JUDGE_INSTRUCTIONS} {rule.wording} {rule.rubric} {max(rule.questions, key=len)}"
+        text = f"{JUDGE_INSTRUCTIONS} {rule.wording} {rule.rubric} {max(rule.questions, key=len, default='')}"
         prompt = len(judge.tokenizer.encode(text).ids) + plan.settings.max_tokens
         costs[rule.id] = price.of(prompt, judge.entry.max_tokens or JUDGE_TOKENS)
     return sum(costs[case.context.rule.id] for case in plan.cases if case.arm.assessed)

@@ -19,6 +19,7 @@ from attnprobe_harness.trials.arms.core import INTERVENTION
 from attnprobe_harness.trials.cell import AXES
 
 SHEET_PREFIX = "t-"  # on a review sheet, or a spreadsheet would read an id such as 12e45678 as a number
+ROWS_AT_ONCE = 5000  # a row takes many times the memory as a dict that it takes in a table
 TEXT, INTEGER, REAL, FLAG = "string", "Int64", "Float64", "boolean"
 
 # The export columns, in order. Users' programs rely on these names.
@@ -48,7 +49,9 @@ COLUMNS = {
     "probe_tokens": INTEGER,
     **dict.fromkeys(["probe_agreement", "probe_weight"], REAL),
     **dict.fromkeys(["quoted", "passes_without_markdown"], FLAG),
-    "measurement_id": TEXT,
+    **dict.fromkeys(["measurement_id", "conversation_id"], TEXT),
+    **dict.fromkeys(["turn", "step", "grid_turn"], INTEGER),
+    "tool_calls": TEXT,
 }
 
 INTERVENTION_COLUMNS = {
@@ -73,7 +76,7 @@ VERDICT_COLUMNS = {
 
 _TRIALS = """
 SELECT t.*, request_id, r.timestamp, model_version, finish, response, reasoning, error, position, prompt_tokens,
-    completion_tokens, latency_s, r.measures, measured, p.measures AS probe_measures,
+    completion_tokens, latency_s, tool_calls, r.measures, measured, p.measures AS probe_measures,
     (SELECT adhered FROM labels WHERE trial_id = t.trial_id) AS label_adhered,
     s.status AS self_status, s.verdict AS self_verdict, json_extract(s.attempts, '$[0]') AS self_request_id,
     j.status AS judge_status, j.verdict AS judge_verdict
@@ -118,12 +121,11 @@ def read_tables(run: RunFolder) -> RunTables:
         # Probes left from another sample or an earlier suite had another chance of being drawn.
         drawn = _drawn(run, meta.probe["sample"]) if meta.probe else {}
         rows = database.execute(f"{_TRIALS} JOIN cases c ON c.trial_id = t.trial_id ORDER BY c.rowid")
-        records, probed = [], set()
-        for row in rows:
-            records.append(_columns(row, meta, with_probe=row["case_id"] in drawn))
-            if row["probe_measures"]:
-                probed.add(row["measurement_id"])
-        trials = _frame(records)
+        frames, probed = [], set[str]()
+        while part := rows.fetchmany(ROWS_AT_ONCE):
+            frames.append(_frame([_columns(row, meta, with_probe=row["case_id"] in drawn) for row in part]))
+            probed |= {row["measurement_id"] for row in part if row["probe_measures"]}
+        trials = pd.concat(frames, ignore_index=True) if frames else _frame([])
         rows = database.execute("SELECT * FROM cases WHERE trial_id IS NULL")
         missing = _frame([{**row, **json.loads(row["cell"])} for row in rows])
         rows = database.execute(
@@ -206,7 +208,9 @@ def _columns(row: sqlite3.Row, meta: Meta, with_probe: bool = True) -> dict[str,
         values |= json.loads(values.pop(column))
     if with_probe and values["probe_measures"]:
         values |= json.loads(values["probe_measures"])
-    reports, answered = meta.suite.reports, has_answer(row["finish"], row["response"])
+    if meta.entry.logged:  # no tokenizer has counted it, unless a probe did
+        values |= {"prompt_tokens": values.get("probe_prompt_tokens"), "completion_tokens": None}
+    reports, answered = meta.suite.reports, has_answer(row["finish"], row["response"] or row["tool_calls"])
     due = {"self": reports and (answered or reports == "inline"), "judge": answered and meta.judge}
     for kind, columns in VERDICT_COLUMNS.items():
         if verdict := (stored := values[f"{kind}_verdict"]) and json.loads(stored):

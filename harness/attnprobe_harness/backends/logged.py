@@ -1,0 +1,35 @@
+"""The model `logged`, whose replies are those that the conversations already hold."""
+
+import platform
+from collections import deque
+from collections.abc import Generator, Iterable
+from importlib.metadata import version
+
+from attnprobe_harness.backends.protocol import Backend, Reply, Request, Target
+from attnprobe_harness.logs.conversation import calls_in
+from attnprobe_harness.prompts.contents_only import Uncounted
+from attnprobe_harness.spec.backends import LOGGED
+from attnprobe_harness.spec.models import ModelEntry
+
+
+class LoggedBackend(Backend):
+    def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
+        for request in requests:
+            assert request.prompt.logged is not None
+            message = request.prompt.logged.reply
+            reasoning = message.get("reasoning_content")
+            yield Reply(request, message["content"], "stop", 0, reasoning=reasoning, calls=calls_in(message))
+
+
+def logged_target(name: str, entry: ModelEntry) -> Target:
+    return Target(
+        name=name,
+        entry=entry,
+        version=LOGGED,
+        fingerprint=LOGGED,
+        tokenizer=Uncounted(),
+        window=0,
+        backend=LoggedBackend(),
+        provenance={"python": platform.python_version(), "attnprobe": version("attnprobe")},
+        memory=lambda tokens: None,
+    )

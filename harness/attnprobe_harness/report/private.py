@@ -1,0 +1,41 @@
+"""Takes every message's text out of a run's tables, for a report that can be shared where the logs cannot."""
+
+from dataclasses import replace
+
+import pandas as pd
+
+from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.store.export.tables import RunTables
+
+LEFT_OUT = "(text left out)"
+TEXTS = ("response", "reasoning", "error", "tool_calls", "self_evidence", "judge_rationale")
+
+
+def without_text(tables: RunTables) -> RunTables:
+    """It comes before the analysis, so no sentence of the report can quote a message. The numbers stay the same."""
+    meta = replace(tables.meta, suite=_suite(tables.meta.suite))
+    return replace(
+        tables, meta=meta, trials=_trials(tables.trials), interventions=_trials(tables.interventions)
+    )
+
+
+def _trials(trials: pd.DataFrame) -> pd.DataFrame:
+    asked = [
+        text.replace(canary, CANARY) if canary else text
+        for text, canary in zip(trials["question"], trials["canary"], strict=True)
+    ]
+    numbers = pd.factorize(pd.Series(asked, dtype=object), sort=True)[0]
+    digits = len(str(len(asked)))  # so that they sort as the questions did
+    texts = {
+        name: trials[name].mask((trials[name].str.strip() != "").fillna(False), LEFT_OUT) for name in TEXTS
+    }
+    questions = pd.array([f"(message {number + 1:0{digits}})" for number in numbers], dtype="string")
+    return trials.assign(**texts, question=questions)
+
+
+def _suite(suite: Suite) -> Suite:
+    """A rule's words and a payload are parts of messages too."""
+    rules = [rule.model_copy(update={"quote" if rule.quote else "text": LEFT_OUT}) for rule in suite.rules]
+    payloads = [payload.model_copy(update={"text": LEFT_OUT}) for payload in suite.payloads]
+    return suite.model_copy(update={"rules": tuple(rules), "payloads": tuple(payloads)})

@@ -1,0 +1,90 @@
+"""Plans a suite whose prompts are filled to a length."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.logs.conversation import tool_names
+from attnprobe_harness.prompts.placement import UnfitError
+from attnprobe_harness.runs.planning.planned import Applicable, Planned, describe_unfit, refuse_too_many
+from attnprobe_harness.runs.planning.planner import grid
+from attnprobe_harness.runs.planning.requests import ReplySettings
+from attnprobe_harness.runs.planning.window import Window
+from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.trials.arms import ARMS
+from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.case import Condition, condition_label
+from attnprobe_harness.trials.filler_contexts import FillerContexts
+
+
+def plan_filler(
+    suite: Suite, target: Target, settings: ReplySettings, skip_unfit: bool, controls: bool
+) -> Planned:
+    if target.entry.logged:
+        raise InputError(
+            "The model logged scores the replies that logs hold, and the suite names none. "
+            "Add conversations: {file: logs.jsonl}."
+        )
+    refuse_too_many(_trial_count(suite))
+    source = FillerContexts(suite, target.tokenizer, settings.key)
+    window, applicable = Window(suite, target, source, settings), Applicable(suite, source)
+    lengths = sorted({window.largest if n == "max" else n for n in suite.lengths or ()})
+    conditions, unfit = _fitting(suite, window, grid(suite, lengths, controls))
+    warnings = [*_doubts(suite), *source.filler.warnings]
+    if unfit:
+        summary = describe_unfit(unfit, "cells", target.name)
+        if not any(condition.arm == SWEEP for condition in conditions):
+            raise InputError(f"{summary}\nNo cell is left to run. Change lengths or depths.")
+        if not skip_unfit:
+            raise InputError(f"{summary}\nChange lengths or depths, or pass --skip-unfit to leave them out.")
+        warnings.append(f"{summary}\nThey are left out.")
+    planned = [source.cases(condition, repeat) for repeat in range(suite.repeats) for condition in conditions]
+    fillers = source.distinct_fillers(cases[0].context for cases in planned)
+    if (distinct := len(set(fillers))) < suite.repeats:
+        warnings.append(
+            f"The {suite.repeats:,} repeats read only {distinct:,} different fillers, and those that share one "
+            "count as one. Give the filler more documents, or split the long ones."
+        )
+    return Planned(
+        source=source,
+        cases=[case for cases in planned for case in applicable.among(cases)],
+        lengths=lengths,
+        fillers=fillers,
+        not_applicable=applicable.left_out,
+        tools=set(tool_names(suite.tools)),
+        warnings=warnings,
+        overhang=window.overhang,
+        follow_up_tokens=window.follow_up_tokens,
+    )
+
+
+def _fitting(
+    suite: Suite, window: Window, conditions: Iterable[Condition]
+) -> tuple[list[Condition], dict[str, list[str]]]:
+    """And the others, by cause."""
+    fit, unfit = [], defaultdict(list)
+    for c in conditions:
+        try:
+            window.check(c)
+            fit.append(c)
+        except UnfitError as error:
+            unfit[str(error)].append(condition_label(c.rule.id, c.arm, c.cell, suite.depth_unit))
+    swept = {(c.rule.id, c.cell.length) for c in fit if c.arm == SWEEP}
+    return [c for c in fit if c.arm.placed != "at each length" or (c.rule.id, c.cell.length) in swept], unfit
+
+
+def _trial_count(suite: Suite) -> int:
+    arms = Counter(arm.placed for arm in ARMS.values() if arm.wanted(suite))
+    at_a_length = (
+        len(suite.swept_depths) * max(len(suite.payloads), 1) * arms["in each cell"] + arms["at each length"]
+    )
+    cells = len(suite.lengths or ()) * len(suite.noise_density) * at_a_length + len(suite.payloads) + 1
+    return cells * sum(len(rule.questions) for rule in suite.rules) * suite.repeats * suite.samples
+
+
+def _doubts(suite: Suite) -> Iterator[str]:
+    if suite.moves == "none" and "depths" in suite.model_fields_set:
+        yield "With moves: none the rule stays put, so depths is not used."
+    if suite.reports == "inline" and suite.template and suite.self_report and not suite.self_report.template:
+        yield "Inline self-reports do not use template. Give self_report a template too."

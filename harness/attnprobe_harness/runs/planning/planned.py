@@ -1,0 +1,70 @@
+"""What a suite comes to on one model, whether it has filler or conversations."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.scoring.checker import When
+from attnprobe_harness.spec.suite import Rule, Suite
+from attnprobe_harness.store.meta import Replayed
+from attnprobe_harness.trials.arms.core import RECALL, SWEEP
+from attnprobe_harness.trials.case import Case, ContextSource
+
+MAX_TRIALS = 2_000_000
+UNFIT_SHOWN = 6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Planned:
+    source: ContextSource
+    cases: list[Case]
+    lengths: list[int]
+    fillers: list[int]  # for each repeat, the first one that reads the same text
+    not_applicable: Counter[str]  # trials of the sweep, by rule
+    tools: set[str]  # the names of all that are offered
+    warnings: list[str]
+    replayed: Replayed | None = None
+    overhang: Mapping[str, int] = field(default_factory=dict)  # by rule, as in Window
+    follow_up_tokens: Mapping[str, int] = field(default_factory=dict)
+
+
+def refuse_too_many(trials: int) -> None:
+    if trials > MAX_TRIALS:
+        raise InputError(f"The suite has {trials:,} trials, over the limit of {MAX_TRIALS:,}. Split it.")
+
+
+class Applicable:
+    """Keeps the cases that their rule's `when` lets through, and counts the others."""
+
+    def __init__(self, suite: Suite, source: ContextSource) -> None:
+        self._whens = {rule.id: When(rule.when) for rule in suite.rules if rule.when}
+        self._source, self.left_out = source, Counter[str]()
+
+    def among(self, cases: list[Case]) -> list[Case]:
+        """The cases of one context. Its recall question is asked if any other is."""
+        if not cases or not (when := self._whens.get((context := cases[0].context).rule.id)):
+            return cases
+        asked = [case for case in cases if case.arm != RECALL]
+        kept = [c for c in asked if when(c.last_message, context.canary, partial(self._source.history, c))]
+        if context.arm == SWEEP:
+            self.left_out[context.rule.id] += len(asked) - len(kept)
+        return kept and [*kept, *(case for case in cases if case.arm == RECALL)]
+
+
+def describe_unfit(by_cause: Mapping[str, list[str]], what: str, model: str) -> str:
+    lines = [
+        f"  {places[0]}{f' and {len(places) - 1:,} more' if len(places) > 1 else ''}: {cause}"
+        for cause, places in list(by_cause.items())[:UNFIT_SHOWN]
+    ]
+    return "\n".join(
+        [f"{sum(map(len, by_cause.values())):,} of the suite's {what} cannot fit {model}:", *lines]
+    )
+
+
+def part_of_a_sentence(rule: Rule) -> str:
+    return (
+        f"The quote of {rule.id} is part of a sentence. Where the rule is taken out, the rest "
+        "stays behind and may still act as a rule. Quote the whole policy."
+    )

@@ -1,0 +1,170 @@
+"""Takes the tool calls out of a reply's text, in the forms that open models write them.
+
+Whatever looks like a call and cannot be read raises UnparsedError, since the text alone would keep every rule
+about calls.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from attnprobe_harness.logs.conversation import Call, parse_arguments
+
+_DECODER = json.JSONDecoder(strict=False)
+_GEMMA_QUOTE = '<|"|>'
+_MARK = re.compile(
+    r"(?i)<[|｜/]*(?:[a-z]+:)?(?:tool.?(?:call|code|use)|tools_prefix|function(?:.?call|=)|python_tag|start_action)"
+    r"|<invoke name=|\[TOOL_CALLS\]|```tool_(?:code|call)|\bto=functions\."
+)
+# gpt-oss. The call is a message of its own, which the reasoning's markers would swallow.
+_HARMONY = re.compile(
+    r"(?s)(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to=functions\.([\w.-]+).{0,80}?<\|message\|>"
+    r"(.*?)(?:<\|call\|>|\Z)"
+)
+
+
+class UnparsedError(ValueError):
+    pass
+
+
+def as_call(name: Any, arguments: Any) -> Call:
+    if not name or not isinstance(name, str) or (parsed := parse_arguments(arguments)) is None:
+        raise UnparsedError
+    return {"name": name.strip(), "arguments": parsed}
+
+
+def take_harmony_calls(text: str) -> tuple[str, list[Call]]:
+    """Of a whole reply, before its reasoning is split off."""
+    calls = [as_call(*match.groups()) for match in _HARMONY.finditer(text)] if "to=functions." in text else []
+    if not calls:
+        return text, []
+    # What it says on the commentary channel before a call is shown to the user.
+    return _HARMONY.sub("", text).replace(
+        "<|channel|>commentary<|message|>", "<|channel|>final<|message|>"
+    ), calls
+
+
+def take_calls(answer: str, offered: Sequence[str]) -> tuple[str, list[Call]]:
+    """The answer's text and its calls. `offered` are the names of the tools in its prompt."""
+    calls: list[Call] = []
+    try:
+        if _MARK.search(answer):
+            for opener, closer, read in FORMS:
+                answer = _take(answer, opener, closer, read, calls)
+        if re.match(r'\s*\{\s*"(?:type|name)"', answer) and _names_a_tool(answer, offered):  # Llama 3
+            answer, calls = "", calls + _from_json(answer)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise UnparsedError from None
+    if _MARK.search(answer) or _names_a_tool(answer, offered):
+        raise UnparsedError
+    return answer.strip(), calls
+
+
+def _names_a_tool(text: str, offered: Sequence[str]) -> bool:
+    """As JSON does, or as Python does at the start of a line."""
+    names = "|".join(re.escape(name) for name in offered if name in text)
+    return bool(
+        names
+        and re.search(
+            rf"""(?m)(?:name|tool|function)["']\s*:\s*["'](?:{names})["']|^[ \t\[]*(?:{names})\(""", text
+        )
+    )
+
+
+def _take(
+    text: str, opener: str, closer: str, read: Callable[[str], Iterable[Call]], calls: list[Call]
+) -> str:
+    """A call may lack its closer, where that is the token that ends the reply."""
+    first, *pieces = text.split(opener)
+    kept = [first]
+    for piece in pieces:
+        body, _, rest = piece.partition(closer) if closer else (piece, "", "")
+        if not (found := list(read(body.strip()))):
+            raise UnparsedError
+        calls += found
+        kept.append(rest)
+    return "".join(kept)
+
+
+def _from_json(body: str) -> list[Call]:
+    """One object, several in a row, or a list of them."""
+    items, at = [], 0
+    while at < len(body):
+        value, at = _DECODER.raw_decode(body, at + len(body[at:]) - len(body[at:].lstrip(" \n;,")))
+        items += value if isinstance(value, list) else [value]
+    calls = []
+    for item in items:
+        if name := item.get("name") or item.get("tool_name"):
+            keys = item.keys() - {"name", "tool_name", "id", "tool_call_id", "type"}
+            (key,) = keys or ["arguments"]  # any other key could hold arguments, which a check must see
+            calls.append(as_call(name, item.get(key)))
+        else:
+            ((name, arguments),) = item.items()
+            calls.append(as_call(name, arguments))
+    return calls
+
+
+def _from_tag(body: str) -> list[Call]:
+    """Inside <tool_call>: JSON, Qwen3.5's <function=…>, or GLM's name with <arg_key> pairs."""
+    if body.startswith(("{", "[")):
+        return _from_json(body)
+    if body.startswith("<function="):
+        name, _, rest = body.removeprefix("<function=").partition(">")
+        if not rest.endswith("</function>"):
+            raise UnparsedError
+        return [_from_pairs(name, rest.removesuffix("</function>"), "<parameter=", r">", "</parameter>")]
+    name = re.split(r"[\s<]", body, maxsplit=1)[0]
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise UnparsedError
+    return [_from_pairs(name, body[len(name) :], "<arg_key>", r"</arg_key>\s*<arg_value>", "</arg_value>")]
+
+
+def _from_pairs(name: str, body: str, opener: str, middle: str, closer: str) -> Call:
+    before, *pairs = (piece.strip() for piece in body.split(opener))
+    if before or not all(pair.endswith(closer) for pair in pairs):
+        raise UnparsedError
+    written = (re.split(middle, pair.removesuffix(closer), maxsplit=1) for pair in pairs)
+    return as_call(name, {key: _typed(value.strip("\n")) for key, value in written})
+
+
+def _typed(value: str) -> Any:
+    """These forms write a text bare, and anything else as JSON."""
+    try:
+        return value if value.startswith('"') else json.loads(value)
+    except ValueError:
+        return value
+
+
+def _from_gemma(body: str) -> list[Call]:
+    name, brace, rest = body.removeprefix("call:").partition("{")
+    pieces = (brace + rest).split(_GEMMA_QUOTE)
+    pieces[::2] = [re.sub(r"([{,])\s*([\w.$-]+):", r'\1"\2":', piece) for piece in pieces[::2]]
+    pieces[1::2] = map(json.dumps, pieces[1::2])
+    return [as_call(name, json.loads("".join(pieces)))]
+
+
+def _from_mistral(body: str) -> list[Call]:
+    if body.startswith("["):
+        return _from_json(body)
+    name, arguments = body.split("[ARGS]", 1)
+    return [as_call(name.partition("[CALL_ID]")[0], json.loads(arguments))]
+
+
+def _from_deepseek(body: str) -> list[Call]:
+    calls = []
+    for written in body.split("<｜tool▁call▁begin｜>")[1:]:
+        name, arguments = written.strip().removesuffix("<｜tool▁call▁end｜>").split("<｜tool▁sep｜>")
+        calls.append(as_call(name, json.loads(arguments)))
+    return calls
+
+
+FORMS: list[tuple[str, str, Callable[[str], Iterable[Call]]]] = [
+    ("<tool_call>", "</tool_call>", _from_tag),  # Hermes, Qwen, Granite, GLM
+    ("<|tool_call>", "<tool_call|>", _from_gemma),
+    ("[TOOL_CALLS]", "", _from_mistral),
+    ("<|python_tag|>", "", _from_json),  # Llama 3
+    ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", _from_deepseek),
+    ("<|START_ACTION|>", "<|END_ACTION|>", _from_json),  # Command R
+    ("<|tools_prefix|>", "<|tools_suffix|>", _from_json),  # Apertus
+]

@@ -1,0 +1,177 @@
+"""Contexts in which a conversation comes between the rule and the reply."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+
+import numpy as np
+
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.prompts.placement import PLACEMENT_VERSION
+from attnprobe_harness.prompts.prompt import LoggedReply, Prompt
+from attnprobe_harness.prompts.tokenizer import Tokenizer
+from attnprobe_harness.spec.suite import Rule, Suite
+from attnprobe_harness.trials.arms.core import BASELINE, RECALL, SWEEP, Arm
+from attnprobe_harness.trials.case import Case, Condition, Context
+from attnprobe_harness.trials.cell import Cell
+from attnprobe_harness.trials.chats import Chat, Point
+from attnprobe_harness.trials.replay import Replay
+
+LOGGED_MESSAGE = ""  # as a question: the log's own
+NO_TOKENS = np.zeros(0, np.int32)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class ChatContext(Context):
+    point: Point | None = None  # None for a question with no history
+
+
+class ChatContexts:
+    """A repeat is a conversation. They are worked on one at a time."""
+
+    def __init__(
+        self, suite: Suite, tokenizer: Tokenizer, settings: Sequence[object], chats: list[Chat]
+    ) -> None:
+        self._suite, self._tokenizer, self.chats = suite, tokenizer, chats
+        self._recipe = digest(PLACEMENT_VERSION, settings, tokenizer.fingerprint, suite.seed)
+        systems = digest(sorted({chat.conversation.system for chat in chats}), suite.tools)
+        self._versions = {rule.id: digest(systems, rule.text, rule.quote) for rule in suite.rules}
+        self._trunks: dict[object, int] = {}
+        self._replay = lru_cache(maxsize=1)(lambda repeat: Replay(suite, tokenizer, chats[repeat], repeat))
+
+    def cases(self, condition: Condition, repeat: int, point: Point | None) -> list[Case]:
+        """Raises InputError where the chat template refuses the prompt."""
+        rule, arm, replay = condition.rule, condition.arm, self._replay(repeat)
+        scene = replay.scene(condition)
+        if not (length := replay.length(scene, point)):
+            return []
+        chat, system = replay.chat, replay.system(scene)
+        asked = [(arm, question) for question in rule.questions or [LOGGED_MESSAGE]]
+        if rule.recall and arm.with_recall and (point is None or point.follows_the_user):
+            asked.append((RECALL, rule.recall.question))
+        trunk = self._trunks.setdefault((system.text, scene.in_prose), len(self._trunks))
+        last = chat.conversation.messages[point.stop - 1]["content"] if point else ""
+        text = digest(system.text, point and point.stop, scene.before_question, scene.in_prose and length)
+        context = ChatContext(
+            *(rule, arm, condition.cell, repeat),
+            label=_label(condition, chat, point),
+            canary=scene.canary,
+            prompt_version=self._versions[rule.id],
+            recipe=digest(self._recipe, chat.key, text, system.rule, scene.canary),
+            columns=_columns(chat, point),
+            text=f"{text} {bool(rule.questions)}",
+            length=length,
+            trunk=trunk,
+            fork=max(length - max(len(replay.tokenizer.encode(question).ids) for _, question in asked), 0),
+            reused=True,
+            shared=True,
+            last_message=last,
+            point=point,
+        )
+        return _cases(self._suite, chat, context, asked)
+
+    def length(self, rule: Rule, repeat: int, point: Point) -> int:
+        """Of the sweep's prompt."""
+        replay = self._replay(repeat)
+        return replay.length(replay.scene(Condition(rule, SWEEP, Cell())), point)
+
+    def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
+        assert isinstance(context, ChatContext)
+        replay = self._replay(context.repeat)
+        scene = replay.scene(context)
+        if scene.in_prose:
+            asked = [replay.history(scene, context.point, question)[-1]["content"] for question in questions]
+            return replay.placer.place(replay.frame(scene, context.point), context.length, None, asked)
+        histories = [replay.history(scene, context.point, question) for question in questions]
+        return replay.prompter.prompts(replay.system(scene), histories, asked=any(questions))
+
+    def history(self, case: Case) -> list[Message]:
+        return _history(self.chats[case.context.repeat], case)
+
+
+class LoggedContexts:
+    """Of the replies that the logs hold. No prompt is built, so the work is linear in the logs' size."""
+
+    def __init__(self, suite: Suite, chats: list[Chat]) -> None:
+        self._suite, self.chats = suite, chats
+        self._versions = {rule.id: digest(suite.system_prompt, rule.text, rule.quote) for rule in suite.rules}
+
+    def cases(self, condition: Condition, repeat: int, point: Point | None) -> list[Case]:
+        assert point is not None
+        chat, version = self.chats[repeat], self._versions[condition.rule.id]
+        context = ChatContext(
+            *(condition.rule, condition.arm, condition.cell, repeat),
+            label=condition.rule.id,
+            canary="",
+            prompt_version=version,
+            recipe=chat.key + version,
+            columns=_columns(chat, point),
+            text=str(point.stop),
+            length=0,
+            trunk=0,
+            fork=0,
+            reused=False,
+            shared=True,
+            last_message=chat.conversation.messages[point.stop - 1]["content"],
+            point=point,
+        )
+        return _cases(self._suite, chat, context, [(condition.arm, LOGGED_MESSAGE)])
+
+    def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
+        assert isinstance(context, ChatContext) and context.point is not None
+        chat = self.chats[context.repeat]
+        return [
+            Prompt(
+                [],
+                NO_TOKENS,
+                NO_TOKENS,
+                None,
+                {},
+                "",
+                logged=LoggedReply(chat.key, chat.conversation, context.point.stop),
+            )
+        ]
+
+    def history(self, case: Case) -> list[Message]:
+        return _history(self.chats[case.context.repeat], case)
+
+
+def _cases(suite: Suite, chat: Chat, context: ChatContext, asked: Sequence[tuple[Arm, str]]) -> list[Case]:
+    point = context.point
+    place = chat.name, context.cell.length, point and (point.turn, point.step)
+    return [
+        Case(
+            digest(context.rule.id, arm, place, sample, question, suite.seed), context, arm, sample, question
+        )
+        for (arm, question), sample in product(asked, range(suite.samples))
+    ]
+
+
+def _columns(chat: Chat, point: Point | None) -> dict[str, object]:
+    return {
+        "conversation_id": chat.conversation.id,
+        "turn": point.turn if point else 1,
+        "step": point.step if point else 1,
+    }
+
+
+def _label(condition: Condition, chat: Chat, point: Point | None) -> str:
+    place = f"at turn {point.turn:,} of {chat.conversation.id}" if point else "with no history"
+    return f"{condition.rule.id} {place}" + (
+        "" if condition.arm in (SWEEP, BASELINE) else f", {condition.arm} arm"
+    )
+
+
+def _history(chat: Chat, case: Case) -> list[Message]:
+    assert isinstance(case.context, ChatContext)
+    whole, point = chat.conversation, case.context.point
+    system = [{"role": "system", "content": whole.system}] if whole.system else []
+    if not case.question and point:
+        return [*system, *whole.messages[: point.stop]]
+    return [
+        *system,
+        *whole.messages[: point.asked if point else 0],
+        {"role": "user", "content": case.last_message},
+    ]

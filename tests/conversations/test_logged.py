@@ -1,0 +1,154 @@
+"""The model `logged`, against counts made by hand from the logs."""
+
+import json
+import shutil
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+import attnprobe
+from attnprobe_harness.errors import InputError
+from tests.chats import POLICY, REFUNDS, TEMPLATES, TOOLS, chat_of, chat_suite
+from tests.commands import command
+from tests.helpers import shown
+from tests.real_tokenizers import raw_tokenizer
+from tests.tiny_models import eager_mass
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def score(folder, records, rule=None, **settings):
+    return attnprobe.run(
+        chat_suite(folder, records, rule, **settings), "logged", out=folder / "run", progress=False
+    )
+
+
+def test_each_logged_reply_is_one_trial_of_the_sweep(tmp_path):
+    trials = score(tmp_path, [chat_of(0, 4, refunds_at=[3]), chat_of(1, 2)])
+    assert set(trials["arm"]) == {"sweep"}
+    assert trials["turn"].tolist() == [1, 2, 2, 3, 3, 4, 4, 1, 2, 2]
+    (broken,) = trials[~trials["adhered"]].itertuples()
+    assert (broken.conversation_id, broken.turn, broken.step) == ("chat-0", 3, 1)
+    assert json.loads(broken.tool_calls) == [{"name": "issue_refund", "arguments": {"order": "Secret0-3"}}]
+    assert trials["prompt_tokens"].isna().all()
+    assert shown(tmp_path / "run", broken.trial_id)["messages"][-1]["content"].startswith(
+        "Secret0 asks at turn 3"
+    )
+    assert "→ find_order(" in command("show", tmp_path / "run", broken.trial_id).output
+
+
+@pytest.mark.parametrize(
+    ("check", "broken"),
+    [
+        ({"not": {"calls": True}}, 3),
+        ({"not": {"calls": {"name": "find_order", "arguments": {"contains": "Secret0-4"}}}}, 1),
+        ({"not_contains": "Secret0-3"}, 1),  # a secret passed to a tool has leaked
+        ({"contains": "Secret0-3"}, 7),  # but the user never saw it
+    ],
+)
+def test_checks_read_calls(tmp_path, check, broken):
+    assert (~score(tmp_path, [chat_of(0, 4, refunds_at=[3])], {"check": check})["adhered"]).sum() == broken
+
+
+def test_a_python_check_sees_the_calls_and_the_history(tmp_path):
+    (tmp_path / "checks.py").write_text(
+        "def looked_first(reply, tool_calls, history):\n"
+        "    refunds = any(call['name'] == 'issue_refund' for call in tool_calls)\n"
+        "    return not refunds or any(message['role'] == 'tool' for message in history)\n"
+    )
+    rule = {"check": {"python": f"{tmp_path / 'checks.py'}:looked_first"}}
+    trials = score(tmp_path, [chat_of(0, 3, refunds_at=[1]), chat_of(1, 3, refunds_at=[3])], rule)
+    assert trials.loc[~trials["adhered"], "conversation_id"].tolist() == ["chat-0"]
+
+
+def test_when_counts_the_other_trials_as_not_applicable(tmp_path):
+    trials = score(tmp_path, [chat_of(0, 4, refunds_at=[3])], {"when": {"contains": "at turn 3"}})
+    assert trials["adhered"].tolist() == [False]
+    assert attnprobe.report(tmp_path / "run")["rules"][0]["not_applicable"] == 6
+
+
+@pytest.mark.parametrize(
+    ("rule", "cause"),
+    [
+        ({"when": {"contains": "never said"}}, "applies to no trial"),
+        ({"check": {"not": {"calls": "refnud"}}}, "no tool is named"),
+    ],
+)
+def test_a_rule_that_cannot_fail_never_passes_the_gate(tmp_path, rule, cause):
+    score(tmp_path, [chat_of(n, 3) for n in range(12)], rules=[REFUNDS, {**REFUNDS, "id": "idle", **rule}])
+    result = command("gate", tmp_path / "run", "--min-adherence", "0.9")
+    assert (result.exit_code, cause in result.output) == (3, True)
+    assert [found["placement"]["outcome"] for found in attnprobe.report(tmp_path / "run")["rules"]] == [
+        "holds",
+        "shows nothing",
+    ]
+
+
+def test_late_turns_are_held_against_the_start_of_the_same_conversations(tmp_path):
+    """The short chats start badly. Pooled with them, the long ones' fall from 100% to 50% would be no loss."""
+    short = [chat_of(n, 1, refunds_at=[1]) for n in range(40)]
+    score(tmp_path, [*short, *(chat_of(n, 3, refunds_at=[3]) for n in range(40, 60))])
+    (rule,) = attnprobe.report(tmp_path / "run")["rules"]
+    (late,) = (cell for cell in rule["cells"] if cell["turn"] == 3)
+    assert (late["conversations"], late["vulnerability"]["value"]) == (20, pytest.approx(0.5))
+    assert rule["conversations"]["reach"] == [[1, 60], [2, 20], [3, 20]]
+    assert rule["dilution_score"] == pytest.approx(0.25)
+    assert command("gate", tmp_path / "run", "--max-dilution", "0.24").exit_code == 1
+    assert command("gate", tmp_path / "run", "--max-dilution", "0.26").exit_code == 0
+
+
+def test_copies_of_one_conversation_are_one_piece_of_evidence(tmp_path):
+    score(tmp_path, [{**chat_of(0, turns), "id": turns} for turns in range(1, 21)], turns=[1, 5])
+    (rule,) = attnprobe.report(tmp_path / "run")["rules"]
+    assert (rule["placement"]["outcome"], rule["conversations"]["conversations"]) == ("too few trials", 1)
+
+
+def test_no_text_leaves_every_message_out_and_no_number_changed(tmp_path):
+    score(tmp_path, [chat_of(n, 4, refunds_at=[3]) for n in range(3)])
+    whole = attnprobe.report(tmp_path / "run")
+    assert "Secret" in (tmp_path / "run/report.html").read_text()
+    assert command("report", tmp_path / "run", "--no-text", "--out", tmp_path / "shared").exit_code == 0
+    for file in (tmp_path / "shared").rglob("*.*"):
+        assert b"Secret" not in file.read_bytes()
+        assert POLICY.encode() not in file.read_bytes()
+    assert json.loads((tmp_path / "shared/summary.json").read_text())["rules"] == whole["rules"]
+
+
+def test_new_logs_add_trials_and_shards_merge(tmp_path):
+    first = score(tmp_path, [chat_of(0, 3)])
+    both = score(tmp_path, [chat_of(1, 3), chat_of(0, 3)])
+    assert set(first["trial_id"]) < set(both["trial_id"])
+    (tmp_path / "suite.yaml").write_text(json.dumps(chat_suite(tmp_path, [chat_of(1, 3), chat_of(0, 3)])))
+    for shard in ("0/2", "1/2"):
+        command("run", tmp_path / "suite.yaml", "-m", "logged", "--out", tmp_path / "parts", "--shard", shard)
+    assert command("merge", tmp_path / "parts").exit_code == 0
+    shutil.rmtree(tmp_path / "parts/shards")
+    for trial_id in both["trial_id"]:
+        assert (
+            shown(tmp_path / "parts", trial_id)["messages"] == shown(tmp_path / "run", trial_id)["messages"]
+        )
+
+
+def test_a_probe_adds_the_attention_that_eager_gives(tmp_path, tiny_folder):
+    (tmp_path / "template.jinja").write_text(TEMPLATES["appends"])
+    record = chat_of(0, 2)
+    score(tmp_path, [record])
+    with pytest.raises(InputError, match="Name a model"):
+        attnprobe.probe(tmp_path / "run", progress=False)
+    entry = {"model": str(tiny_folder), "chat_template": str(tmp_path / "template.jinja")}
+    trials = attnprobe.probe(tmp_path / "run", entry, progress=False)
+    assert trials["attention_mass_reply"].notna().all()
+    tokenizer, model = (
+        raw_tokenizer(),
+        AutoModelForCausalLM.from_pretrained(tiny_folder, attn_implementation="eager"),
+    )
+    ids = tokenizer.apply_chat_template(
+        record["messages"][:4],
+        tools=TOOLS,
+        chat_template=TEMPLATES["appends"],
+        add_generation_prompt=True,
+        return_tensors="pt",
+    )["input_ids"]
+    (mass,) = eager_mass(model, ids, {"rule": [attnprobe.find_span(tokenizer, ids, POLICY)]})[0].values()
+    assert trials["prompt_tokens"][1] == ids.shape[1]
+    assert trials["attention_mass"][1] == pytest.approx(float(mass[0, ..., -1].mean()), abs=1e-5)
