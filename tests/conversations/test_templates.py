@@ -132,3 +132,12 @@ def test_explain_intervenes_at_the_turn_that_fails(entry, tmp_path, questions):
         for name in ("baseline", "restore")
     }
     assert masses["restore"] == pytest.approx(masses["baseline"][:: len(masses["baseline"]) // 2], rel=0.02)
+
+
+def test_a_template_that_drops_the_rule_after_a_tools_result_is_named(entry, tmp_path):
+    template = TEMPLATES["moves-system"].replace("if loop.last", "if loop.last and m.role == 'user'")
+    with pytest.warns(UserWarning, match="In 1 trials the chat template leaves the rule out"):
+        trials = attnprobe.run(
+            chat_suite(tmp_path, [chat_of(0, 2)], max_tokens=1), entry(template), progress=False
+        )
+    assert trials.query("arm == 'sweep'")["attention_mass"].isna().tolist() == [False, False, True]

@@ -23,7 +23,13 @@ STATUS_ADVICE = {
 
 def run_notes(tables: RunTables) -> list[str]:
     replayed = tables.meta.replayed
-    return [*(replayed["notes"] if replayed else ()), *_gaps(tables), *_server(tables), *_probe(tables)]
+    return [
+        *(replayed["notes"] if replayed else ()),
+        *_gaps(tables),
+        *_dropped_rule(tables),
+        *_server(tables),
+        *_probe(tables),
+    ]
 
 
 def _gaps(tables: RunTables) -> Iterator[str]:
@@ -72,6 +78,16 @@ def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
     rules = [name for name in applied if rule_id in (None, name)]
     axes = (rules, meta.lengths, meta.depths, suite.payloads or [None], suite.noise_density)
     return max(math.prod(map(len, axes)) - int((cells["arm"] == SWEEP).sum()), 0)
+
+
+def _dropped_rule(tables: RunTables) -> Iterator[str]:
+    if tables.meta.replayed and not tables.meta.entry.logged:
+        swept = tables.trials[tables.trials["arm"] == SWEEP]
+        if dropped := int(swept["position"].isna().sum()):
+            yield (
+                f"In {dropped:,} trials the chat template leaves the rule out of the prompt, so the model never saw it. "
+                "Some templates drop the system prompt after a tool's result."
+            )
 
 
 def _server(tables: RunTables) -> Iterator[str]:
