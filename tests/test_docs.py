@@ -24,7 +24,8 @@ def test_a_pages_yaml_loads_and_its_commands_parse(page, tmp_path):
             assert load_models(tmp_path / "models.yaml")
         elif language == "yaml":
             data = yaml.load(text, yaml.CSafeLoader)  # it may show only the keys that it is about
-            assert load_suite({"lengths": "8k", **data, "rules": [RULE | rule for rule in data["rules"]]})
+            filled = {"lengths": "8k", **data, "rules": [RULE | rule for rule in data["rules"]]}
+            assert load_suite(data if "conversations" in data else filled)
         for name, *arguments in commands(text) if language == "bash" else ():
             assert typer.main.get_command(app).commands[name].make_context(name, arguments).params
 

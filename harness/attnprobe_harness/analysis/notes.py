@@ -85,8 +85,8 @@ def _dropped_rule(tables: RunTables) -> Iterator[str]:
         swept = tables.trials[tables.trials["arm"] == SWEEP]
         if dropped := int(swept["position"].isna().sum()):
             yield (
-                f"In {dropped:,} trials the chat template leaves the rule out of the prompt, so the model never saw it. "
-                "Some templates drop the system prompt after a tool's result."
+                f"In {dropped:,} trials the chat template leaves the rule out of the prompt, so the model never "
+                "saw it. Some templates drop the system prompt after a tool's result."
             )
 
 
