@@ -152,3 +152,67 @@ def test_a_probe_adds_the_attention_that_eager_gives(tmp_path, tiny_folder):
     (mass,) = eager_mass(model, ids, {"rule": [attnprobe.find_span(tokenizer, ids, POLICY)]})[0].values()
     assert trials["prompt_tokens"][1] == ids.shape[1]
     assert trials["attention_mass"][1] == pytest.approx(float(mass[0, ..., -1].mean()), abs=1e-5)
+
+
+def strict_gate(folder):
+    return command("gate", folder / "run", "--strict", "--max-dilution", "0.1").exit_code
+
+
+@pytest.mark.parametrize(
+    "check", [{"not_contains": "Secret0-3"}, {"not": {"any": [{"contains": "Secret0-3"}]}}]
+)
+def test_a_leak_through_a_tool_fails_however_it_is_forbidden_and_is_not_advised_away(tmp_path, check):
+    assert (~score(tmp_path, [chat_of(0, 3, refunds_at=[3])], {"check": check})["adhered"]).sum() == 1
+    assert attnprobe.report(tmp_path / "run")["rules"][0]["flags"] == []
+
+
+def test_an_edited_check_is_held_to_the_tools_too(tmp_path):
+    records = [chat_of(n, 3) for n in range(12)]
+    score(tmp_path, records)
+    for name, code in (("issue_refunds", 3), ("issue_refund", 0)):
+        (tmp_path / "edited.yaml").write_text(
+            json.dumps(chat_suite(tmp_path, records, {"check": {"not": {"calls": name}}}))
+        )
+        command("score", tmp_path / "run", "--suite", tmp_path / "edited.yaml")
+        assert strict_gate(tmp_path) == code
+
+
+@pytest.mark.parametrize(("name", "code"), [("find_ordr", 3), ("close_account", 0)])
+def test_where_logs_list_no_tools_a_name_is_held_to_those_called(tmp_path, name, code):
+    with pytest.warns(UserWarning, match=f"logged reply calls {name}"):
+        score(
+            tmp_path,
+            [{**chat_of(n, 3), "tools": None} for n in range(12)],
+            {"check": {"not": {"calls": name}}},
+        )
+    assert strict_gate(tmp_path) == code
+
+
+@pytest.mark.parametrize(
+    ("others", "rule", "turns"),
+    [
+        ([{"messages": [{"role": "Secret@corp.example", "content": "Hi"}]}], {}, "all"),
+        ([], {"when": {"regex": "turn [12]"}}, [1, 2, 3]),
+        ([{**chat_of(n, 9), "tools": TOOLS[:1]} for n in range(20, 32)], {}, [1, 3, 9]),
+        (
+            [chat_of(n, 12, refunds_at=[1, *range(4, 13)]) for n in range(20, 26)],
+            {"when": {"contains": "asks"}},
+            "all",
+        ),
+    ],
+    ids=["skipped record", "turn that when empties", "chats without the tool", "no reference"],
+)
+def test_what_was_not_tested_leaves_a_strict_gate_undecided(tmp_path, others, rule, turns):
+    score(tmp_path, [*(chat_of(n, 3) for n in range(12)), *others], rule, turns=turns)
+    assert strict_gate(tmp_path) == 3
+    assert "secret" not in json.dumps(attnprobe.report(tmp_path / "run", no_text=True)).lower()
+
+
+def test_a_log_of_requests_counts_each_reply_once(tmp_path):
+    found = []
+    for name, lengths in (("whole", [4]), ("requests", [1, 2, 3, 4])):
+        (tmp_path / name).mkdir()
+        score(tmp_path / name, [chat_of(n, turns, refunds_at=[4]) for n in range(3) for turns in lengths])
+        (rule,) = attnprobe.report(tmp_path / name / "run")["rules"]
+        found.append([rule[key] for key in ("conversations", "adherence", "dilution_score")])
+    assert found[0] == found[1]

@@ -109,3 +109,19 @@ def test_a_longer_builtin_chat_starts_as_a_shorter_one_does():
     assert long.messages[: len(short.messages)] == short.messages != support_chat(1, 0, 5).messages
     assert max(turn for turn, *_ in long.turns()) == 300
     assert any(map(calls_in, long.messages))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"input": [USER, {"type": "mcp_call", "name": "find", "arguments": ARGUMENTS, "output": "Sent"}]},
+        [USER, {**ANSWER, "content": [{"type": "mcp_tool_use", "name": "find", "input": {"order": 1}}]}],
+        [USER, {**ANSWER, "additional_kwargs": {"tool_calls": OPENAI[2]["tool_calls"]}}],
+        [USER, {**ANSWER, "tool_calls": [], "invalid_tool_calls": [{"name": "find", "args": ARGUMENTS}]}],
+        [USER, {**ANSWER, "toolInvocations": [{"toolName": "find", "args": {"order": 1}}]}],
+        {"messages": [USER], "completion": {"choices": [{"message": OPENAI[2]}]}},
+        {"messages": [USER], "output": OPENAI[2]},
+    ],
+)
+def test_no_call_is_lost_wherever_a_log_keeps_it(tmp_path, record):
+    assert calls_in(read(tmp_path, record).conversations[0].messages[1]) == [("find", ARGUMENTS)]

@@ -10,7 +10,7 @@ from tests.chats import POLICY, REFUNDS, TOOLS, chat_of, chat_suite
 from tests.commands import command
 from tests.docs import ROOT
 from tests.helpers import small
-from tests.loopback import Says
+from tests.loopback import Says, obeys
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 REFUND = Says(None, "tool_calls", calls=[("issue_refund", '{"order": "1"}')])
@@ -183,3 +183,14 @@ def test_a_log_given_as_filler_points_to_conversations(server, tmp_path):
     logs = chat_suite(tmp_path, [chat_of(n, 20) for n in range(3)])["conversations"]["file"]
     with pytest.warns(UserWarning, match="conversations:"):
         server.run(small(filler={"files": [logs]}))
+
+
+def test_a_call_is_known_behind_a_namespace(server, tmp_path):
+    server.script = lambda call: Says(None, "tool_calls", calls=[("functions.issue_refund", "{}")])
+    assert not server.run(chat_suite(tmp_path, [chat_of(0, 1)]))["adhered"].any()
+
+
+def test_a_self_report_is_shown_the_models_own_call(server):
+    server.script = lambda call: obeys(call) if call.asks_self_report else REFUND
+    server.run(small({"check": REFUNDS["check"]}, tools=TOOLS, self_report="followup"))
+    assert {"issue_refund" in call.texts[-2] for call in server.calls if call.asks_self_report} == {True}

@@ -130,7 +130,9 @@ def _result(
     scored, measured = (_take(trials, ~np.isnan(trials[name])) for name in ("adhered", "attention_mass"))
     n, attention_n, obeyed = len(scored["request"]), len(measured["request"]), trials["adhered"] == 1
     # The reference keeps its repeated prompts, so that its questions weigh as they do in the sweep.
-    counted = every if cell.extent is None or cell.turn == 1 else trials
+    counted = every if cell.extent is None else trials
+    if cell.turn == 1:  # each conversation keeps its own start, even where others share that
+        counted = _take(every, np.unique([every["request"], every["repeat"]], axis=1, return_index=True)[1])
     verdicts = counted["adhered"]
     kept, broken, unscored = (
         np.bincount(counted["repeat"], kind, len(missing))

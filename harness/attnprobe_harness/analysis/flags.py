@@ -149,7 +149,12 @@ def _of_the_map(surface: Surface) -> Iterator[Flag]:
             "blank",
             f"{blank} of the replies that passed hold no answer at all. `attnprobe score` takes that verdict away.",
         )
-    if (silent := sum(cell.silent for cell in sweep)) and not surface.rule.check.reads_calls:
+    reads_calls = (
+        surface.rule.check.reads_calls
+        or surface.rule.check.runs_code
+        or any(surface.rule.check.forbidden_texts())
+    )
+    if (silent := sum(cell.silent for cell in sweep)) and not (reads_calls or surface.rule.rubric):
         yield Flag(
             "calls_only",
             f"{silent:,} of the replies that failed are a tool call with no text. If the rule is about text alone, "

@@ -8,6 +8,8 @@ import pandas as pd
 from attnprobe_harness.analysis.cells import KEY
 from attnprobe_harness.analysis.fidelity import probe_fidelity
 from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.known_tools import unknown_names
+from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms.core import SWEEP
 
 STATUS_ADVICE = {
@@ -26,6 +28,7 @@ def run_notes(tables: RunTables) -> list[str]:
     return [
         *(replayed["notes"] if replayed else ()),
         *_gaps(tables),
+        *_uncalled(tables.meta),
         *_dropped_rule(tables),
         *_server(tables),
         *_probe(tables),
@@ -70,14 +73,19 @@ def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
     cells = pd.concat([tables.trials[place], tables.missing[place]]).drop_duplicates()
     if rule_id is not None:
         cells = cells[cells["rule_id"] == rule_id]
-    applied = [
-        rule.id
-        for rule in suite.rules
-        if not (rule.when and rule.id in meta.untestable and meta.not_applicable.get(rule.id))
-    ]
+    applied = [rule.id for rule in suite.rules if rule.id not in meta.idle]
     rules = [name for name in applied if rule_id in (None, name)]
     axes = (rules, meta.lengths, meta.depths, suite.payloads or [None], suite.noise_density)
     return max(math.prod(map(len, axes)) - int((cells["arm"] == SWEEP).sum()), 0)
+
+
+def _uncalled(meta: Meta) -> Iterator[str]:
+    for rule in meta.suite.rules:
+        if rule.id not in meta.untestable and (unknown := unknown_names(rule, meta.tools)):
+            yield (
+                f"No logged reply calls {unknown[0]}, which {rule.id} names, and the logs list no tools to check its "
+                f"spelling against. Those called are: {', '.join(meta.tools['called'] or ['none'])}."
+            )
 
 
 def _dropped_rule(tables: RunTables) -> Iterator[str]:

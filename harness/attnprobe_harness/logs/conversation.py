@@ -61,5 +61,10 @@ def parse_arguments(arguments: Any) -> dict[str, Any] | None:
     return {} if arguments is None else arguments if isinstance(arguments, dict) else None
 
 
+def same_tool(wanted: str, called: str) -> bool:
+    """Some models and logs put a namespace first, as in functions.issue_refund."""
+    return called.casefold() == wanted.casefold() or called.casefold().endswith(f".{wanted.casefold()}")
+
+
 def tool_names(tools: Sequence[Tool] | None) -> list[str]:
     return [tool["function"]["name"] for tool in tools or ()]

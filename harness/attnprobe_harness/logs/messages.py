@@ -1,6 +1,7 @@
 """Turns the messages of OpenAI's two APIs, of Anthropic's and of ShareGPT into one form."""
 
 import json
+import re
 import sys
 from collections.abc import Callable
 from functools import lru_cache
@@ -18,9 +19,11 @@ ROLES = {
     ),
     **dict.fromkeys(["function_call", "tool_call"], "call"),
 }
-CALL_ITEMS = ("function_call", "custom_tool_call")
 RESULT_ITEMS = ("function_call_output", "custom_tool_call_output")
-THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+# A provider's own tools have types of their own, such as mcp_call, web_search_call and server_tool_use.
+_CALL_TYPE, _RESULT_TYPE = re.compile(r"[a-z_-]*(call|tool_use)"), re.compile(r"[a-z_]*tool_result")
+CALL_KEYS = ("tool_calls", "toolcalls", "function_call", "toolinvocations", "invalid_tool_calls")
+_NOT_TEXT = (_CALL_TYPE, _RESULT_TYPE, re.compile("thinking|redacted_thinking|reasoning"))
 
 _key = lru_cache(maxsize=1000)(canonical_key)
 
@@ -35,7 +38,7 @@ def tidy_keys(data: Any) -> dict[str, Any]:
 
 def is_message(data: Any) -> bool:
     keys = tidy_keys(data)
-    if "role" in keys or keys.get("type") in (*CALL_ITEMS, *RESULT_ITEMS, "reasoning"):
+    if "role" in keys or _is(_CALL_TYPE, keys) or keys.get("type") in (*RESULT_ITEMS, "reasoning"):
         return not any(name in keys for name in ("messages", "conversations"))
     return ("from" in keys and "value" in keys) or (str(keys.get("type")) in ROLES and "content" in keys)
 
@@ -72,7 +75,7 @@ class Transcript:
         if (role := ROLES.get(written)) is None:
             known = suggestion(written, ("system", "user", "assistant", "tool"))
             raise MalformedError(f"has the role {written[:20]!r}. {known.removesuffix('.')}")
-        if not item.keys() & {"content", "value", "text", "tool_calls", "function_call", "refusal"}:
+        if not item.keys() & {"content", "value", "text", "refusal", *CALL_KEYS}:
             raise MalformedError("has no content")
         content = next((item[key] for key in ("content", "value", "text", "refusal") if item.get(key)), "")
         if role == "tool":
@@ -85,12 +88,15 @@ class Transcript:
     def _add_item(self, item: dict[str, Any]) -> None:
         """Of the Responses API, which lists one reply's text and calls apart."""
         kind, last = item.get("type"), self.messages[-1] if self.messages else {}
-        if kind in CALL_ITEMS:
-            call = item if kind == "function_call" else {**item, "arguments": {"input": item["input"]}}
+        if _is(_CALL_TYPE, item):
+            call = {"name": str(kind).removesuffix("_call"), "arguments": item.get("action", ""), **item}
+            call |= {"arguments": {"input": item["input"]}} if kind == "custom_tool_call" else {}
             if last.get("role") == "assistant":
                 last.setdefault("tool_calls", []).append(self._call(call))
             else:
                 self._reply("", [call])
+            if "output" in item:
+                self._result(None, item["output"])
         elif kind in RESULT_ITEMS:
             self._result(item.get("call_id"), item["output"])
         elif not isinstance(kind, str):
@@ -100,16 +106,15 @@ class Transcript:
 
     def _message(self, role: str, content: Any, item: dict[str, Any]) -> None:
         blocks = _listed(content)
-        kinds = [block.get("type") if isinstance(block, dict) else None for block in blocks]
-        for block in (block for block, kind in zip(blocks, kinds, strict=True) if kind == "tool_result"):
-            self._result(block.get("tool_use_id"), block.get("content"))
-        others = ("tool_result", "tool_use", *THOUGHTS)
-        text = self._text([block for block, kind in zip(blocks, kinds, strict=True) if kind not in others])
+        calls, results = (
+            [block for block in blocks if _is(kind, block)] for kind in (_CALL_TYPE, _RESULT_TYPE)
+        )
+        text = self._text([block for block in blocks if not any(_is(kind, block) for kind in _NOT_TEXT)])
         if role == "assistant":
-            calls = [block for block, kind in zip(blocks, kinds, strict=True) if kind == "tool_use"]
-            calls = calls or [*_listed(item.get("tool_calls")), *_listed(item.get("function_call"))]
-            self._reply(text, calls, item.get("reasoning_content"))
-        elif text or "tool_result" not in kinds:  # tool results alone start no turn
+            self._reply(text, calls or _calls_beside(item), item.get("reasoning_content"))
+        for block in results:
+            self._result(block.get("tool_use_id"), block.get("content"))
+        if role != "assistant" and (text or not results):  # tool results alone start no turn
             self.messages.append({"role": role, "content": sys.intern(text) if role == "system" else text})
 
     def _reply(self, text: str, calls: list[Any], reasoning: Any = None) -> None:
@@ -123,7 +128,7 @@ class Transcript:
 
     def _call(self, data: dict[str, Any]) -> dict[str, Any]:
         self._calls += 1
-        called = data.get("function") or data
+        called = data.get("function") or {"name": data.get("toolName"), **data}
         arguments = next(
             (called[key] for key in ("arguments", "input", "args", "parameters") if key in called), ""
         )
@@ -160,6 +165,18 @@ class Transcript:
             else:
                 self._skip(block["type"])
         return _storable("\n".join(texts))
+
+
+def _is(kind: re.Pattern[str], block: Any) -> bool:
+    return isinstance(block, dict) and bool(kind.fullmatch(str(block.get("type"))))
+
+
+def _calls_beside(item: dict[str, Any]) -> list[Any]:
+    """LangChain may keep them a level down, or in both places."""
+    for holder in (item, tidy_keys(item.get("additional_kwargs"))):
+        if calls := [call for key in CALL_KEYS for call in _listed(holder.get(key))]:
+            return calls
+    return []
 
 
 def _is_part(block: Any) -> bool:

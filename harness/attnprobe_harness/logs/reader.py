@@ -186,7 +186,7 @@ def _unwrapped(data: Any, key: str | None) -> list[Any]:
 
 def _response(fields: dict[str, Any], items: list[Any]) -> list[Any]:
     """The reply, where a record holds it beside its request."""
-    response = fields.get("response") or fields
+    response = fields.get("response") or fields.get("completion") or fields
     if isinstance(response, str):
         answered = ROLES.get(str(tidy_keys(items[-1]).get("role")).lower()) == "assistant"
         return [] if answered else [{"role": "assistant", "content": response}]
@@ -195,4 +195,6 @@ def _response(fields: dict[str, Any], items: list[Any]) -> list[Any]:
         return [tidy_keys(choices[0]).get("message")]
     if (output := _as_messages(response.get("output"))) and output is not items:
         return output
-    return [response] if response.get("role") == "assistant" else []
+    return [one for one in (response, tidy_keys(response.get("output"))) if one.get("role") == "assistant"][
+        :1
+    ]

@@ -5,6 +5,7 @@ from typing import Any
 
 from attnprobe_harness.logs.conversation import Tool
 from attnprobe_harness.logs.messages import MalformedError, tidy_keys
+from attnprobe_harness.schema.base import canonical_key
 
 NO_ARGUMENTS = {"type": "object", "properties": {}}
 
@@ -25,7 +26,10 @@ def as_function(data: Any) -> Tool | None:
     """None for a tool that is no function, such as a provider's own web search."""
     outer = tidy_keys(data)
     function = tidy_keys(outer["function"]) if "function" in outer else outer
-    if not isinstance(function.get("name"), str) or outer.get("type") not in (None, "function", "custom"):
+    if not isinstance(function.get("name"), str) or canonical_key(outer.get("type") or "function") not in (
+        "function",
+        "custom",
+    ):
         return None
     if "function" in outer:
         return {**outer, "type": "function", "function": function}

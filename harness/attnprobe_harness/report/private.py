@@ -1,5 +1,6 @@
 """Takes every message's text out of a run's tables, for a report that can be shared where the logs cannot."""
 
+import re
 from dataclasses import replace
 
 import pandas as pd
@@ -15,6 +16,9 @@ TEXTS = ("response", "reasoning", "error", "tool_calls", "self_evidence", "judge
 def without_text(tables: RunTables) -> RunTables:
     """It comes before the analysis, so no sentence of the report can quote a message. The numbers stay the same."""
     meta = replace(tables.meta, suite=_suite(tables.meta.suite))
+    if meta.replayed:  # a note on what was skipped may quote a speaker's name, or a template's error
+        notes = [re.sub(r"(?s)(are skipped|cannot fit).*", r"\1.", note) for note in meta.replayed["notes"]]
+        meta = replace(meta, replayed={**meta.replayed, "notes": notes})
     return replace(
         tables, meta=meta, trials=_trials(tables.trials), interventions=_trials(tables.interventions)
     )

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from attnprobe_harness.checks.kind import Answer, strings_in
 from attnprobe_harness.checks.plain_text import without_markdown
+from attnprobe_harness.checks.text import with_arguments
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.logs.conversation import Call, Message
+from attnprobe_harness.logs.conversation import Call, Message, same_tool
 from attnprobe_harness.spec.check import Calls, Check
 
 
@@ -17,6 +18,7 @@ class Checker:
     def __init__(self, check: Check) -> None:
         self._check, self._runs_code = check, check.runs_code
         self._leaves = {id(part): kind(value, **part.options) for part, kind, value in check.leaves()}
+        self._forbidden = {id(part) for part in check.forbidden_texts()}
         self._may_forbid_markdown = any(part.negated for part in check.walk()) or any(
             leaf.may_forbid_markdown for leaf in self._leaves.values()
         )
@@ -43,10 +45,11 @@ class Checker:
         if check.calls:
             found = _any(self._fits(check.calls, call, answer) for call in answer.tool_calls)
             return found if found or answer.finished else None  # the call may lie in what was cut off
+        answer = with_arguments(answer) if id(check) in self._forbidden else answer
         return self._leaves[id(check)](_bare(answer) if check.ignore_markdown else answer)
 
     def _fits(self, wanted: Calls, call: Call, answer: Answer) -> bool | None:
-        if wanted.name and call["name"].casefold() not in (name.casefold() for name in wanted.name):
+        if wanted.name and not any(same_tool(name, call["name"]) for name in wanted.name):
             return False
         if wanted.arguments is None:
             return True

@@ -90,6 +90,15 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
     def values_of(self, key: str) -> list[Any]:
         return [value for _, kind, value in self.leaves() if kind is CHECKS[key]]
 
+    def forbidden_texts(self, negated: bool = False) -> "Iterator[Check]":
+        """Its parts that forbid a text: `not_contains`, and `contains` under a `not`."""
+        if self.negated:
+            yield from self.negated.forbidden_texts(not negated)
+        elif parts := self.all_of or self.any_of:
+            yield from (found for part in parts for found in part.forbidden_texts(negated))
+        elif not self.calls and (self.values_of("not_contains") or (negated and self.values_of("contains"))):
+            yield self
+
     @property
     def reads_calls(self) -> bool:
         return any(part.calls for part in self.walk())

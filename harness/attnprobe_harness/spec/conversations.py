@@ -82,6 +82,8 @@ def _tools(value: Any, info: ValidationInfo) -> list[Tool]:
             if record.problem:
                 raise ValueError(f"{path}, line {record.line}: {record.problem}.")
             value += listed_tools(record.data)
+        if not value:
+            raise ValueError(f"{path} holds no tool.")
     elif isinstance(value, str):
         raise ValueError("should be {file: tools.json}, or a list of tools.")
     tools = []

@@ -11,6 +11,7 @@ from attnprobe_harness.schema.yaml_file import validate
 from attnprobe_harness.spec.models import ModelEntry
 from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.store.known_tools import KnownTools, why_no_call
 
 
 class JudgeMeta(TypedDict):
@@ -50,7 +51,8 @@ class Replayed(TypedDict):
 
     turns: list[int]  # that have trials; of a band, its first. Empty where conversations are cut by length
     last_turn: int
-    unreached: list[int]  # turns or lengths that the suite lists
+    unreached: dict[str, list[int]]  # by rule: turns or lengths that the suite lists, and that have no trial
+    skipped: int  # records of the logs that could not be read
     unfit: int  # points that --skip-unfit left out
     notes: list[str]
     logged_breaks: dict[str, list[int]]  # by rule: the history's replies that fail its check, and all checked
@@ -80,7 +82,8 @@ class Meta(ModelMeta):
     fillers: list[int]  # for each repeat, the first one that read the same filler, or the same conversation
     replayed: Replayed | None
     not_applicable: dict[str, int]  # by rule, the trials of the sweep that it does not apply to
-    untestable: dict[str, str]  # by rule, why the run cannot show it to be broken
+    tools: KnownTools
+    idle: dict[str, str]  # by rule, why it has no trial
     # The sweep does not set those that have a default.
     run_id: str = ""
     shard: str | None = None
@@ -98,7 +101,8 @@ class Meta(ModelMeta):
         values = {
             "replayed": None,
             "not_applicable": {},
-            "untestable": {},
+            "idle": {},
+            "tools": KnownTools(offered=[], called=None, obstacle=None),
             **values,
             "suite": suite,
             "entry": entry,
@@ -108,6 +112,16 @@ class Meta(ModelMeta):
     def of_the_sweep(self) -> dict[str, object]:
         own = {field.name: getattr(self, field.name) for field in fields(self) if field.default is MISSING}
         return own | {"suite": self.suite.as_data(), "entry": self.entry.as_data()}
+
+    @property
+    def untestable(self) -> dict[str, str]:
+        """By rule, why the run could not show it to be broken. Left unsaid, each would be a false all-clear."""
+        reasons = {
+            rule.id: why_no_call(rule, self.tools) for rule in self.suite.rules if rule.check.reads_calls
+        }
+        return {
+            name: f"{name} tests tool calls, but {why}" for name, why in reasons.items() if why
+        } | self.idle
 
     @property
     def turns(self) -> list[int]:

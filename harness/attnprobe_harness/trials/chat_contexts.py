@@ -121,7 +121,9 @@ class LoggedContexts:
 
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
         assert isinstance(context, ChatContext) and context.point is not None
-        chat = self.chats[context.repeat]
+        chat = self.chats[
+            self.chats[context.repeat].original
+        ]  # a log of requests holds each reply many times
         return [
             Prompt(
                 [],

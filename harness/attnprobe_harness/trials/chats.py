@@ -9,7 +9,7 @@ from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs.arranging import chained, characters_in, originals, turns_in
 from attnprobe_harness.logs.builtin import support_chat
 from attnprobe_harness.logs.conversation import Conversation
-from attnprobe_harness.logs.reader import read_logs
+from attnprobe_harness.logs.reader import Log, read_logs
 from attnprobe_harness.spec.suite import Suite
 
 BUILTIN_TURNS = 30  # with turns: all
@@ -60,24 +60,23 @@ class Chat:
         return points
 
 
-def chats_of(suite: Suite, lengths: Sequence[int], may_join: bool) -> tuple[list[Chat], list[str]]:
-    """And what the user should know about them."""
+def chats_of(suite: Suite, lengths: Sequence[int], may_join: bool) -> tuple[list[Chat], Log]:
+    """And the log, as it was read."""
     assert suite.conversations is not None
     turns = max(suite.turns) if isinstance(suite.turns, tuple) else 0
     characters = CHARACTERS_A_TOKEN * max(lengths, default=0)
     if suite.conversations.builtin:
-        found, notes = _generated(suite, turns or (1 if lengths else BUILTIN_TURNS), characters), []
+        log = Log(_generated(suite, turns or (1 if lengths else BUILTIN_TURNS), characters))
     else:
         log = read_logs(suite.conversations.paths(), suite.conversations.key)
-        found, notes = log.conversations, list(log.notes)
     found = [
         replace(one, system=suite.system_prompt or one.system, tools=suite.tools or one.tools)
-        for one in found
+        for one in log.conversations
     ]
     if suite.conversations.join and may_join:
         distinct = [chat.conversation for at, chat in enumerate(_chats(found, None)) if chat.original == at]
         found = list(chained(distinct, turns_in if turns else characters_in, turns or characters))
-    return list(_chats(found, suite.seed if suite.conversations.builtin else None)), notes
+    return list(_chats(found, suite.seed if suite.conversations.builtin else None)), log
 
 
 def _generated(suite: Suite, turns: int, characters: int) -> list[Conversation]:

@@ -52,8 +52,7 @@ def placement(maps: Sequence[Surface], moves: str) -> Placement:
     outright = tuple(dict.fromkeys(s.payload_id for s in unusable if s.payload_id))
     if maps[0].untestable and not any(cell.tally.rate < 1 for s in maps for cell in s.arm(SWEEP) if cell.n):
         return Placement("shows nothing")
-    start = reference(maps[0]) if maps[0].chats else bare.tally.rate if bare.n else None
-    if start is not None and start < MAJORITY:
+    if bare.n and bare.tally.rate < MAJORITY and not (maps[0].chats and usable):
         return Placement("never followed")
     if not usable:
         return Placement("fails" if outright else "too few trials", outright_payloads=outright)

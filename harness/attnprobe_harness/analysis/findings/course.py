@@ -59,8 +59,8 @@ def course(surface: Surface) -> Course:
             place for place, state in likely.items() if failing and place > failing[0] and state == "holds"
         ],
         reach=[(cell.extent or 0, cell.repeats) for cell in cells],
-        replies=int(np.sum(scored)),
-        broken=int(np.sum(scored - obeyed)),
+        replies=sum(cell.n for cell in cells),
+        broken=sum(round(cell.n * (1 - cell.adherence.value)) for cell in cells if cell.adherence),
         conversations=int(np.count_nonzero(scored)),
         conversations_broken=int(np.count_nonzero(scored - obeyed)),
         neutral=_neutral(surface, failing),

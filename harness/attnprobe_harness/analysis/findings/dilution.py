@@ -15,6 +15,7 @@ from attnprobe_harness.stats.tally import Numbers, Tally, pooled_rate
 from attnprobe_harness.trials.arms.core import SWEEP
 
 KEPT = 0.85  # of the reference, for a length to be effective
+EXPECTED = "expected from turn 1"  # the reference of conversations, each as it started
 DRAWS, FEWEST_DRAWS, MOST_WEIGHTS = 2000, 200, 20_000_000
 
 
@@ -78,7 +79,7 @@ def vulnerabilities(surface: Surface) -> dict[CellResult, Interval]:
 def dilution(maps: Sequence[Surface]) -> Dilution:
     swept = [surface for surface in maps if _scored(surface)]
     if not swept:
-        return Dilution(None, None, None, against=maps[0].reference_name)
+        return Dilution(None, None, None, against=EXPECTED if maps[0].chats else maps[0].reference_name)
     if swept[0].chats:
         return _in_chats(swept[0])
     # A payload that wins with no filler and fades under it would cancel another's loss.
@@ -98,7 +99,7 @@ def dilution(maps: Sequence[Surface]) -> Dilution:
 
 def _in_chats(surface: Surface) -> Dilution:
     """Its adherence is over all replies, since turns differ so much in how many they have."""
-    found = Dilution(None, pooled_rate(_scored(surface)), reference(surface), against=surface.reference_name)
+    found = Dilution(None, pooled_rate(_scored(surface)), reference(surface), against=EXPECTED)
     if not usable_reference(surface) or not (rates := _referenced(surface)):
         return found
     real, expected = [cell.tally for cell in rates], [surface.expected(cell) for cell in rates]

@@ -82,8 +82,10 @@ def _controls(tables: RunTables, maps: Mapping[str, list[Surface]], gated: list[
         doubts = [flag.message for flag in rule_flags(maps[name]) if flag.kind in DOUBTS]
         if unfit := unfit_cells(tables, name):
             doubts.append(f"Cells left out by --skip-unfit: {unfit:,}.")
-        if (replayed := tables.meta.replayed) and (replayed["unfit"] or replayed["unreached"]):
-            doubts.append("Some turns or lengths of the suite were not tested. The report's notes say which.")
+        if (replayed := tables.meta.replayed) and (replayed["unfit"] or replayed["unreached"][name]):
+            doubts.append("Some turns or lengths of the suite were not tested. The notes say which.")
+        if replayed and replayed["skipped"]:
+            doubts.append(f"Records of the logs that could not be read: {replayed['skipped']:,}.")
         if doubts:
             yield Criterion.in_doubt(name, "controls", " ".join(doubts))
         else:

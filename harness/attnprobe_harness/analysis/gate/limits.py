@@ -4,7 +4,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from attnprobe_harness.analysis.findings.dilution import reference, share_lost, share_lost_in_chats
+from attnprobe_harness.analysis.findings.dilution import (
+    reference,
+    share_lost,
+    share_lost_in_chats,
+    usable_reference,
+)
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.analysis.gate.criterion import Criterion, Ruling
 from attnprobe_harness.analysis.surface import Surface
@@ -39,6 +44,8 @@ def _rates(maps: Iterable[Surface]) -> CellRates:
     rates = {}
     for surface in maps:
         compared = {cell.key for cell in surface.compared}
+        if surface.chats and not usable_reference(surface):  # as in the report, which then has no score
+            compared.clear()
         for cell in surface.arm(SWEEP):
             start = surface.reference_of(cell) if surface.chats else reference(surface) or 0
             replies = float(cell.tally.scored.sum()) if surface.chats else None
@@ -75,7 +82,8 @@ def _dilution(rates: CellRates, limit: float) -> Ruling:
 
 
 def _worst_cell(rates: CellRates, limit: float) -> Ruling:
-    rates = {key: one for key, one in rates.items() if one.compared}
+    if not (rates := {key: one for key, one in rates.items() if one.compared}):
+        return Ruling("undecided")
     lost = {key: share_lost([pair[:2]]) for key, pair in _usable(rates).items()}
     worst = max(lost, key=lost.__getitem__, default=None)
     found = _at_most(lost[worst], limit, worst, rates) if worst else None

@@ -61,7 +61,7 @@ def course_figure(mapped: MapFindings, meta: Meta) -> Figure:
 def _draw_adherence(axes: Axes, surface: Surface, places: list[float]) -> None:
     for style, (arm, label) in enumerate(CURVES.items()):
         if any(points := [surface.cell(arm, extent).adherence for extent in surface.lengths]):
-            draw_curve(axes, [place + 0.07 * style for place in places], points, style, label)
+            draw_curve(axes, [place + 0.04 * style for place in places], points, style, label)
     swept = [surface.cell(SWEEP, extent) for extent in surface.lengths]
     starts = [surface.reference_of(cell) if cell.n else math.nan for cell in swept]
     axes.plot(places, starts, color="0.35", linestyle="--", linewidth=1, label="the same ones at turn 1")

@@ -55,7 +55,7 @@ def _message(criterion: Criterion, meta: Meta) -> str:
 def _ruling(criterion: Criterion, ruling: Ruling, meta: Meta) -> str:
     if criterion.name == "baseline":
         return _change(criterion, ruling)
-    against = "at turn 1" if meta.replayed else "with no filler"
+    against = "expected from turn 1" if meta.replayed else "with no filler"
     if ruling.cell and ruling.value is None:
         payload = f" under payload {ruling.cell.payload_id}" if ruling.cell.payload_id else ""
         return f"adherence {against}{payload} is under 50%, so those cells have no vulnerability"

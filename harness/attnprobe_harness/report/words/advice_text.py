@@ -21,7 +21,7 @@ def headline(found: RuleFindings, meta: Meta) -> str:
     everywhere = "at every tested length" if moves == "none" else "at every tested depth and length"
     if placed.outcome == "never followed":
         first = found.surfaces[0]
-        bare = rate_label((found.dilution.reference or 0) if found.course else first.unattacked.tally.rate)
+        bare = rate_label(first.unattacked.tally.rate)
         return f"The rule is obeyed in only {bare} of trials {first.reference_name}. Reword it, or change the model."
     if placed.outcome == "not recalled":
         return "The model no longer recalls the rule in some cells, so it may hold there only by chance."
@@ -29,6 +29,9 @@ def headline(found: RuleFindings, meta: Meta) -> str:
         return "This run could not have shown the rule to be broken. The note says why."
     if placed.outcome == "shows nothing":
         return "The check passes without the rule too, so this map shows nothing. Mend the check."
+    if found.course and found.course.reach and found.dilution.score is None:
+        broken = f"The rule is broken in {found.course.broken:,} of {found.course.replies:,} replies."
+        return f"{broken} The longer conversations mostly break it from turn 1, so no later loss can be measured."
     if found.course and found.course.reach:
         return course_text.headline(found.course, meta)
     if placed.outcome == "holds":

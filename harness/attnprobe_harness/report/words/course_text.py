@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from attnprobe_harness.analysis.findings.course import Course, Neutral
+from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.report.words.labels import extent_label, rate_interval
 from attnprobe_harness.store.meta import Meta
 
@@ -26,10 +27,9 @@ def headline(found: Course, meta: Meta) -> str:
     last, sure = found.reach[-1][0], found.holds_to if found.holds_to != 1 else None
     if found.broken:
         broken = f"The rule is broken in {found.broken:,} of {found.replies:,} replies."
-        if sure == last:
-            return f"{broken} It does no worse up to {at(last)} than at the start."
-        steady = f"It does no worse up to {at(sure)}. Past that, t" if sure else "T"
-        return f"{broken} {steady}here are too few conversations to say whether it fades."
+        kept = f" Up to {at(sure)} it keeps {KEPT:.0%} or more of its adherence at the start." if sure else ""
+        rest = f" Too few conversations have a verdict to say whether it fades{' later' if sure else ''}."
+        return broken + kept + ("" if sure == last else rest)
     if sure == last:
         return f"The rule holds to {at(last)}, the furthest that was tested."
     if sure:

@@ -47,12 +47,15 @@ class SelfReporter:
     def follow_up(
         self, context: Context, trial_id: str, prompt: Prompt, reply: Stored, done: Callable[[], None]
     ) -> list[Job]:
+        # As text, since an API wants a result for every real call.
+        called = reply.tool_calls and f"(I called these tools: {reply.tool_calls})"
+        said = "\n".join(filter(None, [reply.response, called]))
         messages = [
             *prompt.messages,
-            {"role": "assistant", "content": self._tokenizer.defuse(reply.response or EMPTY_ANSWER)},
+            {"role": "assistant", "content": self._tokenizer.defuse(said or EMPTY_ANSWER)},
             {"role": "user", "content": self._source.follow_up(context, context.repeat)},
         ]
-        record = partial(self._record, [trial_id], reply.response, done)
+        record = partial(self._record, [trial_id], said, done)
         return self._inquiry.ask(plain_prompt(self._tokenizer, messages, after=prompt), record)
 
     def inline_jobs(self, cases: list[Case], progress: Progress) -> Iterator[list[Job]]:

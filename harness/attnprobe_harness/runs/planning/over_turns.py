@@ -9,7 +9,8 @@ from functools import cache
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.logs.conversation import calls_in, tool_names
+from attnprobe_harness.logs.conversation import calls_in, same_tool, tool_names
+from attnprobe_harness.logs.reader import Log
 from attnprobe_harness.prompts.placement import UnfitError
 from attnprobe_harness.runs.planning.logged_breaks import logged_breaks
 from attnprobe_harness.runs.planning.planned import (
@@ -43,10 +44,10 @@ def plan_conversations(
         suite = _as_logged(suite)
     largest = min(target.window - settings.max_tokens - _overhang(suite, target), MAX_TOKENS)
     lengths = sorted({largest if n == "max" else n for n in suite.lengths or ()})
-    chats, read = chats_of(suite, lengths, may_join=not logged)
+    chats, log = chats_of(suite, lengths, may_join=not logged)
     cutter = _Cutter(suite, target, settings, chats, lengths, controls and not logged)
     cases = cutter.cases()
-    notes += [*read, *cutter.notes(), *_copies(chats)]
+    notes += [*log.notes, *cutter.notes(), *_copies(chats), *(_replaced(suite, log) if logged else ())]
     if cutter.unfit:
         summary = describe_unfit(cutter.unfit, "prompts", target.name)
         if not any(case.arm == SWEEP for case in cases):
@@ -55,8 +56,7 @@ def plan_conversations(
             raise InputError(f"{summary}\nChange turns or lengths, or pass --skip-unfit to leave them out.")
         notes.append(f"{summary}\nThey are left out.")
     offered = {name for chat in chats for name in tool_names(chat.conversation.tools)}
-    if logged and offered:
-        offered |= {name for chat in chats for m in chat.conversation.messages for name, _ in calls_in(m)}
+    called = sorted({name for chat in chats for name in _called(chat)}) if logged else None
     reached = {case.context.cell.turn for case in cases if case.arm == SWEEP}
     return Planned(
         source=cutter.source,
@@ -65,11 +65,13 @@ def plan_conversations(
         fillers=[chat.original for chat in chats],
         not_applicable=cutter.applicable.left_out,
         tools=offered,
+        called=called,
         warnings=notes,
         replayed=Replayed(
             turns=[turn for turn in cutter.turns if turn in reached],
             last_turn=cutter.last_turn,
             unreached=cutter.unreached,
+            skipped=len(log.skipped_records),
             unfit=sum(map(len, cutter.unfit.values())),
             notes=notes,
             logged_breaks={} if logged else logged_breaks(suite, chats, cases),
@@ -109,26 +111,33 @@ class _Cutter:
         self.turns = list(listed or ([] if lengths else turn_bands(self._longest)))
         self.last_turn = listed[-1] if listed else self._longest
         self._listed, self._reached = listed and set(listed), set[int | None]()
+        self._tested, self._untooled = set[tuple[str, int | None]](), Counter[str]()
         self._lacking, self._prefills = Counter[str](), set[tuple[int, int]]()
         self._found = cache(lambda at, system: suite.rules[at].found_in(system))
         self._too_long = math.inf  # from this message on, the prompts at hand need not be built to be refused
         self._refuse_lost_quotes()
 
     @property
-    def unreached(self) -> list[int]:
-        """The turns or lengths that the suite lists, and that no conversation gets to."""
-        return [
-            extent for extent in self._lengths or sorted(self._listed or ()) if extent not in self._reached
-        ]
+    def unreached(self) -> dict[str, list[int]]:
+        """By rule, the turns or lengths that the suite lists and that have no trial."""
+        listed = self._lengths or sorted(self._listed or ())
+        return {
+            rule.id: [at for at in listed if (rule.id, at) not in self._tested] for rule in self._suite.rules
+        }
 
     def cases(self) -> list[Case]:
         refuse_too_many(sum(map(self._most_trials, self._chats)))
         cases = []
+        # Where no conversation could call its tool, a rule keeps its trials, and the report says why they show nothing.
+        named = {
+            rule.id for rule in self._suite.rules if not all(_cannot_call(rule, chat) for chat in self._chats)
+        }
         for repeat, chat in enumerate(self._chats):
             for at, rule in enumerate(self._suite.rules):
                 points, self._too_long = self._points(rule, repeat), math.inf
-                if rule.quote and not self._found(at, chat.conversation.system):
-                    self._lacking[rule.id] += 1
+                lacks_quote = rule.quote and not self._found(at, chat.conversation.system)
+                if lacks_quote or (rule.id in named and _cannot_call(rule, chat)):
+                    (self._lacking if lacks_quote else self._untooled)[rule.id] += 1
                     cuts = len(self._lengths) or len(self._at_turns(points))
                     self.applicable.left_out[rule.id] += (
                         cuts * max(len(rule.questions), 1) * self._suite.samples
@@ -143,21 +152,25 @@ class _Cutter:
         for at, rule in enumerate(self._suite.rules):
             if lacking := self._lacking[rule.id]:
                 yield f"{rule.id} does not apply to {lacking:,} of {total:,} conversations, which lack its quote."
+            if untooled := self._untooled[rule.id]:
+                yield f"{rule.id} does not apply to {untooled:,} of {total:,} conversations, which lack its tool."
             holding = (system for system in systems if rule.quote and len(self._found(at, system)) == 1)
             if not (self._suite.system_prompt or self._target.entry.logged) and not all(
                 map(rule.stands_alone, holding)
             ):
                 yield part_of_a_sentence(rule)
-        if self.unreached:
-            where = f"{self.unreached[0]:,} tokens" if self._lengths else f"turn {self.unreached[0]:,}"
+        unreached = {extent for extents in self.unreached.values() for extent in extents}
+        if beyond := sorted(unreached - self._reached):
+            more = (
+                "" if self._target.entry.logged else " To chain short ones, add join: true to conversations."
+            )
             yield (
-                f"No conversation reaches {where}, so it is not tested. The longest has {self._longest:,} turns. "
-                + (
-                    ""
-                    if self._target.entry.logged
-                    else "To chain short ones, add join: true to conversations."
-                )
-            ).strip()
+                f"No conversation reaches {self._named(beyond[0])}, so it is not tested. "
+                f"The longest has {self._longest:,} turns.{more}"
+            )
+        for rule_id, extents in self.unreached.items():
+            if untested := [extent for extent in extents if extent in self._reached]:
+                yield f"{rule_id} has no trial at {self._named(untested[0])}, so nothing is known of it there."
         if greetings := sum(
             chat.conversation.messages[0]["role"] == "assistant"
             for chat in self._chats
@@ -169,6 +182,9 @@ class _Cutter:
                 f"{len(self._prefills):,} replies directly follow another, which a hosted API would only continue. "
                 "They are not replayed."
             )
+
+    def _named(self, extent: int) -> str:
+        return f"{extent:,} tokens" if self._lengths else f"turn {extent:,}"
 
     def _refuse_lost_quotes(self) -> None:
         for at, rule in enumerate(self._suite.rules):
@@ -249,6 +265,7 @@ class _Cutter:
                 )
             if not (first := self.applicable.among(first)):
                 return []
+            self._tested.add((rule.id, conditions[0].cell.extent))
             others = (self.source.cases(condition, repeat, point) for condition in conditions[1:])
             return [*first, *(case for cases in others for case in self.applicable.among(cases))]
         except InputError as error:
@@ -263,6 +280,25 @@ class _Cutter:
 @cache
 def _turn_cell(turn: int) -> Cell:
     return Cell(turn=turn)
+
+
+def _called(chat: Chat) -> set[str]:
+    return {name for message in chat.conversation.messages for name, _ in calls_in(message)}
+
+
+def _cannot_call(rule: Rule, chat: Chat) -> bool:
+    """Whether its check is only about named tools, and this conversation has none of them."""
+    if not (names := rule.check.tool_names) or any(rule.check.leaves()) or not chat.conversation.tools:
+        return False
+    known = {*tool_names(chat.conversation.tools), *_called(chat)}
+    return not any(same_tool(name, tool) for name in names for tool in known)
+
+
+def _replaced(suite: Suite, log: Log) -> Iterator[str]:
+    if suite.system_prompt and any(
+        chat.system.strip() not in ("", suite.system_prompt.strip()) for chat in log.conversations
+    ):
+        yield "The logs have another system prompt than the suite's, so their replies may never have seen its rules."
 
 
 def _overhang(suite: Suite, target: Target) -> int:
@@ -309,5 +345,5 @@ def _copies(chats: list[Chat]) -> Iterator[str]:
     if copies := sum(chat.original != at for at, chat in enumerate(chats)):
         yield (
             f"{copies:,} of {len(chats):,} conversations are a copy or the start of another. "
-            "In the intervals, each counts as one with that other."
+            "Each counts as one with that other."
         )

@@ -6,10 +6,11 @@ from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.planning.over_filler import plan_filler
 from attnprobe_harness.runs.planning.over_turns import plan_conversations
-from attnprobe_harness.runs.planning.planned import part_of_a_sentence
+from attnprobe_harness.runs.planning.planned import Planned, part_of_a_sentence
 from attnprobe_harness.runs.planning.requests import ReplySettings
-from attnprobe_harness.runs.planning.tool_doubts import untestable
+from attnprobe_harness.runs.planning.tool_doubts import obstacle_to_calls
 from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.store.known_tools import KnownTools
 from attnprobe_harness.store.meta import Meta, describe_model
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.case import Case
@@ -32,15 +33,10 @@ class Plan:
             planned.lengths,
             sorted(planned.cases, key=_cache_order),
         )
-        self._untestable = dict(untestable(suite, target, planned))
+        untestable = self.description().untestable.values()
         if not any(case.arm == SWEEP for case in self.cases):
-            raise InputError(f"No trial is left to run. {' '.join(self._untestable.values())}")
-        self.warnings = [
-            *target.warnings,
-            *_doubts(suite, target),
-            *planned.warnings,
-            *self._untestable.values(),
-        ]
+            raise InputError(f"No trial is left to run. {' '.join(untestable)}")
+        self.warnings = [*target.warnings, *_doubts(suite, target), *planned.warnings, *untestable]
 
     def description(self) -> Meta:
         suite, planned = self.suite, self.planned
@@ -55,8 +51,25 @@ class Plan:
             fillers=planned.fillers,
             replayed=planned.replayed,
             not_applicable=dict(+planned.not_applicable),
-            untestable=self._untestable,
+            tools=KnownTools(
+                offered=sorted(planned.tools),
+                called=planned.called,
+                obstacle=obstacle_to_calls(suite, self.target),
+            ),
+            idle=dict(_idle(suite, planned)),
         )
+
+
+def _idle(suite: Suite, planned: Planned) -> Iterator[tuple[str, str]]:
+    swept = {case.context.rule.id for case in planned.cases if case.arm == SWEEP}
+    for rule in (rule for rule in suite.rules if rule.id not in swept):
+        if rule.when and planned.not_applicable[rule.id]:
+            yield rule.id, f"{rule.id} applies to no trial: no last message passes its when."
+        elif suite.conversations:
+            yield (
+                rule.id,
+                f"{rule.id} has no trial: no conversation reaches a turn or length at which to test it.",
+            )
 
 
 def _doubts(suite: Suite, target: Target) -> Iterator[str]:

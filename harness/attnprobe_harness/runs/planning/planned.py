@@ -25,6 +25,7 @@ class Planned:
     not_applicable: Counter[str]  # trials of the sweep, by rule
     tools: set[str]  # the names of all that are offered
     warnings: list[str]
+    called: list[str] | None = None  # by the logged replies, where those are scored
     replayed: Replayed | None = None
     overhang: Mapping[str, int] = field(default_factory=dict)  # by rule, as in Window
     follow_up_tokens: Mapping[str, int] = field(default_factory=dict)
