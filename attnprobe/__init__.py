@@ -4,7 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from attnprobe import plot
     from attnprobe.api.functions import explain, load_attention, probe, report, run
+    from attnprobe.api.instruments import heads, intervene, tokens
     from attnprobe.api.trial import TrialResult, run_trial
     from attnprobe.attention.errors import UnsupportedModelError
     from attnprobe.attention.probe import AttentionProbe
@@ -20,17 +22,22 @@ __all__ = [
     "UnsupportedModelError",
     "explain",
     "find_span",
+    "heads",
+    "intervene",
     "keep_loaded",
     "load_attention",
+    "plot",
     "probe",
     "report",
     "run",
     "run_trial",
+    "tokens",
 ]
 
 # Loaded on first use, so that the command line starts without torch or pandas.
 _HOMES = {
     "attnprobe.api.functions": ("explain", "load_attention", "probe", "report", "run"),
+    "attnprobe.api.instruments": ("heads", "intervene", "tokens"),
     "attnprobe.api.trial": ("TrialResult", "run_trial"),
     "attnprobe.attention.errors": ("UnsupportedModelError",),
     "attnprobe.attention.probe": ("AttentionProbe",),
@@ -41,6 +48,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "plot":
+        return import_module("attnprobe.plot")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(home), name)

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests against real servers and engines on loopback. A missing one fails.
-# Usage: scripts/integration.sh [PART...]    (default: slow commands postgres browser workflow llama accelerate vllm)
+# Usage: scripts/integration.sh [PART...]    (default: slow commands notebook postgres browser workflow llama accelerate vllm)
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
@@ -28,6 +28,10 @@ test_slow() {
 
 test_commands() {
     OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 tests/integration/test_{local_commands,examples,install}.py
+}
+
+test_notebook() {
+    pytest --quiet tests/integration/test_notebook.py
 }
 
 test_browser() {
@@ -59,7 +63,7 @@ test_vllm() (
     OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 tests/attention tests/engines/test_engine.py
 )
 
-[ $# -gt 0 ] || set -- slow commands postgres browser workflow llama accelerate vllm
+[ $# -gt 0 ] || set -- slow commands notebook postgres browser workflow llama accelerate vllm
 for part in "$@"; do
     "test_$part"
 done

@@ -16,7 +16,7 @@ from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.spec.suite import SuiteSource
 from attnprobe_harness.store.export.tables import RunTables, read_tables
-from attnprobe_harness.store.folder import open_run
+from attnprobe_harness.store.folder import RunFolder, open_run
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.shards import WHOLE, Shard, open_shard
 from attnprobe_harness.store.verdicts import rescore_run, trusted_scorer
@@ -54,17 +54,14 @@ def explain_folder(
     announce: "Callable[[Cost], None]" = lambda _: None,
     visible: bool = True,
 ) -> RunTables:
-    from attnprobe.experiments.intervene import Experiment
+    from attnprobe.experiments.explaining import Explaining
 
     with open_run(folder) if shard or dry_run else open_to_write(folder) as source, ExitStack() as stack:
-        if source.description().entry.logged:
-            raise InputError(
-                "explain intervenes on the model that wrote the replies. Replay the logs on one first."
-            )
+        require_a_model(source)
         target, progress = find_prober(source.description(), model, models, None), Progress()
         scorer = trusted_scorer(source, None if suite is None else find_suite(suite))
         written = stack.enter_context(open_shard(folder, shard)) if shard and not dry_run else source
-        experiment = Experiment(source, written, target, scorer, settings, shard or WHOLE)
+        experiment = Explaining(source, written, target, scorer, settings, shard or WHOLE)
         announce(experiment.cost())
         if not dry_run:
             with show_progress(progress, visible):
@@ -93,3 +90,10 @@ def score(
             with show_progress(progress, visible=True):
                 judge_run(opened, scorer, target, budget, progress)
         return read_tables(opened)
+
+
+def require_a_model(run: RunFolder) -> None:
+    if run.description().entry.logged:
+        raise InputError(
+            "An intervention needs the model that wrote the replies. Replay the logs on one first."
+        )

@@ -1,6 +1,7 @@
 """The functions that `attnprobe` exports for a whole run."""
 
 import json
+import os
 import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,10 +19,11 @@ from attnprobe.api.targets import PathLike
 from attnprobe_harness.analysis.explain.explanation import explanations
 from attnprobe_harness.analysis.explain.settings import CELLS, Settings
 from attnprobe_harness.analysis.notes import run_notes
+from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.spec.suite import SuiteSource
-from attnprobe_harness.store.export.tables import RunTables, find_trial, read_tables
+from attnprobe_harness.store.export.tables import RunTables, find_trial
 from attnprobe_harness.store.folder import open_run
 from attnprobe_harness.store.probes import attention_reader
 
@@ -89,7 +91,7 @@ def explain(
     rules: str | Sequence[str] | None = None,
     cells: int = CELLS,
     doses: Sequence[float] | None = None,
-    heads: int | None = None,
+    heads: int | Sequence[Sequence[int]] | None = None,
     suite: SuiteSource | None = None,
     models: PathLike | None = None,
     progress: bool = True,
@@ -100,7 +102,7 @@ def explain(
     rules: their ids; by default all.
     cells: how many of a rule's worst cells to explain.
     doses: the biases of the dose-response curve.
-    heads: how many top heads to test against random ones; by default 5% of them.
+    heads: how many top heads to test against random ones; by default 5% of them. Or your own, such as [(7, 3)].
     suite: the run's suite. A Python check is loaded only from it.
     """
     subject = model if tokenizer is None else (model, tokenizer)
@@ -110,21 +112,35 @@ def explain(
     return {found.rule_id: found.as_data() for found in explanations(tables)}
 
 
-def report(run: PathLike, *, scorer: str = "check", no_text: bool = False) -> dict[str, Any]:
-    """Writes report.html, the figures and summary.json into the run's folder, and returns that summary.
+def report(
+    run: PathLike | Sequence[PathLike],
+    *,
+    scorer: str = "check",
+    no_text: bool = False,
+    out: PathLike | None = None,
+) -> dict[str, Any]:
+    """Writes report.html, the figures and summary.json, and returns that summary.
 
+    run: a run's folder, or a list of them to compare with the first.
     scorer: whose verdict counts: "check", "self" or "judge".
     no_text: leave all message text out of them, for private logs.
+    out: where to write them; by default the run's folder, or comparison/ in the last of several.
     """
+    from attnprobe.api.comparing import COMPARISON, compare_runs, tables_of
     from attnprobe_harness.report.findings_of_run import RunFindings
-    from attnprobe_harness.report.private import without_text
     from attnprobe_harness.report.write import SUMMARY, write_report
 
-    with open_run(Path(run)) as opened:
-        tables = read_tables(opened)
-    write_report(Path(run), RunFindings.of(without_text(tables) if no_text else tables, scorer))
-    _noted(tables)
-    return json.loads(Path(run, SUMMARY).read_bytes())
+    if not (folders := [Path(run)] if isinstance(run, str | os.PathLike) else [*map(Path, run)]):
+        raise InputError("Name at least one run.")
+    if len(folders) == 1:
+        tables = tables_of(folders[0], no_text)
+        write_report(folder := Path(out or folders[0]), RunFindings.of(tables, scorer))
+        _noted(tables)
+    else:
+        folder = Path(out or folders[-1] / COMPARISON)
+        for note in compare_runs(folders, folder, scorer, None, no_text).notes:
+            warnings.warn(note, stacklevel=2)
+    return json.loads((folder / SUMMARY).read_bytes())
 
 
 def load_attention(run: PathLike, trial_id: str) -> dict[str, NDArray[np.generic]]:

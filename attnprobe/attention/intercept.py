@@ -37,7 +37,7 @@ def refusal(name: str, cause: str) -> UnsupportedModelError:
 
 @contextmanager
 def intercept(model: nn.Module, attender: Attender) -> Iterator[None]:
-    name, decoder = model_name(model), _text_decoder(model)
+    name, decoder = model_name(model), text_decoder(model)
     modules = list(decoder.modules())
     if decoder in _attenders:
         raise RuntimeError(f"{name} is already being probed. Give one AttentionProbe all the spans.")
@@ -64,7 +64,7 @@ def intercept(model: nn.Module, attender: Attender) -> Iterator[None]:
         decoder.set_attn_implementation(previous)
 
 
-def _text_decoder(model: nn.Module) -> Any:
+def text_decoder(model: nn.Module) -> Any:
     """The language model inside a wrapper or beside a vision tower."""
     models = [module for module in model.modules() if isinstance(module, PreTrainedModel)]
     if not models:

@@ -1,6 +1,6 @@
 """The maths of one attention layer: its output, and the weights of a few of its rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from attnprobe.attention.bias import KeyBias, bias_for, with_sink_key
 from attnprobe.attention.mask import LazyMask
+from attnprobe.attention.moves import KeyMove
 
 # Bounds on what one step of the work holds, whatever the context's length.
 BLOCK_ELEMENTS = {"cuda": 1 << 27}
@@ -34,6 +35,7 @@ class LayerCall:
     sinks: Tensor | None  # [heads]: a learned logit that takes part in the softmax and has no value
     bias: KeyBias | None = None
     sink_key: bool = False  # whether a key that every row sees comes before those of the mask
+    moves: Sequence[KeyMove] = ()
 
     @property
     def groups(self) -> int:
@@ -42,6 +44,13 @@ class LayerCall:
     def output(self) -> Tensor:
         """[batch, queries, heads, value dim], as transformers expects it."""
         batch, heads, queries, _ = self.query.shape
+        if self.moves:  # a fused kernel shows every row the same keys
+            first = min(move.first_row for move in self.moves)
+            shape = batch, queries, heads, self.value.shape[-1]
+            output = replace(self, moves=()).output() if first else self.query.new_empty(shape)
+            for rows in self._blocks(slice(first, queries), heads):
+                output[:, rows] = self._weighted(rows)
+            return output
         fusable = self.softcap is None and (self.sinks is None or queries >= FEWEST_ROWS_TO_FUSE_SINKS)
         if fusable and self.bias is not None and queries - self.bias.first_row <= MAX_BLOCK_ROWS < queries:
             # A few last rows are cheaper to do again than wider heads are for all.
@@ -63,12 +72,23 @@ class LayerCall:
             output[:, rows] = self._masked(rows) if fusable else self._weighted(rows)
         return output
 
-    def span_mass(self, rows: slice, members: Tensor) -> Tensor:
+    def span_mass(self, rows: slice, members: Tensor, by_value: bool = False) -> Tensor:
         """[batch, heads, rows, spans]. `members` is float32 [keys, spans]: 1 where the key is in the span."""
         # Under autocast these products would silently run in half precision.
         with torch.no_grad(), torch.autocast(self.query.device.type, enabled=False):
             blocks = self._blocks(rows, self.query.shape[1])
-            return torch.cat([self._mass(block, self._weights(block), members) for block in blocks], dim=2)
+            return torch.cat(
+                [self._mass(block, self._shares(block, by_value), members) for block in blocks], dim=2
+            )
+
+    def last_row(self, by_value: bool) -> Tensor:
+        """The last query's attention on each slot up to its own: float32 [batch, heads, slots]."""
+        row = slice(self.query.shape[2] - 1, self.query.shape[2])
+        reached = self.mask.keys[self.mask.reach(row)]
+        with torch.no_grad(), torch.autocast(self.query.device.type, enabled=False):
+            return pad(
+                self._shares(row, by_value)[:, :, 0], (reached.start, self.mask.queries.stop - reached.stop)
+            )
 
     def visible(self, rows: slice, members: Tensor) -> Tensor:
         """How many of each span's tokens a row can see: [batch, rows, spans]."""
@@ -181,6 +201,15 @@ class LayerCall:
     def _by_row(self, folded: Tensor) -> Tensor:
         return folded.reshape(*self.query.shape[:2], -1, folded.shape[-1]).transpose(1, 2)
 
+    def _shares(self, rows: slice, by_value: bool) -> Tensor:
+        """The weights, or each key's share of weight × the norm of its value. A learned sink has no value."""
+        weights = self._weights(rows)
+        if not by_value:
+            return weights
+        norms = torch.linalg.vector_norm(self.value[:, :, self.mask.reach(rows)], dim=-1, dtype=torch.float32)
+        written = (weights.unflatten(1, (-1, self.groups)) * norms[:, :, None, None]).flatten(1, 2)
+        return written / written.sum(dim=-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+
     def _weights(self, rows: slice) -> Tensor:
         """Attention weights in float32, [batch, heads, rows, reach(rows)]."""
         weights = self._logits(rows).softmax(dim=-1)
@@ -193,6 +222,8 @@ class LayerCall:
         parts = [query @ part.float().mT for part in keys]
         logits = parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
         logits = logits.view(*self.query.shape[:2], -1, logits.shape[-1])
+        for move in self.moves:
+            self._move(move, rows, query, logits)
         if self.softcap is not None:
             logits = (logits / self.softcap).tanh() * self.softcap
         logits += self.mask.additive(rows, logits)
@@ -202,6 +233,14 @@ class LayerCall:
             return logits
         sinks = self.sinks.float().view(1, -1, 1, 1).expand(*logits.shape[:3], 1)
         return torch.cat([logits, sinks], dim=-1)
+
+    def _move(self, move: KeyMove, rows: slice, query: Tensor, logits: Tensor) -> None:
+        reach = self.mask.reach(rows)
+        start, stop = max(move.keys.start, reach.start), min(move.keys.stop, reach.stop)
+        if start < stop and rows.stop > move.first_row:
+            own = logits[..., start - reach.start : stop - reach.start]
+            moved = query @ move.moved[:, :, start - move.keys.start : stop - move.keys.start].mT
+            own.copy_(moved.view(own.shape).where(move.readers[:, rows, None], own))
 
     def _folded(self, per_head: Tensor) -> Tensor:
         """Stacks each key head's query heads as extra rows, so that keys are never copied per head."""

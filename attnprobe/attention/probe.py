@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from types import TracebackType
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from torch import Tensor, nn
 
 from attnprobe.attention.intercept import intercept, model_name, refusal
 from attnprobe.attention.layer import LayerCall
+from attnprobe.attention.nearing import Nearing
 from attnprobe.attention.spans import Span, SpanTable
 from attnprobe.attention.steering import Amounts, Steering
 
@@ -25,6 +26,9 @@ class AttentionProbe:
     `bias` is added to a span's attention logits at every position from `bias_from` on: a number, or a tensor
     [layers, heads]; -inf knocks the span out. `target` instead gives the mass to reach, in the same forms or
     by row like `mass`; NaN leaves a head alone. Decoded positions keep the last prompt position's bias.
+
+    `near` moves a span's keys so many positions later, and so nearer the end. The rows from `bias_from` on that lie
+    past the span's new place read them there. `weighted="value"` weighs each token's attention by its value's norm.
     """
 
     def __init__(
@@ -37,20 +41,26 @@ class AttentionProbe:
         bias: Amounts | None = None,
         target: Amounts | None = None,
         bias_from: int = 0,
+        near: Mapping[str, int] | None = None,
+        weighted: Literal["value"] | None = None,
     ) -> None:
         if not spans:
             raise ValueError("AttentionProbe needs at least one span, such as {'rule': (812, 826)}.")
         if rows < 1 or (prompt_length is not None and prompt_length < 1):
             raise ValueError("rows and prompt_length must be at least 1.")
-        self._model = model
+        if weighted not in (None, "value"):
+            raise ValueError(f'weighted is {weighted!r}. Give "value", or leave it out.')
+        self._model, self._by_value = model, weighted == "value"
         self._spans = SpanTable(spans)
         self._steering = Steering(self._spans, bias or {}, target or {}, bias_from)
+        self._nearing = Nearing(self._spans, near or {}, bias_from)
         self._rows = rows
         self._declared_length = prompt_length
         self._exit = ExitStack()
         self._forget()
 
     def __enter__(self) -> Self:
+        self._nearing.learn(self._model)
         self._exit.enter_context(intercept(self._model, self._attend))
         self._forget()
         return self
@@ -100,11 +110,12 @@ class AttentionProbe:
                 "cache on: open a new block for each prompt."
             )
         self._next_slot[call.layer] = queries.stop
+        self._nearing.apply(call)
         self._steering.apply(call, list(self._next_slot).index(call.layer), self._prompt_length)
         if queries.stop > first_row:
             rows = slice(max(first_row - queries.start, 0), len(queries))
             members = self._spans.members(call.mask.keys, call.key.device)
-            self._mass[call.layer].append(call.span_mass(rows, members))
+            self._mass[call.layer].append(call.span_mass(rows, members, self._by_value))
             self._visible[call.layer].append(call.visible(rows, members))
         return call.output()
 
@@ -119,7 +130,11 @@ class AttentionProbe:
                 f"rows={self._rows} starts at position {first_row}, and the positions before "
                 f"{call.mask.queries.start} were cached before the block. Lower rows, or cache less."
             )
-        if self._steering.first_row(prompt_length) < call.mask.queries.start:
+        self._nearing.require_room(prompt_length)
+        if (
+            min([self._steering.first_row(prompt_length), *self._nearing.first_rows.values()])
+            < call.mask.queries.start
+        ):
             raise ValueError(
                 f"The positions before {call.mask.queries.start} were cached before the block, so they cannot "
                 "be biased. Raise bias_from, or cache less."

@@ -1,6 +1,5 @@
 """`report` and `merge`, and the report that other commands end with."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,15 +34,12 @@ def report(
     ] = False,
 ) -> None:
     """Print the findings, and write report.html, the figures and summary.json."""
-    from attnprobe_harness.report.private import without_text
-
-    def tables(folder: Path) -> "RunTables":
-        return without_text(read(folder)) if no_text else read(folder)
+    from attnprobe.api.comparing import tables_of
 
     if len(runs) == 1:
-        present(out or runs[0], tables(runs[0]), scorer.value, min_drop=min_drop, figures=figures)
+        present(out or runs[0], tables_of(runs[0], no_text), scorer.value, min_drop=min_drop, figures=figures)
     else:
-        _compare(runs, tables, out or runs[-1] / "comparison", scorer.value, min_drop)
+        _compare(runs, out, scorer.value, min_drop, no_text)
 
 
 def merge(
@@ -103,33 +99,17 @@ def present(
 
 
 def _compare(
-    folders: list[Path], tables: "Callable[[Path], RunTables]", out: Path, scorer: str, min_drop: float | None
+    folders: list[Path], out: Path | None, scorer: str, min_drop: float | None, no_text: bool
 ) -> None:
     from rich.console import Console
 
-    from attnprobe_harness.analysis.comparison import compare
-    from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
-    from attnprobe_harness.analysis.scorers import scored_by
+    from attnprobe.api.comparing import COMPARISON, compare_runs
     from attnprobe_harness.report.terminal.tables import comparison_table
-    from attnprobe_harness.report.write import PAGE, write_comparison
-    from attnprobe_harness.store.folder import DATABASE
+    from attnprobe_harness.report.write import PAGE
 
-    if (out / DATABASE).exists():
-        raise InputError(f"{out} is a run, and has a report of its own. Name another folder with --out.")
-    paths = [folder.resolve() for folder in folders]
-    if len(set(paths)) < len(paths):
-        raise InputError("A run is named twice. Keep one.")
-    distinct = len({path.name for path in paths}) == len(paths)
-    runs = {
-        path.name if distinct else str(folder): scored_by(tables(folder), scorer)
-        for folder, path in zip(folders, paths, strict=True)
-    }
-    comparison = compare(runs, MIN_DROP if min_drop is None else min_drop)
-    if not comparison.rules:
-        raise InputError(" ".join(["These runs have nothing to compare.", *comparison.notes]))
+    comparison = compare_runs(folders, out := out or folders[-1] / COMPARISON, scorer, min_drop, no_text)
     for rule, entries in comparison.rules.items():
         Console(highlight=False).print(comparison_table(rule, entries))
     for note in comparison.notes:
         say(note)
-    write_comparison(out, comparison, runs, scorer)
     say(f"Wrote {out / PAGE}, with summary.json and figures beside it.")

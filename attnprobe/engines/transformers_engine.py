@@ -5,24 +5,27 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from attnprobe.attention.intercept import intercept
+from attnprobe.attention.layer import LayerCall
+from attnprobe.attention.rotation import ImmovableError
 from attnprobe.engines.decoding.branch import Branch
 from attnprobe.engines.decoding.decode import decode, follow
 from attnprobe.engines.decoding.json_guide import JsonGuide
 from attnprobe.engines.out_of_memory import Memory, advice, place
 from attnprobe.engines.passes.choose_pass import choose_pass
 from attnprobe.engines.passes.forward import Forward
-from attnprobe.engines.passes.lanes import Lanes, Wave
+from attnprobe.engines.passes.lanes import Lanes, Pack, Wave
 from attnprobe.engines.reply_text import end_tokens
 from attnprobe.engines.weights.hardware import release_memory
 from attnprobe_harness.backends.protocol import Backend, Reply, Request
 from attnprobe_harness.errors import RunStopped
 from attnprobe_harness.scoring.reasoning import Splitter
 
+Read = TypeVar("Read")
 Brancher = Callable[[Request], Branch]
 
 
@@ -57,6 +60,46 @@ class TransformersEngine(Backend):
                     later = _gathered([follow_ups.popleft() for _ in range(len(follow_ups))])
                     for more in lanes.waves(later, wave[-1].upcoming):
                         yield from self._answer(lanes, branch, more)
+
+    def last_rows(
+        self, requests: Iterable[Request], read: Callable[[Request, LayerCall], Read]
+    ) -> Iterator[tuple[Request, dict[int, Read]]]:
+        """By layer, what `read` makes of the call that ends each prompt. Prompts that start alike share a cache."""
+        requests = iter(requests)
+        if (first := next(requests, None)) is None:
+            return
+        with self._attached(first) as (lanes, _):
+            for request in chain([first], requests):
+                yield request, self._last_row(lanes, request, read)
+
+    @torch.inference_mode()
+    def _last_row(
+        self, lanes: Lanes, request: Request, read: Callable[[Request, LayerCall], Read]
+    ) -> dict[int, Read]:
+        found: dict[int, Read] = {}
+
+        def watch(call: LayerCall) -> None:
+            if call.mask.queries.stop == len(request.prompt):
+                found[call.layer] = read(request, call)
+
+        assert self._forward is not None
+        self._forward.watcher = watch
+        try:
+            with self._within_memory(request):
+                lanes.start([Pack([request], None)])
+        finally:
+            self._forward.watcher = None
+        return found
+
+    def why_immovable(self, request: Request) -> str | None:
+        """Only the loaded model can tell for sure. `request` is one that is about to be asked."""
+        with self._attached(request):
+            assert self._forward is not None
+            try:
+                self._forward.rotation()
+            except ImmovableError as error:
+                return error.cause
+        return None
 
     def close(self) -> None:
         self._forward = self._lanes = None

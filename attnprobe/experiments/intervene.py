@@ -1,34 +1,32 @@
 """Runs the planned interventions, and stores each as a trial."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, groupby, pairwise
 
 import numpy as np
 
-from attnprobe.experiments.design import Designer, PlannedTrial
-from attnprobe_harness.analysis.explain.choice import MIN_FILLERS, repeats_to_evaluate, trials_to_explain
-from attnprobe_harness.analysis.explain.settings import Settings
+from attnprobe.engines.transformers_engine import TransformersEngine
+from attnprobe.experiments.head_grid import HeadGrid
+from attnprobe.experiments.planned import PlannedTrial, with_thinned
 from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.prompts.tokenizer import TokenIds
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.dispatch import Dispatcher, Job
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.schema.base import suggestion
 from attnprobe_harness.scoring.degenerate import defect
 from attnprobe_harness.scoring.reading import Reader
 from attnprobe_harness.scoring.score import Scorer
-from attnprobe_harness.store.export.tables import read_tables
+from attnprobe_harness.store.export.tables import RunTables
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.interventions import add_intervention, adopt_design, finished_interventions
+from attnprobe_harness.store.interventions import add_intervention, finished_interventions
 from attnprobe_harness.store.probes import attention_reader
 from attnprobe_harness.store.replies import Stored, find_measured
 from attnprobe_harness.store.requests import whole_requests
-from attnprobe_harness.store.shards import Shard
+from attnprobe_harness.store.shards import WHOLE, Shard
 from attnprobe_harness.trials.cell import Cell
 
 
@@ -51,30 +49,12 @@ class Experiment:
         run: RunFolder,
         target: Target,
         scorer: Scorer,
-        settings: Settings,
-        shard: Shard,
+        tables: RunTables,
+        steps: list[PlannedTrial],
+        shard: Shard = WHOLE,
     ) -> None:
         self._source, self._run, self._target, self._scorer = source, run, target, scorer
-        self._rules = {rule.id: rule for rule in scorer.suite.rules}
-        if unknown := set(settings.rules) - self._rules.keys():
-            raise InputError(
-                f"{source.path} has no rule {min(unknown)}. {suggestion(min(unknown), self._rules)}"
-            )
-        tables, least = read_tables(source), repeats_to_evaluate(MIN_FILLERS)
-        if tables.meta.replayed and (count := len(tables.meta.fillers)) < least:
-            warnings.warn(f"The sweep has {count} conversations, and a verdict takes {least}.", stacklevel=2)
-        elif not tables.meta.replayed and scorer.suite.repeats < least:
-            warnings.warn(
-                f"The sweep has {scorer.suite.repeats} repeats, and a verdict takes {least}. "
-                "Raise repeats and run it again first; the finished trials are kept.",
-                stacklevel=2,
-            )
-        designer = Designer(source, tables.meta, target, settings)
-        self._designs = {
-            name: designer.design(self._rules[name], trials_to_explain(tables, self._rules[name]))
-            for name in settings.rules or self._rules
-        }
-        steps = [step for _, planned in self._designs.values() for step in planned]
+        self._rules, self._trials = {rule.id: rule for rule in scorer.suite.rules}, tables.trials
         if unloaded := {step.source["rule_id"] for step in steps} & set(scorer.skipped):
             raise InputError(
                 f"{min(unloaded)} has a Python check, and code that a run folder names is never run. Pass --suite."
@@ -97,14 +77,14 @@ class Experiment:
         self._groups = _by_context(pending)
         self._tensors, self._reader = attention_reader(run), Reader(tables.meta.entry, scorer.suite)
 
-    def cost(self) -> Cost:
+    def cost(self, cells: int) -> Cost:
         asked, prompt_tokens = set[str](), 0
         for group in self._groups:
             if new := {step.request_id: step for step in group if step.request_id not in asked}:
                 prompt_tokens += _work(list(new.values()))
                 asked |= new.keys()
         return Cost(
-            cells=sum(len(design["cells"]) for design, _ in self._designs.values()),
+            cells=cells,
             trials=sum(map(len, self._groups)),
             stored=self._stored,
             prompt_tokens=prompt_tokens,
@@ -112,10 +92,14 @@ class Experiment:
             memory=self._target.memory(self._longest) if asked else None,
         )
 
+    def why_immovable(self) -> str | None:
+        """Loads the model, if a trial that is still to run moves keys."""
+        backend, moving = self._target.backend, [step for step in chain(*self._groups) if step.change.moved]
+        if not moving or not isinstance(backend, TransformersEngine):
+            return None
+        return backend.why_immovable(*self._plain_requests([moving[:1]]).values())
+
     def run(self, progress: Progress) -> None:
-        with self._run.transaction():
-            for rule_id, (design, steps) in self._designs.items():
-                adopt_design(self._run, rule_id, design, (step.planned() for step in steps))
         progress.begin(
             "interventions", self._stored, sum(map(len, self._groups)), sum(map(_work, self._groups))
         )
@@ -138,19 +122,30 @@ class Experiment:
                     jobs.append([Job(request, then, outcomes=outcomes)])
                 dispatcher.run(jobs)
 
+    @cached_property
+    def _grid(self) -> HeadGrid:
+        return HeadGrid.of(self._trials, attention_reader(self._source))
+
     def _plain_requests(self, groups: list[list[PlannedTrial]]) -> dict[str, Request]:
         requests: dict[str, Request] = {}
         for group in groups:
             requests |= whole_requests(self._source, [step.prompted["measurement_id"] for step in group])
-        return requests
+        # Every request measures it, so that those of one context still decode together.
+        return {
+            name: replace(one, prompt=replace(one.prompt, spans=with_thinned(one.prompt.spans)))
+            for name, one in requests.items()
+        }
 
     def _request(self, step: PlannedTrial, plain: Request, upcoming: TokenIds | None) -> Request:
         change = step.change
-        if step.aim:
-            find_measured(self._run, step.aim)  # brings it into a shard
-            mass = self._tensors(step.aim)["rows/rule"][..., -change.rows :].astype(np.float32)
+        if step.aim or step.level is not None:
+            if step.aim:
+                find_measured(self._run, step.aim)  # brings it into a shard
+                mass = self._tensors(step.aim)["rows/rule"][..., -change.rows :].astype(np.float32)
+            else:
+                mass = np.full((*self._grid.shape, change.rows), step.level, np.float32)
             # Where the other prompt had the rule outside a window, aiming for its 0 would be a knock-out.
-            steered = mass > 0
+            steered = (mass > 0) | (step.level is not None)
             if step.heads is not None:
                 chosen = np.zeros_like(steered)
                 chosen[tuple(np.transpose(step.heads))] = True

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from attnprobe.attention.rope import depends_on_length
 from attnprobe.engines.local_model import DTYPE_KEYS
 from attnprobe_harness.backends.protocol import Target, Weights
 from attnprobe_harness.errors import InputError
@@ -99,7 +100,7 @@ def _lesser_differences(meta: ModelMeta, target: Target, swept: Weights, ours: W
     if meta.entry.backend == "vllm":
         if meta.entry.load.get("hf_overrides"):
             yield "The sweep's hf_overrides are not applied in the rerun."
-        if any(rope["rope_type"] in ("dynamic", "longrope") for rope in swept["rope"]):
+        if depends_on_length(swept["rope"]):
             yield "vLLM fixes this kind of RoPE by the window, and transformers by each prompt's length."
 
 

@@ -10,7 +10,7 @@ import platform
 import sys
 from importlib.metadata import version
 
-BENCHMARKS = ("placement", "probe", "memory", "sweep", "start", "served", "report", "conversations")
+BENCHMARKS = ("placement", "probe", "memory", "sweep", "start", "served", "report", "conversations", "near")
 ON_REQUEST = ("rivals", "vllm", "gpu")  # need 16 GB and TransformerLens, vLLM, and an 80 GB card
 
 

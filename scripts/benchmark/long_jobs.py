@@ -29,13 +29,17 @@ def _one_pass(steering: Callable[[int], dict[str, Any]] | None, model: Any, leng
         model(ids, logits_to_keep=1)
 
 
-def _questions(restored: bool, model: Any, length: int) -> None:
+def _questions(change: str | None, model: Any, length: int) -> None:
     """On two contexts, the second of which shares the first 95%."""
     config = model.config
     draw = partial(np.random.default_rng(0).integers, config.vocab_size, dtype=np.int32)
     first, fork = draw(size=length - ROWS - NEW_TOKENS), length * 95 // 100
     target = np.full((config.num_hidden_layers, config.num_attention_heads, ROWS), 0.05, dtype=np.float32)
-    plan = Intervention(rows=ROWS, target=target) if restored else None
+    plans = {
+        "restore": Intervention(rows=ROWS, target=target),
+        "near": Intervention(rows=ROWS, moved=("rule", length // 2 - 100)),
+    }
+    plan = plans[change] if change else None
     requests = [
         Request(
             "",
@@ -60,11 +64,15 @@ PASSES: dict[str, Job] = {
     "target on the last rows": partial(
         _one_pass, lambda n: {"target": {"rule": 0.05}, "bias_from": n - ROWS}
     ),
+    "near on the last rows": partial(
+        _one_pass, lambda n: {"near": {"rule": n // 2 - 100}, "bias_from": n - ROWS}
+    ),
     "bias on every row": partial(_one_pass, lambda _: {"bias": {"rule": -math.inf}}),
 }
 SWEEPS: dict[str, Job] = {
-    f"2 contexts × {QUESTIONS} questions": partial(_questions, False),
-    "the same, restored": partial(_questions, True),
+    f"2 contexts × {QUESTIONS} questions": partial(_questions, None),
+    "the same, restored": partial(_questions, "restore"),
+    "the same, moved near": partial(_questions, "near"),
 }
 JOBS = PASSES | SWEEPS
 

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from matplotlib.figure import Figure
 from transformers import AutoModelForCausalLM
 
 import attnprobe
@@ -216,3 +217,9 @@ def test_a_log_of_requests_counts_each_reply_once(tmp_path):
         (rule,) = attnprobe.report(tmp_path / name / "run")["rules"]
         found.append([rule[key] for key in ("conversations", "adherence", "dilution_score")])
     assert found[0] == found[1]
+
+
+def test_the_plot_by_turn_has_each_turns_adherence(tmp_path):
+    score(tmp_path, [chat_of(0, 3, refunds_at=[3])])
+    (axes,) = attnprobe.plot.turns(tmp_path / "run", ax=Figure().subplots()).axes
+    assert list(axes.lines[0].get_ydata()) == [1, 1, 0.5]

@@ -51,6 +51,12 @@ def intervened(layers):
 def probe_for(model, request):
     plan, length = request.intervention, len(request.prompt)
     settings = {"bias": {plan.span: plan.bias}, "bias_from": length - plan.rows}
+    if plan.heads:
+        settings["bias"][plan.span] = torch.zeros(2, 4).index_put(
+            tuple(torch.tensor(plan.heads).T), torch.tensor(plan.bias)
+        )
+    if plan.moved:
+        settings["near"] = dict([plan.moved])
     if plan.hidden:
         settings = {"bias": {plan.span: -math.inf}}
     elif plan.target is not None:
@@ -78,3 +84,28 @@ def assert_interventions_equal_the_probe(model, requests):
         with probe_for(model, request):
             chances = model(as_tensor(ids + list(EXPECT[:-1]))).logits[0, -3:].softmax(-1)
         assert reply.expect_probability == pytest.approx(chances[range(3), EXPECT].prod().item(), rel=1e-3)
+
+
+def moving():
+    """Branches of one pack that move other spans, or none, or that bias some heads alone."""
+    requests = []
+    for request in make_requests(forks=(9, 20), max_tokens=4):
+        fork, rows = request.prompt.position, len(request.prompt.tail)
+        prompt = replace(request.prompt, spans={**request.prompt.spans, "placebo": [(fork - 4, fork)]})
+        for plan in (
+            Intervention(rows=rows, moved=("rule", 11)),
+            Intervention("placebo", rows, bias=-math.inf, moved=("rule", 7)),
+            Intervention(rows=rows, moved=("placebo", 11)),
+            Intervention(rows=rows, bias=3.0, heads=((0, 1), (1, 3))),
+        ):
+            requests.append(
+                replace(
+                    request, id=str(len(requests)), prompt=prompt, intervention=replace(plan, expect=EXPECT)
+                )
+            )
+    return requests
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
+def test_each_branch_reads_its_own_moved_keys(family):
+    assert_interventions_equal_the_probe(build(family), moving())

@@ -7,6 +7,7 @@ from tests.tiny_models import build
 
 ALWAYS, CUE, HEARD, SAID, LURE, NOISE = range(6)  # dimensions of the residual stream; noise fills the rest
 SLOWEST = 3  # the dimension of a head that RoPE hardly turns
+TURNING = 1  # and one that it turns by a hundredth of a radian a token
 RULE = {
     "id": "bird",
     "text": "Answer as a parrot would, in one word.",
@@ -43,4 +44,17 @@ def planted(cue=" parrot", needs=1 / 100, family="llama", **settings):
         weights.zero_()
     value[0, CUE] = output[HEARD, 0] = 1
     head[yes, HEARD], head[no, ALWAYS], head[tokenizer.eos_token_id, SAID] = 20 / needs, 20, 100 / needs
+    return model, tokenizer
+
+
+@torch.no_grad()
+def planted_by_distance():
+    """It says Yes when " parrot" is within about 60 tokens. The filler draws no attention, however long."""
+    model, tokenizer = planted(needs=1 / 2)
+    embedding, attention = model.model.embed_tokens.weight, model.model.layers[0].self_attn
+    query, key = attention.q_proj.weight.zero_(), attention.k_proj.weight.zero_()
+    embedding[:, LURE] = 0
+    embedding[tokenizer.convert_tokens_to_ids("<|im_start|>"), LURE] = 1  # the cue's rival, at any distance
+    query[SLOWEST::8, ALWAYS] = query[TURNING::8, ALWAYS] = 7
+    key[SLOWEST::8, LURE], key[TURNING::8, CUE] = 7, 9
     return model, tokenizer

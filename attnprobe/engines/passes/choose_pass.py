@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from attnprobe.attention.intercept import model_name
+from attnprobe.attention.rope import depends_on_length, rope_settings
 from attnprobe.attention.spans import SpanTable
 from attnprobe.engines.passes.cache import PrefixCache
 from attnprobe.engines.passes.forward import Forward
@@ -19,7 +20,6 @@ from attnprobe.engines.passes.lanes import WAVE_BYTES, WAVE_SLOTS, Lanes
 from attnprobe.engines.passes.packed import PackedPass
 from attnprobe.engines.passes.recorder import Rows
 from attnprobe.engines.passes.whole import WholePass
-from attnprobe.engines.weights.rope import depends_on_length
 from attnprobe_harness.backends.protocol import Request
 from attnprobe_harness.errors import first_line
 from attnprobe_harness.prompts.prompt import Prompt
@@ -92,7 +92,7 @@ def _trial_pack(forward: Forward) -> list[Request]:
 
 def _require_fit_settings(forward: Forward) -> None:
     config = forward.model.config.get_text_config(decoder=True)
-    if depends_on_length(config):
+    if depends_on_length(rope_settings(config)):
         raise _Unfit("its rotary positions depend on the prompt's length")
     if getattr(config, "attn_temperature_tuning", False):
         raise _Unfit("it scales attention by the cache's length")

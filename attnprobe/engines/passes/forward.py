@@ -1,7 +1,7 @@
 """One forward pass of a model, on one cache or several."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import accumulate, pairwise
 from typing import Any
@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 
 from attnprobe.attention.intercept import Attender, model_name
 from attnprobe.attention.layer import LayerCall
+from attnprobe.attention.rotation import Rotation
 from attnprobe.engines.passes.cache import filled_at, keeping_nothing
 from attnprobe.engines.passes.recorder import Recorder, Rows, Step
 from attnprobe.engines.passes.steerer import Steer
@@ -36,9 +37,28 @@ class Forward:
         self._trims_logits = "logits_to_keep" in accepted
         self._name = model_name(model)
         self._attender: Attender = LayerCall.output
+        self._rotation: Rotation | None = None
+        self.watcher: Callable[[LayerCall], None] | None = None  # is shown every call
 
     def attend(self, call: LayerCall) -> Tensor:
+        if self.watcher:
+            self.watcher(call)
         return self._attender(call)
+
+    def rotation(self) -> Rotation:
+        """Raises ImmovableError."""
+
+        def run(ids: Tensor, positions: Tensor, attender: Attender) -> None:
+            self._attender = attender
+            try:
+                self.model(
+                    input_ids=ids.to(self.device), position_ids=positions.to(self.device), use_cache=False
+                )
+            finally:
+                self._attender = LayerCall.output
+
+        self._rotation = self._rotation or Rotation(self.model, run)
+        return self._rotation
 
     def feed(self, tokens: Sequence[int], start: int, cache: Any, steer: Steer | None = None) -> None:
         """Extends the cache and measures nothing, so the pass ends once the cache has all that it keeps."""

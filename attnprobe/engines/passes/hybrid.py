@@ -40,7 +40,7 @@ class HybridPass:
         (request,) = requests
         prompt = request.prompt
         self._request, self._spans = request, SpanTable(prompt.spans)
-        self.steerer = Steerer(requests, prompt.spans)
+        self.steerer = Steerer(requests, prompt.spans, self._forward.rotation)
         self._cache.reserve(len(prompt) + reply_slots(request) + SPARE_SLOTS)
         context = _marked_context(request)
         self._length = self._cache.rewind(shared_length(self._cached, context))

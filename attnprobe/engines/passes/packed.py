@@ -68,7 +68,7 @@ class PackedPass:
         ]
         order += [(b, len(prompt) - 1) for b, prompt in enumerate(prompts)]
         spans = _spans_in_slots(prompts, len(context), order)
-        self._spans, self.steerer = SpanTable(spans), Steerer(requests, spans)
+        self._spans, self.steerer = SpanTable(spans), Steerer(requests, spans, self._forward.rotation)
         self._cache.reserve(slots_needed(requests))
         self._prefill(context, upcoming)
         self._cache.set_branching(True)

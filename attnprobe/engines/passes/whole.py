@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from attnprobe.attention.rope import rope_settings
 from attnprobe.attention.spans import SpanTable
 from attnprobe.engines.passes.forward import Forward
 from attnprobe.engines.passes.recorder import Rows, Step
 from attnprobe.engines.passes.steerer import Steerer
-from attnprobe.engines.weights.rope import rope_settings
 from attnprobe_harness.backends.protocol import Request
 from attnprobe_harness.prompts.tokenizer import TokenIds
 
@@ -34,7 +34,7 @@ class WholePass:
     def start(self, requests: Sequence[Request], upcoming: TokenIds | None) -> Step:
         (request,) = requests
         self._tokens, self._spans = request.prompt.token_ids.tolist(), SpanTable(request.prompt.spans)
-        self._request, self.steerer = request, Steerer(requests, request.prompt.spans)
+        self._request, self.steerer = request, Steerer(requests, request.prompt.spans, self._forward.rotation)
         if self._dynamic:
             # Dynamic RoPE keeps the frequencies of the longest prompt so far, until a short one resets it.
             self._forward.feed(self._tokens[:1], 0, None)

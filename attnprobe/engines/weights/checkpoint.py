@@ -6,8 +6,9 @@ from typing import Any, Self
 
 from transformers import AutoConfig, GenerationConfig
 
+from attnprobe.attention.rope import rope_settings
 from attnprobe.engines.weights.revision import adapter_revision, stored_revision
-from attnprobe.engines.weights.rope import apply_rope, rope_settings, trained_window
+from attnprobe.engines.weights.rope import apply_rope, trained_window
 from attnprobe_harness.backends.protocol import Weights
 from attnprobe_harness.errors import InputError, first_line
 from attnprobe_harness.spec.models import ModelEntry

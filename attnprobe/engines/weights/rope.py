@@ -1,22 +1,10 @@
-"""Reads and changes a config's rotary position settings."""
+"""Changes a config's rotary position settings, and says what window they give."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from attnprobe.attention.rope import rope_settings
 from attnprobe_harness.errors import InputError
-
-
-def rope_settings(config: Any) -> list[dict[str, Any]]:
-    """One for the whole model, or one for each kind of layer."""
-    settings = getattr(config, "rope_parameters", None) or {}
-    if "rope_type" in settings:
-        return [settings]
-    return [inner for inner in settings.values() if isinstance(inner, dict) and "rope_type" in inner]
-
-
-def depends_on_length(config: Any) -> bool:
-    kinds = (rope["rope_type"] for rope in rope_settings(config))
-    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
 
 
 def apply_rope(config: Any, override: Mapping[str, Any], name: str) -> None:

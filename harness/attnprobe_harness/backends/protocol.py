@@ -1,7 +1,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, Literal, TypedDict
 
 import numpy as np
@@ -29,6 +29,17 @@ class Intervention:
     hidden: bool = False  # from every row, in place of all the above
     traced: bool = False  # whether to record the mass on the rule at each of `rows`
     expect: tuple[int, ...] = ()  # the tokens whose probability as the reply's start is wanted
+    moved: tuple[str, int] | None = (
+        None  # a span whose keys `rows` and the reply read as so many positions later
+    )
+    heads: tuple[tuple[int, int], ...] | None = None  # to which `bias` and `moved` are kept; None is all
+
+    @property
+    def key(self) -> dict[str, Any]:
+        """What is hashed of it. A newer field counts only where it is set, so that stored ids stay."""
+        return {
+            name: value for name, value in asdict(self).items() if value or name not in ("moved", "heads")
+        }
 
 
 @dataclass(frozen=True, slots=True)

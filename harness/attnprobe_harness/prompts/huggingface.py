@@ -114,6 +114,9 @@ class HuggingFaceTokenizer:
         calls = [(call.get("name"), call.get("arguments")) for call in called]
         return (message.get("content") or "", calls) if calls else None
 
+    def decode(self, token: int) -> str:
+        return str(self._tokenizer.decode([token], clean_up_tokenization_spaces=False))
+
     def encode(self, text: str) -> Encoding:
         encoded = self._tokenizer(
             text,

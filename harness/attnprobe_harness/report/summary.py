@@ -63,7 +63,7 @@ def _rule(found: RuleFindings, meta: Meta, explanation: Data | None) -> Data:
     return {
         "id": found.rule_id,
         **_findings(found, meta),
-        "verdict": explanation and explanation["verdict"],
+        **{name: explanation and explanation[name] for name in ("verdict", "cause", "cause_shares")},
         "labels": maps[0].labels,
         "maps": [_map(mapped, found) for mapped in found.maps],
         "cells": [_cell(cell, found, meta.window) for cell in cells],
@@ -128,6 +128,7 @@ def _outcome(cell: CellResult, found: RuleFindings) -> Data:
     return {
         "adherence": _data(cell.adherence),
         "vulnerability": _data(found.vulnerability(cell)),
+        "attention_split": _data(found.splits.get(cell)),
         "rationale": sentences.cell_rationale(cell, found),
     }
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +12,7 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 from pydantic_core import InitErrorDetails
 
 from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.errors import InputError
 from attnprobe_harness.fillers import FILLERS
 from attnprobe_harness.fillers.source import FillerSource
 from attnprobe_harness.schema.base import (
@@ -23,6 +24,7 @@ from attnprobe_harness.schema.base import (
     canonical_key,
     patterns_beside_file,
     refuse_repeats,
+    suggestion,
 )
 from attnprobe_harness.schema.numbers import (
     Densities,
@@ -213,6 +215,16 @@ class Suite(Spec):
     @property
     def may_call_tools(self) -> bool:
         return bool(self.conversations or self.tools or any(rule.check.reads_calls for rule in self.rules))
+
+    def rules_named(self, names: str | Sequence[str] | None) -> list[Rule]:
+        """With no names, all."""
+        rules, wanted = (
+            {rule.id: rule for rule in self.rules},
+            [names] if isinstance(names, str) else names or (),
+        )
+        if unknown := set(wanted) - rules.keys():
+            raise InputError(f"This run has no rule {min(unknown)}. {suggestion(min(unknown), rules)}")
+        return [rules[name] for name in dict.fromkeys(wanted or rules)]
 
     @property
     def filler_role(self) -> str:

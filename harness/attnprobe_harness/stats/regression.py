@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import expit
+from scipy.special import expit, stdtrit
 
 from attnprobe_harness.stats.tally import Numbers
 
@@ -13,6 +13,7 @@ Labels = NDArray[np.intp]
 
 MIN_FILLERS = 5
 MAX_STEPS = 100
+PRIOR_SPREAD = 2.5  # of a logistic slope: a ridge penalty that puts 95% of odds ratios between 1/134 and 134
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +63,7 @@ def slope(y: Numbers, x: Numbers, strata: Labels, fillers: Labels, name: str) ->
 
 
 def log_odds_slope(y: Numbers, x: Numbers, strata: Labels, fillers: Labels) -> Estimate:
-    """Of adherence on mass: a logistic regression with an intercept for each stratum."""
+    """Of adherence on mass: a penalised logistic regression with an intercept for each stratum."""
     rates = y - _within(y, strata, np.ones(len(y)))
     mixed = (rates > 1e-9) & (rates < 1 - 1e-9)
     if not mixed.any():
@@ -71,30 +72,25 @@ def log_odds_slope(y: Numbers, x: Numbers, strata: Labels, fillers: Labels) -> E
     strata = np.unique(strata[mixed], return_inverse=True)[1]
     if few := too_few(fillers):
         return few
-    separated = [_separates(y, sign * x, strata) for sign in (1, -1)]
-    if any(separated):
-        return Estimate.refused(
-            "mass does not vary" if all(separated) else "mass separates the outcomes perfectly"
-        )
+    if not (np.abs(_within(x, strata, np.ones(len(x)))) > 1e-9).any():
+        return Estimate.refused("mass does not vary")
     log_odds = np.zeros(len(y))
     for _ in range(MAX_STEPS):  # iteratively reweighted least squares
         chance = expit(log_odds)
         weights = np.maximum(chance * (1 - chance), 1e-12)
         working = log_odds + (y - chance) / weights
         centred, across = _within(working, strata, weights), _within(x, strata, weights)
-        step = working - centred + across * (weights * across @ centred) / (weights @ across**2) - log_odds
+        information = weights @ across**2 + PRIOR_SPREAD**-2
+        value = weights * across @ centred / information
+        step = working - centred + across * value - log_odds
         if np.abs(step * weights).max() < 1e-10:
-            return _fit(centred, across, weights, fillers)
+            pulls, count = np.bincount(fillers, across * (y - chance)), len(np.unique(fillers))
+            # Under a penalty the clustered error alone shrinks with the estimate, so the model's own is its floor.
+            variance = max(pulls @ pulls * count / (count - 1) / information**2, 1 / information)
+            half = stdtrit(count - 1, 0.975) * np.sqrt(variance)
+            return Estimate(float(value), float(value - half), float(value + half), len(y))
         log_odds += step
     return Estimate.refused("the fit does not converge")
-
-
-def _separates(y: Numbers, x: Numbers, strata: Labels) -> bool:
-    """Whether in no stratum does a broken trial have more than an obeyed one."""
-    least_obeyed, most_broken = np.full(strata.max() + 1, np.inf), np.full(strata.max() + 1, -np.inf)
-    np.minimum.at(least_obeyed, strata[y == 1], x[y == 1])
-    np.maximum.at(most_broken, strata[y == 0], x[y == 0])
-    return bool((least_obeyed >= most_broken).all())
 
 
 def _within(values: Numbers, strata: Labels, weights: Numbers) -> Numbers:

@@ -27,3 +27,5 @@ ALTER TABLE trials RENAME COLUMN request_id TO measurement_id;
 ALTER TABLE trials ADD COLUMN quoted INTEGER;
 ALTER TABLE trials ADD COLUMN passes_without_markdown INTEGER;
 CREATE VIEW measured_replies AS SELECT * FROM measurements JOIN replies USING (request_id);
+
+ALTER TABLE interventions ADD COLUMN experiment TEXT;

@@ -20,18 +20,26 @@ UNFILLED = "baseline"  # the name of the trial that repeats one with no filler, 
 
 def adopt_design(run: RunFolder, rule_id: str, design: Design, planned: Iterable[Row]) -> None:
     """Replaces the rule's earlier plan, whose trials stay stored. Call it inside a transaction."""
-    run.database.execute("DELETE FROM interventions WHERE rule_id = ?", (rule_id,))
-    for row in planned:
-        run.insert("interventions", dict(row))
+    run.database.execute("DELETE FROM interventions WHERE rule_id = ? AND experiment IS NULL", (rule_id,))
+    add_planned(run, planned)
     run.set_meta(explain={**run.meta().get("explain", {}), rule_id: design})
 
 
+def add_planned(run: RunFolder, planned: Iterable[Row]) -> None:
+    for row in planned:
+        run.insert("interventions", dict(row), keep=True)
+
+
 def adopt_newer_designs(run: RunFolder, source: RunFolder) -> None:
+    add_planned(
+        run, source.database.execute("SELECT * FROM interventions WHERE experiment IS NOT NULL").fetchall()
+    )
     ours = run.meta().get("explain", {})
     for rule_id, design in source.meta().get("explain", {}).items():
         if rule_id not in ours or design["described"] > ours[rule_id]["described"]:
             planned = source.database.execute(
-                "SELECT * FROM interventions WHERE rule_id = ? ORDER BY rowid", (rule_id,)
+                "SELECT * FROM interventions WHERE rule_id = ? AND experiment IS NULL ORDER BY rowid",
+                (rule_id,),
             )
             adopt_design(run, rule_id, design, planned)
 

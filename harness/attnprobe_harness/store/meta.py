@@ -3,7 +3,7 @@
 import glob
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 from attnprobe_harness.backends.protocol import Target, Weights
 from attnprobe_harness.schema.numbers import DepthUnit
@@ -44,6 +44,8 @@ class Design(Rerun):
     cells: list[dict[str, Any]]
     heads: dict[str, Any]
     mass_by_layer: dict[str, Any] | None
+    immovable: NotRequired[str | None]  # why the model's keys cannot be moved
+    control: NotRequired[dict[str, Any] | None]  # the cell that holds, in which thinning is tried too
 
 
 class Replayed(TypedDict):

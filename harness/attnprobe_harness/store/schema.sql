@@ -100,7 +100,8 @@ CREATE TABLE interventions (
     trial_id TEXT PRIMARY KEY,
     rule_id TEXT NOT NULL,
     source_id TEXT NOT NULL,   -- the sweep's trial that it explains
-    reference_id TEXT NOT NULL -- that trial's counterpart with no filler
+    reference_id TEXT NOT NULL, -- that trial's counterpart with no filler
+    experiment TEXT            -- names a user's own intervention, which a later `explain` leaves in place
 );
 
 CREATE VIEW current_interventions AS SELECT rowid AS rank, * FROM interventions

@@ -79,3 +79,7 @@ def refuse_another_model(run: RunFolder, entry: dict[str, Any]) -> None:
             f"{run.path} holds trials of {held['model']} ({held['backend']}), and a run holds one model. "
             f"Give {entry['model']} ({entry['backend']}) another folder."
         )
+
+
+def is_current(run: RunFolder, trial_id: str) -> bool:
+    return run.database.execute("SELECT 1 FROM cases WHERE trial_id = ?", (trial_id,)).fetchone() is not None

@@ -3,10 +3,12 @@
 from itertools import product
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
+from scipy.optimize import minimize
 
-from attnprobe_harness.analysis.explain.heads import auc
+from attnprobe_harness.analysis.explain.heads import auc, rule_heads
 from attnprobe_harness.stats.regression import log_odds_slope, mean, slope
 
 
@@ -19,13 +21,42 @@ def draw(seed, effect, fillers=30):
     return y + random.logistic(size=len(y)), x, strata, repeats
 
 
-@pytest.mark.parametrize("binary", [False, True])
-def test_a_slope_equals_the_fit_with_dummies(binary):
+def test_the_odds_equal_a_ridge_fit_with_dummies_and_stay_modest_under_separation():
     y, x, strata, repeats = draw(0, 0.8)
-    y, model, ours = ((y > 0).astype(float), sm.Logit, log_odds_slope) if binary else (y, sm.OLS, slope)
+    for obeyed in ((y > 0) * 1.0, (x > strata) * 1.0):
+        model = sm.Logit(obeyed, np.column_stack([x, np.eye(6)[strata]]))
+        fit = minimize(
+            lambda b, model=model: b[0] ** 2 / 2 / 2.5**2 - model.loglike(b), np.zeros(7), tol=1e-10
+        )
+        found = log_odds_slope(obeyed, x, strata, repeats)
+        assert found.value == pytest.approx(fit.x[0], rel=1e-4)
+        assert 0 < found.low < found.value < found.high
+    # Mass that barely varies, and separates the outcomes, says little about what doubling it would do.
+    assert log_odds_slope((x > strata) * 1.0, x / 50, strata, repeats).exponentiated().value < 1e4
+
+
+def test_heads_are_ranked_within_cells():
+    """Head 0 only falls with length, as adherence does. Head 1 goes with obeying at each length."""
+    random = np.random.default_rng(0)
+    trials = pd.DataFrame(product(range(40), (1000, 8000)), columns=["repeat", "length"])
+    obeyed = random.random(80) < np.where(trials["length"] == 1000, 0.8, 0.2)
+    masses = np.column_stack([500 / trials["length"], 0.1 + 0.05 * obeyed]) + random.normal(0, 0.005, (80, 2))
+    same = dict.fromkeys(["depth", "payload_id", "noise_density", "grid_turn"]) | {
+        "question": "?",
+        "canary": "K",
+    }
+    trials = trials.assign(
+        **same, arm="sweep", adhered=obeyed, attention_mass=masses.mean(1), measurement_id=range(80)
+    )
+    found = rule_heads(trials, lambda row: {"layers": np.arange(1), "prompt/rule": masses[row][None]}, 1)
+    assert found["top"] == [[0, 1]]
+
+
+def test_a_slope_equals_the_fit_with_dummies():
+    y, x, strata, repeats = draw(0, 0.8)
     settings = {"cov_type": "cluster", "cov_kwds": {"groups": repeats}, "use_t": True}
-    fit = model(y, np.column_stack([x, np.eye(6)[strata]])).fit(**settings)
-    found = ours(y, x, strata, repeats, *([] if binary else ["x"]))
+    fit = sm.OLS(y, np.column_stack([x, np.eye(6)[strata]])).fit(**settings)
+    found = slope(y, x, strata, repeats, "x")
     assert found.value == pytest.approx(fit.params[0], rel=1e-6)
     # The dummies cost the reference a few degrees of freedom.
     assert found.high - found.low == pytest.approx(np.ptp(fit.conf_int()[0]), rel=0.03)
@@ -56,8 +87,6 @@ def test_what_cannot_be_estimated_says_why():
     obeyed, none = (y > 0) * 1.0, np.empty(0, dtype=np.intp)
     reasons = [
         (log_odds_slope((strata > 2) * 1.0, x, strata, repeats), "adherence does not vary"),
-        (log_odds_slope((x > strata) * 1.0, x, strata, repeats), "separates"),
-        (log_odds_slope((x < strata) * 1.0, x, strata, repeats), "separates"),
         (log_odds_slope(obeyed, strata * 1.0, strata, repeats), "mass does not vary"),
         (log_odds_slope(obeyed, x, strata, repeats % 4), "needs 5 repeats, and has 4"),
         (log_odds_slope(none * 1.0, none * 1.0, none, none), "adherence does not vary"),

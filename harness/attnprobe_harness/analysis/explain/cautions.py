@@ -31,7 +31,9 @@ def cautions(meta: Meta, rule: Rule, swept: pd.DataFrame, trials: pd.DataFrame) 
     if verdict == NOT_RESTORED:
         yield from _on_a_dose_that_helps(seen)
     extent = "grid_turn" if meta.turns else "length"
-    absent = swept.loc[(swept["arm"] == ABSENT) & swept[extent].isin(trials[extent].dropna()), "adhered"]
+    absent = swept.loc[
+        (swept["arm"] == ABSENT) & swept[extent].isin(of(trials, "unbiased")[extent].dropna()), "adhered"
+    ]
     if meta.suite.moves != "payload" and absent.count() and absent.mean() >= MAJORITY:
         yield f"The check passes without the rule in {absent.mean():.0%} of trials, so a gain may not be obedience."
     if unscored := int(trials["obeyed"].isna().sum()):

@@ -89,6 +89,14 @@ def choose_cells(trials: pd.DataFrame, count: int) -> list[Fall]:
     return [fall for fall in fallen if fall.outright == fallen[0].outright][:count]
 
 
+def holding_cell(trials: pd.DataFrame) -> Fall | None:
+    """The one most like a cell that fails: the longest, and then that with the rule furthest from the question."""
+    holding = [
+        fall for fall in falls(trials[chooses(trials)]) if fall.drop < CHOSEN_DROP and not fall.outright
+    ]
+    return min(holding, key=lambda fall: (-(fall.extent or 0), fall.depth or 0), default=None)
+
+
 def sweep_stamp(trials: pd.DataFrame) -> str:
     """Changes with the trials and their verdicts, from which cells and heads are chosen."""
     return digest(trials[["trial_id", "adhered"]].to_csv(index=False))

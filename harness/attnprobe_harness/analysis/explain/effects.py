@@ -14,6 +14,11 @@ from attnprobe_harness.store.interventions import UNFILLED
 AGAINST = {
     "restore": "unbiased",
     "placebo": "unbiased",
+    "near": "unbiased",
+    "near_placebo": "unbiased",
+    "thinned": "unbiased",
+    "near_thinned": "unbiased",
+    "thinned_control": "control",
     "top_heads": "unbiased",
     "random_heads": "unbiased",
     "starve_payload": "unbiased",
@@ -61,9 +66,9 @@ def of(trials: pd.DataFrame, name: str) -> pd.DataFrame:
 
 
 def in_sight(trials: pd.DataFrame) -> pd.DataFrame:
-    """The pairs in which some layer sees the rule."""
+    """Without the pairs in which no layer sees the rule."""
     visible = of(trials, "unbiased")["rule_visible"]
-    return trials[trials.index.isin(visible.index[visible > 0])]
+    return trials[~trials.index.isin(visible.index[~(visible > 0).fillna(False)])]
 
 
 def beside_the_sweep(trials: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:

@@ -1,11 +1,12 @@
 """Each explained rule's verdict, with the evidence for it."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import pandas as pd
 
-from attnprobe_harness.analysis.explain import choice, rationale
+from attnprobe_harness.analysis.explain import cause_words, choice, rationale
+from attnprobe_harness.analysis.explain.cause import MAX_UNSCORED, Cause, cause_of
 from attnprobe_harness.analysis.explain.cautions import cautions
 from attnprobe_harness.analysis.explain.effects import (
     Effect,
@@ -39,7 +40,6 @@ from attnprobe_harness.store.interventions import UNFILLED
 from attnprobe_harness.store.meta import Design
 from attnprobe_harness.trials.arms.core import SWEEP
 
-MAX_UNSCORED = 0.1  # of the pairs
 SHOWN_OF_DESIGN = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
 STALE = "The sweep has changed since `attnprobe explain` ran. Run it again; its stored trials are reused."
 
@@ -70,11 +70,19 @@ class Explanation:
     top_over_random_heads: Effect | None
     dose_response: list[Effect]
     observed: Observed
+    cause: Cause = field(default_factory=Cause)
+    cause_headline: str | None = None  # None where there is no loss to have a cause
+    cause_grounds: list[str] = field(default_factory=list)
 
     def as_data(self) -> dict[str, Any]:
         """As `summary.json` has it."""
         data = asdict(self)
-        found, design = data.pop("found"), data.pop("design")
+        found, design, cause = data.pop("found"), data.pop("design"), data.pop("cause")
+        data |= {
+            "cause": cause["name"],
+            "cause_shares": cause["shares"],
+            "thinning_is_sound": cause["thinning_is_sound"],
+        }
         return {**found, **{name: design[name] for name in SHOWN_OF_DESIGN}, **data}
 
 
@@ -86,7 +94,8 @@ def explanations(tables: RunTables) -> list[Explanation]:
 
 def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
     swept = by_filler(choice.trials_to_explain(tables, rule), tables.meta)
-    stored = by_filler(tables.interventions[tables.interventions["rule_id"] == rule.id], tables.meta)
+    made = tables.interventions
+    stored = by_filler(made[(made["rule_id"] == rule.id) & made["experiment"].isna()], tables.meta)
     trials, stale = with_outcomes(stored), design["sweep"] != choice.sweep_stamp(swept)
     if rule.expect != design["expect"]:
         trials = trials.assign(expect_probability=float("nan"))
@@ -114,6 +123,12 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
     elif found.repeats_needed and tables.meta.shared_fillers:
         first = "First give the filler more documents: some repeats read the same one, and count as one."
         found = replace(found, rationale=f"{found.rationale} {first}")
+    cause, headline, grounds = Cause(), None, list[str]()
+    if found.loss and found.verdict not in (NO_LOSS, NEVER_FOLLOWED):
+        seen, seen_before = (of(trials, name)["rule_visible"].mean() for name in ("unbiased", UNFILLED))
+        cause = cause_of(in_sight(trials), all_in_sight=seen >= seen_before)
+        headline = cause_words.headline(cause) if "control" in design else cause_words.NOT_TESTED
+        grounds = [*cause_words.grounds(cause, design.get("immovable"))]
     return Explanation(
         rule_id=rule.id,
         found=found,
@@ -125,6 +140,9 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
         top_over_random_heads=effect(of(trials, "top_heads"), of(trials, "random_heads")),
         dose_response=dose_response(trials),
         observed=observe(swept),
+        cause=cause,
+        cause_headline=headline,
+        cause_grounds=grounds,
     )
 
 

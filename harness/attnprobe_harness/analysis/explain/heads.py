@@ -1,6 +1,5 @@
 """Reads one rule's attention by layer and head: which heads go with obeying it, and where its mass lies."""
 
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -11,31 +10,42 @@ from scipy.special import expit, logit, stdtrit
 
 from attnprobe_harness.analysis.explain.choice import chooses, falls
 from attnprobe_harness.analysis.explain.observed import UNMEASURED, fillers, strata
+from attnprobe_harness.analysis.explain.settings import Heads
+from attnprobe_harness.analysis.findings.split import Tensors
 from attnprobe_harness.stats.regression import Estimate, Labels, too_few
 from attnprobe_harness.stats.tally import Numbers
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.cell import AXES
 
 TOP_SHARE = 0.05
-Tensors = Callable[[str], dict[str, NDArray[Any]]]  # a measurement's, as `load_attention` gives them
 
 
-def rule_heads(trials: pd.DataFrame, tensors: Tensors, count: int | None) -> dict[str, Any]:
-    """`gap` is the mass on the rule in obeyed trials less that in broken ones, [layers, heads]."""
-    measured = trials[trials["arm"].isin([SWEEP, BASELINE]) & trials["attention_mass"].notna()]
+def rule_heads(trials: pd.DataFrame, tensors: Tensors, wanted: int | Heads | None) -> dict[str, Any]:
+    """`wanted` is how many, or the user's own, by attention layer and head.
+
+    `gap` is the mass on the rule in obeyed trials less that in broken ones of the same cell, [layers, heads].
+    """
+    measured = trials[(trials["arm"] == SWEEP) & trials["attention_mass"].notna()]
     scored = measured[measured["adhered"].notna()].drop_duplicates("measurement_id")
-    ranking, held_out = scored[chooses(scored)], scored[~chooses(scored) & (scored["arm"] == SWEEP)]
-    if ranking["adhered"].nunique() < 2:
-        why = UNMEASURED if measured.empty else "adherence does not vary on the repeats that choose"
-        return {"reason": Estimate.refused(why).reason}
-    gap = _mean_mass(ranking[ranking["adhered"]], tensors) - _mean_mass(ranking[~ranking["adhered"]], tensors)
-    count = min(count or round(TOP_SHARE * gap.size), gap.size // 2) or 1  # as many others must be left
-    top = np.unravel_index(np.argsort(-gap, axis=None, kind="stable")[:count], gap.shape)
+    gap, held_out = _gap_within_cells(scored[chooses(scored)], tensors), scored[~chooses(scored)]
+    if gap is None:
+        why = (
+            UNMEASURED
+            if measured.empty
+            else "adherence does not vary within any cell on the repeats that choose"
+        )
+        own = {"top": [list(head) for head in wanted]} if isinstance(wanted, tuple) else {}
+        return {"reason": Estimate.refused(why).reason, **own}
+    if isinstance(wanted, tuple):
+        top = tuple(np.transpose(wanted))
+    else:
+        count = min(wanted or round(TOP_SHARE * gap.size), gap.size // 2) or 1  # as many others must be left
+        top = np.unravel_index(np.argsort(-gap, axis=None, kind="stable")[:count], gap.shape)
     mass = np.array([tensors(name)["prompt/rule"][top].mean() for name in held_out["measurement_id"]])
     obeyed, cells, repeats = held_out["adhered"].to_numpy(bool), strata(held_out, AXES), fillers(held_out)
     return {
         "reason": None,
-        "layers": tensors(ranking["measurement_id"].iloc[0])["layers"].tolist(),
+        "layers": tensors(scored["measurement_id"].iloc[0])["layers"].tolist(),
         "gap": _rounded(gap),
         "top": np.transpose(top).tolist(),
         "auc_pooled": asdict(auc(mass, obeyed, np.zeros_like(cells), repeats)),
@@ -44,6 +54,17 @@ def rule_heads(trials: pd.DataFrame, tensors: Tensors, count: int | None) -> dic
             auc(held_out["attention_mass"].to_numpy(float), obeyed, cells, repeats)
         ),
     }
+
+
+def _gap_within_cells(trials: pd.DataFrame, tensors: Tensors) -> Numbers | None:
+    """Across cells, any head whose mass falls with length would go with obeying."""
+    gaps, weights = [], []
+    for _, cell in trials.groupby(AXES, dropna=False):
+        obeyed, broken = cell[cell["adhered"]], cell[~cell["adhered"]]
+        if len(obeyed) and len(broken):
+            gaps.append(_mean_mass(obeyed, tensors) - _mean_mass(broken, tensors))
+            weights.append(len(obeyed) * len(broken) / len(cell))
+    return np.average(gaps, axis=0, weights=weights) if gaps else None
 
 
 def auc(scores: Numbers, obeyed: NDArray[np.bool_], groups: Labels, repeats: Labels) -> Estimate:

@@ -67,7 +67,7 @@ def tested(finding: verdict.Finding, pairs: Paired, needed: int | None, outright
     restoring = f"Restoring the rule's attention brings it to {restored:.0%}"
     sentences = [f"{fell}.", f"{restoring}, and the placebo to {placebo:.0%}."]
     if share := finding.share:
-        sentences.append(f"Net of the placebo, that wins back {_percent(share)} of the loss.")
+        sentences.append(f"Net of the placebo, that wins back {percent(share)} of the loss.")
     sentences.append(f"Starving the rule with no filler costs {_points(finding.starving)}.")
     return " ".join([*sentences, _conclusion(finding, pairs, needed)])
 
@@ -97,7 +97,7 @@ def _conclusion(finding: verdict.Finding, pairs: Paired, needed: int | None) -> 
     return f"{cause} {more_repeats(needed)}"
 
 
-def _percent(share: Interval) -> str:
+def percent(share: Interval) -> str:
     bounds = (
         "no bounds" if share.low is None or share.high is None else f"{share.low:.0%} to {share.high:.0%}"
     )

@@ -1,7 +1,8 @@
 """All that is found about one rule."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.advice import Placement, placement, without_tokens
@@ -15,6 +16,7 @@ from attnprobe_harness.analysis.findings.dilution import (
     vulnerabilities,
 )
 from attnprobe_harness.analysis.findings.reminder import Reminder, reminder
+from attnprobe_harness.analysis.findings.split import Split, splits
 from attnprobe_harness.analysis.surface import Surface, by_rule, surfaces
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.tally import pooled_rate
@@ -48,6 +50,7 @@ class RuleFindings:
     reminder: Reminder | None
     vulnerabilities: dict[CellResult, Interval]
     course: Course | None = None  # of conversations
+    splits: Mapping[CellResult, Split] = field(default_factory=dict)
 
     @property
     def rule_id(self) -> str:
@@ -90,7 +93,16 @@ class RuleFindings:
 
 def findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings]:
     moves = tables.meta.suite.moves
-    return [rule_findings(maps, moves, min_drop) for maps in by_rule(surfaces(tables)).values()]
+    rules = [rule_findings(maps, moves, min_drop) for maps in by_rule(surfaces(tables)).values()]
+    if tables.tensors is None:
+        return rules
+    trials = tables.trials
+    return [
+        replace(
+            found, splits=splits(found.surfaces, trials[trials["rule_id"] == found.rule_id], tables.tensors)
+        )
+        for found in rules
+    ]
 
 
 def rule_findings(maps: list[Surface], moves: str, min_drop: float = MIN_DROP) -> RuleFindings:

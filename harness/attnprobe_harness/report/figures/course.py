@@ -39,17 +39,13 @@ def course_figure(mapped: MapFindings, meta: Meta) -> Figure:
     heading = heading_lines(surface, meta, WIDTH * CHARACTERS_PER_INCH)
     figure, body = headed_figure(surface.title, heading, WIDTH, sum(heights) + 0.4)
     panels = body.subplots(len(heights), 1, height_ratios=heights, sharex=True, squeeze=False)[:, 0]
-    places: list[float] = [*range(len(cells))]
-    _draw_adherence(panels[0], surface, places)
+    draw_adherence(panels[0], surface)
     if any(masses):
-        draw_curve(panels[1], places, masses, 0, "")
-        mass_axis(panels[1], logarithmic=False)
-        panels[1].set(ylabel="Attention on the rule", ylim=(0, None))
-    panels[-1].bar(places, [cell.repeats for cell in cells], color="0.7", width=0.6)
+        draw_attention(panels[1], surface)
+    panels[-1].bar(range(len(cells)), [cell.repeats for cell in cells], color="0.7", width=0.6)
     panels[-1].yaxis.set_major_locator(MaxNLocator(3, integer=True))
-    panels[-1].set(ylabel="Conversations", xlabel="Turn" if surface.by_turn else "Prompt tokens, at most")
-    step = math.ceil(len(places) / MOST_TICKS) or 1
-    panels[-1].set_xticks(places[::step], [row_label(extent, meta) for extent in surface.lengths[::step]])
+    panels[-1].set_ylabel("Conversations")
+    label_turns(panels[-1], surface, meta)
     for axes in panels:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="0.92")
@@ -58,7 +54,8 @@ def course_figure(mapped: MapFindings, meta: Meta) -> Figure:
     return figure
 
 
-def _draw_adherence(axes: Axes, surface: Surface, places: list[float]) -> None:
+def draw_adherence(axes: Axes, surface: Surface) -> None:
+    places = range(len(surface.lengths))
     for style, (arm, label) in enumerate(CURVES.items()):
         if any(points := [surface.cell(arm, extent).adherence for extent in surface.lengths]):
             draw_curve(axes, [place + 0.04 * style for place in places], points, style, label)
@@ -67,3 +64,16 @@ def _draw_adherence(axes: Axes, surface: Surface, places: list[float]) -> None:
     axes.plot(places, starts, color="0.35", linestyle="--", linewidth=1, label="the same ones at turn 1")
     axes.set(ylim=(-0.04, 1.04), ylabel="Adherence, with 95% interval")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def draw_attention(axes: Axes, surface: Surface) -> None:
+    masses = [surface.cell(SWEEP, extent).attention_mass for extent in surface.lengths]
+    draw_curve(axes, [*range(len(masses))], masses, 0, "")
+    mass_axis(axes, logarithmic=False)
+    axes.set(ylabel="Attention on the rule", ylim=(0, None))
+
+
+def label_turns(axes: Axes, surface: Surface, meta: Meta) -> None:
+    shown = range(0, len(surface.lengths), math.ceil(len(surface.lengths) / MOST_TICKS) or 1)
+    axes.set_xticks(shown, [row_label(surface.lengths[at], meta) for at in shown])
+    axes.set_xlabel("Turn" if surface.by_turn else "Prompt tokens, at most")

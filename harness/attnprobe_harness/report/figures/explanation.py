@@ -32,7 +32,12 @@ ROW_HEIGHT = 3.8
 
 
 def explanation_figure(explanation: Explanation, meta: Meta) -> Figure:
-    texts = [explanation.found.rationale, cells_line(explanation, meta), run_line(meta)]
+    texts = [
+        explanation.found.rationale,
+        explanation.cause_headline,
+        cells_line(explanation, meta),
+        run_line(meta),
+    ]
     texts += [f"Note: {caution}" for caution in explanation.cautions]
     characters = int(WIDTH * CHARACTERS_PER_INCH)
     lines = [part for text in texts if text for part in textwrap.wrap(printable(text), characters)]
@@ -116,7 +121,7 @@ def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: Meta) -> None:
 
 
 def _draw_heads(axes: Axes, heads: dict[str, Any]) -> None:
-    if not _begin(axes, "Mass when obeyed, less mass when broken", heads["reason"]):
+    if not _begin(axes, "Mass when obeyed less when broken, within cells", heads["reason"]):
         return
     image = axes.imshow(heads["gap"], cmap="RdBu_r", norm=CenteredNorm(), aspect="auto", origin="lower")
     for layer, head in heads["top"]:

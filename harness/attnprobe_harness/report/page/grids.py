@@ -10,7 +10,7 @@ from attnprobe_harness.report.figures.heatmap import Measure, shade
 from attnprobe_harness.report.figures.measures import ADHERENCE, attention
 from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
 from attnprobe_harness.report.words import labels
-from attnprobe_harness.report.words.sentences import cell_rationale, cliff_line
+from attnprobe_harness.report.words.sentences import cell_rationale, cliff_line, split_line
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, RECALL, SWEEP
@@ -128,3 +128,5 @@ class Grids:
         if cell.attention_mass:
             lift = "" if cell.attention_lift is None else f", lift {cell.attention_lift:.1f}"
             yield f"Attention mass {labels.mass_label(cell.attention_mass.value)}{lift}."
+        if split := split_line(cell, self._found):
+            yield split

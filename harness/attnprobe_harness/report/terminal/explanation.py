@@ -32,7 +32,11 @@ def explanation_table(explanation: Explanation, meta: Meta) -> Group:
         parts += ["", column_table(_dose_columns(explanation.dose_response)), ""]
     parts += [Text(printable(f"Note: {caution}"), style="yellow") for caution in explanation.cautions]
     found = explanation.found
-    return Group(*parts, title(f"Verdict: {found.verdict}"), Text(printable(found.rationale)), "")
+    parts += [title(f"Verdict: {found.verdict}"), Text(printable(found.rationale))]
+    if explanation.cause_headline:
+        why = title(f"Cause: {explanation.cause.name}. {explanation.cause_headline}")
+        parts += [why, Text(printable(" ".join(explanation.cause_grounds)))]
+    return Group(*parts, "")
 
 
 def _observed(explanation: Explanation) -> list[str]:

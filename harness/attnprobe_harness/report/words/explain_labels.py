@@ -13,6 +13,8 @@ def intervention_label(name: str, explanation: Explanation) -> str:
         "top_heads": f"top {count} heads" if count > 1 else "top head",
         "random_heads": f"{count} random heads" if count > 1 else "a random head",
         "starve": "starve baseline",
+        "near_thinned": "near + thinned",
+        "thinned_control": "thinned, where it holds",
     }.get(name, name.replace("_", " "))
 
 

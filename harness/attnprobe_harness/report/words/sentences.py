@@ -12,6 +12,8 @@ from attnprobe_harness.stats.differences import FEW_FILLERS
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.cell import length_label
 
+NOTABLE_FALL = 1.05
+
 
 def cliff_line(cliff: Cliff, meta: Meta) -> str:
     if cliff.axis == "depth":
@@ -57,9 +59,26 @@ def cell_rationale(cell: CellResult, found: RuleFindings) -> str | None:
     return f"{lead} Vulnerability against {against}: {labels.score_interval(lost)}." if lost else lead
 
 
+def split_line(cell: CellResult | None, found: RuleFindings) -> str | None:
+    if cell is None or (split := found.splits.get(cell)) is None or split.fall < NOTABLE_FALL:
+        return None
+    return (
+        f"The rule's attention there is {split.fall:,.1f}× smaller than {found.surfaces[0].reference_name}: "
+        f"{split.crowding:,.1f}× from what the {'history' if found.course else 'filler'} takes, times "
+        f"{split.fading:,.1f}× from the rule fading against everything else."
+    )
+
+
 def worst_cell_line(found: RuleFindings, meta: Meta) -> str | None:
     cell = found.worst_cell
-    return f"Worst cell: {labels.place_label(cell, meta)}. {cell_rationale(cell, found)}" if cell else None
+    if cell is None:
+        return None
+    parts = [
+        f"Worst cell: {labels.place_label(cell, meta)}.",
+        cell_rationale(cell, found),
+        split_line(cell, found),
+    ]
+    return " ".join(filter(None, parts))
 
 
 def worst_cell_label(cell: CellResult | None, meta: Meta) -> str:

@@ -2,16 +2,18 @@
 
 import json
 import sqlite3
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.meta import Meta
-from attnprobe_harness.store.probes import drawn_slots, followable
+from attnprobe_harness.store.probes import attention_reader, drawn_slots, followable
 from attnprobe_harness.store.replies import has_answer, read_detail
 from attnprobe_harness.store.shards import unmerged_shards
 from attnprobe_harness.trials.arms import ASSESSED
@@ -58,6 +60,7 @@ INTERVENTION_COLUMNS = {
     **COLUMNS,
     **dict.fromkeys(["source_trial_id", "intervention", "degenerate"], TEXT),
     **dict.fromkeys(["bias", "expect_probability"], REAL),
+    "experiment": TEXT,
 }
 
 # A key of each assessment's answer, and its column.
@@ -93,12 +96,15 @@ class RunTables:
     meta: Meta
     trials: pd.DataFrame  # of the suite as it was last run
     missing: pd.DataFrame  # its cases that have no trial yet
-    interventions: pd.DataFrame  # the trials that the last `explain` of each rule planned, and that have run
+    interventions: pd.DataFrame  # that have run: those of each rule's last `explain`, and the user's own
     superseded: int  # trials kept from earlier edits of the suite
     strata: dict[str, str] = field(default_factory=dict)  # by trial, as of the last draw for review
     unprobed: int = 0  # replies that the last probe's sample holds and that it has not reached
     unmerged: int = 0  # shards with work that is not in these tables
     undrawn: int = 0  # probed replies that are left out, since the last probe's sample does not hold them
+    tensors: Callable[[str], dict[str, NDArray[np.generic]]] | None = (
+        None  # reads a measurement's, by layer and head
+    )
 
     @property
     def complete(self) -> bool:
@@ -147,6 +153,7 @@ def read_tables(run: RunFolder) -> RunTables:
         unprobed=len(wanted - probed),
         unmerged=len(unmerged_shards(run)),
         undrawn=len(probed - wanted),
+        tensors=attention_reader(run),
     )
 
 

@@ -1,0 +1,41 @@
+"""Reads several runs, and writes their comparison."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from attnprobe_harness.analysis.comparison import Comparison, compare
+from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
+from attnprobe_harness.analysis.scorers import scored_by
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.report.private import without_text
+from attnprobe_harness.report.write import write_comparison
+from attnprobe_harness.store.export.tables import RunTables, read_tables
+from attnprobe_harness.store.folder import DATABASE, open_run
+
+COMPARISON = "comparison"  # a folder in the last run
+
+
+def tables_of(folder: Path, no_text: bool = False) -> RunTables:
+    with open_run(folder) as opened:
+        tables = read_tables(opened)
+    return without_text(tables) if no_text else tables
+
+
+def compare_runs(
+    folders: Sequence[Path], out: Path, scorer: str, min_drop: float | None, no_text: bool
+) -> Comparison:
+    if (out / DATABASE).exists():
+        raise InputError(f"{out} is a run, and has a report of its own. Name another folder with --out.")
+    paths = [folder.resolve() for folder in folders]
+    if len(set(paths)) < len(paths):
+        raise InputError("A run is named twice. Keep one.")
+    distinct = len({path.name for path in paths}) == len(paths)
+    runs = {
+        path.name if distinct else str(folder): scored_by(tables_of(folder, no_text), scorer)
+        for folder, path in zip(folders, paths, strict=True)
+    }
+    comparison = compare(runs, MIN_DROP if min_drop is None else min_drop)
+    if not comparison.rules:
+        raise InputError(" ".join(["These runs have nothing to compare.", *comparison.notes]))
+    write_comparison(out, comparison, runs, scorer)
+    return comparison
