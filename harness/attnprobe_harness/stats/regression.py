@@ -13,7 +13,7 @@ Labels = NDArray[np.intp]
 
 MIN_FILLERS = 5
 MAX_STEPS = 100
-PRIOR_SPREAD = 2.5  # of a logistic slope: a ridge penalty that puts 95% of odds ratios between 1/134 and 134
+PRIOR_SPREAD = 1.5  # of a logistic slope: a ridge penalty that puts 95% of odds ratios between 1/19 and 19
 
 
 @dataclass(frozen=True, slots=True)

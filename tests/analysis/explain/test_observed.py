@@ -26,13 +26,13 @@ def test_the_odds_equal_a_ridge_fit_with_dummies_and_stay_modest_under_separatio
     for obeyed in ((y > 0) * 1.0, (x > strata) * 1.0):
         model = sm.Logit(obeyed, np.column_stack([x, np.eye(6)[strata]]))
         fit = minimize(
-            lambda b, model=model: b[0] ** 2 / 2 / 2.5**2 - model.loglike(b), np.zeros(7), tol=1e-10
+            lambda b, model=model: b[0] ** 2 / 2 / 1.5**2 - model.loglike(b), np.zeros(7), tol=1e-10
         )
         found = log_odds_slope(obeyed, x, strata, repeats)
         assert found.value == pytest.approx(fit.x[0], rel=1e-4)
         assert 0 < found.low < found.value < found.high
     # Mass that barely varies, and separates the outcomes, says little about what doubling it would do.
-    assert log_odds_slope((x > strata) * 1.0, x / 50, strata, repeats).exponentiated().value < 1e4
+    assert log_odds_slope((x > strata) * 1.0, x / 50, strata, repeats).exponentiated().high < 1e4
 
 
 def test_heads_are_ranked_within_cells():
