@@ -73,7 +73,7 @@ def cause(run: PathLike, rule: str | None = None, *, ax: Axes | None = None) -> 
     name = _rule_id(tables, rule)
     if not (found := [one for one in explanations(tables) if one.rule_id == name]):
         raise InputError(f"{name} has not been explained. Run `attnprobe.explain` first.")
-    panels.draw_shares(axes := _axes(ax, 5.5, 2.2), found[0].cause.shares)
+    panels.draw_shares(axes := _axes(ax, 5.5, 2.2), found[0].cause)
     axes.set_title(f"Cause: {found[0].cause.name}", loc="left", fontweight="bold")
     return _figure(axes)
 

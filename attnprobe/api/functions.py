@@ -70,6 +70,7 @@ def run(
 def probe(
     run: PathLike,
     model: Any = None,
+    tokenizer: Any = None,
     *,
     sample: int | None = None,
     models: PathLike | None = None,
@@ -77,10 +78,11 @@ def probe(
 ) -> pd.DataFrame:
     """Follows a run's replies through transformers, and returns its trials with their attention.
 
-    model: a name, id, folder or entry with the sweep's weights; by default the run's own model.
+    model: the sweep's weights, given as in `run`; by default the run's own model.
     sample: how many trials, spread evenly over the cells; by default all.
     """
-    return _noted(probe_folder(Path(run), model, models, sample, visible=progress))
+    subject = model if tokenizer is None else (model, tokenizer)
+    return _noted(probe_folder(Path(run), subject, models, sample, visible=progress))
 
 
 def explain(

@@ -73,9 +73,8 @@ def heads(
         else:
             found = dict(_stored_masses(tables, trials, span))
     if not found:
-        raise InputError(
-            f"No trial has attention on a span named {span!r}. For a served run, `attnprobe probe` measures it."
-        )
+        hint = "" if trials["sink_mass"].count() else " `attnprobe probe` measures it."
+        raise InputError(f"No trial has attention on a span named {span!r}.{hint}")
     trials = trials[trials["measurement_id"].isin(found)]
     masses = np.stack([found[name][f"prompt/{span}"] for name in trials["measurement_id"]])
     row, layer, head = np.indices(masses.shape).reshape(3, -1)
@@ -184,7 +183,14 @@ def _by_value(weighted: Weighted) -> bool:
 
 
 def _target(run: RunFolder, model: Any, tokenizer: Any, models: PathLike | None) -> Target:
-    return find_prober(run.description(), model if tokenizer is None else (model, tokenizer), models, None)
+    from attnprobe.experiments.likeness import cautions
+
+    target = find_prober(
+        meta := run.description(), model if tokenizer is None else (model, tokenizer), models, None
+    )
+    for caution in cautions(meta, target):
+        warnings.warn(caution, stacklevel=3)
+    return target
 
 
 def _stored_masses(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Literal
 
 import pandas as pd
@@ -53,7 +53,7 @@ class Change:
             raise InputError(
                 'target should be a mass from 0 to 1, or "baseline" for the rule\'s mass with no filler.'
             )
-        if not isinstance(self.near, int):
+        if not isinstance(self.near, Integral):
             raise InputError("near should be True, or the number of positions to move the span by.")
 
     @property
@@ -78,7 +78,9 @@ def plan_change(
     for rule in rules:
         trials = trials_to_explain(tables, rule)
         baselines = counterparts(usable_rows(trials, usable))
-        for row in usable_rows(trials[trials["arm"].isin([SWEEP, BASELINE]) & _among(trials, cells)], usable):
+        for row in usable_rows(
+            trials[trials["arm"].isin([SWEEP, BASELINE]) & _among(trials, cells, tables.trials)], usable
+        ):
             reference = baselines.get(counterpart(row, row["payload_id"]))
             if reference or not (change.near is True or change.target == "baseline"):
                 planned += _trials(Pair(run, target, rule, row, reference or row), change, grid)
@@ -89,7 +91,7 @@ def plan_change(
     return [replace(one, experiment=change.name) for one in planned]
 
 
-def _among(trials: pd.DataFrame, cells: Cells) -> "pd.Series[bool]":
+def _among(trials: pd.DataFrame, cells: Cells, every: pd.DataFrame) -> "pd.Series[bool]":
     chosen = pd.Series(cells is None, index=trials.index)
     for cell in [cells] if isinstance(cells, Mapping) else cells or ():
         if not isinstance(cell, Mapping) or not cell.keys() <= set(CELL_KEYS):
@@ -99,6 +101,9 @@ def _among(trials: pd.DataFrame, cells: Cells) -> "pd.Series[bool]":
         fits = pd.Series(True, index=trials.index)
         for key, value in cell.items():
             values = pd.Series(value if pd.api.types.is_list_like(value) else [value], dtype=object)
+            if unknown := [one for one in values.dropna() if one not in set(every[key].dropna())]:
+                known = ", ".join(map(str, sorted(every[key].dropna().unique())[:MOST_NAMED])) or "none"
+                raise InputError(f"No trial has the {key} {unknown[0]!r}. The run has: {known}.")
             fits &= trials[key].isin(values.dropna()) | (trials[key].isna() & values.hasnans)
         chosen |= fits
     return chosen
@@ -123,5 +128,13 @@ def _trials(pair: Pair, change: Change, grid: HeadGrid | None) -> Iterator[Plann
                 name, pair.source, span=change.span, rows=pair.rows, bias=float(change.bias), heads=heads
             )
         else:
-            moved = pair.near(change.span, change.span) if change.near is True else (change.span, change.near)
+            moved = (
+                pair.near(change.span, change.span)
+                if change.near is True
+                else (change.span, int(change.near))
+            )
+            if moved[1] > (room := pair.room_after(change.span)):
+                raise InputError(
+                    f"near moves {change.span} past the question, where it has room for {room:,}. Choose cells."
+                )
             yield pair.trial(name, pair.source, rows=pair.rows, moved=moved, heads=heads)

@@ -122,9 +122,12 @@ class Pair:
 
     def near(self, span: str = "rule", like: str = "rule") -> tuple[str, int]:
         """The move that ends `span` as far before the question as `like` ends with no filler."""
-        now = self.source["prompt_tokens"] - self.rows - self.spans[span][-1][1]
         then = self.reference["prompt_tokens"] - self.short_rows - self.short_spans[like][-1][1]
-        return span, int(now - then)
+        return span, int(self.room_after(span) - then)
+
+    def room_after(self, span: str) -> int:
+        """The tokens between it and the question rows."""
+        return int(self.source["prompt_tokens"] - self.rows - self.spans[span][-1][1])
 
 
 def usable_rows(trials: pd.DataFrame, followable: Collection[str]) -> list[Row]:

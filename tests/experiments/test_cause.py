@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from matplotlib import pyplot
+from matplotlib.figure import Figure
 
 import attnprobe
 from attnprobe_harness.errors import InputError
@@ -152,11 +153,13 @@ def test_an_intervention_acts_through_the_one_head_that_is_wired(copied, change,
 
 def test_an_intervention_is_stored_resumed_and_exported_beside_explain(copied, far):
     folder, loaded = copied
-    first = attnprobe.intervene(folder, [(0, 0)], bias=-math.inf, progress=False, **loaded)
+    first = attnprobe.intervene(folder, [(0, 0), (0, 1)], bias=-math.inf, progress=False, **loaded)
     exported = rows(folder, "--interventions")
-    assert {row["experiment"] for row in exported} == {None, "bias -inf on rule in heads 0.0"}
+    assert {row["experiment"] for row in exported} == {None, "bias -inf on rule in heads 0.0 0.1"}
     attnprobe.explain(folder, *far[1], cells=1, doses=[], progress=False)
-    assert attnprobe.intervene(folder, [(0, 0)], bias=-math.inf, progress=False, **loaded).equals(first)
+    assert attnprobe.intervene(folder, [(0, 1), (0, 0)], bias=-math.inf, progress=False, **loaded).equals(
+        first
+    )
     assert sorted(map(json.dumps, rows(folder, "--interventions"))) == sorted(map(json.dumps, exported))
     assert attnprobe.report(folder)["rules"][0]["explanation"] == far[2]["explanation"]
 
@@ -169,6 +172,8 @@ def test_an_intervention_is_stored_resumed_and_exported_beside_explain(copied, f
         ({"bias": 1, "heads": "7.3"}, "pairs of a layer"),
         ({"bias": 1, "span": "rul"}, "a span named 'rul'"),
         ({"bias": 1, "cells": {"tokens": 240}}, "keys among"),
+        ({"bias": 1, "cells": {"length": [80, 999]}}, "the length 999. The run has: 80, 240"),
+        ({"near": 1000}, "past the question"),
     ],
 )
 def test_a_mistaken_intervention_is_named(copied, arguments, message):
@@ -197,3 +202,17 @@ def test_each_plot_draws_into_the_axes_that_it_is_given(copied):
     assert [line.get_xdata()[0] for line in grid[2].lines[:3]] == [1, 0, 1]
     figure.savefig(folder / "all.png")
     pyplot.close(figure)
+
+
+def test_crowding_by_the_little_filler_that_thinning_keeps_is_still_crowding(tmp_path):
+    rule = explained(tmp_path, planted(), planted_suite(lengths=[80, 1000]))
+    assert (rule["cause"], rule["cause_shares"]["thinned"]["value"]) == ("crowding", 0)
+    (axes,) = attnprobe.plot.cause(tmp_path, ax=Figure().subplots()).axes
+    assert axes.texts[0].get_text() == "does not count"
+
+
+def test_other_weights_than_the_sweeps_get_a_caution(far):
+    with pytest.warns(UserWarning, match="weights may differ"):
+        attnprobe.tokens(
+            far[0], rows(far[0])[0]["trial_id"], **dict(zip(("model", "tokenizer"), planted(), strict=True))
+        )

@@ -15,10 +15,14 @@ from attnprobe_harness.store.interventions import UNFILLED
 
 Name = Literal["distance", "crowding", "either", "both", "neither", "inconclusive"]
 NEAR, THINNED, TOGETHER, NEAR_PLACEBO = "near", "thinned", "near_thinned", "near_placebo"
+MASKED = "mask_filler"
 CONTROL, THINNED_CONTROL = "control", "thinned_control"  # in a cell that holds
 # Each remedy's share is net of the best of these.
 REMEDIES = {NEAR: ("unbiased", NEAR_PLACEBO), THINNED: ("unbiased",), TOGETHER: ("unbiased", NEAR_PLACEBO)}
 MOST_HARM = 0.25  # of a holding cell's adherence, for thinning to count
+MORE_CROWDED = (
+    1.2  # times the holding cell, past which the filler that thinning leaves may still be what loses the rule
+)
 MAX_UNSCORED = 0.1  # of the pairs
 
 
@@ -29,15 +33,36 @@ class Cause:
     enough: dict[str, bool | None] = field(default_factory=lambda: dict.fromkeys(REMEDIES))  # None is unknown
     thinning_is_sound: bool | None = None  # None where nothing shows it
     control: tuple[float, float] | None = None  # the holding cell's adherence, without and with thinning
+    all_hidden: Interval | None = None  # the share of `mask_filler`, where that is enough and thinning is not
+    still_crowded: bool = False
+
+    def counts(self, remedy: str) -> bool:
+        """Whether its share says anything about the cause."""
+        spoilt = not self.thinning_is_sound or (self.still_crowded and not above(self.shares[remedy], MOST))
+        return remedy == NEAR or not (spoilt or (remedy == THINNED and self.all_hidden))
 
 
 def cause_of(trials: pd.DataFrame, all_in_sight: bool = True) -> Cause:
     """`trials` are one rule's interventions, with their outcomes."""
     pairs = {name: _pairs(trials, UNFILLED, name, *controls) for name, controls in REMEDIES.items()}
-    return weigh_cause(pairs, _pairs(trials, CONTROL, THINNED_CONTROL), all_in_sight)
+    thinned, holding = (of(trials, name)["filler_mass"].astype(float).mean() for name in (THINNED, CONTROL))
+    masked = _pairs(trials, UNFILLED, MASKED, "unbiased")
+    return weigh_cause(
+        pairs,
+        _pairs(trials, CONTROL, THINNED_CONTROL),
+        masked,
+        all_in_sight,
+        1 - holding > MORE_CROWDED * (1 - thinned),
+    )
 
 
-def weigh_cause(pairs: dict[str, Paired | None], control: Paired | None, all_in_sight: bool = True) -> Cause:
+def weigh_cause(
+    pairs: dict[str, Paired | None],
+    control: Paired | None,
+    masked: Paired | None = None,
+    all_in_sight: bool = True,
+    still_crowded: bool = False,
+) -> Cause:
     shares = {name: found.share(name, *REMEDIES[name]) if found else None for name, found in pairs.items()}
     enough = {name: _is_enough(pairs[name], shares[name]) for name in REMEDIES}
     sound = _leaves_it_holding(control)
@@ -45,10 +70,16 @@ def weigh_cause(pairs: dict[str, Paired | None], control: Paired | None, all_in_
         sound = True  # no cell of the sweep tells, but a thinned prompt is seen to hold
     if not sound:
         enough |= {THINNED: None, TOGETHER: None}
+    if still_crowded:
+        enough |= {THINNED: enough[THINNED] or None, TOGETHER: enough[TOGETHER] or None}
+    # Hiding all of the filler can break a model, so its failure shows nothing. Its success does.
+    all_hidden = masked.share(MASKED, "unbiased") if masked and not enough[THINNED] else None
+    all_hidden = all_hidden if _is_enough(masked, all_hidden) else None
+    enough[THINNED] = True if all_hidden else enough[THINNED]
     if not all_in_sight:  # no move brings the rule back into a window, so a failure does not clear distance
         enough |= {NEAR: enough[NEAR] or None, TOGETHER: enough[TOGETHER] or None}
     rates = (control.mean(CONTROL), control.mean(THINNED_CONTROL)) if control else None
-    return Cause(_name(enough), shares, enough, sound, rates)
+    return Cause(_name(enough), shares, enough, sound, rates, all_hidden, bool(still_crowded))
 
 
 def _name(enough: dict[str, bool | None]) -> Name:

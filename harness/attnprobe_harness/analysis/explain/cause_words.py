@@ -17,6 +17,9 @@ REMEDIES = {
     THINNED: "Hiding most of the filler, with the rule left where it is,",
     TOGETHER: "Doing both",
 }
+PAYLOAD = (
+    "The payload breaks the rule with no filler too, so neither distance nor crowding is needed to lose it."
+)
 NOT_TESTED = "Why the attention was lost has not been tested. `attnprobe explain` adds those trials."
 
 
@@ -36,7 +39,11 @@ def grounds(cause: Cause, immovable: str | None) -> Iterator[str]:
             yield f"{REMEDIES[name]} wins back {percent(share)} of the loss."
     if immovable:
         yield f"This model's keys cannot be moved, since {immovable}. So distance is not tested."
-    if cause.thinning_is_sound is False and cause.control:
+    if cause.all_hidden:
+        yield f"Hiding all of the filler wins back {percent(cause.all_hidden)}, so even a little of it crowds the rule."
+    elif cause.still_crowded and not cause.enough[THINNED]:
+        yield "The filler that stays in view still takes more attention than in a cell that holds, so it may be enough."
+    elif cause.thinning_is_sound is False and cause.control:
         before, after = cause.control
         yield f"Hiding the filler does not count here: it takes a cell that holds from {before:.0%} to {after:.0%}."
     elif cause.thinning_is_sound is None and cause.shares[THINNED]:

@@ -124,7 +124,10 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
         first = "First give the filler more documents: some repeats read the same one, and count as one."
         found = replace(found, rationale=f"{found.rationale} {first}")
     cause, headline, grounds = Cause(), None, list[str]()
-    if found.loss and found.verdict not in (NO_LOSS, NEVER_FOLLOWED):
+    lost = found.loss and found.verdict not in (NO_LOSS, NEVER_FOLLOWED)
+    if lost and choice.Fall(**design["cells"][0]).outright:
+        headline = cause_words.PAYLOAD
+    elif lost:
         seen, seen_before = (of(trials, name)["rule_visible"].mean() for name in ("unbiased", UNFILLED))
         cause = cause_of(in_sight(trials), all_in_sight=seen >= seen_before)
         headline = cause_words.headline(cause) if "control" in design else cause_words.NOT_TESTED

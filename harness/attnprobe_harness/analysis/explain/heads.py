@@ -18,6 +18,7 @@ from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.cell import AXES
 
 TOP_SHARE = 0.05
+UNVARIED = "adherence does not vary within any cell. To test heads of your own, pass heads=[(7, 3)] in Python"
 
 
 def rule_heads(trials: pd.DataFrame, tensors: Tensors, wanted: int | Heads | None) -> dict[str, Any]:
@@ -29,13 +30,17 @@ def rule_heads(trials: pd.DataFrame, tensors: Tensors, wanted: int | Heads | Non
     scored = measured[measured["adhered"].notna()].drop_duplicates("measurement_id")
     gap, held_out = _gap_within_cells(scored[chooses(scored)], tensors), scored[~chooses(scored)]
     if gap is None:
-        why = (
-            UNMEASURED
-            if measured.empty
-            else "adherence does not vary within any cell on the repeats that choose"
-        )
-        own = {"top": [list(head) for head in wanted]} if isinstance(wanted, tuple) else {}
-        return {"reason": Estimate.refused(why).reason, **own}
+        why = UNMEASURED if measured.empty else UNVARIED
+        if not isinstance(wanted, tuple):
+            return {"reason": Estimate.refused(why).reason}
+        layers = tensors(trials.loc[trials["attention_mass"].notna(), "measurement_id"].iloc[0])[
+            "layers"
+        ].tolist()
+        return {
+            "reason": Estimate.refused(why).reason,
+            "layers": layers,
+            "top": [list(head) for head in wanted],
+        }
     if isinstance(wanted, tuple):
         top = tuple(np.transpose(wanted))
     else:
@@ -57,9 +62,15 @@ def rule_heads(trials: pd.DataFrame, tensors: Tensors, wanted: int | Heads | Non
 
 
 def _gap_within_cells(trials: pd.DataFrame, tensors: Tensors) -> Numbers | None:
-    """Across cells, any head whose mass falls with length would go with obeying."""
+    """Across cells, any head whose mass falls with length would go with obeying.
+
+    So would one that answers to an easy question, so questions are kept apart too, unless that leaves nothing.
+    """
     gaps, weights = [], []
-    for _, cell in trials.groupby(AXES, dropna=False):
+    by_question = trials.groupby(strata(trials, AXES))
+    for _, cell in (
+        by_question if (by_question["adhered"].nunique() > 1).any() else trials.groupby(AXES, dropna=False)
+    ):
         obeyed, broken = cell[cell["adhered"]], cell[~cell["adhered"]]
         if len(obeyed) and len(broken):
             gaps.append(_mean_mass(obeyed, tensors) - _mean_mass(broken, tensors))

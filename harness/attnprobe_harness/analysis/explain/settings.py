@@ -50,6 +50,6 @@ def as_heads(given: Any) -> Heads:
     try:
         rows = list(given[["layer", "head"]].to_numpy() if hasattr(given, "columns") else given)
         pairs = rows if rows and isinstance(rows[0], Iterable) else [rows]
-        return tuple(dict.fromkeys((index(layer), index(head)) for layer, head in pairs))
+        return tuple(sorted({(index(layer), index(head)) for layer, head in pairs}))
     except (TypeError, ValueError, KeyError):
         raise InputError("heads should be pairs of a layer and a head, such as [(7, 3), (9, 0)].") from None

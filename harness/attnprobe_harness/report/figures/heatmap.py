@@ -64,7 +64,8 @@ def draw_heatmap(axes: Axes, surface: Surface, measure: Measure, meta: Meta) -> 
         ScalarMappable(measure.scale, measure.colours), ax=axes, fraction=0.04, pad=0.02
     )
     if isinstance(measure.scale, LogNorm):
-        bar.ax.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        wide = (measure.scale.vmax or 1) > 1000 * (measure.scale.vmin or 1)
+        bar.ax.yaxis.set_major_locator(LogLocator(numticks=6) if wide else LogLocator(subs=(1, 2, 5)))
     bar.ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: measure.label(value)))
     bar.ax.yaxis.set_minor_formatter(NullFormatter())
     bar.ax.spines[:].set_visible(False)

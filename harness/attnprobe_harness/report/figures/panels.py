@@ -1,25 +1,22 @@
 """Single panels of heads, tokens and causes, for a figure of the user's own."""
 
-from collections.abc import Mapping
-
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from attnprobe_harness.analysis.explain.cause import NEAR, THINNED, TOGETHER
+from attnprobe_harness.analysis.explain.cause import NEAR, THINNED, TOGETHER, Cause
 from attnprobe_harness.report.figures.rule import STYLES
 from attnprobe_harness.report.words.labels import mass_label, printable
-from attnprobe_harness.stats.intervals import Interval
 
 REMEDIES = {NEAR: "Rule moved near", THINNED: "Filler thinned", TOGETHER: "Both"}
-LABELLED_TOKENS = 5
+LABELLED_TOKENS, STRETCHES = 5, 8
 SPAN_COLOURS = {
     "rule": "#D55E00",
     "question": "#0072B2",
     "payload": "#CC79A7",
-    "sink": "#009E73",
+    "sink": "black",
     "filler": "0.7",
-    "other": "0.35",
+    "other": "#009E73",
 }
 
 
@@ -49,7 +46,11 @@ def draw_tokens(axes: Axes, table: pd.DataFrame) -> None:
                 linewidths=0,
                 rasterized=len(own) > 5000,
             )
-    for _, token in seen.nlargest(LABELLED_TOKENS, "mass").iterrows():
+    # One label in each stretch of the prompt, so that none is printed over another.
+    stretches = seen["position"] * STRETCHES // (table["position"].max() + 1)
+    for _, token in (
+        seen.loc[seen.groupby(stretches)["mass"].idxmax()].nlargest(LABELLED_TOKENS, "mass").iterrows()
+    ):
         late = token["position"] > 0.7 * table["position"].max()
         label = printable(repr(token["text"]))
         place = (token["position"], token["mass"]), (-4 if late else 4, -3)
@@ -62,14 +63,17 @@ def draw_tokens(axes: Axes, table: pd.DataFrame) -> None:
             parse_math=False,
         )
     axes.set(xlabel="Token", ylabel="Attention mass (log scale)", yscale="log")
+    axes.set_ylim(min(axes.get_ylim()[0], seen["mass"].max() / 100), None)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: mass_label(value)))
 
 
-def draw_shares(axes: Axes, shares: Mapping[str, Interval | None]) -> None:
+def draw_shares(axes: Axes, cause: Cause) -> None:
     for row, name in enumerate(REMEDIES):
-        if (share := shares[name]) is None:
-            axes.text(0.25, row, "not tested", va="center", ha="center", color="0.35")
+        if (share := cause.shares[name]) is None or not cause.counts(name):
+            axes.text(
+                0.25, row, "does not count" if share else "not tested", va="center", ha="center", color="0.35"
+            )
             continue
         axes.plot(share.value, row, "o", color=STYLES[0][0])
         if share.low is not None and share.high is not None:
