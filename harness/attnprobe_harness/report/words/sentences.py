@@ -62,8 +62,9 @@ def cell_rationale(cell: CellResult, found: RuleFindings) -> str | None:
 def split_line(cell: CellResult | None, found: RuleFindings) -> str | None:
     if cell is None or (split := found.splits.get(cell)) is None or split.fall < NOTABLE_FALL:
         return None
+    start = found.surfaces[0].reference_name
     return (
-        f"In a typical head, the rule's attention there is {split.fall:,.1f}× smaller than {found.surfaces[0].reference_name}: "
+        f"In a typical head, the rule's attention there is {split.fall:,.1f}× smaller than {start}: "
         f"{split.crowding:,.1f}× from what the {'history' if found.course else 'filler'} takes, times "
         f"{split.fading:,.1f}× from the rule fading against everything else."
     )
