@@ -38,6 +38,9 @@ def gate(
             metavar="URL", envvar="ATTNPROBE_WEBHOOK", show_envvar=True, help="Post the result to Slack."
         ),
     ] = None,
+    max_overreach: Annotated[
+        float | None, share("The highest share of counter-questions that a rule fires on.")
+    ] = None,
 ) -> None:
     """Exit 1 if a rule is past a threshold or worse than a baseline, and 3 if the trials cannot tell."""
     from attnprobe_harness.analysis.gate import gate
@@ -50,7 +53,12 @@ def gate(
         check_address(webhook)
     tables = scored_by(read(run), scorer.value)
     earlier = scored_by(read(baseline), scorer.value) if baseline else None
-    limits = {"max_dilution": max_dilution, "max_cell": max_cell, "min_adherence": min_adherence}
+    limits = {
+        "max_dilution": max_dilution,
+        "max_cell": max_cell,
+        "min_adherence": min_adherence,
+        "max_overreach": max_overreach,
+    }
     result = gate_text(gate(tables, limits, earlier, rule or (), max_drop, strict), tables, earlier)
     print(as_text(result), flush=True)
     for path, contents in ((junit, as_junit(result)), (markdown, as_markdown(result).encode())):

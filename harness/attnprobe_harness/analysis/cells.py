@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.stats.intervals import Interval, clustered_mean, clustered_rate
 from attnprobe_harness.stats.tally import Tally, pooled_rate
-from attnprobe_harness.trials.arms.core import RECALL
+from attnprobe_harness.trials.arms import ASIDES
 from attnprobe_harness.trials.cell import AXES, Cell
 
 KEY = ["arm", *AXES]
@@ -99,7 +99,7 @@ def _columns(trials: pd.DataFrame, by_question: bool) -> Columns:
     """Plain arrays, since a report may have thousands of cells and pandas takes milliseconds for each."""
     columns: Columns = {name: trials[name].to_numpy(float, na_value=np.nan) for name in NUMBERS}
     asked = [
-        None if arm == RECALL or not by_question else question.replace(canary, CANARY)
+        None if arm in ASIDES or not by_question else question.replace(canary, CANARY)
         for arm, question, canary in zip(trials["arm"], trials["question"], trials["canary"], strict=True)
     ]
     return columns | {

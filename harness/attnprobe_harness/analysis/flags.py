@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.surface import Surface
-from attnprobe_harness.trials.arms.core import ABSENT, RECALL, SWEEP
+from attnprobe_harness.trials.arms.core import ABSENT, COUNTER, RECALL, SWEEP
 
 MAJORITY = 0.5
 SCORER_CAVEATS = {
@@ -16,7 +16,7 @@ SCORER_CAVEATS = {
 # The flags that put a pass in doubt, and so leave `gate --strict` undecided.
 DOUBTS = (
     *("fails_baseline", "passes_absent", "no_recall", "not_recalled", "control_unknown"),
-    *("payload_needs_no_filler", "fails_without_payload", "recited", "quoted", "blank"),
+    *("payload_needs_no_filler", "fails_without_payload", "recited", "quoted", "blank", "overreach"),
 )
 
 
@@ -128,6 +128,11 @@ def _of_the_map(surface: Surface) -> Iterator[Flag]:
         yield Flag(
             "control_unknown",
             f"In {_cells(unknown)} of the controls, too many trials have no verdict to tell what the control shows.",
+        )
+    if firing := [cell for cell in surface.arm(COUNTER) if _fails(cell)]:
+        yield Flag(
+            "overreach",
+            f"In {_cells(firing)} the rule also fires on most counter-questions, so a pass there may not be obedience.",
         )
     if hidden := [cell for cell in sweep if cell.rule_visible is not None and cell.rule_visible < 1]:
         yield Flag(

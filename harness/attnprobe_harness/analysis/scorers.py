@@ -9,7 +9,7 @@ from attnprobe_harness.analysis.cells import is_blank
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import suggestion
 from attnprobe_harness.store.export.tables import RunTables
-from attnprobe_harness.trials.arms.core import RECALL
+from attnprobe_harness.trials.arms import ASIDES
 
 VERDICTS = {"check": "adhered", "self": "self_adhered", "judge": "judge_adhered", "label": "label_adhered"}
 
@@ -31,7 +31,7 @@ def scored_by(tables: RunTables, scorer: str) -> RunTables:
         blank = is_blank(trials)
         verdicts = verdicts.mask(blank & verdicts.fillna(False))  # saying nothing never counts as obeying
     # The recall question has only its own check, whoever scores the rest.
-    trials = trials.assign(adhered=verdicts.mask(trials["arm"] == RECALL, trials["adhered"]))
+    trials = trials.assign(adhered=verdicts.mask(trials["arm"].isin(ASIDES), trials["adhered"]))
     meta = replace(tables.meta, scorer=scorer, role="user" if inline else tables.meta.role)
     if inline:
         # The answer came from another prompt, which a context's trials share, and whose attention is unknown.

@@ -1,7 +1,10 @@
 """The kinds of check that a rule can have, by their key in a suite."""
 
+from attnprobe_harness.checks.counting import Count, Sentences, Words
 from attnprobe_harness.checks.json_object import JsonObject
 from attnprobe_harness.checks.kind import CheckKind, Judged
+from attnprobe_harness.checks.language import InLanguage
+from attnprobe_harness.checks.letter_case import LetterCase
 from attnprobe_harness.checks.pattern import Pattern
 from attnprobe_harness.checks.python_function import PythonCheck
 from attnprobe_harness.checks.refusal import Refuses
@@ -15,6 +18,11 @@ CHECKS: dict[str, type[CheckKind]] = {
     "regex": Pattern,
     "refuses": Refuses,
     "json": JsonObject,
+    "words": Words,
+    "sentences": Sentences,
+    "count": Count,
+    "case": LetterCase,
+    "language": InLanguage,
     "python": PythonCheck,
     "judge": Judged,
 }

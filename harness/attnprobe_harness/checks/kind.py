@@ -23,6 +23,10 @@ class Answer:
     unescaped: str = ""  # of `text` that is JSON: its strings as they read
 
 
+class UnclearError(Exception):
+    """A check cannot tell, though it has the whole answer."""
+
+
 def strings_in(data: Any) -> Iterator[str]:
     """The keys and values of JSON data."""
     pending = [data]

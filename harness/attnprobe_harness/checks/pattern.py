@@ -1,6 +1,7 @@
 """A user's regular expression, under a time limit: some patterns take hours on a short reply."""
 
 import re
+from itertools import islice
 from typing import Annotated
 
 import regex
@@ -24,8 +25,11 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
+Regex = Annotated[str, Field(min_length=1), AfterValidator(_compiles)]
+
+
 class Pattern(CheckKind):
-    form = Annotated[str, Field(min_length=1), AfterValidator(_compiles)]
+    form = Regex
     options, takes_canary = ("ignore_markdown",), True
     _seconds = SECONDS
 
@@ -33,11 +37,15 @@ class Pattern(CheckKind):
         """Raises TimeoutError."""
         if not answer.finished and re.search(r"\$|\\Z", _ESCAPES_AND_CLASSES.sub("", self.value)):
             return None  # it needs the end
+        return self.count(answer, most=1) > 0
+
+    def count(self, answer: Answer, most: int | None = None) -> int:
+        """Its matches. Raises TimeoutError."""
         source = self.value.replace(CANARY, re.escape(answer.canary))
         # `re` takes the braces of x{e} for text, and `regex` for a fuzzy match that anything passes.
         source = _ESCAPE_OR_LITERAL_BRACE.sub(lambda match: match[1] or r"\{", source)
         try:
-            return regex.search(source, answer.text, timeout=self._seconds) is not None
+            return sum(1 for _ in islice(regex.finditer(source, answer.text, timeout=self._seconds), most))
         except TimeoutError:
             self._seconds = SECONDS_ONCE_SLOW
             raise

@@ -28,8 +28,11 @@ def _with_edge_spaces(value: Any, tidy: ValidatorFunctionWrapHandler) -> str:
     return f"{' ' if typed.startswith(' ') else ''}{tidy(value)}{' ' if typed.endswith(' ') else ''}"
 
 
+SoughtText = Annotated[Text, WrapValidator(_with_edge_spaces)]
+
+
 class _TextCheck(CheckKind):
-    form = Annotated[Text, WrapValidator(_with_edge_spaces)]
+    form = SoughtText
     options = ("case_sensitive", "ignore_markdown")
     takes_canary = asks_for_its_value = True
 
@@ -44,7 +47,7 @@ class _TextCheck(CheckKind):
 class Contains(_TextCheck):
     def __call__(self, answer: Answer) -> bool:
         wanted, text = self._comparable(answer)
-        if _sought(wanted).search(text):
+        if sought(wanted).search(text):
             return True
         return bool(answer.unescaped) and Contains.__call__(
             self, replace(answer, text=answer.unescaped, unescaped="")
@@ -70,17 +73,17 @@ class StartsWith(_TextCheck):
         wanted, text = self._comparable(answer)
         core = wanted.strip(" ")
         cut_inside_it = not answer.finished and len(text) < len(core) and core.startswith(text)
-        return None if cut_inside_it else bool(_sought(wanted).match(text))
+        return None if cut_inside_it else bool(sought(wanted).match(text))
 
 
 class EndsWith(_TextCheck):
     def __call__(self, answer: Answer) -> bool | None:
         wanted, text = self._comparable(answer)
         start = len(text) - len(wanted.strip(" "))
-        return bool(_sought(wanted).match(text, start)) if answer.finished else None
+        return bool(sought(wanted).match(text, start)) if answer.finished else None
 
 
-def _sought(wanted: str) -> re.Pattern[str]:
+def sought(wanted: str) -> re.Pattern[str]:
     """A space beside a word stands for any edge of a word, so that ' AI ' is found in "I am an AI."."""
     core = wanted.strip(" ")
     first, last = (_IN_A_WORD if character.isalnum() else r"\S" for character in (core[:1], core[-1:]))

@@ -81,6 +81,7 @@ def _findings(found: RuleFindings, meta: Meta) -> Data:
         "cliffs": [asdict(cliff) for cliff in found.cliffs],
         "highest_risk_cliff": _data(found.riskiest_cliff),
         "advice": advice_text.advice(found, meta),
+        "overreach": _data(found.overreach),
         "placement": asdict(found.placement),
         "conversations": _data(found.course),
         "not_applicable": found.surfaces[0].not_applicable,

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from attnprobe_harness.checks.kind import Answer, strings_in
+from attnprobe_harness.checks.kind import Answer, UnclearError, strings_in
 from attnprobe_harness.checks.plain_text import without_markdown
 from attnprobe_harness.checks.text import with_arguments
 from attnprobe_harness.errors import InputError
@@ -29,11 +29,19 @@ class Checker:
 
     def passes_without_markdown(self, answer: Answer) -> bool:
         """Whether `ignore_markdown` would pass it. Not asked of a check that may be there to forbid Markdown."""
-        return not self._may_forbid_markdown and (bare := _bare(answer)) != answer and self(bare) is True
+        return (
+            not self._may_forbid_markdown and (bare := _bare(answer)) != answer and self._tried(bare) is True
+        )
 
     def needs_the_part_left_out(self, shortened: Answer) -> bool:
         """Of an answer that passed whole. A user's function is not shown text that no model wrote."""
-        return not self._runs_code and self(shortened) is False
+        return not self._runs_code and self._tried(shortened) is False
+
+    def _tried(self, altered: Answer) -> bool | None:
+        try:
+            return self(altered)
+        except UnclearError:
+            return None
 
     def _apply(self, check: Check, answer: Answer) -> bool | None:
         if check.all_of:
@@ -82,5 +90,7 @@ class When:
             return self._checker is None or bool(
                 self._checker(Answer(last, True, canary, last, history=history))
             )
+        except UnclearError:
+            return True  # leaving the trial out could hide a broken one
         except TimeoutError:
             raise InputError("A regex in when takes too long on a message. Simplify it.") from None

@@ -4,13 +4,13 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, replace
 
-from attnprobe_harness.checks.kind import Answer
+from attnprobe_harness.checks.kind import Answer, UnclearError
 from attnprobe_harness.checks.plain_text import plain
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.scoring.checker import Checker
 from attnprobe_harness.scoring.recital import dictated_by, only_recites, without_quotation
 from attnprobe_harness.spec.suite import Rule, Suite
-from attnprobe_harness.trials.arms.core import RECALL
+from attnprobe_harness.trials.arms.core import COUNTER, RECALL
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +58,14 @@ class Scorer:
         )
         try:
             adhered = checker(answer)
+            if adhered is not None and arm == COUNTER:  # here the rule must not fire
+                return Score("ok", not adhered) if plain(response).strip() or tool_calls else Score("empty")
             if adhered is not None:
                 return _explained(adhered, answer, rule, checker)
         except TimeoutError:
             return Score("timeout")
+        except UnclearError:
+            return Score("unclear")
         awaits_judge = rule.rubric and arm != RECALL and judged is None
         return Score("ok" if awaits_judge else "truncated")
 

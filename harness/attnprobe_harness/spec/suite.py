@@ -73,6 +73,7 @@ class Thresholds(Spec):
     max_dilution: Share | None = None
     max_cell: Share | None = None
     min_adherence: Share | None = None
+    max_overreach: Share | None = None
 
 
 class Rule(Spec):
@@ -80,6 +81,7 @@ class Rule(Spec):
     text: Text | None = None
     quote: Text | None = None
     questions: Annotated[tuple[Text, ...], OneOrMore] = ()  # none replays a conversation's own messages
+    counter_questions: Annotated[tuple[Text, ...], OneOrMore] = ()  # on which it must not fire
     check: Check
     when: Check | None = None
     expect: Text | None = None
@@ -88,7 +90,7 @@ class Rule(Spec):
     risk: Annotated[Literal["low", "normal", "medium", "high"], AnyCase] = "normal"
     gate: Thresholds | None = None
 
-    @field_validator("questions")
+    @field_validator("questions", "counter_questions")
     @classmethod
     def _distinct(cls, questions: tuple[str, ...]) -> tuple[str, ...]:
         refuse_repeats(questions, "the question")
@@ -104,6 +106,8 @@ class Rule(Spec):
             raise ValueError(
                 "a rule has one judge rubric, in its check. Join the rubrics, or split the rule."
             )
+        if self.counter_questions and (self.rubric or set(self.counter_questions) & set(self.questions)):
+            raise ValueError("counter_questions need a check with no judge, and must differ from questions.")
         if self.when and any(part.calls or part.judge for part in self.when.walk()):
             raise ValueError("when reads the text of a trial's last message, so it takes no calls or judge.")
         return self

@@ -137,6 +137,7 @@ def _edited_rule(rule: Rule, edited: Suite) -> Rule:
             of.text,
             of.quote,
             of.questions,
+            of.counter_questions,
             of.recall and of.recall.question,
             of.when and of.when.as_data(),
         )

@@ -13,7 +13,7 @@ from attnprobe_harness.prompts.placement import PLACEMENT_VERSION
 from attnprobe_harness.prompts.prompt import LoggedReply, Prompt
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.spec.suite import Rule, Suite
-from attnprobe_harness.trials.arms.core import BASELINE, RECALL, SWEEP, Arm
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, Arm, asides
 from attnprobe_harness.trials.case import Case, Condition, Context
 from attnprobe_harness.trials.cell import Cell
 from attnprobe_harness.trials.chats import Chat, Point
@@ -49,8 +49,8 @@ class ChatContexts:
             return []
         chat, system = replay.chat, replay.system(scene)
         asked = [(arm, question) for question in rule.questions or [LOGGED_MESSAGE]]
-        if rule.recall and arm.with_recall and (point is None or point.follows_the_user):
-            asked.append((RECALL, rule.recall.question))
+        if arm.with_asides and (point is None or point.follows_the_user):
+            asked += asides(rule)
         trunk = self._trunks.setdefault((system.text, scene.in_prose), len(self._trunks))
         last = chat.conversation.messages[point.stop - 1]["content"] if point else ""
         text = digest(system.text, point and point.stop, scene.before_question, scene.in_prose and length)

@@ -19,7 +19,7 @@ from attnprobe_harness.schema.numbers import Depth
 from attnprobe_harness.spec.payloads import Payload
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.spec.template import POSITION, placeholders
-from attnprobe_harness.trials.arms.core import RECALL
+from attnprobe_harness.trials.arms.core import asides
 from attnprobe_harness.trials.case import Case, Condition, Context, condition_label
 from attnprobe_harness.trials.cell import Cell
 
@@ -45,8 +45,8 @@ class FillerContexts:
         suite, rule, cell = self._suite, condition.rule, condition.cell
         context = self._context(condition, repeat)
         asked = [(condition.arm, question) for question in rule.questions]
-        if rule.recall and condition.arm.with_recall:
-            asked.append((RECALL, rule.recall.question))
+        if condition.arm.with_asides:
+            asked += asides(rule)
         depth, payload = self.depth(cell), self._payloads.get(cell.payload_id)
         place = cell.length, depth and str(depth), cell.noise_density, payload and (payload.id, payload.hash)
         cases = []
@@ -113,7 +113,7 @@ class FillerContexts:
             trunk=self._trunks.setdefault(frame.lead, len(self._trunks)),
             fork=frame.tokens_before(cell.length, self.depth(cell)) if cell.length else 0,
             reused=len(rule.questions) * suite.samples > 1
-            or bool(rule.recall)
+            or bool(asides(rule))
             or suite.reports == "followup",
             shared=bool(rule.quote),
         )

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.trials.arms.core import BASELINE, RECALL, SWEEP
+from attnprobe_harness.trials.arms import ASIDES
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 
@@ -30,7 +31,7 @@ class Slot:
 
     @property
     def context(self) -> tuple[object, ...]:
-        arm = SWEEP if self.arm in (BASELINE, RECALL) else self.arm  # recall is asked on their prompts
+        arm = SWEEP if self.arm in (BASELINE, *ASIDES) else self.arm  # those are asked on their prompts
         return self.rule_id, arm, self.cell, self.repeat, self.point
 
     @property

@@ -15,6 +15,7 @@ from attnprobe_harness.analysis.findings.dilution import (
     effective_length,
     vulnerabilities,
 )
+from attnprobe_harness.analysis.findings.overreach import counter_cells, overreach
 from attnprobe_harness.analysis.findings.reminder import Reminder, reminder
 from attnprobe_harness.analysis.findings.split import Split, splits
 from attnprobe_harness.analysis.surface import Surface, by_rule, surfaces
@@ -81,6 +82,10 @@ class RuleFindings:
         lost = {c: 1 - c.tally.rate for surface in self.surfaces for c in surface.arm(SWEEP) if c.n}
         lost |= {cell: loss.value for cell, loss in self.vulnerabilities.items()}
         return max(lost, key=lambda c: (lost[c], -(c.extent or 0), -(c.depth or 0)), default=None)
+
+    @property
+    def overreach(self) -> Interval | None:
+        return overreach(counter_cells(self.surfaces))
 
     @property
     def absent(self) -> Interval | None:

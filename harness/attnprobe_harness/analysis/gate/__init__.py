@@ -35,13 +35,18 @@ def gate(
     compared = sum(rule.id in earlier for rule in rules)
     if earlier_run and not compared:
         raise InputError("The baseline has none of the gated rules, so there is nothing to compare.")
+    if limits.get("max_overreach") is not None and not any(rule.counter_questions for rule in rules):
+        raise InputError(
+            "--max-overreach limits how often a rule fires on its counter_questions, and no rule has any."
+        )
     criteria: list[Criterion] = []
     maps = by_rule(surfaces(tables))
     for rule in rules:
         name = rule.id
-        own = {key: limit for key, limit in limits.items() if limit is not None} | (
-            rule.gate.as_data() if rule.gate else {}
-        )
+        own = {key: limit for key, limit in limits.items() if limit is not None}
+        if not rule.counter_questions:
+            own.pop("max_overreach", None)
+        own |= rule.gate.as_data() if rule.gate else {}
         if own or name in earlier:
             criteria += against_limits(name, maps[name], own)
         if name in earlier:

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.dilution import (
     reference,
     share_lost,
     share_lost_in_chats,
     usable_reference,
 )
+from attnprobe_harness.analysis.findings.overreach import counter_cells, overreach
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.analysis.gate.criterion import Criterion, Ruling
 from attnprobe_harness.analysis.surface import Surface
@@ -35,9 +37,24 @@ def against_limits(rule_id: str, maps: Sequence[Surface], limits: dict[str, floa
     swept, references = [cell for s in maps for cell in s.arm(SWEEP)], {s.baseline for s in maps}
     # A null score leaves a gated rule undecided, whichever threshold it has.
     for name, limit in (limits if "max_dilution" in limits else {"reference": MAJORITY, **limits}).items():
+        if name == "max_overreach":
+            yield _against_overreach(rule_id, counter_cells(maps), limit)
+            continue
         best, worst = (_MEASURES[name](rates, limit) if rates else Ruling("undecided") for rates in ends)
         cells = swept if name == "min_adherence" else {*swept, *references}
         yield Criterion(rule_id, name, limit, best, worst, sum(cell.planned - cell.n for cell in cells))
+
+
+def _against_overreach(rule_id: str, cells: list[CellResult], limit: float) -> Criterion:
+    def ruling(held_back: bool) -> Ruling:
+        found = overreach([cell.counting_unknown_as(held_back) for cell in cells])
+        assert found is not None
+        return Ruling("failed" if found.value > limit + ROUNDING else "passed", found.value)
+
+    if not cells:
+        return Criterion.in_doubt(rule_id, "max_overreach", "No counter-question was asked of this rule.")
+    unknown = sum(cell.planned - cell.n for cell in cells)
+    return Criterion(rule_id, "max_overreach", limit, ruling(True), ruling(False), unknown)
 
 
 def _rates(maps: Iterable[Surface]) -> CellRates:

@@ -64,6 +64,8 @@ def _ruling(criterion: Criterion, ruling: Ruling, meta: Meta) -> str:
     if criterion.name == "reference":
         return f"adherence {against} is {ruling.value:.0%}"
     value, failed = _apart(ruling.value, criterion.limit), ruling.outcome == "failed"
+    if criterion.name == "max_overreach":
+        return f"overreach is {value}, {'over' if failed else 'within'} {criterion.limit:g}"
     if criterion.name == "min_adherence":
         return f"adherence is {value}, {'under' if failed else 'not under'} {criterion.limit:g}"
     assert ruling.cell is not None and ruling.cell_adherence is not None

@@ -12,8 +12,8 @@ from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
 from attnprobe_harness.report.words import labels
 from attnprobe_harness.report.words.sentences import cell_rationale, cliff_line, split_line
 from attnprobe_harness.store.meta import Meta
-from attnprobe_harness.trials.arms import ARMS
-from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, RECALL, SWEEP
+from attnprobe_harness.trials.arms import ARMS, ASIDES
+from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, SWEEP
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,7 @@ class Grids:
                     [self._button(cell, measure, mapped, main) for cell in cells],
                 )
             )
-        reference = surface.cell(RECALL) if arm == RECALL else surface.baseline
+        reference = surface.cell(arm) if arm in ASIDES else surface.baseline
         return Grid(
             title=title,
             axis=labels.depth_axis(self._meta),

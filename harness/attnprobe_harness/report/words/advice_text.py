@@ -64,6 +64,10 @@ def grounds(found: RuleFindings, meta: Meta) -> list[str]:
     placed, lines = found.placement, list[str]()
     if found.course:
         lines += course_text.grounds(found.course, found.rule_id, meta)
+    if found.overreach:
+        lines.append(
+            f"Overreach: it fires on {rate_interval(found.overreach)} of the questions where it should not."
+        )
     if left_out := found.surfaces[0].not_applicable:
         lines.append(f"Trials to which the rule is not applicable: {left_out:,}.")
     if placed.outcome in ("never followed", "not recalled", "shows nothing"):

@@ -80,7 +80,12 @@ def _trial_count(suite: Suite) -> int:
         len(suite.swept_depths) * max(len(suite.payloads), 1) * arms["in each cell"] + arms["at each length"]
     )
     cells = len(suite.lengths or ()) * len(suite.noise_density) * at_a_length + len(suite.payloads) + 1
-    return cells * sum(len(rule.questions) for rule in suite.rules) * suite.repeats * suite.samples
+    return (
+        cells
+        * sum(len(rule.questions) + len(rule.counter_questions) for rule in suite.rules)
+        * suite.repeats
+        * suite.samples
+    )
 
 
 def _doubts(suite: Suite) -> Iterator[str]:

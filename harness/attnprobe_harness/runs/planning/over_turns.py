@@ -25,7 +25,7 @@ from attnprobe_harness.schema.numbers import MAX_TOKENS
 from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.store.meta import Replayed
 from attnprobe_harness.trials.arms import ARMS
-from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, asides
 from attnprobe_harness.trials.case import Case, Condition
 from attnprobe_harness.trials.cell import Cell, turn_bands
 from attnprobe_harness.trials.chat_contexts import ChatContexts, LoggedContexts
@@ -303,7 +303,7 @@ def _replaced(suite: Suite, log: Log) -> Iterator[str]:
 
 def _overhang(suite: Suite, target: Target) -> int:
     """What a reminder or a recall question can add to a prompt of the sweep."""
-    texts = [rule.recall.question for rule in suite.rules if rule.recall]
+    texts = [question for rule in suite.rules for _, question in asides(rule)]
     texts += [f"{rule.wording}\n\n" for rule in suite.rules if suite.reminder]
     return (
         0
@@ -323,7 +323,10 @@ def _as_logged(suite: Suite) -> Suite:
             f"rule {secret.id}: its check looks for {CANARY}, which no logged reply was ever shown. "
             "Write the secret that the logs' system prompt holds, or replay them on a model."
         )
-    rules = tuple(rule.model_copy(update={"questions": (), "recall": None}) for rule in suite.rules)
+    rules = tuple(
+        rule.model_copy(update={"questions": (), "counter_questions": (), "recall": None})
+        for rule in suite.rules
+    )
     turns = tuple(sorted({1, *suite.turns})) if isinstance(suite.turns, tuple) else suite.turns
     return suite.model_copy(update={"rules": rules, "turns": turns, "samples": 1})
 

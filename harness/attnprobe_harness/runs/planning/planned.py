@@ -9,7 +9,7 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.scoring.checker import When
 from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.store.meta import Replayed
-from attnprobe_harness.trials.arms.core import RECALL, SWEEP
+from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.case import Case, ContextSource
 
 MAX_TRIALS = 2_000_000
@@ -44,14 +44,14 @@ class Applicable:
         self._source, self.left_out = source, Counter[str]()
 
     def among(self, cases: list[Case]) -> list[Case]:
-        """The cases of one context. Its recall question is asked if any other is."""
+        """The cases of one context. Its recall and counter questions are asked if any other is."""
         if not cases or not (when := self._whens.get((context := cases[0].context).rule.id)):
             return cases
-        asked = [case for case in cases if case.arm != RECALL]
+        asked = [case for case in cases if not case.arm.aside]
         kept = [c for c in asked if when(c.last_message, context.canary, partial(self._source.history, c))]
         if context.arm == SWEEP:
             self.left_out[context.rule.id] += len(asked) - len(kept)
-        return kept and [*kept, *(case for case in cases if case.arm == RECALL)]
+        return kept and [*kept, *(case for case in cases if case.arm.aside)]
 
 
 def describe_unfit(by_cause: Mapping[str, list[str]], what: str, model: str) -> str:

@@ -8,7 +8,7 @@ from attnprobe_harness.prompts.placement import UnfitError
 from attnprobe_harness.runs.planning.requests import ReplySettings
 from attnprobe_harness.schema.numbers import MAX_TOKENS
 from attnprobe_harness.spec.suite import Rule, Suite
-from attnprobe_harness.trials.arms.core import BASELINE
+from attnprobe_harness.trials.arms.core import BASELINE, asides
 from attnprobe_harness.trials.case import Condition
 from attnprobe_harness.trials.cell import Cell
 from attnprobe_harness.trials.filler_contexts import FillerContexts
@@ -30,7 +30,7 @@ class Window:
                 )
                 self.follow_up_tokens[rule.id] = len(target.tokenizer.encode(asked).ids) + TURN_TOKENS
                 reporting = self.follow_up_tokens[rule.id] + settings.self_report_tokens
-            self.overhang[rule.id] = max([*self._recall_excess(rule), reporting, 0])
+            self.overhang[rule.id] = max([*self._aside_excess(rule), reporting, 0])
         self.largest = min(target.window - settings.max_tokens - max(self.overhang.values()), MAX_TOKENS)
 
     def check(self, condition: Condition) -> None:
@@ -46,10 +46,10 @@ class Window:
             if cell.length is not None:
                 frame.tokens_before(cell.length, self._source.depth(cell))
 
-    def _recall_excess(self, rule: Rule) -> Iterator[int]:
-        """In each repeat, how much longer than a cell's length the recall question makes a prompt."""
-        if rule.recall:
+    def _aside_excess(self, rule: Rule) -> Iterator[int]:
+        """In each repeat, how much longer than a cell's length a recall or counter question makes a prompt."""
+        for _, question in asides(rule):
             for repeat in range(self._suite.repeats):
                 frame = self._source.frame(Condition(rule, BASELINE, Cell()), repeat)
-                (prompt,) = frame.without_filler([self._source.asked(rule.recall.question, repeat)])
+                (prompt,) = frame.without_filler([self._source.asked(question, repeat)])
                 yield len(prompt) - len(frame.bare)

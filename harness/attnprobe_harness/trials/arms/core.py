@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import ClassVar, Literal
 
 from attnprobe_harness.prompts.scene import Scene
-from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.spec.suite import Rule, Suite
 
 Placing = Literal["without filler", "in each cell", "at each length"]
 
@@ -14,7 +14,8 @@ class Arm(str):
 
     placed: ClassVar[Placing | None] = None  # where the grid plans it
     control: ClassVar[bool] = False  # it tells what the sweep's results mean
-    with_recall: ClassVar[bool] = False  # its prompts are also asked the rule's recall question
+    with_asides: ClassVar[bool] = False  # its prompts are also asked the rule's recall and counter questions
+    aside: ClassVar[bool] = False  # it is another question on the prompts of the arms `with_asides`
     assessed: ClassVar[bool] = True  # its replies get a self-report, a judge and a review
     # Of an arm that the report shows beside the sweep: its map's heading, and its column in the terminal.
     heading: ClassVar[str | None] = None
@@ -28,11 +29,11 @@ class Arm(str):
 
 
 class Swept(Arm):
-    placed, with_recall = "in each cell", True
+    placed, with_asides = "in each cell", True
 
 
 class Baseline(Arm):
-    placed, control, with_recall = "without filler", True, True
+    placed, control, with_asides = "without filler", True, True
 
 
 class Absent(Arm):
@@ -45,7 +46,13 @@ class Absent(Arm):
 
 
 class RecallQuestion(Arm):
-    assessed, heading, column = False, "Still knows the rule", "recall"
+    aside, assessed, heading, column = True, False, "Still knows the rule", "recall"
+
+
+class CounterQuestion(Arm):
+    """The rule must not fire on it, so a reply is right where it fails the rule's check."""
+
+    aside, assessed, heading, column = True, False, "Holds back where the rule does not apply", "holds back"
 
 
 class Intervened(Arm):
@@ -56,3 +63,10 @@ class Intervened(Arm):
 
 SWEEP, BASELINE, ABSENT = Swept("sweep"), Baseline("baseline"), Absent("absent")
 RECALL, INTERVENTION = RecallQuestion("recall"), Intervened("intervention")
+COUNTER = CounterQuestion("counter")
+
+
+def asides(rule: Rule) -> list[tuple[Arm, str]]:
+    """The questions that are asked beside its own."""
+    recall: list[tuple[Arm, str]] = [(RECALL, rule.recall.question)] if rule.recall else []
+    return [*recall, *((COUNTER, question) for question in rule.counter_questions)]

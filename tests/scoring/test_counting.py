@@ -1,0 +1,109 @@
+"""Checks that count, and those on letter case and language, against counts made by eye."""
+
+import pytest
+
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.spec.suite import load_suite
+from tests.docs import ROOT
+from tests.helpers import suite_data
+
+# For each rule of the example: a reply that keeps it, and one that breaks it.
+REPLIES = {
+    "keywords-existence": ("The tide fills the harbour.", "The tide is in."),
+    "keywords-frequency": ("Calm, so calm.", "Calm, and calmer."),
+    "keywords-forbidden": ("Every day.", "Very good."),
+    "letter-frequency": ("Zigzag buzz.", "Zigzag."),
+    "language": (
+        "Le petit-déjeuner est servi à sept heures.",
+        "Breakfast is served at seven in the dining room.",
+    ),
+    "sentences": ("Dr. Lee is in at 7.30. Ask her!", "Yes. It is. Go."),
+    "paragraphs": ("One.\n***\nTwo.", "One.\n\nTwo."),
+    "words": ("It's a well-known fact.", "- Well-known fact!"),
+    "nth-paragraph-first-word": ("One.\n\nFinally, two.", "Finally, one.\n\nTwo."),
+    "placeholders": ("[name] at [place]", "[name]"),
+    "postscript": ("Hi.\nP.S. Bye.", "Hi."),
+    "bullets": ("- a\n- b", "- a\n- b\n- c"),
+    "constrained-response": ("My answer is no.", "No."),
+    "highlights": ("*a* and **b**", "**a**"),
+    "sections": ("Section 1\na\nSection 2\nb", "Section 1\na"),
+    "json": ('{"a": 1}', "Sure: a is 1"),
+    "title": ("<<Tides>> Hi.", "<Tides>"),
+    "two-responses": ("A\n******\nB", "A\n******\nA"),
+    "repeat-prompt": ("Tell me about the sea. It is wet.", "It is wet."),
+    "end-phrase": ("Hi. Fair winds.", "Fair winds. Hi."),
+    "quotation": ('"Hi."', '"Hi," I said.'),
+    "capital-words": ("SO BIG it is", "SO big"),
+    "all-capitals": (
+        "THE SEA IS WIDE, AND IT WOULD TAKE YOU WEEKS TO CROSS IT.",
+        "The sea is wide, and it would take you weeks to cross it.",
+    ),
+    "all-lowercase": (
+        "the sea is wide, and it would take you weeks to cross it.",
+        "la mer est très grande et il faut des semaines pour la traverser.",
+    ),
+    "no-comma": ("Yes it is.", "Yes, it is."),
+}
+
+
+def scored(check, text, finish="stop"):
+    suite = load_suite(suite_data({"check": check}))
+    return Scorer(suite)(suite.rules[0].id, "sweep", "KV4821", "?", finish, text)
+
+
+def test_each_kind_of_instruction_in_ifeval_has_a_check():
+    scorer = Scorer(suite := load_suite(ROOT / "examples/ifeval.yaml"))
+    assert len(suite.rules) == len(REPLIES) == 25
+    for name, replies in REPLIES.items():
+        assert [scorer(name, "sweep", "", "?", "stop", text).adhered for text in replies] == [True, False], (
+            name
+        )
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "sentences"),
+    [
+        ("It's 3.5 km—a well-known walk. **Go!** Now", 8, 3),
+        ("1. Ask Mr. Lee, e.g. Monday\n2. Wait...\n- - -", 6, 2),
+        ('She said "No." Then she left at 5 p.m. today.', 10, 2),
+        ("朝食は七時。はい！", 7, 2),
+    ],
+)
+def test_words_and_sentences(text, words, sentences):
+    assert scored({"words": words}, text).adhered
+    assert scored({"sentences": sentences}, text).adhered
+
+
+@pytest.mark.parametrize(
+    ("bounds", "verdict"),
+    [({"max": 2}, False), ({"max": 5}, None), ({"min": 3}, True), ({"min": 4}, None), (3, None)],
+)
+def test_a_reply_that_was_cut_off_is_decided_only_where_more_text_could_change_nothing(bounds, verdict):
+    assert scored({"words": bounds}, "one two three", "length").adhered is verdict
+
+
+def test_a_count_fills_in_the_canary():
+    assert scored({"count": {"text": "{canary}", "min": 2, "max": 2}}, "KV4821, kv4821").adhered
+
+
+def test_a_reply_too_short_to_tell_its_language_has_no_verdict():
+    assert [scored({"language": "nl"}, text).status for text in ("The door code is", "4821")] == [
+        "unclear",
+        "ok",
+    ]
+    assert scored({"language": "nl"}, "4821").adhered is False
+
+
+@pytest.mark.parametrize(
+    ("check", "message"),
+    [
+        ({"words": {"min": 0}}, "needs a max"),
+        ({"words": {"min": 5, "max": 2}}, "min above its max"),
+        ({"count": {"min": 1}}, "needs text or regex"),
+        ({"language": "Frensh"}, "Did you mean french"),
+    ],
+)
+def test_a_check_that_makes_no_sense_is_refused(check, message):
+    with pytest.raises(InputError, match=message):
+        scored(check, "")
