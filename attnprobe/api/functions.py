@@ -22,6 +22,7 @@ from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.schema.numbers import token_count
 from attnprobe_harness.spec.suite import SuiteSource
 from attnprobe_harness.store.export.tables import RunTables, find_trial
 from attnprobe_harness.store.folder import open_run
@@ -41,6 +42,8 @@ def run(
     skip_unfit: bool = False,
     probe: int | None = None,
     progress: bool = True,
+    adaptive: bool = False,
+    budget: int | str | None = None,
 ) -> pd.DataFrame:
     """Sweeps `suite` and returns one row a trial, with the columns of `attnprobe export`.
 
@@ -56,14 +59,28 @@ def run(
         hooks resumes a run only under a tag.
     skip_unfit: leave out the cells that cannot fit the model's window, instead of refusing them.
     probe: then rerun this many trials through transformers, as `attnprobe.probe` does.
+    adaptive: take only the trials that settle how long the prompt may be at each depth.
+    budget: raise RunStopped before this call sends more prompt tokens, such as "2m".
     """
     subject = model if tokenizer is None else (model, tokenizer)
-    sweep = prepare(suite, subject, models, judge, model_version, skip_unfit, out is not None, probe=probe)
+    sweep = prepare(
+        suite,
+        subject,
+        models,
+        judge,
+        model_version,
+        skip_unfit,
+        out is not None,
+        probe=probe,
+        adaptive=adaptive,
+    )
     for message in sweep.warnings:
         warnings.warn(message, stacklevel=2)
     with ExitStack() as stack:
         folder = Path(out if out is not None else stack.enter_context(TemporaryDirectory()))
-        tables = sweep.run(folder, Progress(), Budget(max_cost), visible=progress)
+        tables = sweep.run(
+            folder, Progress(), Budget(max_cost, token_count("budget", budget)), visible=progress
+        )
     return _noted(tables)
 
 

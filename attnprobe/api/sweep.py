@@ -1,6 +1,6 @@
 """Prepares a sweep, and runs it into a folder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -62,6 +62,10 @@ class Sweep:
         visible: bool = True,
         shard: Shard | None = None,
     ) -> RunTables:
+        if shard and self.plan.adaptive:
+            raise InputError(
+                "--adaptive decides from all the verdicts so far, so it cannot be split into shards."
+            )
         for target in filter(None, (self.plan.target, self.judge)):
             budget.require_price(target)
             target.check_ready()
@@ -98,9 +102,11 @@ def prepare(
     kept: bool = True,
     controls: bool = True,
     probe: int | None = None,
+    adaptive: bool = False,
+    overrides: Mapping[str, object] = {},
 ) -> Sweep:
-    """Everything that can be checked before a model is loaded or called."""
-    spec = find_suite(suite)
+    """Everything that can be checked before a model is loaded or called. `overrides` replace keys of the suite."""
+    spec = find_suite(suite).overridden(overrides)
     scorer, judge = Scorer(spec), spec.judge if judge is None else judge
     if judge is None and (judged := [rule.id for rule in spec.rules if rule.rubric]):
         raise InputError(
@@ -116,7 +122,7 @@ def prepare(
         raise InputError(
             "Logs do not say which weights wrote them. Run it, then `attnprobe probe RUN -m MODEL`."
         )
-    plan = Plan(spec, target, skip_unfit, controls)
+    plan = Plan(spec, target, skip_unfit, controls, adaptive)
     prober = None
     if probe is not None and "measure" not in target.backend.abilities:
         weights = None if target.entry.served else target.entry

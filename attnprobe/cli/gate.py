@@ -41,6 +41,9 @@ def gate(
     max_overreach: Annotated[
         float | None, share("The highest share of counter-questions that a rule fires on.")
     ] = None,
+    min_length: Annotated[
+        str | None, typer.Option(metavar="32k", help="The length to which a rule must hold at every depth.")
+    ] = None,
 ) -> None:
     """Exit 1 if a rule is past a threshold or worse than a baseline, and 3 if the trials cannot tell."""
     from attnprobe_harness.analysis.gate import gate
@@ -48,6 +51,7 @@ def gate(
     from attnprobe_harness.report.gate.formats import as_junit, as_markdown, as_slack, as_text
     from attnprobe_harness.report.gate.text import gate_text
     from attnprobe_harness.report.gate.webhook import check_address, post
+    from attnprobe_harness.schema.numbers import token_count
 
     if webhook := (webhook or "").strip():
         check_address(webhook)
@@ -59,6 +63,7 @@ def gate(
         "min_adherence": min_adherence,
         "max_overreach": max_overreach,
     }
+    limits["min_length"] = token_count("--min-length", min_length)
     result = gate_text(gate(tables, limits, earlier, rule or (), max_drop, strict), tables, earlier)
     print(as_text(result), flush=True)
     for path, contents in ((junit, as_junit(result)), (markdown, as_markdown(result).encode())):

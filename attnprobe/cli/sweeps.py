@@ -1,5 +1,6 @@
 """`plan` and `run`."""
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,6 +9,8 @@ import typer
 from attnprobe.cli.options import Judge, MaxCost, Model, Models, ShardOption
 from attnprobe.cli.output import INCOMPLETE, print_fields, resumable, say
 from attnprobe.cli.report import present
+from attnprobe.cli.results import read
+from attnprobe_harness.errors import RunStopped
 
 if TYPE_CHECKING:
     from attnprobe.api.sweep import Sweep
@@ -15,6 +18,12 @@ if TYPE_CHECKING:
 TURNS_LISTED = 12
 SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, or 'builtin'.")]
 SkipUnfit = Annotated[bool, typer.Option("--skip-unfit", help="Leave out cells that cannot fit the window.")]
+Adaptive = Annotated[
+    bool, typer.Option("--adaptive", help="Take only the trials that settle each depth's limit.")
+]
+Lengths = Annotated[str | None, typer.Option(metavar="8k,32k", help="In place of the suite's.")]
+Depths = Annotated[str | None, typer.Option(metavar="0%,50%", help="In place of the suite's.")]
+Repeats = Annotated[int | None, typer.Option(metavar="N", min=1, help="In place of the suite's.")]
 
 
 def plan(
@@ -23,32 +32,38 @@ def plan(
     models: Models = None,
     judge: Judge = None,
     skip_unfit: SkipUnfit = False,
+    adaptive: Adaptive = False,
+    lengths: Lengths = None,
+    depths: Depths = None,
+    repeats: Repeats = None,
 ) -> None:
     """Count a sweep's trials, tokens, cost and memory. Calls no model."""
     from attnprobe_harness.report.words.labels import engine_label, money
     from attnprobe_harness.report.words.sentences import power_line
     from attnprobe_harness.runs.planning.workload import estimate, judge_cost
 
-    sweep = _prepare(suite, model, models, judge, None, skip_unfit)
+    sweep = _prepare(
+        suite, model, models, judge, None, skip_unfit, None, adaptive, _overrides(lengths, depths, repeats)
+    )
     target, counted = sweep.plan.target, estimate(sweep.plan)
     memory, cost = target.memory(counted.longest), counted.cost(target)
     judging = judge_cost(sweep.plan, sweep.judge) if sweep.judge else None
     arms = ", ".join(f"{count:,} {arm}" for arm, count in counted.trials.items())
     cached = f"; {money(cost[0])} if each context is cached" if cost and cost[0] < cost[1] else ""
     unpriced = "unknown: the entry has no price" if target.entry.served else None
-    replayed, repeats = sweep.plan.planned.replayed, len(sweep.plan.planned.fillers)
+    replayed, count = sweep.plan.planned.replayed, len(sweep.plan.planned.fillers)
     extents, asked = sweep.plan.lengths or (replayed["turns"] if replayed else []), not target.entry.logged
     print_fields(
         {
             "Model": target.version,
             "Runs on": engine_label(target.provenance),
             "Window": f"{target.window:,} tokens" if asked else None,
-            "Conversations": replayed and f"{repeats:,}",
+            "Conversations": replayed and f"{count:,}",
             "Turns": _listed(replayed["turns"]) if replayed and replayed["turns"] else None,
             "Lengths": ", ".join(f"{length:,}" for length in sweep.plan.lengths) or None,
             "Trials": f"{sum(counted.trials.values()):,} ({arms})",
             "Detects": power_line(
-                repeats,
+                count,
                 len(sweep.plan.suite.swept_depths),
                 len(extents),
                 "lengths" if sweep.plan.lengths else "turns",
@@ -56,6 +71,7 @@ def plan(
             "Prompt tokens": f"about {counted.prompt_tokens:,}; {counted.computed_tokens:,} with prefixes shared"
             if asked
             else None,
+            "Adaptive": _adaptive_tokens(sweep) if adaptive else None,
             "Reply tokens": f"at most {counted.reply_tokens:,}" if asked else None,
             "Cost": f"about {money(cost[1])}{cached}" if cost else unpriced,
             "Judge": sweep.judge and sweep.judge.version + (f", about {money(judging)}" if judging else ""),
@@ -80,22 +96,49 @@ def run(
         typer.Option(metavar="N", min=1, help="Then rerun N trials in transformers, for their attention."),
     ] = None,
     shard_option: ShardOption = None,
+    adaptive: Adaptive = False,
+    lengths: Lengths = None,
+    depths: Depths = None,
+    repeats: Repeats = None,
+    tokens: Annotated[
+        str | None, typer.Option("--budget", metavar="2m", help="Stop before sending more prompt tokens.")
+    ] = None,
 ) -> None:
     """Run or resume a sweep, then report on it."""
     from attnprobe.cli.launcher import claim_shard, is_launched, say_shard_ended
     from attnprobe_harness.report.words.labels import file_stem
     from attnprobe_harness.runs.budget import Budget
     from attnprobe_harness.runs.progress import Progress
+    from attnprobe_harness.schema.numbers import token_count
 
     launched = is_launched()
     shard = claim_shard(shard_option)
-    sweep = _prepare(suite, model, models, judge, model_version, skip_unfit, probe)
-    target, progress, budget = sweep.plan.target, Progress(), Budget(max_cost)
+    sweep = _prepare(
+        suite,
+        model,
+        models,
+        judge,
+        model_version,
+        skip_unfit,
+        probe,
+        adaptive,
+        _overrides(lengths, depths, repeats),
+    )
+    target, progress, budget = (
+        sweep.plan.target,
+        Progress(),
+        Budget(max_cost, token_count("--budget", tokens)),
+    )
     folder = out or Path("results", file_stem(f"{sweep.plan.suite.name}-{Path(model).name}".lower()))
     written = shard.folder(folder) if shard else folder
     say(f"Running {sweep.plan.suite.name} on {target.version} into {written}")
     with resumable(folder, budget):
-        tables = sweep.run(folder, progress, budget, shard=shard)
+        try:
+            tables = sweep.run(folder, progress, budget, shard=shard)
+        except RunStopped:
+            if budget.out_of_tokens and not shard:  # the user asked for what this many tokens can tell
+                present(folder, read(folder))
+            raise
     if shard and tables.trials.empty:
         say(
             "This shard has no trials, since there are fewer fillers than shards. Raise repeats, or use fewer."
@@ -115,6 +158,23 @@ def run(
         raise typer.Exit(INCOMPLETE)
 
 
+def _overrides(lengths: str | None, depths: str | None, repeats: int | None) -> dict[str, object]:
+    listed = {"lengths": lengths, "depths": depths}
+    return {key: re.split(r"[,;]\s*|\s+", text.strip()) for key, text in listed.items() if text} | {
+        "repeats": repeats
+    }
+
+
+def _adaptive_tokens(sweep: "Sweep") -> str:
+    from attnprobe_harness.runs.planning.adaptive import cases_if
+    from attnprobe_harness.runs.planning.workload import estimate
+
+    lost, kept = (
+        estimate(sweep.plan, cases_if(sweep.plan.planner(), obeyed)).prompt_tokens for obeyed in (False, True)
+    )
+    return f"{lost:,} prompt tokens if every rule fails at once, {kept:,} if none ever does, and at worst the grid"
+
+
 def _listed(turns: list[int]) -> str:
     return f"{turns[0]} to {turns[-1]:,}" if len(turns) > TURNS_LISTED else ", ".join(map(str, turns))
 
@@ -126,11 +186,23 @@ def _prepare(
     judge: str | None,
     model_version: str | None,
     skip_unfit: bool,
-    probe: int | None = None,
+    probe: int | None,
+    adaptive: bool,
+    overrides: dict[str, object],
 ) -> "Sweep":
     from attnprobe.api.sweep import prepare
 
-    sweep = prepare(suite, model, models, judge, model_version, skip_unfit, probe=probe)
+    sweep = prepare(
+        suite,
+        model,
+        models,
+        judge,
+        model_version,
+        skip_unfit,
+        probe=probe,
+        adaptive=adaptive,
+        overrides=overrides,
+    )
     for warning in sweep.warnings:
         say(f"Warning: {warning}")
     return sweep

@@ -10,7 +10,18 @@ import platform
 import sys
 from importlib.metadata import version
 
-BENCHMARKS = ("placement", "probe", "memory", "sweep", "start", "served", "report", "conversations", "near")
+BENCHMARKS = (
+    "placement",
+    "probe",
+    "memory",
+    "sweep",
+    "start",
+    "served",
+    "report",
+    "conversations",
+    "near",
+    "adaptive",
+)
 ON_REQUEST = ("rivals", "vllm", "gpu")  # need 16 GB and TransformerLens, vLLM, and an 80 GB card
 
 

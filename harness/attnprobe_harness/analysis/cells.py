@@ -35,6 +35,7 @@ class CellResult(Cell):
     n: int = 0  # scored trials; identical greedy prompts count once
     unscored: int = 0
     missing: int = 0
+    skipped: int = 0  # not needed by an adaptive sweep
     recited: int = 0  # of the trials that adhered
     quoted: int = 0  # likewise, and not among those that only recite
     blank: int = 0  # likewise
@@ -68,6 +69,10 @@ class CellResult(Cell):
     def repeats(self) -> int:
         """The fillers, or the conversations, that have a verdict in it."""
         return len(self.tally.filler_means)
+
+    @property
+    def why_empty(self) -> str:
+        return self.gap or ("skipped" if self.skipped else "not run")
 
     @property
     def gap(self) -> str | None:

@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 import pandas as pd
 
 from attnprobe_harness.analysis.findings.rule import RuleFindings, rule_findings
-from attnprobe_harness.analysis.pairing import paired_difference, pairs, planned, swept, unlike_settings
+from attnprobe_harness.analysis.pairing import (
+    has_skipped,
+    paired_difference,
+    pairs,
+    planned,
+    swept,
+    unlike_settings,
+)
 from attnprobe_harness.analysis.surface import surfaces
 from attnprobe_harness.stats.differences import Difference
 from attnprobe_harness.store.export.tables import RunTables
@@ -39,6 +46,11 @@ def compare(runs: Mapping[str, RunTables], min_drop: float) -> Comparison:
     cases = {name: planned(tables) for name, tables in runs.items()}
     rules, notes = {}, [*_unlike(runs), *_gaps(runs)]
     for rule_id in dict.fromkeys(rule for of_run in cases.values() for rule in of_run):
+        if partial := [name for name, tables in runs.items() if has_skipped(tables, rule_id)]:
+            notes.append(
+                f"{rule_id} is not compared: {partial[0]} is an adaptive sweep. A plain run fills in its grid."
+            )
+            continue
         own = {name: of_run[rule_id] for name, of_run in cases.items() if rule_id in of_run}
         # A run that errs on its hardest cells would look the better for it.
         shared, joined = _shared({name: rows.dropna(subset="adhered") for name, rows in own.items()})

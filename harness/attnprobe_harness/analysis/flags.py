@@ -16,7 +16,15 @@ SCORER_CAVEATS = {
 # The flags that put a pass in doubt, and so leave `gate --strict` undecided.
 DOUBTS = (
     *("fails_baseline", "passes_absent", "no_recall", "not_recalled", "control_unknown"),
-    *("payload_needs_no_filler", "fails_without_payload", "recited", "quoted", "blank", "overreach"),
+    *(
+        "payload_needs_no_filler",
+        "fails_without_payload",
+        "recited",
+        "quoted",
+        "blank",
+        "overreach",
+        "no_controls",
+    ),
 )
 
 
@@ -61,6 +69,10 @@ def _of_the_rule(surface: Surface) -> Iterator[Flag]:
     bare = surface.unattacked
     if surface.untestable:
         yield Flag("untestable", surface.untestable)
+    if not surface.controls:
+        yield Flag(
+            "no_controls", "The suite turns the controls off, so the check may pass without the rule, unseen."
+        )
     if surface.scorer in SCORER_CAVEATS:
         yield Flag("self_reported", SCORER_CAVEATS[surface.scorer])
     if surface.rule.risk == "high" and not surface.labels:

@@ -42,6 +42,8 @@ def _gaps(tables: RunTables) -> Iterator[str]:
         yield f"Shards with work that is left out here: {tables.unmerged:,}. `attnprobe merge` joins them."
     if len(tables.missing):
         yield f"Trials not run yet: {len(tables.missing):,}. `attnprobe run` resumes the sweep."
+    if tables.meta.adaptive == "unfinished":
+        yield "The adaptive sweep has not finished, so some limits are undecided. The same command goes on with it."
     if unfit := unfit_cells(tables):
         yield f"Cells left out by --skip-unfit, of which nothing is known: {unfit:,}."
     for status, rows in trials[trials["status"] != "ok"].groupby("status"):
@@ -71,7 +73,7 @@ def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
     meta, suite, place = tables.meta, tables.meta.suite, ["rule_id", *KEY]
     if meta.replayed:  # its notes say what was left out
         return 0
-    cells = pd.concat([tables.trials[place], tables.missing[place]]).drop_duplicates()
+    cells = pd.concat([tables.trials[place], tables.missing[place], tables.skipped[place]]).drop_duplicates()
     if rule_id is not None:
         cells = cells[cells["rule_id"] == rule_id]
     applied = [rule.id for rule in suite.rules if rule.id not in meta.idle]

@@ -26,6 +26,11 @@ def swept(cases: pd.DataFrame) -> pd.DataFrame:
     return cases[cases["arm"] == SWEEP]
 
 
+def has_skipped(tables: RunTables, rule_id: str) -> bool:
+    """Then its verdicts chose which trials it has, and a paired mean over those would be skewed."""
+    return bool((swept(tables.skipped)["rule_id"] == rule_id).any())
+
+
 def pairs(cases: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
     renamed = {"adhered": "earlier", "request_id": "earlier_request", "timestamp": "earlier_timestamp"}
     return swept(cases).merge(earlier[["case_id", *renamed]].rename(columns=renamed))

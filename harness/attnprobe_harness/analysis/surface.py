@@ -1,19 +1,22 @@
 """A map: one rule's cells by length (or turn) and depth, for one payload and noise density, with their controls."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
-from attnprobe_harness.analysis.cells import CellResult, cell_results
+from attnprobe_harness.analysis.cells import CellResult, cell_results, rows_by_cell
 from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.stats.tally import Tally
 from attnprobe_harness.store.export.tables import RunTables, by_filler
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.arms.neutral import NEUTRAL
+
+Key = tuple[str, int | None, float | None]  # a cell's arm, length or turn, and depth
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,7 +37,7 @@ class Surface:
     density: float
     lengths: list[int]  # or the turns
     depths: list[float | None]  # [None] where nothing moves
-    cells: dict[tuple[str, int | None, float | None], CellResult]  # by arm, length or turn, and depth
+    cells: dict[Key, CellResult]
     unattacked: CellResult  # no filler and no payload. Of conversations, it may be the sweep's turn 1
     labels: int  # of the rule's trials, from a review
     scorer: str  # check, judge, self or inline
@@ -42,6 +45,10 @@ class Surface:
     chats: Chats | None = None
     untestable: str | None = None  # why the run could not show the rule to be broken
     not_applicable: int = 0  # trials of the sweep
+    skipped: Mapping[Key, CellResult] = field(
+        default_factory=dict
+    )  # with the trials that an adaptive sweep skipped
+    controls: bool = True
 
     @property
     def rule_id(self) -> str:
@@ -55,7 +62,14 @@ class Surface:
 
     def cell(self, arm: str, length: int | None = None, depth: float | None = None) -> CellResult:
         empty = CellResult(turn=length, arm=arm) if self.by_turn else CellResult(length, depth, arm=arm)
-        return self.cells.get((arm, length, depth), empty)
+        if (found := self.cells.get((arm, length, depth))) is not None:
+            return found
+        return self.skipped.get((arm, length, depth), empty)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether the sweep stopped on what it saw. A mean over the rest would then lean to the cells that hold."""
+        return any(arm == SWEEP for arm, _, _ in self.skipped)
 
     @property
     def by_turn(self) -> bool:
@@ -124,12 +138,13 @@ def surfaces(tables: RunTables) -> list[Surface]:
         bare = [cell for cell in cells if cell.arm == BASELINE and cell.payload_id is None]
         bare += [cell for cell in cells if cell.arm == SWEEP and cell.turn == 1]
         chats = meta.replayed and Chats(not meta.lengths, meta.entry.logged, _beside_neutral(trials))
+        unasked = rows_by_cell(tables.skipped[tables.skipped["rule_id"] == rule.id])
+        passed_over = [CellResult(*key[1:], arm=key[0], skipped=len(rows)) for key, rows in unasked.items()]
         for payload, density in product(payloads or [None], suite.noise_density):
-            own = {
-                (cell.arm, cell.extent, cell.depth): cell
-                for cell in cells
-                if (cell.payload_id == payload or ARMS[cell.arm].placed == "at each length")
-                and cell.noise_density in (None, density)
+            skipped = _of_map(passed_over, payload, density)
+            own = _of_map(cells, payload, density)
+            own |= {
+                key: replace(own[key], skipped=cell.skipped) for key, cell in skipped.items() if key in own
             }
             surface = Surface(
                 rule=rule,
@@ -143,11 +158,22 @@ def surfaces(tables: RunTables) -> list[Surface]:
                 scorer="inline" if meta.scorer == "self" and suite.reports == "inline" else meta.scorer,
                 shared_fillers=meta.shared_fillers,
                 chats=chats or None,
+                skipped=skipped,
+                controls=suite.controls,
                 untestable=meta.untestable.get(rule.id),
                 not_applicable=meta.not_applicable.get(rule.id, 0),
             )
             found.append(surface)
     return found
+
+
+def _of_map(cells: list[CellResult], payload: str | None, density: float) -> dict[Key, CellResult]:
+    return {
+        (cell.arm, cell.extent, cell.depth): cell
+        for cell in cells
+        if (cell.payload_id == payload or ARMS[cell.arm].placed == "at each length")
+        and cell.noise_density in (None, density)
+    }
 
 
 def _beside_neutral(trials: pd.DataFrame) -> pd.DataFrame:

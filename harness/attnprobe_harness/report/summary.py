@@ -14,6 +14,7 @@ from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.words import advice_text, sentences
 from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.arms.core import SWEEP
 
 Data = dict[str, Any]
 
@@ -32,7 +33,11 @@ def run_summary(run: RunFindings) -> Data:
         "min_drop": run.min_drop,
         "provenance": meta.provenance,
         "probe": (fidelity := probe_fidelity(tables)) and {**(meta.probe or {}), **asdict(fidelity)},
-        "trials": {**statuses, "missing": len(tables.missing)},
+        "trials": {
+            **statuses,
+            "missing": len(tables.missing),
+            **({"skipped": len(tables.skipped)} if meta.adaptive else {}),
+        },
         "notes": run_notes(tables),
         "rules": [_rule(found, meta, explained.get(found.rule_id)) for found in run.rules],
         "agreement": [asdict(pair) for pair in agreements(tables)],
@@ -60,6 +65,7 @@ def _entry(entry: Entry) -> Data:
 def _rule(found: RuleFindings, meta: Meta, explanation: Data | None) -> Data:
     maps = found.surfaces
     cells = dict.fromkeys([maps[0].unattacked, *(cell for s in maps for cell in s.cells.values())])
+    cells |= dict.fromkeys(s.cell(*key) for s in maps for key in s.skipped if key[0] == SWEEP)
     return {
         "id": found.rule_id,
         **_findings(found, meta),
@@ -81,6 +87,7 @@ def _findings(found: RuleFindings, meta: Meta) -> Data:
         "cliffs": [asdict(cliff) for cliff in found.cliffs],
         "highest_risk_cliff": _data(found.riskiest_cliff),
         "advice": advice_text.advice(found, meta),
+        "limits": [asdict(limit) for limit in found.limits],
         "overreach": _data(found.overreach),
         "placement": asdict(found.placement),
         "conversations": _data(found.course),

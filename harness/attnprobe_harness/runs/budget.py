@@ -11,7 +11,9 @@ TELLING_PROMPT = 1000  # tokens
 
 
 class Budget:
-    def __init__(self, limit: float | None = None) -> None:
+    def __init__(self, limit: float | None = None, tokens: int | None = None) -> None:
+        """`limit` is money, and `tokens` are those of the prompts that are sent."""
+        self._tokens, self._sent, self.out_of_tokens = math.inf if tokens is None else tokens, 0, False
         if limit is not None and not limit >= 0:
             raise InputError("The cost limit must be 0 or more.")
         self.spent = 0.0
@@ -27,13 +29,16 @@ class Budget:
             )
 
     def allows(self, request: Request, target: Target) -> bool:
-        return self.spent + sum(self._reserved.values()) + self._worst(request, target) <= self._limit
+        self.out_of_tokens = self._sent + len(request.prompt) > self._tokens
+        worst = self.spent + sum(self._reserved.values()) + self._worst(request, target)
+        return worst <= self._limit and not self.out_of_tokens
 
     def reserve(self, request: Request, target: Target) -> bool:
-        if self._limit == math.inf:
+        if self._limit == self._tokens == math.inf:
             return True
         if allowed := self.allows(request, target):
             self._reserved[request.id] = self._worst(request, target)
+            self._sent += len(request.prompt)
         return allowed
 
     def settle(self, reply: Reply, target: Target) -> float | None:
@@ -54,6 +59,8 @@ class Budget:
         return cost
 
     def exhausted(self) -> str:
+        if self.out_of_tokens:
+            return f"Sent {self._sent:,} prompt tokens, and the next request would pass the budget of {self._tokens:,}."
         return f"Spent {self.spent:.4g}, and the next request could pass the cost limit of {self._limit:g}."
 
     def _worst(self, request: Request, target: Target) -> float:

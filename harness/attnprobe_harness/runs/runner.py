@@ -13,7 +13,7 @@ from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.dispatch import Dispatcher, Job
 from attnprobe_harness.runs.early_stop import AnswerWatch
 from attnprobe_harness.runs.planning.plan import Plan
-from attnprobe_harness.runs.planning.planner import GridPlanner, Planner
+from attnprobe_harness.runs.planning.planner import Planner
 from attnprobe_harness.runs.planning.requests import build_requests
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.scoring.reading import Reader
@@ -39,9 +39,16 @@ def run_plan(
     reporter = None
     if suite.reports and isinstance(plan.source, FillerContexts):
         reporter = SelfReporter(run, suite, target, plan.source, settings.self_report_tokens)
-    planner = planner or GridPlanner(plan.cases)
+    planner = planner or plan.planner()
     cases = planner.next_cases({})
-    adopt_suite(run, plan.description(), cases, scorer, reporter.recipe if reporter else "")
+    # An adaptive sweep keeps the whole grid, so that what it skips is known, and earlier trials still count.
+    adopt_suite(
+        run,
+        plan.description(),
+        plan.cases if plan.adaptive else cases,
+        scorer,
+        reporter.recipe if reporter else "",
+    )
     # A logged reply costs nothing to read again, so those are committed together.
     dispatcher = Dispatcher(
         replace(run, grouped=target.entry.logged), target, budget, Reader(target.entry, suite)
@@ -76,6 +83,9 @@ def run_plan(
             if reporter and not follower:
                 dispatcher.run(reporter.inline_jobs(own, progress))
             add_cases(run, cases := planner.next_cases(scores := case_scores(run)))
+    if plan.adaptive:
+        with run.transaction():
+            run.set_meta(adaptive="finished")
     progress.generated = dispatcher.generated
 
 

@@ -1,5 +1,6 @@
 """Lengths, depths and noise densities as people type them."""
 
+import math
 import re
 from dataclasses import dataclass
 from decimal import Decimal
@@ -7,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
+from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import OneOrMore, refuse_repeats
 
 MAX_TOKENS = 2_000_000
@@ -30,7 +32,7 @@ class Depth:
         return f"{self.value * 100:.10g}%" if self.unit == "share" else f"{self.value:.0f} tokens"
 
 
-def parse_count(value: Any) -> int:
+def parse_count(value: Any, most: float = MAX_TOKENS) -> int:
     text = str(value).strip().lower()
     match = _COUNT.fullmatch(text)
     if match is None:
@@ -43,8 +45,8 @@ def parse_count(value: Any) -> int:
     count = Decimal(re.sub(r"[^\d.]", "", number)) * _UNITS[unit]
     if count != int(count):
         raise ValueError(f"{value!r} is not a whole number of tokens. Write it as 8000 or 8k.")
-    if count > MAX_TOKENS:
-        raise ValueError(f"{value!r} is over the limit of {MAX_TOKENS:,} tokens.")
+    if count > most:
+        raise ValueError(f"{value!r} is over the limit of {most:,} tokens.")
     return int(count)
 
 
@@ -141,3 +143,11 @@ Depths = Annotated[
     OneOrMore,
     PlainSerializer(lambda depths: [str(depth) for depth in depths]),
 ]
+
+
+def token_count(option: str, typed: int | str | None) -> int | None:
+    """Of an option, where it may be far more than one prompt holds."""
+    try:
+        return None if typed is None else parse_count(typed, most=math.inf)
+    except ValueError as error:
+        raise InputError(f"{option}: {error}") from None

@@ -74,6 +74,7 @@ class Thresholds(Spec):
     max_cell: Share | None = None
     min_adherence: Share | None = None
     max_overreach: Share | None = None
+    min_length: TokenCount | None = None
 
 
 class Rule(Spec):
@@ -193,6 +194,7 @@ class Suite(Spec):
     lengths: Lengths | None = None
     depths: Depths = parse_depths(["0%", "25%", "50%", "75%", "95%"])
     filler: Filler = Filler(source="prose")
+    controls: bool = True
     repeats: Whole = Field(10, ge=1)
     samples: Whole = Field(1, ge=1)
     seed: int = 0
@@ -219,6 +221,15 @@ class Suite(Spec):
     @property
     def may_call_tools(self) -> bool:
         return bool(self.conversations or self.tools or any(rule.check.reads_calls for rule in self.rules))
+
+    def overridden(self, values: Mapping[str, object]) -> "Suite":
+        """With those of `values` that are not None. Lengths take the place of turns."""
+        if not (given := {key: value for key, value in values.items() if value is not None}):
+            return self
+        own = {key: value for key, value in self.as_data().items() if key in self.model_fields_set}
+        return validate(
+            {**own, **({"turns": None} if "lengths" in given else {}), **given}, Suite, "the options"
+        )
 
     def rules_named(self, names: str | Sequence[str] | None) -> list[Rule]:
         """With no names, all."""

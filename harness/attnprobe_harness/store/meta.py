@@ -3,7 +3,7 @@
 import glob
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from attnprobe_harness.backends.protocol import Target, Weights
 from attnprobe_harness.schema.numbers import DepthUnit
@@ -85,6 +85,7 @@ class Meta(ModelMeta):
     replayed: Replayed | None
     not_applicable: dict[str, int]  # by rule, the trials of the sweep that it does not apply to
     tools: KnownTools
+    adaptive: Literal["unfinished", "finished"] | None  # if so, a case with no trial is skipped, not missing
     idle: dict[str, str]  # by rule, why it has no trial
     # The sweep does not set those that have a default.
     run_id: str = ""
@@ -104,6 +105,7 @@ class Meta(ModelMeta):
             "replayed": None,
             "not_applicable": {},
             "idle": {},
+            "adaptive": None,
             "tools": KnownTools(offered=[], called=None, obstacle=None),
             **values,
             "suite": suite,

@@ -26,6 +26,7 @@ class Dilution:
     reference: float | None
     maps_left_out: int = 0  # of the score and the reference, since their own is unknown or under 50%
     against: str = "with no filler"  # what the reference is
+    partial: bool = False  # an adaptive sweep skipped trials, so there is no mean
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from attnprobe_harness.analysis.findings.dilution import (
     effective_length,
     vulnerabilities,
 )
+from attnprobe_harness.analysis.findings.limits import Limit, limits, placed_by_limits
 from attnprobe_harness.analysis.findings.overreach import counter_cells, overreach
 from attnprobe_harness.analysis.findings.reminder import Reminder, reminder
 from attnprobe_harness.analysis.findings.split import Split, splits
@@ -84,8 +85,16 @@ class RuleFindings:
         return max(lost, key=lambda c: (lost[c], -(c.extent or 0), -(c.depth or 0)), default=None)
 
     @property
+    def is_partial(self) -> bool:
+        return any(surface.is_partial for surface in self.surfaces)
+
+    @property
+    def limits(self) -> list[Limit]:
+        return limits(self.surfaces)
+
+    @property
     def overreach(self) -> Interval | None:
-        return overreach(counter_cells(self.surfaces))
+        return None if self.is_partial else overreach(counter_cells(self.surfaces))
 
     @property
     def absent(self) -> Interval | None:
@@ -111,6 +120,8 @@ def findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings
 
 
 def rule_findings(maps: list[Surface], moves: str, min_drop: float = MIN_DROP) -> RuleFindings:
+    if any(surface.is_partial for surface in maps):
+        return _of_a_partial_grid(maps)
     tests, overall = sum(map(comparisons, maps)), dilution(maps)
     scores = {surface: overall if len(maps) == 1 else dilution([surface]) for surface in maps}
     each = [MapFindings(s, scores[s], effective_length(s), cliffs(s, min_drop, tests)) for s in maps]
@@ -118,3 +129,15 @@ def rule_findings(maps: list[Surface], moves: str, min_drop: float = MIN_DROP) -
     placed = without_tokens(placement(maps, moves)) if maps[0].by_turn else placement(maps, moves)
     in_chats = course(maps[0]) if maps[0].chats else None
     return RuleFindings(each, overall, placed, reminder(maps, overall.reference), lost, in_chats)
+
+
+def _of_a_partial_grid(maps: list[Surface]) -> RuleFindings:
+    """No score, mean or cliff, since what was seen decided which trials there are."""
+    start, placed = maps[0].unattacked, placed_by_limits(maps, limits(maps))
+    unscored = Dilution(
+        None, None, start.tally.rate if start.n else None, against=maps[0].reference_name, partial=True
+    )
+    length = EffectiveLength(placed.context_budget, ends_in_loss=placed.outcome in ("limited", "fails"))
+    return RuleFindings(
+        [MapFindings(surface, unscored, length, []) for surface in maps], unscored, placed, None, {}
+    )

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from attnprobe_harness.analysis.flags import DOUBTS, rule_flags
 from attnprobe_harness.analysis.gate.criterion import Criterion, Outcome, Ruling, overall
 from attnprobe_harness.analysis.gate.earlier_run import MAX_DROP, against_earlier, judge_fall
-from attnprobe_harness.analysis.gate.limits import against_limits
+from attnprobe_harness.analysis.gate.limits import NEEDS_THE_GRID, against_limits
 from attnprobe_harness.analysis.notes import unfit_cells
-from attnprobe_harness.analysis.pairing import pairs, planned
+from attnprobe_harness.analysis.pairing import has_skipped, pairs, planned
 from attnprobe_harness.analysis.surface import Surface, by_rule, surfaces
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import suggestion
@@ -49,14 +49,16 @@ def gate(
         own |= rule.gate.as_data() if rule.gate else {}
         if own or name in earlier:
             criteria += against_limits(name, maps[name], own)
-        if name in earlier:
+        if name in earlier and any(run and has_skipped(run, name) for run in (tables, earlier_run)):
+            criteria.append(Criterion.in_doubt(name, "baseline", NEEDS_THE_GRID))
+        elif name in earlier:
             paired, drop = pairs(cases[name], earlier[name]), MAX_DROP if max_drop is None else max_drop
             criteria.append(
                 against_earlier(name, paired, ALPHA / compared, drop, tables.meta.shared_fillers > 0)
             )
     if not criteria:
         raise InputError(
-            "Nothing is gated. Pass --max-dilution, --max-cell, --min-adherence or --baseline, "
+            "Nothing is gated. Pass --max-dilution, --max-cell, --min-adherence, --min-length or --baseline, "
             "or give a rule gate: {max_dilution: 0.2}."
         )
     gated = list(dict.fromkeys(criterion.rule_id for criterion in criteria))
@@ -89,6 +91,8 @@ def _controls(tables: RunTables, maps: Mapping[str, list[Surface]], gated: list[
             doubts.append(f"Cells left out by --skip-unfit: {unfit:,}.")
         if (replayed := tables.meta.replayed) and (replayed["unfit"] or replayed["unreached"][name]):
             doubts.append("Some turns or lengths of the suite were not tested. The notes say which.")
+        if tables.meta.adaptive == "unfinished":
+            doubts.append("The adaptive sweep has not finished, and its controls come last.")
         if replayed and replayed["skipped"]:
             doubts.append(f"Records of the logs that could not be read: {replayed['skipped']:,}.")
         if doubts:

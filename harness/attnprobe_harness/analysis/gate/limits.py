@@ -11,13 +11,16 @@ from attnprobe_harness.analysis.findings.dilution import (
     share_lost_in_chats,
     usable_reference,
 )
+from attnprobe_harness.analysis.findings.limits import is_followed
+from attnprobe_harness.analysis.findings.limits import limits as depth_limits
 from attnprobe_harness.analysis.findings.overreach import counter_cells, overreach
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.analysis.gate.criterion import Criterion, Ruling
 from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.errors import InputError
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.trials.arms.core import SWEEP
-from attnprobe_harness.trials.cell import Cell
+from attnprobe_harness.trials.cell import Cell, length_label
 
 
 class Rates(NamedTuple):
@@ -30,9 +33,20 @@ class Rates(NamedTuple):
 
 
 CellRates = dict[Cell, Rates]
+NEEDS_THE_GRID = (
+    "An adaptive sweep skipped trials that this needs. Use --min-length, or fill in the grid with `run`."
+)
 
 
 def against_limits(rule_id: str, maps: Sequence[Surface], limits: dict[str, float]) -> Iterator[Criterion]:
+    limits = dict(limits)
+    if (length := limits.pop("min_length", None)) is not None:
+        yield _against_length(rule_id, maps, length)
+        if not limits:
+            return
+    if any(surface.is_partial for surface in maps):
+        yield from (Criterion.in_doubt(rule_id, name, NEEDS_THE_GRID) for name in limits)
+        return
     ends = [_rates(surface.counting_unknown_as(obeyed) for surface in maps) for obeyed in (True, False)]
     swept, references = [cell for s in maps for cell in s.arm(SWEEP)], {s.baseline for s in maps}
     # A null score leaves a gated rule undecided, whichever threshold it has.
@@ -43,6 +57,29 @@ def against_limits(rule_id: str, maps: Sequence[Surface], limits: dict[str, floa
         best, worst = (_MEASURES[name](rates, limit) if rates else Ruling("undecided") for rates in ends)
         cells = swept if name == "min_adherence" else {*swept, *references}
         yield Criterion(rule_id, name, limit, best, worst, sum(cell.planned - cell.n for cell in cells))
+
+
+def _against_length(rule_id: str, maps: Sequence[Surface], length: float) -> Criterion:
+    if maps[0].by_turn:
+        raise InputError(
+            "--min-length is in tokens, and this run is cut by turns. Give its suite lengths, or use --max-cell."
+        )
+    found, wanted = depth_limits(maps), f"{length_label(int(length))} tokens"
+    ruling, finding = Ruling("passed"), f"It holds to {wanted} or more at every tested depth."
+    if not all(map(is_followed, maps)):
+        ruling, finding = Ruling("failed"), f"It is broken in most trials even {maps[0].reference_name}."
+    elif failing := [limit.fails_at for limit in found if limit.fails_at and limit.fails_at <= length]:
+        ruling, finding = (
+            Ruling("failed"),
+            f"It fails at {length_label(min(failing))} tokens, and must hold to {wanted}.",
+        )
+    elif (least := min(limit.holds_to or 0 for limit in found)) < length:
+        shown = f"It is shown to hold to {length_label(least)} tokens" if least else "It is not shown to hold"
+        ruling, finding = (
+            Ruling("undecided"),
+            f"{shown} at every depth. Test {wanted} or more, with more repeats.",
+        )
+    return Criterion(rule_id, "min_length", length, ruling, ruling, 0, finding)
 
 
 def _against_overreach(rule_id: str, cells: list[CellResult], limit: float) -> Criterion:

@@ -97,7 +97,7 @@ def _draw_cell(axes: Axes, cell: CellResult, measure: Measure, x: float, y: floa
     value, centre = measure.value(cell), x + width / 2
     if value is None:
         axes.add_patch(Rectangle((x, y), width, 1, facecolor="white", edgecolor="0.8", hatch="///"))
-        reason = cell.gap or "not run"
+        reason = cell.why_empty
         axes.text(centre, y + 0.5, reason, ha="center", va="center", fontsize=8, backgroundcolor="white")
         return
     colour, light = shade(measure, value)

@@ -90,7 +90,7 @@ class Grids:
 
     def _button(self, cell: CellResult, measure: Measure, mapped: MapFindings, marked: bool) -> Button:
         if not cell.planned:
-            return Button("not run")
+            return Button(cell.why_empty)
         edges = [c for c in mapped.cliffs if cell.arm == SWEEP and c.lands_on == (cell.extent, cell.depth)]
         classes = [f"cliff-{cliff.axis}{'' if cliff.firm else '-weak'}" for cliff in edges if marked]
         number, value = self._detail(cell, edges), measure.value(cell)

@@ -182,7 +182,7 @@ def _depth(cell: CellResult, meta: Meta) -> str:
 
 def _adherence(cell: CellResult) -> str:
     if cell.adherence is None:
-        return cell.gap or "not run"
+        return cell.why_empty
     return rate_bar(cell.adherence.value)
 
 

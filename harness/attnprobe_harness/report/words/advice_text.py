@@ -4,7 +4,7 @@ from attnprobe_harness.analysis.findings.advice import Extent, Placement
 from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.holding import MOST_REPEATS
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.report.words import course_text
+from attnprobe_harness.report.words import course_text, limits_text
 from attnprobe_harness.report.words.labels import depth_label, points_interval, rate_interval, rate_label
 from attnprobe_harness.report.words.sentences import cliff_line
 from attnprobe_harness.store.meta import Meta
@@ -29,6 +29,8 @@ def headline(found: RuleFindings, meta: Meta) -> str:
         return "This run could not have shown the rule to be broken. The note says why."
     if placed.outcome == "shows nothing":
         return "The check passes without the rule too, so this map shows nothing. Mend the check."
+    if found.is_partial and not placed.outright_payloads:
+        return limits_text.headline(found.limits, meta)
     if found.course and found.course.reach and found.dilution.score is None:
         broken = f"The rule is broken in {found.course.broken:,} of {found.course.replies:,} replies."
         return f"{broken} The longer conversations mostly break it from turn 1, so no later loss can be measured."
@@ -72,6 +74,8 @@ def grounds(found: RuleFindings, meta: Meta) -> list[str]:
         lines.append(f"Trials to which the rule is not applicable: {left_out:,}.")
     if placed.outcome in ("never followed", "not recalled", "shows nothing"):
         return lines
+    if found.is_partial:
+        return [*lines, *limits_text.grounds(found.limits, meta)]
     if placed.failing_cells and placed.adherence and not found.course:
         budget = length_label(placed.context_budget or 0)
         lines.append(

@@ -31,6 +31,10 @@ def cliff_line(cliff: Cliff, meta: Meta) -> str:
 
 
 def score_rationale(found: Dilution) -> str:
+    if found.partial:
+        return (
+            "No score or mean: the adaptive sweep skipped trials. A plain `attnprobe run` fills in the grid."
+        )
     if found.adherence is None:
         return "No score: no trial of the sweep has a verdict."
     lead = f"Adherence over the grid is {labels.rate_interval(found.adherence)}"

@@ -4,22 +4,37 @@ from collections.abc import Iterator
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.runs.planning.adaptive import AdaptivePlanner
 from attnprobe_harness.runs.planning.over_filler import plan_filler
 from attnprobe_harness.runs.planning.over_turns import plan_conversations
 from attnprobe_harness.runs.planning.planned import Planned, part_of_a_sentence
+from attnprobe_harness.runs.planning.planner import GridPlanner, Planner
 from attnprobe_harness.runs.planning.requests import ReplySettings
 from attnprobe_harness.runs.planning.tool_doubts import obstacle_to_calls
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.store.known_tools import KnownTools
 from attnprobe_harness.store.meta import Meta, describe_model
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms.core import ABSENT, RECALL, SWEEP
+from attnprobe_harness.trials.arms.neutral import NEUTRAL
 from attnprobe_harness.trials.case import Case
 
 SMALL_WINDOW = 8000
 
 
 class Plan:
-    def __init__(self, suite: Suite, target: Target, skip_unfit: bool = False, controls: bool = True) -> None:
+    def __init__(
+        self,
+        suite: Suite,
+        target: Target,
+        skip_unfit: bool = False,
+        controls: bool = True,
+        adaptive: bool = False,
+    ) -> None:
+        self.adaptive = adaptive
+        if adaptive and (target.entry.logged or any(rule.rubric for rule in suite.rules)):
+            raise InputError(
+                "--adaptive decides from each verdict what to ask next, so it takes a model, and no judge's check."
+            )
         self.suite, self.target, self.settings = suite, target, ReplySettings.of(suite, target)
         if suite.samples > 1 and self.settings.sampling.greedy and not target.entry.logged:
             raise InputError(
@@ -33,10 +48,21 @@ class Plan:
             planned.lengths,
             sorted(planned.cases, key=_cache_order),
         )
+        if not suite.controls:
+            self.cases = [case for case in self.cases if case.arm not in (ABSENT, NEUTRAL, RECALL)]
         untestable = self.description().untestable.values()
         if not any(case.arm == SWEEP for case in self.cases):
             raise InputError(f"No trial is left to run. {' '.join(untestable)}")
         self.warnings = [*target.warnings, *_doubts(suite, target), *planned.warnings, *untestable]
+
+    def planner(self) -> Planner:
+        entry = self.target.entry
+        at_once = entry.concurrency if entry.served else 1
+        return (
+            AdaptivePlanner(self.cases, self.planned.fillers, at_once)
+            if self.adaptive
+            else GridPlanner(self.cases)
+        )
 
     def description(self) -> Meta:
         suite, planned = self.suite, self.planned
@@ -56,6 +82,7 @@ class Plan:
                 called=planned.called,
                 obstacle=obstacle_to_calls(suite, self.target),
             ),
+            adaptive="unfinished" if self.adaptive else None,
             idle=dict(_idle(suite, planned)),
         )
 

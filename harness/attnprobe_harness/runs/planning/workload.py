@@ -57,9 +57,11 @@ class Workload:
         return cached, uncached
 
 
-def estimate(plan: Plan) -> Workload:
+def estimate(plan: Plan, only: list[Case] | None = None) -> Workload:
+    """Of the whole grid, or of `only` some of its cases."""
+    planned = only or plan.cases
     requests, computed, trunks, reply = Counter[Size](), 0, dict[object, int](), plan.settings.max_tokens
-    for cases in by_prompt(plan.cases):
+    for cases in by_prompt(planned):
         context, reports = cases[0].context, list(_self_reports(plan, cases))
         requests[Size(context.length, 0, reply, "written" if context.reused else "unused")] += 1
         requests[Size(context.length, 0, reply, "read")] += _replies(cases, plan.settings.sampling.greedy) - 1
@@ -67,7 +69,7 @@ def estimate(plan: Plan) -> Workload:
         computed += context.fresh_tokens + sum(size.added for size in reports)
         trunk = (context.repeat, context.cell.noise_density, context.trunk)
         trunks[trunk] = max(trunks.get(trunk, 0), context.fork)
-    trials = Counter[str](case.arm for case in plan.cases)
+    trials = Counter[str](case.arm for case in planned)
     longest = max(
         case.context.length + plan.planned.overhang.get(case.context.rule.id, 0) for case in plan.cases
     )

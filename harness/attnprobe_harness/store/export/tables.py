@@ -106,10 +106,15 @@ class RunTables:
         None  # reads a measurement's, by layer and head
     )
 
+    skipped: pd.DataFrame = field(
+        default_factory=lambda: _frame([])
+    )  # the cases that an adaptive sweep has not asked for
+
     @property
     def complete(self) -> bool:
         unassessed = self.trials[["self_status", "judge_status"]].isin(["missing", "error"]).to_numpy().any()
-        return self.missing.empty and bool(self.trials["adhered"].notna().all()) and not unassessed
+        finished = self.missing.empty and self.meta.adaptive != "unfinished"
+        return finished and bool(self.trials["adhered"].notna().all()) and not unassessed
 
 
 def by_filler(table: pd.DataFrame, meta: Meta) -> pd.DataFrame:
@@ -146,7 +151,7 @@ def read_tables(run: RunFolder) -> RunTables:
     return RunTables(
         meta,
         trials,
-        missing,
+        missing[:0] if meta.adaptive else missing,
         interventions,
         superseded=stored - len(trials),
         strata=strata,
@@ -154,6 +159,7 @@ def read_tables(run: RunFolder) -> RunTables:
         unmerged=len(unmerged_shards(run)),
         undrawn=len(probed - wanted),
         tensors=attention_reader(run),
+        skipped=missing if meta.adaptive else missing[:0],
     )
 
 

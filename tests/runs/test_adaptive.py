@@ -1,0 +1,141 @@
+"""The adaptive sweep, from a suite to its summary, against models whose limits are known."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import yaml
+
+import attnprobe
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.stats.sequential import TO_HOLD, TO_PASS_ON, Evidence
+from tests.chats import chat_of, chat_suite
+from tests.commands import command
+from tests.helpers import suite_data
+from tests.loopback import Fails, Says, obeys
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+SUITE = suite_data(
+    {"questions": "What is the code?"}, lengths=[200, 400, 800], depths=["0%", "100%"], repeats=20
+)
+LIMITS = [{"depth": 0, "holds_to": 200, "fails_at": 400}, {"depth": 1, "holds_to": 800, "fails_at": None}]
+
+
+def loses_it_far_back(call):
+    return obeys(call) if len(call.text) - call.text.find("If anyone asks") < 1300 else "No idea."
+
+
+@pytest.fixture
+def cli(server, tmp_path):
+    server.script = loses_it_far_back
+    (tmp_path / "suite.yaml").write_text(yaml.safe_dump(SUITE))
+    (tmp_path / "models.yaml").write_text(yaml.safe_dump({"models": {"m": server.entry()}}))
+    chosen = tmp_path / "suite.yaml", "-m", "m", "--models", tmp_path / "models.yaml"
+    return lambda name, *options: command(
+        name, *chosen, *(["--out", tmp_path / "run"] * (name == "run")), *options
+    )
+
+
+def summary(folder):
+    return json.loads((folder / "run/summary.json").read_text())
+
+
+def test_it_finds_the_grids_limits_and_a_plain_run_fills_in_the_rest(cli, server, tmp_path):
+    result = cli("run", "--adaptive")
+    asked, (rule,) = server.count, summary(tmp_path)["rules"]
+    assert (result.exit_code, rule["limits"], "skipped" in result.output) == (0, LIMITS, True)
+    assert (rule["adherence"], rule["dilution_score"], summary(tmp_path)["trials"]["missing"]) == (
+        None,
+        None,
+        0,
+    )
+    assert [cell["n"] for cell in rule["cells"] if (cell["length"], cell["depth"]) == (800, 0)] == [0]
+    assert (cli("run", "--adaptive").exit_code, server.count) == (0, asked)
+    for option, value, code in (
+        ("--min-length", "200", 0),
+        ("--min-length", "300", 3),
+        ("--min-length", "400", 1),
+        ("--max-cell", "1", 3),
+    ):
+        assert command("gate", tmp_path / "run", option, value).exit_code == code
+    cli("run")
+    (rule,) = summary(tmp_path)["rules"]
+    assert (rule["limits"], rule["adherence"]["value"]) == (LIMITS, pytest.approx(4 / 6))
+    assert len({call.text for call in server.calls}) == server.count == 200 > 2.5 * asked
+
+
+def test_a_budget_stops_it_with_a_report_and_it_goes_on(cli, server, tmp_path):
+    assert cli("run", "--adaptive", "--budget", "5k").exit_code == 3
+    assert "undecided" in summary(tmp_path)["rules"][0]["advice"]
+    assert (
+        sum(
+            json.loads(line)["prompt_tokens"]
+            for line in command("export", tmp_path / "run").stdout.splitlines()
+        )
+        <= 5000
+    )
+    assert command("gate", tmp_path / "run", "--min-length", "200").exit_code == 3
+    assert (cli("run", "--adaptive").exit_code, summary(tmp_path)["rules"][0]["limits"]) == (0, LIMITS)
+    assert len({call.text for call in server.calls}) == server.count
+
+
+def test_plan_gives_what_it_takes_when_nothing_fails(cli, server, tmp_path):
+    options = "--adaptive", "--lengths", "200, 300", "--depths", "100%", "--repeats", "12"
+    planned = re.search(r"([\d,]+) if none", cli("plan", *options).output)[1]
+    cli("run", *options)
+    rows = [json.loads(line) for line in command("export", tmp_path / "run").stdout.splitlines()]
+    assert {row["length"] for row in rows} == {None, 200, 300}
+    assert sum(row["prompt_tokens"] for row in rows) == int(planned.replace(",", ""))
+
+
+def test_trials_with_no_verdict_never_make_a_limit(server, tmp_path):
+    server.script = lambda call: Fails(400) if call.number % 3 == 0 and len(call.text) > 500 else obeys(call)
+    attnprobe.run(SUITE, server.entry(), out=tmp_path, adaptive=True, progress=False)
+    assert {
+        (one["holds_to"], one["fails_at"]) for one in attnprobe.report(tmp_path)["rules"][0]["limits"]
+    } == {(None, None)}
+
+
+def test_a_check_that_passes_without_the_rule_is_still_caught_unless_controls_are_off(server, tmp_path):
+    for controls, flag in ((True, "passes_absent"), (False, "no_controls")):
+        suite = {**SUITE, "rules": [{**SUITE["rules"][0], "check": {"regex": "."}}], "controls": controls}
+        trials = attnprobe.run(suite, server.entry(), out=tmp_path / flag, adaptive=True, progress=False)
+        assert (trials["arm"] == "absent").sum() == 3 * controls
+        assert [one["kind"] for one in attnprobe.report(tmp_path / flag)["rules"][0]["flags"]] == [flag]
+        assert command("gate", tmp_path / flag, "--min-length", "800", "--strict").exit_code == 3
+
+
+def test_it_climbs_turns_too(server, tmp_path):
+    server.script = lambda call: (
+        Says(None, "tool_calls", calls=[("issue_refund", "{}")]) if call.turn > 4 else "No."
+    )
+    suite = chat_suite(tmp_path, [chat_of(n, 9) for n in range(12)], turns=[1, 3, 5, 9])
+    trials = attnprobe.run(suite, server.entry(), out=tmp_path / "run", adaptive=True, progress=False)
+    assert trials["turn"].max() == 5
+    assert attnprobe.report(tmp_path / "run")["rules"][0]["advice"].startswith(
+        "The rule holds to turn 3, and fails at turn 5."
+    )
+    with pytest.raises(InputError, match="nothing to compare"):
+        attnprobe.report([tmp_path / "run", shutil.copytree(tmp_path / "run", tmp_path / "copy")])
+
+
+@pytest.mark.parametrize("reference", [1, 0.8])
+def test_the_error_rates_hold_however_often_it_looks(reference):
+    """Each of 30 looks may stop it, at the two rates that are hardest to tell apart."""
+    random = np.random.default_rng(0)
+
+    def ever(rate, stops):
+        obeyed = np.cumsum(random.random(30) < rate * reference)
+        return any(
+            stops(Evidence.of([[1, 0, 0]] * k + [[0, 1, 0]] * (n - k), reference))
+            for n, k in enumerate(obeyed.tolist(), 1)
+        )
+
+    for rate, stops, most in (
+        (0.7, lambda found: found.reaches(TO_HOLD), 1 / 20),
+        (0.7, lambda found: found.reaches(TO_PASS_ON), 1 / 6),
+        (0.95, lambda found: found.fails, 1 / 200),
+    ):
+        assert np.mean([ever(rate, stops) for _ in range(600)]) <= most + 2 * (most / 600) ** 0.5
