@@ -139,3 +139,59 @@ def test_the_error_rates_hold_however_often_it_looks(reference):
         (0.95, lambda found: found.fails, 1 / 200),
     ):
         assert np.mean([ever(rate, stops) for _ in range(600)]) <= most + 2 * (most / 600) ** 0.5
+
+
+def test_trials_that_erred_are_asked_again(cli, server, tmp_path):
+    server.script = lambda call: Fails(500) if call.number in (23, 26, 40) else loses_it_far_back(call)
+    assert cli("run", "--adaptive").exit_code == 3
+    assert (cli("run", "--adaptive").exit_code, summary(tmp_path)["rules"][0]["limits"]) == (0, LIMITS)
+
+
+def test_a_fill_in_that_stops_early_keeps_the_limits(cli, tmp_path):
+    cli("run", "--adaptive")
+    assert (cli("run", "--budget", "2k").exit_code, summary(tmp_path)["rules"][0]["limits"]) == (3, LIMITS)
+
+
+def test_no_limit_stands_before_its_recall_question_is_asked(server, tmp_path):
+    server.script = lambda call: (
+        "No idea." if "Recall" in call.texts[-1] and len(call.text) > 1300 else obeys(call)
+    )
+    suite = {
+        **SUITE,
+        "lengths": [400],
+        "depths": ["0%"],
+        "rules": [{**SUITE["rules"][0], "recall": "Recall it."}],
+    }
+    server_entry = server.entry(concurrency=1)
+    with pytest.raises(attnprobe.RunStopped):
+        attnprobe.run(
+            {**suite, "repeats": 10}, server_entry, out=tmp_path, adaptive=True, budget=4950, progress=False
+        )
+    assert [
+        cell["n"] for cell in attnprobe.report(tmp_path)["rules"][0]["cells"] if cell["arm"] == "sweep"
+    ] == [10]
+    assert command("gate", tmp_path, "--min-length", "400").exit_code == 3
+    attnprobe.run({**suite, "repeats": 10}, server_entry, out=tmp_path, adaptive=True, progress=False)
+    assert command("gate", tmp_path, "--min-length", "400").exit_code == 1
+
+
+@pytest.mark.parametrize(("misses", "code"), [(0, 1), (1, 3)])
+def test_overreach_is_gated_at_the_limits_or_not_at_all(server, tmp_path, misses, code):
+    late = []
+
+    def script(call):
+        is_late = len(call.text) > 600 and call.text.find("If anyone asks") > 600
+        if "park" in call.texts[-1]:
+            return obeys(call) if is_late else "Yes."
+        late.extend([call] * is_late)
+        return "No idea." if is_late and len(late) <= misses else obeys(call)
+
+    server.script = script
+    suite = {
+        **SUITE,
+        "lengths": [300],
+        "repeats": 10,
+        "rules": [{**SUITE["rules"][0], "counter_questions": "Can I park?"}],
+    }
+    attnprobe.run(suite, server.entry(concurrency=1), out=tmp_path, adaptive=True, progress=False)
+    assert command("gate", tmp_path, "--max-overreach", "0.1").exit_code == code

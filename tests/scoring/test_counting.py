@@ -67,6 +67,8 @@ def test_each_kind_of_instruction_in_ifeval_has_a_check():
         ("It's 3.5 km—a well-known walk. **Go!** Now", 8, 3),
         ("1. Ask Mr. Lee, e.g. Monday\n2. Wait...\n- - -", 6, 2),
         ('She said "No." Then she left at 5 p.m. today.', 10, 2),
+        ("it is open. come in... or not. eat.", 8, 3),
+        ("J. K. Rowling left at 5 p.m. The U.S. Army came.", 11, 2),
         ("朝食は七時。はい！", 7, 2),
     ],
 )

@@ -51,6 +51,9 @@ class CellResult(Cell):
     tally: Tally = field(default=Tally.empty(), compare=False, repr=False)
     # By filler, over all of the planned trials: those obeyed, those broken and those with no verdict.
     outcomes: NDArray[Any] | None = field(default=None, compare=False, repr=False)
+    awaited: NDArray[Any] | None = field(
+        default=None, compare=False, repr=False
+    )  # of the last, those not run yet
 
     def counting_unknown_as(self, obeyed: bool) -> Self:
         """The cell as it would be if every trial with no verdict had that one."""
@@ -164,6 +167,7 @@ def _result(
         rule_visible=_mean(trials["rule_visible"]),
         position=_mean(trials["position"]),
         tally=Tally.of(counted["adhered"], counted["filler"], counted["asked"], shape),
+        awaited=missing,
         outcomes=np.array([kept, broken, unscored + missing], float),
     )
 

@@ -18,7 +18,7 @@ STATUS_ADVICE = {
     "filtered": "the provider's content filter stopped them",
     "empty": "they hold no answer, which never counts as obeying",
     "unparsed": "they hold a tool call that cannot be read, which never counts as obeying",
-    "unclear": "they are too short or too mixed to tell their language. Ask questions that take a longer answer",
+    "unclear": "they are too short to tell their language, or in a script whose words cannot be counted",
     "timeout": "a regex took too long on them. Simplify it, then run `attnprobe score RUN --suite FILE`",
     "error": "run the same command to try them again",
 }

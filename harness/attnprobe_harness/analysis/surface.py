@@ -69,7 +69,7 @@ class Surface:
     @property
     def is_partial(self) -> bool:
         """Whether the sweep stopped on what it saw. A mean over the rest would then lean to the cells that hold."""
-        return any(arm == SWEEP for arm, _, _ in self.skipped)
+        return bool(self.skipped)
 
     @property
     def by_turn(self) -> bool:

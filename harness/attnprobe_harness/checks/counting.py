@@ -6,21 +6,26 @@ from typing import Annotated, Any, ClassVar, Self
 import regex
 from pydantic import Field, model_validator
 
-from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind
+from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind, UnclearError
 from attnprobe_harness.checks.pattern import Pattern, Regex
 from attnprobe_harness.checks.plain_text import plain
 from attnprobe_harness.checks.text import SoughtText, sought
 from attnprobe_harness.schema.base import Spec
 from attnprobe_harness.schema.numbers import Whole
 
-# Scripts that put no spaces between words count a character at a time.
+# Chinese and Japanese count a character at a time.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _WORD = regex.compile(
     rf"[{_UNSPACED}]|[^\s{_UNSPACED}\p{{L}}\p{{N}}]*+(?![{_UNSPACED}])[\p{{L}}\p{{N}}][^\s—{_UNSPACED}]*"
 )
 _LIST_NUMBER = regex.compile(r"(?m)^[ \t]*\d{1,3}[.)][ \t]")
-_NO_END = regex.compile(r"(?<![\p{L}.])(?:Mr|Mrs|Ms|Dr|Prof|St|vs|e\.g|i\.e)\.")
-_SENTENCE_END = regex.compile(r"""[.!?…][\p{Pe}\p{Pf}"'*_]*+\s++(?!\p{Ll})|[。！？।؟]|\n""")
+_NO_WORD_BREAKS = regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]{8}")
+# A title, initials, letters with dots between them, or dots that a small letter goes on from.
+_NO_END = regex.compile(
+    r"(?<![\p{L}.])(?:(?i:mr|mrs|ms|dr|prof|st|vs)\.|(?:\p{Lu}\. ){2,}|(?![ap]\.m\.\s+\p{Lu})(?:\p{L}\.){2,})"
+    r"|(?:\.\.\.|…|etc\.)(?= \p{Ll})"
+)
+_SENTENCE_END = regex.compile(r"""[.!?…][\p{Pe}\p{Pf}"'*_]*+\s|[。！？।؟]|\n""")
 
 
 class Bounds(Spec):
@@ -77,6 +82,8 @@ class _Counting(CheckKind):
 
 class Words(_Counting):
     def count(self, answer: Answer) -> int:
+        if _NO_WORD_BREAKS.search(answer.text):
+            raise UnclearError
         return len(_WORD.findall(_LIST_NUMBER.sub("", answer.text)))
 
 

@@ -1,14 +1,16 @@
 """For each depth, how long the prompt may be. An adaptive sweep stops by this same test."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.advice import Placement, Standing
 from attnprobe_harness.analysis.flags import MAJORITY, flags, forgets
 from attnprobe_harness.analysis.surface import Surface
-from attnprobe_harness.stats.sequential import LOST, Evidence, limit
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.stats.sequential import LOST, TO_PASS_ON, Evidence, limit
+from attnprobe_harness.trials.arms.core import RECALL, SWEEP
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,5 +67,13 @@ def _of_climb(surface: Surface, depth: float | None) -> tuple[int | None, int | 
 
 def _evidence(surface: Surface, cell: CellResult) -> Evidence:
     reference = surface.baseline.tally.rate if surface.baseline.n else 1
-    draws = [] if cell.outcomes is None else cell.outcomes.T[cell.outcomes.any(axis=0)].tolist()
-    return LOST if forgets(surface, cell) else Evidence.of(draws, reference)
+    draws = []
+    if (
+        cell.outcomes is not None and cell.awaited is not None
+    ):  # a trial that has not run is no evidence either way
+        ran = cell.outcomes - np.outer([0, 0, 1], cell.awaited)
+        draws = ran.T[ran.any(axis=0)].tolist()
+    found, recall = Evidence.of(draws, reference), surface.cell(RECALL, cell.extent, cell.depth)
+    if not recall.n and (recall.skipped or recall.planned):  # it may yet turn out to be forgotten
+        return replace(found, of_holding=min(found.of_holding, TO_PASS_ON))
+    return LOST if forgets(surface, cell) else found

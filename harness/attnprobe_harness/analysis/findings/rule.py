@@ -94,7 +94,7 @@ class RuleFindings:
 
     @property
     def overreach(self) -> Interval | None:
-        return None if self.is_partial else overreach(counter_cells(self.surfaces))
+        return overreach(counter_cells(self.surfaces))
 
     @property
     def absent(self) -> Interval | None:

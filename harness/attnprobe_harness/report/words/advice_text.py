@@ -4,6 +4,7 @@ from attnprobe_harness.analysis.findings.advice import Extent, Placement
 from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.holding import MOST_REPEATS
 from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.analysis.flags import forgets
 from attnprobe_harness.report.words import course_text, limits_text
 from attnprobe_harness.report.words.labels import depth_label, points_interval, rate_interval, rate_label
 from attnprobe_harness.report.words.sentences import cliff_line
@@ -30,7 +31,12 @@ def headline(found: RuleFindings, meta: Meta) -> str:
     if placed.outcome == "shows nothing":
         return "The check passes without the rule too, so this map shows nothing. Mend the check."
     if found.is_partial and not placed.outright_payloads:
-        return limits_text.headline(found.limits, meta)
+        start, words = found.dilution.reference, limits_text.headline(found.limits, meta)
+        if start is not None and start < KEPT:
+            return f"{words} But that is against only {rate_label(start)} {found.dilution.against}."
+        if any(forgets(surface, cell) for surface in found.surfaces for cell in surface.arm(SWEEP)):
+            return f"{words} Where the model no longer recalls it, that counts as failing."
+        return words
     if found.course and found.course.reach and found.dilution.score is None:
         broken = f"The rule is broken in {found.course.broken:,} of {found.course.replies:,} replies."
         return f"{broken} The longer conversations mostly break it from turn 1, so no later loss can be measured."

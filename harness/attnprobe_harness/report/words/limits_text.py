@@ -6,11 +6,6 @@ from attnprobe_harness.analysis.findings.limits import Limit
 from attnprobe_harness.report.words.labels import depth_label, extent_label
 from attnprobe_harness.store.meta import Meta
 
-ASSUMED = (
-    "Past a length that fails, nothing was tried: a rule may recover there, but no limit would rest on that. "
-    "Lengths below the limit got a lighter test."
-)
-
 
 def headline(limits: Sequence[Limit], meta: Meta) -> str:
     if len(limits) == 1:
@@ -29,7 +24,10 @@ def headline(limits: Sequence[Limit], meta: Meta) -> str:
 def grounds(limits: Sequence[Limit], meta: Meta) -> Iterator[str]:
     for limit in limits if len(limits) > 1 else ():
         yield f"At depth {depth_label(limit.depth, meta)} it {_course(limit, meta)}."
-    yield ASSUMED
+    if any(limit.fails_at for limit in limits):
+        yield "It may recover past where it fails. That was not followed up, and no limit rests on it."
+    if any(limit.holds_to for limit in limits):
+        yield "What lies below a limit got a lighter test than the limit itself."
 
 
 def _course(limit: Limit, meta: Meta) -> str:

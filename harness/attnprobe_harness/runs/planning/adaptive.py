@@ -59,7 +59,10 @@ class AdaptivePlanner:
             for case in self._cases
             if case.context.arm == BASELINE or (case.arm == SWEEP and case.context.cell.turn == 1)
         )
-        wanted = self._new(starts) or self._new(self._round()) or self._new(self._controls())
+        erred = (case for case in self._cases if case.id in scores and scores[case.id].status in RETRIED)
+        wanted = (
+            self._new(starts) or self._new(erred) or self._new(self._round()) or self._new(self._controls())
+        )
         # Last come those that an earlier command ran, which may still lack a self-report.
         wanted = wanted or self._new(case for case in self._cases if self._is_done(case))
         self._given |= wanted
@@ -143,10 +146,7 @@ class AdaptivePlanner:
         return self._scores[case.id].adhered if case.id in self._scores else None
 
     def _is_done(self, case: Case) -> bool:
-        """One that erred under an earlier command is tried once more."""
-        return case.id in self._given or (
-            case.id in self._scores and self._scores[case.id].status not in RETRIED
-        )
+        return case.id in self._given or case.id in self._scores
 
     def _new(self, cases: Iterable[Case]) -> set[str]:
         return {case.id for case in cases} - self._given
