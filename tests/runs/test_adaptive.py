@@ -165,7 +165,7 @@ def test_no_limit_stands_before_its_recall_question_is_asked(server, tmp_path):
     server_entry = server.entry(concurrency=1)
     with pytest.raises(attnprobe.RunStopped):
         attnprobe.run(
-            {**suite, "repeats": 10}, server_entry, out=tmp_path, adaptive=True, budget=4950, progress=False
+            {**suite, "repeats": 10}, server_entry, out=tmp_path, adaptive=True, budget=4700, progress=False
         )
     assert [
         cell["n"] for cell in attnprobe.report(tmp_path)["rules"][0]["cells"] if cell["arm"] == "sweep"
