@@ -8,6 +8,7 @@ from typing import Any
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.spec.suite import load_suite
 from attnprobe_harness.store.folder import RunFolder, open_run, private_copy
 from attnprobe_harness.store.interventions import adopt_newer_designs
 from attnprobe_harness.store.replies import RETRIED, copy_attention, copy_measured, find_measured, raw_reply
@@ -70,10 +71,8 @@ def _plan_id(meta: StoredMeta) -> str | None:
     """The text of the filler and of the logs is in the cases' recipes. Their paths may differ between machines."""
     if "suite" not in meta:
         return None
-    return digest(
-        meta["cases"],
-        {key: value for key, value in meta["suite"].items() if key not in ("filler", "conversations")},
-    )
+    suite = load_suite(meta["suite"]).as_data()  # which fills in the keys that an earlier release lacked
+    return digest(meta["cases"], {key: suite[key] for key in suite if key not in ("filler", "conversations")})
 
 
 def _join(run: RunFolder, metas: dict[Path, StoredMeta]) -> None:
