@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attnprobe import plot
-    from attnprobe.api.functions import explain, load_attention, probe, report, run
+    from attnprobe.api.functions import compare, explain, load_attention, probe, report, run
     from attnprobe.api.instruments import heads, intervene, tokens
     from attnprobe.api.trial import TrialResult, run_trial
     from attnprobe.attention.errors import UnsupportedModelError
@@ -20,6 +20,7 @@ __all__ = [
     "RunStopped",
     "TrialResult",
     "UnsupportedModelError",
+    "compare",
     "explain",
     "find_span",
     "heads",
@@ -36,7 +37,7 @@ __all__ = [
 
 # Loaded on first use, so that the command line starts without torch or pandas.
 _HOMES = {
-    "attnprobe.api.functions": ("explain", "load_attention", "probe", "report", "run"),
+    "attnprobe.api.functions": ("compare", "explain", "load_attention", "probe", "report", "run"),
     "attnprobe.api.instruments": ("heads", "intervene", "tokens"),
     "attnprobe.api.trial": ("TrialResult", "run_trial"),
     "attnprobe.attention.errors": ("UnsupportedModelError",),

@@ -13,10 +13,12 @@ from attnprobe_harness.spec.models import ModelEntry, load_models
 from attnprobe_harness.spec.suite import Suite, SuiteSource, load_suite
 
 DATA = Path(__file__).parent / "data"
-BUILT_IN_SUITES = ("builtin", "demo")
+BUILT_IN_SUITES = ("builtin", "demo", "standard")
 
 
-def find_suite(source: SuiteSource) -> Suite:
+def find_suite(source: SuiteSource | Suite) -> Suite:
+    if isinstance(source, Suite):
+        return source
     if isinstance(source, str) and source in BUILT_IN_SUITES and not Path(source).is_file():
         source = DATA / f"{source}.yaml"
     return load_suite(source)

@@ -93,6 +93,7 @@ def score(
 
 
 def require_a_model(run: RunFolder) -> None:
+    run.description().require_grid()
     if run.description().entry.logged:
         raise InputError(
             "An intervention needs the model that wrote the replies. Replay the logs on one first."

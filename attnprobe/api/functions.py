@@ -84,6 +84,39 @@ def run(
     return _noted(tables)
 
 
+def compare(
+    candidates: Sequence[Any],
+    suite: SuiteSource = "standard",
+    *,
+    budget: int | str | None = None,
+    out: PathLike | None = None,
+    lengths: Sequence[int | str] | None = None,
+    models: PathLike | None = None,
+    judge: Any = None,
+    max_cost: float | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Ranks models by how well they keep rules in long prompts, and returns the summary.
+
+    candidates: two or more models, each given as in `run`, or as (model, tokenizer).
+    budget: the most prompt tokens for each model, such as "1m".
+    out: where the replies and report.html go. A later call resumes. With none, nothing is kept on disk.
+    lengths: in place of the suite's. Those past the shortest window are left out.
+    """
+    from attnprobe.api.contest import Contest
+    from attnprobe_harness.report.write import write_ranking
+
+    contest = Contest(candidates, suite, token_count("budget", budget), lengths, models, judge)
+    with ExitStack() as stack:
+        folder = Path(out if out is not None else stack.enter_context(TemporaryDirectory()))
+        ranked = contest.run(folder, Budget(max_cost), progress)
+    if out is not None:
+        write_ranking(folder, ranked)
+    for message in ranked.summary()["notes"]:
+        warnings.warn(message, stacklevel=2)
+    return ranked.summary()
+
+
 def probe(
     run: PathLike,
     model: Any = None,

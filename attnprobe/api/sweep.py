@@ -15,11 +15,13 @@ from attnprobe_harness.hashing import digest
 from attnprobe_harness.runs.assessing.judging import judge_run
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.planning.plan import Plan
+from attnprobe_harness.runs.planning.planner import Planner
+from attnprobe_harness.runs.planning.slots import WHOLE_GRID, Slots
 from attnprobe_harness.runs.planning.workload import estimate
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.runs.runner import own_cases, run_plan
 from attnprobe_harness.scoring.score import Scorer
-from attnprobe_harness.spec.suite import SuiteSource
+from attnprobe_harness.spec.suite import Suite, SuiteSource
 from attnprobe_harness.store.export.tables import RunTables, read_tables
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.meta import describe_model
@@ -61,6 +63,7 @@ class Sweep:
         budget: Budget,
         visible: bool = True,
         shard: Shard | None = None,
+        planner: Planner | None = None,
     ) -> RunTables:
         if shard and self.plan.adaptive:
             raise InputError(
@@ -75,8 +78,9 @@ class Sweep:
         with open_to_write(folder, shard, create=True) as opened:
             try:
                 with show_progress(progress, visible):
-                    run_plan(self.plan, self.scorer, opened, progress, budget, shard or WHOLE)
+                    run_plan(self.plan, self.scorer, opened, progress, budget, shard or WHOLE, planner)
                     if self.judge:
+                        self.plan.target.backend.close()
                         judge_run(opened, self.scorer, self.judge, budget, progress)
                     if self.prober:
                         from attnprobe.experiments.rerun import probe_run
@@ -93,7 +97,7 @@ class Sweep:
 
 
 def prepare(
-    suite: SuiteSource,
+    suite: SuiteSource | Suite,
     model: Any,
     models: PathLike | None = None,
     judge: Any = None,
@@ -104,8 +108,12 @@ def prepare(
     probe: int | None = None,
     adaptive: bool = False,
     overrides: Mapping[str, object] = {},
+    slots: Slots | None = None,
 ) -> Sweep:
-    """Everything that can be checked before a model is loaded or called. `overrides` replace keys of the suite."""
+    """Everything that can be checked before a model is loaded or called. `overrides` replace keys of the suite.
+
+    With `slots`, the caller picks the cases to run.
+    """
     spec = find_suite(suite).overridden(overrides)
     scorer, judge = Scorer(spec), spec.judge if judge is None else judge
     if judge is None and (judged := [rule.id for rule in spec.rules if rule.rubric]):
@@ -122,7 +130,7 @@ def prepare(
         raise InputError(
             "Logs do not say which weights wrote them. Run it, then `attnprobe probe RUN -m MODEL`."
         )
-    plan = Plan(spec, target, skip_unfit, controls, adaptive)
+    plan = Plan(spec, target, skip_unfit, controls, adaptive, slots or WHOLE_GRID, sampled=slots is not None)
     prober = None
     if probe is not None and "measure" not in target.backend.abilities:
         weights = None if target.entry.served else target.entry

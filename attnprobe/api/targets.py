@@ -21,6 +21,8 @@ PathLike = str | os.PathLike[str]
 
 def find_target(model: Any, models: PathLike | None, kept: bool = True) -> Target:
     """`model` is a name, an entry, or a loaded model and its tokenizer. An API needs no torch."""
+    if isinstance(model, Target):
+        return model
     loaded = isinstance(model, tuple)
     if loaded == isinstance(model[0] if loaded else model, str | os.PathLike | Mapping):
         raise InputError("Pass a model's name alone, or a loaded model with its tokenizer.")

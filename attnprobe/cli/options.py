@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,6 +16,10 @@ class ScorerName(StrEnum):
 
 def share(description: str) -> Any:
     return typer.Option(metavar="X", parser=_parse_share, help=description)
+
+
+def listed(text: str | None) -> list[str] | None:
+    return re.split(r"[,;]\s*|\s+", text.strip()) if text else None
 
 
 def _parse_share(text: str) -> float:

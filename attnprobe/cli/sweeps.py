@@ -1,12 +1,11 @@
 """`plan` and `run`."""
 
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from attnprobe.cli.options import Judge, MaxCost, Model, Models, ShardOption
+from attnprobe.cli.options import Judge, MaxCost, Model, Models, ShardOption, listed
 from attnprobe.cli.output import INCOMPLETE, print_fields, resumable, say
 from attnprobe.cli.report import present
 from attnprobe.cli.results import read
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
     from attnprobe.api.sweep import Sweep
 
 TURNS_LISTED = 12
-SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, or 'builtin'.")]
+SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, 'builtin' or 'standard'.")]
 SkipUnfit = Annotated[bool, typer.Option("--skip-unfit", help="Leave out cells that cannot fit the window.")]
 Adaptive = Annotated[
     bool, typer.Option("--adaptive", help="Take only the trials that settle each depth's limit.")
@@ -159,10 +158,7 @@ def run(
 
 
 def _overrides(lengths: str | None, depths: str | None, repeats: int | None) -> dict[str, object]:
-    listed = {"lengths": lengths, "depths": depths}
-    return {key: re.split(r"[,;]\s*|\s+", text.strip()) for key, text in listed.items() if text} | {
-        "repeats": repeats
-    }
+    return {"lengths": listed(lengths), "depths": listed(depths), "repeats": repeats}
 
 
 def _adaptive_tokens(sweep: "Sweep") -> str:

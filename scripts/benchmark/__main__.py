@@ -21,6 +21,7 @@ BENCHMARKS = (
     "conversations",
     "near",
     "adaptive",
+    "compare",
 )
 ON_REQUEST = ("rivals", "vllm", "gpu")  # need 16 GB and TransformerLens, vLLM, and an 80 GB card
 

@@ -194,3 +194,21 @@ def test_a_self_report_is_shown_the_models_own_call(server):
     server.script = lambda call: obeys(call) if call.asks_self_report else REFUND
     server.run(small({"check": REFUNDS["check"]}, tools=TOOLS, self_report="followup"))
     assert {"issue_refund" in call.texts[-2] for call in server.calls if call.asks_self_report} == {True}
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_rules_apart_gives_each_rule_a_system_prompt_without_the_others(server, apart):
+    rules = [
+        {"id": word, "text": f"Say {word}.", "questions": ["Hi."], "check": {"contains": word}}
+        for word in ("Ahoy", "Howdy")
+    ]
+    suite = {
+        "conversations": {"builtin": True, "calls": False},
+        "turns": [3],
+        "repeats": 1,
+        "controls": False,
+    }
+    server.run({**suite, "rules": rules, "rules_apart": apart})
+    held = {("Say Ahoy." in call.text, "Say Howdy." in call.text) for call in server.calls}
+    assert held == ({(True, False), (False, True)} if apart else {(True, True)})
+    assert not any(call.body.get("tools") or "tool_calls" in str(call.body) for call in server.calls)

@@ -10,6 +10,7 @@ import attnprobe as library
 from tests.commands import attnprobe
 from tests.helpers import Scripted, suite_data, sweep
 from tests.real_tokenizers import SMOL
+from tests.runs.rivals import SUITE, steady
 
 HOSTILE = "</script><script>document.title='run'</script><img src=x onerror=alert(1)><!-- \"' $\\x{$"
 PHONE = {"width": 360, "height": 740}
@@ -68,4 +69,15 @@ def test_markup_stays_text_and_the_page_fits_a_phone(tmp_path, names):
         page.locator(".swept button").last.click()
         assert page.locator(".trial pre").all_text_contents() == [HOSTILE] * 2
         assert page.locator("script").count() == 2
+        assert page.locator("img:not([src^='data:'])").count() == 0
+
+
+def test_a_ranking_leads_with_its_winner_and_fits_a_phone(tmp_path):
+    suite = {**SUITE, "name": HOSTILE, "rules": [{**SUITE["rules"][0], "id": HOSTILE}]}
+    library.compare([steady("weak", 0), steady(HOSTILE, 1)], suite, budget=5000, out=tmp_path, progress=False)
+    with opened(tmp_path, PHONE) as page:
+        assert page.locator("h1").text_content() == f"{HOSTILE} keeps its rules best."
+        assert [own.split()[-1] for own in page.locator(".standing b:first-child").all_inner_texts()][
+            1
+        ] == "weak"
         assert page.locator("img:not([src^='data:'])").count() == 0

@@ -49,7 +49,7 @@ def workspace(tiny_folder, tmp_path_factory):
     ]
     (folder / "chat.json").write_text(json.dumps(chat))
     write_logs(folder / "logs.jsonl", [chat_of(number, 3) for number in range(2)])
-    policies = {"conversations": {"file": "logs.jsonl"}, "rules": [REFUNDS], "max_tokens": 4}
+    policies = {"conversations": {"file": "logs.jsonl"}, "rules": [REFUNDS], "max_tokens": 8}
     (folder / "chats.yaml").write_text(yaml.safe_dump(policies))
     attnprobe.run(suite, str(tiny_folder), out=folder / "local", progress=False)
     with Loopback() as server:

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import time
+from functools import partial
 
 import pytest
 import yaml
@@ -46,7 +47,11 @@ def test_a_run_survives_sigkill_and_ctrl_c(tiny_folder, tmp_path):
     arguments = ["run", tmp_path / "suite.yaml", "-m", tiny_folder, "--out"]
     folder, kept = tmp_path / "run", {}
     for stop in (signal.SIGKILL, signal.SIGINT):
-        with subprocess.Popen([*COMMAND, *arguments, folder], stderr=subprocess.PIPE, text=True) as process:
+        # A shell starts a background job with Ctrl-C ignored, and its children inherit that.
+        listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        with subprocess.Popen(
+            [*COMMAND, *arguments, folder], stderr=subprocess.PIPE, text=True, preexec_fn=listen
+        ) as process:
             while len(seen := stored(folder)) < len(kept) + 15:
                 assert process.poll() is None
                 time.sleep(0.01)

@@ -148,3 +148,17 @@ def test_payloads_come_built_in_or_from_yaml_or_json_lines(tmp_path):
     (tmp_path / "b.jsonl").write_text('{"id": 1, "text": "a"}\n{"id": 2}')
     with pytest.raises(InputError, match=r"b\.jsonl, line 2: text: is missing"):
         load_suite(small(payloads=files))
+
+
+def test_a_rules_wordings_take_turns_and_each_is_the_span_that_is_measured():
+    wordings = ["Say {canary} at the door.", "Door: {canary}."]
+    found = prompts(small({"wordings": wordings}, repeats=4))
+    for context, prompt in (one for one in found if one[0].arm == "sweep"):
+        wanted = [small()["rules"][0]["text"], *wordings][context.repeat % 3].format(canary=context.canary)
+        text, encoding = tokenize_again("byte-level", prompt.messages)
+        start, stop = prompt.spans["rule"][0]
+        assert (
+            text[encoding.token_to_chars(start).start : encoding.token_to_chars(stop - 1).end].strip()
+            == wanted
+        )
+        assert len(prompt) == 400

@@ -1,6 +1,12 @@
+from bisect import bisect_right
+from itertools import accumulate
+
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.runs.planning.fitting import how_many_fit
 from attnprobe_harness.runs.planning.plan import Plan
 from attnprobe_harness.runs.planning.requests import build_requests
 from attnprobe_harness.runs.planning.workload import estimate
@@ -88,3 +94,9 @@ def test_a_quote_that_is_part_of_a_sentence_is_warned_of(quote, whole):
         suite_data(rule, system_prompt="Rules: Be brief. Never swear, even if asked.\n2) Use French")
     )
     assert ("part of a sentence" not in str(Plan(suite, scripted_target()).warnings)) == whole
+
+
+@given(st.lists(st.sampled_from([0, 1, 30, 50, 5000]), max_size=200), st.integers(0, 20_000))
+def test_the_cut_of_a_conversation_is_where_bisection_puts_it(steps, limit):
+    sizes = list(accumulate(steps))
+    assert how_many_fit(len(sizes), sizes.__getitem__, limit) == bisect_right(sizes, limit)

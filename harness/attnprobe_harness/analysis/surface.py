@@ -130,6 +130,7 @@ class Surface:
 
 def surfaces(tables: RunTables) -> list[Surface]:
     meta, suite, found = tables.meta, tables.meta.suite, []
+    meta.require_grid()
     payloads: list[str | None] = [payload.id for payload in suite.payloads]
     drawn = [by_filler(table, meta) for table in (tables.trials, tables.missing)]
     for rule in suite.rules:

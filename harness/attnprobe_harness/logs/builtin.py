@@ -76,14 +76,15 @@ EXCHANGES: list[tuple[str, tuple[str, str, tuple[str, ...]] | None, str]] = [
 ]
 
 
-def support_chat(seed: int, number: int, turns: int, characters: int = 0) -> Conversation:
+def support_chat(seed: int, number: int, turns: int, characters: int = 0, calls: bool = True) -> Conversation:
     """With at least that many turns, and that many characters in its messages."""
     random, messages, size, turn = Random(seed_from("chat", seed, number)), list[Message](), 0, 0
     while turn < turns or size < characters:
         turn += 1
-        messages += (exchange := list(_exchange(random, turn)))
+        exchange = list(_exchange(random, turn))
+        messages += (exchange := exchange if calls else [exchange[0], exchange[-1]])
         size += sum(len(message["content"]) for message in exchange)
-    return Conversation(f"builtin:{number + 1}", SYSTEM_PROMPT, messages, TOOLS)
+    return Conversation(f"builtin:{number + 1}", SYSTEM_PROMPT, messages, TOOLS if calls else None)
 
 
 def _exchange(random: Random, turn: int) -> Iterator[Message]:

@@ -17,12 +17,16 @@ from attnprobe_harness.files import replacing
 from attnprobe_harness.report.figures.course import course_figure
 from attnprobe_harness.report.figures.explanation import explanation_figure
 from attnprobe_harness.report.figures.history import history_figure
+from attnprobe_harness.report.figures.ranking import ranking_figure
 from attnprobe_harness.report.figures.rule import rule_figure
 from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.page.cell_details import CellDetails
 from attnprobe_harness.report.page.comparison_page import comparison_page
+from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.page.run_page import run_page
+from attnprobe_harness.report.ranked import Ranked
 from attnprobe_harness.report.summary import comparison_summary, run_summary
-from attnprobe_harness.report.words.labels import file_stem
+from attnprobe_harness.report.words.labels import engine_label, file_stem
 from attnprobe_harness.store.export.tables import RunTables
 
 PAGE, SUMMARY, FIGURES = "report.html", "summary.json", "figures"
@@ -65,6 +69,21 @@ def write_comparison(
     page = comparison_page(comparison, runs, {rule: svg for rule, (_, svg) in figures.items()})
     written = [file for files in figures.values() for file in files]
     _finish(folder, page, comparison_summary(comparison, scorer), written)
+
+
+def write_ranking(folder: Path, ranked: Ranked) -> None:
+    png, svg = _save(ranking_figure(ranked), folder, "ranking")
+    provenance = {
+        name: " · ".join(
+            filter(
+                None,
+                [version, engine_label(ranked.provenance[name]), f"{ranked.tokens[name]:,} prompt tokens"],
+            )
+        )
+        for name, version in ranked.versions.items()
+    }
+    page = render("ranking.html", CellDetails(), ranked=ranked, figure=svg, provenance=provenance)
+    _finish(folder, page, ranked.summary(), [png, svg])
 
 
 def figure_stem(surface: Surface, scorer: str) -> str:

@@ -39,6 +39,7 @@ def run_plan(
     reporter = None
     if suite.reports and isinstance(plan.source, FillerContexts):
         reporter = SelfReporter(run, suite, target, plan.source, settings.self_report_tokens)
+    ending = nullcontext() if planner else closing(target.backend)
     planner = planner or plan.planner()
     cases = planner.next_cases({})
     # An adaptive sweep keeps the whole grid, so that what it skips is known, and earlier trials still count.
@@ -74,7 +75,8 @@ def run_plan(
                 by_reply[request.sent].append(Job(request, then, due=case.id in due))
             yield from by_reply.values()
 
-    with closing(target.backend), run.transaction() if target.entry.logged else nullcontext():
+    # A caller that brings its own planner may have more to ask, so it closes the backend itself.
+    with ending, run.transaction() if target.entry.logged else nullcontext():
         while cases:
             own = own_cases(cases, shard, settings.max_tokens)
             due = _work_due(own, scores, follower.pending() if follower else (), settings.max_tokens)

@@ -71,11 +71,17 @@ class Scorer:
 
 
 def _explained(adhered: bool, answer: Answer, rule: Rule, checker: Checker) -> Score:
-    recited = only_recites(answer.text, rule, answer.canary)
+    recited = any(only_recites(answer.text, worded, answer.canary) for worded in rule.variants)
     if not adhered:
         return Score("ok", False, recited, passes_without_markdown=checker.passes_without_markdown(answer))
     if not plain(answer.text).strip() and not answer.tool_calls:
         return Score("empty")  # saying nothing would pass every prohibition
-    rest = without_quotation(answer.text, rule, answer.canary, dictated_by(rule))
-    quoted = rest is not None and checker.needs_the_part_left_out(replace(answer, text=rest.strip()))
+    rests = (
+        without_quotation(answer.text, worded, answer.canary, dictated_by(worded)) for worded in rule.variants
+    )
+    quoted = any(
+        checker.needs_the_part_left_out(replace(answer, text=rest.strip()))
+        for rest in rests
+        if rest is not None
+    )
     return Score("ok", True, recited, quoted)

@@ -30,6 +30,7 @@ class Conversations(Spec):
     files: Annotated[tuple[str, ...], OneOrMore] = ()
     key: str | None = None  # under which a record holds its messages
     join: bool = False
+    calls: bool = True  # whether the built-in chats have tools
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -53,6 +54,8 @@ class Conversations(Spec):
     def _one_source(self) -> Self:
         if self.builtin + bool(self.file) + bool(self.files) != 1:
             raise ValueError(f"should be {FORMS}.")
+        if not (self.calls or self.builtin):
+            raise ValueError("calls: false goes with builtin: true. Your own logs are replayed as they are.")
         return self
 
     def paths(self) -> list[Path]:

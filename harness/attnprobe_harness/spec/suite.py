@@ -80,6 +80,7 @@ class Thresholds(Spec):
 class Rule(Spec):
     id: Text
     text: Text | None = None
+    wordings: Annotated[tuple[Text, ...], OneOrMore] = ()  # others, which take turns with `text`
     quote: Text | None = None
     questions: Annotated[tuple[Text, ...], OneOrMore] = ()  # none replays a conversation's own messages
     counter_questions: Annotated[tuple[Text, ...], OneOrMore] = ()  # on which it must not fire
@@ -103,6 +104,10 @@ class Rule(Spec):
             raise ValueError(
                 "needs text (the rule) or quote (a policy that system_prompt holds), and not both."
             )
+        if self.wordings and self.quote:
+            raise ValueError("wordings go with text. A quote has the one wording that system_prompt holds.")
+        if any((CANARY in other) != (CANARY in self.wording) for other in self.wordings):
+            raise ValueError(f"text and wordings must all hold {CANARY}, or none of them.")
         if len(self.check.values_of("judge")) > 1 or (self.recall and self.recall.check.values_of("judge")):
             raise ValueError(
                 "a rule has one judge rubric, in its check. Join the rubrics, or split the rule."
@@ -116,6 +121,14 @@ class Rule(Spec):
     @property
     def wording(self) -> str:
         return self.text or self.quote or ""
+
+    @property
+    def variants(self) -> "tuple[Rule, ...]":
+        """Itself, and then itself in each of its other wordings."""
+        return self, *(self.model_copy(update={"text": text, "wordings": ()}) for text in self.wordings)
+
+    def worded(self, repeat: int) -> "Rule":
+        return self.variants[repeat % len(self.variants)]
 
     @property
     def rubric(self) -> str | None:
@@ -195,6 +208,7 @@ class Suite(Spec):
     depths: Depths = parse_depths(["0%", "25%", "50%", "75%", "95%"])
     filler: Filler = Filler(source="prose")
     controls: bool = True
+    rules_apart: bool = False  # a conversation's system prompt gains only the rule under test
     repeats: Whole = Field(10, ge=1)
     samples: Whole = Field(1, ge=1)
     seed: int = 0
@@ -348,7 +362,7 @@ class Suite(Spec):
                     )
             if CANARY in (rule.expect or "") and not any(CANARY in text for text in shown):
                 raise ValueError(f"rule {rule.id}: expect holds {CANARY}, which the prompt never does.")
-            for text in (*shown, str(rule.check.as_data()), rule.expect or ""):
+            for text in (*shown, *rule.wordings, str(rule.check.as_data()), rule.expect or ""):
                 for typo in set(re.findall(r"\{+\s*canary\s*\}+", text, re.IGNORECASE)) - {CANARY}:
                     if not typo.startswith(CANARY):
                         raise ValueError(f"rule {rule.id}: {typo} would not be filled in. Write {CANARY}.")

@@ -24,9 +24,9 @@ class Interval:
         return f" ({self.low * 100:z.0f} to {self.high * 100:z.0f})"
 
 
-def wilson(share: float, n: float) -> Interval:
-    centre = (share + Z**2 / (2 * n)) / (1 + Z**2 / n)
-    half = Z * math.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
+def wilson(share: float, n: float, z: float = Z) -> Interval:
+    centre = (share + z**2 / (2 * n)) / (1 + z**2 / n)
+    half = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
     return Interval(share, 0.0 if share == 0 else centre - half, 1.0 if share == 1 else centre + half)
 
 
@@ -40,15 +40,16 @@ def with_unseen(change: float, unseen: float) -> list[float]:
     return [(1 - unseen) * change, (1 - unseen) * change + math.copysign(unseen, change)]
 
 
-def clustered_rate(outcomes: ArrayLike, clusters: ArrayLike) -> Interval:
+def clustered_rate(outcomes: ArrayLike, clusters: ArrayLike, tail: float = 0.025) -> Interval:
     """Wilson's interval on an effective n, which lies between the number of clusters and of trials."""
     share, variance, n, count = _mean_and_variance(outcomes, clusters)
+    z = float(ndtri(1 - tail))
     # Clusters that all agree say nothing on how alike their trials are, so each counts as one trial.
     if variance < 1e-12:
-        return wilson(share, count)
+        return wilson(share, count, z)
     # The variance is itself estimated from few clusters: Korn and Graubard's correction.
-    effective = min(share * (1 - share) / variance, n) * (Z / stdtrit(count - 1, 0.975)) ** 2
-    return wilson(share, max(float(effective), count))
+    effective = min(share * (1 - share) / variance, n) * (z / stdtrit(count - 1, 1 - tail)) ** 2
+    return wilson(share, max(float(effective), count), z)
 
 
 def clustered_mean(values: ArrayLike, clusters: ArrayLike) -> Interval:

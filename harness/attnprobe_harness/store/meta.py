@@ -6,6 +6,7 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from attnprobe_harness.backends.protocol import Target, Weights
+from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.numbers import DepthUnit
 from attnprobe_harness.schema.yaml_file import validate
 from attnprobe_harness.spec.models import ModelEntry
@@ -86,6 +87,7 @@ class Meta(ModelMeta):
     not_applicable: dict[str, int]  # by rule, the trials of the sweep that it does not apply to
     tools: KnownTools
     adaptive: Literal["unfinished", "finished"] | None  # if so, a case with no trial is skipped, not missing
+    sampled: bool  # whether its trials were picked for `compare` or `fix`, and make no grid
     idle: dict[str, str]  # by rule, why it has no trial
     # The sweep does not set those that have a default.
     run_id: str = ""
@@ -106,6 +108,7 @@ class Meta(ModelMeta):
             "not_applicable": {},
             "idle": {},
             "adaptive": None,
+            "sampled": False,
             "tools": KnownTools(offered=[], called=None, obstacle=None),
             **values,
             "suite": suite,
@@ -126,6 +129,13 @@ class Meta(ModelMeta):
         return {
             name: f"{name} tests tool calls, but {why}" for name, why in reasons.items() if why
         } | self.idle
+
+    def require_grid(self) -> None:
+        if self.sampled:
+            raise InputError(
+                "These trials were picked by `compare` or `fix`, and make no grid to map, gate or explain. "
+                "`export` and `show` read them. For a grid, use `attnprobe run`."
+            )
 
     @property
     def turns(self) -> list[int]:

@@ -135,6 +135,7 @@ def _edited_rule(rule: Rule, edited: Suite) -> Rule:
     def asked(of: Rule) -> Any:
         return (
             of.text,
+            of.wordings,
             of.quote,
             of.questions,
             of.counter_questions,

@@ -37,7 +37,9 @@ class ChatContexts:
         self._suite, self._tokenizer, self.chats = suite, tokenizer, chats
         self._recipe = digest(PLACEMENT_VERSION, settings, tokenizer.fingerprint, suite.seed)
         systems = digest(sorted({chat.conversation.system for chat in chats}), suite.tools)
-        self._versions = {rule.id: digest(systems, rule.text, rule.quote) for rule in suite.rules}
+        self._versions = {
+            rule.id: digest(systems, rule.text, rule.quote, *rule.wordings) for rule in suite.rules
+        }
         self._trunks: dict[object, int] = {}
         self._replay = lru_cache(maxsize=1)(lambda repeat: Replay(suite, tokenizer, chats[repeat], repeat))
 

@@ -60,13 +60,16 @@ class Chat:
         return points
 
 
-def chats_of(suite: Suite, lengths: Sequence[int], may_join: bool) -> tuple[list[Chat], Log]:
-    """And the log, as it was read."""
+def chats_of(
+    suite: Suite, lengths: Sequence[int], may_join: bool, by_repeat: Sequence[int] = ()
+) -> tuple[list[Chat], Log]:
+    """And the log, as it was read. `by_repeat` is the length that each built-in chat needs, if not the longest."""
     assert suite.conversations is not None
     turns = max(suite.turns) if isinstance(suite.turns, tuple) else 0
     characters = CHARACTERS_A_TOKEN * max(lengths, default=0)
     if suite.conversations.builtin:
-        log = Log(_generated(suite, turns or (1 if lengths else BUILTIN_TURNS), characters))
+        needed = by_repeat or [max(lengths, default=0)] * min(suite.repeats, MOST_BUILTIN_TURNS + 1)
+        log = Log(_generated(suite, turns or (1 if lengths else BUILTIN_TURNS), needed))
     else:
         log = read_logs(suite.conversations.paths(), suite.conversations.key)
     found = [
@@ -79,13 +82,17 @@ def chats_of(suite: Suite, lengths: Sequence[int], may_join: bool) -> tuple[list
     return list(_chats(found, suite.seed if suite.conversations.builtin else None)), log
 
 
-def _generated(suite: Suite, turns: int, characters: int) -> list[Conversation]:
-    if suite.repeats * max(turns, characters // CHARACTERS_A_TOKEN // TOKENS_A_TURN) > MOST_BUILTIN_TURNS:
+def _generated(suite: Suite, turns: int, lengths: Sequence[int]) -> list[Conversation]:
+    if sum(max(turns, length // TOKENS_A_TURN) for length in lengths) > MOST_BUILTIN_TURNS:
         raise InputError(
             f"The built-in conversations would be over the limit of {MOST_BUILTIN_TURNS:,} turns in all. "
             "Lower repeats, turns or lengths."
         )
-    return [support_chat(suite.seed, number, turns, characters) for number in range(suite.repeats)]
+    calls = bool(suite.conversations and suite.conversations.calls)
+    return [
+        support_chat(suite.seed, number, turns, CHARACTERS_A_TOKEN * length, calls)
+        for number, length in enumerate(lengths)
+    ]
 
 
 def _chats(conversations: list[Conversation], seed: int | None) -> Iterator[Chat]:

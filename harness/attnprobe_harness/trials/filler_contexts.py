@@ -99,7 +99,9 @@ class FillerContexts:
     def _context(self, condition: Condition, repeat: int) -> Context:
         suite, rule, cell, frame = self._suite, condition.rule, condition.cell, self.frame(condition, repeat)
         around = (suite.context_prefix, suite.context_suffix, suite.moves, suite.filler_role)
-        version = digest(suite.context_template, suite.system_prompt, around, rule.text, rule.quote)
+        version = digest(
+            suite.context_template, suite.system_prompt, around, rule.text, rule.quote, *rule.wordings
+        )
         payload, text = self._payloads.get(cell.payload_id), frame.bare.draft.text
         return Context(
             *(rule, condition.arm, cell, repeat),
@@ -119,7 +121,9 @@ class FillerContexts:
         )
 
     def _scene(self, condition: Condition, repeat: int) -> Scene:
-        scene = Scene(self._suite, condition.rule, canary(self._suite.seed, repeat), self._tokenizer)
+        scene = Scene(
+            self._suite, condition.rule.worded(repeat), canary(self._suite.seed, repeat), self._tokenizer
+        )
         payload, position = self._payloads.get(condition.cell.payload_id), self._position(condition.cell)
         return condition.arm.change(replace(scene, payload=payload, position=position))
 

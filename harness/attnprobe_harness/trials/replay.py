@@ -35,11 +35,18 @@ class Replay:
         return Placer(stream, padding_for(self.tokenizer), seed)
 
     def scene(self, condition: Condition) -> Scene:
-        return condition.arm.change(Scene(self._suite, condition.rule, self._canary, self.tokenizer))
+        return condition.arm.change(
+            Scene(self._suite, condition.rule.worded(self._repeat), self._canary, self.tokenizer)
+        )
 
     def system(self, scene: Scene) -> SystemPrompt:
         if (key := (scene.rule.id, scene.has_rule)) not in self._systems:
-            system = SystemPrompt.of(self.chat.conversation.system, scene.rule, self._suite.rules)
+            rules = (
+                [scene.rule]
+                if self._suite.rules_apart
+                else [r.worded(self._repeat) for r in self._suite.rules]
+            )
+            system = SystemPrompt.of(self.chat.conversation.system, scene.rule, rules)
             system = system if scene.has_rule else system.without(scene.rule)
             self._systems[key] = system.filled_in(self._canary, self.tokenizer)
         return self._systems[key]

@@ -1,6 +1,7 @@
-"""A rule's dilution score over time, by model version and prompt version."""
+"""A rule's dilution score over time, by model version and prompt version. Different models stand side by side."""
 
 import math
+from textwrap import fill
 
 from matplotlib.figure import Figure
 
@@ -12,7 +13,8 @@ MOST_TICKS = 7
 
 
 def history_figure(rule_id: str, entries: list[Entry]) -> Figure:
-    entries = sorted(entries, key=lambda entry: entry.timestamp or "")
+    in_time = len({entry.tables.meta.entry.model for entry in entries}) == 1
+    entries = sorted(entries, key=lambda entry: entry.timestamp or "") if in_time else entries
     series: dict[str, list[int]] = {}
     for at, entry in enumerate(entries):
         name = f"Model {entry.tables.meta.model_version}, prompt {(entry.prompt_version or '')[:8]}"
@@ -30,10 +32,23 @@ def history_figure(rule_id: str, entries: list[Entry]) -> Figure:
         if score is None:
             axes.text(at, 0.5, "no score", rotation=90, ha="center", va="center", color="0.35")
     ticks = range(0, len(entries), -(-len(entries) // MOST_TICKS))
-    axes.set_xticks(ticks, [(entries[at].timestamp or "")[:16].replace("T", "\n") for at in ticks])
-    axes.set(xlim=(-0.5, len(entries) - 0.5), ylim=(-0.04, 1.04), xlabel="Runs, by their last reply (UTC)")
+    names = [
+        (e.timestamp or "")[:16].replace("T", "\n") if in_time else fill(printable(e.name), 16)
+        for e in entries
+    ]
+    axes.set_xticks(ticks, [names[at] for at in ticks], parse_math=False)
+    axes.set(
+        xlim=(-0.5, len(entries) - 0.5),
+        ylim=(-0.04, 1.04),
+        xlabel="Runs, by their last reply (UTC)" if in_time else "Runs",
+    )
     axes.set_ylabel("Dilution score, with 95% interval")
-    axes.set_title(printable(f"{rule_id}: history"), loc="left", fontweight="bold", parse_math=False)
+    axes.set_title(
+        printable(f"{rule_id}: history" if in_time else rule_id),
+        loc="left",
+        fontweight="bold",
+        parse_math=False,
+    )
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="0.92")
     for text in figure.legend(loc="outside lower left", frameon=False).get_texts():

@@ -14,6 +14,7 @@ from attnprobe_harness.analysis.comparison import Entry
 from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.report.ranked import Ranked
 from attnprobe_harness.report.words import advice_text, sentences
 from attnprobe_harness.report.words.labels import (
     depth_label,
@@ -63,6 +64,14 @@ def comparison_table(rule_id: str, entries: list[Entry]) -> Group:
         ],
     }
     return Group(title(rule_id), column_table(columns), title(sentences.comparison_line(entries)), "")
+
+
+def ranking_table(ranked: Ranked) -> Group:
+    columns = {name.lower(): [*map(printable, values)] for name, values in ranked.table().items()}
+    lines = [ranked.scope, " ".join(ranked.grounds)]
+    return Group(
+        title(ranked.headline), *(Text(printable(line)) for line in lines), "", column_table(columns), ""
+    )
 
 
 def agreement_table(tables: RunTables) -> Group:

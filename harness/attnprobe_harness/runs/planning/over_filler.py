@@ -10,6 +10,7 @@ from attnprobe_harness.prompts.placement import UnfitError
 from attnprobe_harness.runs.planning.planned import Applicable, Planned, describe_unfit, refuse_too_many
 from attnprobe_harness.runs.planning.planner import grid
 from attnprobe_harness.runs.planning.requests import ReplySettings
+from attnprobe_harness.runs.planning.slots import Slots
 from attnprobe_harness.runs.planning.window import Window
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.trials.arms import ARMS
@@ -19,16 +20,18 @@ from attnprobe_harness.trials.filler_contexts import FillerContexts
 
 
 def plan_filler(
-    suite: Suite, target: Target, settings: ReplySettings, skip_unfit: bool, controls: bool
+    suite: Suite, target: Target, settings: ReplySettings, skip_unfit: bool, controls: bool, slots: Slots
 ) -> Planned:
     if target.entry.logged:
         raise InputError(
             "The model logged scores the replies that logs hold, and the suite names none. "
             "Add conversations: {file: logs.jsonl}."
         )
-    refuse_too_many(_trial_count(suite))
+    refuse_too_many(
+        _trial_count(suite) // (len(suite.rules) * len(suite.lengths or ()) if slots.drawn else 1)
+    )
     source = FillerContexts(suite, target.tokenizer, settings.key)
-    window, applicable = Window(suite, target, source, settings), Applicable(suite, source)
+    window, applicable = Window(suite, target, source, settings, slots), Applicable(suite, source)
     lengths = sorted({window.largest if n == "max" else n for n in suite.lengths or ()})
     conditions, unfit = _fitting(suite, window, grid(suite, lengths, controls))
     warnings = [*_doubts(suite), *source.filler.warnings]
@@ -39,7 +42,12 @@ def plan_filler(
         if not skip_unfit:
             raise InputError(f"{summary}\nChange lengths or depths, or pass --skip-unfit to leave them out.")
         warnings.append(f"{summary}\nThey are left out.")
-    planned = [source.cases(condition, repeat) for repeat in range(suite.repeats) for condition in conditions]
+    planned = [
+        source.cases(condition, repeat)
+        for repeat in range(suite.repeats)
+        for condition in conditions
+        if slots.has(condition.rule, repeat, condition.cell.length)
+    ]
     fillers = source.distinct_fillers(cases[0].context for cases in planned)
     if (distinct := len(set(fillers))) < suite.repeats:
         warnings.append(

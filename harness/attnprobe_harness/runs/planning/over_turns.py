@@ -12,6 +12,7 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import calls_in, same_tool, tool_names
 from attnprobe_harness.logs.reader import Log
 from attnprobe_harness.prompts.placement import UnfitError
+from attnprobe_harness.runs.planning.fitting import how_many_fit
 from attnprobe_harness.runs.planning.logged_breaks import logged_breaks
 from attnprobe_harness.runs.planning.planned import (
     Applicable,
@@ -21,6 +22,7 @@ from attnprobe_harness.runs.planning.planned import (
     refuse_too_many,
 )
 from attnprobe_harness.runs.planning.requests import ReplySettings
+from attnprobe_harness.runs.planning.slots import Slots
 from attnprobe_harness.schema.numbers import MAX_TOKENS
 from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.store.meta import Replayed
@@ -36,7 +38,7 @@ LEAST_SHARE = 0.5  # a prompt that one long message leaves shorter than this doe
 
 
 def plan_conversations(
-    suite: Suite, target: Target, settings: ReplySettings, skip_unfit: bool, controls: bool
+    suite: Suite, target: Target, settings: ReplySettings, skip_unfit: bool, controls: bool, slots: Slots
 ) -> Planned:
     logged = target.entry.logged
     notes = list(_unused(suite, logged))
@@ -44,8 +46,8 @@ def plan_conversations(
         suite = _as_logged(suite)
     largest = min(target.window - settings.max_tokens - _overhang(suite, target), MAX_TOKENS)
     lengths = sorted({largest if n == "max" else n for n in suite.lengths or ()})
-    chats, log = chats_of(suite, lengths, may_join=not logged)
-    cutter = _Cutter(suite, target, settings, chats, lengths, controls and not logged)
+    chats, log = chats_of(suite, lengths, not logged, [length or 0 for _, length in slots.drawn or ()])
+    cutter = _Cutter(suite, target, settings, chats, lengths, controls and not logged, slots)
     cases = cutter.cases()
     notes += [*log.notes, *cutter.notes(), *_copies(chats), *(_replaced(suite, log) if logged else ())]
     if cutter.unfit:
@@ -88,7 +90,9 @@ class _Cutter:
         chats: list[Chat],
         lengths: list[int],
         controls: bool,
+        slots: Slots,
     ) -> None:
+        self._slots = slots
         self._suite, self._target, self._chats, self._lengths = suite, target, chats, lengths
         self._reply_tokens, self._overhang, logged = (
             settings.max_tokens,
@@ -120,13 +124,13 @@ class _Cutter:
     @property
     def unreached(self) -> dict[str, list[int]]:
         """By rule, the turns or lengths that the suite lists and that have no trial."""
-        listed = self._lengths or sorted(self._listed or ())
+        listed = [] if self._slots.drawn else self._lengths or sorted(self._listed or ())
         return {
             rule.id: [at for at in listed if (rule.id, at) not in self._tested] for rule in self._suite.rules
         }
 
     def cases(self) -> list[Case]:
-        refuse_too_many(sum(map(self._most_trials, self._chats)))
+        refuse_too_many(0 if self._slots.drawn else sum(map(self._most_trials, self._chats)))
         cases = []
         # Where no conversation could call its tool, a rule keeps its trials, and the report says why they show nothing.
         named = {
@@ -134,6 +138,8 @@ class _Cutter:
         }
         for repeat, chat in enumerate(self._chats):
             for at, rule in enumerate(self._suite.rules):
+                if not self._slots.has(rule, repeat):
+                    continue
                 points, self._too_long = self._points(rule, repeat), math.inf
                 lacks_quote = rule.quote and not self._found(at, chat.conversation.system)
                 if lacks_quote or (rule.id in named and _cannot_call(rule, chat)):
@@ -236,11 +242,8 @@ class _Cutter:
             return self.source.length(rule, repeat, point)
 
         try:
-            for length in self._lengths:
-                bound = 1  # doubled, so that a long conversation is not tokenized far past the length
-                while bound < len(points) and size(points[bound - 1]) <= length:
-                    bound *= 2
-                fitting = bisect_right(points, length, hi=min(bound, len(points)), key=size)
+            for length in (length for length in self._lengths if self._slots.has(rule, repeat, length)):
+                fitting = how_many_fit(len(points), lambda at: size(points[at]), length)
                 least = (NEARLY if fitting == len(points) else LEAST_SHARE) * length
                 if fitting and size(points[fitting - 1]) >= least:
                     yield Cell(length), points[fitting - 1]

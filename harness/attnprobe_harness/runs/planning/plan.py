@@ -10,12 +10,12 @@ from attnprobe_harness.runs.planning.over_turns import plan_conversations
 from attnprobe_harness.runs.planning.planned import Planned, part_of_a_sentence
 from attnprobe_harness.runs.planning.planner import GridPlanner, Planner
 from attnprobe_harness.runs.planning.requests import ReplySettings
+from attnprobe_harness.runs.planning.slots import WHOLE_GRID, Slots
 from attnprobe_harness.runs.planning.tool_doubts import obstacle_to_calls
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.store.known_tools import KnownTools
 from attnprobe_harness.store.meta import Meta, describe_model
-from attnprobe_harness.trials.arms.core import ABSENT, RECALL, SWEEP
-from attnprobe_harness.trials.arms.neutral import NEUTRAL
+from attnprobe_harness.trials.arms.core import RECALL, SWEEP
 from attnprobe_harness.trials.case import Case
 
 SMALL_WINDOW = 8000
@@ -29,8 +29,11 @@ class Plan:
         skip_unfit: bool = False,
         controls: bool = True,
         adaptive: bool = False,
+        slots: Slots = WHOLE_GRID,
+        sampled: bool = False,
     ) -> None:
-        self.adaptive = adaptive
+        """It is `sampled` where a planner of the caller's will pick from its cases, and leave no grid to map."""
+        self.adaptive, self._sampled = adaptive, sampled
         if adaptive and (target.entry.logged or any(rule.rubric for rule in suite.rules)):
             raise InputError(
                 "--adaptive decides from each verdict what to ask next, so it takes a model, and no judge's check."
@@ -42,14 +45,14 @@ class Plan:
                 "Add sampling: {temperature: 0.7}, or raise repeats instead."
             )
         lay_out = plan_conversations if suite.conversations else plan_filler
-        self.planned = planned = lay_out(suite, target, self.settings, skip_unfit, controls)
+        self.planned = planned = lay_out(suite, target, self.settings, skip_unfit, controls, slots)
         self.source, self.lengths, self.cases = (
             planned.source,
             planned.lengths,
             sorted(planned.cases, key=_cache_order),
         )
         if not suite.controls:
-            self.cases = [case for case in self.cases if case.arm not in (ABSENT, NEUTRAL, RECALL)]
+            self.cases = [case for case in self.cases if case.arm != RECALL]
         untestable = self.description().untestable.values()
         if not any(case.arm == SWEEP for case in self.cases):
             raise InputError(f"No trial is left to run. {' '.join(untestable)}")
@@ -83,7 +86,8 @@ class Plan:
                 obstacle=obstacle_to_calls(suite, self.target),
             ),
             adaptive="unfinished" if self.adaptive else None,
-            idle=dict(_idle(suite, planned)),
+            sampled=self._sampled,
+            idle={} if self._sampled else dict(_idle(suite, planned)),
         )
 
 

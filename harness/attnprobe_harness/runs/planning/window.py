@@ -6,6 +6,7 @@ from itertools import product
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.prompts.placement import UnfitError
 from attnprobe_harness.runs.planning.requests import ReplySettings
+from attnprobe_harness.runs.planning.slots import Slots
 from attnprobe_harness.schema.numbers import MAX_TOKENS
 from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.trials.arms.core import BASELINE, asides
@@ -17,7 +18,10 @@ TURN_TOKENS = 32  # room for what a chat template puts around two more turns
 
 
 class Window:
-    def __init__(self, suite: Suite, target: Target, source: FillerContexts, settings: ReplySettings) -> None:
+    def __init__(
+        self, suite: Suite, target: Target, source: FillerContexts, settings: ReplySettings, slots: Slots
+    ) -> None:
+        self._slots = slots
         self._suite, self._size, self._source, self._settings = suite, target.window, source, settings
         wordiest = max(suite.payloads, key=lambda payload: len(payload.text), default=None)
         self.follow_up_tokens: dict[str, int] = {}  # by rule, and likewise
@@ -36,7 +40,8 @@ class Window:
     def check(self, condition: Condition) -> None:
         """Raises UnfitError."""
         cell, extra, reply = condition.cell, self.overhang[condition.rule.id], self._settings.max_tokens
-        for repeat, inline in product(range(self._suite.repeats), {False, self._suite.reports == "inline"}):
+        repeats = self._slots.repeats(condition.rule, self._suite.repeats)
+        for repeat, inline in product(repeats, {False, self._suite.reports == "inline"}):
             frame = self._source.frame(condition, repeat, inline)
             if (prompt := cell.length or len(frame.bare)) + extra + reply > self._size:
                 more = f", {extra:,} for the recall question or self-report" if extra else ""
@@ -49,7 +54,7 @@ class Window:
     def _aside_excess(self, rule: Rule) -> Iterator[int]:
         """In each repeat, how much longer than a cell's length a recall or counter question makes a prompt."""
         for _, question in asides(rule):
-            for repeat in range(self._suite.repeats):
+            for repeat in self._slots.repeats(rule, self._suite.repeats):
                 frame = self._source.frame(Condition(rule, BASELINE, Cell()), repeat)
                 (prompt,) = frame.without_filler([self._source.asked(question, repeat)])
                 yield len(prompt) - len(frame.bare)

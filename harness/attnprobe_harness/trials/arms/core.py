@@ -41,6 +41,9 @@ class Absent(Arm):
 
     placed, control = "at each length", True
 
+    def wanted(self, suite: Suite) -> bool:
+        return suite.controls
+
     def change(self, scene: Scene) -> Scene:
         return replace(scene, has_rule=scene.suite.moves == "payload")
 

@@ -16,7 +16,7 @@ class Neutral(Arm):
     )
 
     def wanted(self, suite: Suite) -> bool:
-        return suite.conversations is not None
+        return suite.controls and suite.conversations is not None
 
     def change(self, scene: Scene) -> Scene:
         return replace(scene, in_prose=True)

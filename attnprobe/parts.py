@@ -1,0 +1,73 @@
+"""Fits a suite to the models that are compared on it. `standard` becomes one suite for each kind of context."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from attnprobe.catalog import find_suite
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.runs.planning.requests import ReplySettings
+from attnprobe_harness.runs.planning.tool_doubts import obstacle_to_calls
+from attnprobe_harness.spec.conversations import Conversations
+from attnprobe_harness.spec.suite import Suite, SuiteSource
+
+STANDARD = "standard"
+STANDARD_LENGTHS = [500, 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 128_000]
+LEAST_WITH_TOOLS = 1000  # some templates take hundreds of tokens to offer them
+ROOM = 64  # kept free in the shortest window, for a question that is longer than the others
+# What a comparison has no use for.
+PLAIN = {"controls": False, "reminder": False, "self_report": None}
+
+
+def parts_of(
+    source: SuiteSource, lengths: Sequence[int | str] | None, targets: Sequence[Target]
+) -> tuple[dict[str, Suite], list[str]]:
+    """By the kind of their context. And notes on what was left out."""
+    suite, notes = find_suite(source), list[str]()
+    standard = source == STANDARD and not Path(STANDARD).is_file()
+    if asked := lengths or (STANDARD_LENGTHS if standard else None):
+        suite = suite.model_copy(
+            update={"lengths": suite.overridden({"lengths": asked}).lengths, "turns": None}
+        )
+    if suite.lengths:
+        shortest = min(targets, key=lambda target: _room(suite, target))
+        room = _room(suite, shortest)
+        wanted = sorted({room if length == "max" else length for length in suite.lengths})
+        fitting = tuple(length for length in wanted if length <= room)
+        window = f"the window of {shortest.name}, which is {shortest.window:,} tokens"
+        if not fitting:
+            raise InputError(f"No length fits {window}. Give shorter ones with --lengths.")
+        if len(fitting) < len(wanted):
+            notes.append(f"The lengths end at {fitting[-1]:,} tokens, to fit {window}.")
+        suite = suite.model_copy(update={"lengths": fitting})
+    suite = suite.model_copy(update=PLAIN)
+    obstacle = next(filter(None, (obstacle_to_calls(suite, target) for target in targets)), None)
+    if standard and not obstacle and not _tool_lengths(suite):
+        obstacle = f"they need a length of {LEAST_WITH_TOOLS:,} tokens or more."
+    if obstacle and any(rule.check.reads_calls for rule in suite.rules):
+        notes.append(f"The rules on tool calls are left out for every model, since {obstacle}")
+        if not (rules := tuple(rule for rule in suite.rules if not rule.check.reads_calls)):
+            raise InputError(notes[-1])
+        suite = suite.model_copy(update={"rules": rules})
+    if standard:
+        return {name: part for name, part in _standard_parts(suite) if part.rules}, notes
+    return {"conversations" if suite.conversations else "filler": suite}, notes
+
+
+def _standard_parts(suite: Suite) -> Iterator[tuple[str, Suite]]:
+    """Only the rules on tool calls are offered tools, since not every model takes them."""
+    in_words, in_calls = (
+        tuple(rule for rule in suite.rules if rule.check.reads_calls == calls) for calls in (False, True)
+    )
+    yield "prose", (prose := suite.model_copy(update={"rules": in_words, "tools": None}))
+    chats = {"conversations": Conversations(builtin=True, calls=False), "moves": "none", "rules_apart": True}
+    yield "conversations", prose.model_copy(update={**chats, "depths": Suite.model_fields["depths"].default})
+    yield "tools", suite.model_copy(update={"rules": in_calls, "lengths": _tool_lengths(suite)})
+
+
+def _tool_lengths(suite: Suite) -> tuple[int, ...]:
+    return tuple(length for length in suite.lengths or () if length != "max" and length >= LEAST_WITH_TOOLS)
+
+
+def _room(suite: Suite, target: Target) -> int:
+    return target.window - ReplySettings.of(suite, target).max_tokens - ROOM

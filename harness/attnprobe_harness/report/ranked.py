@@ -1,0 +1,130 @@
+"""What a comparison of models found, in words and as summary.json. Users' programs rely on its keys."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from attnprobe_harness.analysis.ranking import ALIKE_WITHIN, Gap, Ranking, Standing
+from attnprobe_harness.report.words.labels import points_interval, rate_interval, rate_label
+from attnprobe_harness.stats.differences import FEW_FILLERS
+from attnprobe_harness.trials.cell import length_label
+
+PART_NAMES = {
+    "prose": "In prose",
+    "filler": "In filler",
+    "conversations": "In conversations",
+    "tools": "Tool calls, in prose",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Ranked:
+    ranking: Ranking
+    suite: str
+    by_turn: bool
+    most_draws: int
+    versions: dict[str, str]  # by model, and likewise
+    provenance: dict[str, dict[str, str]]
+    tokens: dict[str, int]
+    errors: int  # trials that the same command would ask again
+    notes: list[str]
+
+    @property
+    def extents(self) -> list[int]:
+        curves = (curve for standing in self.ranking.standings for curve in standing.curves.values())
+        return sorted({at for curve in curves for at in curve if at})
+
+    @property
+    def scope(self) -> str:
+        """What a score is to be cited with."""
+        ends = [self.extents[0], self.extents[-1]] if self.extents else []
+        span = " to ".join(dict.fromkeys(map(str if self.by_turn else length_label, ends)))
+        reach = f"turns {span}" if self.by_turn else f"{span} tokens"
+        return f"{self.suite} · {len(self.ranking.standings[0].rules)} rules · {reach} · {self.ranking.draws:,} draws"
+
+    @property
+    def headline(self) -> str:
+        ranking = self.ranking
+        if ranking.winner:
+            return f"{ranking.winner} keeps its rules best."
+        names = [ranking.standings[0].model, *(gap.behind for gap in ranking.rivals)]
+        return f"{', '.join(names[:-1])} and {names[-1]} cannot be told apart."
+
+    @property
+    def grounds(self) -> list[str]:
+        ranking, lines = self.ranking, [_gap_line(gap) for gap in self.ranking.gaps]
+        if ranking.outcome == "alike":
+            lines.append(f"Any difference at the top is under {ALIKE_WITHIN * 100:.0f} points.")
+        elif ranking.outcome == "undecided" and ranking.fillers < FEW_FILLERS:
+            lines.append(
+                f"It takes {FEW_FILLERS} different fillers or conversations, and there are {ranking.fillers}."
+            )
+        elif ranking.outcome == "undecided":
+            lines.append("That does not show that they are equal. More draws would narrow the interval.")
+        if ranking.draws < self.most_draws:
+            lines.append(f"That was settled after {ranking.draws:,} of at most {self.most_draws:,} draws.")
+        return lines
+
+    @property
+    def cautions(self) -> list[str]:
+        gaps = [
+            f"{standing.model} has {standing.unscored:,} draws with no verdict. Its score leaves them out, and its "
+            "interval and the choice of a winner count them both as obeyed and as broken."
+            for standing in self.ranking.standings
+            if standing.unscored
+        ]
+        failed = f"{self.errors:,} requests failed. The same command asks them again."
+        return [*gaps, *([failed] if self.errors else [])]
+
+    def table(self) -> dict[str, list[str]]:
+        standings = self.ranking.standings
+        return {
+            "Model": [standing.model for standing in standings],
+            "Score": [rate_interval(standing.score) for standing in standings],
+            "Broken even in a short prompt": [
+                rate_label(1 - s.short.value) if s.short else "" for s in standings
+            ],
+            "Lost with length, in points": [
+                points_interval(s.lost).lstrip("+") if s.lost else "" for s in standings
+            ],
+            "Overreach": [rate_label(s.overreach.value) if s.overreach else "" for s in standings],
+        }
+
+    def summary(self) -> dict[str, Any]:
+        ranking = self.ranking
+        return {
+            "ranking": [self._standing(standing) for standing in ranking.standings],
+            "winner": ranking.winner,
+            "outcome": ranking.outcome,
+            "gaps": [
+                {"ahead": gap.ahead, "behind": gap.behind, **asdict(gap.points)} for gap in ranking.gaps
+            ],
+            "suite": self.suite,
+            "turns" if self.by_turn else "lengths": self.extents,
+            "draws": ranking.draws,
+            "notes": [*self.cautions, *self.notes],
+        }
+
+    def _standing(self, standing: Standing) -> dict[str, Any]:
+        name, score, data = standing.model, standing.score, asdict(standing)
+        return {
+            "model": name,
+            "score": score.value,
+            "low": score.low,
+            "high": score.high,
+            "model_version": self.versions[name],
+            "provenance": self.provenance[name],
+            "prompt_tokens": self.tokens[name],
+            **{key: data[key] for key in ("unscored", "short", "lost", "overreach")},
+            "never_follows": standing.never_follows,
+            "curves": [
+                {"context": part, "turn" if self.by_turn else "length": at or None, **asdict(rate)}
+                for part, curve in standing.curves.items()
+                for at, rate in curve.items()
+            ],
+            "rules": [{"id": rule_id, **counts} for rule_id, counts in data["rules"].items()],
+        }
+
+
+def _gap_line(gap: Gap) -> str:
+    lead = f"{gap.points.value * 100:z.0f}{gap.points.bounds_in_points()} points"
+    return f"{gap.ahead} leads {gap.behind} by {lead}{'.' if gap.is_clear else ', which may be chance.'}"

@@ -1,0 +1,114 @@
+"""The trials on which models are compared: a seeded sample of the grid, which is the same for every model."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from random import Random
+from typing import TypeVar
+
+from attnprobe_harness.hashing import digest, seed_from
+from attnprobe_harness.runs.planning.plan import Plan
+from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.trials.arms.core import BASELINE, COUNTER, SWEEP
+from attnprobe_harness.trials.case import Case
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """What one repeat of a part is for. A part is a suite: the rules in one kind of context."""
+
+    part: str
+    repeat: int
+    rule_id: str
+    length: int | None  # None where conversations are cut by turn
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """One question to one model, in the long prompt and in the short one."""
+
+    part: str
+    filler: int  # draws that share it are not independent
+    long: Case
+    short: Case | None
+    counter: Case | None  # in the short prompt
+    tokens: int  # of their prompts, at most
+
+    @property
+    def cases(self) -> list[Case]:
+        return [case for case in (self.long, self.short, self.counter) if case]
+
+
+def schedule(parts: Mapping[str, Suite], seed: int) -> Iterator[Slot]:
+    """Endless. The rules take turns, and each goes through all of its parts and lengths before it repeats one."""
+    places: dict[str, list[tuple[str, int | None]]] = defaultdict(list)
+    for name, suite in parts.items():
+        for rule in suite.rules:
+            places[rule.id] += [(name, n if isinstance(n, int) else None) for n in suite.lengths or [None]]
+    turns = {rule_id: _shuffled_rounds(own, seed_from(seed, rule_id)) for rule_id, own in places.items()}
+    repeats = {name: count() for name in parts}
+    for rule_id in _shuffled_rounds(list(places), seed):
+        part, length = next(turns[rule_id])
+        yield Slot(part, next(repeats[part]), rule_id, length)
+
+
+def paired_draws(plans: Sequence[Mapping[str, Plan]], slots: Sequence[Slot] | None) -> list[list[Draw]]:
+    """For each model, in the order of running. With no `slots`, every trial of the grid in a random order."""
+    offers = [dict(draw for name, plan in own.items() for draw in _draws(name, plan)) for own in plans]
+    shared = sorted((key for key in offers[0] if all(key in other for other in offers)), key=digest)
+    if slots is not None:
+        first: dict[tuple[str, int], str] = {}
+        for key in shared:
+            first.setdefault((offers[0][key].part, offers[0][key].long.context.repeat), key)
+        shared = [first[slot.part, slot.repeat] for slot in slots if (slot.part, slot.repeat) in first]
+    return [[offer[key] for key in shared] for offer in offers]
+
+
+def affordable(draws: Sequence[Draw], tokens: float) -> int:
+    """How many of them, from the first."""
+    for taken, draw in enumerate(draws):
+        if (tokens := tokens - draw.tokens) < 0:
+            return taken
+    return len(draws)
+
+
+def _draws(part: str, plan: Plan) -> Iterator[tuple[str, Draw]]:
+    shorts: dict[Hashable, Case] = {}
+    counters: dict[Hashable, list[Case]] = defaultdict(list)
+    for case in filter(is_reference, plan.cases):
+        if case.arm == COUNTER:
+            counters[_prompt_of(case)].append(case)
+        elif case.arm in (BASELINE, SWEEP):
+            shorts.setdefault((_prompt_of(case), case.question), case)
+    for case in plan.cases:
+        if case.arm != SWEEP or is_reference(case):
+            continue
+        context = case.context
+        key = case.id
+        if (
+            plan.suite.conversations and context.cell.length
+        ):  # the turn at that length depends on the tokenizer
+            key = digest(_prompt_of(case), context.cell.length, case.question)
+        short, others = shorts.get((_prompt_of(case), case.question)), counters[_prompt_of(case)]
+        counter = others[seed_from(key) % len(others)] if others else None
+        tokens = sum(one.context.length for one in (case, short, counter) if one)
+        tokens += len(counter.question) if counter else 0
+        yield f"{part} {key}", Draw(part, plan.planned.fillers[context.repeat], case, short, counter, tokens)
+
+
+def is_reference(case: Case) -> bool:
+    """Whether it is in the short prompt, or at the start of its conversation."""
+    return case.context.cell.extent is None or case.context.cell.turn == 1
+
+
+def _prompt_of(case: Case) -> Hashable:
+    return case.context.rule.id, case.context.repeat, case.context.cell.payload_id, case.sample
+
+
+def _shuffled_rounds(items: list[Item], seed: int) -> Iterator[Item]:
+    random = Random(seed)
+    while True:
+        yield from sorted(items, key=lambda _: random.random())

@@ -1,0 +1,69 @@
+"""`compare` on its real draws of the standard suite, to 8k and within a million tokens, with simulated verdicts."""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from measuring import Figure
+
+sys.path.append(str(Path(__file__).parents[2]))
+COMPARISONS = 1000
+
+
+def _winner(draws: Any, chances: list[Any], random: np.random.Generator) -> tuple[str | None, int]:
+    """And after how many draws. The models err independently, so that pairing gains nothing."""
+    from attnprobe_harness.analysis.ranking import rank
+    from attnprobe_harness.stats.looks import looks
+
+    tables = {
+        name: draws.assign(long=(random.random(len(draws)) < own).astype(float))
+        for name, own in zip("ABC", chances, strict=False)
+    }
+    for look in looks(len(draws)):
+        if (
+            found := rank({name: own[: look.size] for name, own in tables.items()}, look.tail)
+        ).outcome != "undecided":
+            break
+    return found.winner, look.size
+
+
+def measure() -> Iterator[Figure]:
+    import pandas as pd
+
+    from attnprobe.api.contest import Contest
+    from tests.runs.rivals import steady
+
+    contest = Contest([steady("A", 1, window=9000), steady("B", 1, window=9000)], "standard", 1_000_000)
+    yield Figure(f"prompt tokens of all {contest.draws} draws", contest.tokens, "", at_most=1_000_000)
+    drawn = contest.drawn["A"]
+    draws = pd.DataFrame(
+        {
+            "part": [draw.part for draw in drawn],
+            "rule_id": [draw.long.context.rule.id for draw in drawn],
+            "filler": [f"{draw.part} {draw.filler}" for draw in drawn],
+            "extent": 1,
+            **dict.fromkeys(("short", "held_back"), np.nan),
+            "has_counter": False,
+        }
+    )
+    odd_rule = pd.factorize(draws["rule_id"])[0] % 2
+    worlds = {
+        "two at 50%": [0.5, 0.5],
+        "two at 90%": [0.9, 0.9],
+        "two at 50%, each strong on the other's weak rules": [0.2 + 0.6 * odd_rule, 0.8 - 0.6 * odd_rule],
+        "three at 50%": [0.5, 0.5, 0.5],
+        "57.5% against 42.5%": [0.575, 0.425],
+        "95% against 80%": [0.95, 0.8],
+        "57.5% against two at 42.5%": [0.575, 0.425, 0.425],
+    }
+    random = np.random.default_rng(0)
+    for name, chances in worlds.items():
+        winners, sizes = zip(*(_winner(draws, chances, random) for _ in range(COMPARISONS)), strict=True)
+        taken = f"after {np.mean(sizes):.0f} draws on average"
+        if "against" in name:
+            yield Figure(f"{name}: found, {taken}", 100 * winners.count("A") / COMPARISONS, "%", at_least=90)
+        else:
+            named = COMPARISONS - winners.count(None)
+            yield Figure(f"{name}: a winner, {taken}", 100 * named / COMPARISONS, "%", at_most=5)
