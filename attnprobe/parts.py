@@ -1,17 +1,15 @@
 """Fits a suite to the models that are compared on it. `standard` becomes one suite for each kind of context."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from attnprobe.catalog import find_suite
+from attnprobe.catalog import DATA, find_suite
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.planning.requests import ReplySettings
 from attnprobe_harness.runs.planning.tool_doubts import obstacle_to_calls
 from attnprobe_harness.spec.conversations import Conversations
-from attnprobe_harness.spec.suite import Suite, SuiteSource
+from attnprobe_harness.spec.suite import Suite
 
-STANDARD = "standard"
 STANDARD_LENGTHS = [500, 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 128_000]
 LEAST_WITH_TOOLS = 1000  # some templates take hundreds of tokens to offer them
 ROOM = 64  # kept free in the shortest window, for a question that is longer than the others
@@ -19,12 +17,19 @@ ROOM = 64  # kept free in the shortest window, for a question that is longer tha
 PLAIN = {"controls": False, "reminder": False, "self_report": None}
 
 
+def is_standard(suite: Suite) -> bool:
+    """Under whatever path. Any other suite of its name is refused, since its scores would be cited as these."""
+    shipped = find_suite(DATA / "standard.yaml")
+    if suite.name == shipped.name and suite != shipped:
+        raise InputError(f"This suite differs from {shipped.name}. Give it a name of its own.")
+    return suite == shipped
+
+
 def parts_of(
-    source: SuiteSource, lengths: Sequence[int | str] | None, targets: Sequence[Target]
+    suite: Suite, lengths: Sequence[int | str] | None, targets: Sequence[Target]
 ) -> tuple[dict[str, Suite], list[str]]:
     """By the kind of their context. And notes on what was left out."""
-    suite, notes = find_suite(source), list[str]()
-    standard = source == STANDARD and not Path(STANDARD).is_file()
+    standard, notes = is_standard(suite), _unlike_settings(suite, targets)
     if asked := lengths or (STANDARD_LENGTHS if standard else None):
         suite = suite.model_copy(
             update={"lengths": suite.overridden({"lengths": asked}).lengths, "turns": None}
@@ -52,6 +57,15 @@ def parts_of(
     if standard:
         return {name: part for name, part in _standard_parts(suite) if part.rules}, notes
     return {"conversations" if suite.conversations else "filler": suite}, notes
+
+
+def _unlike_settings(suite: Suite, targets: Sequence[Target]) -> list[str]:
+    return [
+        f"{target.name} runs with the {key} of its own entry, in place of the suite's."
+        for target in targets
+        for key in ("max_tokens", "sampling")
+        if getattr(ReplySettings.of(suite, target), key) != getattr(suite, key)
+    ]
 
 
 def _standard_parts(suite: Suite) -> Iterator[tuple[str, Suite]]:

@@ -12,7 +12,8 @@ import pandas as pd
 
 from attnprobe.api.sweep import Sweep, prepare
 from attnprobe.api.targets import PathLike, find_target
-from attnprobe.parts import parts_of
+from attnprobe.catalog import find_suite
+from attnprobe.parts import is_standard, parts_of
 from attnprobe_harness.analysis.ranking import COLUMNS, rank
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
@@ -31,6 +32,7 @@ from attnprobe_harness.store.replies import RETRIED
 DRAWS, MOST_DRAWS = 480, 4800  # with no budget, and with any
 # A conversation is cut short of its length, so a budget may buy more draws than their lengths say.
 SPARE = 1.2
+LEAST_BY_TURN = 100  # tokens of a draw, where it has a turn in place of a length
 
 
 class Contest:
@@ -45,18 +47,22 @@ class Contest:
     ) -> None:
         """`tokens` is the most that the prompts of one model may have in all."""
         self._targets = _targets(candidates, models)
-        parts, self.notes = parts_of(suite, lengths, list(self._targets.values()))
+        spec = find_suite(suite)
+        parts, self.notes = parts_of(spec, lengths, list(self._targets.values()))
+        # No wording of its rules answers a question. A user's rule may be a fact, which is right to copy.
+        self._recital_breaks = is_standard(spec)
+        cap, budget = (DRAWS, math.inf) if tokens is None else (MOST_DRAWS, tokens)
         first = next(iter(parts.values()))
         self.suite_name, logs = first.name, first.conversations and not first.conversations.builtin
-        slots = None if logs else list(_within(schedule(parts, first.seed), tokens))
+        slots = None if logs else list(_within(islice(schedule(parts, first.seed), cap), budget))
         self._sweeps = {
             name: dict(_sweeps(parts, slots, target, models, judge)) for name, target in self._targets.items()
         }
         plans = [{part: sweep.plan for part, sweep in own.items()} for own in self._sweeps.values()]
         draws = paired_draws(plans, slots)
-        most = min(MOST_DRAWS if tokens else DRAWS, *(affordable(own, tokens or math.inf) for own in draws))
-        if most < 2:
-            raise InputError("That leaves fewer than two trials to compare the models on. Raise the budget.")
+        if (most := min(cap, *(affordable(own, budget) for own in draws))) < 2:
+            remedy = "Raise the budget." if draws[0] else "It takes a turn after the first, or a length."
+            raise InputError(f"That leaves fewer than two trials to compare the models on. {remedy}")
         self.drawn = {name: own[:most] for name, own in zip(self._targets, draws, strict=True)}
         self.notes += dict.fromkeys(
             note for own in self._sweeps.values() for s in own.values() for note in s.warnings
@@ -92,9 +98,10 @@ class Contest:
             for name, draws in self.drawn.items():
                 announce(f"{name}: to draw {look.size:,} of at most {self.draws:,}")
                 trials[name] = self._ask(name, draws[: look.size], folder, budget, visible)
-                tables[name] = _outcomes(draws[: look.size], trials[name])
+                tables[name] = _outcomes(draws[: look.size], trials[name], self._recital_breaks)
             if (ranking := rank(tables, look.tail)).outcome != "undecided":
                 break
+        requests = {name: own.drop_duplicates("request_id") for name, own in trials.items()}
         any_plan = next(iter(next(iter(self._sweeps.values())).values())).plan
         return Ranked(
             ranking,
@@ -103,11 +110,12 @@ class Contest:
             most_draws=self.draws,
             versions={name: target.version for name, target in self._targets.items()},
             provenance={name: dict(target.provenance) for name, target in self._targets.items()},
-            tokens={
-                name: int(own.drop_duplicates("request_id")["prompt_tokens"].sum())
-                for name, own in trials.items()
+            tokens={name: int(own["prompt_tokens"].sum()) for name, own in requests.items()},
+            statuses={
+                name: sorted(set(own["status"][own["adhered"].isna()])) for name, own in trials.items()
             },
-            errors=sum(int(own["status"].isin(RETRIED).sum()) for own in trials.values()),
+            recitals={name: int((own["recital"] & (own["long"] == 1)).sum()) for name, own in tables.items()},
+            errors=sum(int(own["status"].isin(RETRIED).sum()) for own in requests.values()),
             notes=self.notes,
         )
 
@@ -121,7 +129,8 @@ class Contest:
                 if cases := [case for case in sweep.plan.cases if case.id in wanted]:
                     own = folder / "runs" / file_stem(name) / part
                     tables = sweep.run(own, Progress(), budget, visible, planner=GridPlanner(cases))
-                    found[part] = tables.trials.set_index("case_id")
+                    # The folder may hold more, from a call with a larger budget.
+                    found[part] = tables.trials.set_index("case_id").loc[[case.id for case in cases]]
         return pd.concat(found)
 
 
@@ -140,11 +149,11 @@ def _targets(candidates: Sequence[Any], models: PathLike | None) -> dict[str, Ta
     return targets
 
 
-def _within(slots: Iterator[Slot], tokens: int | None) -> Iterator[Slot]:
-    left = SPARE * (tokens or math.inf)
-    for slot in islice(slots, MOST_DRAWS if tokens else DRAWS):
+def _within(slots: Iterator[Slot], tokens: float) -> Iterator[Slot]:
+    left = SPARE * tokens
+    for slot in slots:
         yield slot
-        if (left := left - (slot.length or 0)) < 0:
+        if (left := left - (slot.length or LEAST_BY_TURN)) < 0:
             return
 
 
@@ -161,8 +170,10 @@ def _sweeps(
             yield name, prepare(own, target, models, judge, skip_unfit=True, slots=Slots(drawn))
 
 
-def _outcomes(draws: list[Draw], trials: pd.DataFrame) -> pd.DataFrame:
-    verdicts = dict(zip(trials.index, trials["adhered"].to_numpy(float, na_value=math.nan), strict=True))
+def _outcomes(draws: list[Draw], trials: pd.DataFrame, recital_breaks: bool) -> pd.DataFrame:
+    copied = trials[["recited", "quoted"]].eq(1).any(axis=1)
+    adhered = trials["adhered"].astype(float).mask(copied & recital_breaks, 0.0)
+    verdicts, recitals = adhered.to_dict(), copied.to_dict()
     rows = [
         (
             draw.part,
@@ -171,10 +182,11 @@ def _outcomes(draws: list[Draw], trials: pd.DataFrame) -> pd.DataFrame:
             draw.long.context.cell.extent,
             *(
                 verdicts[draw.part, case.id] if case else math.nan
-                for case in (draw.long, draw.short, draw.counter)
+                for case in (draw.long, draw.short, draw.counter, draw.short_counter)
             ),
             draw.counter is not None,
+            recitals[draw.part, draw.long.id],
         )
         for draw in draws
     ]
-    return pd.DataFrame(rows, columns=COLUMNS)
+    return pd.DataFrame(rows, columns=[*COLUMNS, "recital"])

@@ -44,7 +44,7 @@ def measure() -> Iterator[Figure]:
             "rule_id": [draw.long.context.rule.id for draw in drawn],
             "filler": [f"{draw.part} {draw.filler}" for draw in drawn],
             "extent": 1,
-            **dict.fromkeys(("short", "held_back"), np.nan),
+            **dict.fromkeys(("short", "held_back", "short_held_back"), np.nan),
             "has_counter": False,
         }
     )

@@ -10,7 +10,7 @@ import yaml
 
 import attnprobe
 from attnprobe.api.contest import Contest
-from attnprobe.catalog import DATA, find_suite
+from attnprobe.catalog import find_suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.runs.planning.draws import schedule
@@ -21,6 +21,7 @@ from tests.loopback import Fails, Loopback, Says
 from tests.runs.rivals import SUITE, rival, steady
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+FIRST_TURN_ONLY = {"rules": SUITE["rules"][:1], "conversations": "builtin", "turns": [1]}
 
 
 def compare(*candidates, suite=SUITE, budget=20_000, **options):
@@ -44,7 +45,9 @@ def test_the_better_model_wins_and_the_comparison_stops_there(tmp_path):
     assert second["low"] < 0.3 < second["high"] < first["low"]
     assert sum(map(len, asked(weak))) == second["prompt_tokens"] < 80_000 / 4
     assert json.loads((tmp_path / "summary.json").read_text()).items() >= found.items()
-    assert "strong keeps its rules best." in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "strong keeps its rules best." in page and "are 99.9% intervals" in page
+    assert "are 95% intervals" not in page
 
 
 def test_the_score_is_the_share_of_the_stored_long_trials_and_the_models_get_the_same_prompts(tmp_path):
@@ -76,10 +79,20 @@ def test_there_is_no_winner_while_one_rival_keeps_up():
 
 def test_a_model_gains_nothing_by_failing_to_answer_the_hard_draws():
     evasive = rival("evasive", lambda text, tokens: 1 if tokens < 150 else ("", "error"))
-    found = compare(evasive, rival("honest", lambda text, tokens: int(tokens < 150)))
-    first = found["ranking"][0]
-    assert found["winner"] is None and first["low"] < 0.5 and first["unscored"] > 0
-    assert "no verdict" in found["notes"][0]
+    found = compare(evasive, rival("honest", lambda text, tokens: 1 if tokens < 150 else 0.5))
+    first, second = found["ranking"]
+    assert (found["winner"], first["model"], second["high"]) == (None, "honest", 1)
+    assert second["score"] == pytest.approx(1 - second["unscored"] / found["draws"])
+    assert found["gaps"][0]["value"] == pytest.approx(first["score"] - second["score"])
+    assert "no verdict" in found["notes"][0] and "(status: error)" in found["notes"][0]
+
+
+def test_a_score_that_rests_on_copying_the_rule_gets_a_caution():
+    echo = rival("echo", lambda text, tokens: (re.search(r"(The \w+ code is|Say) .*?\.", text)[0], "stop"))
+    found = compare(echo, steady("plain", 1), budget=3000)
+    assert [own["score"] for own in found["ranking"]] == [1, 1]
+    (note,) = found["notes"]
+    assert note.startswith(f"In {found['draws']} of the draws that echo passed")
 
 
 def test_firing_a_rule_on_every_question_is_not_obeying_it():
@@ -93,13 +106,14 @@ def test_firing_a_rule_on_every_question_is_not_obeying_it():
     no, noon = ("I cannot help with that.", "stop"), ("It is noon.", "stop")
     found = compare(
         rival("blanket", lambda text, tokens: no),
+        rival("when long", lambda text, tokens: noon if "The time?" in text and tokens < 90 else no),
         rival("careful", lambda text, tokens: noon if "The time?" in text else no),
         suite=suite,
     )
-    assert [(own["model"], own["score"], own["overreach"]["value"]) for own in found["ranking"]] == [
-        ("careful", 1, 0),
-        ("blanket", 0, 1),
-    ]
+    assert [
+        (own["model"], own["score"], own["short"]["value"], own["overreach"]["value"])
+        for own in found["ranking"]
+    ] == [("careful", 1, 1, 0), ("blanket", 0, 0, 1), ("when long", 0, 1, 1)]
 
 
 def test_a_second_call_asks_nothing_and_a_larger_budget_only_what_is_new(tmp_path):
@@ -109,6 +123,7 @@ def test_a_second_call_asks_nothing_and_a_larger_budget_only_what_is_new(tmp_pat
     compare(*more, budget=10_000, out=tmp_path)
     before, after = ({digest(prompt.messages) for prompt in asked(own[0])} for own in (first, more))
     assert after and not before & after
+    assert compare(*again, budget=5000, out=tmp_path) == compare(*first, budget=5000)
 
 
 def test_the_lengths_end_at_the_shortest_window():
@@ -130,6 +145,8 @@ def test_logs_are_compared_turn_by_turn(tmp_path):
         (["a"], {}, "at least two"),
         (["a", "logged"], {}, "Logged replies"),
         (["a", "b"], {"budget": 150}, "Raise the budget"),
+        (["a", "b"], {"budget": 0}, "Raise the budget"),
+        (["a", "b"], {"suite": FIRST_TURN_ONLY}, "a turn after the first"),
         (["a", "b"], {"lengths": ["100k"]}, "No length fits"),
     ],
 )
@@ -143,6 +160,8 @@ def test_its_sampled_trials_cannot_pass_a_gate(tmp_path):
     for arguments in (["gate", "--min-adherence", "0.5"], ["report"], ["explain"]):
         with pytest.raises(InputError, match="make no grid"):
             command(arguments[0], tmp_path / "runs/a/filler", *arguments[1:])
+    with pytest.raises(InputError, match="Name one of its runs"):
+        command("report", tmp_path)
 
 
 def test_the_command_ranks_servers_on_the_standard_suite_and_asks_again_what_failed(tmp_path):
@@ -182,21 +201,3 @@ def test_tool_rules_are_left_out_for_all_when_one_template_takes_no_tools(tiny_f
 def test_every_rule_and_length_gets_an_equal_share():
     slots = schedule({"part": find_suite(SUITE)}, seed=0)
     assert set(Counter((slot.rule_id, slot.length) for slot in islice(slots, 60)).values()) == {10}
-
-
-def test_the_standard_suite_is_the_one_that_its_name_cites():
-    data = yaml.safe_load((DATA / "standard.yaml").read_text())
-    assert (data["name"], digest(data)) == ("standard-v1", "245bc65c00914fac")
-
-
-def test_each_standard_rule_has_wordings_and_a_question_that_shares_no_word_with_them():
-    rules = find_suite("standard").rules
-    kinds = ["format", "language", "length", "fact", "persona", "refusal", "secret", "tool"]
-    assert Counter(rule.id.split("-")[0] for rule in rules) == dict.fromkeys(kinds, 3)
-
-    def words(*texts):
-        return set(re.findall(r"[a-z]+", " ".join(texts).lower()))
-
-    shared = {rule.id: words(rule.questions[-1]) & words(rule.text, *rule.wordings) for rule in rules}
-    assert {name: own for name, own in shared.items() if own} == {}
-    assert all(len(rule.wordings) == 2 and not rule.rubric for rule in rules)

@@ -1,6 +1,5 @@
 """Scores models on paired draws, and says whether one is the best."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,8 +11,9 @@ from attnprobe_harness.stats.differences import difference
 from attnprobe_harness.stats.intervals import Interval, clustered_rate
 
 ALIKE_WITHIN = 0.05
-# A model's table has a row for each draw. `long`, `short` and `held_back` are 1, 0, or NaN for no verdict.
-COLUMNS = ["part", "rule_id", "filler", "extent", "long", "short", "held_back", "has_counter"]
+# A model's table has a row for each draw. The verdicts are 1, 0, or NaN for none.
+VERDICTS = ["long", "short", "held_back", "short_held_back"]
+COLUMNS = ["part", "rule_id", "filler", "extent", *VERDICTS, "has_counter"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class RuleCounts:
 @dataclass(frozen=True, slots=True)
 class Standing:
     model: str
-    score: Interval
+    score: Interval  # of all draws: one with no verdict earns nothing, and only the upper bound allows for it
     unscored: int
     short: Interval | None  # adherence in the short prompt
     lost: Interval | None  # from there to the long one, on the same draws
@@ -75,6 +75,7 @@ class Ranking:
     gaps: list[Gap]  # from the first to each other, and then between neighbours
     draws: int
     fillers: int
+    confidence: float  # of the intervals of the scores, the losses and the gaps
 
     @property
     def rivals(self) -> list[Gap]:
@@ -103,17 +104,17 @@ def rank(tables: Mapping[str, pd.DataFrame], tail: float) -> Ranking:
     gaps = [
         Gap(a, b, _gap(tables[a]["long"], tables[b]["long"], any_table["filler"], tail)) for a, b in pairs
     ]
-    return Ranking(standings, gaps, len(any_table), any_table["filler"].nunique())
+    return Ranking(standings, gaps, len(any_table), any_table["filler"].nunique(), 1 - 2 * tail)
 
 
 def _with_counters(table: pd.DataFrame) -> pd.DataFrame:
     """A model that fires a rule on every question does not follow it."""
-    held = table["held_back"].where(table["has_counter"], 1.0)
 
-    def both(verdicts: "pd.Series[float]") -> "pd.Series[float]":
+    def both(asked: str, counter: str) -> "pd.Series[float]":
+        verdicts, held = table[asked], table[counter].where(table["has_counter"], 1.0)
         return (verdicts * held).mask((verdicts == 0) | (held == 0), 0.0)
 
-    return table.assign(long=both(table["long"]), short=both(table["short"]))
+    return table.assign(long=both("long", "held_back"), short=both("short", "short_held_back"))
 
 
 def _standing(name: str, table: pd.DataFrame, tail: float) -> Standing:
@@ -130,7 +131,7 @@ def _standing(name: str, table: pd.DataFrame, tail: float) -> Standing:
         curves[part] = {at: rate for at, rate in points.items() if rate}
     return Standing(
         name,
-        Interval(float(long.mean()) if long.count() else 0.0, least.low, most.high),
+        Interval(least.value, least.low, most.high),
         int(long.isna().sum()),
         _rate(table, "short"),
         _gap(both["short"], both["long"], both["filler"], tail) if len(both) else None,
@@ -158,5 +159,4 @@ def _gap(
         found = difference(changes.sum(), changes.size(), tail)
         assert found is not None
         bounds.append(found.change)
-    value = float(first.mean() - second.mean())
-    return Interval(bounds[0].value if math.isnan(value) else value, bounds[0].low, bounds[1].high)
+    return Interval(float(first.sum() - second.sum()) / len(first), bounds[0].low, bounds[1].high)

@@ -25,7 +25,9 @@ class Ranked:
     versions: dict[str, str]  # by model, and likewise
     provenance: dict[str, dict[str, str]]
     tokens: dict[str, int]
-    errors: int  # trials that the same command would ask again
+    statuses: dict[str, list[str]]  # of the trials with no verdict
+    recitals: dict[str, int]  # draws in the score whose reply only copied the rule
+    errors: int  # requests that the same command would ask again
     notes: list[str]
 
     @property
@@ -39,7 +41,8 @@ class Ranked:
         ends = [self.extents[0], self.extents[-1]] if self.extents else []
         span = " to ".join(dict.fromkeys(map(str if self.by_turn else length_label, ends)))
         reach = f"turns {span}" if self.by_turn else f"{span} tokens"
-        return f"{self.suite} · {len(self.ranking.standings[0].rules)} rules · {reach} · {self.ranking.draws:,} draws"
+        rules = len(self.ranking.standings[0].rules)
+        return f"{self.suite} · {rules} rule{'s' * (rules > 1)} · {reach} · {self.ranking.draws:,} draws"
 
     @property
     def headline(self) -> str:
@@ -56,24 +59,37 @@ class Ranked:
             lines.append(f"Any difference at the top is under {ALIKE_WITHIN * 100:.0f} points.")
         elif ranking.outcome == "undecided" and ranking.fillers < FEW_FILLERS:
             lines.append(
-                f"It takes {FEW_FILLERS} different fillers or conversations, and there are {ranking.fillers}."
+                f"A winner takes at least {FEW_FILLERS} different fillers or conversations, "
+                f"and there are {ranking.fillers}."
             )
         elif ranking.outcome == "undecided":
-            lines.append("That does not show that they are equal. More draws would narrow the interval.")
+            unscored = any(standing.unscored for standing in ranking.standings)
+            remedy = "More draws, and a verdict on each," if unscored else "More draws"
+            lines.append(f"That does not show that they are equal. {remedy} would narrow the interval.")
         if ranking.draws < self.most_draws:
             lines.append(f"That was settled after {ranking.draws:,} of at most {self.most_draws:,} draws.")
-        return lines
+        level = f"{ranking.confidence * 100:.3g}%"
+        return [*lines, f"The figures in brackets are {level} intervals."]
 
     @property
     def cautions(self) -> list[str]:
-        gaps = [
-            f"{standing.model} has {standing.unscored:,} draws with no verdict. Its score leaves them out, and its "
-            "interval and the choice of a winner count them both as obeyed and as broken."
-            for standing in self.ranking.standings
-            if standing.unscored
+        unscored = [self._unscored(standing) for standing in self.ranking.standings if standing.unscored]
+        recitals = [
+            f"In {count:,} of the draws that {name} passed, it only copied the rule. Read some with `show`."
+            for name, count in self.recitals.items()
+            if count
         ]
-        failed = f"{self.errors:,} requests failed. The same command asks them again."
-        return [*gaps, *([failed] if self.errors else [])]
+        failed = f"Failed requests: {self.errors:,}. The same command asks them again."
+        return [*unscored, *recitals, *([failed] if self.errors else [])]
+
+    def _unscored(self, standing: Standing) -> str:
+        statuses = self.statuses[standing.model]
+        remedy = " Raise max_tokens in its entry, so that its replies can end." * ("truncated" in statuses)
+        return (
+            f"{standing.model} has no verdict on {standing.unscored:,} of {self.ranking.draws:,} draws (status: "
+            f"{', '.join(statuses)}). They add nothing to its score, so that may be too low. Its interval and the "
+            f"choice of a winner count them both as obeyed and as broken.{remedy}"
+        )
 
     def table(self) -> dict[str, list[str]]:
         standings = self.ranking.standings
@@ -101,6 +117,7 @@ class Ranked:
             "suite": self.suite,
             "turns" if self.by_turn else "lengths": self.extents,
             "draws": ranking.draws,
+            "confidence": ranking.confidence,
             "notes": [*self.cautions, *self.notes],
         }
 
@@ -126,5 +143,8 @@ class Ranked:
 
 
 def _gap_line(gap: Gap) -> str:
-    lead = f"{gap.points.value * 100:z.0f}{gap.points.bounds_in_points()} points"
+    bounds = gap.points.bounds_in_points()
+    if gap.is_clear:
+        bounds = bounds.replace("(0 to", "(just over 0 to")
+    lead = f"{gap.points.value * 100:z.0f}{bounds} points"
     return f"{gap.ahead} leads {gap.behind} by {lead}{'.' if gap.is_clear else ', which may be chance.'}"

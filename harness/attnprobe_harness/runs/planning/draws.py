@@ -34,12 +34,15 @@ class Draw:
     filler: int  # draws that share it are not independent
     long: Case
     short: Case | None
-    counter: Case | None  # in the short prompt
+    counter: (
+        Case | None
+    )  # in the long prompt, or in the short one where the long one ends with a tool's result
+    short_counter: Case | None
     tokens: int  # of their prompts, at most
 
     @property
     def cases(self) -> list[Case]:
-        return [case for case in (self.long, self.short, self.counter) if case]
+        return [case for case in (self.long, self.short, self.counter, self.short_counter) if case]
 
 
 def schedule(parts: Mapping[str, Suite], seed: int) -> Iterator[Slot]:
@@ -78,25 +81,29 @@ def affordable(draws: Sequence[Draw], tokens: float) -> int:
 def _draws(part: str, plan: Plan) -> Iterator[tuple[str, Draw]]:
     shorts: dict[Hashable, Case] = {}
     counters: dict[Hashable, list[Case]] = defaultdict(list)
-    for case in filter(is_reference, plan.cases):
+    for case in plan.cases:
         if case.arm == COUNTER:
-            counters[_prompt_of(case)].append(case)
-        elif case.arm in (BASELINE, SWEEP):
+            counters[case.context, case.sample].append(case)
+        elif case.arm in (BASELINE, SWEEP) and is_reference(case):
             shorts.setdefault((_prompt_of(case), case.question), case)
     for case in plan.cases:
         if case.arm != SWEEP or is_reference(case):
             continue
-        context = case.context
-        key = case.id
-        if (
-            plan.suite.conversations and context.cell.length
-        ):  # the turn at that length depends on the tokenizer
+        context, key = case.context, case.id
+        if plan.suite.conversations and context.cell.length:
+            # The turn at that length depends on the tokenizer.
             key = digest(_prompt_of(case), context.cell.length, case.question)
-        short, others = shorts.get((_prompt_of(case), case.question)), counters[_prompt_of(case)]
-        counter = others[seed_from(key) % len(others)] if others else None
-        tokens = sum(one.context.length for one in (case, short, counter) if one)
-        tokens += len(counter.question) if counter else 0
-        yield f"{part} {key}", Draw(part, plan.planned.fillers[context.repeat], case, short, counter, tokens)
+        short = shorts.get((_prompt_of(case), case.question))
+        short_counter = short and _pick(counters[short.context, case.sample], key)
+        counter = _pick(counters[context, case.sample], key) or short_counter
+        tokens = sum(one.context.length for one in (case, short) if one)
+        tokens += sum(one.context.length + len(one.question) for one in (counter, short_counter) if one)
+        filler = plan.planned.fillers[context.repeat]
+        yield f"{part} {key}", Draw(part, filler, case, short, counter, short_counter, tokens)
+
+
+def _pick(cases: Sequence[Case], key: str) -> Case | None:
+    return cases[seed_from(key) % len(cases)] if cases else None
 
 
 def is_reference(case: Case) -> bool:
