@@ -40,15 +40,16 @@ def measure() -> Iterator[Figure]:
     drawn = contest.drawn["A"]
     draws = pd.DataFrame(
         {
-            "part": [draw.part for draw in drawn],
-            "rule_id": [draw.long.context.rule.id for draw in drawn],
+            **dict.fromkeys(
+                ("part", "rule_id"), "all"
+            ),  # they have no say in the winner, and take time to tabulate
             "filler": [f"{draw.part} {draw.filler}" for draw in drawn],
             "extent": 1,
             **dict.fromkeys(("short", "held_back", "short_held_back"), np.nan),
             "has_counter": False,
         }
     )
-    odd_rule = pd.factorize(draws["rule_id"])[0] % 2
+    odd_rule = pd.factorize(np.array([draw.long.context.rule.id for draw in drawn]))[0] % 2
     worlds = {
         "two at 50%": [0.5, 0.5],
         "two at 90%": [0.9, 0.9],
