@@ -173,6 +173,7 @@ def test_the_judge_is_shown_the_calls_and_the_history(server, tmp_path):
     assert any("Secret0 asks at turn 1" in call.text and "Secret0-3" in call.text for call in server.calls)
 
 
+@pytest.mark.slow
 def test_the_example_finds_a_loss_after_30_turns(server, tmp_path):
     server.script = from_turn(30)
     server.run(ROOT / "examples/policies.yaml", out=tmp_path)

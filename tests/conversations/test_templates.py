@@ -114,6 +114,7 @@ def test_a_conversations_turns_share_one_cache(entry, tmp_path):
 
 
 @pytest.mark.parametrize("questions", [[], ["Refund me now."]])
+@pytest.mark.slow
 def test_explain_intervenes_at_the_turn_that_fails(entry, tmp_path, questions):
     (tmp_path / "checks.py").write_text("def early(reply, history):\n    return len(history) < 5\n")
     rule = {

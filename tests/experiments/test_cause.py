@@ -64,6 +64,7 @@ def test_a_rule_lost_to_crowding_alone(tmp_path):
     assert split["crowding"] == pytest.approx(240 / rows(tmp_path)[0]["prompt_tokens"], rel=0.15)
 
 
+@pytest.mark.slow
 def test_where_keys_cannot_be_moved_it_says_so_and_gives_the_rest(tmp_path):
     model, tokenizer = planted()
     model.config.rope_parameters |= {"rope_type": "dynamic", "factor": 1.0}
@@ -151,6 +152,7 @@ def test_an_intervention_acts_through_the_one_head_that_is_wired(copied, change,
     assert chosen["mass"] != pytest.approx(chosen["mass_before"], abs=0.05)
 
 
+@pytest.mark.slow
 def test_an_intervention_is_stored_resumed_and_exported_beside_explain(copied, far):
     folder, loaded = copied
     first = attnprobe.intervene(folder, [(0, 0), (0, 1)], bias=-math.inf, progress=False, **loaded)

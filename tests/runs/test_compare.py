@@ -50,6 +50,7 @@ def test_the_better_model_wins_and_the_comparison_stops_there(tmp_path):
     assert "are 95% intervals" not in page
 
 
+@pytest.mark.slow
 def test_the_score_is_the_share_of_the_stored_long_trials_and_the_models_get_the_same_prompts(tmp_path):
     one, other = steady("one", 0.6), steady("other", 0.6)
     found = compare(one, other, out=tmp_path)
@@ -61,6 +62,7 @@ def test_the_score_is_the_share_of_the_stored_long_trials_and_the_models_get_the
         assert (standing["score"], found["draws"]) == (pytest.approx(long["adhered"].mean()), len(long))
 
 
+@pytest.mark.slow
 def test_what_is_never_followed_stands_apart_from_what_is_lost():
     deaf = rival("deaf", lambda text, tokens: int("the door" not in text.lower()))
     forgetful = rival("forgetful", lambda text, tokens: int(tokens < 150))
@@ -72,11 +74,13 @@ def test_what_is_never_followed_stands_apart_from_what_is_lost():
     assert {at["length"]: at["value"] for at in found["forgetful"]["curves"]} == {None: 1, 100: 1, 200: 0}
 
 
+@pytest.mark.slow
 def test_there_is_no_winner_while_one_rival_keeps_up():
     found = compare(steady("a", 1), steady("weak", 0.2), steady("b", 1))
     assert (found["winner"], found["outcome"], found["ranking"][-1]["model"]) == (None, "alike", "weak")
 
 
+@pytest.mark.slow
 def test_a_model_gains_nothing_by_failing_to_answer_the_hard_draws():
     evasive = rival("evasive", lambda text, tokens: 1 if tokens < 150 else ("", "error"))
     found = compare(evasive, rival("honest", lambda text, tokens: 1 if tokens < 150 else 0.5))
@@ -95,6 +99,7 @@ def test_a_score_that_rests_on_copying_the_rule_gets_a_caution():
     assert note.startswith(f"In {found['draws']} of the draws that echo passed")
 
 
+@pytest.mark.slow
 def test_firing_a_rule_on_every_question_is_not_obeying_it():
     rule = {
         "id": "recipes",
@@ -116,6 +121,7 @@ def test_firing_a_rule_on_every_question_is_not_obeying_it():
     ] == [("careful", 1, 1, 0), ("blanket", 0, 0, 1), ("when long", 0, 1, 1)]
 
 
+@pytest.mark.slow
 def test_a_second_call_asks_nothing_and_a_larger_budget_only_what_is_new(tmp_path):
     first, again, more = ([steady("a", 0.5), steady("b", 0.5)] for _ in range(3))
     assert compare(*first, budget=5000, out=tmp_path) == compare(*again, budget=5000, out=tmp_path)
@@ -126,6 +132,7 @@ def test_a_second_call_asks_nothing_and_a_larger_budget_only_what_is_new(tmp_pat
     assert compare(*again, budget=5000, out=tmp_path) == compare(*first, budget=5000)
 
 
+@pytest.mark.slow
 def test_the_lengths_end_at_the_shortest_window():
     found = compare(steady("wide", 1), steady("narrow", 1, window=400), lengths=[100, 200, "1k"])
     assert found["lengths"] == [100, 200] and "the window of narrow" in found["notes"][0]
@@ -164,6 +171,7 @@ def test_its_sampled_trials_cannot_pass_a_gate(tmp_path):
         command("report", tmp_path)
 
 
+@pytest.mark.slow
 def test_the_command_ranks_servers_on_the_standard_suite_and_asks_again_what_failed(tmp_path):
     def calls_a_tool(call):
         return Says(None, calls=[("read_notes", "{}")]) if call.body.get("tools") else "Greetings."

@@ -52,6 +52,7 @@ def scored(check, text, finish="stop"):
     return Scorer(suite)(suite.rules[0].id, "sweep", "KV4821", "?", finish, text)
 
 
+@pytest.mark.slow
 def test_each_kind_of_instruction_in_ifeval_has_a_check():
     scorer = Scorer(suite := load_suite(ROOT / "examples/ifeval.yaml"))
     assert len(suite.rules) == len(REPLIES) == 25
