@@ -14,7 +14,7 @@ from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper
 
 from attnprobe import AttentionProbe, UnsupportedModelError
 from attnprobe.engines.decoding.sampler import next_token
-from attnprobe.engines.passes import choose_pass, forward, lanes, packed
+from attnprobe.engines.passes import choose_pass, forward, lanes, packed, products
 from attnprobe.engines.passes.choose_pass import SlowPathWarning
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Intervention, Request
@@ -72,8 +72,25 @@ def assert_mass(recorded, expected):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.filterwarnings("error", category=SlowPathWarning)
-def test_packed_replies_and_attention_equal_the_references(family):
+def test_packed_replies_and_attention_equal_the_references(family, monkeypatch):
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: False)
     assert_replies_equal_the_references(build(family), make_requests())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.filterwarnings("error", category=SlowPathWarning)
+def test_products_on_onednn_equal_the_references(family, monkeypatch):
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(products, "LEAST_WEIGHTS", 0)
+    calls, real = [], products.on_onednn
+    monkeypatch.setattr(products, "on_onednn", lambda *args: calls.append(1) or real(*args))
+    model = build(family)
+    for name, bias in model.named_parameters():
+        if name.endswith("bias"):  # they start at zero, which would hide a lost one
+            torch.nn.init.normal_(bias, std=0.1, generator=torch.Generator().manual_seed(0))
+    assert_replies_equal_the_references(model, make_requests(forks=(3, 20)))
+    assert calls
 
 
 def assert_replies_equal_the_references(model, requests):
@@ -157,7 +174,7 @@ def test_a_model_that_ignores_position_ids_is_caught_by_trying():
 @pytest.mark.parametrize("branches", [2, 64])
 def test_a_shared_prefix_is_computed_once(family, branches, monkeypatch):
     monkeypatch.setattr(packed, "MAX_BRANCHES", branches)
-    monkeypatch.setattr(forward.Forward, "_spare_rows", lambda *_: 0)
+    monkeypatch.setattr(products.Products, "spare_rows", lambda *_: 0)
     model, fed = build(family), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, out: fed.append(inputs[0].numel()))
     replies(model, make_requests(forks=(5, 40, 70), length=80, max_tokens=1))

@@ -15,6 +15,7 @@ from attnprobe.attention.intercept import Attender, model_name
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.rotation import Rotation
 from attnprobe.engines.passes.cache import filled_at, keeping_nothing
+from attnprobe.engines.passes.products import Products
 from attnprobe.engines.passes.recorder import Recorder, Rows, Step
 from attnprobe.engines.passes.steerer import Steer
 
@@ -36,6 +37,7 @@ class Forward:
         self._cache_name = next(filter(accepted.__contains__, ("cache", "cache_params")), "past_key_values")
         self._trims_logits = "logits_to_keep" in accepted
         self._name = model_name(model)
+        self._products = Products(self.device, model.dtype)
         self._attender: Attender = LayerCall.output
         self._rotation: Rotation | None = None
         self.watcher: Callable[[LayerCall], None] | None = None  # is shown every call
@@ -86,7 +88,7 @@ class Forward:
         edges = accumulate((len(rows.tokens) for rows in parts), initial=0)
         owns = [slice(*ends) for ends in pairwise(edges)]
 
-        spare = self._spare_rows(owns[-1].stop)
+        spare = self._products.spare_rows(owns[-1].stop)
 
         def apart(call: LayerCall) -> Tensor:
             outputs = [recorder.attend_part(call, own) for recorder, own in zip(recorders, owns, strict=True)]
@@ -98,16 +100,10 @@ class Forward:
             at for rows, own in zip(parts, owns, strict=True) for at in range(own.stop)[-rows.measured :]
         ]
         # A list, since a tensor would lie on the first GPU and index the states of the last.
-        kept = wanted + [0] * self._spare_rows(len(wanted))
+        kept = wanted + [0] * self._products.spare_rows(len(wanted))
         logits, _ = self._call(tokens, positions, keeping_nothing(parts[0].cache), kept, apart)
         logits = (logits if self._trims_logits else logits[kept])[: len(wanted)]
         return [*map(Recorder.step, recorders, logits.split([rows.measured for rows in parts]))]
-
-    def _spare_rows(self, rows: int) -> int:
-        """MKL's float32 product changes its method at 64 rows, and takes less time there than at 24."""
-        in_float32_on_cpu = self.device.type == "cpu" and self.model.dtype == torch.float32
-        on_mkl = in_float32_on_cpu and torch.backends.mkl.is_available()
-        return 64 - rows if on_mkl and 24 <= rows < 64 else 0
 
     def _call(
         self,
@@ -119,13 +115,14 @@ class Forward:
     ) -> tuple[Tensor, Any]:
         self._attender = attender
         try:
-            output = self.model(
-                input_ids=torch.tensor([tokens], device=self.device),
-                position_ids=torch.tensor([positions], device=self.device),
-                use_cache=True,
-                **{self._cache_name: cache},
-                **({"logits_to_keep": logits} if self._trims_logits else {}),
-            )
+            with self._products.chosen():
+                output = self.model(
+                    input_ids=torch.tensor([tokens], device=self.device),
+                    position_ids=torch.tensor([positions], device=self.device),
+                    use_cache=True,
+                    **{self._cache_name: cache},
+                    **({"logits_to_keep": logits} if self._trims_logits else {}),
+                )
         finally:
             self._attender = LayerCall.output  # the other would keep its caches alive
         return output.logits[0], getattr(output, self._cache_name, None)
