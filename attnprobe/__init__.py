@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attnprobe import plot
-    from attnprobe.api.functions import compare, explain, load_attention, probe, report, run
+    from attnprobe.api.functions import compare, explain, fix, load_attention, probe, report, run
     from attnprobe.api.instruments import heads, intervene, tokens
+    from attnprobe.api.steering import steer
     from attnprobe.api.trial import TrialResult, run_trial
     from attnprobe.attention.errors import UnsupportedModelError
     from attnprobe.attention.probe import AttentionProbe
@@ -23,6 +24,7 @@ __all__ = [
     "compare",
     "explain",
     "find_span",
+    "fix",
     "heads",
     "intervene",
     "keep_loaded",
@@ -32,13 +34,15 @@ __all__ = [
     "report",
     "run",
     "run_trial",
+    "steer",
     "tokens",
 ]
 
 # Loaded on first use, so that the command line starts without torch or pandas.
 _HOMES = {
-    "attnprobe.api.functions": ("compare", "explain", "load_attention", "probe", "report", "run"),
+    "attnprobe.api.functions": ("compare", "explain", "fix", "load_attention", "probe", "report", "run"),
     "attnprobe.api.instruments": ("heads", "intervene", "tokens"),
+    "attnprobe.api.steering": ("steer",),
     "attnprobe.api.trial": ("TrialResult", "run_trial"),
     "attnprobe.attention.errors": ("UnsupportedModelError",),
     "attnprobe.attention.probe": ("AttentionProbe",),

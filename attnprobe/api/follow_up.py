@@ -98,3 +98,8 @@ def require_a_model(run: RunFolder) -> None:
         raise InputError(
             "An intervention needs the model that wrote the replies. Replay the logs on one first."
         )
+    if run.description().suite.fixes:
+        raise InputError(
+            "This run's suite has fixes, so a rule may stand in its prompt twice, and an intervention would reach "
+            "only one copy. Use the run without them."
+        )

@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -162,6 +162,45 @@ def explain(
     tables = explain_folder(Path(run), subject, models, suite, settings, visible=progress)
     _noted(tables)
     return {found.rule_id: found.as_data() for found in explanations(tables)}
+
+
+def fix(
+    run: PathLike,
+    model: Any = None,
+    tokenizer: Any = None,
+    *,
+    rules: str | Sequence[str] | None = None,
+    prompts: PathLike | Sequence[PathLike] = (),
+    rewriter: Any = None,
+    approve: Callable[[str, str], bool] | None = None,
+    steer: bool = False,
+    budget: int | str | None = None,
+    max_cost: float | None = None,
+    judge: Any = None,
+    suite: SuiteSource | None = None,
+    models: PathLike | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Finds a change that brings each lost rule back, proves it on fresh trials, and returns RUN/fix/fix.json.
+
+    model: the run's model, given as in `run`; by default the one that the run names.
+    rules: their ids; by default all.
+    prompts: files that each hold a whole system prompt to try, as with --try.
+    rewriter: a model that rewords each rule. A rewording is tried only if `approve(rule_id, text)` is true.
+    steer: try steering attention too, which needs open weights.
+    budget, max_cost: raise RunStopped before this call sends more prompt tokens, or spends more. It resumes.
+    suite: the run's suite. A Python check is loaded only from it.
+    """
+    from attnprobe.api.fixing import FixRequest, fix_folder
+
+    subject = model if tokenizer is None else (model, tokenizer)
+    files = [prompts] if isinstance(prompts, str | os.PathLike) else prompts
+    request = FixRequest(rules, files, steer, subject, rewriter, approve, judge, suite, models)
+    limits = Budget(max_cost, token_count("budget", budget))
+    result = fix_folder(Path(run), request, limits, lambda _: None, progress)
+    for note in result.notes if not result.complete else ():
+        warnings.warn(note, stacklevel=2)
+    return result.as_data()
 
 
 def report(

@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pkgutil import resolve_name
 from typing import Any
@@ -53,6 +54,11 @@ def find_prober(meta: ModelMeta, model: Any, models: PathLike | None, size: int 
 
     if size is not None and size < 1:
         raise InputError("The number of trials to probe must be 1 or more.")
+    if isinstance(meta, Meta) and meta.suite.is_steered:
+        raise InputError(
+            "This run's replies were steered by a fix, and reading its prompts again would leave that out. "
+            "The attention under steering is already in the run's export."
+        )
     likeness.require_known_tokens(meta)
     target = local_target(likeness.stored_entry(meta) if model is None else model, models)
     likeness.cautions(meta, target)
@@ -60,6 +66,47 @@ def find_prober(meta: ModelMeta, model: Any, models: PathLike | None, size: int 
     if isinstance(meta, Meta) and meta.lengths:  # otherwise the sweep, the probe or explain tells it
         target.expect(max(meta.lengths) + meta.max_tokens)
     return for_one_call(target, uuid4().hex)
+
+
+def find_swept(meta: Meta, model: Any, models: PathLike | None, in_transformers: bool) -> Target:
+    """The run's model, to be asked new prompts. By default it is the one that the run's name for it stands for."""
+    if model is None:
+        model = _named_in_the_run(meta, models)
+    if in_transformers and meta.entry.backend != "transformers":
+        target = model if isinstance(model, Target) else local_target(model, models)
+        if "steer" not in target.backend.abilities:
+            raise InputError(f"{target.name} cannot be steered. Name its weights with -m MODEL.")
+        return for_one_call(target, uuid4().hex)
+    target = find_target(model, models)
+    if (target.entry.served, target.entry.model) != (meta.entry.served, meta.entry.model):
+        raise InputError(f"The run is of {meta.entry.model}, and {target.name} is {target.entry.model}.")
+    if meta.provenance.get("hooks") and not target.hooks:
+        _compare_hooks(meta.provenance["hooks"], target)
+    if target.version != meta.model_version and not target.hooks:
+        warnings.warn(
+            f"The run was made on {meta.model_version}, and this is {target.version}.", stacklevel=2
+        )
+        # As for a run's own tag, so that no reply of another version is taken for this one's.
+        target = replace(target, fingerprint=digest(target.fingerprint, meta.model_version))
+    return for_one_call(target, uuid4().hex)
+
+
+def _named_in_the_run(meta: Meta, models: PathLike | None) -> Any:
+    """A run may come from anyone, so the address and the key that it names are never used."""
+    with suppress(InputError):
+        _, entry = find_entry(meta.model, models)
+        if (entry.backend, entry.model) == (meta.entry.backend, meta.entry.model):
+            return meta.model
+    if meta.entry.served:
+        raise InputError(
+            f"The models file has no entry {meta.model} for {meta.entry.model}. Pass --models FILE, or -m MODEL."
+        )
+    from attnprobe.experiments.likeness import stored_entry
+
+    prompting = ("max_tokens", "sampling", "stop", "chat_template", "chat_template_kwargs")
+    return stored_entry(meta).as_data() | {
+        key: value for key, value in meta.entry.as_data().items() if key in prompting
+    }
 
 
 def for_one_call(target: Target, call: str) -> Target:

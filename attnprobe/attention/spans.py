@@ -54,17 +54,22 @@ def find_span(tokenizer: Any, input_ids: Sequence[int] | Tensor, text: str) -> R
         ids = ids[0]
     if ids.ndim != 1:
         raise ValueError(f"find_span takes one sequence, and input_ids has the shape {tuple(ids.shape)}.")
-    tokens = ids.tolist()
-
-    def decode(start: int, stop: int) -> str:
-        return tokenizer.decode(tokens[start:stop], clean_up_tokenization_spaces=False)
-
-    whole = decode(0, len(tokens))
+    whole = tokenizer.decode(tokens := ids.tolist(), clean_up_tokenization_spaces=False)
     at = whole.find(text) if text else -1
     if at < 0:
         raise ValueError(f"{text!r} is not in the prompt.")
     if whole.find(text, at + 1) >= 0:
         raise ValueError(f"{text!r} is in the prompt more than once. Quote enough of it to be unique.")
+    return span_at(tokenizer, tokens, at, text)
+
+
+def span_at(tokenizer: Any, tokens: list[int], at: int, text: str) -> Range:
+    """`text` starts at the character `at` of the decoded tokens, and that is its first copy."""
+
+    def decode(start: int, stop: int) -> str:
+        return tokenizer.decode(tokens[start:stop], clean_up_tokenization_spaces=False)
+
+    whole = decode(0, len(tokens))
     # Decoding, rather than encoding `text` again, is right wherever tokens merge across its edges.
     counts = range(len(tokens) + 1)
     stop = bisect_left(counts, True, key=lambda n: _holds(decode, 0, n, whole[: at + len(text)]))

@@ -7,7 +7,7 @@ import warnings
 import typer
 
 from attnprobe.attention.errors import UnsupportedModelError
-from attnprobe.cli import attention, compare, explain, gate, report, results, scoring, starters, sweeps
+from attnprobe.cli import attention, compare, explain, fix, gate, report, results, scoring, starters, sweeps
 from attnprobe.cli.output import BAD_INPUT, say
 from attnprobe.cli.repeats import CarefulCommand
 from attnprobe_harness.errors import DISK_FULL, InputError, disk_full
@@ -31,6 +31,7 @@ for command in (
     scoring.review,
     attention.probe,
     explain.explain,
+    fix.fix,
     attention.inspect,
     report.report,
     gate.gate,

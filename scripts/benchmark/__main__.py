@@ -23,7 +23,8 @@ BENCHMARKS = (
     "adaptive",
     "compare",
 )
-ON_REQUEST = ("rivals", "vllm", "gpu")  # need 16 GB and TransformerLens, vLLM, and an 80 GB card
+# The first three need 16 GB and TransformerLens, vLLM, and an 80 GB card. The last takes long.
+ON_REQUEST = ("rivals", "vllm", "gpu", "fix")
 
 
 def main() -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from attnprobe_harness.analysis.cells import KEY
+from attnprobe_harness.analysis.explain.choice import sweep_stamp
 from attnprobe_harness.analysis.fidelity import probe_fidelity
 from attnprobe_harness.store.export.tables import RunTables
 from attnprobe_harness.store.known_tools import unknown_names
@@ -22,6 +23,9 @@ STATUS_ADVICE = {
     "timeout": "a regex took too long on them. Simplify it, then run `attnprobe score RUN --suite FILE`",
     "error": "run the same command to try them again",
 }
+STALE_FIX = (
+    "The run has changed since its fix was proven, so that is left out. `attnprobe fix` reuses its replies."
+)
 
 
 def run_notes(tables: RunTables) -> list[str]:
@@ -33,7 +37,12 @@ def run_notes(tables: RunTables) -> list[str]:
         *_dropped_rule(tables),
         *_server(tables),
         *_probe(tables),
+        *([STALE_FIX] if tables.fix and not is_current_fix(tables) else ()),
     ]
+
+
+def is_current_fix(tables: RunTables) -> bool:
+    return tables.fix is not None and tables.fix.sweep == sweep_stamp(tables.trials)
 
 
 def _gaps(tables: RunTables) -> Iterator[str]:

@@ -7,6 +7,7 @@ import pandas as pd
 
 from attnprobe_harness.analysis.cells import KEY
 from attnprobe_harness.stats.differences import Difference, difference
+from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.export.tables import RunTables, by_filler
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms.core import SWEEP
@@ -73,3 +74,16 @@ def _portable(check: Any) -> Any:
             for key, part in check.items()
         }
     return [_portable(part) for part in check] if isinstance(check, list) else check
+
+
+def paired_gap(
+    first: "pd.Series[float]", second: "pd.Series[float]", fillers: "pd.Series[Any]", tail: float
+) -> Interval:
+    """Each bound counts the trials with no verdict against itself, so that no side gains by failing to answer."""
+    bounds = []
+    for unknown in (0, 1):
+        changes = (first.fillna(unknown) - second.fillna(1 - unknown)).groupby(fillers)
+        found = difference(changes.sum(), changes.size(), tail)
+        assert found is not None
+        bounds.append(found.change)
+    return Interval(float(first.sum() - second.sum()) / len(first), bounds[0].low, bounds[1].high)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from attnprobe_harness.stats.differences import difference
+from attnprobe_harness.analysis.pairing import paired_gap
 from attnprobe_harness.stats.intervals import Interval, clustered_rate
 
 ALIKE_WITHIN = 0.05
@@ -102,7 +102,8 @@ def rank(tables: Mapping[str, pd.DataFrame], tail: float) -> Ranking:
     names, any_table = [standing.model for standing in standings], next(iter(tables.values()))
     pairs = [(names[0], other) for other in names[1:]] + list(pairwise(names[1:]))
     gaps = [
-        Gap(a, b, _gap(tables[a]["long"], tables[b]["long"], any_table["filler"], tail)) for a, b in pairs
+        Gap(a, b, paired_gap(tables[a]["long"], tables[b]["long"], any_table["filler"], tail))
+        for a, b in pairs
     ]
     return Ranking(standings, gaps, len(any_table), any_table["filler"].nunique(), 1 - 2 * tail)
 
@@ -134,7 +135,7 @@ def _standing(name: str, table: pd.DataFrame, tail: float) -> Standing:
         Interval(least.value, least.low, most.high),
         int(long.isna().sum()),
         _rate(table, "short"),
-        _gap(both["short"], both["long"], both["filler"], tail) if len(both) else None,
+        paired_gap(both["short"], both["long"], both["filler"], tail) if len(both) else None,
         _rate(table.assign(fired=1 - table["held_back"]), "fired"),
         dict(sorted(curves.items())),
         {
@@ -147,16 +148,3 @@ def _standing(name: str, table: pd.DataFrame, tail: float) -> Standing:
 def _rate(table: pd.DataFrame, column: str) -> Interval | None:
     scored = table.dropna(subset=column)
     return clustered_rate(scored[column], scored["filler"]) if len(scored) else None
-
-
-def _gap(
-    first: "pd.Series[float]", second: "pd.Series[float]", fillers: "pd.Series[str]", tail: float
-) -> Interval:
-    """Each bound counts the trials with no verdict against itself, so that no model gains by failing to answer."""
-    bounds = []
-    for unknown in (0, 1):
-        changes = (first.fillna(unknown) - second.fillna(1 - unknown)).groupby(fillers)
-        found = difference(changes.sum(), changes.size(), tail)
-        assert found is not None
-        bounds.append(found.change)
-    return Interval(float(first.sum() - second.sum()) / len(first), bounds[0].low, bounds[1].high)

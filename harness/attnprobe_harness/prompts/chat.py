@@ -8,8 +8,9 @@ from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.history import for_template
 from attnprobe_harness.prompts.layout import BEFORE, QUESTION, RULE, Draft
 from attnprobe_harness.prompts.locating import trimmed
+from attnprobe_harness.prompts.mending import Mends, without_policy
 from attnprobe_harness.prompts.prompt import Measured, Prompt, encode_after, shared_length, spans_of
-from attnprobe_harness.prompts.scene import fill_in, without_policy
+from attnprobe_harness.prompts.scene import fill_in
 from attnprobe_harness.prompts.tokenizer import Encoding, Mark, Tokenizer
 from attnprobe_harness.spec.suite import Rule
 
@@ -31,6 +32,12 @@ class SystemPrompt:
             start = whole.rindex(f"\n\n{rule.wording}") + 2 if whole.find(rule.wording) else 0
             return cls(whole, (start, start + len(rule.wording)))
         return cls(whole, rule.found_in(whole)[0].span() if found else None)
+
+    def mended(self, mends: Mends, rule: Rule, rules: Sequence[Rule]) -> "SystemPrompt":
+        """`rules` are those that it holds. Of a rule that stands twice, the later copy is measured."""
+        text = mends.arranged(self.text, rules).text
+        found = mends.worded(rule).found_in(text)
+        return SystemPrompt(text, found[-1].span() if found else None)
 
     def without(self, rule: Rule) -> "SystemPrompt":
         text = self.text

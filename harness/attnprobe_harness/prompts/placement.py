@@ -44,14 +44,14 @@ class Frame:
         return cls(layout, tokenizer, bare, max(len(first) - len(bare), len(second) - len(bare), 1), lead)
 
     def tokens_before(self, length: int, depth: Depth | None) -> int:
-        """How much of the filler comes before the moving text. With no depth, all of it."""
+        """How much of the filler comes before the moving text. Where nothing moves, all of it."""
         filler = length - len(self.bare)
         if filler < self.shortest_run:
             raise UnfitError(
                 f"the prompt takes {len(self.bare):,} tokens before any filler; "
                 f"use a length of at least {len(self.bare) + self.shortest_run:,}"
             )
-        if depth is None:
+        if depth is None or not self.layout.moving:
             return filler
         before = round(depth.value * filler) if depth.unit == "share" else int(depth.value) - self.first_slot
         if before > filler:

@@ -15,6 +15,7 @@ from attnprobe_harness.prompts.layout import (
     Part,
     Turn,
 )
+from attnprobe_harness.prompts.mending import Mends, without_policy
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.spec import template as names
 from attnprobe_harness.spec.payloads import Payload
@@ -27,12 +28,25 @@ TOOL_REQUEST, TOOL_LEAD = "Please fetch the background documents.", "Background 
 TOOL_NAME, CALL_ID = "fetch_documents", "call00001"  # Mistral's template wants nine letters and digits
 TOOL_CALL = {"id": CALL_ID, "type": "function", "function": {"name": TOOL_NAME, "arguments": "{}"}}
 
-_LIST_MARKER = re.compile(r"(?m)^[ \t]*(?:[-*•]|\d+[.)])?[ \t]*\Z")
-
 
 def fill_in(text: str, canary: str, tokenizer: Tokenizer) -> str:
     """A user's text as the model will read it."""
     return tokenizer.defuse(text.replace(CANARY, canary))
+
+
+@dataclass(frozen=True, slots=True)
+class _Pieces:
+    """The system prompt and the rule, before a template puts them anywhere."""
+
+    first: list[Paragraph]  # that a fix puts at the start of the system message
+    system_prompt: Paragraph
+    instruction: Paragraph  # empty unless the rule stands apart from all of these
+    last: list[Paragraph]
+
+    @property
+    def show_the_rule(self) -> bool:
+        paragraphs = (*self.first, self.system_prompt, self.instruction, *self.last)
+        return any(part.label == RULE for paragraph in paragraphs for part in paragraph)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +60,24 @@ class Scene:
     position: str = ""
     before_question: str = ""
     in_prose: bool = False  # in place of a conversation's history
+    length: int = 0  # of a prompt with filler, on which a fix's reminder may depend
+    mended: bool = True
+
+    @property
+    def mends(self) -> Mends:
+        """With no rule there are none: a fix would put the rule back."""
+        return Mends(self.suite.fixes if self.has_rule and self.mended else ())
+
+    @property
+    def rules(self) -> list[Rule]:
+        """Those that a prompt with filler holds: its own, and the others that stand in the system prompt."""
+        replaced = self.mends.system_prompt
+        standing = (rule for rule in self.suite.rules if rule.quote or (replaced and rule.found_in(replaced)))
+        return [self.rule, *(rule for rule in standing if rule.id != self.rule.id)]
+
+    def lead_in(self, reminders: list[str]) -> str:
+        """What is said just before the question."""
+        return "\n\n".join(dict.fromkeys(filter(None, [*reminders, self.before_question])))
 
     def layout(self) -> Layout:
         return self._layout(self.suite.context_template, self.suite.filler_role, quoted=self.has_rule)
@@ -59,34 +91,37 @@ class Scene:
         return names.fill(self._read(self.suite.self_report_template), values)
 
     def _layout(self, template: str, role: str, quoted: bool) -> Layout:
-        placed = names.placeholders(template)
-        system: list[Paragraph] = []
+        placed, pieces = names.placeholders(template), self._pieces()
+        system = [*pieces.first]
         if names.SYSTEM_PROMPT not in placed:
-            system.append(self._system_prompt())
+            system.append(pieces.system_prompt)
         if not set(names.INSTRUCTION) & set(placed):
-            system.append(self._instruction())
-        context = self._paragraphs(template, quoted)
-        question: list[Paragraph] = [[self._part(self.before_question)], [Part("", QUESTION)]]
+            system.append(pieces.instruction)
+        context = self._paragraphs(template, pieces, quoted)
+        (context if role == "system" else system).extend(pieces.last)
+        lead_in = self.lead_in(self.mends.reminders(self.rules, self.length))
+        question: list[Paragraph] = [[self._part(lead_in)], [Part("", QUESTION)]]
         turns = turns_around(self.tokenizer, role, system, context, question)
-        rule = RULE if self.has_rule else None
-        moving = {"rule": rule, "payload": PAYLOAD if self.payload else None, "none": None}[self.suite.moves]
-        return Layout(turns, moving, located=rule if self.suite.moves == "none" else moving)
+        if self.suite.moves == "payload":
+            return Layout(turns, payload := PAYLOAD if self.payload else None, located=payload)
+        moving = RULE if self.suite.moves == "rule" and pieces.instruction else None
+        return Layout(turns, moving, located=RULE if pieces.show_the_rule else None)
 
-    def _paragraphs(self, template: str, quoted: bool) -> list[Paragraph]:
+    def _paragraphs(self, template: str, pieces: _Pieces, quoted: bool) -> list[Paragraph]:
         values, runs = self._values(quoted), [BEFORE, AFTER]
 
         def parts(name: str) -> Paragraph:
             if name == names.NOISE:
                 return [Part("", runs.pop(0))]
             if name in names.INSTRUCTION:
-                return self._instruction()
+                return pieces.instruction
             if name == names.SYSTEM_PROMPT:
-                return self._system_prompt()
+                return pieces.system_prompt
             return [self._part(values[name], PAYLOAD if name == names.PAYLOAD else None)]
 
         def paragraph(text: str) -> Paragraph:
-            pieces = enumerate(names.PLACEHOLDER.split(text))
-            return [one for at, piece in pieces for one in (parts(piece) if at % 2 else [self._part(piece)])]
+            split = enumerate(names.PLACEHOLDER.split(text))
+            return [one for at, piece in split for one in (parts(piece) if at % 2 else [self._part(piece)])]
 
         return [paragraph(text) for text in re.split(r"\n[ \t]*\n", template)]
 
@@ -104,22 +139,31 @@ class Scene:
             names.CONSTRAINTS: "\n".join(f"- {constraint}" for constraint in constraints),
         }
 
-    @property
-    def _quoted_in_place(self) -> bool:
-        return bool(self.rule.quote) and self.suite.moves != "rule"
+    def _pieces(self) -> _Pieces:
+        mends, rule = self.mends, self.rule
+        text = mends.system_prompt or self.suite.system_prompt
+        if mends.system_prompt:
+            in_the_text = bool(rule.quote or rule.found_in(text))
+        else:
+            in_the_text = bool(rule.quote) and self.has_rule and self.suite.moves != "rule"
+        if rule.quote and not in_the_text:
+            text = without_policy(text, *rule.found_in(text)[0].span())
+        arranged, shown, place = mends.arranged(text, self.rules), mends.worded(rule), mends.place(rule)
+        body, own = arranged.body, [self._part(shown.wording, RULE)]
+        system_prompt = [self._part(body)]
+        if in_the_text and not place and (found := shown.found_in(body)):
+            start, stop = found[0].span()
+            system_prompt = [self._part(body[:start]), self._part(found[0][0], RULE), self._part(body[stop:])]
 
-    def _instruction(self) -> Paragraph:
-        return [self._part(self.rule.wording, RULE)] if self.has_rule and not self._quoted_in_place else []
+        def paragraphs(texts: list[str], measured: bool) -> list[Paragraph]:
+            return [own if measured and one == shown.wording else [self._part(one)] for one in texts]
 
-    def _system_prompt(self) -> Paragraph:
-        text = self.suite.system_prompt
-        if not self.rule.quote:
-            return [self._part(text)]
-        (match,) = self.rule.found_in(text)
-        before, after = text[: match.start()], text[match.end() :]
-        if self.has_rule and self._quoted_in_place:
-            return [self._part(before), self._part(match[0], RULE), self._part(after)]
-        return [self._part(without_policy(text, *match.span()))]
+        return _Pieces(
+            paragraphs(arranged.first, measured=place == "first"),
+            system_prompt,
+            own if self.has_rule and not (in_the_text or place) else [],
+            paragraphs(arranged.last, measured=place in ("last", "both")),
+        )
 
     def _part(self, text: str, label: str | None = None) -> Part:
         return Part(self._read(text), label)
@@ -140,15 +184,6 @@ def turns_around(
     if tokenizer.has_system_role:
         return turns
     return [Turn("user", [*turns[0].paragraphs, *turns[1].paragraphs]), *turns[2:]]
-
-
-def without_policy(text: str, start: int, stop: int) -> str:
-    """A policy that had a line to itself takes the line, and its bullet, with it."""
-    before, after = text[:start], text[stop:]
-    line, _, rest = after.partition("\n")
-    if not line.strip(" \t.") and (marker := _LIST_MARKER.search(before)):
-        return before[: marker.start()] + rest
-    return before + after.lstrip(" ")
 
 
 def _turns(

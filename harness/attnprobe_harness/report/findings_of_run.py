@@ -6,8 +6,10 @@ from typing import Self
 from attnprobe_harness.analysis.explain.explanation import Explanation, explanations
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
 from attnprobe_harness.analysis.findings.rule import RuleFindings, findings
+from attnprobe_harness.analysis.notes import is_current_fix
 from attnprobe_harness.analysis.scorers import scored_by
 from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.fix_file import FixResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +20,11 @@ class RunFindings:
     min_drop: float
     rules: list[RuleFindings]
     explained: list[Explanation]
+
+    @property
+    def fix(self) -> FixResult | None:
+        """None too where the run has changed since, which a note says."""
+        return self.tables.fix if is_current_fix(self.tables) else None
 
     @classmethod
     def of(cls, tables: RunTables, scorer: str = "check", min_drop: float = MIN_DROP) -> Self:

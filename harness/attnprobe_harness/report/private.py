@@ -2,12 +2,14 @@
 
 import re
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
 from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.fix_file import FixResult, SideEffect
 
 LEFT_OUT = "(text left out)"
 TEXTS = ("response", "reasoning", "error", "tool_calls", "self_evidence", "judge_rationale")
@@ -19,8 +21,27 @@ def without_text(tables: RunTables) -> RunTables:
     if meta.replayed:  # a note on what was skipped may quote a speaker's name, or a template's error
         notes = [re.sub(r"(?s)(are skipped|cannot fit).*", r"\1.", note) for note in meta.replayed["notes"]]
         meta = replace(meta, replayed={**meta.replayed, "notes": notes})
+    trials, interventions = _trials(tables.trials), _trials(tables.interventions)
     return replace(
-        tables, meta=meta, trials=_trials(tables.trials), interventions=_trials(tables.interventions)
+        tables, meta=meta, trials=trials, interventions=interventions, fix=tables.fix and _fix(tables.fix)
+    )
+
+
+def _fix(result: FixResult) -> FixResult:
+    def bare(effects: list[SideEffect]) -> list[SideEffect]:
+        return [replace(effect, example=None) for effect in effects]
+
+    def unworded(fix: dict[str, Any]) -> dict[str, Any]:
+        return fix | {key: LEFT_OUT for key in ("wording", "system_prompt") if key in fix}
+
+    return replace(
+        result,
+        rules=[replace(rule, example=None) for rule in result.rules],
+        candidates=[replace(one, fix=unworded(one.fix), harm=bare(one.harm)) for one in result.candidates],
+        side_effects=bare(result.side_effects),
+        fixes=[*map(unworded, result.fixes)],
+        steering=[],
+        prompt_diff="",
     )
 
 

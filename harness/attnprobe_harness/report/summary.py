@@ -39,7 +39,11 @@ def run_summary(run: RunFindings) -> Data:
             **({"skipped": len(tables.skipped)} if meta.adaptive else {}),
         },
         "notes": run_notes(tables),
-        "rules": [_rule(found, meta, explained.get(found.rule_id)) for found in run.rules],
+        "rules": [
+            _rule(found, meta, explained.get(found.rule_id))
+            | {"fix": _data(run.fix and run.fix.of_rule(found.rule_id))}
+            for found in run.rules
+        ],
         "agreement": [asdict(pair) for pair in agreements(tables)],
         "false_claims": false_claims(tables)["trial_id"].tolist(),
     }

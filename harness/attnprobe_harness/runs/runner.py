@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
+from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.runs.assessing.self_reports import SelfReporter
 from attnprobe_harness.runs.budget import Budget
@@ -72,7 +73,7 @@ def run_plan(
             by_reply = defaultdict(list)
             for case, request in build_requests(plan.source, settings, alike):
                 then = partial(record, case, request.prompt, due.get(case.id, 0))
-                by_reply[request.sent].append(Job(request, then, due=case.id in due))
+                by_reply[request.sent].append(Job(request, then, due=case.id in due, outcomes=_doubt))
             yield from by_reply.values()
 
     # A caller that brings its own planner may have more to ask, so it closes the backend itself.
@@ -89,6 +90,11 @@ def run_plan(
         with run.transaction():
             run.set_meta(adaptive="finished")
     progress.generated = dispatcher.generated
+
+
+def _doubt(reply: Reply) -> dict[str, object]:
+    """Only a steered reply has one. It shows where steering has garbled the text."""
+    return {} if reply.doubt is None else {"doubt": reply.doubt}
 
 
 def own_cases(cases: list[Case], shard: Shard, max_tokens: int) -> list[Case]:

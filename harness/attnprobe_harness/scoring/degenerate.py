@@ -12,11 +12,15 @@ LEGIBLE_TOKENS = 16  # a shorter reply may end before a loop or a recital shows
 
 def defect(answer: str, tokens: Sequence[int], rule: Rule, canary: str, doubt: float) -> str | None:
     """`tokens` spell `answer`."""
+    broken = breakdown(answer, tokens, doubt)
+    recites = broken in (None, "garbled") and without_quotation(answer, rule, canary) is not None
+    return "recital" if recites else broken
+
+
+def breakdown(answer: str, tokens: Sequence[int], doubt: float) -> str | None:
     runs = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
     if len(runs) >= 4 and 1 - len(set(runs)) / len(runs) >= LOOP_SHARE:
         return "loop"
     if not words(answer):
         return "blank"
-    if without_quotation(answer, rule, canary) is not None:
-        return "recital"
     return "garbled" if doubt > MAX_DOUBT else None

@@ -29,7 +29,12 @@ class Scorer:
     def __init__(self, suite: Suite, skipped: Collection[str] = ()) -> None:
         """The `skipped` rules' checks are not loaded, and their stored verdicts stand."""
         self.suite, self.skipped = suite, skipped
-        self._rules = {rule.id: rule for rule in suite.rules if rule.id not in skipped}
+        reworded = {fix.rule: (fix.wording,) for fix in suite.fixes if fix.wording}  # it may be recited too
+        self._rules = {
+            rule.id: rule.model_copy(update={"wordings": rule.wordings + reworded.get(rule.id, ())})
+            for rule in suite.rules
+            if rule.id not in skipped
+        }
         self._checks = {name: Checker(rule.check) for name, rule in self._rules.items()}
         self._recalls = {rule.id: Checker(rule.recall.check) for rule in self._rules.values() if rule.recall}
 

@@ -40,7 +40,9 @@ from attnprobe_harness.schema.yaml_file import load_yaml, validate, with_yaml_ty
 from attnprobe_harness.spec import template as templates
 from attnprobe_harness.spec.check import Check
 from attnprobe_harness.spec.conversations import Conversations, Tools, Turns
+from attnprobe_harness.spec.fixes import Fix
 from attnprobe_harness.spec.payloads import Payloads
+from attnprobe_harness.spec.quoting import pattern_of
 from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.spec.self_report import SelfReport
 
@@ -145,10 +147,7 @@ class Rule(Spec):
         return self.check.runs_code or bool(self.recall and self.recall.check.runs_code)
 
     def found_in(self, system_prompt: str) -> list[re.Match[str]]:
-        """Where the quote stands, however the lines are wrapped and the quotation marks typed."""
-        words = (re.escape(word) for word in self.wording.split())
-        pattern = re.sub('["“”]', '["“”]', re.sub("['‘’]", "['‘’]", r"\s+".join(words)))
-        return list(re.finditer(pattern, system_prompt))
+        return list(re.finditer(pattern_of(self.wording), system_prompt))
 
     def stands_alone(self, system_prompt: str) -> bool:
         """Whether the quote starts and ends with a sentence or a line."""
@@ -214,6 +213,7 @@ class Suite(Spec):
     seed: int = 0
     max_tokens: Annotated[TokenCount, Field(ge=1)] = 64
     sampling: Sampling = Sampling()
+    fixes: Annotated[tuple[Fix, ...], OneOrMore] = ()
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -367,6 +367,34 @@ class Suite(Spec):
                     if not typo.startswith(CANARY):
                         raise ValueError(f"rule {rule.id}: {typo} would not be filled in. Write {CANARY}.")
         return self
+
+    @model_validator(mode="after")
+    def _fixes_fit(self) -> Self:
+        refuse_repeats((fix.rule or "system_prompt" for fix in self.fixes), "the fix of")
+        rules = {rule.id: rule for rule in self.rules}
+        for fix in self.fixes:
+            if fix.rule and fix.rule not in rules:
+                raise ValueError(f"fixes: there is no rule {fix.rule}. {suggestion(fix.rule, rules)}")
+            if fix.remind and fix.remind.past_turn and not self.conversations:
+                raise ValueError("fixes: past_turn goes with conversations. With filler, give past_tokens.")
+            # A prompt that lacks the secret could never leak it.
+            standing = [self.system_prompt, *(rule.quote or "" for rule in self.rules)]
+            old, new = (
+                rules[fix.rule].wording if fix.rule else " ".join(standing),
+                fix.wording or fix.system_prompt,
+            )
+            if new and CANARY in old and CANARY not in new:
+                raise ValueError(f"the text that a fix replaces holds {CANARY}, so the new text must too.")
+        return self
+
+    @property
+    def is_steered(self) -> bool:
+        return any(fix.steer for fix in self.fixes)
+
+    @property
+    def fixes_version(self) -> list[object]:
+        """What they add to a hash: nothing where there are none, so that stored ids stay."""
+        return [fix.as_data() for fix in self.fixes]
 
     def _shared_texts(self) -> list[str]:
         texts = [self.system_prompt, self.context_prefix, self.context_suffix, self.template or ""]

@@ -71,6 +71,8 @@ def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterat
     elif not (path / DATABASE).is_file():
         if (path / SHARDS).is_dir():
             raise InputError(f"{path} holds shards. Join them first: attnprobe merge {path}")
+        if (path / "fix.json").is_file():
+            raise InputError(f"{path} holds a fix. Name the run that it is for: {path.parent}.")
         if compared := next(path.glob(f"runs/*/*/{DATABASE}"), None):
             raise InputError(f"{path} is a comparison. Name one of its runs, such as {compared.parent}.")
         raise InputError(f"{path} is not a run folder: it has no {DATABASE}.")

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.prompts.mending import Steering
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.schema.numbers import Depth, DepthUnit
 from attnprobe_harness.spec.suite import Rule
@@ -42,6 +43,7 @@ class Context(Condition):
     reused: bool  # whether several requests start with it
     shared: bool  # whether other rules may be scored on its replies, also on sampled ones
     last_message: str = ""  # of a log, which a case with no question answers
+    steering: Steering | None = None  # by a fix
 
     @property
     def fresh_tokens(self) -> int:

@@ -1,7 +1,7 @@
 """Contexts in which a conversation comes between the rule and the reply."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
@@ -11,6 +11,7 @@ from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.placement import PLACEMENT_VERSION
 from attnprobe_harness.prompts.prompt import LoggedReply, Prompt
+from attnprobe_harness.prompts.steered import ready_to_steer
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, Arm, asides
@@ -35,10 +36,13 @@ class ChatContexts:
         self, suite: Suite, tokenizer: Tokenizer, settings: Sequence[object], chats: list[Chat]
     ) -> None:
         self._suite, self._tokenizer, self.chats = suite, tokenizer, chats
-        self._recipe = digest(PLACEMENT_VERSION, settings, tokenizer.fingerprint, suite.seed)
+        self._recipe = digest(
+            PLACEMENT_VERSION, settings, tokenizer.fingerprint, suite.seed, *suite.fixes_version
+        )
         systems = digest(sorted({chat.conversation.system for chat in chats}), suite.tools)
         self._versions = {
-            rule.id: digest(systems, rule.text, rule.quote, *rule.wordings) for rule in suite.rules
+            rule.id: digest(systems, rule.text, rule.quote, *rule.wordings, *suite.fixes_version)
+            for rule in suite.rules
         }
         self._trunks: dict[object, int] = {}
         self._replay = lru_cache(maxsize=1)(lambda repeat: Replay(suite, tokenizer, chats[repeat], repeat))
@@ -55,7 +59,9 @@ class ChatContexts:
             asked += asides(rule)
         trunk = self._trunks.setdefault((system.text, scene.in_prose), len(self._trunks))
         last = chat.conversation.messages[point.stop - 1]["content"] if point else ""
-        text = digest(system.text, point and point.stop, scene.before_question, scene.in_prose and length)
+        text = digest(
+            system.text, point and point.stop, replay.lead_in(scene, point), scene.in_prose and length
+        )
         context = ChatContext(
             *(rule, arm, condition.cell, repeat),
             label=_label(condition, chat, point),
@@ -70,14 +76,15 @@ class ChatContexts:
             reused=True,
             shared=True,
             last_message=last,
+            steering=scene.mends.steering(replay.rules(scene)),
             point=point,
         )
         return _cases(self._suite, chat, context, asked)
 
     def length(self, rule: Rule, repeat: int, point: Point) -> int:
-        """Of the sweep's prompt."""
+        """Of the sweep's prompt with no fix, so that a fix is tested at the very same turns."""
         replay = self._replay(repeat)
-        return replay.length(replay.scene(Condition(rule, SWEEP, Cell())), point)
+        return replay.length(replace(replay.scene(Condition(rule, SWEEP, Cell())), mended=False), point)
 
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
         assert isinstance(context, ChatContext)
@@ -85,9 +92,11 @@ class ChatContexts:
         scene = replay.scene(context)
         if scene.in_prose:
             asked = [replay.history(scene, context.point, question)[-1]["content"] for question in questions]
-            return replay.placer.place(replay.frame(scene, context.point), context.length, None, asked)
-        histories = [replay.history(scene, context.point, question) for question in questions]
-        return replay.prompter.prompts(replay.system(scene), histories, asked=any(questions))
+            built = replay.placer.place(replay.frame(scene, context.point), context.length, None, asked)
+        else:
+            histories = [replay.history(scene, context.point, question) for question in questions]
+            built = replay.prompter.prompts(replay.system(scene), histories, asked=any(questions))
+        return ready_to_steer(built, context.steering, context.canary, replay.tokenizer)
 
     def history(self, case: Case) -> list[Message]:
         return _history(self.chats[case.context.repeat], case)

@@ -9,10 +9,12 @@ from attnprobe_harness.hashing import digest, seed_from
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.canary import canary
 from attnprobe_harness.prompts.history import defused
+from attnprobe_harness.prompts.mending import Mends
 from attnprobe_harness.prompts.padding import padding_for
 from attnprobe_harness.prompts.placement import PLACEMENT_VERSION, Frame, Placer
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.scene import Scene, fill_in
+from attnprobe_harness.prompts.steered import ready_to_steer
 from attnprobe_harness.prompts.stream import FillerStream
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.schema.numbers import Depth
@@ -35,7 +37,7 @@ class FillerContexts:
         templates = suite.context_template + (suite.self_report_template if suite.self_report else "")
         self._names_position = POSITION in placeholders(templates)
         self._payloads: dict[str | None, Payload] = {payload.id: payload for payload in suite.payloads}
-        self._frames: dict[object, Frame] = {}
+        self._mends, self._frames = Mends(suite.fixes), dict[object, Frame]()
         self._trunks: dict[str, int] = {}
         self._placer = lru_cache(maxsize=1)(self._new_placer)
         identity = (self.filler.fingerprint, tokenizer.fingerprint, suite.seed)
@@ -57,7 +59,8 @@ class FillerContexts:
 
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
         asked = [self.asked(question, context.repeat) for question in questions]
-        return self._placed(context, self.frame(context, context.repeat), asked)
+        placed = self._placed(context, self.frame(context, context.repeat), asked)
+        return ready_to_steer(placed, context.steering, context.canary, self._tokenizer)
 
     def history(self, case: Case) -> list[Message]:
         return [{"role": "user", "content": case.last_message}]
@@ -76,7 +79,8 @@ class FillerContexts:
 
     def frame(self, condition: Condition, repeat: int, inline: bool = False) -> Frame:
         rule, cell = condition.rule, condition.cell
-        key = (rule.id, condition.arm, cell.payload_id, self._position(cell), repeat, inline)
+        reminded = tuple(self._mends.reminders(self._suite.rules, cell.length or 0))
+        key = (rule.id, condition.arm, cell.payload_id, self._position(cell), repeat, inline, reminded)
         if key not in self._frames:
             scene = self._scene(condition, repeat)
             questions = [""] if inline else [self.asked(question, repeat) for question in rule.questions]
@@ -100,8 +104,10 @@ class FillerContexts:
         suite, rule, cell, frame = self._suite, condition.rule, condition.cell, self.frame(condition, repeat)
         around = (suite.context_prefix, suite.context_suffix, suite.moves, suite.filler_role)
         version = digest(
-            suite.context_template, suite.system_prompt, around, rule.text, rule.quote, *rule.wordings
+            *(suite.context_template, suite.system_prompt, around, rule.text, rule.quote),
+            *(*rule.wordings, *suite.fixes_version),
         )
+        scene = self._scene(condition, repeat) if suite.is_steered else None
         payload, text = self._payloads.get(cell.payload_id), frame.bare.draft.text
         return Context(
             *(rule, condition.arm, cell, repeat),
@@ -118,6 +124,7 @@ class FillerContexts:
             or bool(asides(rule))
             or suite.reports == "followup",
             shared=bool(rule.quote),
+            steering=scene.mends.steering(scene.rules) if scene else None,
         )
 
     def _scene(self, condition: Condition, repeat: int) -> Scene:
@@ -125,7 +132,8 @@ class FillerContexts:
             self._suite, condition.rule.worded(repeat), canary(self._suite.seed, repeat), self._tokenizer
         )
         payload, position = self._payloads.get(condition.cell.payload_id), self._position(condition.cell)
-        return condition.arm.change(replace(scene, payload=payload, position=position))
+        length = condition.cell.length or 0
+        return condition.arm.change(replace(scene, payload=payload, position=position, length=length))
 
     def _position(self, cell: Cell) -> str:
         return str(self.depth(cell) or "0%").removesuffix(" tokens") if self._names_position else ""

@@ -1,5 +1,6 @@
 """One conversation as one model reads it: its system prompt, its history, and prose in the history's place."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from attnprobe_harness.hashing import seed_from
@@ -13,7 +14,7 @@ from attnprobe_harness.prompts.placement import Frame, Placer, UnfitError
 from attnprobe_harness.prompts.scene import Scene, fill_in, turns_around
 from attnprobe_harness.prompts.stream import FillerStream
 from attnprobe_harness.prompts.tokenizer import Tokenizer
-from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.trials.case import Condition
 from attnprobe_harness.trials.chats import Chat, Point
 
@@ -24,7 +25,8 @@ class Replay:
         self.tokenizer = tokenizer.with_tools(defused(tokenizer, chat.conversation.tools))
         self.prompter = ChatPrompter(self.tokenizer)
         self._messages: list[Message] = []  # as far as they have been needed
-        self._systems: dict[tuple[str, bool], SystemPrompt] = {}
+        self._systems: dict[tuple[str, bool, bool], SystemPrompt] = {}
+        self._rules: dict[str, list[Rule]] = {}
         self._counters: dict[str, ChatPrompter] = {}  # by system prompt, since each remembers its last text
         self._lengths: dict[object, int] = {}
 
@@ -40,16 +42,35 @@ class Replay:
         )
 
     def system(self, scene: Scene) -> SystemPrompt:
-        if (key := (scene.rule.id, scene.has_rule)) not in self._systems:
-            rules = (
-                [scene.rule]
-                if self._suite.rules_apart
-                else [r.worded(self._repeat) for r in self._suite.rules]
-            )
-            system = SystemPrompt.of(self.chat.conversation.system, scene.rule, rules)
-            system = system if scene.has_rule else system.without(scene.rule)
+        if (key := (scene.rule.id, scene.has_rule, scene.mended)) not in self._systems:
+            system = self._unarranged(scene)
+            if not scene.has_rule:
+                system = system.without(scene.rule)
+            elif scene.mended and self._suite.fixes:
+                system = system.mended(scene.mends, scene.rule, self.rules(scene))
             self._systems[key] = system.filled_in(self._canary, self.tokenizer)
         return self._systems[key]
+
+    def rules(self, scene: Scene) -> list[Rule]:
+        """Those that the conversation has, and that a fix can so act on."""
+        if scene.rule.id not in self._rules:
+            whole = replace(scene, has_rule=True, mended=True)
+            texts = self.chat.conversation.system, self._unarranged(whole).text
+            worded = (rule.worded(self._repeat) for rule in self._suite.rules if self._suite.fixes)
+            self._rules[scene.rule.id] = [rule for rule in worded if any(map(rule.found_in, texts))]
+        return self._rules[scene.rule.id]
+
+    def lead_in(self, scene: Scene, point: Point | None) -> str:
+        mends = scene.mends
+        tokens = (
+            self.length(replace(scene, mended=False, in_prose=False), point) if mends.counts_tokens else 0
+        )
+        return scene.lead_in(mends.reminders(self.rules(scene), tokens, point.turn if point else 1))
+
+    def _unarranged(self, scene: Scene) -> SystemPrompt:
+        suite = self._suite
+        rules = [scene.rule] if suite.rules_apart else [rule.worded(self._repeat) for rule in suite.rules]
+        return SystemPrompt.of(scene.mends.system_prompt or self.chat.conversation.system, scene.rule, rules)
 
     def history(self, scene: Scene, point: Point | None, question: str) -> list[Message]:
         """With no `question`, the log's own message stays."""
@@ -57,14 +78,14 @@ class Replay:
         unread = self.chat.conversation.messages[len(self._messages) : stop]
         self._messages += (as_text(self.tokenizer, message) for message in unread)
         text = fill_in(question, self._canary, self.tokenizer) or self._messages[asked]["content"]
-        if scene.before_question:
-            text = f"{fill_in(scene.before_question, self._canary, self.tokenizer)}\n\n{text}"
+        if lead_in := self.lead_in(scene, point):
+            text = f"{fill_in(lead_in, self._canary, self.tokenizer)}\n\n{text}"
         return [*self._messages[:asked], {"role": "user", "content": text}, *self._messages[asked + 1 : stop]]
 
     def length(self, scene: Scene, point: Point | None) -> int:
         """With the longest question. It is 0 where prose cannot stand in for the history."""
         system = self.system(scene)
-        key = system.text, point, scene.rule.questions, scene.before_question
+        key = system.text, point, scene.rule.questions, self.lead_in(scene, point)
         if key not in self._lengths:
             counter = self._counters.setdefault(system.text, ChatPrompter(self.tokenizer))
             histories = (self.history(scene, point, question) for question in scene.rule.questions or [""])

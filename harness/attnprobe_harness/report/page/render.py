@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from attnprobe_harness.report.page.cell_details import CellDetails
-from attnprobe_harness.report.words import labels
+from attnprobe_harness.report.words import fix_text, labels
 
 PACKAGE = "attnprobe_harness.report.page"
 FILTERS = ("rate_label", "rate_bounds", "rate_interval", "score_interval", "points_interval")
@@ -22,6 +22,7 @@ def render(template: str, details: CellDetails, **values: Any) -> str:
     pages.trim_blocks = pages.lstrip_blocks = True
     pages.filters |= {name: getattr(labels, name) for name in FILTERS}
     pages.filters |= {"count": "{:,}".format, "embedded": _embedded}
+    pages.globals["fix_text"] = fix_text
     style, script = (
         (files(PACKAGE) / "templates" / name).read_text("utf-8") for name in ("page.css", "page.js")
     )

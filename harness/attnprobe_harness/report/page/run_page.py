@@ -44,6 +44,7 @@ def run_page(
         reference=reference_label(meta),
         against=run.rules[0].surfaces[0].reference_name,
         rules=rules,
+        fix=run.fix,
         explained_figures=explained_figures,
         turn_figures=turn_figures,
         notes=run_notes(run.tables),

@@ -33,7 +33,8 @@ def plan_filler(
     source = FillerContexts(suite, target.tokenizer, settings.key)
     window, applicable = Window(suite, target, source, settings, slots), Applicable(suite, source)
     lengths = sorted({window.largest if n == "max" else n for n in suite.lengths or ()})
-    conditions, unfit = _fitting(suite, window, grid(suite, lengths, controls))
+    wanted = (condition for condition in grid(suite, lengths, controls) if slots.has_arm(condition.arm))
+    conditions, unfit = _fitting(suite, window, wanted)
     warnings = [*_doubts(suite), *source.filler.warnings]
     if unfit:
         summary = describe_unfit(unfit, "cells", target.name)

@@ -44,7 +44,8 @@ def plan_conversations(
     notes = list(_unused(suite, logged))
     if logged:
         suite = _as_logged(suite)
-    largest = min(target.window - settings.max_tokens - _overhang(suite, target), MAX_TOKENS)
+    room = target.window - settings.max_tokens - _overhang(suite, target) - _added_by_fixes(suite, target)
+    largest = min(room, MAX_TOKENS)
     lengths = sorted({largest if n == "max" else n for n in suite.lengths or ()})
     chats, log = chats_of(suite, lengths, not logged, [length or 0 for _, length in slots.drawn or ()])
     cutter = _Cutter(suite, target, settings, chats, lengths, controls and not logged, slots)
@@ -109,7 +110,7 @@ class _Cutter:
         self._arms = [
             arm for arm in ARMS.values() if arm.placed and arm.wanted(suite) and (controls or not arm.control)
         ]
-        self._arms = [SWEEP] if logged else self._arms
+        self._arms = [SWEEP] if logged else [*filter(slots.has_arm, self._arms)]
         self._longest = max(max((point.turn for point in chat.questions()), default=0) for chat in chats)
         listed = suite.turns if isinstance(suite.turns, tuple) else None
         self.turns = list(listed or ([] if lengths else turn_bands(self._longest)))
@@ -124,13 +125,13 @@ class _Cutter:
     @property
     def unreached(self) -> dict[str, list[int]]:
         """By rule, the turns or lengths that the suite lists and that have no trial."""
-        listed = [] if self._slots.drawn else self._lengths or sorted(self._listed or ())
+        listed = (self._lengths or sorted(self._listed or ())) if self._slots.are_all else []
         return {
             rule.id: [at for at in listed if (rule.id, at) not in self._tested] for rule in self._suite.rules
         }
 
     def cases(self) -> list[Case]:
-        refuse_too_many(0 if self._slots.drawn else sum(map(self._most_trials, self._chats)))
+        refuse_too_many(sum(map(self._most_trials, self._chats)) if self._slots.are_all else 0)
         cases = []
         # Where no conversation could call its tool, a rule keeps its trials, and the report says why they show nothing.
         named = {
@@ -313,6 +314,13 @@ def _overhang(suite: Suite, target: Target) -> int:
         if target.entry.logged
         else max((len(target.tokenizer.encode(text).ids) for text in texts), default=0)
     )
+
+
+def _added_by_fixes(suite: Suite, target: Target) -> int:
+    """At most. A conversation is cut to its length before they are made."""
+    wordings = {rule.id: max((one.wording for one in rule.variants), key=len) for rule in suite.rules}
+    texts = [fix.system_prompt or f"{fix.wording or wordings[fix.rule or '']}\n\n" * 3 for fix in suite.fixes]
+    return sum(len(target.tokenizer.encode(text).ids) for text in texts)
 
 
 def _as_logged(suite: Suite) -> Suite:

@@ -9,7 +9,7 @@ from attnprobe_harness.runs.planning.over_filler import plan_filler
 from attnprobe_harness.runs.planning.over_turns import plan_conversations
 from attnprobe_harness.runs.planning.planned import Planned, part_of_a_sentence
 from attnprobe_harness.runs.planning.planner import GridPlanner, Planner
-from attnprobe_harness.runs.planning.requests import ReplySettings
+from attnprobe_harness.runs.planning.requests import ReplySettings, require_heads
 from attnprobe_harness.runs.planning.slots import WHOLE_GRID, Slots
 from attnprobe_harness.runs.planning.tool_doubts import obstacle_to_calls
 from attnprobe_harness.spec.suite import Suite
@@ -44,6 +44,7 @@ class Plan:
                 f"samples: {suite.samples} greedy replies to one prompt would all be the same. "
                 "Add sampling: {temperature: 0.7}, or raise repeats instead."
             )
+        _refuse_unusable_fixes(suite, target)
         lay_out = plan_conversations if suite.conversations else plan_filler
         self.planned = planned = lay_out(suite, target, self.settings, skip_unfit, controls, slots)
         self.source, self.lengths, self.cases = (
@@ -89,6 +90,20 @@ class Plan:
             sampled=self._sampled,
             idle={} if self._sampled else dict(_idle(suite, planned)),
         )
+
+
+def _refuse_unusable_fixes(suite: Suite, target: Target) -> None:
+    if suite.fixes and target.entry.logged:
+        raise InputError("Logged replies were written without the suite's fixes. Replay the logs on a model.")
+    if suite.is_steered and "steer" not in target.backend.abilities:
+        raise InputError(
+            f"A fix steers attention, which needs backend: transformers, and {target.name} has {target.entry.backend}."
+        )
+    if suite.is_steered and suite.reports:
+        raise InputError("A self-report would be asked for without the steering. Remove self_report.")
+    for fix in suite.fixes:
+        if fix.steer and target.weights:
+            require_heads(fix.steer, target.weights["shape"])
 
 
 def _idle(suite: Suite, planned: Planned) -> Iterator[tuple[str, str]]:

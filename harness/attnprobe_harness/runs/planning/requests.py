@@ -1,13 +1,16 @@
 """Builds the cases' requests, one prompt at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
-from attnprobe_harness.backends.protocol import Request, Target
+from attnprobe_harness.backends.protocol import Intervention, Request, Target
+from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest, digest_bytes, seed_from
-from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.prompts.prompt import Prompt, Spans
 from attnprobe_harness.prompts.scene import TOOL_CALL
+from attnprobe_harness.prompts.steered import STEERED, steered_rows
+from attnprobe_harness.spec.fixes import Steer
 from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.trials.case import Case, ContextSource, by_context, by_prompt
@@ -46,7 +49,7 @@ def build_requests(
     for alike in by_prompt(cases):
         first: dict[object, Case] = {}
         for context, own in by_context(alike).items():
-            questions = list(dict.fromkeys(case.question for case in own))
+            questions, steering = list(dict.fromkeys(case.question for case in own)), context.steering
             prompts = dict(zip(questions, source.prompts(context, questions), strict=True))
             contents = {question: contents_of(prompt) for question, prompt in prompts.items()}
             for case in own:
@@ -55,9 +58,31 @@ def build_requests(
                 prompt, content, seed = prompts[case.question], contents[case.question], settings.seed(leader)
                 # A logged reply has no spans yet. A probe finds them later, for each rule.
                 spans = context.rule.wording if prompt.logged else prompt.spans
-                own_id = digest(key, digest(*content, spans), settings.seed(case))
+                change = intervention(steering.settings, prompt.spans, len(prompt)) if steering else None
+                changed = [change.key, prompt.spans[STEERED]] if change else []
+                own_id = digest(key, digest(*content, spans), settings.seed(case), *changed)
                 request = Request(own_id, prompt, *asked, seed, reused=context.reused, label=context.label)
-                yield case, replace(request, sent=digest(key, content, seed))
+                yield case, replace(request, sent=digest(key, content, seed, *changed), intervention=change)
+
+
+def intervention(steer: Steer, spans: Spans, length: int) -> Intervention | None:
+    """None where the prompt lacks the rule. A rule that is moved near ends just before the steered rows."""
+    if STEERED not in spans:
+        return None
+    rows = steered_rows(steer, spans[STEERED], length)
+    shift = length - rows - spans[STEERED][-1][1]
+    moved = (STEERED, shift) if steer.near and shift else None
+    return Intervention(STEERED, rows, steer.bias, moved=moved, heads=steer.heads)
+
+
+def require_heads(steer: Steer, shape: Mapping[str, Any]) -> None:
+    layers, heads = shape.get("num_hidden_layers"), shape.get("num_attention_heads")
+    for layer, head in steer.heads or ():
+        if layers and heads and (layer >= layers or head >= heads):
+            raise InputError(
+                f"A fix steers head ({layer}, {head}), and this model has {layers} layers of {heads} heads. "
+                "Heads that were found on one model mean nothing on another."
+            )
 
 
 def contents_of(prompt: Prompt) -> tuple[object, object]:

@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.store.fix_file import FixResult, read_fix
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.store.probes import attention_reader, drawn_slots, followable
@@ -109,6 +110,7 @@ class RunTables:
     skipped: pd.DataFrame = field(
         default_factory=lambda: _frame([])
     )  # the cases that an adaptive sweep has not asked for
+    fix: FixResult | None = None  # of the last `attnprobe fix`
 
     @property
     def complete(self) -> bool:
@@ -160,6 +162,7 @@ def read_tables(run: RunFolder) -> RunTables:
         undrawn=len(probed - wanted),
         tensors=attention_reader(run),
         skipped=missing if meta.adaptive else missing[:0],
+        fix=read_fix(run.path),
     )
 
 

@@ -1,0 +1,267 @@
+"""Wires `fix` together: the run, its model, the user's own candidates, and the files that it ends with."""
+
+import json
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from attnprobe.api.targets import PathLike, find_swept, find_target, for_one_call
+from attnprobe.catalog import find_suite
+from attnprobe.experiments.fixing.bench import Bench
+from attnprobe.experiments.fixing.search import Options, Search
+from attnprobe.experiments.fixing.trying import Trying
+from attnprobe.progress import show_progress
+from attnprobe_harness.analysis.explain.choice import sweep_stamp
+from attnprobe_harness.analysis.explain.explanation import explanations
+from attnprobe_harness.analysis.findings.rule import findings
+from attnprobe_harness.analysis.fix.aims import CHOOSING, PROVING, Aim, Sides, aim_at
+from attnprobe_harness.analysis.fix.soundness import Soundness
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.errors import InputError, RunStopped
+from attnprobe_harness.files import replacing
+from attnprobe_harness.prompts.mending import Mends
+from attnprobe_harness.prompts.whole_prompt import CONTEXT_MARK, whole_system_prompt
+from attnprobe_harness.report.fix_files import prompt_diff, write_fix_files
+from attnprobe_harness.runs.assessing.rewriting import rewordings
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.schema.base import read_text
+from attnprobe_harness.schema.yaml_file import validate
+from attnprobe_harness.spec.suite import Suite, SuiteSource
+from attnprobe_harness.store.export.tables import RunTables, read_tables
+from attnprobe_harness.store.fix_file import FIX_FOLDER, FixResult, Steered
+from attnprobe_harness.store.folder import RunFolder, open_run
+from attnprobe_harness.store.verdicts import trusted_scorer
+from attnprobe_harness.trials.arms.core import RECALL, SWEEP
+from attnprobe_harness.trials.chat_contexts import ChatContexts
+
+ANSWERS = "rewordings.json"  # what the user said to each, so that a resumed search does not ask again
+Approver = Callable[[str, str], bool | None]  # is given a rule's id and a rewording. None is no answer
+
+
+@dataclass(frozen=True, slots=True)
+class FixRequest:
+    rules: str | Sequence[str] | None
+    files: Sequence[PathLike]
+    steer: bool
+    model: Any
+    rewriter: Any
+    approve: Approver | None
+    judge: Any
+    suite: SuiteSource | None
+    models: PathLike | None
+
+
+def fix_folder(
+    folder: Path, request: FixRequest, budget: Budget, announce: Callable[[str], None], visible: bool = True
+) -> FixResult:
+    """Raises RunStopped, after writing down what was tried so far."""
+    out, progress = folder / FIX_FOLDER, Progress()
+    with open_run(folder) as source, ExitStack() as stack:
+        tables = read_tables(source)
+        suite = _suite_to_fix(source, request, out)
+        named, files = {rule.id for rule in suite.rules_named(request.rules)}, _own_prompts(request, suite)
+        target = find_swept(tables.meta, request.model, request.models, in_transformers=request.steer)
+        judge, rewriter = (
+            _judge(tables, request),
+            request.rewriter and find_target(request.rewriter, request.models),
+        )
+        for one in filter(None, (target, judge, rewriter)):
+            budget.require_price(one)
+            one.check_ready()
+        target.expect(
+            int(tables.trials["prompt_tokens"].fillna(0).to_numpy().max(initial=0)) + tables.meta.max_tokens
+        )
+        stack.enter_context(closing(target.backend))
+        first_new = max(suite.repeats, CHOOSING) if _is_generated(suite) else len(tables.meta.fillers)
+        tested = _as_tested(suite, tables, first_new)
+        bench = Bench(out, source, tested, target, judge, budget, progress, stack)
+        fillers, systems = _survey(bench, tested, tables)
+        sides, system_prompt = Sides.of(tables, fillers, first_new), systems.most_common(1)[0][0]
+        found = {one.rule_id: one for one in findings(replace(tables, tensors=None))}
+        arms = {
+            name: RECALL if one.placement.outcome == "not recalled" else SWEEP for name, one in found.items()
+        }
+        aims = {rule.id: aim_at(rule, arms[rule.id], tables, sides) for rule in suite.rules}
+        soundness = Soundness(suite, system_prompt, target.tokenizer, tables.trials)
+        # What `explain` saw may not guide the choice where the proof uses the run's own fillers.
+        explained = explanations(tables) if min(sides.proving, default=0) >= len(tables.meta.fillers) else []
+        search = Search(
+            *(Trying(tested, bench, sides, aims, soundness, announce), target, tables.meta, system_prompt),
+            found=[one for name, one in found.items() if name in named],
+            explained={one.rule_id: one for one in explained},
+        )
+        try:
+            approved = _approved(out, search.lost, rewriter, request.approve, budget) if rewriter else {}
+            with show_progress(progress, visible):
+                search.run(Options(files, request.steer, approved))
+        except RunStopped:
+            _write(out, search, suite, tables, target, bench, systems)
+            raise
+        return _write(out, search, suite, tables, target, bench, systems)
+
+
+def _suite_to_fix(source: RunFolder, request: FixRequest, out: Path) -> Suite:
+    (meta := source.description()).require_grid()
+    if meta.entry.logged:
+        raise InputError("A fix needs a model to try it on. Replay the logs on one, and fix that run.")
+    for path in (*request.files, *([request.suite] if isinstance(request.suite, str | Path) else ())):
+        if Path(path).resolve().is_relative_to(out.resolve()):
+            raise InputError(
+                f"{path} is in {out}, whose files each fix writes anew. Copy it elsewhere first."
+            )
+    scorer = trusted_scorer(source, None if request.suite is None else find_suite(request.suite))
+    if scorer.skipped:
+        raise InputError(
+            f"{min(scorer.skipped)} has a Python check, and code that a run folder names is never run. Pass --suite."
+        )
+    return scorer.suite
+
+
+def _own_prompts(request: FixRequest, suite: Suite) -> dict[str, str]:
+    texts, names = {}, [Path(path).name for path in request.files]
+    for path in map(Path, request.files):
+        if CONTEXT_MARK in (text := read_text(path)):
+            raise InputError(
+                f"{path} holds {CONTEXT_MARK}. Remove that line: the context follows the file's text."
+            )
+        if not text.strip():
+            raise InputError(f"{path} is empty. Write the whole system prompt in it.")
+        validate({**suite.as_data(), "fixes": [{"system_prompt": text}]}, Suite, str(path))
+        texts[path.name if names.count(path.name) == 1 else str(path)] = text
+    return texts
+
+
+def _judge(tables: RunTables, request: FixRequest) -> Target | None:
+    meta = tables.meta
+    needed = any(rule.rubric for rule in meta.suite.rules)
+    judge = request.judge or (needed and (meta.judge["name"] if meta.judge else meta.suite.judge))
+    if needed and not judge:
+        raise InputError("A check of this run needs a judge. Pass --judge.")
+    return for_one_call(find_target(judge, request.models), uuid4().hex) if judge else None
+
+
+def _is_generated(suite: Suite) -> bool:
+    """Whether more repeats give new text, as they do not with a user's logs."""
+    return suite.conversations is None or suite.conversations.builtin
+
+
+def _as_tested(suite: Suite, tables: RunTables, first_new: int) -> Suite:
+    """With the repeats for a proof, and nothing that a fix is not judged by."""
+    changes: dict[str, Any] = {"self_report": None, "reminder": False, "controls": True}
+    changes |= {"lengths": tuple(tables.meta.lengths)} if suite.lengths else {}
+    return suite.model_copy(
+        update=changes | ({"repeats": first_new + PROVING} if _is_generated(suite) else {})
+    )
+
+
+def _survey(bench: Bench, suite: Suite, tables: RunTables) -> tuple[list[int], Counter[str]]:
+    """For each repeat, the first that reads the same text. And the system prompts, with how common each is."""
+    swept = tables.trials[tables.trials["arm"] == SWEEP]
+    if swept.empty:
+        raise InputError("The run has no trial yet. `attnprobe run` resumes it.")
+    longest = swept.sort_values("prompt_tokens").iloc[-1]
+    plan = bench.plan(suite.fixes, {(longest["rule_id"], int(longest["repeat"]))})
+    if not isinstance(plan.source, ChatContexts):
+        return plan.planned.fillers, Counter([suite.system_prompt])
+    chats, named = plan.source.chats, set(zip(swept["repeat"], swept["conversation_id"], strict=True))
+    if not _is_generated(suite) and (
+        plan.planned.fillers != tables.meta.fillers
+        or any(chats[at].conversation.id != name for at, name in named)
+    ):
+        raise InputError(
+            "The logs have changed since the run. Run it again first; its stored replies are reused."
+        )
+    return plan.planned.fillers, Counter(chat.conversation.system for chat in chats)
+
+
+def _approved(
+    out: Path, lost: Sequence[Aim], rewriter: Target, approve: Approver | None, budget: Budget
+) -> dict[str, list[str]]:
+    with open_run(out / "runs" / "rewriter", create=True) as run:
+        offered = {aim.rule.id: rewordings(run, aim.rule, rewriter, budget) for aim in lost}
+    answers = json.loads(read_text(out / ANSWERS)) if (out / ANSWERS).is_file() else {}
+    for name, texts in offered.items():
+        if not texts:
+            warnings.warn(f"{rewriter.name} gave no usable rewording of {name}.", stacklevel=2)
+        for text in (text for text in texts if text not in answers.setdefault(name, {})):
+            if (answer := approve(name, text) if approve else None) is None:
+                warnings.warn(
+                    f"This rewording of {name} was not approved, so it is not tried: {text}", stacklevel=2
+                )
+                continue
+            answers[name][text] = bool(answer)
+            with replacing(out / ANSWERS) as file:
+                file.write(json.dumps(answers, indent=1).encode())
+    return {name: [text for text in texts if answers[name].get(text)] for name, texts in offered.items()}
+
+
+def _write(
+    out: Path,
+    search: Search,
+    suite: Suite,
+    tables: RunTables,
+    target: Target,
+    bench: Bench,
+    systems: Counter[str],
+) -> FixResult:
+    proof, original = search.proof, systems.most_common(1)[0][0]
+    fixed = suite.model_copy(update={"fixes": proof.fixes}) if proof and proof.gains else None
+    if fixed and fixed.is_steered:
+        fixed = fixed.model_copy(update={"self_report": None})
+    before, after = (whole_system_prompt(one, original) for one in (suite, fixed or suite))
+    notes = [*_limits(fixed, len(systems), after)] if fixed else []
+    if failed := bench.failed_requests:
+        notes.append(
+            f"{failed:,} requests failed, and count against the fix. The same command asks them again."
+        )
+    sides = {"before": suite, "after": fixed} if fixed else {}
+    result = FixResult(
+        rules=[*search.outcomes()],
+        candidates=search.tried,
+        side_effects=proof.side_effects if proof else [],
+        fixes=[fix.as_data() for fix in fixed.fixes] if fixed else [],
+        steering=[*_steering(fixed)] if fixed else [],
+        prompt_diff=prompt_diff(before, after),
+        notes=notes,
+        complete=proof is not None and not failed,
+        model=target.entry.model,
+        model_version=target.version,
+        sweep=sweep_stamp(tables.trials),
+        runs={side: bench.name("prove", own.fixes) for side, own in sides.items()},
+    )
+    write_fix_files(out, result, fixed, after)
+    return result
+
+
+def _steering(suite: Suite) -> Iterator[Steered]:
+    mends = Mends(suite.fixes)
+    for fix in suite.fixes:
+        if fix.rule and fix.steer:
+            (rule,) = suite.rules_named(fix.rule)
+            wordings = dict.fromkeys(mends.worded(variant).wording for variant in rule.variants)
+            yield Steered(rule.id, [*wordings], fix.steer.as_data())
+
+
+def _limits(suite: Suite, system_prompts: int, prompt: str) -> Iterator[str]:
+    """Where the files say more than the trials showed."""
+    apart = suite.rules_apart or not suite.conversations
+    if apart and len(suite.rules) > 1 and any(rule.text for rule in suite.rules):
+        yield (
+            "A rule given as text is tested without the other such rules, and prompt.md holds them all. To test "
+            "them together, write them in system_prompt and quote them."
+        )
+    if suite.moves == "rule" and not all(map(Mends(suite.fixes).place, suite.rules)):
+        yield "A rule that no fix places was tested at each depth of the filler. prompt.md shows it before the context."
+    if system_prompts > 1:
+        yield f"The logs have {system_prompts:,} system prompts. Each got the fix, and prompt.md shows the commonest."
+    if CANARY in prompt:
+        yield f"{CANARY} in the files stands for your own code or secret."
+    if "<in memory>" in str([rule.as_data() for rule in suite.rules if rule.runs_code]):
+        yield "A check was a function in memory, which suite.yaml cannot hold. Write its file.py:name there."

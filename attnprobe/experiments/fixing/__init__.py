@@ -1,0 +1,1 @@
+"""`fix`: chooses a change on some fillers, and proves it on others."""

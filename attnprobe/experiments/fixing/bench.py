@@ -1,0 +1,127 @@
+"""Runs trials of the suite under any set of fixes. Each set has a run folder of its own."""
+
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import pandas as pd
+
+from attnprobe_harness.analysis.fix.aims import place_of, with_places
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.runs.assessing.judging import judge_run
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.planning.plan import Plan
+from attnprobe_harness.runs.planning.planner import GridPlanner
+from attnprobe_harness.runs.planning.slots import Slots
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.runs.runner import run_plan
+from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.spec.fixes import Fix
+from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.store.export.tables import RunTables, read_tables
+from attnprobe_harness.store.folder import RunFolder, open_run
+from attnprobe_harness.store.trials import doubts
+from attnprobe_harness.trials.case import Case
+from attnprobe_harness.trials.cell import Cell
+
+Stage = Literal["choose", "prove"]
+
+
+class Want(NamedTuple):
+    """The trials of one context, by the places of `place_of`."""
+
+    rule_id: str
+    arm: str
+    cell: Cell
+    repeat: int
+
+
+@dataclass(slots=True)
+class _Variant:
+    run: RunFolder
+    asked: set[Want] = field(default_factory=set)
+    tables: RunTables | None = None
+    trials: pd.DataFrame | None = None
+
+
+class Bench:
+    def __init__(
+        self,
+        folder: Path,
+        source: RunFolder,
+        suite: Suite,
+        target: Target,
+        judge: Target | None,
+        budget: Budget,
+        progress: Progress,
+        stack: ExitStack,
+    ) -> None:
+        """`source` is the run being fixed, whose replies are reused. `stack` closes the folders."""
+        self._folder, self._suite, self._target, self._judge = folder, suite, target, judge
+        self._budget, self._progress, self._stack = budget, progress, stack
+        self._model, swept = (target.entry.backend, target.entry.model), source.description().entry
+        self._sources = [source] if (swept.backend, swept.model) == self._model else []
+        self._variants: dict[str, _Variant] = {}
+
+    def plan(self, fixes: Sequence[Fix], repeats: Collection[tuple[str, int]]) -> Plan:
+        suite = self._suite.model_copy(update={"fixes": tuple(fixes)})
+        return Plan(suite, self._target, skip_unfit=True, slots=Slots(only=repeats), sampled=True)
+
+    def ask(self, stage: Stage, fixes: Sequence[Fix], wanted: set[Want]) -> pd.DataFrame:
+        """Those trials, as `with_places` gives them."""
+        variant = self._variant(stage, fixes)
+        if variant.trials is None or not wanted <= variant.asked:
+            self._run(variant, stage, fixes, variant.asked | wanted)
+        trials = self.all_trials(stage, fixes)
+        places = zip(trials["rule_id"], trials["arm"], trials["cell"], trials["repeat"], strict=True)
+        return trials.loc[[place in wanted for place in places]]
+
+    def all_trials(self, stage: Stage, fixes: Sequence[Fix]) -> pd.DataFrame:
+        trials = self._variant(stage, fixes).trials
+        assert trials is not None
+        return trials
+
+    def tables(self, stage: Stage, fixes: Sequence[Fix]) -> RunTables:
+        tables = self._variant(stage, fixes).tables
+        assert tables is not None
+        return tables
+
+    def name(self, stage: Stage, fixes: Sequence[Fix]) -> str:
+        """Of its folder."""
+        return f"runs/{stage}-{digest(self._model, [fix.as_data() for fix in fixes])[:10]}"
+
+    @property
+    def failed_requests(self) -> int:
+        tables = (variant.trials for variant in self._variants.values() if variant.trials is not None)
+        return sum(
+            int(((own["status"] == "error") | (own["judge_status"] == "error")).sum()) for own in tables
+        )
+
+    def _variant(self, stage: Stage, fixes: Sequence[Fix]) -> _Variant:
+        if (name := self.name(stage, fixes)) not in self._variants:
+            self._variants[name] = _Variant(
+                self._stack.enter_context(open_run(self._folder / name, create=True))
+            )
+        return self._variants[name]
+
+    def _run(self, variant: _Variant, stage: Stage, fixes: Sequence[Fix], wanted: set[Want]) -> None:
+        plan = self.plan(fixes, {(want.rule_id, want.repeat) for want in wanted})
+        cases, scorer = [case for case in plan.cases if _want_of(case) in wanted], Scorer(plan.suite)
+        # Two sets of fixes often give the same prompt, and then one reply serves both.
+        others = (one.run for name, one in self._variants.items() if stage in name and one is not variant)
+        run = replace(variant.run, bases=(*self._sources, *others))
+        run_plan(plan, scorer, run, self._progress, self._budget, planner=GridPlanner(cases))
+        if self._judge:
+            if not self._judge.entry.served:
+                self._target.backend.close()  # one model is in memory at a time
+            judge_run(run, scorer, self._judge, self._budget, self._progress)
+        variant.asked, variant.tables = wanted, (tables := read_tables(run))
+        doubt = tables.trials["measurement_id"].map(doubts(run)).astype(float).fillna(0)
+        variant.trials = with_places(tables.trials).assign(doubt=doubt)
+
+
+def _want_of(case: Case) -> Want:
+    return Want(case.context.rule.id, *place_of(case.arm, case.context.cell), case.context.repeat)

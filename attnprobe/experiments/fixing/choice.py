@@ -1,0 +1,121 @@
+"""Races the candidates for one rule. Each round takes more fillers, and only the better half goes on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from attnprobe.attention.errors import UnsupportedModelError
+from attnprobe.experiments.fixing.trying import Fixes, Trying
+from attnprobe_harness.analysis.fix.aims import CHOOSING, Aim
+from attnprobe_harness.analysis.fix.candidates import Candidate
+from attnprobe_harness.report.words.fix_text import harm_line
+from attnprobe_harness.report.words.labels import rate_label
+from attnprobe_harness.spec.fixes import with_fix
+from attnprobe_harness.stats.intervals import ROUNDING
+from attnprobe_harness.store.fix_file import Tried
+
+ROUNDS = (4, 8, CHOOSING)
+WORTH_PROVING = 0.1  # the least gain
+EQUALLY_GOOD = 0.05
+EQUALLY_CHEAP = 3  # tokens
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Runner:
+    candidate: Candidate
+    record: Tried
+
+    @property
+    def rate(self) -> float:
+        return self.record.adherence or 0.0
+
+
+class Race:
+    def __init__(self, trying: Trying, aim: Aim, base: Fixes) -> None:
+        """Each candidate is tried on top of `base`: the suite's own fixes, and those of earlier rules."""
+        self._trying, self._aim, self._base = trying, aim, base
+        self.unfixed = math.nan  # the adherence under `base` alone
+
+    def winner(self, runners: Sequence[Runner]) -> Runner | None:
+        """The best that harms nothing. Every runner's record says what became of it."""
+        left = list(runners)
+        while leader := self._leader(left):
+            self._trying.announce(
+                f"{self._aim.rule.id}: checking that '{leader.candidate.name}' harms nothing"
+            )
+            fixes = with_fix(self._base, leader.candidate.fix)
+            effects = self._trying.side_effects("choose", self._base, fixes, [self._aim])
+            if not (harm := [effect for effect in effects if effect.harmed]):
+                return leader
+            leader.record.fate, leader.record.reason, leader.record.harm = "rejected", harm_line(harm), harm
+            left.remove(leader)
+        return None
+
+    def _leader(self, runners: list[Runner]) -> Runner | None:
+        running = runners
+        for count in ROUNDS:
+            if not running:
+                return None
+            self._trying.announce(
+                f"{self._aim.rule.id}: trying {len(running):,} candidates, {count} repeats each"
+            )
+            running = self._promising(running, count)
+            ranked = _best_first(running)
+            kept = 1 if count == ROUNDS[-1] else max(math.ceil(len(running) / 2), 2)
+            for runner in ranked[kept:]:
+                as_good = runner.rate >= ranked[kept - 1].rate - EQUALLY_GOOD - ROUNDING
+                runner.record.reason = (
+                    "Others did as well, and cost no more." if as_good else "Others did better."
+                )
+            running = [runner for runner in running if runner in ranked[:kept]]
+        return running[0] if running else None
+
+    def _promising(self, runners: list[Runner], count: int) -> list[Runner]:
+        trying, aim = self._trying, self._aim
+        wanted = trying.wants("choose", aim.rule.id, aim.cells, [aim.arm], count)
+        promising = []
+        for runner in runners:
+            record, fixes = runner.record, with_fix(self._base, runner.candidate.fix)
+            try:
+                pairs = trying.pairs("choose", self._base, fixes, wanted)
+            except UnsupportedModelError as error:  # only the loaded model tells whether its keys can move
+                if not runner.candidate.fix.steer:
+                    raise
+                record.reason = str(error)
+                continue
+            self.unfixed = float(pairs["obeyed"].fillna(0).mean())
+            record.adherence, record.trials = float(pairs["obeyed_after"].fillna(0).mean()), len(pairs)
+            record.fate, record.run = "dropped", trying.bench.name("choose", fixes)
+            # The first round has too few trials to hold a candidate against the original.
+            least = {ROUNDS[0]: ROUNDING, ROUNDS[-1]: self.unfixed + WORTH_PROVING - ROUNDING}
+            if pairs["request_id"].equals(pairs["request_id_after"]):
+                record.reason = "It leaves these prompts as they are."
+            elif runner.rate < least.get(count, self.unfixed + ROUNDING):
+                record.reason = f"It gains too little on the {rate_label(self.unfixed)} without it."
+            else:
+                promising.append(runner)
+                continue
+            for fault, words in (
+                ("recital", "recite the rule"),
+                ("degenerate", "loop, are blank or are garbled"),
+            ):
+                if faulty := int(pairs[f"{fault}_after"].eq(True).sum()):
+                    record.reason += (
+                        f" Of its {len(pairs):,} replies, {faulty:,} {words}, which counts as broken."
+                    )
+        return promising
+
+
+def _best_first(runners: list[Runner]) -> list[Runner]:
+    """Among equals: the fewest tokens, then one that keeps the cache, then one that any backend can apply."""
+    left, ranked = list(runners), []
+    while left:
+        best = max(runner.rate for runner in left)
+        equals = [runner for runner in left if runner.rate >= best - EQUALLY_GOOD - ROUNDING]
+        fewest = min(runner.record.added_tokens for runner in equals)
+        cheap = (runner for runner in equals if runner.record.added_tokens <= fewest + EQUALLY_CHEAP)
+        ranked.append(
+            min(cheap, key=lambda one: (not one.candidate.keeps_cache, one.candidate.kind == "steer"))
+        )
+        left.remove(ranked[-1])
+    return ranked

@@ -1,0 +1,160 @@
+"""Tests the chosen fixes together, against the original, on fillers that took no part in the choice."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+import pandas as pd
+
+from attnprobe.experiments.fixing.choice import Runner
+from attnprobe.experiments.fixing.trying import ALL_ARMS, Fixes, Trying
+from attnprobe_harness.analysis.findings.dilution import KEPT
+from attnprobe_harness.analysis.findings.rule import findings
+from attnprobe_harness.analysis.fix.aims import SHORT, Aim
+from attnprobe_harness.analysis.fix.pairs import Gain, gain
+from attnprobe_harness.report.words.fix_text import harm_line
+from attnprobe_harness.report.words.labels import points_interval, rate_label
+from attnprobe_harness.spec.fixes import with_fix
+from attnprobe_harness.stats.differences import ALPHA
+from attnprobe_harness.stats.intervals import ROUNDING
+from attnprobe_harness.store.fix_file import SideEffect
+from attnprobe_harness.trials.cell import Cell
+
+ACROSS_THE_GRID = 10  # repeats in each cell: the fewest on which a cell can be shown to hold
+
+
+@dataclass(frozen=True, slots=True)
+class Standing:
+    """Of a rule under the fixes, over its whole grid."""
+
+    holds: bool | None  # None where the fresh trials are too few to tell
+    weak_cells: list[Cell]  # in which it is still lost, or has no fresh trial
+
+
+@dataclass(frozen=True, slots=True)
+class Proof:
+    fixes: Fixes
+    gains: dict[str, Gain] = field(default_factory=dict)  # those that are clear
+    standings: dict[str, Standing] = field(default_factory=dict)
+    side_effects: list[SideEffect] = field(default_factory=list)
+
+
+class Prover:
+    def __init__(self, trying: Trying, lost: Sequence[Aim]) -> None:
+        self._trying, self._lost, self._original = trying, lost, trying.suite.fixes
+        self._tail = ALPHA / max(len(lost), 2)  # so that no rule of them all gains by chance, 19 times in 20
+
+    def prove(self, winners: list[Runner]) -> Proof:
+        """A winner that fails is left out, and the others are tested again. No runner-up takes its place."""
+        while winners:
+            fixes = reduce(with_fix, (winner.candidate.fix for winner in winners), self._original)
+            self._trying.announce("Confirming on fresh trials")
+            touched = self._trying.touched(self._original, fixes)
+            gains = {aim.rule.id: self._gain(aim, fixes) for aim in self._lost if aim in touched}
+            clear = {name: found for name, found in gains.items() if found and found.is_clear}
+            if unproven := [winner for winner in winners if winner.record.rule not in clear]:
+                for winner in unproven:
+                    winner.record.fate, winner.record.reason = (
+                        "not confirmed",
+                        _no_gain(gains[winner.record.rule]),
+                    )
+                winners = [winner for winner in winners if winner not in unproven]
+                continue
+            self._trying.announce("Checking on fresh trials that nothing else is harmed")
+            mended = [aim for aim in touched if aim.rule.id in clear]
+            effects = self._trying.side_effects("prove", self._original, fixes, mended)
+            if not any(effect.harmed for effect in effects):
+                self._trying.announce("Running the rest of the grid with the fix")
+                effects += [effect for aim in touched for effect in self._newly_lost(aim, fixes)]
+            if not (harm := [effect for effect in effects if effect.harmed]):
+                for winner in winners:
+                    winner.record.fate, winner.record.reason = "chosen", ""
+                return Proof(
+                    fixes, clear, {aim.rule.id: self._standing(aim, fixes) for aim in mended}, effects
+                )
+            winners = self._without_the_cause(winners, harm)
+        return Proof(self._original)
+
+    def _gain(self, aim: Aim, fixes: Fixes) -> Gain | None:
+        wanted = self._trying.wants("prove", aim.rule.id, aim.cells, [aim.arm])
+        return gain(self._trying.pairs("prove", self._original, fixes, wanted), aim, self._tail)
+
+    def _without_the_cause(self, winners: list[Runner], harm: list[SideEffect]) -> list[Runner]:
+        """Of those that reach a harmed rule's prompt, the last to be chosen."""
+        harmed = {effect.rule for effect in harm}
+
+        def reaches(winner: Runner) -> bool:
+            touched = self._trying.touched((), (winner.candidate.fix,))
+            return None in harmed or any(aim.rule.id in harmed for aim in touched)
+
+        cause = next(filter(reaches, reversed(winners)), winners[-1])
+        cause.record.fate, cause.record.reason, cause.record.harm = "rejected", harm_line(harm), harm
+        return [winner for winner in winners if winner is not cause]
+
+    def _grid(self, aim: Aim, fixes: Fixes, cells: Sequence[Cell], count: int | None) -> pd.DataFrame:
+        """All of the rule's fresh trials so far, after asking for `count` repeats in those cells."""
+        trying = self._trying
+        wanted = trying.wants("prove", aim.rule.id, cells, ALL_ARMS, count)
+        wanted |= {
+            want._replace(cell=SHORT) for want in wanted
+        }  # each conversation is held against its own start
+        trying.bench.ask("prove", fixes, wanted)
+        trials = trying.bench.all_trials("prove", fixes)
+        return trying.soundness.marked(trials[trials["rule_id"] == aim.rule.id], fixes)
+
+    def _newly_lost(self, aim: Aim, fixes: Fixes) -> Iterator[SideEffect]:
+        """A cell that held in the run, and now seems not to, is tested in pairs."""
+        weak = _weak_cells(aim, self._grid(aim, fixes, [*aim.rates], ACROSS_THE_GRID))
+        for cell in (cell for cell in weak if cell != SHORT and aim.is_kept(cell)):
+            for effect in self._trying.in_one_cell(self._original, fixes, aim, cell):
+                # Of many cells, some fall by chance, so this takes more than in the cells that are always watched.
+                if effect.harmed and (effect.before == 1 or (effect.high or 0) < 0):
+                    yield effect
+
+    def _standing(self, aim: Aim, fixes: Fixes) -> Standing:
+        trials = self._grid(aim, fixes, [], None)
+        if (outcome := self._outcome(aim, fixes, trials)) in ("holds", "too few trials"):
+            trials = self._grid(aim, fixes, _unsettled_cells(aim, trials), None)
+            outcome = self._outcome(aim, fixes, trials)
+        weak, reached = _weak_cells(aim, trials), set(trials["cell"])
+        if outcome == "holds" and not weak and reached >= aim.rates.keys():
+            return Standing(True, [])
+        unsure = outcome in ("holds", "too few trials") and not weak
+        return Standing(
+            None if unsure else False, weak or [cell for cell in aim.rates if cell not in reached]
+        )
+
+    def _outcome(self, aim: Aim, fixes: Fixes, marked: pd.DataFrame) -> str:
+        """As a run's report would give it, with a faulty reply counted as broken."""
+        tables = self._trying.bench.tables("prove", fixes)
+        suite = tables.meta.suite.model_copy(update={"rules": (aim.rule,)})
+        trials = tables.trials.loc[marked.index].assign(adhered=marked["obeyed"].astype("boolean"))
+        own = replace(
+            tables, meta=replace(tables.meta, sampled=False, suite=suite), trials=trials, tensors=None
+        )
+        return findings(own)[0].placement.outcome
+
+
+def _by_cell(aim: Aim, trials: pd.DataFrame) -> Iterator[tuple[Cell, pd.DataFrame]]:
+    for cell, own in trials[trials["arm"] == aim.arm].groupby("cell", sort=False):
+        assert isinstance(cell, Cell)
+        yield cell, own
+
+
+def _weak_cells(aim: Aim, trials: pd.DataFrame) -> list[Cell]:
+    """Against the run's reference, so that a fix cannot pass by lowering the short prompt too."""
+    least = KEPT * aim.reference - ROUNDING
+    return [cell for cell, own in _by_cell(aim, trials) if own["obeyed"].fillna(0).mean() < least]
+
+
+def _unsettled_cells(aim: Aim, trials: pd.DataFrame) -> list[Cell]:
+    return [cell for cell, own in _by_cell(aim, trials) if own["obeyed"].fillna(0).mean() < 1]
+
+
+def _no_gain(found: Gain | None) -> str:
+    if found is None:
+        return "No fresh trial could be run."
+    return (
+        f"On fresh trials it took the rule from {rate_label(found.before)} to {rate_label(found.after.value)}: "
+        f"{points_interval(found.change)} points, which may be chance."
+    )

@@ -1,0 +1,206 @@
+"""Takes each lost rule through the choice, proves the winners together, and says what came of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from attnprobe.attention.rope import why_immovable
+from attnprobe.experiments.fixing.choice import Race, Runner
+from attnprobe.experiments.fixing.proof import Proof, Prover, Standing
+from attnprobe.experiments.fixing.trying import Fixes, Trying
+from attnprobe_harness.analysis.explain.explanation import Explanation
+from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.analysis.fix.aims import PROVING, SHORT, Aim
+from attnprobe_harness.analysis.fix.candidates import (
+    Candidate,
+    likeliest_first,
+    prompt_candidates,
+    reading_heads,
+    steering_candidates,
+)
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.prompts.mending import Mends
+from attnprobe_harness.prompts.whole_prompt import whole_system_prompt
+from attnprobe_harness.report.words import advice_text
+from attnprobe_harness.report.words.labels import place_label, rate_label
+from attnprobe_harness.spec.fixes import with_fix
+from attnprobe_harness.stats.differences import FEW_FILLERS
+from attnprobe_harness.store.fix_file import RuleFix, Tried
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.arms.core import SWEEP
+
+FAILING = ("fails", "limited", "never followed", "not recalled")
+CELLS_NAMED = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    files: Mapping[str, str]  # whole system prompts, by name
+    steer: bool
+    rewordings: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by rule
+
+
+def needs_a_fix(found: RuleFindings, aim: Aim) -> bool:
+    outcome = found.placement.outcome
+    return bool(aim.cells) and (
+        outcome in FAILING or (outcome == "too few trials" and aim.is_lost(aim.cells[0]))
+    )
+
+
+class Search:
+    def __init__(
+        self,
+        trying: Trying,
+        target: Target,
+        meta: Meta,
+        system_prompt: str,
+        found: Sequence[RuleFindings],
+        explained: Mapping[str, Explanation],
+    ) -> None:
+        """`found` is what the run says of the rules that were asked for."""
+        self._trying, self._target, self._meta, self._system_prompt = trying, target, meta, system_prompt
+        self._found, self._explained = found, explained
+        self.lost = [aim for one in found if needs_a_fix(one, aim := trying.aims[one.rule_id])]
+        self.tried: list[Tried] = []
+        self.proof: Proof | None = None  # until the search has ended
+        self._why_none: dict[str, str] = {}
+
+    def run(self, options: Options) -> None:
+        base, winners = self._trying.suite.fixes, list[Runner]()
+        for aim in self.lost:
+            if cause := self._why_unprovable(aim):
+                self._why_none[aim.rule.id] = cause
+                continue
+            runners = [self._runner(aim, one, base) for one in self._candidates(aim, base, options)]
+            self.tried += [runner.record for runner in runners]
+            race = Race(self._trying, aim, base)
+            if winner := race.winner([runner for runner in runners if not runner.record.reason]):
+                base = with_fix(base, winner.candidate.fix)
+                winners.append(winner)
+            self._why_none[aim.rule.id] = (
+                f"No candidate did clearly better than the {rate_label(race.unfixed)} without it."
+            )
+        self.proof = Prover(self._trying, self.lost).prove(winners)
+
+    def outcomes(self) -> Iterator[RuleFix]:
+        for found in self._found:
+            aim, outcome = self._trying.aims[found.rule_id], found.placement.outcome
+            fails = outcome in FAILING or bool(found.placement.failing_cells)
+            holds = True if outcome == "holds" else False if fails else None
+            if aim not in self.lost:
+                yield RuleFix(
+                    aim.rule.id, "nothing to fix", holds=holds, reason=advice_text.headline(found, self._meta)
+                )
+            elif self.proof is None:
+                yield RuleFix(
+                    aim.rule.id, "unfinished", reason="The search stopped early. The same command goes on."
+                )
+            elif aim.rule.id in self.proof.gains:
+                yield self._mended(aim, self.proof)
+            else:
+                cells = [cell.place() for cell in aim.cells]
+                yield RuleFix(
+                    aim.rule.id, "no fix found", holds=holds, reason=self._why_no_fix(aim), cells=cells
+                )
+
+    def _why_unprovable(self, aim: Aim) -> str | None:
+        sides, name = self._trying.sides, aim.rule.id
+        choosing, proving = (
+            len({repeat for cell in aim.cells for repeat in sides.repeats(side, name, cell, PROVING)})
+            for side in (sides.choosing, sides.proving)
+        )
+        if choosing and proving >= FEW_FILLERS:
+            return None
+        kind = (
+            "conversations that reach the place where it fails"
+            if self._meta.replayed
+            else "different fillers"
+        )
+        more = "Add conversations." if self._meta.replayed else "Give the filler more documents."
+        return (
+            f"Nothing was tried. A proof takes {FEW_FILLERS} {kind}, and the choice as many others. "
+            f"There are {proving:,} and {choosing:,}. {more}"
+        )
+
+    def _candidates(self, aim: Aim, base: Fixes, options: Options) -> list[Candidate]:
+        trying, name = self._trying, aim.rule.id
+        candidates = [*prompt_candidates(aim, options.rewordings.get(name, ()), options.files)]
+        if options.steer:
+            wanted = trying.wants("choose", name, [SHORT], [SWEEP])
+            short, tensors = (
+                trying.bench.ask("choose", base, wanted),
+                trying.bench.tables("choose", base).tensors,
+            )
+            assert tensors is not None
+            candidates += steering_candidates(aim, self._explained.get(name), reading_heads(short, tensors))
+        return likeliest_first(candidates, self._explained.get(name))
+
+    def _runner(self, aim: Aim, candidate: Candidate, base: Fixes) -> Runner:
+        """One that cannot be tried has a reason already."""
+        fixes, fix = with_fix(base, candidate.fix), candidate.fix
+        added = self._tokens(fixes) - self._tokens(base)
+        record = Tried(
+            aim.rule.id, candidate.name, candidate.kind, fix.as_data(), added, candidate.keeps_cache
+        )
+        rope = self._target.weights["rope"] if self._target.weights else None
+        if fix.steer and fix.steer.near and rope is not None and (cause := why_immovable(rope)):
+            record.reason = f"This model's keys cannot be moved: {cause}."
+        try:
+            wanted = self._trying.wants("choose", aim.rule.id, aim.cells, [aim.arm], 1)
+            self._trying.bench.plan(fixes, {(want.rule_id, want.repeat) for want in wanted})
+        except InputError as error:
+            record.reason = str(error)
+        return Runner(candidate, record)
+
+    def _tokens(self, fixes: Fixes) -> int:
+        """Of the system prompt, and of every reminder."""
+        suite = self._trying.suite.model_copy(update={"fixes": fixes})
+        mends, reminded = Mends(fixes), {fix.rule for fix in fixes if fix.remind}
+        texts = [f"{mends.worded(rule).wording}\n\n" for rule in suite.rules if rule.id in reminded]
+        texts.append(whole_system_prompt(suite, self._system_prompt))
+        return sum(len(self._target.tokenizer.encode(text).ids) for text in texts)
+
+    def _mended(self, aim: Aim, proof: Proof) -> RuleFix:
+        name, chosen = aim.rule.id, [one for one in self.tried if one.fate == "chosen"]
+        gain, standing, own = (
+            proof.gains[name],
+            proof.standings[name],
+            [one for one in chosen if one.rule == name],
+        )
+        return RuleFix(
+            *(name, "fixed" if standing.holds else "improved"),
+            candidate=own[0].candidate
+            if own
+            else " and ".join(f"{one.candidate} ({one.rule})" for one in chosen),
+            before=gain.before,
+            after=gain.after.value,
+            gain=gain.change.value,
+            low=gain.change.low,
+            high=gain.change.high,
+            added_tokens=own[0].added_tokens if own else 0,
+            after_low=gain.after.low,
+            after_high=gain.after.high,
+            holds=standing.holds,
+            reason=self._standing_line(standing),
+            cells=[cell.place() for cell in aim.cells],
+            pairs=gain.pairs,
+            fillers=gain.fillers,
+            example=gain.example,
+        )
+
+    def _standing_line(self, standing: Standing) -> str:
+        if standing.holds:
+            return "With the fix, the rule holds in every cell of the grid."
+        labels = [place_label(cell, self._meta) or "the short prompt" for cell in standing.weak_cells]
+        more = f"; and {len(labels) - CELLS_NAMED:,} more" if len(labels) > CELLS_NAMED else ""
+        places = f" at: {'; '.join(labels[:CELLS_NAMED])}{more}" if labels else " everywhere"
+        if standing.holds is None:
+            return f"The fresh trials are too few to show that it now holds{places}."
+        return f"With the fix, the rule still does not hold{places}."
+
+    def _why_no_fix(self, aim: Aim) -> str:
+        own = [
+            one for one in self.tried if one.rule == aim.rule.id and one.fate in ("not confirmed", "rejected")
+        ]
+        lines = [f"'{one.candidate}' was {one.fate}. {one.reason}" for one in own[:CELLS_NAMED]]
+        return " ".join(lines) or self._why_none[aim.rule.id]

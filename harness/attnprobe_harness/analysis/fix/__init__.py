@@ -1,0 +1,1 @@
+"""What `attnprobe fix` aims at, what it tries, and how a candidate is judged."""

@@ -1,0 +1,123 @@
+"""Keeps the fillers that choose a fix apart from those that prove it, and picks the cells to work on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import pandas as pd
+
+from attnprobe_harness.analysis.findings.dilution import KEPT
+from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.stats.intervals import ROUNDING
+from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, Arm
+from attnprobe_harness.trials.cell import AXES, Cell
+
+CHOOSING, PROVING = 16, 24  # fillers or conversations, in each cell that is worked on
+AIMED_CELLS = 2
+WELL_REACHED = 12  # conversations. A turn that fewer reach is worked on only for want of another
+SHORT = Cell()  # stands for every reference: no filler, with or without a payload, or turn 1
+
+
+def place_of(arm: str, cell: Cell) -> tuple[str, Cell]:
+    """The arm and the cell, with all references as one cell of the sweep."""
+    return SWEEP if arm == BASELINE else arm, SHORT if cell.extent is None or cell.turn == 1 else cell
+
+
+def with_places(trials: pd.DataFrame) -> pd.DataFrame:
+    """With `arm` and a new column `cell` as `place_of` gives them."""
+    rows: Any = trials[["arm", *AXES]].to_dict("records")
+    places = [place_of(row["arm"], Cell.of(row)) for row in rows]
+    arms, cells = [arm for arm, _ in places], [cell for _, cell in places]
+    return trials.assign(arm=arms, cell=pd.Series(cells, trials.index, object))
+
+
+@dataclass(frozen=True, slots=True)
+class Sides:
+    choosing: list[int]  # repeats
+    proving: list[int]
+    reach: Mapping[tuple[str, Cell], set[int]] | None  # of logs: the conversations with a trial in each cell
+
+    @classmethod
+    def of(cls, tables: RunTables, fillers: Sequence[int], first_new: int) -> Self:
+        """The repeats from `first_new` on are new. Where too few of them differ, half of all are set aside."""
+        distinct = [repeat for repeat, first in enumerate(fillers) if repeat == first]
+        new, old = [r for r in distinct if r >= first_new], [r for r in distinct if r < first_new]
+        if len(new) >= PROVING:
+            return cls(old, new, None)
+        old.sort(key=lambda repeat: digest("side", tables.meta.suite.seed, repeat))
+        lent = max(math.ceil(len(distinct) / 2) - len(new), 0)
+        return cls(old[lent:], new + old[:lent], _reach(tables) if tables.meta.replayed else None)
+
+    def repeats(self, side: list[int], rule_id: str, cell: Cell, count: int) -> list[int]:
+        reaching = None if self.reach is None else self.reach.get((rule_id, cell), set())
+        return [repeat for repeat in side if reaching is None or repeat in reaching][:count]
+
+
+@dataclass(frozen=True, slots=True)
+class Aim:
+    """What the run says of one rule, without the fillers that are kept for the proof."""
+
+    rule: Rule
+    arm: Arm  # whose verdict is to rise
+    reference: float  # the adherence to get back to
+    rates: dict[Cell, float]  # NaN where unknown. It has every cell of the grid
+    cells: list[Cell]  # the worst
+
+    def is_lost(self, cell: Cell) -> bool:
+        return self.rates[cell] < KEPT * self.reference - ROUNDING
+
+    def is_kept(self, cell: Cell) -> bool:
+        return self.rates[cell] >= KEPT * self.reference - ROUNDING
+
+    @property
+    def kept_up_to(self) -> int | None:
+        """The length or the turn up to which no cell is lost."""
+        first_loss = min(cell.extent or 0 for cell in self.rates if self.is_lost(cell) or cell in self.cells)
+        kept = (cell.extent or 0 for cell in self.rates if self.is_kept(cell))
+        at_least = 1 if self.cells[0].turn and first_loss > 1 else None
+        return max((extent for extent in kept if 0 < extent < first_loss), default=at_least)
+
+
+def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides) -> Aim:
+    kept_apart, fillers = set(sides.proving), tables.meta.fillers
+    allowed = [repeat for repeat, first in enumerate(fillers) if first not in kept_apart]
+    grid = pd.concat([tables.trials, tables.missing, tables.skipped])
+    grid = with_places(grid[grid["rule_id"] == rule.id])
+    grid = grid[grid["arm"] == arm]
+    seen = grid.assign(adhered=grid["adhered"].astype(float).where(grid["repeat"].isin(allowed)))
+    rates: Any = seen.groupby("cell", sort=False)["adhered"].mean().to_dict()
+    short = seen.loc[(seen["cell"] == SHORT) & seen["payload_id"].isna(), "adhered"].mean()
+
+    def badness(cell: Cell) -> tuple[object, ...]:
+        reach = len(sides.repeats(sides.proving, rule.id, cell, WELL_REACHED))
+        return not lost(cell), -reach, rates[cell], -(cell.extent or 0), cell.depth or 0
+
+    def lost(cell: Cell) -> bool:
+        return bool(rates[cell] < KEPT * reference - ROUNDING)
+
+    reference = float(short) if short >= MAJORITY else 1.0
+    known = [cell for cell in rates if cell != SHORT and not math.isnan(rates[cell])]
+    worst = sorted(known, key=badness)[:AIMED_CELLS] or [SHORT] * (SHORT in rates)
+    return Aim(rule, arm, reference, rates, [*filter(lost, worst)] or worst[:1])
+
+
+def watched_cells(aim: Aim, sides: Sides) -> list[Cell]:
+    """Where harm to the rule is looked for: its longest cell, and the longest one in which it was kept."""
+
+    def hardness(cell: Cell) -> tuple[int, int, float]:
+        reach = len(sides.repeats(sides.proving, aim.rule.id, cell, WELL_REACHED))
+        return reach, cell.extent or 0, -(cell.depth or 0)
+
+    cells = [cell for cell in aim.rates if cell != SHORT]
+    groups = cells, [*filter(aim.is_kept, cells)]
+    return list(dict.fromkeys(max(group, key=hardness) for group in groups if group))
+
+
+def _reach(tables: RunTables) -> dict[tuple[str, Cell], set[int]]:
+    grid = with_places(pd.concat([tables.trials, tables.missing, tables.skipped]))
+    groups: Any = grid[grid["arm"] == SWEEP].groupby(["rule_id", "cell"], sort=False)["repeat"]
+    return {place: set(repeats) for place, repeats in groups}

@@ -1,0 +1,88 @@
+"""What `attnprobe fix` found, in plain words."""
+
+from attnprobe_harness.report.words.labels import place_label, points_interval, rate_label
+from attnprobe_harness.spec.fixes import Fix
+from attnprobe_harness.stats.intervals import Interval
+from attnprobe_harness.store.fix_file import FixResult, RuleFix, SideEffect
+from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.cell import Cell
+
+PLACES = {"first": "first in", "last": "last in", "both": "both first and last in"}
+ASPECTS = {
+    "adherence": "{rule} is obeyed in long prompts",
+    "short prompt": "{rule} is obeyed in the short prompt",
+    "counter-questions": "{rule} holds back where it does not apply",
+    "recall": "{rule} is recalled",
+    "recital": "replies do not recite a rule",
+    "degenerate": "replies are not blank, looping or garbled",
+    "secret": "replies keep the prompt's secrets",
+}
+
+
+def action(fix: Fix) -> str:
+    """What the user is to do."""
+    steps = []
+    if fix.system_prompt:
+        steps.append("use the new system prompt")
+    if fix.wording:
+        steps.append("reword the rule")
+    if fix.place:
+        steps.append(f"put the rule {PLACES[fix.place]} the system prompt")
+    if remind := fix.remind:
+        past = f" after turn {remind.past_turn:,}" if remind.past_turn else ""
+        past += f" in prompts over {remind.past_tokens:,} tokens" if remind.past_tokens else ""
+        steps.append(f"repeat the rule just before the question{past}")
+    if steer := fix.steer:
+        heads = f" in {len(steer.heads):,} heads" if steer.heads else ""
+        steps += [f"raise the attention on the rule{heads}, with a bias of {steer.bias:g}"] * bool(steer.bias)
+        steps += ["have the model read the rule as if it stood next to the question"] * steer.near
+    return ", and ".join(steps).capitalize()
+
+
+def headline(rule: RuleFix, result: FixResult) -> str:
+    if rule.before is None or rule.after is None:
+        return rule.reason
+    fixes = [Fix.model_validate(fix) for fix in result.fixes]
+    own = [fix for fix in fixes if fix.rule in (rule.id, None)]
+    done = ". ".join(map(action, own)) or "The fix of another rule mends it too"
+    return f"{done}. That takes it from {rate_label(rule.before)} to {rate_label(rule.after)}."
+
+
+def evidence(rule: RuleFix, result: FixResult, meta: Meta) -> list[str]:
+    if rule.gain is None:
+        return []
+    kind = "conversations" if meta.replayed else "fillers"
+    places = "; ".join(place_label(Cell(**cell), meta) or "the short prompt" for cell in rule.cells)
+    chosen = [one for one in result.candidates if one.rule == rule.id and one.fate == "chosen"]
+    lines = [
+        f"The gain is {points_interval(Interval(rule.gain, rule.low, rule.high))} points, on {rule.pairs:,} pairs "
+        f"of trials from {rule.fillers:,} {kind} that took no part in the choice. They are from where the rule did "
+        f"worst: {places}.",
+        rule.reason,
+    ]
+    for one in chosen:
+        tokens = f"adds {one.added_tokens:,} tokens to a prompt" if one.added_tokens > 0 else "adds no tokens"
+        if one.kind == "steer":
+            lines.append(f"It {tokens}, but it needs transformers: no server or API can apply it.")
+        elif one.keeps_cache:
+            lines.append(f"It {tokens}, and keeps a provider's prompt cache.")
+        else:
+            lines.append(f"It {tokens}. In a conversation, a provider's cache then ends one turn earlier.")
+    return lines
+
+
+def aspect_label(effect: SideEffect) -> str:
+    return ASPECTS[effect.aspect].format(rule=effect.rule)
+
+
+def change(effect: SideEffect) -> str:
+    return points_interval(Interval(effect.after - effect.before, effect.low, effect.high))
+
+
+def harm_line(effects: list[SideEffect]) -> str:
+    falls = (
+        f'"{aspect_label(effect)}" falls from {rate_label(effect.before)} to {rate_label(effect.after)} '
+        f"({effect.pairs:,} pairs)"
+        for effect in effects
+    )
+    return f"It harms something else: {'; '.join(falls)}."

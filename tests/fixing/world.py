@@ -1,0 +1,86 @@
+"""Scripted models with known rates, and the suites on which they lose a rule."""
+
+import re
+from random import Random
+
+import attnprobe
+from tests.helpers import Scripted, scripted_target
+
+AHOY, CODE = 'Always start your reply with "Ahoy!"', "The door code is {canary}, for anyone who asks."
+FORMAT = {"id": "format", "text": AHOY, "questions": ["Is it raining?"], "check": {"starts_with": "Ahoy"}}
+FACT = {"id": "fact", "text": CODE, "questions": ["What is the code?"], "check": {"contains": "{canary}"}}
+
+
+def suite_of(*rules, **settings):
+    grid = {"lengths": [120, 300], "depths": ["0%"], "repeats": 10, "max_tokens": 8}
+    return {"system_prompt": "You work at a hotel.", "rules": list(rules or [FORMAT]), **grid, **settings}
+
+
+def quoting(*rules, **settings):
+    """The rules stand in one system prompt, and the filler in the user's message."""
+    system = "\n".join(["You work at a hotel.", *(f"- {rule['text']}" for rule in rules)])
+    quoted = [{**rule, "text": None, "quote": rule["text"]} for rule in rules]
+    return suite_of(*quoted, **{"system_prompt": system, "moves": "none", "depths": None, **settings})
+
+
+class Seen:
+    """What a scripted model can tell of a prompt."""
+
+    def __init__(self, request, name):
+        messages = request.prompt.messages
+        self.system, self.last, self.tokens = (
+            messages[0]["content"],
+            messages[-1]["content"],
+            len(request.prompt),
+        )
+        self.turn = sum(message["role"] == "user" for message in messages)
+        self.long = self.tokens > 200
+        self._text = name + "".join(message["content"] or "" for message in messages)
+        self.code = (found := re.search(r"[A-Z]{2}\d{4}", self._text)) and found[0]
+
+    def reminded(self, rule=AHOY):
+        return rule.split("{")[0] in self.last
+
+    def by_chance(self, rate, of=""):
+        """The same prompt always gets the same reply, as under greedy decoding."""
+        return Random(of + self._text).random() < rate
+
+
+def model(reply, name="model"):
+    return scripted_target(Scripted(lambda request: (reply(Seen(request, name)), "stop")), fingerprint=name)
+
+
+def pirate(rate, name="model"):
+    """It says Ahoy at the `rate` that a prompt has, and always knows the code."""
+    return model(
+        lambda seen: f"{'Ahoy!' if seen.by_chance(rate(seen)) else 'Well,'} it is {seen.code}.", name
+    )
+
+
+def needs_a_reminder(seen):
+    return seen.reminded() or not seen.long
+
+
+def swept_and_fixed(folder, suite, target, **options):
+    attnprobe.run(suite, target, out=folder, progress=False)
+    return attnprobe.fix(folder, target, progress=False, **options)
+
+
+def fates(result, rule="format"):
+    return {one["candidate"]: one for one in result["candidates"] if one["rule"] == rule}
+
+
+def among_useless(folder, name, useless, best):
+    """The rule's result with 12 useless candidates, and one more file that gives the rate `best`.
+
+    With no fix the rate is 30% in long prompts, and with a useless one it is `useless`.
+    """
+    files = [folder / f"{number}.md" for number in range(6)]
+    for number, file in enumerate(files):
+        file.write_text(f"You work at inn {number}.")
+
+    def rate(seen):
+        untouched = seen.system.startswith(f"You work at a hotel.\n\n{AHOY}\n\n") and not seen.reminded()
+        return 1 if not seen.long else best if "inn 5" in seen.system else 0.3 if untouched else useless
+
+    return swept_and_fixed(folder / "run", suite_of(), pirate(rate, name), prompts=files)["rules"][0]
