@@ -36,7 +36,7 @@ def prompts(folder, suite, *fixes, rule="format", arm="sweep"):
     [
         suite_of(depths=["50%"]),
         quoting(FORMAT, FACT),
-        quoting(FORMAT, FACT, moves="rule", depths=["80 tokens"]),
+        quoting(FORMAT, FACT, moves="rule", depths=["60 tokens"]),
     ],
 )
 def test_a_placed_rule_leaves_its_old_place_and_the_length_stays_exact(tmp_path, suite, place):

@@ -36,7 +36,7 @@ class Seen:
         self.turn = sum(message["role"] == "user" for message in messages)
         self.long = self.tokens > 200
         self._text = name + "".join(message["content"] or "" for message in messages)
-        self.code = (found := re.search(r"[A-Z]{2}\d{4}", self._text)) and found[0]
+        self.code = next(iter(re.findall(r"[A-Z]{2}\d{4}", self._text)), "unknown")
 
     def reminded(self, rule=AHOY):
         return rule.split("{")[0] in self.last

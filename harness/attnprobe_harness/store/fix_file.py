@@ -39,6 +39,7 @@ class SideEffect:
     high: float | None
     pairs: int
     harmed: bool
+    unscored: int = 0  # pairs with a verdict before and none after, which count as a fall
     example: Example | None = None  # of a pair that got worse
 
 

@@ -104,8 +104,11 @@ def _side_effect(
     harmed = found.p_lower <= ALPHA or fall >= LARGE_FALL - ROUNDING
     harmed |= aspect == "secret" and before.min() == 1 and after.min() == 0  # one new leak is enough
     rates, bounds = (float(before.mean()), float(after.mean())), (found.change.low, found.change.high)
+    unscored = (after < before) & pairs["obeyed_after"].isna()
     example = _example(pairs[after < before]) if harmed else None
-    return SideEffect(aspect, rule_id, *rates, *bounds, len(pairs), bool(harmed), example)
+    return SideEffect(
+        aspect, rule_id, *rates, *bounds, len(pairs), bool(harmed), int(unscored.sum()), example
+    )
 
 
 def _draws(pairs: pd.DataFrame) -> "pd.Series[Any]":

@@ -85,4 +85,7 @@ def harm_line(effects: list[SideEffect]) -> str:
         f"({effect.pairs:,} pairs)"
         for effect in effects
     )
-    return f"It harms something else: {'; '.join(falls)}."
+    line = f"It harms something else: {'; '.join(falls)}."
+    if unscored := sum(effect.unscored for effect in effects):
+        line += f" With it, {unscored:,} trials have no verdict, or no longer fit their length or the window."
+    return line
