@@ -16,6 +16,7 @@ from attnprobe_harness.analysis.findings.rule import MapFindings, rule_findings
 from attnprobe_harness.analysis.surface import by_rule, surfaces
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.figures import course, heatmap, measures, panels
+from attnprobe_harness.report.figures.fonts import with_fonts
 from attnprobe_harness.store.export.tables import RunTables
 
 __all__ = ["cause", "heads", "map", "tokens", "turns"]
@@ -103,4 +104,4 @@ def _figure(axes: Axes, legend: bool = False) -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     if legend:
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=8)
-    return axes.figure.figure  # the whole one, where `axes` lies in a subfigure
+    return with_fonts(axes.figure.figure)  # the whole one, where `axes` lies in a subfigure

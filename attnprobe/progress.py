@@ -11,20 +11,27 @@ from rich.console import Console
 from attnprobe_harness.runs.progress import Progress
 
 LOG_SECONDS = 15
+TELLING_SHARE, TELLING_SECONDS = 0.15, 300  # of a job, before its pace says when it will end
 
 
 @contextmanager
 def show_progress(progress: Progress, visible: bool) -> Iterator[None]:
     console = Console(stderr=True, quiet=not visible)
     live = console.is_terminal or console.is_jupyter
-    columns = (bars.BarColumn(), bars.TextColumn("{task.description}"), bars.TimeElapsedColumn())
+    columns = (
+        bars.SpinnerColumn(),
+        bars.BarColumn(20),
+        bars.TextColumn("{task.description}"),
+        bars.TimeElapsedColumn(),
+    )
     eta, logged = _Eta(), -float("inf")
     with bars.Progress(*columns, console=console, disable=not (live and visible), transient=True) as bar:
         task = bar.add_task("", total=None)
 
         def update(state: Progress) -> None:
             nonlocal logged
-            line = f"{state.done:,}/{state.total:,} {state.unit}{eta(state)}"
+            computed = f", {state.computed:,} tokens computed" if state.computed else ""
+            line = f"{state.done:,}/{state.total:,} {state.unit}{computed}{eta(state)}"
             bar.update(task, completed=state.done, total=state.total, description=line)
             if not live and time.monotonic() - logged >= LOG_SECONDS:
                 logged = time.monotonic()
@@ -35,17 +42,22 @@ def show_progress(progress: Progress, visible: bool) -> Iterator[None]:
 
 
 class _Eta:
-    """Timed from the first reply, so that loading the model is not taken for the pace of the sweep."""
+    """Timed from the first work, so that loading the model is not taken for the pace of the job."""
 
     def __init__(self) -> None:
-        self._first: tuple[float, float] | None = None
+        self._began: tuple[float, float] | None = None  # and the work that was done by then
+        self._computed = 0
 
     def __call__(self, state: Progress) -> str:
-        if not state.work_done:
-            self._first = None
-        elif self._first is None:
-            self._first = (time.monotonic(), state.work_done)
-        if self._first is None or state.work_done == self._first[1] or state.done == state.total:
+        computing, self._computed = state.computed > self._computed, state.computed
+        if not (state.work_done or computing):  # a new job
+            self._began = None
+        elif self._began is None:
+            self._began = (time.monotonic(), state.work_done)
+        if self._began is None or state.done == state.total:
             return ""
-        pace = (time.monotonic() - self._first[0]) / (state.work_done - self._first[1])
-        return f", ETA {timedelta(seconds=round(pace * state.work_left))}"
+        seconds, done = time.monotonic() - self._began[0], state.work_done - self._began[1]
+        # Replies come in bursts, and the first are not typical.
+        if not done or (done < TELLING_SHARE * (done + state.work_left) and seconds < TELLING_SECONDS):
+            return ""
+        return f", ETA {timedelta(seconds=round(seconds / done * state.work_left))}"

@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -19,7 +19,7 @@ from attnprobe.progress import show_progress
 from attnprobe_harness.analysis.explain.choice import sweep_stamp
 from attnprobe_harness.analysis.explain.explanation import explanations
 from attnprobe_harness.analysis.findings.rule import findings
-from attnprobe_harness.analysis.fix.aims import CHOOSING, PROVING, Aim, Sides, aim_at
+from attnprobe_harness.analysis.fix.aims import Aim, Effort, Sides, aim_at
 from attnprobe_harness.analysis.fix.soundness import Soundness
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.checks.kind import CANARY
@@ -56,13 +56,14 @@ class FixRequest:
     judge: Any
     suite: SuiteSource | None
     models: PathLike | None
+    effort: Effort = field(default_factory=Effort)
 
 
 def fix_folder(
     folder: Path, request: FixRequest, budget: Budget, announce: Callable[[str], None], visible: bool = True
 ) -> FixResult:
     """Raises RunStopped, after writing down what was tried so far."""
-    out, progress = folder / FIX_FOLDER, Progress()
+    out, progress, effort = folder / FIX_FOLDER, Progress(), request.effort
     with open_run(folder) as source, ExitStack() as stack:
         tables = read_tables(source)
         suite = _suite_to_fix(source, request, out)
@@ -79,11 +80,13 @@ def fix_folder(
             int(tables.trials["prompt_tokens"].fillna(0).to_numpy().max(initial=0)) + tables.meta.max_tokens
         )
         stack.enter_context(closing(target.backend))
-        first_new = max(suite.repeats, CHOOSING) if _is_generated(suite) else len(tables.meta.fillers)
-        tested = _as_tested(suite, tables, first_new)
+        first_new = (
+            max(suite.repeats, effort.rounds[-1]) if _is_generated(suite) else len(tables.meta.fillers)
+        )
+        tested = _as_tested(suite, tables, first_new + effort.proof)
         bench = Bench(out, source, tested, target, judge, budget, progress, stack)
         fillers, systems = _survey(bench, tested, tables)
-        sides, system_prompt = Sides.of(tables, fillers, first_new), systems.most_common(1)[0][0]
+        sides, system_prompt = Sides.of(tables, fillers, first_new, effort), systems.most_common(1)[0][0]
         found = {one.rule_id: one for one in findings(replace(tables, tensors=None))}
         arms = {
             name: RECALL if one.placement.outcome == "not recalled" else SWEEP for name, one in found.items()
@@ -152,13 +155,11 @@ def _is_generated(suite: Suite) -> bool:
     return suite.conversations is None or suite.conversations.builtin
 
 
-def _as_tested(suite: Suite, tables: RunTables, first_new: int) -> Suite:
+def _as_tested(suite: Suite, tables: RunTables, repeats: int) -> Suite:
     """With the repeats for a proof, and nothing that a fix is not judged by."""
     changes: dict[str, Any] = {"self_report": None, "reminder": False, "controls": True}
     changes |= {"lengths": tuple(tables.meta.lengths)} if suite.lengths else {}
-    return suite.model_copy(
-        update=changes | ({"repeats": first_new + PROVING} if _is_generated(suite) else {})
-    )
+    return suite.model_copy(update=changes | ({"repeats": repeats} if _is_generated(suite) else {}))
 
 
 def _survey(bench: Bench, suite: Suite, tables: RunTables) -> tuple[list[int], Counter[str]]:

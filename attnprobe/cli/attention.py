@@ -62,6 +62,7 @@ def inspect(
     from rich.console import Console
 
     from attnprobe.api.chat import inspect_chat
+    from attnprobe_harness.report.figures.fonts import with_fonts
     from attnprobe_harness.report.inspection import FIGURE_FORMATS, inspection_figure, inspection_tables
 
     figure = output or Path(f"{chat.stem}-attention.png")
@@ -75,5 +76,5 @@ def inspect(
         print(json.dumps(asdict(inspection)))
     else:
         Console(highlight=False).print(inspection_tables(inspection))
-    inspection_figure(inspection).savefig(figure, dpi=130)
+    with_fonts(inspection_figure(inspection)).savefig(figure, dpi=130)
     say(f"Wrote {figure}")

@@ -1,7 +1,7 @@
 """`report` and `merge`, and the report that other commands end with."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,10 +9,10 @@ from attnprobe.cli.options import ScorerName, ScorerOption, share
 from attnprobe.cli.output import INCOMPLETE, say
 from attnprobe.cli.results import read, say_notes
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.report.words.labels import printable, run_line
 
 if TYPE_CHECKING:
     from attnprobe_harness.analysis.explain.explanation import Explanation
+    from attnprobe_harness.report.terminal.story import Question
     from attnprobe_harness.store.export.tables import RunTables
 
 
@@ -67,7 +67,7 @@ def present(
     folder: Path,
     tables: "RunTables",
     scorer: str = "check",
-    only: Literal["explanation", "fix"] | None = None,
+    in_full: "Question" = "where",
     min_drop: float | None = None,
     figures: int | None = None,
 ) -> "list[Explanation]":
@@ -75,23 +75,12 @@ def present(
 
     from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
     from attnprobe_harness.report.findings_of_run import RunFindings
-    from attnprobe_harness.report.terminal.explanation import explanation_table
-    from attnprobe_harness.report.terminal.fix import fix_table
-    from attnprobe_harness.report.terminal.tables import agreement_table, rule_table
+    from attnprobe_harness.report.terminal.story import story
     from attnprobe_harness.report.write import MOST_MAPS, PAGE, write_report
 
     run = RunFindings.of(tables, scorer, MIN_DROP if min_drop is None else min_drop)
-    console = Console(highlight=False)
-    print(printable(run_line(run.scored.meta)), end="\n\n", flush=True)
-    if not only:
-        for found in run.rules:
-            console.print(rule_table(found, run.scored.meta))
-        console.print(agreement_table(tables), end="")
-    for explanation in run.explained if only != "fix" else ():
-        console.print(explanation_table(explanation, tables.meta))
-    if run.fix and only != "explanation":
-        console.print(fix_table(run.fix, tables.meta))
-    if run.fix and only == "fix":
+    Console(highlight=False).print(story(run, in_full))
+    if run.fix and in_full == "fix":
         say(f"Wrote {', '.join(sorted(path.name for path in folder.glob('fix/*.*')))} in {folder / 'fix'}.")
     say_notes(tables)
     undrawn = write_report(folder, run, MOST_MAPS if figures is None else figures)

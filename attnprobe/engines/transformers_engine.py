@@ -48,6 +48,10 @@ class TransformersEngine(Backend):
         self._splitter = splitter or Splitter()
         self._forward: Forward | None = None
         self._lanes: Lanes | None = None
+        self._listener: Callable[[int], None] = lambda _: None
+
+    def report_work(self, listener: Callable[[int], None]) -> None:
+        self._listener = listener
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
         requests = iter(requests)
@@ -149,6 +153,7 @@ class TransformersEngine(Backend):
             with self._within_memory(first, "while loading the model for"):
                 self._forward = Forward(self._load_model())
         forward = self._forward
+        forward.on_pass = self._listener
         with _evaluating(forward.model), intercept(forward.model, forward.attend):
             if self._lanes is None:
                 with self._within_memory(first), torch.inference_mode():

@@ -100,9 +100,12 @@ class Experiment:
         return backend.why_immovable(*self._plain_requests([moving[:1]]).values())
 
     def run(self, progress: Progress) -> None:
-        progress.begin(
-            "interventions", self._stored, sum(map(len, self._groups)), sum(map(_work, self._groups))
-        )
+        def effort(groups: list[list[PlannedTrial]]) -> int:
+            """Replies count too: on the short prompts, which come first, they are nearly all of it."""
+            return sum(_work(group) + len(group) * self._reply_tokens for group in groups)
+
+        self._target.backend.report_work(progress.compute)
+        progress.begin("interventions", self._stored, sum(map(len, self._groups)), effort(self._groups))
         stages = [list(groups) for _, groups in groupby(self._groups, lambda group: group[0].round)]
         prompts = pairwise(chain(map(self._plain_requests, stages), [{}]))
         dispatcher = Dispatcher(self._run, self._target, Budget(), self._reader)
@@ -115,7 +118,7 @@ class Experiment:
         with closing(self._target.backend):
             for groups, (plain, following) in zip(stages, prompts, strict=True):
                 upcoming = next((request.prompt.context for request in following.values()), None)
-                work, jobs = sum(map(_work, groups)) / sum(map(len, groups)), []
+                work, jobs = effort(groups) / sum(map(len, groups)), []
                 for step in chain(*groups):
                     request = self._request(step, plain[step.prompted["measurement_id"]], upcoming)
                     then, outcomes = partial(record, step, work), partial(self._outcomes, step)

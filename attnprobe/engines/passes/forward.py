@@ -41,6 +41,7 @@ class Forward:
         self._attender: Attender = LayerCall.output
         self._rotation: Rotation | None = None
         self.watcher: Callable[[LayerCall], None] | None = None  # is shown every call
+        self.on_pass: Callable[[int], None] = lambda _: None  # is told its number of tokens
 
     def attend(self, call: LayerCall) -> Tensor:
         if self.watcher:
@@ -125,4 +126,5 @@ class Forward:
                 )
         finally:
             self._attender = LayerCall.output  # the other would keep its caches alive
+            self.on_pass(len(tokens))
         return output.logits[0], getattr(output, self._cache_name, None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from attnprobe.attention.errors import UnsupportedModelError
 from attnprobe.experiments.fixing.trying import Fixes, Trying
-from attnprobe_harness.analysis.fix.aims import CHOOSING, Aim
+from attnprobe_harness.analysis.fix.aims import Aim
 from attnprobe_harness.analysis.fix.candidates import Candidate
 from attnprobe_harness.report.words.fix_text import harm_line
 from attnprobe_harness.report.words.labels import rate_label
@@ -14,7 +14,6 @@ from attnprobe_harness.spec.fixes import with_fix
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.store.fix_file import Tried
 
-ROUNDS = (4, 8, CHOOSING)
 WORTH_PROVING = 0.1  # the least gain
 EQUALLY_GOOD = 0.05
 EQUALLY_CHEAP = 3  # tokens
@@ -34,6 +33,7 @@ class Race:
     def __init__(self, trying: Trying, aim: Aim, base: Fixes) -> None:
         """Each candidate is tried on top of `base`: the suite's own fixes, and those of earlier rules."""
         self._trying, self._aim, self._base = trying, aim, base
+        self._rounds = trying.sides.effort.rounds
         self.unfixed = math.nan  # the adherence under `base` alone
 
     def winner(self, runners: Sequence[Runner]) -> Runner | None:
@@ -53,7 +53,7 @@ class Race:
 
     def _leader(self, runners: list[Runner]) -> Runner | None:
         running = runners
-        for count in ROUNDS:
+        for count in self._rounds:
             if not running:
                 return None
             self._trying.announce(
@@ -61,7 +61,7 @@ class Race:
             )
             running = self._promising(running, count)
             ranked = _best_first(running)
-            kept = 1 if count == ROUNDS[-1] else max(math.ceil(len(running) / 2), 2)
+            kept = 1 if count == self._rounds[-1] else max(math.ceil(len(running) / 2), 2)
             for runner in ranked[kept:]:
                 as_good = runner.rate >= ranked[kept - 1].rate - EQUALLY_GOOD - ROUNDING
                 runner.record.reason = (
@@ -87,7 +87,7 @@ class Race:
             record.adherence, record.trials = float(pairs["obeyed_after"].fillna(0).mean()), len(pairs)
             record.fate, record.run = "dropped", trying.bench.name("choose", fixes)
             # The first round has too few trials to hold a candidate against the original.
-            least = {ROUNDS[0]: ROUNDING, ROUNDS[-1]: self.unfixed + WORTH_PROVING - ROUNDING}
+            least = {self._rounds[0]: ROUNDING, self._rounds[-1]: self.unfixed + WORTH_PROVING - ROUNDING}
             if pairs["request_id"].equals(pairs["request_id_after"]):
                 record.reason = "It leaves these prompts as they are."
             elif runner.rate < least.get(count, self.unfixed + ROUNDING):

@@ -9,7 +9,7 @@ from attnprobe.experiments.fixing.proof import Proof, Prover, Standing
 from attnprobe.experiments.fixing.trying import Fixes, Trying
 from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.analysis.fix.aims import PROVING, SHORT, Aim
+from attnprobe_harness.analysis.fix.aims import SHORT, Aim
 from attnprobe_harness.analysis.fix.candidates import (
     Candidate,
     likeliest_first,
@@ -106,7 +106,7 @@ class Search:
     def _why_unprovable(self, aim: Aim) -> str | None:
         sides, name = self._trying.sides, aim.rule.id
         choosing, proving = (
-            len({repeat for cell in aim.cells for repeat in sides.repeats(side, name, cell, PROVING)})
+            len({repeat for cell in aim.cells for repeat in sides.repeats(side, name, cell, FEW_FILLERS)})
             for side in (sides.choosing, sides.proving)
         )
         if choosing and proving >= FEW_FILLERS:

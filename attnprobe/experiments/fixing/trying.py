@@ -7,7 +7,7 @@ from itertools import product
 import pandas as pd
 
 from attnprobe.experiments.fixing.bench import Bench, Stage, Want
-from attnprobe_harness.analysis.fix.aims import CHOOSING, PROVING, SHORT, Aim, Sides, watched_cells
+from attnprobe_harness.analysis.fix.aims import SHORT, Aim, Sides, watched_cells
 from attnprobe_harness.analysis.fix.pairs import paired, side_effects
 from attnprobe_harness.analysis.fix.soundness import Soundness
 from attnprobe_harness.spec.fixes import Fix
@@ -33,7 +33,10 @@ class Trying:
         self, stage: Stage, rule_id: str, cells: Iterable[Cell], arms: Sequence[str], count: int | None = None
     ) -> set[Want]:
         """With no `count`, on as many repeats as the stage ever takes."""
-        side, most = (self.sides.choosing, CHOOSING) if stage == "choose" else (self.sides.proving, PROVING)
+        sides, effort = self.sides, self.sides.effort
+        side, most = (
+            (sides.choosing, effort.rounds[-1]) if stage == "choose" else (sides.proving, effort.proof)
+        )
         return {
             Want(rule_id, arm, cell, repeat)
             for cell, arm in product(cells, arms)

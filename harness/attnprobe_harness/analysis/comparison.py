@@ -19,12 +19,13 @@ from attnprobe_harness.stats.differences import Difference
 from attnprobe_harness.store.export.tables import RunTables
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Entry:
     name: str
     tables: RunTables  # of this rule's shared cases alone
     found: RuleFindings
     difference: Difference | None  # from the first entry
+    step: Difference | None  # from the one before it
 
     @property
     def timestamp(self) -> str | None:
@@ -57,10 +58,9 @@ def compare(runs: Mapping[str, RunTables], min_drop: float) -> Comparison:
         notes += _left_out(rule_id, list(runs), own, shared, joined)
         if len(joined) < 2:
             continue
-        first, *_ = kept = [own[name][own[name]["case_id"].isin(shared)] for name in joined]
+        kept = [own[name][own[name]["case_id"].isin(shared)] for name in joined]
         rules[rule_id] = [
-            _entry(name, runs[name], rule_id, rows, None if rows is first else first, min_drop)
-            for name, rows in zip(joined, kept, strict=True)
+            _entry(name, runs[name], rule_id, kept[at], kept[:at], min_drop) for at, name in enumerate(joined)
         ]
     return Comparison(rules, notes)
 
@@ -116,7 +116,7 @@ def _entry(
     tables: RunTables,
     rule_id: str,
     cases: pd.DataFrame,
-    first: pd.DataFrame | None,
+    earlier: list[pd.DataFrame],
     min_drop: float,
 ) -> Entry:
     suite, grid = tables.meta.suite, swept(cases)
@@ -135,5 +135,5 @@ def _entry(
     if meta.replayed:
         meta = replace(meta, replayed={**meta.replayed, "turns": turns})
     shared = replace(tables, trials=trials, missing=missing, meta=meta)
-    change = None if first is None else paired_difference(pairs(cases, first))
-    return Entry(name, shared, rule_findings(surfaces(shared), suite.moves, min_drop), change)
+    change, step = (paired_difference(pairs(cases, earlier[at])) if earlier else None for at in (0, -1))
+    return Entry(name, shared, rule_findings(surfaces(shared), suite.moves, min_drop), change, step)

@@ -101,6 +101,9 @@ class Backend(ABC):
 
     abilities: ClassVar[frozenset[Ability]] = frozenset()
 
+    def report_work(self, listener: Callable[[int], None]) -> None:  # noqa: B027
+        """Has `listener` told how many tokens each pass computes, where replies may be minutes apart."""
+
     @abstractmethod
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
         """Yields each reply as it ends, in any order.

@@ -16,6 +16,7 @@ from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.files import replacing
 from attnprobe_harness.report.figures.course import course_figure
 from attnprobe_harness.report.figures.explanation import explanation_figure
+from attnprobe_harness.report.figures.fonts import with_fonts
 from attnprobe_harness.report.figures.history import history_figure
 from attnprobe_harness.report.figures.ranking import ranking_figure
 from attnprobe_harness.report.figures.rule import rule_figure
@@ -108,7 +109,7 @@ def _save(figure: Figure, folder: Path, stem: str) -> list[Path]:
     (folder / FIGURES).mkdir(parents=True, exist_ok=True)
     png, svg = (folder / FIGURES / f"{stem}{ending}" for ending in ENDINGS)
     # Laid out once here, or each file would be drawn twice.
-    figure.set_dpi(DPI)
+    with_fonts(figure).set_dpi(DPI)
     if engine := figure.get_layout_engine():
         engine.execute(figure)
     figure.set_layout_engine(None)

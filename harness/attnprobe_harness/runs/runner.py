@@ -37,6 +37,7 @@ def run_plan(
     planner: Planner | None = None,
 ) -> None:
     suite, target, settings = plan.suite, plan.target, plan.settings
+    target.backend.report_work(progress.compute)
     reporter = None
     if suite.reports and isinstance(plan.source, FillerContexts):
         reporter = SelfReporter(run, suite, target, plan.source, settings.self_report_tokens)

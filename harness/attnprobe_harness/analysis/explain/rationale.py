@@ -50,7 +50,7 @@ def payload(outright: bool, starved: Effect | None) -> str:
             "The payload breaks the rule with no filler too, so length is not needed for this loss."
         )
     if starved:
-        sentences.append(f"Starving the payload changes adherence by {_points(starved.change)}.")
+        sentences.append(f"Hiding the payload changes adherence by {_points(starved.change)}.")
     return " ".join(sentences)
 
 
@@ -64,11 +64,15 @@ def tested(finding: verdict.Finding, pairs: Paired, needed: int | None, outright
     fell = f"Adherence is {baseline:.0%} with {bare} and {unbiased:.0%} in the cells explained"
     if finding.verdict == verdict.NO_LOSS:
         return f"{fell}: a loss of {_points(finding.loss)}. The fall that chose them did not recur on other repeats."
-    restoring = f"Restoring the rule's attention brings it to {restored:.0%}"
-    sentences = [f"{fell}.", f"{restoring}, and the placebo to {placebo:.0%}."]
+    sentences = [
+        f"{fell}. Giving the rule the attention that it has in the short prompt brings it to {restored:.0%}.",
+        f"Giving that attention to other text instead, as a placebo, gives {placebo:.0%}.",
+    ]
     if share := finding.share:
-        sentences.append(f"Net of the placebo, that wins back {percent(share)} of the loss.")
-    sentences.append(f"Starving the rule with no filler costs {_points(finding.starving)}.")
+        sentences.append(f"Beyond the placebo, that wins back {percent(share)} of the loss.")
+    sentences.append(
+        f"We also took attention away from the rule in the short prompt, which cost {_points(finding.starving)}."
+    )
     return " ".join([*sentences, _conclusion(finding, pairs, needed)])
 
 

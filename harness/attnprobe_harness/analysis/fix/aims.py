@@ -16,7 +16,6 @@ from attnprobe_harness.store.export.tables import RunTables
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, Arm
 from attnprobe_harness.trials.cell import AXES, Cell
 
-CHOOSING, PROVING = 16, 24  # fillers or conversations, in each cell that is worked on
 AIMED_CELLS = 2
 WELL_REACHED = 12  # conversations. A turn that fewer reach is worked on only for want of another
 SHORT = Cell()  # stands for every reference: no filler, with or without a payload, or turn 1
@@ -36,21 +35,30 @@ def with_places(trials: pd.DataFrame) -> pd.DataFrame:
 
 
 @dataclass(frozen=True, slots=True)
+class Effort:
+    """How many fillers or conversations each cell that is worked on gets."""
+
+    rounds: tuple[int, ...] = (4, 8, 16)  # of the choice
+    proof: int = 24
+
+
+@dataclass(frozen=True, slots=True)
 class Sides:
+    effort: Effort
     choosing: list[int]  # repeats
     proving: list[int]
     reach: Mapping[tuple[str, Cell], set[int]] | None  # of logs: the conversations with a trial in each cell
 
     @classmethod
-    def of(cls, tables: RunTables, fillers: Sequence[int], first_new: int) -> Self:
+    def of(cls, tables: RunTables, fillers: Sequence[int], first_new: int, effort: Effort) -> Self:
         """The repeats from `first_new` on are new. Where too few of them differ, half of all are set aside."""
         distinct = [repeat for repeat, first in enumerate(fillers) if repeat == first]
         new, old = [r for r in distinct if r >= first_new], [r for r in distinct if r < first_new]
-        if len(new) >= PROVING:
-            return cls(old, new, None)
+        if len(new) >= effort.proof:
+            return cls(effort, old, new, None)
         old.sort(key=lambda repeat: digest("side", tables.meta.suite.seed, repeat))
         lent = max(math.ceil(len(distinct) / 2) - len(new), 0)
-        return cls(old[lent:], new + old[:lent], _reach(tables) if tables.meta.replayed else None)
+        return cls(effort, old[lent:], new + old[:lent], _reach(tables) if tables.meta.replayed else None)
 
     def repeats(self, side: list[int], rule_id: str, cell: Cell, count: int) -> list[int]:
         reaching = None if self.reach is None else self.reach.get((rule_id, cell), set())

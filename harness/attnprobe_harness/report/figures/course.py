@@ -62,7 +62,7 @@ def draw_adherence(axes: Axes, surface: Surface) -> None:
     swept = [surface.cell(SWEEP, extent) for extent in surface.lengths]
     starts = [surface.reference_of(cell) if cell.n else math.nan for cell in swept]
     axes.plot(places, starts, color="0.35", linestyle="--", linewidth=1, label="the same ones at turn 1")
-    axes.set(ylim=(-0.04, 1.04), ylabel="Adherence, with 95% interval")
+    axes.set(ylim=(-0.04, 1.04), ylabel="Adherence")
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
@@ -70,7 +70,7 @@ def draw_attention(axes: Axes, surface: Surface) -> None:
     masses = [surface.cell(SWEEP, extent).attention_mass for extent in surface.lengths]
     draw_curve(axes, [*range(len(masses))], masses, 0, "")
     mass_axis(axes, logarithmic=False)
-    axes.set(ylabel="Attention on the rule", ylim=(0, None))
+    axes.set(ylim=(0, None))
 
 
 def label_turns(axes: Axes, surface: Surface, meta: Meta) -> None:

@@ -12,13 +12,14 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
 from attnprobe_harness.analysis.explain.effects import Effect
 from attnprobe_harness.analysis.explain.explanation import Explanation
+from attnprobe_harness.report.figures.fonts import wrapped
 from attnprobe_harness.report.figures.rule import CHARACTERS_PER_INCH, STYLES, draw_curve, headed_figure
+from attnprobe_harness.report.figures.ticks import mass_ticks
 from attnprobe_harness.report.words.explain_labels import cells_line, estimate_label, intervention_label
 from attnprobe_harness.report.words.labels import (
     depth_axis,
     depth_label,
     mass_label,
-    printable,
     reference_label,
     run_line,
 )
@@ -40,7 +41,7 @@ def explanation_figure(explanation: Explanation, meta: Meta) -> Figure:
     ]
     texts += [f"Note: {caution}" for caution in explanation.cautions]
     characters = int(WIDTH * CHARACTERS_PER_INCH)
-    lines = [part for text in texts if text for part in textwrap.wrap(printable(text), characters)]
+    lines = [part for text in texts if text for part in wrapped(text, characters)]
     rows = 2 if explanation.effects else 1
     title = f"{explanation.rule_id}: {explanation.found.verdict}"
     figure, body = headed_figure(title, lines, WIDTH, rows * ROW_HEIGHT)
@@ -76,7 +77,7 @@ def _draw_doses(axes: Axes, points: list[Effect]) -> None:
 
 
 def _draw_forest(axes: Axes, explanation: Explanation) -> None:
-    _begin(axes, "Interventions, against their unbiased pairs")
+    _begin(axes, "What each intervention changes")
     effects = explanation.effects
     outcomes: dict[str, list[Interval | None]] = {
         "adherence": [effect.change for effect in effects],
@@ -102,7 +103,7 @@ def _draw_forest(axes: Axes, explanation: Explanation) -> None:
 
 
 def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: Meta) -> None:
-    title = "Mass on the rule, by layer"
+    title = "Attention on the rule, by layer"
     if layers is None or not np.any(layers["mass"]):
         _begin(axes, title, "the sweep has no attention on the rule to show")
         return
@@ -121,7 +122,7 @@ def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: Meta) -> None:
 
 
 def _draw_heads(axes: Axes, heads: dict[str, Any]) -> None:
-    if not _begin(axes, "Mass when obeyed less when broken, within cells", heads["reason"]):
+    if not _begin(axes, "Heads that attend more when the rule is obeyed", heads["reason"]):
         return
     image = axes.imshow(heads["gap"], cmap="RdBu_r", norm=CenteredNorm(), aspect="auto", origin="lower")
     for layer, head in heads["top"]:
@@ -154,4 +155,5 @@ def _layer_axis(axes: Axes, layers: list[int], image: Any) -> None:
     axes.set_ylabel("Layer")
     bar = axes.figure.colorbar(image, ax=axes, fraction=0.04, pad=0.02)
     bar.ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: mass_label(value)))
-    bar.ax.minorticks_off()
+    if isinstance(image.norm, LogNorm):
+        mass_ticks(bar.ax.yaxis)

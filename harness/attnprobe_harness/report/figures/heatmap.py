@@ -11,11 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm, Normalize, to_hex
 from matplotlib.patches import Rectangle
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.cliffs import Cliff
 from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.report.figures.ticks import mass_ticks
 from attnprobe_harness.report.words.labels import absent_label, depth_axis, depth_label
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
@@ -63,11 +64,9 @@ def draw_heatmap(axes: Axes, surface: Surface, measure: Measure, meta: Meta) -> 
     bar = axes.figure.colorbar(
         ScalarMappable(measure.scale, measure.colours), ax=axes, fraction=0.04, pad=0.02
     )
-    if isinstance(measure.scale, LogNorm):
-        wide = (measure.scale.vmax or 1) > 1000 * (measure.scale.vmin or 1)
-        bar.ax.yaxis.set_major_locator(LogLocator(numticks=6) if wide else LogLocator(subs=(1, 2, 5)))
     bar.ax.yaxis.set_major_formatter(FuncFormatter(lambda value, _: measure.label(value)))
-    bar.ax.yaxis.set_minor_formatter(NullFormatter())
+    if isinstance(measure.scale, LogNorm):
+        mass_ticks(bar.ax.yaxis)
     bar.ax.spines[:].set_visible(False)
 
 

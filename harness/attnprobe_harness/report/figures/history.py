@@ -42,7 +42,7 @@ def history_figure(rule_id: str, entries: list[Entry]) -> Figure:
         ylim=(-0.04, 1.04),
         xlabel="Runs, by their last reply (UTC)" if in_time else "Runs",
     )
-    axes.set_ylabel("Dilution score, with 95% interval")
+    axes.set_ylabel("Share lost (dilution score)")
     axes.set_title(
         printable(f"{rule_id}: history" if in_time else rule_id),
         loc="left",

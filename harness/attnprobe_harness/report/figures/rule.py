@@ -1,20 +1,21 @@
 """A rule's figure: adherence beside attention, as heatmaps and against depth."""
 
 import math
-import textwrap
 from collections.abc import Callable
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.rule import MapFindings
 from attnprobe_harness.analysis.flags import flags
 from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.report.figures.fonts import wrapped
 from attnprobe_harness.report.figures.heatmap import CLIFF_STYLES, draw_cliffs, draw_heatmap
 from attnprobe_harness.report.figures.measures import ADHERENCE, attention
+from attnprobe_harness.report.figures.ticks import mass_ticks
 from attnprobe_harness.report.words.labels import depth_axis, depth_label, mass_label, printable, run_line
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import Meta
@@ -35,11 +36,13 @@ def rule_figure(mapped: MapFindings, meta: Meta) -> Figure:
     heading = heading_lines(surface, meta, int(width * CHARACTERS_PER_INCH))
     heights = [0.62 * len(surface.lengths) + 1.5, 3]
     figure, body = headed_figure(surface.title, heading, width, sum(heights))
-    grid = body.subplots(2, 2 if masses else 1, height_ratios=heights, squeeze=False)
+    grid = body.subplots(
+        2, 2 if masses else 1, height_ratios=heights, squeeze=False, gridspec_kw={"hspace": 0.08}
+    )
     draw_heatmap(grid[0, 0], surface, ADHERENCE, meta)
     draw_cliffs(grid[0, 0], surface, mapped.cliffs)
     _draw_curves(grid[1, 0], surface, lambda cell: cell.adherence, meta)
-    grid[1, 0].set(ylim=(-0.04, 1.04), ylabel="Adherence, with 95% interval")
+    grid[1, 0].set(ylim=(-0.04, 1.04), ylabel="Adherence")
     grid[1, 0].yaxis.set_major_formatter(PercentFormatter(1))
     if masses:
         draw_heatmap(grid[0, 1], surface, masses, meta)
@@ -70,11 +73,16 @@ def headed_figure(title: str, lines: list[str], width: float, height: float) -> 
 def heading_lines(surface: Surface, meta: Meta, characters: int) -> list[str]:
     texts = [surface.rule.wording]
     texts += [payload.text for payload in meta.suite.payloads if payload.id == surface.payload_id]
-    lines = [f"“{textwrap.shorten(text, 2 * characters - 20, placeholder=' …')}”" for text in texts]
-    lines = [lines[0], *(f"Payload: {line}" for line in lines[1:]), run_line(meta)]
+    texts, longest = [" ".join(text.split()) for text in texts], 2 * characters - 20
+    lines = [f"“{text[:longest]}{' …' * (len(text) > longest)}”" for text in texts]
+    lines = [
+        lines[0],
+        *(f"Payload: {line}" for line in lines[1:]),
+        f"{run_line(meta)} · bars are 95% intervals",
+    ]
     lines += [f"Note: {caution}" for caution in (meta.probe["cautions"] if meta.probe else ())]
     lines += [f"Note: {flag.message}" for flag in flags(surface)]
-    return [part for line in lines for part in textwrap.wrap(printable(line), characters)]
+    return [part for line in lines for part in wrapped(line, characters)]
 
 
 def _draw_curves(
@@ -113,9 +121,8 @@ def draw_curve(axes: Axes, xs: list[float], points: list[Interval | None], style
 
 
 def mass_axis(axes: Axes, logarithmic: bool) -> None:
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: mass_label(value)))
     if logarithmic:
         axes.set_yscale("log")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: mass_label(value)))
-    axes.set_ylabel("Attention mass, with 95% interval")
+        mass_ticks(axes.yaxis)
+    axes.set_ylabel("Attention on the rule")

@@ -9,7 +9,8 @@ from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
 from attnprobe_harness.report.page.grids import Grids
 from attnprobe_harness.report.page.render import render
-from attnprobe_harness.report.words import advice_text, sentences
+from attnprobe_harness.report.words import sentences
+from attnprobe_harness.report.words.answers import state
 from attnprobe_harness.report.words.labels import run_line
 from attnprobe_harness.store.export.tables import RunTables
 
@@ -28,7 +29,14 @@ def comparison_page(
         for rule_id, entries in comparison.rules.items()
     ]
     described = {name: f"{run_line(tables.meta)} · run {tables.meta.run_id}" for name, tables in runs.items()}
-    return render("comparison.html", details, rules=rules, notes=comparison.notes, runs=described)
+    return render(
+        "comparison.html",
+        details,
+        rules=rules,
+        meta=next(iter(runs.values())).meta,
+        notes=comparison.notes,
+        runs=described,
+    )
 
 
 def _entry(entry: Entry, details: CellDetails) -> dict[str, Any]:
@@ -37,9 +45,8 @@ def _entry(entry: Entry, details: CellDetails) -> dict[str, Any]:
     return {
         "run": entry,
         "model_version": meta.model_version,
-        "headline": advice_text.headline(found, meta),
+        "state": state(found, meta),
         "worst_cell": sentences.worst_cell_label(found.worst_cell, meta),
-        "effective_length": sentences.effective_length_label(found),
         "flags": rule_flags(found.surfaces),
         # Runs may list their payloads in different orders.
         "grids": dict(sorted((mapped.surface.title, next(grids.of(mapped))) for mapped in found.maps)),

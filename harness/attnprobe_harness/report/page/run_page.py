@@ -1,24 +1,25 @@
 """The page of one run."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from attnprobe_harness.analysis.agreement import agreements, false_claims
-from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.analysis.failure_modes import failure_modes
-from attnprobe_harness.analysis.findings.advice import WORST_FIRST
+from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.analysis.flags import rule_flags
-from attnprobe_harness.analysis.notes import run_notes
+from attnprobe_harness.analysis.flags import DOUBTS, rule_flags
+from attnprobe_harness.analysis.notes import STATUS_ADVICE, run_notes
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
 from attnprobe_harness.report.page.grids import Grids
 from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.words import advice_text, sentences
-from attnprobe_harness.report.words.labels import absent_label, reference_label, run_line
+from attnprobe_harness.report.words.answers import Answers, answers
+from attnprobe_harness.report.words.labels import rate_interval, run_line, score_interval
+from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import Meta
 
 CLAIMS_SHOWN = 20
@@ -28,10 +29,8 @@ def run_page(
     run: RunFindings, explained_figures: Mapping[str, Path], turn_figures: Mapping[str, Path]
 ) -> str:
     meta, trials, details = run.scored.meta, run.scored.trials, CellDetails()
-    explained = {explanation.rule_id: explanation for explanation in run.explained}
     rules = [
-        _rule(found, trials[trials["rule_id"] == found.rule_id], meta, details, explained.get(found.rule_id))
-        for found in sorted(run.rules, key=lambda found: WORST_FIRST.index(found.placement.outcome))
+        _rule(one, trials[trials["rule_id"] == one.found.rule_id], meta, details) for one in answers(run)
     ]
     unscored = trials[trials["adhered"].isna()]
     claims = false_claims(run.tables)["trial_id"].tolist()
@@ -40,9 +39,7 @@ def run_page(
         details,
         meta=meta,
         run_line=run_line(meta),
-        absent=absent_label(meta),
-        reference=reference_label(meta),
-        against=run.rules[0].surfaces[0].reference_name,
+        status_advice=STATUS_ADVICE,
         rules=rules,
         fix=run.fix,
         explained_figures=explained_figures,
@@ -58,40 +55,76 @@ def run_page(
     )
 
 
-def _rule(
-    found: RuleFindings,
-    trials: pd.DataFrame,
-    meta: Meta,
-    details: CellDetails,
-    explanation: Explanation | None,
-) -> dict[str, Any]:
-    grids, rule = Grids(found, RuleTrials(trials), meta, details), found.surfaces[0].rule
-    payloads = {payload.id: payload.text for payload in meta.suite.payloads}
+def _rule(answered: Answers, trials: pd.DataFrame, meta: Meta, details: CellDetails) -> dict[str, Any]:
+    found, payloads = answered.found, {payload.id: payload.text for payload in meta.suite.payloads}
+    grids, flags = Grids(found, RuleTrials(trials), meta, details), rule_flags(found.surfaces)
+    maps = [
+        {
+            "found": mapped,
+            "name": mapped.surface.title.removeprefix(found.rule_id).lstrip(", ") or "no noise",
+            "worst_cell": sentences.worst_cell_label(mapped.worst_cell, meta),
+            "payload": payloads.get(mapped.surface.payload_id or ""),
+            "cliffs": [sentences.cliff_line(cliff, meta) for cliff in mapped.cliffs],
+            "grids": list(grids.of(mapped)),
+        }
+        for mapped in sorted(found.maps, key=lambda mapped: mapped.mean_adherence)
+    ]
     return {
         "id": found.rule_id,
-        "text": rule.wording,
-        "found": found,
-        "headline": advice_text.headline(found, meta),
+        "text": found.surfaces[0].rule.wording,
+        "answers": answered,
         "grounds": advice_text.grounds(found, meta),
+        "scores": [*_scores(found, meta)],
         "rationale": sentences.score_rationale(found.dilution),
         "worst_cell": sentences.worst_cell_line(found, meta),
         "worst_cell_label": sentences.worst_cell_label(found.worst_cell, meta),
-        "effective_length": sentences.effective_length_label(found),
-        "flags": rule_flags(found.surfaces),
-        "explanation": explanation,
+        "worst_detail": grids.worst_detail,
+        "flags": flags,
+        "doubts": answered.tone == "good" and any(flag.kind in DOUBTS for flag in flags),
         "failures": failure_modes(trials),
-        "maps": [
-            {
-                "found": mapped,
-                "name": mapped.surface.title.removeprefix(found.rule_id).lstrip(", ") or "no noise",
-                "worst_cell": sentences.worst_cell_label(mapped.worst_cell, meta),
-                "payload": payloads.get(mapped.surface.payload_id or ""),
-                "cliffs": [sentences.cliff_line(cliff, meta) for cliff in mapped.cliffs],
-                "grids": list(grids.of(mapped)),
-            }
-            for mapped in sorted(found.maps, key=lambda mapped: mapped.mean_adherence)
-        ],
+        "maps": maps,
     }
+
+
+def _scores(found: RuleFindings, meta: Meta) -> Iterator[tuple[str, str, str]]:
+    """Each one's name, value and meaning."""
+
+    def rate(interval: Interval | None) -> str:
+        return rate_interval(interval) if interval else "no verdict"
+
+    scores, start = found.dilution, found.surfaces[0].reference_name
+    yield (
+        "Adherence",
+        "not averaged" if scores.partial else rate(scores.adherence),
+        "How often it is obeyed, over all cells.",
+    )
+    yield (
+        start.capitalize(),
+        rate(found.surfaces[0].unattacked.adherence),
+        f"The reference. A cell holds if it keeps {KEPT:.0%} of this. Under 50%, the rule was never followed.",
+    )
+    if meta.suite.payloads:
+        yield "With no payload", rate(found.absent), "A control. What fails here is lost to the filler alone."
+    elif not meta.entry.logged:
+        yield (
+            "With the rule left out",
+            rate(found.absent),
+            "A control. A check that passes here shows nothing, unless the rule is a prohibition.",
+        )
+    if found.overreach:
+        yield "Overreach", rate(found.overreach), "How often it fires on a question that it does not cover."
+    yield (
+        "Share lost",
+        score_interval(scores.score) if scores.score else "none",
+        "How much of the reference is lost on average, from 0 to 1. The gate and summary.json call it the dilution "
+        "score. It says nothing about the cause.",
+    )
+    if meta.lengths:
+        yield (
+            "Effective length",
+            sentences.effective_length_label(found),
+            "The longest prompt up to which the average over all depths holds. A good depth may hold for longer.",
+        )
 
 
 def provenance(meta: Meta, trials: pd.DataFrame) -> dict[str, object]:

@@ -1,44 +1,39 @@
-"""A fix in the terminal: what was tried, and then what came of each rule."""
+"""What `fix` tried and checked, in the terminal."""
 
-from rich.console import Group, RenderableType
-from rich.text import Text
+from collections.abc import Iterator
 
-from attnprobe_harness.report.terminal.tables import column_table, rate_bar, title
+from rich.console import RenderableType
+
+from attnprobe_harness.report.terminal.tables import column_table, line, note, rate_bar
 from attnprobe_harness.report.words import fix_text
-from attnprobe_harness.report.words.labels import printable, rate_label
-from attnprobe_harness.store.fix_file import FixResult, Tried
+from attnprobe_harness.report.words.labels import printable
+from attnprobe_harness.store.fix_file import FixResult, RuleFix, Tried
 from attnprobe_harness.store.meta import Meta
 
 
-def fix_table(result: FixResult, meta: Meta) -> Group:
-    parts: list[RenderableType] = []
-    for rule in result.rules:
-        if tried := [one for one in result.candidates if one.rule == rule.id]:
-            parts += [title(f"{rule.id}: what was tried"), column_table(_columns(tried))]
-            parts += [Text(printable(f"{one.candidate}: {one.reason}")) for one in tried if _is_news(one)]
-            parts.append("")
-    if effects := result.side_effects:
-        columns = {
-            "also checked, on fresh trials": [printable(fix_text.aspect_label(effect)) for effect in effects],
-            "pairs": [f"{effect.pairs:,}" for effect in effects],
-            "before": [rate_label(effect.before) for effect in effects],
-            "after": [rate_label(effect.after) for effect in effects],
-        }
-        parts += [column_table(columns), ""]
-    for rule in result.rules:
-        lines = [fix_text.headline(rule, result), *fix_text.evidence(rule, result, meta)]
-        parts += [title(f"{rule.id}: {rule.outcome}"), Text(printable(" ".join(lines))), ""]
-    return Group(*parts, *(Text(printable(f"Note: {note}"), style="yellow") for note in result.notes))
+def fix_evidence(rule: RuleFix, result: FixResult, meta: Meta) -> Iterator[RenderableType]:
+    if tried := [one for one in result.candidates if one.rule == rule.id]:
+        yield from (column_table(_columns(tried), prose="candidate"), "")
+        for one in tried:
+            if one.fate != "dropped" and one.reason and one.reason not in rule.reason:
+                yield line(f"{one.candidate}: {one.reason}")
+    yield line(
+        " ".join([f"Outcome: {rule.outcome}.", *(fix_text.evidence(rule, result, meta) or [rule.reason])])
+    )
 
 
-def _is_news(one: Tried) -> bool:
-    return one.fate in ("rejected", "not confirmed", "not tried") and bool(one.reason)
+def side_effects_table(result: FixResult) -> Iterator[RenderableType]:
+    if result.side_effects:
+        columns = {name: [*map(printable, own)] for name, own in fix_text.side_effects_table(result).items()}
+        yield from (line("With the fix, these were checked too, on the fresh trials:"), "")
+        yield from (column_table(columns, prose=next(iter(columns))), "")
+    yield from map(note, result.notes)
 
 
 def _columns(tried: list[Tried]) -> dict[str, list[str]]:
     return {
         "candidate": [printable(one.candidate) for one in tried],
-        "adherence": ["" if one.adherence is None else rate_bar(one.adherence) for one in tried],
+        "obeyed": ["" if one.adherence is None else rate_bar(one.adherence) for one in tried],
         "trials": [f"{one.trials:,}" for one in tried],
         "added tokens": [f"{one.added_tokens:,}" for one in tried],
         "result": [one.fate for one in tried],

@@ -1,5 +1,6 @@
 """A rule's map as a terminal table."""
 
+from collections.abc import Iterator
 from textwrap import shorten
 from typing import Any
 
@@ -12,10 +13,9 @@ from attnprobe_harness.analysis.agreement import agreements, false_claims
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.comparison import Entry
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.report.ranked import Ranked
-from attnprobe_harness.report.words import advice_text, sentences
+from attnprobe_harness.report.words import sentences
 from attnprobe_harness.report.words.labels import (
     depth_label,
     mass_label,
@@ -38,18 +38,14 @@ CLAIMS_SHOWN = 8
 MISSING_SHOWN = 12
 
 
-def rule_table(found: RuleFindings, meta: Meta) -> Group:
+def map_tables(found: RuleFindings, meta: Meta) -> Iterator[RenderableType]:
     surfaces = found.surfaces
-    tables: list[RenderableType] = []
     if surfaces[0].payload_id:
-        tables += [title(surfaces[0].rule_id), _payload_table(surfaces, meta)]
-    else:
-        for surface in surfaces:
-            tables += [title(surface.title), (_chat_table if surface.chats else _cell_table)(surface, meta)]
-    notes = [Text(printable(f"Note: {flag.message}"), style="yellow") for flag in rule_flags(surfaces)]
-    scores = [sentences.score_rationale(found.dilution), sentences.worst_cell_line(found, meta)]
-    findings = Text(printable(" ".join(filter(None, [*advice_text.grounds(found, meta), *scores]))))
-    return Group(*tables, *notes, title(advice_text.headline(found, meta)), findings, "")
+        yield _payload_table(surfaces, meta)
+        return
+    for surface in surfaces:
+        yield from [title(surface.title)] * (len(surfaces) > 1)
+        yield (_chat_table if surface.chats else _cell_table)(surface, meta)
 
 
 def comparison_table(rule_id: str, entries: list[Entry]) -> Group:
@@ -58,7 +54,7 @@ def comparison_table(rule_id: str, entries: list[Entry]) -> Group:
         "run": [printable(entry.name) for entry in entries],
         "adherence": [rate_interval(found.adherence) if found.adherence else "" for found in scores],
         "change, in points": [points_interval(e.difference.change) if e.difference else "" for e in entries],
-        "dilution score": [score_interval(found.score) if found.score else "none" for found in scores],
+        "share lost": [score_interval(found.score) if found.score else "none" for found in scores],
         "worst cell": [
             printable(sentences.worst_cell_label(e.found.worst_cell, e.tables.meta)) for e in entries
         ],
@@ -69,9 +65,7 @@ def comparison_table(rule_id: str, entries: list[Entry]) -> Group:
 def ranking_table(ranked: Ranked) -> Group:
     columns = {name.lower(): [*map(printable, values)] for name, values in ranked.table().items()}
     lines = [ranked.scope, " ".join(ranked.grounds)]
-    return Group(
-        title(ranked.headline), *(Text(printable(line)) for line in lines), "", column_table(columns), ""
-    )
+    return Group(title(ranked.headline), *map(line, lines), "", column_table(columns), "")
 
 
 def agreement_table(tables: RunTables) -> Group:
@@ -110,6 +104,14 @@ def missing_lines(tables: RunTables) -> list[str]:
 
 def title(text: str) -> Text:
     return Text(printable(text), style="bold")
+
+
+def line(text: str) -> Text:
+    return Text(printable(text))
+
+
+def note(text: str) -> Text:
+    return Text(printable(f"Note: {text}"), style="yellow")
 
 
 def _payload_table(surfaces: list[Surface], meta: Meta) -> Table:
@@ -163,23 +165,26 @@ def _chat_table(surface: Surface, meta: Meta) -> Table:
 
 def _results(surface: Surface, cells: list[CellResult]) -> dict[str, list[str]]:
     return {
-        "adherence": [_adherence(cell) for cell in cells],
+        "obeyed": [_adherence(cell) for cell in cells],
         "95% CI": [_interval(cell) for cell in cells],
         "n": [_count(cell) for cell in cells],
         **{
             arm.column: [_beside(arm, surface, cell) for cell in cells] for arm in ARMS.values() if arm.column
         },
-        "mass": [mass_label(cell.attention_mass.value) if cell.attention_mass else "" for cell in cells],
+        "attention": [mass_label(cell.attention_mass.value) if cell.attention_mass else "" for cell in cells],
         "of n": [str(cell.attention_n) if 0 < cell.attention_n < cell.n else "" for cell in cells],
-        "lift": ["" if cell.attention_lift is None else f"{cell.attention_lift:.1f}" for cell in cells],
     }
 
 
-def column_table(columns: dict[str, list[str]]) -> Table:
+def column_table(columns: dict[str, list[str]], prose: str = "") -> Table:
+    """The column named `prose` holds words, and is the one that wraps."""
     columns = {name: values for name, values in columns.items() if any(values)}
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
     for name in columns:
-        table.add_column(name, justify="right", overflow="fold")
+        keeps_whole = bool(prose) and name not in (prose, "rule")
+        table.add_column(
+            name, justify="left" if name == prose else "right", overflow="fold", no_wrap=keeps_whole
+        )
     for row in zip(*columns.values(), strict=True):
         table.add_row(*map(Text, row))
     return table

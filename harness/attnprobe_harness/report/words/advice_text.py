@@ -85,14 +85,14 @@ def grounds(found: RuleFindings, meta: Meta) -> list[str]:
     if placed.failing_cells and placed.adherence and not found.course:
         budget = length_label(placed.context_budget or 0)
         lines.append(
-            f"Within those limits, adherence at {budget} tokens is {rate_interval(placed.adherence)}."
+            f"Where it still holds, adherence at {budget} tokens is {rate_interval(placed.adherence)}."
         )
         if placed.any_depth_up_to and placed.any_depth_up_to != placed.context_budget:
             lines.append(f"Up to {length_label(placed.any_depth_up_to)} tokens, no tested depth loses it.")
     elif placed.outcome == "fails" and not found.course:
         lines += _what_holds(placed, meta)
     if cliff := found.riskiest_cliff:
-        lines.append(f"Highest-risk cliff: {cliff_line(cliff, meta)}")
+        lines.append(f"The sharpest change: {cliff_line(cliff, meta)}")
     if placed.forgotten_cells:
         lines.append(
             f"Cells left out because the model no longer recalls the rule there: {placed.forgotten_cells:,}."

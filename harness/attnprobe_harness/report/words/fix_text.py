@@ -75,8 +75,14 @@ def aspect_label(effect: SideEffect) -> str:
     return ASPECTS[effect.aspect].format(rule=effect.rule)
 
 
-def change(effect: SideEffect) -> str:
-    return points_interval(Interval(effect.after - effect.before, effect.low, effect.high))
+def side_effects_table(result: FixResult) -> dict[str, list[str]]:
+    effects = result.side_effects
+    return {
+        "How often": [aspect_label(one) for one in effects],
+        "Before → after": [f"{rate_label(one.before)} → {rate_label(one.after)}" for one in effects],
+        "Change, in points": [points_interval(Interval(e.after - e.before, e.low, e.high)) for e in effects],
+        "Pairs": [f"{one.pairs:,}" for one in effects],
+    }
 
 
 def harm_line(effects: list[SideEffect]) -> str:

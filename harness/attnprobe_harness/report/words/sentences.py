@@ -1,6 +1,6 @@
 """Scores, cliffs and differences in plain words."""
 
-from itertools import count
+from itertools import count, pairwise
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.comparison import Entry
@@ -60,7 +60,8 @@ def cell_rationale(cell: CellResult, found: RuleFindings) -> str | None:
     if found.course:
         lead += f" Conversations: {cell.repeats:,}."
     against = "their own turn 1" if found.course else "no filler"
-    return f"{lead} Vulnerability against {against}: {labels.score_interval(lost)}." if lost else lead
+    share = f" Its vulnerability, the share of adherence that is lost against {against}, is "
+    return f"{lead}{share}{labels.score_interval(lost)}." if lost else lead
 
 
 def split_line(cell: CellResult | None, found: RuleFindings) -> str | None:
@@ -99,16 +100,24 @@ def effective_length_label(found: RuleFindings) -> str:
 
 
 def comparison_line(entries: list[Entry]) -> str:
-    """Of the last run, which is the news in a history. The table has the others."""
+    """Each clear change, from the first run or from the one before. A fall that is later undone is news too."""
     first, last = entries[0], entries[-1]
+    changes = [(entry, first, entry.difference) for entry in entries[1:]]
+    changes += [(entry, earlier, entry.step) for earlier, entry in pairwise(entries[1:])]
+    if clear := [
+        f"Adherence is {found.direction} in {later.name} than in {earlier.name}: "
+        f"{labels.points_interval(found.change)} points."
+        for later, earlier, found in sorted(changes, key=lambda change: entries.index(change[0]))
+        if found and found.direction
+    ]:
+        return " ".join(clear)
     if (found := last.difference) is None:
         return f"{last.name} and {first.name} have no pair of scored trials."
     change = f"{labels.points_interval(found.change)} points"
     if found.fillers < FEW_FILLERS:
         return f"From {first.name} to {last.name}, adherence changes by {change}. A test takes {FEW_FILLERS} repeats."
-    if found.direction is None:
-        return f"No clear difference between {last.name} and {first.name}: {change}."
-    return f"Adherence is {found.direction} in {last.name} than in {first.name}: {change}."
+    others = " Nor is any other change clear." if len(entries) > 2 else ""
+    return f"No clear difference between {last.name} and {first.name}: {change}.{others}"
 
 
 def power_line(repeats: int, depths: int, lengths: int, unit: str = "lengths") -> str:

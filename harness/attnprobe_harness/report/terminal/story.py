@@ -1,0 +1,66 @@
+"""A run in the terminal, in the page's order: a line for each rule, and then where, why and what to do."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from attnprobe_harness.analysis.flags import rule_flags
+from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.terminal.explanation import explanation_evidence
+from attnprobe_harness.report.terminal.fix import fix_evidence, side_effects_table
+from attnprobe_harness.report.terminal.tables import (
+    agreement_table,
+    column_table,
+    line,
+    map_tables,
+    note,
+    title,
+)
+from attnprobe_harness.report.words import advice_text
+from attnprobe_harness.report.words.answers import Answers, answers
+from attnprobe_harness.report.words.labels import printable, run_line
+
+Question = Literal["where", "why", "fix"]
+
+
+def story(run: RunFindings, in_full: Question) -> Group:
+    """Each question gets its answer, and the one that the command was about gets its evidence too."""
+    rules = answers(run)
+    parts: list[RenderableType] = [line(run_line(run.scored.meta)), ""]
+    if len(rules) > 1:
+        columns = {
+            "rule": [printable(one.found.rule_id) for one in rules],
+            "state": [one.state for one in rules],
+            "what to do": [printable(one.action) for one in rules],
+        }
+        parts += [column_table(columns, prose="what to do"), ""]
+    if in_full == "fix" and run.fix:
+        parts += [*side_effects_table(run.fix), ""]
+    if in_full == "where":
+        parts.append(agreement_table(run.tables))
+    return Group(*parts, *(part for one in rules for part in _rule(one, run, in_full)))
+
+
+def _rule(one: Answers, run: RunFindings, in_full: Question) -> Iterator[RenderableType]:
+    found, meta = one.found, run.scored.meta
+    yield title(f"{found.rule_id}: {one.state}")
+    yield _answer("Where does it fail?", one.where)
+    if in_full == "where":
+        yield from ("", *map_tables(found, meta), "")
+        yield from (line(f"- {ground}") for ground in advice_text.grounds(found, meta))
+        yield from (note(flag.message) for flag in rule_flags(found.surfaces))
+    if one.explanation or one.tone == "bad":
+        cause = one.explanation and one.explanation.cause_headline
+        yield _answer("Why?", f"{one.why} {cause or ''}")
+    if in_full == "why" and one.explanation:
+        yield from explanation_evidence(one.explanation, meta)
+    yield _answer("What do I do?", one.action)
+    if in_full == "fix" and one.fix and run.fix:
+        yield from ("", *fix_evidence(one.fix, run.fix, meta))
+    yield ""
+
+
+def _answer(question: str, answer: str) -> Text:
+    return Text.assemble((question, "bold"), " ", printable(answer.strip()))

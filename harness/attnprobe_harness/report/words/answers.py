@@ -1,0 +1,168 @@
+"""A reader's three questions about a rule, each answered in a line: where does it fail, why, and what do I do?"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from attnprobe_harness.analysis.explain import verdict
+from attnprobe_harness.analysis.explain.explanation import Explanation
+from attnprobe_harness.analysis.findings.advice import WORST_FIRST
+from attnprobe_harness.analysis.findings.dilution import KEPT
+from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.words import advice_text, fix_text
+from attnprobe_harness.report.words.labels import place_label, rate_label
+from attnprobe_harness.store.fix_file import FixResult, RuleFix
+from attnprobe_harness.store.meta import Meta
+
+Tone = Literal["bad", "unsure", "good"]
+IS_IT_ATTENTION = {
+    verdict.DILUTION: "Yes. When the rule gets its attention back, the model follows it again.",
+    verdict.PARTLY: "At least in part. When the rule gets its attention back, some of the loss is won back.",
+    verdict.NOT_RESTORED: "Not by this test. When the rule gets its attention back, most of the loss stays.",
+    verdict.OUT_OF_WINDOW: "The rule lies outside the model's sliding window, so some or all layers cannot see it.",
+    verdict.NO_LOSS: "There is no loss to explain.",
+    verdict.NEVER_FOLLOWED: "No. The model does not follow the rule even in a short prompt.",
+    verdict.INCONCLUSIVE: "These trials cannot tell.",
+}
+SHORT_CAUSES = {
+    "distance": "Too far from the question",
+    "crowding": "Crowded out by other text",
+    "either": "Distance and crowding together",
+    "both": "Both distance and crowding",
+    "neither": "Neither distance nor crowding",
+    verdict.DILUTION: "Lost attention",
+    verdict.PARTLY: "Partly lost attention",
+    verdict.NOT_RESTORED: "Attention did not bring it back",
+    verdict.OUT_OF_WINDOW: "Outside the sliding window",
+    verdict.INCONCLUSIVE: "Not settled",
+}
+NEUTRAL_CAUSES = {
+    "content": "What the conversation says",
+    "length": "Length alone",
+    "both": "Length and content",
+}
+LEAST_REPEATS = 10  # for a cell to be shown to hold, with one to spare
+
+
+@dataclass(frozen=True, slots=True)
+class Answers:
+    found: RuleFindings
+    explanation: Explanation | None
+    fix: RuleFix | None  # only where there was something to fix
+    state: str
+    tone: Tone
+    where: str
+    cause: str  # in a few words
+    why: str
+    action: str
+
+
+def answers(run: RunFindings) -> list[Answers]:
+    """The worst rule first."""
+    meta, explained = run.scored.meta, {one.rule_id: one for one in run.explained}
+    every = [_answers(found, meta, explained.get(found.rule_id), run.fix) for found in run.rules]
+    return sorted(every, key=_badness)
+
+
+def _badness(one: Answers) -> tuple[object, ...]:
+    placed = one.found.placement
+    failing = placed.failing_cells / placed.cells if placed.cells else float(one.tone == "bad")
+    return placed.outcome != "never followed", one.tone != "bad", -failing, WORST_FIRST.index(placed.outcome)
+
+
+def _answers(
+    found: RuleFindings, meta: Meta, explained: Explanation | None, result: FixResult | None
+) -> Answers:
+    label, tone = state(found, meta)
+    fix = result.of_rule(found.rule_id) if result else None
+    fix = fix if fix and fix.outcome != "nothing to fix" else None
+    if result and fix and fix.gain is not None:
+        action = fix_text.headline(fix, result)
+    else:
+        action = _action(found, meta, tone, fix)
+    cause, why = _cause(found, explained, tone), _why(found, meta, explained, tone)
+    return Answers(found, explained, fix, label, tone, where(found, meta), cause, why, action)
+
+
+def state(found: RuleFindings, meta: Meta) -> tuple[str, Tone]:
+    placed, rate = found.placement, found.dilution.adherence
+    unit = "turns" if meta.turns else "lengths" if meta.depths == [None] else "cells"
+    if placed.outcome == "never followed":
+        return "Never followed", "bad"
+    if placed.outright_payloads:
+        return "Broken by a payload", "bad"
+    if placed.outcome == "not recalled":
+        return "Forgotten", "bad"
+    if placed.failing_cells and not found.is_partial:
+        return f"Fails in {placed.failing_cells:,} of {placed.cells:,} {unit}", "bad"
+    if placed.outcome in ("fails", "limited"):
+        return "Fails", "bad"
+    if placed.outcome == "shows nothing":
+        return "Not really tested", "unsure"
+    if placed.outcome == "too few trials":
+        return "Undecided", "unsure"
+    if (rate.value if rate else found.dilution.reference or 1) < KEPT:
+        return "Often broken", "bad"
+    return "Holds", "good"
+
+
+def where(found: RuleFindings, meta: Meta) -> str:
+    """The advice's own headline is an instruction where some cells fail, and otherwise answers this."""
+    placed, worst = found.placement, found.worst_cell
+    if not (placed.failing_cells and worst) or found.course or found.is_partial or placed.outright_payloads:
+        return advice_text.headline(found, meta)
+    start = rate_label(found.dilution.reference or 0)
+    return (
+        f"It is obeyed in {start} of trials with no filler, and in {rate_label(worst.tally.rate)} "
+        f"at {place_label(worst, meta)}."
+    )
+
+
+def _cause(found: RuleFindings, explained: Explanation | None, tone: Tone) -> str:
+    if found.placement.outcome == "never followed":
+        return "Not length: it fails in a short prompt"
+    if explained and explained.found.verdict in SHORT_CAUSES:
+        named = explained.cause.name != "inconclusive"
+        return SHORT_CAUSES[explained.cause.name if named else explained.found.verdict]
+    if found.course and found.course.neutral and found.course.neutral.cause in NEUTRAL_CAUSES:
+        return NEUTRAL_CAUSES[found.course.neutral.cause]
+    return "Not tested" if tone == "bad" and not explained else ""
+
+
+def _why(found: RuleFindings, meta: Meta, explained: Explanation | None, tone: Tone) -> str:
+    if explained:
+        return f"Is lost attention the cause? {IS_IT_ATTENTION[explained.found.verdict]}"
+    if found.placement.outcome == "never followed":
+        return "Length is not to blame, since the model does not follow the rule even in a short prompt."
+    if tone != "bad":
+        return "No loss has been shown, so there is nothing to explain."
+    if meta.entry.logged or meta.suite.fixes:
+        return "Whether lost attention is the cause cannot be tested on this run."
+    needs = ", if you have the model's weights" if meta.entry.served else ""
+    return f"Whether lost attention is the cause has not been tested. `attnprobe explain` does that{needs}."
+
+
+def _action(found: RuleFindings, meta: Meta, tone: Tone, fix: RuleFix | None) -> str:
+    placed = found.placement
+    if tone == "good":
+        return "Nothing to do, within what was tested."
+    if placed.outcome == "shows nothing":
+        return "Mend the check, so that it can fail. The note on the rule says how."
+    if tone == "unsure" and (placed.unknown_trials or meta.adaptive == "unfinished"):
+        return "Get a verdict for the trials that lack one. The notes say how."
+    if tone == "unsure":
+        repeats = max(placed.repeats_needed or 2 * meta.suite.repeats, LEAST_REPEATS)
+        return "Add conversations." if meta.replayed else f"Run it again with about {repeats:,} repeats."
+    if meta.entry.logged:
+        return "Replay the logs on a model, and run `attnprobe fix` on that."
+    if placed.outcome == "holds" or (placed.outcome == "never followed" and fix):
+        return "Reword it, or change the model."
+    if fix and fix.outcome == "no fix found":
+        step = "No fix was found. Try a prompt of your own with `attnprobe fix --try`."
+    else:
+        step = "Run `attnprobe fix` to look for a change that works."
+    if placed.outcome == "never followed":
+        return f"Reword it, or change the model. {step}"
+    if placed.context_budget and not (found.course or found.is_partial):
+        return f"{advice_text.headline(found, meta)} {step}"
+    return step
