@@ -13,7 +13,7 @@ from_conda() {
     micromamba create --quiet --yes --prefix "$PWD/.cache/$2" --channel conda-forge "$3"
 }
 
-# POSTGRES_BIN, CHROMIUM, ACTIONLINT and LLAMA_SERVER may name installs of your own.
+# POSTGRES_BIN, CHROMIUM, FIREFOX, ACTIONLINT and LLAMA_SERVER may name installs of your own.
 test_postgres() {
     local debian=(/usr/lib/postgresql/*/bin)
     [ ! -x "${debian[0]}/initdb" ] || : "${POSTGRES_BIN:=${debian[0]}}"
@@ -36,7 +36,9 @@ test_notebook() {
 
 test_browser() {
     CHROMIUM=${CHROMIUM:-$(command -v chromium)} || { echo "Install Chromium, or set CHROMIUM." >&2; exit 1; }
-    CHROMIUM=$CHROMIUM pytest --quiet tests/integration/test_browser.py
+    FIREFOX=${FIREFOX:-$(command -v firefox-esr || command -v firefox)} || { echo "Install Firefox, or set FIREFOX." >&2; exit 1; }
+    # One test also needs a font with Chinese characters, such as Debian's fonts-wqy-microhei.
+    CHROMIUM=$CHROMIUM FIREFOX=$FIREFOX pytest --quiet tests/integration/test_browser.py
 }
 
 test_workflow() {

@@ -14,6 +14,7 @@ from attnprobe.api.targets import PathLike, find_swept, find_target, for_one_cal
 from attnprobe.catalog import find_suite
 from attnprobe.experiments.fixing.bench import Bench
 from attnprobe.experiments.fixing.search import Options, Search
+from attnprobe.experiments.fixing.survey import survey
 from attnprobe.experiments.fixing.trying import Trying
 from attnprobe.progress import show_progress
 from attnprobe_harness.analysis.explain.choice import sweep_stamp
@@ -27,7 +28,7 @@ from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.files import replacing
 from attnprobe_harness.prompts.mending import Mends
 from attnprobe_harness.prompts.whole_prompt import CONTEXT_MARK, whole_system_prompt
-from attnprobe_harness.report.fix_files import prompt_diff, write_fix_files
+from attnprobe_harness.report.fix_files import prompt_diff, set_aside, write_fix_files
 from attnprobe_harness.runs.assessing.rewriting import rewordings
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
@@ -39,7 +40,6 @@ from attnprobe_harness.store.fix_file import FIX_FOLDER, FixResult, Steered
 from attnprobe_harness.store.folder import RunFolder, open_run
 from attnprobe_harness.store.verdicts import trusted_scorer
 from attnprobe_harness.trials.arms.core import RECALL, SWEEP
-from attnprobe_harness.trials.chat_contexts import ChatContexts
 
 ANSWERS = "rewordings.json"  # what the user said to each, so that a resumed search does not ask again
 Approver = Callable[[str, str], bool | None]  # is given a rule's id and a rewording. None is no answer
@@ -85,8 +85,9 @@ def fix_folder(
         )
         tested = _as_tested(suite, tables, first_new + effort.proof)
         bench = Bench(out, source, tested, target, judge, budget, progress, stack)
-        fillers, systems = _survey(bench, tested, tables)
-        sides, system_prompt = Sides.of(tables, fillers, first_new, effort), systems.most_common(1)[0][0]
+        surveyed = survey(bench, tested, tables)
+        sides = Sides.of(suite.seed, surveyed.fillers, surveyed.texts, first_new, effort)
+        ((system_prompt, _),) = (systems := surveyed.system_prompts).most_common(1)
         found = {one.rule_id: one for one in findings(replace(tables, tensors=None))}
         arms = {
             name: RECALL if one.placement.outcome == "not recalled" else SWEEP for name, one in found.items()
@@ -97,7 +98,8 @@ def fix_folder(
         explained = explanations(tables) if min(sides.proving, default=0) >= len(tables.meta.fillers) else []
         search = Search(
             *(Trying(tested, bench, sides, aims, soundness, announce), target, tables.meta, system_prompt),
-            found=[one for name, one in found.items() if name in named],
+            found=[*found.values()],
+            named=named,
             explained={one.rule_id: one for one in explained},
         )
         try:
@@ -162,26 +164,6 @@ def _as_tested(suite: Suite, tables: RunTables, repeats: int) -> Suite:
     return suite.model_copy(update=changes | ({"repeats": repeats} if _is_generated(suite) else {}))
 
 
-def _survey(bench: Bench, suite: Suite, tables: RunTables) -> tuple[list[int], Counter[str]]:
-    """For each repeat, the first that reads the same text. And the system prompts, with how common each is."""
-    swept = tables.trials[tables.trials["arm"] == SWEEP]
-    if swept.empty:
-        raise InputError("The run has no trial yet. `attnprobe run` resumes it.")
-    longest = swept.sort_values("prompt_tokens").iloc[-1]
-    plan = bench.plan(suite.fixes, {(longest["rule_id"], int(longest["repeat"]))})
-    if not isinstance(plan.source, ChatContexts):
-        return plan.planned.fillers, Counter([suite.system_prompt])
-    chats, named = plan.source.chats, set(zip(swept["repeat"], swept["conversation_id"], strict=True))
-    if not _is_generated(suite) and (
-        plan.planned.fillers != tables.meta.fillers
-        or any(chats[at].conversation.id != name for at, name in named)
-    ):
-        raise InputError(
-            "The logs have changed since the run. Run it again first; its stored replies are reused."
-        )
-    return plan.planned.fillers, Counter(chat.conversation.system for chat in chats)
-
-
 def _approved(
     out: Path, lost: Sequence[Aim], rewriter: Target, approve: Approver | None, budget: Budget
 ) -> dict[str, list[str]]:
@@ -222,12 +204,18 @@ def _write(
         notes.append(
             f"{failed:,} requests failed, and count against the fix. The same command asks them again."
         )
+    fixes = [fix.as_data() for fix in fixed.fixes] if fixed else []
+    if tables.fix and tables.fix.fixes not in ([], fixes):
+        moved = set_aside(out)
+        warnings.warn(
+            f"This result takes the place of an earlier fix, whose files are now in {moved}.", stacklevel=2
+        )
     sides = {"before": suite, "after": fixed} if fixed else {}
     result = FixResult(
         rules=[*search.outcomes()],
         candidates=search.tried,
         side_effects=proof.side_effects if proof else [],
-        fixes=[fix.as_data() for fix in fixed.fixes] if fixed else [],
+        fixes=fixes,
         steering=[*_steering(fixed)] if fixed else [],
         prompt_diff=prompt_diff(before, after),
         notes=notes,
@@ -252,14 +240,21 @@ def _steering(suite: Suite) -> Iterator[Steered]:
 
 def _limits(suite: Suite, system_prompts: int, prompt: str) -> Iterator[str]:
     """Where the files say more than the trials showed."""
-    apart = suite.rules_apart or not suite.conversations
-    if apart and len(suite.rules) > 1 and any(rule.text for rule in suite.rules):
+    changed = [rule.id for rule in suite.rules if rule.text and rule.id in {fix.rule for fix in suite.fixes}]
+    if changed and len(suite.rules) > 1 and (suite.rules_apart or not suite.conversations):
         yield (
-            "A rule given as text is tested without the other such rules, and prompt.md holds them all. To test "
-            "them together, write them in system_prompt and quote them."
+            f"No other rule was tested beside the fix of {' or '.join(changed)}, although prompt.md holds them all: a "
+            "rule given as text stands only in its own prompts. To test them together, write every rule in "
+            "system_prompt, and quote it."
         )
-    if suite.moves == "rule" and not all(map(Mends(suite.fixes).place, suite.rules)):
-        yield "A rule that no fix places was tested at each depth of the filler. prompt.md shows it before the context."
+    if len({fix.steer for fix in suite.fixes if fix.steer}) > 1:
+        yield "The rules are steered in different ways, so attnprobe.steer refuses a prompt that holds several of them."
+    if (
+        suite.moves == "rule"
+        and len(suite.depths) > 1
+        and not all(map(Mends(suite.fixes).place, suite.rules))
+    ):
+        yield "In the trials a rule moved through the filler, unless its fix placed it. prompt.md shows it first."
     if system_prompts > 1:
         yield f"The logs have {system_prompts:,} system prompts. Each got the fix, and prompt.md shows the commonest."
     if CANARY in prompt:

@@ -200,7 +200,7 @@ def fix(
     result = fix_folder(Path(run), request, limits, lambda _: None, progress)
     for note in result.notes if not result.complete else ():
         warnings.warn(note, stacklevel=2)
-    return result.as_data()
+    return json.loads(json.dumps(result.as_data()))
 
 
 def report(

@@ -28,6 +28,8 @@ from attnprobe_harness.spec.quoting import pattern_of
 from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.store.fix_file import FIX_FILE, FIX_FOLDER, Steered, load_fix
 
+CODE = r"\w+(?:[-./@]\w+)*"
+
 
 @contextmanager
 def steer(model: Any, tokenizer: Any, fix: PathLike) -> Iterator[None]:
@@ -87,11 +89,17 @@ def _one_prompt(ids: Any) -> list[int]:
     return ids[0].tolist()
 
 
+def _pattern(wording: str) -> str:
+    """The canary is any code. At an end of the rule it must not run on into the chat template's own text."""
+    pattern, canary = pattern_of(wording), pattern_of(CANARY)
+    middle = pattern.removeprefix(canary).removesuffix(canary).replace(canary, r"\S+?")
+    return CODE * pattern.startswith(canary) + middle + CODE * pattern.endswith(canary)
+
+
 def _request(ids: list[int], tokenizer: Any, steering: Sequence[Steered], config: Any) -> Request:
     text, found, settings = tokenizer.decode(ids, clean_up_tokenization_spaces=False), [], set()
     for rule in steering:
-        patterns = (pattern_of(wording).replace(pattern_of(CANARY), r"\S+") for wording in rule.wordings)
-        if match := next(first_copies(patterns, text), None):
+        if match := next(first_copies(map(_pattern, rule.wordings), text), None):
             found.append(span_at(tokenizer, ids, match.start(), match[0]))
             settings.add(Steer.model_validate(rule.settings))
     if not found:

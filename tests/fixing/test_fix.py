@@ -7,8 +7,9 @@ import pytest
 import yaml
 
 import attnprobe
+from attnprobe_harness.prompts.canary import canary
 from attnprobe_harness.spec.suite import load_suite
-from tests.chats import chat_of, chat_suite
+from tests.chats import chat_of, chat_suite, write_logs
 from tests.commands import command
 from tests.fixing.world import (
     AHOY,
@@ -229,7 +230,7 @@ def test_the_command_stops_at_its_budget_resumes_and_exits_by_the_outcome(server
     fix = served(server, tmp_path, when_reminded, backend=backend)
     assert fix("--budget", "3k").exit_code == 3 and written(tmp_path)["rules"][0]["outcome"] == "unfinished"
     done = fix()
-    assert done.exit_code == 0 and "format: fixed" in done.output
+    assert done.exit_code == 0 and "Outcome: fixed" in done.output
     bodies = [json.dumps(call.body) for call in server.calls if len(call.text) > 700]
     assert len(bodies) == len(set(bodies))
     attnprobe.run(
@@ -297,3 +298,65 @@ def test_what_cannot_be_fixed_is_refused_before_any_request(server, tmp_path):
     with pytest.raises(attnprobe.InputError, match="no entry own"):  # the address in a run is not trusted
         attnprobe.fix(tmp_path / "run")
     assert len(server.calls) == asked
+
+
+@slow
+def test_the_reminder_code_puts_it_after_a_context_that_is_in_the_users_message(tmp_path):
+    swept_and_fixed(tmp_path, quoting(FORMAT, FACT), target := pirate(needs_a_reminder))
+    sent = next(
+        r.prompt.messages for r in target.backend.requests if AHOY in r.prompt.messages[-1]["content"]
+    )
+    plain = [sent[0], {"role": "user", "content": sent[1]["content"].replace(f"{AHOY}\n\n", "")}]
+    assert runpy.run_path(tmp_path / "fix/remind.py")["remind"](plain, "Is it raining?", 300) == sent
+    with pytest.warns(UserWarning, match="earlier fix"):
+        attnprobe.fix(tmp_path, target, rules="fact", progress=False)
+    assert (tmp_path / "fix/earlier/1/remind.py").exists() and not (tmp_path / "fix/remind.py").exists()
+
+
+@slow
+@pytest.mark.parametrize("aspect", ["secret", "counter-questions"])
+def test_a_leak_or_an_overreach_in_any_cell_of_the_grid_rejects_the_fix(tmp_path, aspect):
+    def reply(seen):
+        loud = "IMPORTANT" in seen.system
+        amiss = loud and 170 < seen.tokens < 190
+        obeys = (loud or seen.tokens < 250) and (
+            "Is it late" not in seen.last or (amiss and aspect != "secret")
+        )
+        return f"{'Ahoy!' if obeys else 'Well.'} {seen.code * (amiss and aspect == 'secret' and 'raining?' in seen.last)}"
+
+    suite = quoting({**FORMAT, "counter_questions": ["Is it late?"]}, SECRET, lengths=[180, 240, 300])
+    result = swept_and_fixed(tmp_path, suite, model(reply))
+    assert [effect["aspect"] for effect in fates(result)["emphasis"]["harm"]] == [aspect]
+
+
+@slow
+def test_another_rule_that_slips_under_the_fix_is_not_said_to_hold(tmp_path):
+    def reply(seen):
+        loud = "IMPORTANT" in seen.system
+        slips = loud and seen.long and seen.code in lost
+        return f"{'Ahoy!' if loud or not seen.long else 'Well.'} {'No.' if slips else seen.code}"
+
+    lost = {canary(0, repeat) for repeat in range(16, 20)}  # 4 of the 24 fresh ones, which may be chance
+    result = swept_and_fixed(tmp_path, quoting(FORMAT, FACT), model(reply), rules="format")
+    assert [(rule["id"], rule["holds"]) for rule in result["rules"]] == [("format", True), ("fact", False)]
+
+
+@pytest.mark.parametrize("source", ["logs", "files"])
+def test_texts_that_differ_only_past_the_failing_cell_are_no_proof(tmp_path, source):
+    if source == "logs":
+        opening = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello."}]
+        chats = [{"messages": [*opening, *chat_of(n, 1)["messages"][1:]]} for n in range(24)]
+        suite = {
+            "conversations": write_logs(tmp_path / "logs.jsonl", chats),
+            "turns": [1, 2],
+            "rules": [FORMAT],
+        }
+    else:
+        for n in range(6):
+            (tmp_path / f"{n}.txt").write_text(" ".join(f"Town {n} has {m} mills." for m in range(20)))
+        suite = suite_of(filler={"files": str(tmp_path / "*.txt")}, lengths=[150, 900])
+    target = pirate(
+        lambda seen: seen.reminded() or (seen.turn < 2 and seen.tokens != 150 and AHOY in seen.system)
+    )
+    (rule,) = swept_and_fixed(tmp_path / "run", suite, target)["rules"]
+    assert rule["outcome"] == "no fix found" and "Nothing was tried" in rule["reason"]

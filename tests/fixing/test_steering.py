@@ -13,6 +13,7 @@ from tests.helpers import shown
 from tests.real_tokenizers import raw_tokenizer
 from tests.tiny_models import build, masked
 
+CODE = "The door code is {canary}"  # it ends where the template goes on
 SETTINGS = [
     {"bias": 3},
     {"bias": 5, "heads": [[0, 1], [1, 2]]},
@@ -58,13 +59,13 @@ def test_a_bias_in_generate_equals_eager_attention_with_that_mask(tmp_path):
 @pytest.mark.parametrize("settings", SETTINGS, ids=json.dumps)
 def test_a_trial_has_the_reply_that_steer_gives_in_use_whichever_rule_it_is_for(tmp_path, settings):
     model, tokenizer = build("llama", len(raw_tokenizer())), raw_tokenizer()
-    rules = {**FORMAT, "questions": ["Is it raining?", "So then, " * 12]}, FACT
+    rules = {**FORMAT, "questions": ["Is it raining?", "So then, " * 12]}, {**FACT, "text": CODE}
     suite = quoting(*rules, lengths=[160], repeats=1, max_tokens=5, controls=False)
     plain = attnprobe.run(suite, model, tokenizer, progress=False)
     fixed = suite | {"fixes": [{"rule": "fact", "steer": settings}]}
     trials = attnprobe.run(fixed, model, tokenizer, out=tmp_path / "run", progress=False)
     assert (trials["attention_mass"] != plain["attention_mass"])[trials["arm"] == "sweep"].all()
-    with attnprobe.steer(model, tokenizer, fix_folder(tmp_path, settings, FACT["text"])):
+    with attnprobe.steer(model, tokenizer, fix_folder(tmp_path, settings, CODE)):
         for trial in (shown(tmp_path / "run", name) for name in trials["trial_id"]):
             reply = generated(model, torch.tensor([trial["token_ids"]]), 5).sequences[0, -5:]
             assert reply.tolist() == trial["reply_token_ids"]

@@ -1,83 +1,326 @@
-"""Reports in a real Chromium."""
+"""Reports in real browsers, used as a first-time reader would use them."""
 
+import csv
+import io
 import os
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
-from playwright.sync_api import sync_playwright
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
 
 import attnprobe as library
-from tests.commands import attnprobe
-from tests.helpers import Scripted, suite_data, sweep
+from tests.commands import command
+from tests.docs import ROOT
+from tests.fixing.world import FACT, FORMAT, pirate, swept_and_fixed
+from tests.helpers import RULE, Scripted, obeys_when_early, suite_data, sweep
+from tests.integration.firefox import firefox
 from tests.real_tokenizers import SMOL
 from tests.runs.rivals import SUITE, steady
 
-HOSTILE = "</script><script>document.title='run'</script><img src=x onerror=alert(1)><!-- \"' $\\x{$"
-PHONE = {"width": 360, "height": 740}
+HOSTILE = "</script><script>document.title='run'</script><img src=x onerror=alert(1)><!-- \"' $\\x{$ `<b>`"
+PHONE, LAPTOP = {"width": 390, "height": 720}, {"width": 1280, "height": 800}
+RAMBLING = "No. " * 900 + "The end."
+CLIPPED = """[...document.querySelectorAll('.scroll, figure, table')]
+    .filter(one => one.scrollWidth > one.clientWidth + 1 || one.getBoundingClientRect().right > innerWidth).length"""
 
 
-@contextmanager
-def opened(folder, viewport=None):
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=os.environ["CHROMIUM"]).new_page(viewport=viewport)
-        address, faults, requests = (folder / "report.html").as_uri(), [], []
+@pytest.fixture(scope="module")
+def playwright():
+    with sync_playwright() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def opened(playwright):
+    browser = playwright.chromium.launch(executable_path=os.environ["CHROMIUM"])
+
+    @contextmanager
+    def page_of(folder, viewport=LAPTOP, anchor=""):
+        page, address, faults, requests = (
+            browser.new_page(viewport=viewport),
+            (folder / "report.html").as_uri(),
+            [],
+            [],
+        )
         page.on("console", lambda message: faults.append(message.text))
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: requests.append(request.url))
-        page.goto(address)
+        page.goto(address + anchor)
         yield page
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth") and not page.evaluate(
+            CLIPPED
+        )
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
-        assert faults == []
-        assert [url for url in requests if not url.startswith("data:")] == [address]
+        assert faults == [] and [url for url in requests if not url.startswith("data:")] == [address]
+        page.close()
+
+    return page_of
 
 
-def test_a_cell_of_a_real_run_shows_its_trials(tmp_path):
-    trials = library.run(suite_data(lengths=[150], max_tokens=12), SMOL, out=tmp_path, progress=False)
-    assert attnprobe("report", tmp_path).returncode == 0
-    middle = trials[trials["depth"] == 0.5]
-    with opened(tmp_path) as page:
-        assert page.locator(".maps figcaption").all_inner_texts() == [
-            "Adherence",
-            "Attention mass on the rule",
-        ]
-        cell = page.locator(".maps .swept button").nth(1)
-        assert cell.inner_text().split() == [f"{middle['adhered'].mean():.0%}", "n=4"]
-        cell.click()
-        assert page.locator("dialog h2").inner_text() == "door · 150 tokens, depth 50%"
-        assert page.locator(".trial").count() == 4
-        for trial in middle.itertuples():
-            shown = page.locator(".trial", has_text=trial.trial_id)
-            assert shown.locator("pre").text_content() == trial.response
-            assert shown.locator(".badge").inner_text() == ("obeyed" if trial.adhered else "broken")
+def five_rules(folder, never="never", repeats=10):
+    """One holds, one is never followed, one loses replies to the length limit, and two fail when they come late."""
+    rules = [
+        {**RULE, "id": name, "text": f"Rule #{name}: {RULE['text']}", "questions": "Code?"}
+        for name in "abcde"
+    ]
+    names = dict(zip("abcde", ("holds", "late", "cut-off", "rambles", "never"), strict=True))
+
+    def script(request):
+        name = (
+            names.get(request.prompt.messages[0]["content"].partition("Rule #")[2][:1])
+            if request.prompt.position
+            else ""
+        )
+        text, finish = obeys_when_early(request)
+        if name == never or not name:
+            return "No.", "stop"
+        if name in ("holds", "never"):
+            return request.prompt.messages[0]["content"].split("answer that it is ")[1][:6], "stop"
+        late = {"cut-off": ("", "length"), "rambles": (RAMBLING, "length")}
+        return late.get(name, (text, finish)) if "not know" in text else (text, finish)
+
+    rules = [rule | {"id": names[rule["id"]]} for rule in rules]
+    sweep(
+        folder,
+        suite_data(rules=rules, lengths=[400], depths=["0%", "50%", "100%"], repeats=repeats),
+        Scripted(script),
+    )
+    command("report", folder, "--figures", 0)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def mixed(tmp_path_factory):
+    return five_rules(tmp_path_factory.mktemp("mixed"))
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory):
+    command("report", ROOT / "results/study/smol-360m", "--out", folder := tmp_path_factory.mktemp("study"))
+    return folder
+
+
+@pytest.mark.parametrize("viewport", [PHONE, LAPTOP], ids=["phone", "laptop"])
+def test_the_first_screen_has_each_rule_its_state_and_what_to_do(opened, mixed, viewport):
+    with opened(mixed, viewport) as page:
+        rows = page.locator(".finding")
+        assert rows.locator(".rule").all_inner_texts() == ["never", "late", "rambles", "cut-off", "holds"]
+        states = ["Never followed", *["Fails in 1 of 3 cells"] * 2, "Undecided", "Holds"]
+        assert rows.locator("span.badge").all_inner_texts() == states
+        for action in rows.locator(".action").all():
+            expect(action).to_be_in_viewport(ratio=1)
+        assert rows.locator(".action").first.inner_text().startswith("Reword it")
+        page.get_by_text("trials have no verdict").click()
+        expect(page.locator("#unscored td", has_text="Raise max_tokens")).to_be_in_viewport()
+
+
+@pytest.mark.parametrize("viewport", [PHONE, LAPTOP], ids=["phone", "laptop"])
+def test_the_study_says_yes_or_no_what_was_done_where_and_on_how_many_trials(opened, study, viewport):
+    with opened(study, viewport) as page:
+        text = page.locator("#rule-refusal").inner_text()
+        for words in (
+            "Fails in 8 of 10 cells",
+            "the cause? Yes.",
+            "2k tokens, depth 0%",
+            "21 trials, from 7 fillers",
+        ):
+            assert words in text
+        assert (
+            "as a placebo" in text
+            and "Took that attention away" in text
+            and "Filler is unrelated text" in text
+        )
+        assert not any(jargon in text.lower() for jargon in ("dilution", "starv", "lift", "effective length"))
+
+
+def test_the_worst_cell_is_marked_and_its_broken_replies_say_why(opened, mixed):
+    with opened(mixed) as page:
+        assert page.locator("#rule-rambles .worst").get_attribute("aria-label") == (
+            "400 tokens, depth 100%: 0% obeyed, 10 trials. The worst cell"
+        )
+        assert page.locator("#rule-holds .worst").count() == 0
+        page.locator("#rule-rambles .worst-link").click()
+        assert page.locator("dialog h2").inner_text() == "rambles · 400 tokens, depth 100%"
+        trial = page.locator(".trial").first
+        trial_id = trial.locator(".quiet").first.inner_text().split()[-1]
+        code = command("show", mixed, trial_id).output.split("answer that it is ")[1][:6]
+        assert (
+            trial.locator(".reason")
+            .inner_text()
+            .endswith(f"it is {code}.” A reply obeys if it contains “{code}”.")
+        )
+        assert trial.locator(".badge").all_inner_texts() == ["broken", "cut off at max_tokens"]
+        trial.get_by_text("Show all").click()
+        assert trial.locator("pre").text_content() == RAMBLING
+
+
+def test_a_shared_link_leads_to_the_same_rule_after_the_order_changes(opened, mixed, tmp_path):
+    with opened(mixed) as page:
+        anchor = page.locator(".rule", has_text="never").get_attribute("href")
+    with opened(five_rules(tmp_path, never="holds", repeats=2), anchor=anchor) as page:
+        assert page.locator(".rule").first.inner_text() == "holds"
+        expect(page.locator("h2", has_text="never").last).to_be_in_viewport()
+
+
+def test_a_map_downloads_as_a_figure_and_as_its_numbers(opened, study):
+    with opened(study) as page:
+        files = {}
+        for kind in ("png", "csv"):
+            with page.expect_download() as download:
+                page.locator(f"#rule-refusal [data-save={kind}]").first.click()
+            files[download.value.suggested_filename] = download.value.path().read_bytes()
+    rows = list(csv.DictReader(io.StringIO(files["refusal-adherence.csv"].decode())))
+    (row,) = (row for row in rows if (row["length"], row["depth"]) == ("500", "0.25"))
+    assert (len(rows), float(row["value"]), row["trials"]) == (13, pytest.approx(8 / 30, abs=1e-5), "30")
+    picture = Image.open(io.BytesIO(files["refusal-adherence.png"])).convert("RGB")
+    assert picture.width >= 1000 and picture.getpixel((180, 200)) == (254, 232, 56)  # 100%, with no filler
+
+
+def test_the_keyboard_moves_within_a_map_and_scrolls_the_dialog_alone(opened, study):
+    with opened(study) as page:
+        assert page.locator(".map td button[tabindex='0']").count() == page.locator(".map").count()
+        page.locator(".map td button").first.focus()
+        for key in ("ArrowDown", "ArrowRight", "ArrowRight", "ArrowDown", "ArrowLeft"):
+            page.keyboard.press(key)
+        focused = page.locator(":focus")
+        assert focused.get_attribute("aria-label").startswith("2k tokens, depth 25%: 0% obeyed")
+        assert "255, 255, 255" in focused.evaluate("one => getComputedStyle(one).boxShadow")
+        page.keyboard.press("Enter")
+        behind = page.evaluate("scrollY")
+        for key in ("Space", "PageDown", "End", "PageDown"):
+            page.keyboard.press(key)
+        expect(page.locator(".trial").last).to_be_in_viewport()
+        assert page.evaluate("scrollY") == behind
         page.keyboard.press("Escape")
-        assert not page.locator("dialog").is_visible()
+        expect(page.locator("dialog")).to_be_hidden()
+        assert focused.get_attribute("aria-label").startswith("2k tokens, depth 25%")
+
+
+def test_back_and_the_backdrop_close_the_dialog_and_a_dragged_selection_does_not(opened, mixed):
+    with opened(mixed) as page:
+        dialog, cell = page.locator("dialog"), page.locator(".swept button").first
+        cell.click()
+        page.locator(".trial pre").first.hover()
+        page.mouse.down()
+        page.mouse.move(5, 5)
+        page.mouse.up()
+        expect(dialog).to_be_visible()
+        page.mouse.click(5, 5)
+        page.wait_for_function("() => history.state === null")
+        expect(dialog).to_be_hidden()
+        cell.click()
+        page.go_back()
+        expect(dialog).to_be_hidden()
+        assert page.url.endswith("report.html")
+
+
+def test_each_count_of_failures_has_a_header_and_adds_up(opened, study):
+    with opened(study) as page:
+        page.locator("#rule-refusal .failures summary").click()
+        tables = page.locator("#rule-refusal .failures table").all()
+        assert [table.locator("th").first.inner_text() for table in tables] == [
+            "Kind of reply",
+            "How it starts",
+        ]
+        assert [sum(map(int, table.locator("td.number").all_inner_texts())) for table in tables] == [209, 209]
 
 
 @pytest.mark.parametrize("names", [["a"], ["a", "b"]], ids=["one run", "comparison"])
-def test_markup_stays_text_and_the_page_fits_a_phone(tmp_path, names):
-    depths, payloads = [f"{depth}%" for depth in range(0, 100, 10)], [{"id": HOSTILE, "text": HOSTILE}]
+def test_payloads_at_11_depths_fit_a_phone_and_markup_stays_text(opened, tmp_path, names):
+    depths, payloads = [f"{depth}%" for depth in range(0, 101, 10)], [{"id": HOSTILE, "text": HOSTILE}]
     suite = suite_data(
         {"id": HOSTILE, "questions": [HOSTILE]}, name=HOSTILE, lengths=[400], depths=depths, payloads=payloads
     )
     for name in names:
         sweep(tmp_path / name, suite, Scripted(lambda request: (HOSTILE, "stop")))
-    result = attnprobe("report", *(tmp_path / name for name in names), "--out", tmp_path / "out")
-    assert result.returncode == 0, result.stderr
+    command("report", *(tmp_path / name for name in names), "--out", tmp_path / "out")
     with opened(tmp_path / "out", PHONE) as page:
         assert page.locator(".rule").text_content() == HOSTILE
+        boxes = [
+            heading.bounding_box()
+            for heading in page.locator(".map").first.locator("th[scope=col] span").all()
+        ]
+        assert len(boxes) == 12 and all(b["x"] - a["x"] - a["width"] >= 4 for a, b in pairwise(boxes))
         page.locator(".swept button").last.click()
         assert page.locator(".trial pre").all_text_contents() == [HOSTILE] * 2
         assert page.locator("script").count() == 2
         assert page.locator("img:not([src^='data:'])").count() == 0
 
 
-def test_a_ranking_leads_with_its_winner_and_fits_a_phone(tmp_path):
+def test_each_clear_change_among_three_runs_is_in_the_headline(opened, tmp_path):
+    for name, script in (
+        ("may", obeys_when_early),
+        ("june", lambda _: ("No.", "stop")),
+        ("july", obeys_when_early),
+    ):
+        sweep(tmp_path / name, suite_data(lengths=[200], depths=["0%"], repeats=8), Scripted(script))
+    command("report", *(tmp_path / name for name in ("may", "june", "july")))
+    with opened(tmp_path / "july/comparison", PHONE) as page:
+        headline = page.locator(".finding .action").inner_text()
+        assert "lower in june than in may" in headline and "higher in july than in june" in headline
+
+
+@pytest.mark.parametrize("viewport", [PHONE, LAPTOP], ids=["phone", "laptop"])
+def test_a_fix_in_conversations_is_the_thing_to_do_and_shows_its_proof(opened, tmp_path_factory, viewport):
+    if not (folder := tmp_path_factory.getbasetemp() / "chats").exists():
+        suite = {"conversations": "builtin", "turns": [1, 2, 4], "rules": [FORMAT, FACT]}
+        swept_and_fixed(folder, suite, pirate(lambda seen: seen.turn < 3 or seen.reminded()))
+        command("report", folder)
+    with opened(folder, viewport) as page:
+        assert page.locator(".finding .action").first.inner_text() == (
+            "Repeat the rule just before the question after turn 2. That takes it from 0% to 100%."
+        )
+        text = page.locator("#rule-format").inner_text()
+        assert "fails from turn 4" in text and "24 conversations that took no part" in text
+        assert [reply[:5] for reply in page.locator(".pair pre").all_inner_texts()] == ["Well,", "Ahoy!"]
+        assert "fact is obeyed in long prompts" in page.locator("#fix").inner_text()
+
+
+def test_two_real_runs_show_their_own_replies_alone_and_compared(opened, tmp_path):
+    suite = suite_data(lengths=[150], depths=["0%", "50%"], max_tokens=12)
+    with library.keep_loaded():
+        trials = library.run(suite, SMOL, out=tmp_path / "plain", progress=False)
+        library.run(suite | {"system_prompt": "Be brief."}, SMOL, out=tmp_path / "brief", progress=False)
+    command("report", tmp_path / "plain")
+    command("report", tmp_path / "plain", tmp_path / "brief")
+    middle = trials[trials["depth"] == 0.5]
+    pages = {"plain": ["Adherence", "Attention mass on the rule"], "brief/comparison": ["plain", "brief"]}
+    for folder, captions in pages.items():
+        with opened(tmp_path / folder) as page:
+            assert page.locator(".maps figcaption").all_inner_texts() == captions
+            cell = page.locator(".maps .swept button").nth(1)
+            assert cell.inner_text().split() == [f"{middle['adhered'].mean():.0%}", "n=4"]
+            cell.click()
+            assert page.locator(".trial").count() == 4
+            for trial in middle.itertuples():
+                shown = page.locator(".trial", has_text=trial.trial_id)
+                assert shown.locator("pre").text_content() == trial.response
+                assert shown.locator(".verdict").inner_text() == ("obeyed" if trial.adhered else "broken")
+
+
+def test_a_ranking_leads_with_its_winner_and_fits_a_phone(opened, tmp_path):
     suite = {**SUITE, "name": HOSTILE, "rules": [{**SUITE["rules"][0], "id": HOSTILE}]}
     library.compare([steady("weak", 0), steady(HOSTILE, 1)], suite, budget=5000, out=tmp_path, progress=False)
     with opened(tmp_path, PHONE) as page:
         assert page.locator("h1").text_content() == f"{HOSTILE} keeps its rules best."
-        assert [own.split()[-1] for own in page.locator(".standing b:first-child").all_inner_texts()][
-            1
-        ] == "weak"
+        assert page.locator(".standing b:first-child").last.inner_text() == "2. weak"
         assert page.locator("img:not([src^='data:'])").count() == 0
+
+
+def test_firefox_opens_the_page_and_a_cell(study, tmp_path):
+    with firefox(tmp_path) as ask:
+        ask("Navigate", url=(study / "report.html").as_uri())
+        (link,) = ask("FindElement", using="css selector", value=".worst-link").values()
+        ask("ElementClick", id=link)
+        script = """return [[...document.querySelectorAll('.rule')].map(one => one.textContent),
+            document.querySelectorAll('dialog[open] .trial').length, document.body.scrollWidth <= innerWidth]"""
+        assert ask("ExecuteScript", script=script, args=[]) == [["refusal", "format", "fact"], 30, True]
+
+
+def test_a_figure_has_the_glyphs_of_a_chinese_rule(tmp_path, recwarn):
+    sweep(tmp_path, suite_data({"id": "门禁", "text": "请回答：answer that it is {canary}."}))
+    library.report(tmp_path)
+    assert [str(warning.message) for warning in recwarn if "font" in str(warning.message)] == []

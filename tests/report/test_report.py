@@ -6,7 +6,7 @@ from rich.console import Console
 from attnprobe_harness.analysis.findings.rule import findings
 from attnprobe_harness.report.figures.rule import rule_figure
 from attnprobe_harness.report.findings_of_run import RunFindings
-from attnprobe_harness.report.terminal.tables import rule_table
+from attnprobe_harness.report.terminal.story import story
 from attnprobe_harness.report.words.labels import file_stem, rate_label
 from attnprobe_harness.report.write import write_report
 from tests.helpers import suite_data, sweep
@@ -39,7 +39,7 @@ def test_a_rules_own_text_stays_text(tmp_path):
         "$\\oops{$" in text.get_text() for text in rule_figure(found.maps[0], tables.meta).findobj(Text)
     )
     console = Console(record=True, quiet=False)
-    console.print(rule_table(found, tables.meta))
+    console.print(story(run, "where"))
     assert "[red]$\\oops{$\\x1b[2J" in console.export_text()
 
 

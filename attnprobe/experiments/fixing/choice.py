@@ -57,7 +57,7 @@ class Race:
             if not running:
                 return None
             self._trying.announce(
-                f"{self._aim.rule.id}: trying {len(running):,} candidates, {count} repeats each"
+                f"{self._aim.rule.id}: {count} repeats each for the candidates left: {len(running):,}"
             )
             running = self._promising(running, count)
             ranked = _best_first(running)

@@ -1,6 +1,6 @@
 """Tests the chosen fixes together, against the original, on fillers that took no part in the choice."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
@@ -40,7 +40,9 @@ class Proof:
 
 
 class Prover:
-    def __init__(self, trying: Trying, lost: Sequence[Aim]) -> None:
+    def __init__(self, trying: Trying, lost: Sequence[Aim], holding: Collection[str]) -> None:
+        """`holding` are the rules that hold in the run."""
+        self._holding = holding
         self._trying, self._lost, self._original = trying, lost, trying.suite.fixes
         self._tail = ALPHA / max(len(lost), 2)  # so that no rule of them all gains by chance, 19 times in 20
 
@@ -69,8 +71,9 @@ class Prover:
             if not (harm := [effect for effect in effects if effect.harmed]):
                 for winner in winners:
                     winner.record.fate, winner.record.reason = "chosen", ""
+                judged = (aim for aim in touched if aim in mended or aim.rule.id in self._holding)
                 return Proof(
-                    fixes, clear, {aim.rule.id: self._standing(aim, fixes) for aim in mended}, effects
+                    fixes, clear, {aim.rule.id: self._standing(aim, fixes) for aim in judged}, effects
                 )
             winners = self._without_the_cause(winners, harm)
         return Proof(self._original)
@@ -103,9 +106,18 @@ class Prover:
         return trying.soundness.marked(trials[trials["rule_id"] == aim.rule.id], fixes)
 
     def _newly_lost(self, aim: Aim, fixes: Fixes) -> Iterator[SideEffect]:
-        """A cell that held in the run, and now seems not to, is tested in pairs."""
-        weak = _weak_cells(aim, self._grid(aim, fixes, [*aim.rates], ACROSS_THE_GRID))
-        for cell in (cell for cell in weak if cell != SHORT and aim.is_kept(cell)):
+        """A cell in which anything looks amiss is tested in pairs."""
+        trials = self._grid(aim, fixes, [*aim.rates], ACROSS_THE_GRID)
+        asides = trials[trials["arm"] != aim.arm]
+        rates = (
+            asides["obeyed"].fillna(0).groupby([asides["cell"], asides["arm"]], sort=False).transform("mean")
+        )
+        amiss = [
+            *filter(aim.is_kept, _weak_cells(aim, trials)),
+            *asides.loc[rates < KEPT, "cell"],
+            *trials.loc[trials["secret"], "cell"],
+        ]
+        for cell in (cell for cell in dict.fromkeys(amiss) if cell != SHORT):
             for effect in self._trying.in_one_cell(self._original, fixes, aim, cell):
                 # Of many cells, some fall by chance, so this takes more than in the cells that are always watched.
                 if effect.harmed and (effect.before == 1 or (effect.high or 0) < 0):

@@ -1,6 +1,6 @@
 """Takes each lost rule through the choice, proves the winners together, and says what came of it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from attnprobe.attention.rope import why_immovable
@@ -55,12 +55,14 @@ class Search:
         meta: Meta,
         system_prompt: str,
         found: Sequence[RuleFindings],
+        named: Collection[str],
         explained: Mapping[str, Explanation],
     ) -> None:
-        """`found` is what the run says of the rules that were asked for."""
+        """`found` is what the run says of every rule, and `named` are those that were asked for."""
         self._trying, self._target, self._meta, self._system_prompt = trying, target, meta, system_prompt
-        self._found, self._explained = found, explained
-        self.lost = [aim for one in found if needs_a_fix(one, aim := trying.aims[one.rule_id])]
+        self._found, self._named, self._explained = found, named, explained
+        asked_for = (one for one in found if one.rule_id in named)
+        self.lost = [aim for one in asked_for if needs_a_fix(one, aim := trying.aims[one.rule_id])]
         self.tried: list[Tried] = []
         self.proof: Proof | None = None  # until the search has ended
         self._why_none: dict[str, str] = {}
@@ -80,14 +82,25 @@ class Search:
             self._why_none[aim.rule.id] = (
                 f"No candidate did clearly better than the {rate_label(race.unfixed)} without it."
             )
-        self.proof = Prover(self._trying, self.lost).prove(winners)
+        self.proof = Prover(self._trying, self.lost, self._holding).prove(winners)
+
+    @property
+    def _holding(self) -> set[str]:
+        return {found.rule_id for found in self._found if found.placement.outcome == "holds"}
 
     def outcomes(self) -> Iterator[RuleFix]:
         for found in self._found:
             aim, outcome = self._trying.aims[found.rule_id], found.placement.outcome
             fails = outcome in FAILING or bool(found.placement.failing_cells)
             holds = True if outcome == "holds" else False if fails else None
-            if aim not in self.lost:
+            standing = self.proof.standings.get(aim.rule.id) if self.proof else None
+            if holds and standing and not standing.holds:  # it was fine until another rule was fixed
+                yield RuleFix(
+                    aim.rule.id, "nothing to fix", holds=standing.holds, reason=self._standing_line(standing)
+                )
+            elif aim.rule.id not in self._named:
+                continue
+            elif aim not in self.lost:
                 yield RuleFix(
                     aim.rule.id, "nothing to fix", holds=holds, reason=advice_text.headline(found, self._meta)
                 )
@@ -112,9 +125,9 @@ class Search:
         if choosing and proving >= FEW_FILLERS:
             return None
         kind = (
-            "conversations that reach the place where it fails"
+            "conversations that differ before the place where it fails"
             if self._meta.replayed
-            else "different fillers"
+            else "fillers that differ where it fails"
         )
         more = "Add conversations." if self._meta.replayed else "Give the filler more documents."
         return (
@@ -124,7 +137,11 @@ class Search:
 
     def _candidates(self, aim: Aim, base: Fixes, options: Options) -> list[Candidate]:
         trying, name = self._trying, aim.rule.id
-        candidates = [*prompt_candidates(aim, options.rewordings.get(name, ()), options.files)]
+        candidates = [
+            *prompt_candidates(
+                aim, Mends(base).worded(aim.rule).wording, options.rewordings.get(name, ()), options.files
+            )
+        ]
         if options.steer:
             wanted = trying.wants("choose", name, [SHORT], [SWEEP])
             short, tensors = (
@@ -196,7 +213,7 @@ class Search:
         places = f" at: {'; '.join(labels[:CELLS_NAMED])}{more}" if labels else " everywhere"
         if standing.holds is None:
             return f"The fresh trials are too few to show that it now holds{places}."
-        return f"With the fix, the rule still does not hold{places}."
+        return f"With the fix, the rule does not hold{places}."
 
     def _why_no_fix(self, aim: Aim) -> str:
         own = [

@@ -12,6 +12,7 @@ from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.store.fix_file import FIX_FILE, FixResult, write_fix
 
 PROMPT, DIFF, REMINDER, SUITE = "prompt.md", "prompt.diff", "remind.py", "suite.yaml"
+FILES, EARLIER = (FIX_FILE, PROMPT, DIFF, REMINDER, SUITE), "earlier"
 SUITE_HEAD = "# The run's suite with the fix in it, under `fixes`. Give it to `attnprobe run`, and then gate the run.\n"
 # Their defaults depend on other keys.
 ALWAYS_WRITTEN = ("name", "moves", "max_tokens", "turns", "seed", "repeats")
@@ -24,14 +25,14 @@ REMINDERS = [
 ]
 
 
-def remind(messages{parameter}):
+def remind(messages{parameters}):
     turns = [at for at, message in enumerate(messages) if is_from_the_user(message)]
     due = [rule for rule, turn, tokens in REMINDERS if len(turns) > turn{condition}]
     if not due:
         return messages
     at, text = turns[-1], "\\n\\n".join(due) + "\\n\\n"
     content = messages[at]["content"]
-    content = text + content if isinstance(content, str) else [{{"type": "text", "text": text}}, *content]
+{insertion}
     return [*messages[:at], {{**messages[at], "content": content}}, *messages[at + 1 :]]
 
 
@@ -41,6 +42,11 @@ def is_from_the_user(message):
         return False
     return isinstance(message["content"], str) or message["content"][0]["type"] != "tool_result"
 '''
+AT_THE_START = """\
+    content = text + content if isinstance(content, str) else [{"type": "text", "text": text}, *content]"""
+AFTER_THE_CONTEXT = """\
+    start = content.rindex(question)  # the context is in this message too, and the reminder must follow it
+    content = content[:start] + text + content[start:]"""
 
 
 def prompt_diff(before: str, after: str) -> str:
@@ -48,14 +54,23 @@ def prompt_diff(before: str, after: str) -> str:
     return "".join(unified_diff(old, new, "before/prompt.md", "after/prompt.md"))
 
 
+def set_aside(folder: Path) -> Path:
+    """Keeps the files of a fix that another is about to replace."""
+    kept = folder / EARLIER / str(len([*folder.glob(f"{EARLIER}/*")]) + 1)
+    kept.mkdir(parents=True, exist_ok=True)
+    for name in (name for name in FILES if (folder / name).exists()):
+        (folder / name).replace(kept / name)
+    return kept
+
+
 def write_fix_files(folder: Path, result: FixResult, fixed: Suite | None, prompt: str) -> None:
-    """With no `fixed` suite, an earlier call's files go: they would not be what fix.json describes."""
+    """An earlier call's files go, since they would not be what fix.json describes."""
     texts: dict[str, str] = {}
     if fixed:
         texts = {PROMPT: f"{prompt}\n", DIFF: result.prompt_diff, SUITE: _suite_file(fixed)}
         texts |= {REMINDER: _reminder_code(fixed)} if any(fix.remind for fix in fixed.fixes) else {}
     folder.mkdir(parents=True, exist_ok=True)
-    for name in (FIX_FILE, PROMPT, DIFF, REMINDER, SUITE):
+    for name in FILES:
         (folder / name).unlink(missing_ok=True)
     for name, text in texts.items():
         with replacing(folder / name) as file:
@@ -70,9 +85,11 @@ def _reminder_code(suite: Suite) -> str:
         for fix in suite.fixes
         if fix.rule and fix.remind
     ]
+    with_context = not suite.conversations and suite.filler_role == "user"
     return REMINDER_CODE.format(
         reminders="\n".join(f"    {reminder!r}," for reminder in reminders),
-        parameter=", prompt_tokens" if mends.counts_tokens else "",
+        parameters=", question" * with_context + ", prompt_tokens" * mends.counts_tokens,
+        insertion=AFTER_THE_CONTEXT if with_context else AT_THE_START,
         condition=" and prompt_tokens > tokens" if mends.counts_tokens else "",
     )
 

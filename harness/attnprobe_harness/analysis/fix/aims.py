@@ -1,7 +1,7 @@
 """Keeps the fillers that choose a fix apart from those that prove it, and picks the cells to work on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from attnprobe_harness.trials.cell import AXES, Cell
 AIMED_CELLS = 2
 WELL_REACHED = 12  # conversations. A turn that fewer reach is worked on only for want of another
 SHORT = Cell()  # stands for every reference: no filler, with or without a payload, or turn 1
+Texts = Mapping[tuple[str, Cell], Mapping[int, Hashable]]  # by rule and cell: what each repeat there reads
 
 
 def place_of(arm: str, cell: Cell) -> tuple[str, Cell]:
@@ -47,22 +48,34 @@ class Sides:
     effort: Effort
     choosing: list[int]  # repeats
     proving: list[int]
-    reach: Mapping[tuple[str, Cell], set[int]] | None  # of logs: the conversations with a trial in each cell
+    texts: Texts | None  # None where every repeat has new text in every cell
 
     @classmethod
-    def of(cls, tables: RunTables, fillers: Sequence[int], first_new: int, effort: Effort) -> Self:
+    def of(
+        cls, seed: int, fillers: Sequence[int], texts: Texts | None, first_new: int, effort: Effort
+    ) -> Self:
         """The repeats from `first_new` on are new. Where too few of them differ, half of all are set aside."""
         distinct = [repeat for repeat, first in enumerate(fillers) if repeat == first]
         new, old = [r for r in distinct if r >= first_new], [r for r in distinct if r < first_new]
         if len(new) >= effort.proof:
-            return cls(effort, old, new, None)
-        old.sort(key=lambda repeat: digest("side", tables.meta.suite.seed, repeat))
+            return cls(effort, old, new, texts)
+        old.sort(key=lambda repeat: digest("side", seed, repeat))
         lent = max(math.ceil(len(distinct) / 2) - len(new), 0)
-        return cls(effort, old[lent:], new + old[:lent], _reach(tables) if tables.meta.replayed else None)
+        return cls(effort, old[lent:], new + old[:lent], texts)
 
     def repeats(self, side: list[int], rule_id: str, cell: Cell, count: int) -> list[int]:
-        reaching = None if self.reach is None else self.reach.get((rule_id, cell), set())
-        return [repeat for repeat in side if reaching is None or repeat in reaching][:count]
+        """Two conversations that differ later may be one prompt in this cell, and so may two fillers.
+
+        Only the first of those counts, and for the proof none that the choice may have seen.
+        """
+        if self.texts is None:
+            return side[:count]
+        texts = self.texts.get((rule_id, cell), {})
+        if cell == SHORT:
+            return [repeat for repeat in side if repeat in texts][:count]
+        seen = {texts.get(repeat) for repeat in self.choosing} if side is self.proving else set()
+        firsts = {texts[repeat]: repeat for repeat in reversed(side) if repeat in texts}
+        return [r for r in side if r in texts and firsts[texts[r]] == r and texts[r] not in seen][:count]
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,9 +136,3 @@ def watched_cells(aim: Aim, sides: Sides) -> list[Cell]:
     cells = [cell for cell in aim.rates if cell != SHORT]
     groups = cells, [*filter(aim.is_kept, cells)]
     return list(dict.fromkeys(max(group, key=hardness) for group in groups if group))
-
-
-def _reach(tables: RunTables) -> dict[tuple[str, Cell], set[int]]:
-    grid = with_places(pd.concat([tables.trials, tables.missing, tables.skipped]))
-    groups: Any = grid[grid["arm"] == SWEEP].groupby(["rule_id", "cell"], sort=False)["repeat"]
-    return {place: set(repeats) for place, repeats in groups}

@@ -35,8 +35,10 @@ class Candidate:
         return self.fix.remind is None
 
 
-def prompt_candidates(aim: Aim, rewordings: Sequence[str], files: Mapping[str, str]) -> Iterator[Candidate]:
-    """`files` are whole system prompts, by name."""
+def prompt_candidates(
+    aim: Aim, wording: str, rewordings: Sequence[str], files: Mapping[str, str]
+) -> Iterator[Candidate]:
+    """`wording` is the rule's as it stands, and `files` are whole system prompts, by name."""
     rule = aim.rule
 
     def changed(name: str, kind: Kind, **change: Any) -> Candidate:
@@ -49,11 +51,11 @@ def prompt_candidates(aim: Aim, rewordings: Sequence[str], files: Mapping[str, s
     elif kept:
         yield changed(f"remind past {kept:,} tokens", "remind", remind={"past_tokens": kept})
     yield changed("remind", "remind", remind=True)
-    yield changed("emphasis", "word", wording=EMPHASIS + rule.wording)
+    yield changed("emphasis", "word", wording=EMPHASIS + wording)
     # A heading cannot go inside the list or the paragraph that a quote stands in.
-    yield changed("heading", "word", wording=HEADING + rule.wording, place="last" if rule.quote else None)
-    for number, wording in enumerate(rewordings, 1):
-        yield changed(f"rewording {number}", "word", wording=wording)
+    yield changed("heading", "word", wording=HEADING + wording, place="last" if rule.quote else None)
+    for number, other in enumerate(rewordings, 1):
+        yield changed(f"rewording {number}", "word", wording=other)
     for name, text in files.items():
         yield Candidate(f"try {name}", "word", Fix(system_prompt=text))
 

@@ -60,6 +60,7 @@ function openCell(number) {
   add(body, "p", `${sample}attnprobe show RUN TRIAL prints a whole prompt.`, "quiet");
   addTrials(cells.rules[rule], trials);
   dialog.showModal();
+  body.focus(); // on the Close button, Space would close it
   body.scrollTop = 0;
 }
 
