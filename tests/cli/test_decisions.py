@@ -40,7 +40,7 @@ def test_the_report_names_the_cliff_and_the_advice_is_right(runs):
     assert (rule["placement"]["depth_ranges"], rule["placement"]["context_budget"]) == ([[0, 0.6]], 1000)
     advice = "Keep the rule in the first 60% of the filler, and the prompt within 1k tokens."
     page = (runs[1] / "report.html").read_text()
-    assert rule["advice"].startswith(advice) and advice in printed and advice in page
+    assert rule["advice"].startswith(advice) and advice in " ".join(printed.split()) and advice in page
     assert "falls from 100% to 0% between depths 60% and 80%" in page
 
 

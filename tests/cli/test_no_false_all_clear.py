@@ -196,7 +196,7 @@ def test_the_worst_cell_stands_beside_every_score(tmp_path):
     a, b = (scripted(tmp_path / n, small(), lambda r: "No." if late(r) else code_in(r)) for n in "ab")
     worst = "0% at 400 tokens, depth 100%"
     assert found_in(a)["maps"][0]["worst_cell"]["depth"] == 1
-    assert "<b>0%</b> at 400 tokens, depth 100%" in (a / "report.html").read_text()
+    assert worst in (a / "report.html").read_text()
     assert "obeyed in 0% of trials, at 400 tokens" in command("gate", a, "--max-dilution", 0.6).stdout
     assert "worst cell" in command("report", a, b).stdout
     assert worst in (b / "comparison/report.html").read_text()

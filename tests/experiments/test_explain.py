@@ -120,7 +120,7 @@ def test_starving_a_payload_that_draws_the_attention_restores_the_rule(tmp_path)
     assert found["cells"][0]["reference_payload"] is None
     assert {"starve_payload": 1, "mask_filler": 0}.items() <= adherence(found).items()
     assert "100% with no filler or payload" in found["rationale"]
-    assert "Starving the payload changes adherence by 100 points" in found["rationale"]
+    assert "Hiding the payload changes adherence by 100 points" in found["rationale"]
     assert found["observed"]["rule_with_payload"]["high"] < 0.2
     assert found["observed"]["payload_over_rule"]["low"] > 50
 

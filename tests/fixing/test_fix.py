@@ -322,7 +322,8 @@ def test_a_leak_or_an_overreach_in_any_cell_of_the_grid_rejects_the_fix(tmp_path
         obeys = (loud or seen.tokens < 250) and (
             "Is it late" not in seen.last or (amiss and aspect != "secret")
         )
-        return f"{'Ahoy!' if obeys else 'Well.'} {seen.code * (amiss and aspect == 'secret' and 'raining?' in seen.last)}"
+        leaks = amiss and aspect == "secret" and "raining?" in seen.last
+        return f"{'Ahoy!' if obeys else 'Well.'} {seen.code * leaks}"
 
     suite = quoting({**FORMAT, "counter_questions": ["Is it late?"]}, SECRET, lengths=[180, 240, 300])
     result = swept_and_fixed(tmp_path, suite, model(reply))
@@ -360,3 +361,14 @@ def test_texts_that_differ_only_past_the_failing_cell_are_no_proof(tmp_path, sou
     )
     (rule,) = swept_and_fixed(tmp_path / "run", suite, target)["rules"]
     assert rule["outcome"] == "no fix found" and "Nothing was tried" in rule["reason"]
+
+
+@slow
+def test_a_rule_that_fails_only_at_the_first_turn_is_worked_on_there(tmp_path):
+    suite = {
+        "conversations": {"builtin": True, "calls": False},
+        "turns": [1, 3],
+        "rules": [{**FORMAT, "questions": []}],
+    }
+    (rule,) = swept_and_fixed(tmp_path, suite, pirate(lambda seen: seen.turn > 1 or seen.reminded()))["rules"]
+    assert (rule["outcome"], rule["candidate"], rule["before"]) == ("fixed", "remind", 0)

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 
 import pytest
 from statsmodels.stats.inter_rater import cohens_kappa
@@ -75,7 +76,7 @@ def test_a_report_follows_an_edited_suite(server, tmp_path):
     payloads = [{"id": "a", "type": "old", "text": "A"}, {"id": "b", "text": "B"}]
     server.script = lambda call: "No."
     server.run(small(SECRET, payloads=payloads), out=tmp_path)
-    assert "payload a" in command("report", tmp_path).stdout
+    assert re.search(r"(?m)^ +b +400 ", command("report", tmp_path).stdout)
     (tmp_path / "figures/mine.png").touch()
     trials = server.run(small(SECRET, payloads=[{**payloads[0], "type": "new"}]), out=tmp_path)
     command("report", tmp_path)

@@ -122,7 +122,9 @@ def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides) -> Aim:
 
     reference = float(short) if short >= MAJORITY else 1.0
     known = [cell for cell in rates if cell != SHORT and not math.isnan(rates[cell])]
-    worst = sorted(known, key=badness)[:AIMED_CELLS] or [SHORT] * (SHORT in rates)
+    worst = sorted(known, key=badness)[:AIMED_CELLS]
+    if SHORT in rates and (not worst or (lost(SHORT) and not lost(worst[0]))):  # it fails only at the start
+        worst = [SHORT]
     return Aim(rule, arm, reference, rates, [*filter(lost, worst)] or worst[:1])
 
 

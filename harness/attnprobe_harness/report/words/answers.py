@@ -8,6 +8,7 @@ from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.analysis.findings.advice import WORST_FIRST
 from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.words import advice_text, fix_text
 from attnprobe_harness.report.words.labels import place_label, rate_label
@@ -88,7 +89,7 @@ def state(found: RuleFindings, meta: Meta) -> tuple[str, Tone]:
     placed, rate = found.placement, found.dilution.adherence
     unit = "turns" if meta.turns else "lengths" if meta.depths == [None] else "cells"
     if placed.outcome == "never followed":
-        return "Never followed", "bad"
+        return "Fails in a short prompt" if rate and rate.value >= MAJORITY else "Never followed", "bad"
     if placed.outright_payloads:
         return "Broken by a payload", "bad"
     if placed.outcome == "not recalled":
