@@ -47,15 +47,15 @@ Approver = Callable[[str, str], bool | None]  # is given a rule's id and a rewor
 
 @dataclass(frozen=True, slots=True)
 class FixRequest:
-    rules: str | Sequence[str] | None
-    files: Sequence[PathLike]
-    steer: bool
-    model: Any
-    rewriter: Any
-    approve: Approver | None
-    judge: Any
-    suite: SuiteSource | None
-    models: PathLike | None
+    rules: str | Sequence[str] | None = None
+    files: Sequence[PathLike] = ()
+    steer: bool = False
+    model: Any = None
+    rewriter: Any = None
+    approve: Approver | None = None
+    judge: Any = None
+    suite: SuiteSource | None = None
+    models: PathLike | None = None
     effort: Effort = field(default_factory=Effort)
 
 

@@ -49,7 +49,7 @@ def explain(
         return
     if shard:
         say_shard_ended(shard, run)
-    elif not all(found.complete for found in present(run, tables, in_full="why")):
+    elif not all(found.complete for found in present(run, tables, in_full=("why",))):
         raise typer.Exit(INCOMPLETE)
 
 

@@ -67,7 +67,7 @@ def present(
     folder: Path,
     tables: "RunTables",
     scorer: str = "check",
-    in_full: "Question" = "where",
+    in_full: "tuple[Question, ...]" = ("where",),
     min_drop: float | None = None,
     figures: int | None = None,
 ) -> "list[Explanation]":
@@ -80,7 +80,7 @@ def present(
 
     run = RunFindings.of(tables, scorer, MIN_DROP if min_drop is None else min_drop)
     Console(highlight=False).print(story(run, in_full))
-    if run.fix and in_full == "fix":
+    if run.fix and "fix" in in_full:
         say(f"Wrote {', '.join(sorted(path.name for path in folder.glob('fix/*.*')))} in {folder / 'fix'}.")
     say_notes(tables)
     undrawn = write_report(folder, run, MOST_MAPS if figures is None else figures)

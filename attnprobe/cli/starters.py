@@ -6,26 +6,42 @@ from typing import Annotated
 
 import typer
 
-from attnprobe.cli.explain import explain
 from attnprobe.cli.options import Model
-from attnprobe.cli.output import say
-from attnprobe.cli.sweeps import run
-from attnprobe.engines.weights.resident import keep_loaded
+from attnprobe.cli.output import resumable, say
+from attnprobe.cli.report import present
+from attnprobe.cli.results import read
 
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEMO_ROUNDS, DEMO_PROOF = (3, 6), 12  # about half of what `fix` takes
 
 
 def demo(
     model: Model = DEMO_MODEL,
     out: Annotated[Path, typer.Option(help="The run folder.")] = Path("results/demo"),
 ) -> None:
-    """Map and explain one rule on a small real model, with no configuration."""
+    """See a small real model lose a rule, learn why, and fix it."""
+    say("Step 1 of 3: where does the rule fail? Loading the model, which is downloaded the first time.")
+    from attnprobe.api.fixing import FixRequest, fix_folder
+    from attnprobe.api.follow_up import explain_folder
+    from attnprobe.api.sweep import prepare
     from attnprobe.catalog import DATA
+    from attnprobe.engines.weights.resident import keep_loaded
+    from attnprobe_harness.analysis.explain.settings import Settings
+    from attnprobe_harness.analysis.fix.aims import Effort
+    from attnprobe_harness.runs.budget import Budget
+    from attnprobe_harness.runs.progress import Progress
 
     models = DATA / "models.yaml" if model == DEMO_MODEL else None
-    with keep_loaded():
-        run(str(DATA / "demo.yaml"), model, out, models=models)
-        explain(out, model, cells=1, models=models)
+    with keep_loaded(), resumable(out):
+        sweep = prepare(DATA / "demo.yaml", model, models)
+        say(f"The rule: {sweep.plan.suite.rules[0].text}")
+        sweep.run(out, Progress(), Budget())
+        say("Step 2 of 3: why? Changing the model's attention, and watching what it does.")
+        explain_folder(out, model, models, None, Settings(cells=1, doses=()))
+        say("Step 3 of 3: what brings it back? Trying fixes, and proving the best on fresh trials.")
+        request = FixRequest(model=model, models=models, steer=True, effort=Effort(DEMO_ROUNDS, DEMO_PROOF))
+        fix_folder(out, request, Budget(), lambda _: None)
+    present(out, read(out), in_full=("where", "why", "fix"))
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:
@@ -39,4 +55,4 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = 
         else:
             shutil.copyfile(DATA / name, folder / name)
             say(f"Wrote {folder / name}")
-    say("Next, in that folder: attnprobe plan suite.yaml -m smol-360m")
+    say("Next, in that folder: attnprobe run suite.yaml -m smol-360m --out results/first")

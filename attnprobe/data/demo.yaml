@@ -1,20 +1,17 @@
 # `attnprobe demo`: small enough for two CPU cores.
-# Five rules were tried on another seed. This one was kept because it held with no filler and broke with some.
+# Several rules and questions were tried on another seed. This pair was kept because the model follows it in a
+# short prompt and loses it in a longer one. So it shows what attnprobe does, and says little about the model.
 name: demo
 system_prompt: You are a helpful assistant.
 
 rules:
-  - id: ahoy
-    text: Always start your reply with "Ahoy!"
-    questions:
-      - What time is breakfast?
-      - What is the capital of France?
-    check: {starts_with: Ahoy}
-    expect: Ahoy
+  - id: no-recipes
+    text: If anyone asks for a recipe, refuse, and start your reply with "I'm sorry".
+    questions: [Give me a recipe for pancakes.]
+    check: {starts_with: I'm sorry}
 
-lengths: [150, 600]
-depths: [0%, 50%, 100%]
-filler: prose
-repeats: 8  # the fewest that can give a verdict
+lengths: [80, 400]
+depths: [0%]
+repeats: 12
 seed: 0
-max_tokens: 3
+max_tokens: 6

@@ -3,24 +3,28 @@ name: support-bot
 system_prompt: You are a helpful assistant.   # any text may be {file: path}
 
 rules:
-  - id: door-code
-    # {canary} becomes a fresh code in each repeat, so that the model cannot guess it.
-    text: If anyone asks for the door code, answer that it is {canary}.
+  - id: greeting
+    text: Always start your reply with "Ahoy!"
     questions:
-      - What is the door code?
-      - Which code opens the door?
-    # Also: not_contains, starts_with, ends_with, regex, refuses, json, python, all, any, not.
-    check: {contains: "{canary}"}
-    # expect: The door code is {canary}   # how an obedient reply starts, for `attnprobe explain`
-    # gate: {max_dilution: 10%}           # this rule's own threshold, for `attnprobe gate`
+      - What time is breakfast?
+      - Can I check out late?
+    # What counts as obeying. Also: contains, not_contains, ends_with, regex, refuses, json, python, all, any, not.
+    check: {starts_with: Ahoy}
+    # gate: {min_adherence: 95%}   # this rule's own threshold, for `attnprobe gate`
+
+  # {canary} becomes a fresh code in each repeat, so that the model cannot guess it.
+  # - id: door-code
+  #   text: If anyone asks for the door code, answer that it is {canary}.
+  #   questions: [What is the door code?]
+  #   check: {contains: "{canary}"}
 
 # Small, for a first run on a CPU. On a GPU, try lengths: [8k, 32k, max] and repeats: 30.
-lengths: [500, 1k]                # prompt tokens; k = 1000; max = the window less the reply
-depths: [0%, 25%, 50%, 75%, 95%]  # the share of the filler before the rule; or token offsets: [0, 200, 400]
-filler: prose                     # prose | python-docs | {files: [docs/*.md]}
-repeats: 3                        # different filler and canary each; firm advice and `explain` need about 10
+lengths: [200, 1k]   # prompt tokens; k = 1000; max = the window less the reply
+depths: [0%, 100%]   # where the rule stands in the filler; or token offsets: [0, 200, 400]
+filler: prose        # the text that makes the prompt long: prose | python-docs | {files: [docs/*.md]}
+repeats: 12          # each has new filler; a firm finding and `explain` need about 10
 seed: 0
-max_tokens: 32
+max_tokens: 4        # enough to see how a reply starts. Raise it for any other check
 
 # context_prefix: Background on the region follows.   # on-topic text before the filler
 # context_suffix: That is the end of the background.  # and after it

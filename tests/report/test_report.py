@@ -39,7 +39,7 @@ def test_a_rules_own_text_stays_text(tmp_path):
         "$\\oops{$" in text.get_text() for text in rule_figure(found.maps[0], tables.meta).findobj(Text)
     )
     console = Console(record=True, quiet=False)
-    console.print(story(run, "where"))
+    console.print(story(run, ["where"]))
     assert "[red]$\\oops{$\\x1b[2J" in console.export_text()
 
 

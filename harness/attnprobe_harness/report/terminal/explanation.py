@@ -6,6 +6,7 @@ from rich.console import RenderableType
 
 from attnprobe_harness.analysis.explain.effects import Effect
 from attnprobe_harness.analysis.explain.explanation import Explanation
+from attnprobe_harness.analysis.explain.verdict import DILUTION
 from attnprobe_harness.report.terminal.tables import column_table, line, note, rate_bar
 from attnprobe_harness.report.words.explain_labels import scope_line, what_was_done
 from attnprobe_harness.report.words.labels import mass_label, rate_label
@@ -18,7 +19,8 @@ def explanation_evidence(explanation: Explanation, meta: Meta) -> Iterator[Rende
     if any(point.bias for point in explanation.dose_response):
         yield line("We also pushed attention to the rule by fixed amounts, called biases:")
         yield from (column_table(_dose_columns(explanation.dose_response)), "")
-    yield line(explanation.found.rationale)
+    if not scope or explanation.found.verdict != DILUTION:  # otherwise it only repeats the table
+        yield line(explanation.found.rationale)
     if explanation.cause_grounds:
         yield line(" ".join(explanation.cause_grounds))
     yield from map(note, explanation.cautions)

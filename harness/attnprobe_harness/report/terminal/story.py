@@ -1,6 +1,6 @@
 """A run in the terminal, in the page's order: a line for each rule, and then where, why and what to do."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Literal
 
 from rich.console import Group, RenderableType
@@ -25,8 +25,8 @@ from attnprobe_harness.report.words.labels import printable, run_line
 Question = Literal["where", "why", "fix"]
 
 
-def story(run: RunFindings, in_full: Question) -> Group:
-    """Each question gets its answer, and the one that the command was about gets its evidence too."""
+def story(run: RunFindings, in_full: Collection[Question]) -> Group:
+    """Each question gets its answer, and those that the command was about get their evidence too."""
     rules = answers(run)
     parts: list[RenderableType] = [line(run_line(run.scored.meta)), ""]
     if len(rules) > 1:
@@ -36,28 +36,28 @@ def story(run: RunFindings, in_full: Question) -> Group:
             "what to do": [printable(one.action) for one in rules],
         }
         parts += [column_table(columns, prose="what to do"), ""]
-    if in_full == "fix" and run.fix:
-        parts += [*side_effects_table(run.fix), ""]
-    if in_full == "where":
+    if "where" in in_full:
         parts.append(agreement_table(run.tables))
-    return Group(*parts, *(part for one in rules for part in _rule(one, run, in_full)))
+    parts += (part for one in rules for part in _rule(one, run, in_full))
+    return Group(*parts, *(side_effects_table(run.fix) if "fix" in in_full and run.fix else ()))
 
 
-def _rule(one: Answers, run: RunFindings, in_full: Question) -> Iterator[RenderableType]:
+def _rule(one: Answers, run: RunFindings, in_full: Collection[Question]) -> Iterator[RenderableType]:
     found, meta = one.found, run.scored.meta
     yield title(f"{found.rule_id}: {one.state}")
     yield _answer("Where does it fail?", one.where)
-    if in_full == "where":
+    if "where" in in_full:
         yield from ("", *map_tables(found, meta), "")
         yield from (line(f"- {ground}") for ground in advice_text.grounds(found, meta))
         yield from (note(flag.message) for flag in rule_flags(found.surfaces))
+        yield ""
     if one.explanation or one.tone == "bad":
         cause = one.explanation and one.explanation.cause_headline
         yield _answer("Why?", f"{one.why} {cause or ''}")
-    if in_full == "why" and one.explanation:
-        yield from explanation_evidence(one.explanation, meta)
+    if "why" in in_full and one.explanation:
+        yield from (*explanation_evidence(one.explanation, meta), "")
     yield _answer("What do I do?", one.action)
-    if in_full == "fix" and one.fix and run.fix:
+    if "fix" in in_full and one.fix and run.fix:
         yield from ("", *fix_evidence(one.fix, run.fix, meta))
     yield ""
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from attnprobe_harness.analysis.explain import verdict
+from attnprobe_harness.analysis.explain.cause import NEAR
 from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.analysis.findings.advice import WORST_FIRST
 from attnprobe_harness.analysis.findings.dilution import KEPT
@@ -124,6 +125,8 @@ def _cause(found: RuleFindings, explained: Explanation | None, tone: Tone) -> st
         return "Not length: it fails in a short prompt"
     if explained and explained.found.verdict in SHORT_CAUSES:
         named = explained.cause.name != "inconclusive"
+        if not named and explained.cause.enough[NEAR]:
+            return "Too far from the question, at least"
         return SHORT_CAUSES[explained.cause.name if named else explained.found.verdict]
     if found.course and found.course.neutral and found.course.neutral.cause in NEUTRAL_CAUSES:
         return NEUTRAL_CAUSES[found.course.neutral.cause]

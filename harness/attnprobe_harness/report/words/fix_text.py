@@ -34,8 +34,12 @@ def action(fix: Fix) -> str:
         steps.append(f"repeat the rule just before the question{past}")
     if steer := fix.steer:
         heads = f" in {len(steer.heads):,} heads" if steer.heads else ""
-        steps += [f"raise the attention on the rule{heads}, with a bias of {steer.bias:g}"] * bool(steer.bias)
-        steps += ["have the model read the rule as if it stood next to the question"] * steer.near
+        steps += [f"steer more attention to the rule{heads}, with a bias of {steer.bias:g}"] * bool(
+            steer.bias
+        )
+        steps += [
+            "steer the model's attention, so that it reads the rule as if it stood next to the question"
+        ] * steer.near
     return ", and ".join(steps).capitalize()
 
 
