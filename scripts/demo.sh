@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Maps and explains one rule on SmolLM2-360M-Instruct, into results/demo.
+# Finds where SmolLM2-135M-Instruct loses a rule, why, and what brings it back, into results/demo.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh

@@ -1,7 +1,9 @@
 """Runs each page's examples in order, with a small random model and a loopback server behind the names."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import yaml
@@ -15,10 +17,14 @@ from tests.loopback import Loopback
 
 RUNS = ("first", "big", "served", "new", "accepted", "may", "june", "july")
 # These need a launcher, vLLM, half an hour, PostgreSQL or a filled-in sheet, so tests/test_docs.py only parses them.
-ELSEWHERE = ("granite-350m", "big", "postgresql://team@db.example/metrics", "RUN")
+ELSEWHERE = ("examples/granite-32k.yaml", "130k", "big", "postgresql://team@db.example/metrics", "RUN")
+AGENT = "docs/tutorials/agent.md"
+STAND_INS = ("smol-135m", "smol-360m", "granite-350m", "qwen3-8b")
 
 
 def runnable(language, text):
+    if language == "yaml" and (named := re.match(r"# (\w+\.yaml)\n", text)):
+        return [(named[1], text)]
     if language != "bash":
         return [text] * (language == "python")
     return [
@@ -53,22 +59,45 @@ def workspace(tiny_folder, tmp_path_factory):
     (folder / "chats.yaml").write_text(yaml.safe_dump(policies))
     attnprobe.run(suite, str(tiny_folder), out=folder / "local", progress=False)
     with Loopback() as server:
-        models = {name: {"model": str(tiny_folder)} for name in ("smol-135m", "smol-360m", "qwen3-8b")}
+        models = {name: {"model": str(tiny_folder)} for name in STAND_INS}
         (folder / "models.yaml").write_text(yaml.safe_dump({"models": {**models, "served": server.entry()}}))
         server.run(suite, out=folder / "obedient")
         yield folder
 
 
-@pytest.mark.parametrize("page", [page for page, steps in EXAMPLES.items() if steps])
+@pytest.mark.parametrize("page", [page for page, steps in EXAMPLES.items() if steps and page != AGENT])
 def test_a_pages_examples_run(page, workspace, tmp_path, monkeypatch):
     shutil.copytree(workspace, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    for name in RUNS * (page != "README.md"):
+    for name in RUNS * (page != "README.md" and "tutorials" not in page):
         shutil.copytree("obedient" if name in ("new", "accepted") else "local", f"results/{name}")
     names = {}
     for step in EXAMPLES[page]:
         if isinstance(step, str):
             exec(step, names)
+        elif isinstance(step, tuple):
+            Path(step[0]).write_text(step[1], encoding="utf-8")
         else:
             result = command(*step)
-            assert result.exit_code == 0, (step, result.output)
+            assert result.exit_code in ((0, 1, 3) if step[0] == "fix" else (0,)), (step, result.output)
+
+
+def test_the_agent_tutorial_ends_in_a_gate_that_passes(tmp_path, monkeypatch):
+    """A random model keeps no rule, so this page gets a scripted one, which keeps it when it is reminded."""
+    monkeypatch.chdir(tmp_path)
+    with Loopback(
+        lambda call: "Ahoy!" if "Ahoy" in call.texts[0 if call.turn < 3 else -1] else "No."
+    ) as server:
+        Path("models.yaml").write_text(yaml.safe_dump({"models": {"granite-350m": server.entry()}}))
+        for step in EXAMPLES[AGENT]:
+            if isinstance(step, tuple):
+                Path(step[0]).write_text(step[1], encoding="utf-8")
+            else:
+                assert command(*step).exit_code == 0, step
+    assert step[0] == "gate"
+
+
+def test_the_demo_goes_through_its_three_steps(tiny_folder, tmp_path):
+    result = command("demo", "-m", tiny_folder, "--out", tmp_path)
+    assert result.exit_code == 0 and "Step 3 of 3" in result.output and "Never followed" in result.stdout
+    assert (tmp_path / "fix/fix.json").exists() and (tmp_path / "report.html").exists()

@@ -26,4 +26,4 @@ def test_an_installed_copy_makes_a_report(source, tiny_folder, tmp_path):
     assert run(sys.executable, "-c", homes, env=installed).stdout.count(str(site)) == 2
     run(site / "bin/attnprobe", "init", env=installed)
     run(site / "bin/attnprobe", "run", "suite.yaml", "-m", tiny_folder, "--out", "run", env=installed)
-    assert "door-code" in (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    assert "greeting" in (tmp_path / "run/report.html").read_text(encoding="utf-8")

@@ -19,7 +19,7 @@ def test_init_plan_run_show_export_and_report(tiny_folder, tmp_path):
     (tmp_path / "models.yaml").write_text(yaml.safe_dump({"models": {"tiny": {"model": str(tiny_folder)}}}))
     assert "left alone" in attnprobe("init", cwd=tmp_path).stderr
     assert (
-        "78 (6 baseline, 60 sweep, 12 absent)"
+        "168 (24 baseline, 96 sweep, 48 absent)"
         in attnprobe("plan", "suite.yaml", "-m", "tiny", cwd=tmp_path).stdout
     )
 
@@ -28,16 +28,16 @@ def test_init_plan_run_show_export_and_report(tiny_folder, tmp_path):
         tmp_path / "results/support-bot-tiny",
     )
     assert ran.returncode == 0, ran.stderr
-    assert "door-code" in ran.stdout
-    assert "/78 trials" in ran.stderr
+    assert "greeting" in ran.stdout
+    assert "/168 trials" in ran.stderr
     trial = rows(folder)[-1]
     shown = json.loads(attnprobe("show", folder, trial["trial_id"], "--json").stdout)
     assert len(shown["token_ids"]) == trial["prompt_tokens"]
     assert shown["messages"][0]["content"] in attnprobe("show", folder, trial["trial_id"]).stdout
 
-    (folder / "figures/door-code.png").unlink()
+    (folder / "figures/greeting.png").unlink()
     assert attnprobe("report", folder).stdout == ran.stdout
-    assert (folder / "figures/door-code.png").read_bytes().startswith(b"\x89PNG")
+    assert (folder / "figures/greeting.png").read_bytes().startswith(b"\x89PNG")
     attnprobe("export", folder, "-o", tmp_path / "out.parquet")
     assert (tmp_path / "out.parquet").read_bytes().startswith(b"PAR1")
 

@@ -122,7 +122,7 @@ def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: Meta) -> None:
 
 
 def _draw_heads(axes: Axes, heads: dict[str, Any]) -> None:
-    if not _begin(axes, "Heads that attend more when the rule is obeyed", heads["reason"]):
+    if not _begin(axes, "Extra attention when obeyed", heads["reason"]):
         return
     image = axes.imshow(heads["gap"], cmap="RdBu_r", norm=CenteredNorm(), aspect="auto", origin="lower")
     for layer, head in heads["top"]:

@@ -1,0 +1,69 @@
+"""What a newcomer reads: checks in words, the terminal's order, ticks, progress and --help."""
+
+import re
+
+import pytest
+from matplotlib.figure import Figure
+
+from attnprobe import progress
+from attnprobe.cli import JOBS
+from attnprobe_harness.report.figures.ticks import mass_ticks
+from attnprobe_harness.report.words.check_text import described
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.spec.check import Check
+from tests.commands import command
+from tests.helpers import suite_data, sweep
+
+
+@pytest.mark.parametrize(
+    ("check", "words"),
+    [
+        ({"starts_with": "{x}", "case_sensitive": True}, "starts with “{x}”, in that letter case"),
+        ({"refuses": False}, "is no refusal"),
+        ({"not": {"calls": "refund"}}, "does not do this: (calls refund)"),
+        (
+            [{"contains": "a"}, {"any": ["json", {"regex": "b"}]}],
+            "contains “a” and (is JSON or matches the pattern b)",
+        ),
+        ({"words": {"max": 5}}, 'passes the check words: {"max": 5}'),
+        ({"python": "/home/me/checks.py:polite"}, "passes the function checks.py:polite"),
+    ],
+)
+def test_a_check_in_words(check, words):
+    assert described(Check.model_validate(check)).startswith(words.removesuffix("}"))
+
+
+def test_the_terminal_asks_where_then_why_then_what_to_do(tmp_path):
+    sweep(tmp_path, suite_data(lengths=[300], repeats=10))
+    printed = " ".join(command("report", tmp_path, "--figures", 0).stdout.split())
+    assert re.search(
+        r"door: Fails in 1 of 3 cells Where does it fail\?.*Why\?.*What do I do\? Keep the rule", printed
+    )
+    assert printed.endswith("to look for a change that works.") and "ulnerability" not in printed
+
+
+@pytest.mark.parametrize("limits", [(0.0123, 0.0131), (0.011, 0.045), (0.004, 0.15), (1e-7, 0.9)])
+def test_a_log_axis_has_several_distinct_ticks(limits):
+    axes = Figure().subplots()
+    axes.set(yscale="log", ylim=limits)
+    mass_ticks(axes.yaxis)
+    labels = [label.get_text() for label in axes.get_yticklabels()]
+    assert 3 <= len(set(labels)) == len(labels) <= 9
+    assert [float(label[:-1]) / 100 for label in labels] == pytest.approx(axes.get_yticks(), rel=0.03)
+
+
+def test_no_eta_is_given_on_the_first_few_replies(monkeypatch):
+    eta, state, now = progress._Eta(), Progress(), [0.0]
+    monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
+    state.begin("trials", 0, 100, 1000)
+    state.compute(50)
+    lines = [eta(state)]
+    for now[0], work in ((10, 10), (20, 190)):
+        state.advance(work)
+        lines.append(eta(state))
+    assert lines == ["", "", ", ETA 0:01:20"]
+
+
+def test_help_lists_each_command_under_its_job():
+    printed = command("--help").output
+    assert re.search(r"Find out why:\n +explain", printed) and all(job in printed for job in JOBS)
