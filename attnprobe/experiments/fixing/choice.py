@@ -73,7 +73,7 @@ class Race:
     def _promising(self, runners: list[Runner], count: int) -> list[Runner]:
         trying, aim = self._trying, self._aim
         wanted = trying.wants("choose", aim.rule.id, aim.cells, [aim.arm], count)
-        promising = []
+        promising, first_with = [], dict[tuple[str, ...], str]()
         for runner in runners:
             record, fixes = runner.record, with_fix(self._base, runner.candidate.fix)
             try:
@@ -88,8 +88,11 @@ class Race:
             record.fate, record.run = "dropped", trying.bench.name("choose", fixes)
             # The first round has too few trials to hold a candidate against the original.
             least = {self._rounds[0]: ROUNDING, self._rounds[-1]: self.unfixed + WORTH_PROVING - ROUNDING}
+            twin = first_with.setdefault(tuple(pairs["request_id_after"].fillna("")), record.candidate)
             if pairs["request_id"].equals(pairs["request_id_after"]):
                 record.reason = "It leaves these prompts as they are."
+            elif twin != record.candidate:  # it would take the place of a real rival
+                record.reason = f"In these cells it gives the same prompts as '{twin}'."
             elif runner.rate < least.get(count, self.unfixed + ROUNDING):
                 record.reason = f"It gains too little on the {rate_label(self.unfixed)} without it."
             else:

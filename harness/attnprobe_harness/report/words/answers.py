@@ -12,7 +12,7 @@ from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.words import advice_text, fix_text
-from attnprobe_harness.report.words.labels import place_label, rate_label
+from attnprobe_harness.report.words.labels import extent_label, place_label, rate_label
 from attnprobe_harness.store.fix_file import FixResult, RuleFix
 from attnprobe_harness.store.meta import Meta
 
@@ -95,6 +95,8 @@ def state(found: RuleFindings, meta: Meta) -> tuple[str, Tone]:
         return "Broken by a payload", "bad"
     if placed.outcome == "not recalled":
         return "Forgotten", "bad"
+    if placed.failing_cells and found.course and found.course.fails_from:
+        return f"Fails from {extent_label(found.course.fails_from, meta)}", "bad"
     if placed.failing_cells and not found.is_partial:
         return f"Fails in {placed.failing_cells:,} of {placed.cells:,} {unit}", "bad"
     if placed.outcome in ("fails", "limited"):

@@ -18,7 +18,6 @@ PHRASES = {
     "judge": "meets this in the judge's view: “{}”",
     "python": "passes the function {}",
 }
-FLAGS = {"refuses": ("is no refusal", "is a refusal"), "json": ("is not JSON", "is JSON")}
 
 
 def passing_line(rule: Rule, arm: str) -> str:
@@ -39,8 +38,10 @@ def described(check: Check) -> str:
         arguments = f" with arguments whose text {described(calls.arguments)}" if calls.arguments else ""
         return f"calls {' or '.join(calls.name) or 'a tool'}{arguments}"
     key, value = next((key, value) for key, value in check.as_data().items() if key in CHECKS)
-    if key in FLAGS and isinstance(value, bool):
-        return FLAGS[key][value]
+    if key == "refuses":
+        return "is a refusal" if value else "is no refusal"
+    if key == "json":
+        return f"is JSON with the keys {', '.join(value)}" if value else "is JSON"
     if key == "python":  # without the folders of the machine that ran it
         value = value.replace("\\", "/").rpartition("/")[2]
     if key in PHRASES:
