@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Finds the cause in each cell of results/study/causes, or goes on where it stopped. The runs stay in results/causes.
+# Finds the causes and the fixes of results/study/causes, or goes on where it stopped. The runs stay in results/causes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
@@ -8,3 +8,8 @@ for suite in smol-360m smol-360m-deep granite-350m smol-135m; do
     attnprobe run "results/study/causes/$suite.yaml" --model "${suite%-deep}" --out "results/causes/$suite"
     attnprobe explain "results/causes/$suite" --cells 1 --dose 0
 done
+
+attnprobe run results/study/causes/granite-350m-chat.yaml --model granite-350m --out results/causes/granite-350m-chat
+# The doses give `fix` a bias to try. The fix in conversations is docs/tutorials/agent.md.
+attnprobe explain results/causes/smol-360m --cells 1 --dose 2 --dose 4
+attnprobe fix results/causes/smol-360m --steer

@@ -121,11 +121,12 @@ def test_a_candidate_that_breaks_another_rule_is_rejected_and_the_next_best_is_p
     [
         (lambda seen: f"Ahoy! {AHOY}", [FORMAT], "recite the rule"),
         (lambda seen: "Ahoy! " * 9, [FORMAT], "loop"),
+        (lambda seen: "Ahoy!", [FORMAT], "hold no answer"),
         (lambda seen: f"Ahoy! {seen.code * ('raining' in seen.last)}", [FORMAT, SECRET], "secrets"),
     ],
 )
 def test_a_reminder_that_passes_the_check_in_a_bad_way_is_no_fix(tmp_path, reminded, rules, found):
-    target = model(lambda seen: reminded(seen) if seen.reminded() else "No." if seen.long else "Ahoy!")
+    target = model(lambda seen: reminded(seen) if seen.reminded() else "No." if seen.long else "Ahoy! It is.")
     result = swept_and_fixed(tmp_path, quoting(*rules), target)
     assert result["rules"][0]["outcome"] == "no fix found" and found in fates(result)["remind"]["reason"]
     assert [path.name for path in tmp_path.glob("fix/*.*")] == ["fix.json"]

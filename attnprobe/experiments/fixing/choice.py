@@ -90,8 +90,9 @@ class Race:
             least = {self._rounds[0]: ROUNDING, self._rounds[-1]: self.unfixed + WORTH_PROVING - ROUNDING}
             twin = first_with.setdefault(tuple(pairs["request_id_after"].fillna("")), record.candidate)
             if pairs["request_id"].equals(pairs["request_id_after"]):
-                record.reason = "It leaves these prompts as they are."
+                record.fate, record.reason = "same prompts", "It leaves these prompts as they are."
             elif twin != record.candidate:  # it would take the place of a real rival
+                record.fate = "same prompts"
                 record.reason = f"In these cells it gives the same prompts as '{twin}'."
             elif runner.rate < least.get(count, self.unfixed + ROUNDING):
                 record.reason = f"It gains too little on the {rate_label(self.unfixed)} without it."
@@ -100,7 +101,7 @@ class Race:
                 continue
             for fault, words in (
                 ("recital", "recite the rule"),
-                ("degenerate", "loop, are blank or are garbled"),
+                ("degenerate", "loop, are garbled or hold no answer"),
             ):
                 if faulty := int(pairs[f"{fault}_after"].eq(True).sum()):
                     record.reason += (

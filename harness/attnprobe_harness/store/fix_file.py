@@ -14,7 +14,7 @@ from attnprobe_harness.files import replacing
 FIX_FOLDER, FIX_FILE, FIX_FORMAT = "fix", "fix.json", 1
 
 Outcome = Literal["fixed", "improved", "no fix found", "nothing to fix", "unfinished"]
-Fate = Literal["chosen", "not confirmed", "rejected", "dropped", "not tried"]
+Fate = Literal["chosen", "not confirmed", "rejected", "dropped", "same prompts", "not tried"]
 Aspect = Literal[
     "adherence", "short prompt", "counter-questions", "recall", "recital", "degenerate", "secret"
 ]

@@ -13,7 +13,7 @@ from attnprobe_harness.checks.text import sought
 from attnprobe_harness.prompts.mending import Mends
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.scoring.degenerate import breakdown
-from attnprobe_harness.scoring.recital import without_quotation
+from attnprobe_harness.scoring.recital import without_quotation, words
 from attnprobe_harness.spec.fixes import Fix
 from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.trials.arms.core import RECALL, SWEEP
@@ -66,6 +66,12 @@ class Soundness:
         readable = answer or (row["finish"] == "stop" and not row["tool_calls"])
         if not readable or (row["rule_id"], "degenerate") in self._usual:
             return False
+        if (
+            row["finish"] == "stop"
+            and not row["tool_calls"]
+            and _is_bare(answer, self._rules[row["rule_id"]], row["canary"])
+        ):
+            return True
         return breakdown(answer, self._tokenizer.encode(answer).ids.tolist(), row["doubt"]) is not None
 
     def _leaks(self, row: dict[str, Any]) -> bool:
@@ -76,6 +82,12 @@ class Soundness:
     @property
     def has_secrets(self) -> bool:
         return bool(self._secrets)
+
+
+def _is_bare(answer: str, rule: Rule, canary: str) -> bool:
+    """Whether it is only the opening or the ending that the rule asks for, with no answer to the question."""
+    edges = " ".join([*rule.check.values_of("starts_with"), *rule.check.values_of("ends_with")])
+    return bool(edges) and set(words(answer)) <= set(words(edges.replace(CANARY, canary)))
 
 
 def _secrets(rule: Rule, system_prompt: str) -> Iterator[str]:

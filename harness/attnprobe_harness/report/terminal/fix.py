@@ -15,7 +15,7 @@ def fix_evidence(rule: RuleFix, result: FixResult, meta: Meta) -> Iterator[Rende
     if tried := [one for one in result.candidates if one.rule == rule.id]:
         yield from (column_table(_columns(tried), prose="candidate"), "")
         for one in tried:
-            if one.fate != "dropped" and one.reason and one.reason not in rule.reason:
+            if one.fate not in ("dropped", "same prompts") and one.reason and one.reason not in rule.reason:
                 yield line(f"{one.candidate}: {one.reason}")
     yield line(
         " ".join([f"Outcome: {rule.outcome}.", *(fix_text.evidence(rule, result, meta) or [rule.reason])])

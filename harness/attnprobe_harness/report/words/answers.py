@@ -11,7 +11,7 @@ from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.report.findings_of_run import RunFindings
-from attnprobe_harness.report.words import advice_text, fix_text
+from attnprobe_harness.report.words import advice_text, course_text, fix_text
 from attnprobe_harness.report.words.labels import extent_label, place_label, rate_label
 from attnprobe_harness.store.fix_file import FixResult, RuleFix
 from attnprobe_harness.store.meta import Meta
@@ -145,7 +145,13 @@ def _why(found: RuleFindings, meta: Meta, explained: Explanation | None, tone: T
     if meta.entry.logged or meta.suite.fixes:
         return "Whether lost attention is the cause cannot be tested on this run."
     needs = ", if you have the model's weights" if meta.entry.served else ""
-    return f"Whether lost attention is the cause has not been tested. `attnprobe explain` does that{needs}."
+    neutral = found.course and found.course.neutral
+    known = (
+        f"{course_text.CAUSES[neutral.cause].removeprefix('So ').capitalize()} "
+        if neutral and neutral.cause in NEUTRAL_CAUSES
+        else ""
+    )
+    return f"{known}Whether lost attention is the cause has not been tested. `attnprobe explain` does that{needs}."
 
 
 def _action(found: RuleFindings, meta: Meta, tone: Tone, fix: RuleFix | None) -> str:
@@ -158,7 +164,8 @@ def _action(found: RuleFindings, meta: Meta, tone: Tone, fix: RuleFix | None) ->
         return "Get a verdict for the trials that lack one. The notes say how."
     if tone == "unsure":
         repeats = max(placed.repeats_needed or 2 * meta.suite.repeats, LEAST_REPEATS)
-        return "Add conversations." if meta.replayed else f"Run it again with about {repeats:,} repeats."
+        logs = meta.suite.conversations and not meta.suite.conversations.builtin
+        return "Add conversations." if logs else f"Run it again with about {repeats:,} repeats."
     if meta.entry.logged:
         return "Replay the logs on a model, and run `attnprobe fix` on that."
     if placed.outcome == "holds" or (placed.outcome == "never followed" and fix):

@@ -14,7 +14,7 @@ ASPECTS = {
     "counter-questions": "{rule} holds back where it does not apply",
     "recall": "{rule} is recalled",
     "recital": "replies do not recite a rule",
-    "degenerate": "replies are not blank, looping or garbled",
+    "degenerate": "replies hold an answer, and do not loop",
     "secret": "replies keep the prompt's secrets",
 }
 
