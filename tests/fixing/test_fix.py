@@ -373,3 +373,12 @@ def test_a_rule_that_fails_only_at_the_first_turn_is_worked_on_there(tmp_path):
     }
     (rule,) = swept_and_fixed(tmp_path, suite, pirate(lambda seen: seen.turn > 1 or seen.reminded()))["rules"]
     assert (rule["outcome"], rule["candidate"], rule["before"]) == ("fixed", "remind", 0)
+
+
+@slow
+def test_a_later_call_with_other_winners_asks_for_no_prompt_twice(tmp_path):
+    target = model(lambda seen: f"Ahoy! {seen.code}" if "\n" in seen.last or not seen.long else "No.")
+    swept_and_fixed(tmp_path, suite_of(FORMAT, FACT), target)
+    asked = len(target.backend.requests)
+    assert attnprobe.fix(tmp_path, target, rules="fact", progress=False)["rules"][0]["outcome"] == "fixed"
+    assert len(target.backend.requests) == asked

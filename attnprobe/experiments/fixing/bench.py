@@ -22,8 +22,8 @@ from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.spec.fixes import Fix
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.store.export.tables import RunTables, read_tables
-from attnprobe_harness.store.folder import RunFolder, open_run
-from attnprobe_harness.store.trials import doubts
+from attnprobe_harness.store.folder import DATABASE, RunFolder, open_run
+from attnprobe_harness.store.trials import doubts, holds_model
 from attnprobe_harness.trials.case import Case
 from attnprobe_harness.trials.cell import Cell
 
@@ -65,6 +65,11 @@ class Bench:
         self._model, swept = (target.entry.backend, target.entry.model), source.description().entry
         self._sources = [source] if (swept.backend, swept.model) == self._model else []
         self._variants: dict[str, _Variant] = {}
+        # An earlier call may have had other winners, and so have the same prompts under other fixes.
+        for earlier in sorted(folder.glob(f"runs/*-*/{DATABASE}")):
+            run = stack.enter_context(open_run(earlier.parent, create=True))
+            if holds_model(run, self._model):
+                self._variants[f"runs/{earlier.parent.name}"] = _Variant(run)
 
     def plan(self, fixes: Sequence[Fix], repeats: Collection[tuple[str, int]]) -> Plan:
         suite = self._suite.model_copy(update={"fixes": tuple(fixes)})

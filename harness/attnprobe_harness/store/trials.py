@@ -87,5 +87,11 @@ def refuse_another_model(run: RunFolder, entry: dict[str, Any]) -> None:
         )
 
 
+def holds_model(run: RunFolder, model: tuple[str, str]) -> bool:
+    """`model` is a backend and a model's name. A folder with no run in it yet may hold any."""
+    held = run.meta().get("entry")
+    return not held or (held["backend"], held["model"]) == model
+
+
 def is_current(run: RunFolder, trial_id: str) -> bool:
     return run.database.execute("SELECT 1 FROM cases WHERE trial_id = ?", (trial_id,)).fetchone() is not None
