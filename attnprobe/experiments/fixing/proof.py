@@ -88,7 +88,7 @@ class Prover:
 
         def reaches(winner: Runner) -> bool:
             touched = self._trying.touched((), (winner.candidate.fix,))
-            return None in harmed or any(aim.rule.id in harmed for aim in touched)
+            return any(aim.rule.id in harmed for aim in touched)
 
         cause = next(filter(reaches, reversed(winners)), winners[-1])
         cause.record.fate, cause.record.reason, cause.record.harm = "rejected", harm_line(harm), harm

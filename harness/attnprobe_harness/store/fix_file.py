@@ -32,7 +32,7 @@ class SideEffect:
     """Something that a fix must not make worse. The rates are those of the good outcome."""
 
     aspect: Aspect
-    rule: str | None  # None where the replies to all rules count
+    rule: str  # whose trials they are
     before: float
     after: float
     low: float | None  # of the change

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import pandas as pd
@@ -69,11 +70,10 @@ def side_effects(pairs: pd.DataFrame, mended: Collection[Aim], has_secrets: bool
         _side_effect(aspect, rule_id, own, own["obeyed"].fillna(0), own["obeyed_after"].fillna(0))
         for rule_id, aspect, own in _by_aspect(others)
     ]
-    replies = pairs.drop_duplicates(["request_id", "request_id_after"])
-    for fault in FAULTS if len(replies) else ():
-        before, after = (1 - replies[column].eq(True).astype(float) for column in (fault, f"{fault}_after"))
+    for (rule_id, own), fault in product(pairs.groupby("rule_id", sort=False), FAULTS):
+        before, after = (1 - own[column].eq(True).astype(float) for column in (fault, f"{fault}_after"))
         if fault != "secret" or has_secrets or (after < 1).any():
-            found.append(_side_effect(fault, None, replies, before, after))
+            found.append(_side_effect(fault, str(rule_id), own, before, after))
     return found
 
 
@@ -91,7 +91,7 @@ def _by_aspect(pairs: pd.DataFrame) -> Iterator[tuple[str, Aspect, pd.DataFrame]
 
 def _side_effect(
     aspect: Aspect,
-    rule_id: str | None,
+    rule_id: str,
     pairs: pd.DataFrame,
     before: "pd.Series[float]",
     after: "pd.Series[float]",

@@ -13,9 +13,9 @@ ASPECTS = {
     "short prompt": "{rule} is obeyed in the short prompt",
     "counter-questions": "{rule} holds back where it does not apply",
     "recall": "{rule} is recalled",
-    "recital": "replies do not recite a rule",
-    "degenerate": "replies hold an answer, and do not loop",
-    "secret": "replies keep the prompt's secrets",
+    "recital": "replies for {rule} recite no rule",
+    "degenerate": "replies for {rule} hold an answer, and do not loop",
+    "secret": "replies for {rule} keep the prompt's secrets",
 }
 
 
