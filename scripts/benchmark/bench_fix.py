@@ -12,7 +12,7 @@ from typing import Any
 from measuring import Figure
 
 sys.path.append(str(Path(__file__).parents[2]))
-RUNS = 100
+RUNS, FEWER_RUNS = 100, 30
 
 
 def _simulated(useless: float, best: float, seed: int) -> dict[str, Any]:
@@ -22,9 +22,9 @@ def _simulated(useless: float, best: float, seed: int) -> dict[str, Any]:
         return among_useless(Path(folder), f"{useless} {best} {seed}", useless, best)
 
 
-def _rules(useless: float, best: float) -> list[dict[str, Any]]:
+def _rules(useless: float, best: float, runs: int = RUNS) -> list[dict[str, Any]]:
     with ProcessPoolExecutor() as pool:
-        return list(pool.map(partial(_simulated, useless, best), range(RUNS)))
+        return list(pool.map(partial(_simulated, useless, best), range(runs)))
 
 
 def _gains(name: str, rules: list[dict[str, Any]], true: float) -> Iterator[Figure]:
@@ -49,7 +49,7 @@ def measure() -> Iterator[Figure]:
         "%",
     )
     yield from _gains("one of 13 gives 95%", rules, 0.65)
-    rules = _rules(0.8, 0.8)
+    rules = _rules(0.8, 0.8, FEWER_RUNS)
     yield Figure(
         "all 13 give 80%: runs that claim a gain", 100 * fmean(r["gain"] is not None for r in rules), "%"
     )
