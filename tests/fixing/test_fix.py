@@ -201,7 +201,7 @@ def test_logs_are_split_so_that_no_conversation_both_chooses_and_proves(tmp_path
     result = swept_and_fixed(tmp_path / "run", suite, target)
     chose, proved = (
         set(stored_tables(tmp_path / "run/fix" / name).trials["conversation_id"])
-        for name in (fates(result, "refunds")["remind"]["run"], result["runs"]["before"])
+        for name in (fates(result, "refunds")["remind past turn 1"]["run"], result["runs"]["before"])
     )
     assert (
         len(chose) == len(proved) == 12
