@@ -180,4 +180,4 @@ def test_a_served_run_never_imports_torch_and_a_stop_exits_3(server, tmp_path):
     )
     assert (stopped.returncode, ended.returncode, server.count) == (3, 0, 8)
     assert "cost limit" in stopped.stderr
-    assert "contents counted in tiktoken:o200k_base" in ended.stdout
+    assert "contents counted in tiktoken:o200k_base" in " ".join(ended.stdout.split())

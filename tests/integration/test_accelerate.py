@@ -72,7 +72,7 @@ def test_two_ranks_explain_as_one_process_does(tmp_path):
     assert attnprobe("run", tmp_path / "suite.yaml", "-m", tmp_path / "model", "--out", whole).returncode == 0
     finish("explain", shutil.copytree(whole, split), log=tmp_path / "log")
     assert all(stored(split / "shards" / name) for name in ("0-of-2", "1-of-2"))
-    assert "Verdict: dilution" in attnprobe("explain", whole).stdout
+    assert "the verdict is 'dilution'" in attnprobe("explain", whole).stdout
     assert_merges_to(split, rows(whole, "--interventions"), "--interventions")
 
 
