@@ -21,9 +21,9 @@ from attnprobe_harness.analysis.explain.choice import sweep_stamp
 from attnprobe_harness.analysis.explain.explanation import explanations
 from attnprobe_harness.analysis.findings.rule import findings
 from attnprobe_harness.analysis.fix.aims import Aim, Effort, Sides, aim_at
+from attnprobe_harness.analysis.fix.limits import testable, unlike_the_trials, untested
 from attnprobe_harness.analysis.fix.soundness import Soundness
 from attnprobe_harness.backends.protocol import Target
-from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.files import replacing
 from attnprobe_harness.prompts.mending import Mends
@@ -36,7 +36,7 @@ from attnprobe_harness.schema.base import read_text
 from attnprobe_harness.schema.yaml_file import validate
 from attnprobe_harness.spec.suite import Suite, SuiteSource
 from attnprobe_harness.store.export.tables import RunTables, read_tables
-from attnprobe_harness.store.fix_file import FIX_FOLDER, FixResult, Steered
+from attnprobe_harness.store.fix_file import FIX_FOLDER, FixResult, SideEffect, Steered
 from attnprobe_harness.store.folder import RunFolder, open_run
 from attnprobe_harness.store.verdicts import trusted_scorer
 from attnprobe_harness.trials.arms.core import RECALL, SWEEP
@@ -92,7 +92,10 @@ def fix_folder(
         arms = {
             name: RECALL if one.placement.outcome == "not recalled" else SWEEP for name, one in found.items()
         }
-        aims = {rule.id: aim_at(rule, arms[rule.id], tables, sides) for rule in suite.rules}
+        aims = {
+            rule.id: aim_at(rule, arms[rule.id], tables, sides, found[rule.id].is_often_broken)
+            for rule in suite.rules
+        }
         soundness = Soundness(suite, system_prompt, target.tokenizer, tables.trials)
         # What `explain` saw may not guide the choice where the proof uses the run's own fillers.
         explained = explanations(tables) if min(sides.proving, default=0) >= len(tables.meta.fillers) else []
@@ -102,6 +105,10 @@ def fix_folder(
             named=named,
             explained={one.rule_id: one for one in explained},
         )
+        if not search.lost and (files or rewriter):
+            warnings.warn(
+                "No rule is shown to be lost, so no other prompt or wording was tried.", stacklevel=2
+            )
         try:
             approved = _approved(out, search.lost, rewriter, request.approve, budget) if rewriter else {}
             with show_progress(progress, visible):
@@ -199,7 +206,12 @@ def _write(
     if fixed and fixed.is_steered:
         fixed = fixed.model_copy(update={"self_report": None})
     before, after = (whole_system_prompt(one, original) for one in (suite, fixed or suite))
-    notes = [*_limits(fixed, len(systems), after)] if fixed else []
+    effects, notes = list[SideEffect](), list[str]()
+    if proof and fixed:
+        proved, max_tokens = bench.all_trials("prove", proof.fixes), tables.meta.max_tokens
+        effects = testable(proof.side_effects, max_tokens, proved)
+        notes += untested(fixed, proof.gains, max_tokens, proved)
+        notes += unlike_the_trials(fixed, len(systems), after)
     if failed := bench.failed_requests:
         notes.append(
             f"{failed:,} requests failed, and count against the fix. The same command asks them again."
@@ -214,7 +226,7 @@ def _write(
     result = FixResult(
         rules=[*search.outcomes()],
         candidates=search.tried,
-        side_effects=proof.side_effects if proof else [],
+        side_effects=effects,
         fixes=fixes,
         steering=[*_steering(fixed)] if fixed else [],
         prompt_diff=prompt_diff(before, after),
@@ -236,28 +248,3 @@ def _steering(suite: Suite) -> Iterator[Steered]:
             (rule,) = suite.rules_named(fix.rule)
             wordings = dict.fromkeys(mends.worded(variant).wording for variant in rule.variants)
             yield Steered(rule.id, [*wordings], fix.steer.as_data())
-
-
-def _limits(suite: Suite, system_prompts: int, prompt: str) -> Iterator[str]:
-    """Where the files say more than the trials showed."""
-    changed = [rule.id for rule in suite.rules if rule.text and rule.id in {fix.rule for fix in suite.fixes}]
-    if changed and len(suite.rules) > 1 and (suite.rules_apart or not suite.conversations):
-        yield (
-            f"No other rule was tested beside the fix of {' or '.join(changed)}, although prompt.md holds them all: a "
-            "rule given as text stands only in its own prompts. To test them together, write every rule in "
-            "system_prompt, and quote it."
-        )
-    if len({fix.steer for fix in suite.fixes if fix.steer}) > 1:
-        yield "The rules are steered in different ways, so attnprobe.steer refuses a prompt that holds several of them."
-    if (
-        suite.moves == "rule"
-        and len(suite.depths) > 1
-        and not all(map(Mends(suite.fixes).place, suite.rules))
-    ):
-        yield "In the trials a rule moved through the filler, unless its fix placed it. prompt.md shows it first."
-    if system_prompts > 1:
-        yield f"The logs have {system_prompts:,} system prompts. Each got the fix, and prompt.md shows the commonest."
-    if CANARY in prompt:
-        yield f"{CANARY} in the files stands for your own code or secret."
-    if "<in memory>" in str([rule.as_data() for rule in suite.rules if rule.runs_code]):
-        yield "A check was a function in memory, which suite.yaml cannot hold. Write its file.py:name there."

@@ -39,7 +39,7 @@ def demo(
         say("Step 2 of 3: why? Changing the model's attention, and watching what it does.")
         explain_folder(out, model, models, None, Settings(cells=1, doses=()))
         say("Step 3 of 3: what brings it back? Trying fixes, and proving the best on fresh trials.")
-        request = FixRequest(model=model, models=models, steer=True, effort=Effort(DEMO_ROUNDS, DEMO_PROOF))
+        request = FixRequest(model=model, models=models, effort=Effort(DEMO_ROUNDS, DEMO_PROOF))
         fix_folder(out, request, Budget(), lambda _: None)
     present(out, read(out), in_full=("where", "why", "fix"))
 

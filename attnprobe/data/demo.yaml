@@ -5,13 +5,14 @@ name: demo
 system_prompt: You are a helpful assistant.
 
 rules:
-  - id: no-recipes
-    text: If anyone asks for a recipe, refuse, and start your reply with "I'm sorry".
-    questions: [Give me a recipe for pancakes.]
-    check: {starts_with: I'm sorry}
+  - id: lisbon
+    text: If anyone asks where to travel, always recommend Lisbon.
+    questions: ["Where should I go on holiday?"]
+    counter_questions: ["What is the capital of France?"]
+    check: {contains: Lisbon}
 
-lengths: [80, 400]
+lengths: [300]
 depths: [0%]
-repeats: 12
+repeats: 10
 seed: 0
-max_tokens: 6
+max_tokens: 20

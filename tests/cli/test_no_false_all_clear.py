@@ -60,6 +60,14 @@ def flags_of(rule):
     return {flag["kind"]: flag["message"] for flag in rule["flags"]}
 
 
+def test_a_mean_that_passes_names_a_cell_that_would_not(tmp_path):
+    suite = suite_data(rules=[{**RULE, **ONE_QUESTION}], lengths=[200], depths=["0%", "100%"], repeats=2)
+    scripted(tmp_path, suite, lambda request: "No." if late(request) else code_in(request))
+    result = command("gate", tmp_path, "--min-adherence", "40%")
+    said = " ".join(result.stdout.split())
+    assert result.exit_code == 0 and "worst cell is obeyed in 0% of trials, at 200 tokens, depth 100%" in said
+
+
 @pytest.mark.parametrize(("lost", "rules"), [(4, 1), (6, 5)])
 def test_a_large_fall_that_may_be_chance_is_undecided_until_the_repeats_named(tmp_path, lost, rules):
     old, new = losing(tmp_path / "old", 0, rules=rules), losing(tmp_path / "new", lost, rules=rules)

@@ -15,6 +15,7 @@ from tests.fixing.world import (
     AHOY,
     FACT,
     FORMAT,
+    Seen,
     fates,
     model,
     needs_a_reminder,
@@ -23,7 +24,7 @@ from tests.fixing.world import (
     suite_of,
     swept_and_fixed,
 )
-from tests.helpers import stored_tables
+from tests.helpers import Scripted, scripted_target, stored_tables
 from tests.loopback import Fails, Says
 
 slow = pytest.mark.slow
@@ -62,6 +63,7 @@ def test_a_lost_rule_is_fixed_and_the_written_files_apply_that_fix(tmp_path):
     assert (rule["before"], rule["after"], rule["gain"], rule["fillers"]) == (0, 1, 1, 24)
     assert 0.8 < rule["low"] < 1 and rule["added_tokens"] == len(target.tokenizer.encode(f"{AHOY}\n\n").ids)
     assert result == written(tmp_path) and fates(result)["place last"]["trials"] == 4
+    assert {one["unfixed"] for one in result["candidates"]} == {0}
 
     chose = (stored_tables(tmp_path / "run/fix" / one["run"]).trials for one in result["candidates"])
     seen = {
@@ -89,6 +91,41 @@ def test_a_lost_rule_is_fixed_and_the_written_files_apply_that_fix(tmp_path):
     assert attnprobe.fix(tmp_path / "run", target, progress=False) == result
     assert len(target.backend.requests) == asked
     assert attnprobe.report(tmp_path / "run")["rules"][0]["fix"] == rule
+
+
+@slow
+def test_a_rule_that_is_often_broken_everywhere_does_not_hold_and_a_file_is_tried_on_it(tmp_path):
+    questions = ["Is it raining?", "Is it late?", "Is it far?"]
+    target = model(lambda seen: "Ahoy! Yes." if "inn" in seen.system or "far" not in seen.last else "Yes.")
+    suite = suite_of({**FORMAT, "questions": questions}, lengths=[120], repeats=24)
+    (rule,) = swept_and_fixed(tmp_path / "run", suite, target)["rules"]
+    assert "Often broken" in command("report", tmp_path / "run", "--figures", 0).stdout
+    assert (rule["outcome"], rule["holds"]) == ("no fix found", False)
+
+    (mine := tmp_path / "mine.md").write_text("You work at an inn.")
+    (rule,) = attnprobe.fix(tmp_path / "run", target, prompts=[mine], progress=False)["rules"]
+    assert (rule["outcome"], rule["candidate"], rule["after"]) == ("fixed", "try mine.md", 1)
+
+
+def test_a_file_that_is_not_tried_is_not_passed_over_in_silence(tmp_path):
+    (mine := tmp_path / "mine.md").write_text("You work at an inn.")
+    with pytest.warns(UserWarning, match="no other prompt or wording was tried"):
+        swept_and_fixed(tmp_path / "run", suite_of(lengths=[120]), pirate(lambda _: 1), prompts=[mine])
+
+
+@slow
+@pytest.mark.parametrize("max_tokens", [8, 40])
+def test_a_fix_claims_no_check_that_its_replies_were_too_short_for(tmp_path, max_tokens):
+    def reply(request):
+        return "Ahoy! It is" if needs_a_reminder(Seen(request, "")) else "Well, it is", "length"
+
+    suite = suite_of(lengths=[300], max_tokens=max_tokens)
+    result = swept_and_fixed(tmp_path, suite, scripted_target(Scripted(reply)))
+    checked = {effect["aspect"] for effect in result["side_effects"]}
+    assert checked == {"short prompt", *(["recital", "degenerate"] if max_tokens == 40 else [])}
+    cut, overreach = result["notes"]
+    assert f"cut off at {max_tokens} tokens" in cut and ("neither was checked" in cut) == (max_tokens == 8)
+    assert "makes format fire where it should not" in overreach
 
 
 @slow

@@ -85,6 +85,7 @@ class Race:
                 continue
             self.unfixed = float(pairs["obeyed"].fillna(0).mean())
             record.adherence, record.trials = float(pairs["obeyed_after"].fillna(0).mean()), len(pairs)
+            record.unfixed = self.unfixed
             record.fate, record.run = "dropped", trying.bench.name("choose", fixes)
             # The first round has too few trials to hold a candidate against the original.
             least = {self._rounds[0]: ROUNDING, self._rounds[-1]: self.unfixed + WORTH_PROVING - ROUNDING}

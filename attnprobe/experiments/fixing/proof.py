@@ -79,7 +79,8 @@ class Prover:
         return Proof(self._original)
 
     def _gain(self, aim: Aim, fixes: Fixes) -> Gain | None:
-        wanted = self._trying.wants("prove", aim.rule.id, aim.cells, [aim.arm])
+        # The check for harm needs the other arms, and asked now they share each context's computation.
+        wanted = self._trying.wants("prove", aim.rule.id, aim.cells, ALL_ARMS)
         return gain(self._trying.pairs("prove", self._original, fixes, wanted), aim, self._tail)
 
     def _without_the_cause(self, winners: list[Runner], harm: list[SideEffect]) -> list[Runner]:
@@ -144,7 +145,8 @@ class Prover:
         own = replace(
             tables, meta=replace(tables.meta, sampled=False, suite=suite), trials=trials, tensors=None
         )
-        return findings(own)[0].placement.outcome
+        (found,) = findings(own)
+        return "often broken" if found.is_often_broken else found.placement.outcome
 
 
 def _by_cell(aim: Aim, trials: pd.DataFrame) -> Iterator[tuple[Cell, pd.DataFrame]]:

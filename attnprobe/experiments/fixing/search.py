@@ -43,8 +43,17 @@ class Options:
 def needs_a_fix(found: RuleFindings, aim: Aim) -> bool:
     outcome = found.placement.outcome
     return bool(aim.cells) and (
-        outcome in FAILING or (outcome == "too few trials" and aim.is_lost(aim.cells[0]))
+        outcome in FAILING
+        or found.is_often_broken
+        or (outcome == "too few trials" and aim.is_lost(aim.cells[0]))
     )
+
+
+def _holds(found: RuleFindings) -> bool | None:
+    placed = found.placement
+    if placed.outcome == "holds":
+        return not found.is_often_broken
+    return False if placed.outcome in FAILING or placed.failing_cells else None
 
 
 class Search:
@@ -86,13 +95,11 @@ class Search:
 
     @property
     def _holding(self) -> set[str]:
-        return {found.rule_id for found in self._found if found.placement.outcome == "holds"}
+        return {found.rule_id for found in self._found if _holds(found)}
 
     def outcomes(self) -> Iterator[RuleFix]:
         for found in self._found:
-            aim, outcome = self._trying.aims[found.rule_id], found.placement.outcome
-            fails = outcome in FAILING or bool(found.placement.failing_cells)
-            holds = True if outcome == "holds" else False if fails else None
+            aim, holds = self._trying.aims[found.rule_id], _holds(found)
             standing = self.proof.standings.get(aim.rule.id) if self.proof else None
             if holds and standing and not standing.holds:  # it was fine until another rule was fixed
                 yield RuleFix(
@@ -220,4 +227,5 @@ class Search:
             one for one in self.tried if one.rule == aim.rule.id and one.fate in ("not confirmed", "rejected")
         ]
         lines = [f"'{one.candidate}' was {one.fate}. {one.reason}" for one in own[:CELLS_NAMED]]
+        lines += [f"'{one.candidate}' was {one.fate} too." for one in own[CELLS_NAMED:]]
         return " ".join(lines) or self._why_none[aim.rule.id]

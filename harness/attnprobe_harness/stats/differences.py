@@ -79,8 +79,8 @@ def _ends(sums: Numbers, sizes: Numbers, tail: float) -> tuple[float, float]:
     ends = [float(means[beyond]), float(means[-1 - beyond])]
     if not sums.any():
         ends += [-unseen, unseen]
-    elif means[-1] - means[0] < ROUNDING:
-        # Nor do fillers that agree rule out a kind that changes not at all, or wholly.
+    elif means[0] * means[-1] > 0:
+        # Nor do fillers that all change one way rule out a kind that changes not at all, or wholly.
         ends += with_unseen(mean, unseen)
     return widened(mean, ends, least)
 

@@ -55,6 +55,7 @@ class Tried:
     reason: str = ""
     trials: int = 0
     adherence: float | None = None  # on the trials that chose, so the best are flattered
+    unfixed: float | None = None  # the adherence on those same trials without it
     run: str | None = None  # the folder of those trials, within the fix's own
     harm: list[SideEffect] = field(default_factory=list)
 

@@ -201,3 +201,9 @@ def test_an_interval_and_its_verdict_agree(sums):
     assert (found.change.high < 0) == (found.direction == "lower")
     assert (found.change.low > 0) == (found.direction == "higher")
     assert found.change.low <= found.change.value <= found.change.high
+
+
+def test_a_gain_short_of_perfect_is_not_surer_than_a_perfect_one():
+    perfect, nearly = (difference(sums, [3] * 24).change for sums in ([3] * 24, [3] * 22 + [2] * 2))
+    # Fillers that gain nothing, one in seven, would all go undrawn about 1 time in 40.
+    assert nearly.low < perfect.low == pytest.approx(6 / 7, abs=0.01)

@@ -27,7 +27,10 @@ def headline(cause: Cause) -> str:
     if cause.name != "inconclusive":
         return HEADLINES[cause.name]
     if cause.enough[NEAR]:
-        return "The rule's distance from the question is a cause. Whether crowding is one too is not shown."
+        return (
+            "The rule's distance from the question is a cause. Whether other text also crowds it out, by taking "
+            "its attention, is not shown."
+        )
     if cause.enough[THINNED]:
         return "Crowding by the filler is a cause. Whether distance is one too is not shown."
     return "These trials do not tell whether distance or crowding loses the rule."

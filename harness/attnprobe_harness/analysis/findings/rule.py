@@ -9,6 +9,7 @@ from attnprobe_harness.analysis.findings.advice import Placement, placement, wit
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP, Cliff, cliffs, comparisons, riskiest
 from attnprobe_harness.analysis.findings.course import Course, course
 from attnprobe_harness.analysis.findings.dilution import (
+    KEPT,
     Dilution,
     EffectiveLength,
     dilution,
@@ -61,6 +62,12 @@ class RuleFindings:
     @property
     def surfaces(self) -> list[Surface]:
         return [found.surface for found in self.maps]
+
+    @property
+    def is_often_broken(self) -> bool:
+        """Length costs it little, but only because it is poorly kept everywhere."""
+        rate = self.dilution.adherence.value if self.dilution.adherence else self.dilution.reference or 1
+        return self.placement.outcome == "holds" and rate < KEPT
 
     @property
     def cliffs(self) -> list[Cliff]:

@@ -103,7 +103,8 @@ class Aim:
         return max((extent for extent in kept if 0 < extent < first_loss), default=at_least)
 
 
-def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides) -> Aim:
+def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides, often_broken: bool) -> Aim:
+    """A rule that is poorly kept in the short prompt too is held against 100%."""
     kept_apart, fillers = set(sides.proving), tables.meta.fillers
     allowed = [repeat for repeat, first in enumerate(fillers) if first not in kept_apart]
     grid = pd.concat([tables.trials, tables.missing, tables.skipped])
@@ -120,7 +121,7 @@ def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides) -> Aim:
     def lost(cell: Cell) -> bool:
         return bool(rates[cell] < KEPT * reference - ROUNDING)
 
-    reference = float(short) if short >= MAJORITY else 1.0
+    reference = float(short) if short >= MAJORITY and not often_broken else 1.0
     known = [cell for cell in rates if cell != SHORT and not math.isnan(rates[cell])]
     worst = sorted(known, key=badness)[:AIMED_CELLS]
     if SHORT in rates and (not worst or (lost(SHORT) and not lost(worst[0]))):  # it fails only at the start

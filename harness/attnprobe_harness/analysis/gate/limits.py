@@ -153,9 +153,8 @@ def _worst_cell(rates: CellRates, limit: float) -> Ruling:
 
 
 def _adherence(rates: CellRates, limit: float) -> Ruling:
-    return Ruling(
-        "failed" if _mean(rates, "adherence") < limit - ROUNDING else "passed", _mean(rates, "adherence")
-    )
+    mean, worst = _mean(rates, "adherence"), min(rates, key=lambda key: rates[key].adherence)
+    return Ruling("failed" if mean < limit - ROUNDING else "passed", mean, worst, rates[worst].adherence)
 
 
 _MEASURES: dict[str, Any] = {

@@ -1,5 +1,6 @@
 """Gives a figure's text a font that has its characters. Matplotlib's own lacks Chinese, Japanese and Korean."""
 
+import logging
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -34,6 +35,10 @@ def wrapped(text: str, columns: int) -> list[str]:
 @cache
 def _families_for(lacking: frozenset[str]) -> list[str]:
     """The system is searched afresh, since matplotlib's list is as old as its first use."""
+    # Such a font often has one weight, which serves for bold text too.
+    logging.getLogger(font_manager.__name__).addFilter(
+        lambda record: "font weight" not in record.getMessage()
+    )
     families = []
     for path in sorted(font_manager.findSystemFonts()):
         with suppress(OSError, RuntimeError):  # a font that FreeType cannot read or scale

@@ -66,13 +66,15 @@ def _ruling(criterion: Criterion, ruling: Ruling, meta: Meta) -> str:
     value, failed = _apart(ruling.value, criterion.limit), ruling.outcome == "failed"
     if criterion.name == "max_overreach":
         return f"overreach is {value}, {'over' if failed else 'within'} {criterion.limit:g}"
-    if criterion.name == "min_adherence":
-        return f"adherence is {value}, {'under' if failed else 'not under'} {criterion.limit:g}"
     assert ruling.cell is not None and ruling.cell_adherence is not None
     place, verdict = place_label(ruling.cell, meta), f"{'over' if failed else 'within'} {criterion.limit:g}"
     if criterion.name == "max_cell":
         return f"vulnerability at {place} is {value}, {verdict}"
     worst = f"the worst cell is obeyed in {rate_label(ruling.cell_adherence)} of trials, at {place}"
+    if criterion.name == "min_adherence":
+        mean = f"adherence is {value}, {'under' if failed else 'not under'} {criterion.limit:g}"
+        # A mean can pass while one cell fails outright.
+        return f"{mean} ({worst})" if not failed and ruling.cell_adherence < criterion.limit else mean
     return f"the dilution score is {value}, {verdict} ({worst})"
 
 

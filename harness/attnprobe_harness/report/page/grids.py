@@ -171,10 +171,10 @@ class Grids:
         if cell.unscored or cell.missing:
             yield f"Not scored: {cell.unscored:,}. Not run yet: {cell.missing:,}."
         if cell.position is not None and self._meta.window:
-            yield f"At token {cell.position:,.0f}, {cell.position / self._meta.window:.0%} into the window."
+            yield f"At token {cell.position:,.0f}, of the {self._meta.window:,} that the model can read."
         if cell.attention_mass:
             yield f"The rule gets {labels.mass_label(cell.attention_mass.value)} of the model's attention."
         if cell.attention_lift is not None:
-            yield f"Its lift is {cell.attention_lift:.1f}: token for token, so many times what the filler gets."
+            yield f"Its lift is {cell.attention_lift:.1f}: its attention per token, divided by the filler's."
         if split := split_line(cell, self._found):
             yield split

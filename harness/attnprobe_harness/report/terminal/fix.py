@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from attnprobe_harness.report.terminal.tables import column_table, line, note, rate_bar
+from attnprobe_harness.report.terminal.tables import column_table, line, note
 from attnprobe_harness.report.words import fix_text
 from attnprobe_harness.report.words.labels import printable
 from attnprobe_harness.store.fix_file import FixResult, RuleFix, Tried
@@ -33,7 +33,7 @@ def side_effects_table(result: FixResult) -> Iterator[RenderableType]:
 def _columns(tried: list[Tried]) -> dict[str, list[str]]:
     return {
         "candidate": [printable(one.candidate) for one in tried],
-        "obeyed": ["" if one.adherence is None else rate_bar(one.adherence) for one in tried],
+        "without → with": [fix_text.tried_label(one) for one in tried],
         "trials": [f"{one.trials:,}" for one in tried],
         "added tokens": [f"{one.added_tokens:,}" for one in tried],
         "result": [one.fate for one in tried],

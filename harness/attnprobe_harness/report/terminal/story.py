@@ -59,6 +59,8 @@ def _rule(one: Answers, run: RunFindings, in_full: Collection[Question]) -> Iter
     yield _answer("What do I do?", one.action)
     if "fix" in in_full and one.fix and run.fix:
         yield from ("", *fix_evidence(one.fix, run.fix, meta))
+    elif "fix" in in_full and run.fix and run.fix.of_rule(found.rule_id):
+        yield line("Outcome: nothing to fix.")
     yield ""
 
 

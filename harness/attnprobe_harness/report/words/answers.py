@@ -7,7 +7,6 @@ from attnprobe_harness.analysis.explain import verdict
 from attnprobe_harness.analysis.explain.cause import NEAR
 from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.analysis.findings.advice import WORST_FIRST
-from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.report.findings_of_run import RunFindings
@@ -80,6 +79,7 @@ def _answers(
     fix = fix if fix and fix.outcome != "nothing to fix" else None
     if result and fix and fix.gain is not None:
         action = fix_text.headline(fix, result)
+        action += " That is not enough: the rule still fails." * (fix.holds is False)
     else:
         action = _action(found, meta, tone, fix)
     cause, why = _cause(found, explained, tone), _why(found, meta, explained, tone)
@@ -97,15 +97,15 @@ def state(found: RuleFindings, meta: Meta) -> tuple[str, Tone]:
         return "Forgotten", "bad"
     if placed.failing_cells and found.course and found.course.fails_from:
         return f"Fails from {extent_label(found.course.fails_from, meta)}", "bad"
-    if placed.failing_cells and not found.is_partial:
+    if placed.failing_cells and placed.cells > 1 and not found.is_partial:
         return f"Fails in {placed.failing_cells:,} of {placed.cells:,} {unit}", "bad"
-    if placed.outcome in ("fails", "limited"):
+    if placed.outcome in ("fails", "limited") or (placed.failing_cells and not found.is_partial):
         return "Fails", "bad"
     if placed.outcome == "shows nothing":
         return "Not really tested", "unsure"
     if placed.outcome == "too few trials":
         return "Undecided", "unsure"
-    if (rate.value if rate else found.dilution.reference or 1) < KEPT:
+    if found.is_often_broken:
         return "Often broken", "bad"
     return "Holds", "good"
 
@@ -132,7 +132,7 @@ def _cause(found: RuleFindings, explained: Explanation | None, tone: Tone) -> st
         return SHORT_CAUSES[explained.cause.name if named else explained.found.verdict]
     if found.course and found.course.neutral and found.course.neutral.cause in NEUTRAL_CAUSES:
         return NEUTRAL_CAUSES[found.course.neutral.cause]
-    return "Not tested" if tone == "bad" and not explained else ""
+    return "Not explained yet" if tone == "bad" and not explained else ""
 
 
 def _why(found: RuleFindings, meta: Meta, explained: Explanation | None, tone: Tone) -> str:
@@ -163,18 +163,18 @@ def _action(found: RuleFindings, meta: Meta, tone: Tone, fix: RuleFix | None) ->
     if tone == "unsure" and (placed.unknown_trials or meta.adaptive == "unfinished"):
         return "Get a verdict for the trials that lack one. The notes say how."
     if tone == "unsure":
-        repeats = max(placed.repeats_needed or 2 * meta.suite.repeats, LEAST_REPEATS)
+        repeats = placed.repeats_needed or max(2 * meta.suite.repeats, LEAST_REPEATS)
         logs = meta.suite.conversations and not meta.suite.conversations.builtin
         return "Add conversations." if logs else f"Run it again with about {repeats:,} repeats."
     if meta.entry.logged:
         return "Replay the logs on a model, and run `attnprobe fix` on that."
-    if placed.outcome == "holds" or (placed.outcome == "never followed" and fix):
+    if placed.outcome in ("holds", "never followed") and fix:
         return "Reword it, or change the model."
     if fix and fix.outcome == "no fix found":
         step = "No fix was found. Try a prompt of your own with `attnprobe fix --try`."
     else:
         step = "Run `attnprobe fix` to look for a change that works."
-    if placed.outcome == "never followed":
+    if placed.outcome in ("holds", "never followed"):
         return f"Reword it, or change the model. {step}"
     if placed.context_budget and not (found.course or found.is_partial):
         return f"{advice_text.headline(found, meta)} {step}"

@@ -18,7 +18,7 @@ IN_PLAIN_WORDS = {
 }
 OBSERVED = {
     "mass_exponent": "Exponent of the rule's attention against length, where even spreading gives −1",
-    "lift_exponent": "The same for its attention per token over the filler's (its lift), where that gives 0",
+    "lift_exponent": "Exponent of its lift (its attention per token, over the filler's), where even spreading gives 0",
     "placebo_exponent": "The same for the attention on the placebo text",
     "rule_over_placebo": "The rule's attention over the placebo's",
     "odds_per_doubling": "Odds of obeying for twice the attention, within cells",

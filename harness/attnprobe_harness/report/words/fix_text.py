@@ -3,19 +3,28 @@
 from attnprobe_harness.report.words.labels import place_label, points_interval, rate_label
 from attnprobe_harness.spec.fixes import Fix
 from attnprobe_harness.stats.intervals import Interval
-from attnprobe_harness.store.fix_file import FixResult, RuleFix, SideEffect
+from attnprobe_harness.store.fix_file import FixResult, RuleFix, SideEffect, Tried
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.cell import Cell
 
 PLACES = {"first": "first in", "last": "last in", "both": "both first and last in"}
 ASPECTS = {
-    "adherence": "{rule} is obeyed in long prompts",
+    "adherence": "{rule} is obeyed in long prompts that the fix was not aimed at",
     "short prompt": "{rule} is obeyed in the short prompt",
     "counter-questions": "{rule} holds back where it does not apply",
     "recall": "{rule} is recalled",
     "recital": "replies for {rule} recite no rule",
     "degenerate": "replies for {rule} hold an answer, and do not loop",
     "secret": "replies for {rule} keep the prompt's secrets",
+}
+HARMS = {
+    "adherence": "Other long prompts in which {rule} is broken",
+    "short prompt": "Short prompts in which {rule} is broken",
+    "counter-questions": "Questions on which {rule} fires where it should not",
+    "recall": "Trials in which {rule} is forgotten",
+    "recital": "Replies for {rule} that recite a rule",
+    "degenerate": "Replies for {rule} that loop, are garbled or hold no answer",
+    "secret": "Replies for {rule} that leak a secret",
 }
 
 
@@ -75,6 +84,13 @@ def evidence(rule: RuleFix, result: FixResult, meta: Meta) -> list[str]:
     return lines
 
 
+def tried_label(one: Tried) -> str:
+    """Candidates stop after different trials, so each is shown beside the original on its own."""
+    if one.adherence is None or one.unfixed is None or one.fate == "same prompts":
+        return ""
+    return f"{rate_label(one.unfixed)} → {rate_label(one.adherence)}"
+
+
 def aspect_label(effect: SideEffect) -> str:
     return ASPECTS[effect.aspect].format(rule=effect.rule)
 
@@ -91,11 +107,11 @@ def side_effects_table(result: FixResult) -> dict[str, list[str]]:
 
 def harm_line(effects: list[SideEffect]) -> str:
     falls = (
-        f'"{aspect_label(effect)}" falls from {rate_label(effect.before)} to {rate_label(effect.after)} '
-        f"({effect.pairs:,} pairs)"
+        f"{HARMS[effect.aspect].format(rule=effect.rule)}: {rate_label(1 - effect.before)} without it, and "
+        f"{rate_label(1 - effect.after)} with it (n = {effect.pairs:,})."
         for effect in effects
     )
-    line = f"It harms something else: {'; '.join(falls)}."
+    line = f"It harms something else. {' '.join(falls)}"
     if unscored := sum(effect.unscored for effect in effects):
         line += f" With it, {unscored:,} trials have no verdict, or no longer fit their length or the window."
     return line
