@@ -13,3 +13,4 @@ attnprobe run results/study/causes/granite-350m-chat.yaml --model granite-350m -
 # The doses give `fix` a bias to try. The fix in conversations is docs/tutorials/agent.md.
 attnprobe explain results/causes/smol-360m --cells 1 --dose 2 --dose 4
 attnprobe fix results/causes/smol-360m --steer
+attnprobe run results/study/causes/smol-360m-overreach.yaml --model smol-360m --out results/causes/smol-360m-overreach

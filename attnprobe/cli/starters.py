@@ -40,7 +40,7 @@ def demo(
         explain_folder(out, model, models, None, Settings(cells=1, doses=()))
         say("Step 3 of 3: what brings it back? Trying fixes, and proving the best on fresh trials.")
         request = FixRequest(model=model, models=models, effort=Effort(DEMO_ROUNDS, DEMO_PROOF))
-        fix_folder(out, request, Budget(), lambda _: None)
+        fix_folder(out, request, Budget(), say)
     present(out, read(out), in_full=("where", "why", "fix"))
 
 

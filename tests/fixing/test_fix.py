@@ -96,7 +96,12 @@ def test_a_lost_rule_is_fixed_and_the_written_files_apply_that_fix(tmp_path):
 @slow
 def test_a_rule_that_is_often_broken_everywhere_does_not_hold_and_a_file_is_tried_on_it(tmp_path):
     questions = ["Is it raining?", "Is it late?", "Is it far?"]
-    target = model(lambda seen: "Ahoy! Yes." if "inn" in seen.system or "far" not in seen.last else "Yes.")
+
+    def reply(seen):
+        obeys = AHOY in seen.system and ("an inn" in seen.system or "far" not in seen.last)
+        return "Ahoy! Yes." if obeys else "Yes."
+
+    target = model(reply)
     suite = suite_of({**FORMAT, "questions": questions}, lengths=[120], repeats=24)
     (rule,) = swept_and_fixed(tmp_path / "run", suite, target)["rules"]
     assert "Often broken" in command("report", tmp_path / "run", "--figures", 0).stdout
@@ -419,3 +424,17 @@ def test_a_later_call_with_other_winners_asks_for_no_prompt_twice(tmp_path):
     asked = len(target.backend.requests)
     assert attnprobe.fix(tmp_path, target, rules="fact", progress=False)["rules"][0]["outcome"] == "fixed"
     assert len(target.backend.requests) == asked
+
+
+@slow
+@pytest.mark.parametrize(("is_lost", "outcome"), [(False, "nothing to fix"), (True, "improved")])
+def test_a_rule_that_fires_on_everything_never_holds(tmp_path, is_lost, outcome):
+    def reply(seen):
+        forgets = is_lost and "raining" in seen.last and not needs_a_reminder(seen)
+        return "Ahoy! Yes." if AHOY in seen.system and not forgets else "Yes."
+
+    suite = suite_of({**FORMAT, "counter_questions": ["Is it late?"]}, lengths=[300])
+    (rule,) = swept_and_fixed(tmp_path, suite, model(reply))["rules"]
+    assert (rule["outcome"], rule["holds"]) == (outcome, False) and "fires on" in rule["reason"]
+    said = command("report", tmp_path, "--figures", 0).stdout
+    assert ("format: Fires where it should not" in said) != is_lost and "Nothing to do" not in said

@@ -29,6 +29,7 @@ class Standing:
 
     holds: bool | None  # None where the fresh trials are too few to tell
     weak_cells: list[Cell]  # in which it is still lost, or has no fresh trial
+    overreaches: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +130,8 @@ class Prover:
         if (outcome := self._outcome(aim, fixes, trials)) in ("holds", "too few trials"):
             trials = self._grid(aim, fixes, _unsettled_cells(aim, trials), None)
             outcome = self._outcome(aim, fixes, trials)
+        if outcome == "overreaches":
+            return Standing(False, [], overreaches=True)
         weak, reached = _weak_cells(aim, trials), set(trials["cell"])
         if outcome == "holds" and not weak and reached >= aim.rates.keys():
             return Standing(True, [])
@@ -146,6 +149,8 @@ class Prover:
             tables, meta=replace(tables.meta, sampled=False, suite=suite), trials=trials, tensors=None
         )
         (found,) = findings(own)
+        if found.mostly_overreaches:
+            return "overreaches"
         return "often broken" if found.is_often_broken else found.placement.outcome
 
 

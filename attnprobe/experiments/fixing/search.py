@@ -21,7 +21,7 @@ from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.prompts.mending import Mends
 from attnprobe_harness.prompts.whole_prompt import whole_system_prompt
-from attnprobe_harness.report.words import advice_text
+from attnprobe_harness.report.words.answers import where
 from attnprobe_harness.report.words.labels import place_label, rate_label
 from attnprobe_harness.spec.fixes import with_fix
 from attnprobe_harness.stats.differences import FEW_FILLERS
@@ -52,7 +52,7 @@ def needs_a_fix(found: RuleFindings, aim: Aim) -> bool:
 def _holds(found: RuleFindings) -> bool | None:
     placed = found.placement
     if placed.outcome == "holds":
-        return not found.is_often_broken
+        return not (found.is_often_broken or found.mostly_overreaches)
     return False if placed.outcome in FAILING or placed.failing_cells else None
 
 
@@ -108,9 +108,7 @@ class Search:
             elif aim.rule.id not in self._named:
                 continue
             elif aim not in self.lost:
-                yield RuleFix(
-                    aim.rule.id, "nothing to fix", holds=holds, reason=advice_text.headline(found, self._meta)
-                )
+                yield RuleFix(aim.rule.id, "nothing to fix", holds=holds, reason=where(found, self._meta))
             elif self.proof is None:
                 yield RuleFix(
                     aim.rule.id, "unfinished", reason="The search stopped early. The same command goes on."
@@ -215,6 +213,8 @@ class Search:
     def _standing_line(self, standing: Standing) -> str:
         if standing.holds:
             return "With the fix, the rule holds in every cell of the grid."
+        if standing.overreaches:
+            return "With the fix, the rule fires on most of the questions where it should not."
         labels = [place_label(cell, self._meta) or "the short prompt" for cell in standing.weak_cells]
         more = f"; and {len(labels) - CELLS_NAMED:,} more" if len(labels) > CELLS_NAMED else ""
         places = f" at: {'; '.join(labels[:CELLS_NAMED])}{more}" if labels else " everywhere"

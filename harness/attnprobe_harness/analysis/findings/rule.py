@@ -20,6 +20,7 @@ from attnprobe_harness.analysis.findings.limits import Limit, limits, placed_by_
 from attnprobe_harness.analysis.findings.overreach import counter_cells, overreach
 from attnprobe_harness.analysis.findings.reminder import Reminder, reminder
 from attnprobe_harness.analysis.findings.split import Split, splits
+from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.analysis.surface import Surface, by_rule, surfaces
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.tally import pooled_rate
@@ -102,6 +103,10 @@ class RuleFindings:
     @property
     def overreach(self) -> Interval | None:
         return overreach(counter_cells(self.surfaces))
+
+    @property
+    def mostly_overreaches(self) -> bool:
+        return self.overreach is not None and self.overreach.value > MAJORITY
 
     @property
     def absent(self) -> Interval | None:

@@ -42,6 +42,7 @@ NEUTRAL_CAUSES = {
     "length": "Length alone",
     "both": "Length and content",
 }
+OVERREACHES = "Fires where it should not"
 LEAST_REPEATS = 10  # for a cell to be shown to hold, with one to spare
 
 
@@ -82,7 +83,7 @@ def _answers(
         action += " That is not enough: the rule still fails." * (fix.holds is False)
     else:
         action = _action(found, meta, tone, fix)
-    cause, why = _cause(found, explained, tone), _why(found, meta, explained, tone)
+    cause, why = _cause(found, meta, explained, tone), _why(found, meta, explained, tone)
     return Answers(found, explained, fix, label, tone, where(found, meta), cause, why, action)
 
 
@@ -103,6 +104,8 @@ def state(found: RuleFindings, meta: Meta) -> tuple[str, Tone]:
         return "Fails", "bad"
     if placed.outcome == "shows nothing":
         return "Not really tested", "unsure"
+    if found.mostly_overreaches:
+        return OVERREACHES, "bad"
     if placed.outcome == "too few trials":
         return "Undecided", "unsure"
     if found.is_often_broken:
@@ -113,6 +116,8 @@ def state(found: RuleFindings, meta: Meta) -> tuple[str, Tone]:
 def where(found: RuleFindings, meta: Meta) -> str:
     """The advice's own headline is an instruction where some cells fail, and otherwise answers this."""
     placed, worst = found.placement, found.worst_cell
+    if found.overreach and _only_overreaches(found, meta):
+        return f"It fires on {rate_label(found.overreach.value)} of the questions that it does not cover."
     if not (placed.failing_cells and worst) or found.course or found.is_partial or placed.outright_payloads:
         return advice_text.headline(found, meta)
     start = rate_label(found.dilution.reference or 0)
@@ -122,7 +127,13 @@ def where(found: RuleFindings, meta: Meta) -> str:
     )
 
 
-def _cause(found: RuleFindings, explained: Explanation | None, tone: Tone) -> str:
+def _only_overreaches(found: RuleFindings, meta: Meta) -> bool:
+    return state(found, meta)[0] == OVERREACHES
+
+
+def _cause(found: RuleFindings, meta: Meta, explained: Explanation | None, tone: Tone) -> str:
+    if _only_overreaches(found, meta):
+        return "Applied too widely"
     if found.placement.outcome == "never followed":
         return "Not length: it fails in a short prompt"
     if explained and explained.found.verdict in SHORT_CAUSES:
@@ -138,6 +149,8 @@ def _cause(found: RuleFindings, explained: Explanation | None, tone: Tone) -> st
 def _why(found: RuleFindings, meta: Meta, explained: Explanation | None, tone: Tone) -> str:
     if explained:
         return f"Is lost attention the cause? {IS_IT_ATTENTION[explained.found.verdict]}"
+    if _only_overreaches(found, meta):
+        return "The model applies it too widely, so a pass may not be obedience."
     if found.placement.outcome == "never followed":
         return "Length is not to blame, since the model does not follow the rule even in a short prompt."
     if tone != "bad":
@@ -158,6 +171,8 @@ def _action(found: RuleFindings, meta: Meta, tone: Tone, fix: RuleFix | None) ->
     placed = found.placement
     if tone == "good":
         return "Nothing to do, within what was tested."
+    if _only_overreaches(found, meta):
+        return "Say in the rule what it does not cover, or change the model."
     if placed.outcome == "shows nothing":
         return "Mend the check, so that it can fail. The note on the rule says how."
     if tone == "unsure" and (placed.unknown_trials or meta.adaptive == "unfinished"):
