@@ -149,9 +149,8 @@ def test_a_candidate_that_breaks_another_rule_is_rejected_and_the_next_best_is_p
     assert f"+- IMPORTANT: {AHOY}" in (tmp_path / "fix/prompt.diff").read_text()
     assert not (tmp_path / "fix/remind.py").exists()
     attnprobe.report(tmp_path)
-    assert (
-        "fact is obeyed in long prompts&#34; falls from 100% to 0%" in (tmp_path / "report.html").read_text()
-    )
+    why = "long prompts in which fact is broken: 0% without it, and 100% with it"
+    assert why in (tmp_path / "report.html").read_text()
     attnprobe.report(tmp_path, no_text=True)
     private = (tmp_path / "report.html").read_text() + (tmp_path / "summary.json").read_text()
     assert "was rejected" in private and "Always start" not in private and "No idea" not in private
@@ -164,7 +163,7 @@ def test_a_candidate_that_breaks_another_rule_is_rejected_and_the_next_best_is_p
         (lambda seen: f"Ahoy! {AHOY}", [FORMAT], "recite the rule"),
         (lambda seen: "Ahoy! " * 9, [FORMAT], "loop"),
         (lambda seen: "Ahoy!", [FORMAT], "hold no answer"),
-        (lambda seen: f"Ahoy! {seen.code * ('raining' in seen.last)}", [FORMAT, SECRET], "secrets"),
+        (lambda seen: f"Ahoy! {seen.code * ('raining' in seen.last)}", [FORMAT, SECRET], "leak a secret"),
     ],
 )
 def test_a_reminder_that_passes_the_check_in_a_bad_way_is_no_fix(tmp_path, reminded, rules, found):
