@@ -1,6 +1,7 @@
 """A served reply is obedient only if it is a whole answer, and no fault costs more time or money than it must."""
 
 import json
+import threading
 import time
 
 import pytest
@@ -131,7 +132,18 @@ def test_a_reply_is_stored_before_it_is_scored(server, tmp_path):
 
 
 def test_a_check_that_raises_loses_no_reply_on_its_way(server, tmp_path):
-    server.script = lambda call: time.sleep(0.2 * (call.number > 1)) or ("Bad" if call.number == 1 else "No.")
+    another_is_on_its_way = threading.Event()
+
+    def script(call):
+        if call.number == 1:
+            another_is_on_its_way.wait(10)
+            return "Bad"
+        if call.number > 1:
+            another_is_on_its_way.set()
+            time.sleep(0.2)
+        return "No."
+
+    server.script = script
     with pytest.raises(InputError, match="ZeroDivisionError"):
         server.run(suite_data({"check": lambda answer: 1 / (answer != "Bad") > 0}), out=tmp_path)
     assert 2 < server.count == len(stored(tmp_path)) < 36
