@@ -106,7 +106,7 @@ class RuleFindings:
 
     @property
     def mostly_overreaches(self) -> bool:
-        return self.overreach is not None and self.overreach.value > MAJORITY
+        return (rate := self.overreach) is not None and rate.value > MAJORITY
 
     @property
     def absent(self) -> Interval | None:

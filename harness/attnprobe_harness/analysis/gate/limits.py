@@ -125,6 +125,10 @@ def _usable(rates: CellRates) -> CellRates:
     return {key: pair for key, pair in rates.items() if pair.compared and pair.reference >= MAJORITY}
 
 
+def _least_obeyed(rates: CellRates) -> Cell:
+    return min(rates, key=lambda key: rates[key].adherence)
+
+
 def _reference(rates: CellRates, limit: float) -> Ruling:
     return Ruling("passed", _mean(usable, "reference")) if (usable := _usable(rates)) else Ruling("undecided")
 
@@ -132,13 +136,12 @@ def _reference(rates: CellRates, limit: float) -> Ruling:
 def _dilution(rates: CellRates, limit: float) -> Ruling:
     if not (usable := _usable(rates)):
         return Ruling("undecided")
-    worst = min(rates, key=lambda key: rates[key][0])
     pairs, sizes = (
         [one[:2] for one in usable.values()],
         [one.replies for one in usable.values() if one.replies],
     )
     lost = share_lost_in_chats(pairs, sizes) if sizes else share_lost(pairs)
-    return _at_most(max(lost, 0), limit, worst, rates)
+    return _at_most(max(lost, 0), limit, _least_obeyed(rates), rates)
 
 
 def _worst_cell(rates: CellRates, limit: float) -> Ruling:
@@ -153,7 +156,7 @@ def _worst_cell(rates: CellRates, limit: float) -> Ruling:
 
 
 def _adherence(rates: CellRates, limit: float) -> Ruling:
-    mean, worst = _mean(rates, "adherence"), min(rates, key=lambda key: rates[key].adherence)
+    mean, worst = _mean(rates, "adherence"), _least_obeyed(rates)
     return Ruling("failed" if mean < limit - ROUNDING else "passed", mean, worst, rates[worst].adherence)
 
 

@@ -32,13 +32,15 @@ def wrapped(text: str, columns: int) -> list[str]:
     return wrap(text, max(columns * len(text) // max(cell_len(text), len(text), 1), 1))
 
 
+def _not_about_weight(record: logging.LogRecord) -> bool:
+    """A fallback font often has one weight, which serves for bold text too."""
+    return "font weight" not in record.getMessage()
+
+
 @cache
 def _families_for(lacking: frozenset[str]) -> list[str]:
     """The system is searched afresh, since matplotlib's list is as old as its first use."""
-    # Such a font often has one weight, which serves for bold text too.
-    logging.getLogger(font_manager.__name__).addFilter(
-        lambda record: "font weight" not in record.getMessage()
-    )
+    logging.getLogger(font_manager.__name__).addFilter(_not_about_weight)
     families = []
     for path in sorted(font_manager.findSystemFonts()):
         with suppress(OSError, RuntimeError):  # a font that FreeType cannot read or scale

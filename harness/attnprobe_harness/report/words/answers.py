@@ -80,10 +80,13 @@ def _answers(
     fix = fix if fix and fix.outcome != "nothing to fix" else None
     if result and fix and fix.gain is not None:
         action = fix_text.headline(fix, result)
-        action += " That is not enough: the rule still fails." * (fix.holds is False)
+        if fix.holds is False:
+            action += " That is not enough: the rule still fails."
+    elif label == OVERREACHES:
+        action = "Say in the rule what it does not cover, or change the model."
     else:
         action = _action(found, meta, tone, fix)
-    cause, why = _cause(found, meta, explained, tone), _why(found, meta, explained, tone)
+    cause, why = _cause(found, explained, label, tone), _why(found, meta, explained, label, tone)
     return Answers(found, explained, fix, label, tone, where(found, meta), cause, why, action)
 
 
@@ -116,7 +119,7 @@ def state(found: RuleFindings, meta: Meta) -> tuple[str, Tone]:
 def where(found: RuleFindings, meta: Meta) -> str:
     """The advice's own headline is an instruction where some cells fail, and otherwise answers this."""
     placed, worst = found.placement, found.worst_cell
-    if found.overreach and _only_overreaches(found, meta):
+    if found.overreach and state(found, meta)[0] == OVERREACHES:
         return f"It fires on {rate_label(found.overreach.value)} of the questions that it does not cover."
     if not (placed.failing_cells and worst) or found.course or found.is_partial or placed.outright_payloads:
         return advice_text.headline(found, meta)
@@ -127,12 +130,8 @@ def where(found: RuleFindings, meta: Meta) -> str:
     )
 
 
-def _only_overreaches(found: RuleFindings, meta: Meta) -> bool:
-    return state(found, meta)[0] == OVERREACHES
-
-
-def _cause(found: RuleFindings, meta: Meta, explained: Explanation | None, tone: Tone) -> str:
-    if _only_overreaches(found, meta):
+def _cause(found: RuleFindings, explained: Explanation | None, label: str, tone: Tone) -> str:
+    if label == OVERREACHES:
         return "Applied too widely"
     if found.placement.outcome == "never followed":
         return "Not length: it fails in a short prompt"
@@ -146,10 +145,10 @@ def _cause(found: RuleFindings, meta: Meta, explained: Explanation | None, tone:
     return "Not explained yet" if tone == "bad" and not explained else ""
 
 
-def _why(found: RuleFindings, meta: Meta, explained: Explanation | None, tone: Tone) -> str:
+def _why(found: RuleFindings, meta: Meta, explained: Explanation | None, label: str, tone: Tone) -> str:
     if explained:
         return f"Is lost attention the cause? {IS_IT_ATTENTION[explained.found.verdict]}"
-    if _only_overreaches(found, meta):
+    if label == OVERREACHES:
         return "The model applies it too widely, so a pass may not be obedience."
     if found.placement.outcome == "never followed":
         return "Length is not to blame, since the model does not follow the rule even in a short prompt."
@@ -171,8 +170,6 @@ def _action(found: RuleFindings, meta: Meta, tone: Tone, fix: RuleFix | None) ->
     placed = found.placement
     if tone == "good":
         return "Nothing to do, within what was tested."
-    if _only_overreaches(found, meta):
-        return "Say in the rule what it does not cover, or change the model."
     if placed.outcome == "shows nothing":
         return "Mend the check, so that it can fail. The note on the rule says how."
     if tone == "unsure" and (placed.unknown_trials or meta.adaptive == "unfinished"):

@@ -28,8 +28,10 @@ function addTrial(cell, [id, adhered, status, repeat, canary, cutOff, notes, que
   const filledIn = (text) => text.split("{canary}").join(canary);
   if (adhered === null) add(heading, "span", status === "ok" ? "no verdict" : status, "badge verdict");
   else add(heading, "span", adhered ? "obeyed" : "broken", `badge verdict ${adhered ? "good" : "bad"}`);
-  if (cutOff) heading.append(" ");
-  if (cutOff) add(heading, "span", "cut off at max_tokens", "badge unsure");
+  if (cutOff) {
+    heading.append(" ");
+    add(heading, "span", "cut off at max_tokens", "badge unsure");
+  }
   add(heading, "span", ` repeat ${repeat} · trial ${id}`, "quiet");
   add(trial, "p", question, "question");
   addReply(trial, reply || "(no answer)");
