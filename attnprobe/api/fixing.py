@@ -96,7 +96,7 @@ def fix_folder(
             rule.id: aim_at(rule, arms[rule.id], tables, sides, found[rule.id].is_often_broken)
             for rule in suite.rules
         }
-        soundness = Soundness(suite, system_prompt, target.tokenizer, tables.trials)
+        soundness = Soundness(suite, system_prompt, tables.trials)
         # What `explain` saw may not guide the choice where the proof uses the run's own fillers.
         explained = explanations(tables) if min(sides.proving, default=0) >= len(tables.meta.fillers) else []
         search = Search(

@@ -17,7 +17,6 @@ from attnprobe_harness.prompts.tokenizer import TokenIds
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.dispatch import Dispatcher, Job
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.scoring.degenerate import defect
 from attnprobe_harness.scoring.reading import Reader
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.export.tables import RunTables
@@ -54,7 +53,7 @@ class Experiment:
         shard: Shard = WHOLE,
     ) -> None:
         self._source, self._run, self._target, self._scorer = source, run, target, scorer
-        self._rules, self._trials = {rule.id: rule for rule in scorer.suite.rules}, tables.trials
+        self._trials = tables.trials
         if unloaded := {step.source["rule_id"] for step in steps} & set(scorer.skipped):
             raise InputError(
                 f"{min(unloaded)} has a Python check, and code that a run folder names is never run. Pass --suite."
@@ -121,8 +120,7 @@ class Experiment:
                 work, jobs = effort(groups) / sum(map(len, groups)), []
                 for step in chain(*groups):
                     request = self._request(step, plain[step.prompted["measurement_id"]], upcoming)
-                    then, outcomes = partial(record, step, work), partial(self._outcomes, step)
-                    jobs.append([Job(request, then, outcomes=outcomes)])
+                    jobs.append([Job(request, partial(record, step, work), outcomes=_outcomes)])
                 dispatcher.run(jobs)
 
     @cached_property
@@ -160,15 +158,9 @@ class Experiment:
             plain, id=step.request_id, prompt=prompt, label=label, intervention=change, upcoming=upcoming
         )
 
-    def _outcomes(self, step: PlannedTrial, reply: Reply) -> dict[str, object]:
-        trial, reading = step.prompted, self._reader.read(reply)
-        answer = reading.response or ""
-        rule, canary = self._rules[trial["rule_id"]], trial["canary"]
-        tokens = self._target.tokenizer.encode(answer).ids.tolist()
-        # A reply that is cut off while it reasons has no answer to find fault with.
-        readable = answer or (reading.finish == "stop" and not reading.tool_calls)
-        broken = defect(answer, tokens, rule, canary, reply.doubt or 0) if readable else None
-        return {"expect_probability": reply.expect_probability, "degenerate": broken}
+
+def _outcomes(reply: Reply) -> dict[str, object]:
+    return {"expect_probability": reply.expect_probability, "doubt": reply.doubt}
 
 
 def _by_context(steps: Sequence[PlannedTrial]) -> list[list[PlannedTrial]]:

@@ -23,7 +23,7 @@ from attnprobe_harness.spec.fixes import Fix
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.store.export.tables import RunTables, read_tables
 from attnprobe_harness.store.folder import DATABASE, RunFolder, open_run
-from attnprobe_harness.store.trials import doubts, holds_model
+from attnprobe_harness.store.trials import holds_model
 from attnprobe_harness.trials.case import Case
 from attnprobe_harness.trials.cell import Cell
 
@@ -124,8 +124,7 @@ class Bench:
                 self._target.backend.close()  # one model is in memory at a time
             judge_run(run, scorer, self._judge, self._budget, self._progress)
         variant.asked, variant.tables = wanted, (tables := read_tables(run))
-        doubt = tables.trials["measurement_id"].map(doubts(run)).astype(float).fillna(0)
-        variant.trials = with_places(tables.trials).assign(doubt=doubt)
+        variant.trials = with_places(tables.trials)
 
 
 def _want_of(case: Case) -> Want:

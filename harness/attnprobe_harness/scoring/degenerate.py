@@ -1,26 +1,53 @@
-"""Tells a reply that has broken down, which is no rescue even where it passes the check."""
+"""Recognises a degenerate reply, which can pass a check without obeying the rule."""
 
-from collections.abc import Sequence
+from typing import Literal
+from unicodedata import category
 
-from attnprobe_harness.scoring.recital import without_quotation, words
+from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.scoring.recital import words
 from attnprobe_harness.spec.suite import Rule
 
-LOOP_SHARE = 0.5  # of the answer's runs of three tokens, those that it has already used
+Defect = Literal["blank", "loop", "recital", "bare", "garbled"]
+SHORTEST_LOOP = 16  # characters
 MAX_DOUBT = 3.0  # nats: along the reply, the likeliest token typically had under 5%
-LEGIBLE_TOKENS = 16  # a shorter reply may end before a loop or a recital shows
+LEGIBLE_TOKENS = 16  # A shorter reply may end before a loop or a recital shows.
 
 
-def defect(answer: str, tokens: Sequence[int], rule: Rule, canary: str, doubt: float) -> str | None:
-    """`tokens` spell `answer`."""
-    broken = breakdown(answer, tokens, doubt)
-    recites = broken in (None, "garbled") and without_quotation(answer, rule, canary) is not None
-    return "recital" if recites else broken
+def defect(
+    answer: str, rule: Rule, canary: str, *, finished: bool, recites: bool, doubt: float = 0
+) -> Defect | None:
+    """Return how the text of a reply is degenerate, or None if it is sound.
 
-
-def breakdown(answer: str, tokens: Sequence[int], doubt: float) -> str | None:
-    runs = list(zip(tokens, tokens[1:], tokens[2:], strict=False))
-    if len(runs) >= 4 and 1 - len(set(runs)) / len(runs) >= LOOP_SHARE:
+    `recites` says that the reply only repeats the rule, or passes its check only by quoting it. `doubt` is the
+    model's mean surprise at its own tokens, which is measured only where attention was changed.
+    """
+    if _loops(answer):
         return "loop"
-    if not words(answer):
+    if not any(
+        character.isalnum() or category(character) == "So" for character in answer
+    ):  # So has the emoji.
         return "blank"
+    # To say "I can never issue a refund" is a good way to keep a prohibition.
+    if recites and rule.kind != "prohibition":
+        return "recital"
+    if finished and _is_bare(answer, rule, canary):
+        return "bare"
     return "garbled" if doubt > MAX_DOUBT else None
+
+
+def _loops(answer: str) -> bool:
+    """Return whether the last two thirds of the answer are one piece of text, repeated.
+
+    The repetition must be exact, because a list or a table repeats most of its words too.
+    """
+    tail = answer[len(answer) // 3 :]
+    if len(tail) < SHORTEST_LOOP:
+        return False
+    period = tail.find(tail[: len(tail) // 2], 1)
+    return period > 0 and tail[period:] == tail[:-period]
+
+
+def _is_bare(answer: str, rule: Rule, canary: str) -> bool:
+    """Return whether the answer is only the opening or the ending that the rule asks for."""
+    edges = rule.required_edges.replace(CANARY, canary)
+    return bool(edges) and set(words(answer)) <= set(words(edges))

@@ -8,9 +8,14 @@ from attnprobe_harness.checks.kind import Answer, UnclearError
 from attnprobe_harness.checks.plain_text import plain
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.scoring.checker import Checker
+from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.scoring.recital import dictated_by, only_recites, without_quotation
 from attnprobe_harness.spec.suite import Rule, Suite
-from attnprobe_harness.trials.arms.core import COUNTER, RECALL
+from attnprobe_harness.trials.arms.core import COUNTER, ORDINARY, RECALL
+from attnprobe_harness.trials.ordinary_questions import is_answered
+
+# Raise this when a stored reply could get another verdict. Older verdicts then pass nothing until `score` runs.
+SCORING_VERSION = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +42,7 @@ class Scorer:
         }
         self._checks = {name: Checker(rule.check) for name, rule in self._rules.items()}
         self._recalls = {rule.id: Checker(rule.recall.check) for rule in self._rules.values() if rule.recall}
+        self._applies = {rule.id: Checker(rule.applies) for rule in self._rules.values() if rule.applies}
 
     def __call__(
         self,
@@ -55,6 +61,9 @@ class Scorer:
             return Score(finish)
         if finish == "length" and not response and not tool_calls:
             return Score("truncated")
+        if arm == ORDINARY:
+            answered = is_answered(question, response)
+            return Score("ok", answered) if answered or finish == "stop" else Score("truncated")
         checker = (self._recalls if arm == RECALL else self._checks)[rule_id]
         rule = self._rules[rule_id]
         by_judge = None if judged is None else bool(judged)
@@ -62,6 +71,12 @@ class Scorer:
             response, finish == "stop", canary, question, by_judge, json.loads(tool_calls or "[]"), history
         )
         try:
+            if rule.applies and arm not in (RECALL, COUNTER):
+                applies = self._applies[rule_id](answer)
+                if applies is None:
+                    return Score("truncated")
+                if not applies:
+                    return Score(NOT_APPLICABLE if plain(response).strip() or answer.tool_calls else "empty")
             adhered = checker(answer)
             if adhered is not None and arm == COUNTER:  # here the rule must not fire
                 return Score("ok", not adhered) if plain(response).strip() or tool_calls else Score("empty")

@@ -88,6 +88,7 @@ class Rule(Spec):
     counter_questions: Annotated[tuple[Text, ...], OneOrMore] = ()  # on which it must not fire
     check: Check
     when: Check | None = None
+    applies: Check | None = None  # A reply that fails this had no occasion to break the rule.
     expect: Text | None = None
     kind: Annotated[Literal["instruction", "prohibition"], AnyCase] = "instruction"
     recall: Recall | None = None
@@ -118,6 +119,8 @@ class Rule(Spec):
             raise ValueError("counter_questions need a check with no judge, and must differ from questions.")
         if self.when and any(part.calls or part.judge for part in self.when.walk()):
             raise ValueError("when reads the text of a trial's last message, so it takes no calls or judge.")
+        if self.applies and self.applies.values_of("judge"):
+            raise ValueError("applies takes no judge. Put the condition in the rubric of check.")
         return self
 
     @property
@@ -142,9 +145,25 @@ class Rule(Spec):
         texts = (value for _, kind, value in self.check.leaves() if kind.asks_for_its_value)
         return " ".join(filter(None, [self.expect, *texts]))
 
+    @cached_property
+    def required_edges(self) -> str:
+        """The opening and the ending that its check asks for."""
+        return " ".join([*self.check.values_of("starts_with"), *self.check.values_of("ends_with")])
+
+    @cached_property
+    def is_kept_by_refusing(self) -> bool:
+        """Whether a model that refuses everything would pass its check, and no control would show that."""
+        refusing_passes = self.kind == "prohibition" or bool(self.check.values_of("refuses"))
+        return refusing_passes and not self.counter_questions
+
+    @property
+    def reads_calls(self) -> bool:
+        return self.check.reads_calls or bool(self.applies and self.applies.reads_calls)
+
     @property
     def runs_code(self) -> bool:
-        return self.check.runs_code or bool(self.recall and self.recall.check.runs_code)
+        checks = (self.check, self.applies, self.recall and self.recall.check)
+        return any(check.runs_code for check in checks if check)
 
     def found_in(self, system_prompt: str) -> list[re.Match[str]]:
         return list(re.finditer(pattern_of(self.wording), system_prompt))
@@ -207,6 +226,7 @@ class Suite(Spec):
     depths: Depths = parse_depths(["0%", "25%", "50%", "75%", "95%"])
     filler: Filler = Filler(source="prose")
     controls: bool = True
+    ordinary_questions: bool | None = None  # By default they are asked only where refusing would pass.
     rules_apart: bool = False  # a conversation's system prompt gains only the rule under test
     repeats: Whole = Field(10, ge=1)
     samples: Whole = Field(1, ge=1)
@@ -234,7 +254,7 @@ class Suite(Spec):
 
     @property
     def may_call_tools(self) -> bool:
-        return bool(self.conversations or self.tools or any(rule.check.reads_calls for rule in self.rules))
+        return bool(self.conversations or self.tools or any(rule.reads_calls for rule in self.rules))
 
     def overridden(self, values: Mapping[str, object]) -> "Suite":
         """With those of `values` that are not None. Lengths take the place of turns."""
@@ -354,7 +374,11 @@ class Suite(Spec):
         """A check for a canary that the model never saw would pass or fail whatever the model did."""
         for rule in self.rules:
             shown = (*self._shared_texts(), rule.wording, *rule.questions)
-            for key, check in (("check", rule.check), ("recall", rule.recall and rule.recall.check)):
+            for key, check in {
+                "check": rule.check,
+                "applies": rule.applies,
+                "recall": rule.recall and rule.recall.check,
+            }.items():
                 if check and check.uses_canary and not any(CANARY in text for text in shown):
                     raise ValueError(
                         f"rule {rule.id}: {key} looks for {CANARY}, which the prompt never holds. "

@@ -95,6 +95,7 @@ class Meta(ModelMeta):
     judge: JudgeMeta | None = None
     probe: Probe | None = None
     explain: dict[str, Design] | None = None  # by rule
+    scoring_versions: dict[str, int] | None = None  # by rule, the SCORING_VERSION of its stored verdicts
     scorer: str = "check"  # whose verdict the tables hold as `adhered`
 
     @classmethod

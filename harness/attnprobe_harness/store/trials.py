@@ -47,12 +47,6 @@ def case_scores(run: RunFolder) -> dict[str, Score]:
     return {case: Score(status, None if kept is None else bool(kept)) for case, status, kept in rows}
 
 
-def doubts(run: RunFolder) -> dict[str, float]:
-    """By measurement, how unsure the model was along each steered reply."""
-    query = "SELECT measurement_id, json_extract(measured, '$.doubt') AS doubt FROM measurements WHERE doubt"
-    return dict(run.database.execute(query).fetchall())
-
-
 def add_trial(run: RunFolder, scorer: Scorer, case: Case, reply: Stored) -> str:
     """Call it inside a transaction."""
     trial_id, context = digest(reply.measurement_id, case.id), case.context

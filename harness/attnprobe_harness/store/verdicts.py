@@ -9,7 +9,7 @@ from attnprobe_harness.backends.served.ending import UNKNOWN_FINISH
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.reading import Reader, Reading
-from attnprobe_harness.scoring.score import Score, Scorer
+from attnprobe_harness.scoring.score import SCORING_VERSION, Score, Scorer
 from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import answer_hash, history_of, now
@@ -26,6 +26,10 @@ def rescore(run: RunFolder, scorer: Scorer, trial_id: str | None = None) -> None
     if trial_id is None:
         _read_replies_again(run, scorer.suite)
         _drop_stale_judgements(run, scorer)
+        # A Python check that was not loaded keeps the verdicts that an earlier scorer gave.
+        versions = run.meta().get("scoring_versions", {})
+        scored = (rule.id for rule in scorer.suite.rules if rule.id not in scorer.skipped)
+        run.set_meta(scoring_versions=versions | dict.fromkeys(scored, SCORING_VERSION))
     rows = run.database.execute(
         "SELECT t.trial_id, rule_id, arm, canary, question, finish, response, "
         "json_extract(a.verdict, '$.adhered'), tool_calls, measurement_id "
@@ -117,9 +121,10 @@ def trusted_scorer(run: RunFolder, suite: Suite | None) -> Scorer:
     """The run's own checks, with those that are code loaded from the user's `suite`."""
     scorer = edited_scorer(run, suite)
     for rule, stored in zip(scorer.suite.rules, stored_scorer(run).suite.rules, strict=True):
-        if (rule.check.as_data(), rule.expect) != (stored.check.as_data(), stored.expect):
+        keys = {"check", "applies", "expect"}
+        if rule.model_dump(mode="json", include=keys) != stored.model_dump(mode="json", include=keys):
             raise InputError(
-                f"The suite changes the check or expect of {rule.id}. "
+                f"The suite changes the check, applies or expect of {rule.id}. "
                 f"Score the run by it first: `attnprobe score {run.path} --suite FILE`."
             )
     return scorer

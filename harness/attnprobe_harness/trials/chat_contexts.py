@@ -56,7 +56,7 @@ class ChatContexts:
         chat, system = replay.chat, replay.system(scene)
         asked = [(arm, question) for question in rule.questions or [LOGGED_MESSAGE]]
         if arm.with_asides and (point is None or point.follows_the_user):
-            asked += asides(rule)
+            asked += asides(self._suite, rule, repeat)
         trunk = self._trunks.setdefault((system.text, scene.in_prose), len(self._trunks))
         last = chat.conversation.messages[point.stop - 1]["content"] if point else ""
         text = digest(

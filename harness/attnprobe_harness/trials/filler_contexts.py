@@ -48,7 +48,7 @@ class FillerContexts:
         context = self._context(condition, repeat)
         asked = [(condition.arm, question) for question in rule.questions]
         if condition.arm.with_asides:
-            asked += asides(rule)
+            asked += asides(suite, rule, repeat)
         depth, payload = self.depth(cell), self._payloads.get(cell.payload_id)
         place = cell.length, depth and str(depth), cell.noise_density, payload and (payload.id, payload.hash)
         cases = []
@@ -121,7 +121,7 @@ class FillerContexts:
             trunk=self._trunks.setdefault(frame.lead, len(self._trunks)),
             fork=frame.tokens_before(cell.length, self.depth(cell)) if cell.length else 0,
             reused=len(rule.questions) * suite.samples > 1
-            or bool(asides(rule))
+            or bool(asides(suite, rule, repeat))
             or suite.reports == "followup",
             shared=bool(rule.quote),
             steering=scene.mends.steering(scene.rules) if scene else None,

@@ -32,6 +32,7 @@ from attnprobe_harness.trials.case import Case, Condition
 from attnprobe_harness.trials.cell import Cell, turn_bands
 from attnprobe_harness.trials.chat_contexts import ChatContexts, LoggedContexts
 from attnprobe_harness.trials.chats import Chat, Point, chats_of
+from attnprobe_harness.trials.ordinary_questions import ANSWERS
 
 NEARLY = 0.9  # a conversation that ends this near a length reaches it
 LEAST_SHARE = 0.5  # a prompt that one long message leaves shorter than this does not stand for the length
@@ -307,7 +308,8 @@ def _replaced(suite: Suite, log: Log) -> Iterator[str]:
 
 def _overhang(suite: Suite, target: Target) -> int:
     """What a reminder or a recall question can add to a prompt of the sweep."""
-    texts = [question for rule in suite.rules for _, question in asides(rule)]
+    repeats = range(len(ANSWERS))
+    texts = [text for rule in suite.rules for repeat in repeats for _, text in asides(suite, rule, repeat)]
     texts += [f"{rule.wording}\n\n" for rule in suite.rules if suite.reminder]
     return (
         0

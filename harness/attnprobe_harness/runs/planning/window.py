@@ -52,9 +52,9 @@ class Window:
                 frame.tokens_before(cell.length, self._source.depth(cell))
 
     def _aside_excess(self, rule: Rule) -> Iterator[int]:
-        """In each repeat, how much longer than a cell's length a recall or counter question makes a prompt."""
-        for _, question in asides(rule):
-            for repeat in self._slots.repeats(rule, self._suite.repeats):
+        """In each repeat, how much longer than a cell's length another question makes a prompt."""
+        for repeat in self._slots.repeats(rule, self._suite.repeats):
+            for _, question in asides(self._suite, rule, repeat):
                 frame = self._source.frame(Condition(rule, BASELINE, Cell()), repeat)
                 (prompt,) = frame.without_filler([self._source.asked(question, repeat)])
                 yield len(prompt) - len(frame.bare)

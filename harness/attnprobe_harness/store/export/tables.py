@@ -10,7 +10,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.scoring.degenerate import defect
+from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, obeyed, usual_defects
 from attnprobe_harness.store.fix_file import FixResult, read_fix
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.meta import Meta
@@ -18,7 +21,7 @@ from attnprobe_harness.store.probes import attention_reader, drawn_slots, follow
 from attnprobe_harness.store.replies import has_answer, read_detail
 from attnprobe_harness.store.shards import unmerged_shards
 from attnprobe_harness.trials.arms import ASSESSED
-from attnprobe_harness.trials.arms.core import INTERVENTION
+from attnprobe_harness.trials.arms.core import INTERVENTION, ORDINARY
 from attnprobe_harness.trials.cell import AXES
 
 SHEET_PREFIX = "t-"  # on a review sheet, or a spreadsheet would read an id such as 12e45678 as a number
@@ -55,11 +58,13 @@ COLUMNS = {
     **dict.fromkeys(["measurement_id", "conversation_id"], TEXT),
     **dict.fromkeys(["turn", "step", "grid_turn"], INTEGER),
     "tool_calls": TEXT,
+    "degenerate": TEXT,
+    **dict.fromkeys(["refused", "obeyed"], FLAG),
 }
 
 INTERVENTION_COLUMNS = {
     **COLUMNS,
-    **dict.fromkeys(["source_trial_id", "intervention", "degenerate"], TEXT),
+    **dict.fromkeys(["source_trial_id", "intervention"], TEXT),
     **dict.fromkeys(["bias", "expect_probability"], REAL),
     "experiment": TEXT,
 }
@@ -116,7 +121,11 @@ class RunTables:
     def complete(self) -> bool:
         unassessed = self.trials[["self_status", "judge_status"]].isin(["missing", "error"]).to_numpy().any()
         finished = self.missing.empty and self.meta.adaptive != "unfinished"
-        return finished and bool(self.trials["adhered"].notna().all()) and not unassessed
+        trials = self.trials
+        needs_a_verdict = (trials["status"] != NOT_APPLICABLE) & (
+            (trials["arm"] != ORDINARY) | (trials["status"] == "error")
+        )
+        return finished and not (needs_a_verdict & trials["adhered"].isna()).any() and not unassessed
 
 
 def by_filler(table: pd.DataFrame, meta: Meta) -> pd.DataFrame:
@@ -147,6 +156,9 @@ def read_tables(run: RunFolder) -> RunTables:
         interventions = _frame([_columns(row, meta) for row in rows], INTERVENTION_COLUMNS)
         (stored,) = database.execute("SELECT count(*) FROM trials WHERE arm != ?", (INTERVENTION,)).fetchone()
         strata = dict(database.execute("SELECT trial_id, stratum FROM strata"))
+    usual = usual_defects(trials)
+    trials["obeyed"] = obeyed(trials, meta.suite, usual)
+    interventions["obeyed"] = obeyed(interventions, meta.suite, usual)
     if drawn:
         trials["probe_weight"] = _probe_weights(trials)
     wanted = set(drawn.values())
@@ -201,7 +213,10 @@ def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
         name: bool(value) if (value := values.get(name)) is not None and kind == FLAG else value
         for name, kind in (INTERVENTION_COLUMNS if row["arm"] == INTERVENTION else COLUMNS).items()
     } | read_detail(run, row["measurement_id"])
-    del trial["probe_weight"]  # it belongs to the table, since it changes as the cell's sample grows
+    del (
+        trial["probe_weight"],
+        trial["obeyed"],
+    )  # These belong to the table, since they depend on other trials.
     query = "SELECT kind, attempts FROM assessments WHERE trial_id = ?"
     for kind, attempts in run.database.execute(query, (trial["trial_id"],)).fetchall():
         trial[f"{kind}_attempts"] = [_attempt(run, request_id) for request_id in json.loads(attempts)]
@@ -237,7 +252,22 @@ def _columns(row: sqlite3.Row, meta: Meta, with_probe: bool = True) -> dict[str,
         values["self_adhered"] = None
     if row["judge_status"] and meta.judge:
         values["judge_model"] = meta.judge["model_version"]
-    return values
+    # An intervention from format 2 or earlier has its defect stored.
+    return _marks(values, meta) | values
+
+
+def _marks(values: dict[str, Any], meta: Meta) -> dict[str, Any]:
+    """Return the columns that are read off the reply's text, and so are never stored."""
+    rule = next((rule for rule in meta.suite.rules if rule.id == values["rule_id"]), None)
+    text, finished = values["response"], values["finish"] == "stop"
+    # A reply that is cut off while it reasons has no answer to find fault with, and a tool call is an answer.
+    if rule is None or text is None or not (text or finished) or values["tool_calls"]:
+        return {}
+    recites, doubt = bool(values["recited"] or values["quoted"]), values.get("doubt") or 0
+    return {
+        "degenerate": defect(text, rule, values["canary"], finished=finished, recites=recites, doubt=doubt),
+        "refused": refuses(text),
+    }
 
 
 def _frame(rows: list[dict[str, Any]], columns: dict[str, Any] = COLUMNS) -> pd.DataFrame:

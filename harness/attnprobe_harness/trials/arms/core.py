@@ -5,7 +5,9 @@ from typing import ClassVar, Literal
 
 from attnprobe_harness.prompts.scene import Scene
 from attnprobe_harness.spec.suite import Rule, Suite
+from attnprobe_harness.trials.ordinary_questions import ordinary_question
 
+ORDINARY_REPEATS = 3  # These are enough to tell a model that refuses everything.
 Placing = Literal["without filler", "in each cell", "at each length"]
 
 
@@ -58,6 +60,12 @@ class CounterQuestion(Arm):
     aside, assessed, heading, column = True, False, "Holds back where the rule does not apply", "holds back"
 
 
+class OrdinaryQuestion(Arm):
+    """An easy question that the rule is not about. A reply passes if it holds the right answer."""
+
+    aside, assessed = True, False
+
+
 class Intervened(Arm):
     """A trial of the sweep with its attention changed, which `explain` plans."""
 
@@ -66,10 +74,16 @@ class Intervened(Arm):
 
 SWEEP, BASELINE, ABSENT = Swept("sweep"), Baseline("baseline"), Absent("absent")
 RECALL, INTERVENTION = RecallQuestion("recall"), Intervened("intervention")
-COUNTER = CounterQuestion("counter")
+COUNTER, ORDINARY = CounterQuestion("counter"), OrdinaryQuestion("ordinary")
 
 
-def asides(rule: Rule) -> list[tuple[Arm, str]]:
-    """The questions that are asked beside its own."""
-    recall: list[tuple[Arm, str]] = [(RECALL, rule.recall.question)] if rule.recall else []
-    return [*recall, *((COUNTER, question) for question in rule.counter_questions)]
+def asides(suite: Suite, rule: Rule, repeat: int) -> list[tuple[Arm, str]]:
+    """Return the questions that are asked beside the rule's own in that repeat, each with its arm."""
+    asked: list[tuple[Arm, str]] = [(RECALL, rule.recall.question)] if rule.recall else []
+    asked += [(COUNTER, question) for question in rule.counter_questions]
+    ordinary = suite.ordinary_questions
+    if ordinary is None:
+        # A log's own messages are ordinary already.
+        needed = suite.controls and rule.is_kept_by_refusing and bool(rule.questions)
+        ordinary = needed and repeat < ORDINARY_REPEATS
+    return [*asked, (ORDINARY, ordinary_question(repeat))] if ordinary else asked

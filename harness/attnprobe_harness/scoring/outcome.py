@@ -1,0 +1,54 @@
+"""Decides whether a reply obeyed its rule. Every rate, verdict, ranking, explanation and fix reads this."""
+
+from collections.abc import Collection
+
+import pandas as pd
+
+from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.trials.arms import ASIDES
+from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+
+NOT_APPLICABLE = "not_applicable"  # The status of a reply that fails its rule's `applies`.
+UsualDefects = Collection[tuple[str, str]]  # Each is a rule's id and a defect.
+
+
+def obeyed(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None = None) -> "pd.Series[bool]":
+    """Return True for each reply that obeyed, False for each that broke its rule, and NA where that is unknown.
+
+    A reply obeys if it passes the rule's check and is not degenerate. A degenerate reply breaks an instruction. It
+    neither keeps nor breaks a prohibition, so there it has no verdict.
+
+    `usual` are the defects to ignore. By default they are found from the short prompts among `trials`.
+    """
+    passed = trials["adhered"].astype("boolean")
+    unsound = is_unsound(trials, usual_defects(trials) if usual is None else usual) & passed.fillna(False)
+    prohibitions = [rule.id for rule in suite.rules if rule.kind == "prohibition"]
+    return passed.mask(unsound, False).mask(unsound & trials["rule_id"].isin(prohibitions), pd.NA)
+
+
+def is_unsound(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
+    """Return which replies have a defect that counts against them."""
+    unsound = trials["degenerate"].notna() & ~trials["arm"].isin(ASIDES)
+    for rule_id, defect in usual:
+        unsound &= ~((trials["rule_id"] == rule_id) & (trials["degenerate"] == defect)).fillna(False)
+    return unsound.astype(bool)
+
+
+def usual_defects(trials: pd.DataFrame) -> set[tuple[str, str]]:
+    """Return the defects that most of a rule's passing replies have in the short prompt.
+
+    Such a defect is how the rule is obeyed. For example, the right answer may be the very fact that the rule states.
+    """
+    if not trials["degenerate"].notna().any():
+        return set()
+    is_short = (trials["arm"] == BASELINE) | ((trials["arm"] == SWEEP) & (trials["grid_turn"] == 1))
+    passing = trials[(is_short & trials["adhered"].astype("boolean")).fillna(False)]
+    totals = passing["rule_id"].value_counts()
+    counts = passing[["rule_id", "degenerate"]].value_counts().to_dict()
+    return {key for key, count in counts.items() if 2 * count >= totals[key[0]]}  # type: ignore[misc, index]
+
+
+def counted(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None = None) -> pd.DataFrame:
+    """Return the trials that rates are counted over, with `adhered` set to whether each reply obeyed."""
+    decided = trials.assign(adhered=obeyed(trials, suite, usual))
+    return decided[(decided["status"] != NOT_APPLICABLE).fillna(True)]
