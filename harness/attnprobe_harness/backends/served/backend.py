@@ -25,18 +25,22 @@ class ServedBackend(Backend):
         self._greet = greet
         self._concurrency = concurrency
         self._width = 1  # the first request goes alone, so that a wrong key costs one request
+        self._failures = 0  # in a row, across calls, since a planner may ask in rounds of a few requests
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
         line = _Line(iter(requests), follow_ups)
         outcomes: SimpleQueue[Attempt | Exception] = SimpleQueue()
-        in_flight = failures = 0
+        in_flight = 0
         stop: Exception | None = None
         with self._server.connect() as client:
             while True:
                 try:
                     # Storing what has arrived comes before building more.
                     while (
-                        not stop and in_flight < self._width and outcomes.empty() and (request := line.take())
+                        not stop
+                        and self._has_room(in_flight)
+                        and outcomes.empty()
+                        and (request := line.take())
                     ):
                         if self._greet:
                             self._greet(client, request)
@@ -54,13 +58,20 @@ class ServedBackend(Backend):
                     stop = stop or outcome
                     continue
                 line.release(outcome.reply.request)
-                failures = failures + 1 if outcome.failed else 0
+                self._failures = self._failures + 1 if outcome.failed else 0
                 stop = stop or outcome.stop
-                if failures >= FAILURES_IN_A_ROW:
-                    stop = stop or RunStopped(f"{failures} requests in a row failed. {outcome.reply.error}")
+                if self._failures >= FAILURES_IN_A_ROW:
+                    stop = stop or RunStopped(
+                        f"{self._failures} requests in a row failed. {outcome.reply.error}"
+                    )
                 yield outcome.reply
         if stop:
             raise stop
+
+    def _has_room(self, in_flight: int) -> bool:
+        """While requests fail, no more are sent than would bring the count to its limit."""
+        left = max(FAILURES_IN_A_ROW - self._failures, 1) if self._failures else self._width
+        return in_flight < min(self._width, left)
 
     def _ask(self, client: Any, request: Request, outcomes: SimpleQueue[Attempt | Exception]) -> None:
         try:

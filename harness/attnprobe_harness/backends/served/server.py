@@ -5,6 +5,7 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from attnprobe_harness.backends.protocol import Exchange, Finish, Reply, Request
@@ -12,6 +13,7 @@ from attnprobe_harness.backends.served import failures, vllm_server
 from attnprobe_harness.backends.served.dialect import Completion, Dialect
 from attnprobe_harness.backends.served.ending import Ending, ending_of, storable
 from attnprobe_harness.backends.served.http_hooks import response_hooks
+from attnprobe_harness.backends.served.prompt_count import PromptCount
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.spec.models import ModelEntry
@@ -27,13 +29,12 @@ PLAIN_HEADERS = (
     "user-agent",
     "anthropic-version",
 )
-TEMPLATE_SLACK = 32  # tokens by which a server's template may be shorter than ours
 
 
 @dataclass(frozen=True, slots=True)
 class Attempt:
     reply: Reply
-    failed: bool = False  # the server gave no completion
+    failed: bool = False  # the server gave no usable completion
     stop: Exception | None = None  # no later request could do better
 
 
@@ -49,9 +50,8 @@ class Address:
 
 
 class Server:
-    def __init__(self, entry: ModelEntry, dialect: Dialect, address: Address, least_share: float) -> None:
-        """`least_share` of our token count is the least that a server which read it all could report."""
-        self._entry, self._dialect, self._address, self._least_share = entry, dialect, address, least_share
+    def __init__(self, entry: ModelEntry, dialect: Dialect, address: Address, count: PromptCount) -> None:
+        self._entry, self._dialect, self._address, self._prompt_count = entry, dialect, address, count
         self._refused: frozenset[str] = frozenset()
         self._vllm = False
         self._token_check: vllm_server.TokenCheck | None = None
@@ -137,7 +137,7 @@ class Server:
         else:
             exchange = replace(exchange, response=response)
             try:
-                return self._outcome(request, exchange, time.perf_counter() - began)
+                return self._outcome(client, request, exchange, time.perf_counter() - began)
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 problem = f"The response is not a completion: {failures.provider_message(response)}"
                 return Attempt(unanswered("error", problem), failed=True)
@@ -168,7 +168,7 @@ class Server:
             body[name] = {**value, **ours} if isinstance(value, dict) and isinstance(ours, dict) else value
         return Exchange({name: value for name, value in body.items() if value is not None}, refused=left_out)
 
-    def _outcome(self, request: Request, exchange: Exchange, latency_s: float) -> Attempt:
+    def _outcome(self, client: Any, request: Request, exchange: Exchange, latency_s: float) -> Attempt:
         response = json.loads(exchange.response or "")
         completion = self._dialect.read(response)
         exchange = replace(
@@ -178,7 +178,7 @@ class Server:
             cached_tokens=_count(completion.cached_tokens),
             written_tokens=_count(completion.written_tokens),
         )
-        ending = self._ending(request, completion, exchange)
+        ending = self._ending(client, request, completion, exchange)
         text, finish, error = ending.text, ending.finish, ending.error
         tokens, reasoning = _count(completion.completion_tokens), storable(completion.reasoning)
         ids, stop = None, None
@@ -190,12 +190,13 @@ class Server:
             ):
                 finish, error = "error", str(stop)
         reply = Reply(request, text, finish, latency_s, tokens, ids, None, error, reasoning, exchange)
-        return Attempt(replace(reply, calls=completion.calls), stop=stop)
+        return Attempt(replace(reply, calls=completion.calls), failed=finish == "error", stop=stop)
 
-    def _ending(self, request: Request, completion: Completion, exchange: Exchange) -> Ending:
+    def _ending(self, client: Any, request: Request, completion: Completion, exchange: Exchange) -> Ending:
         ending = ending_of(completion, request.max_tokens, request.stop, self._entry)
         ours, theirs = len(request.prompt), exchange.prompt_tokens
-        if theirs is None or theirs >= ours * self._least_share - TEMPLATE_SLACK:
+        server_count = partial(self._server_count, client)
+        if theirs is None or not self._prompt_count.is_shortened(request, theirs, server_count):
             return ending
         return Ending(
             ending.text,
@@ -203,6 +204,14 @@ class Server:
             f"The server counted {theirs:,} of the prompt's {ours:,} tokens. It shortened the prompt, "
             "or the entry's tokenizer is not the server's.",
         )
+
+    def _server_count(self, client: Any, request: Request) -> int | None:
+        body = self._exchange(request, self._refused).request
+        try:
+            response = json.loads(client.post(self._dialect.chat_path, body=body, cast_to=str))
+            return _count(self._dialect.read(response).prompt_tokens) or None
+        except (self._dialect.sdk.APIError, ValueError, LookupError, TypeError, AttributeError):
+            return None
 
     def _reason_to_stop(self, kind: failures.Kind, message: str) -> Exception | None:
         url, variable = self._address.url, self._address.key_variable

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.backends.served.backend import ServedBackend
 from attnprobe_harness.backends.served.dialect import Dialect, dialect_class
+from attnprobe_harness.backends.served.prompt_count import PromptCount, refuse_truncation
 from attnprobe_harness.backends.served.server import Address, Server
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
@@ -17,18 +18,17 @@ from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.spec.models import ModelEntry, checked_url
 
 DEFAULT_TOKENIZER = f"{PREFIX}o200k_base"
-# A stand-in tokenizer may count this much more than the provider's own with nothing cut.
-STAND_IN_SHARE = 0.8
 
 
 def served_target(name: str, entry: ModelEntry) -> Target:
+    refuse_truncation(name, entry.params)
     kind = dialect_class(entry.backend)
     address = _address(entry, kind)
     hosted = urlsplit(address.url).hostname == urlsplit(kind.hosted_url).hostname
     tokenizer = _tokenizer(name, entry, hosted)
     own_tokenizer = tokenizer.exact or (hosted and kind.counts_in_tiktoken and not entry.tokenizer)
     dialect = kind(entry, hosted, tokenizer.exact)
-    server = Server(entry, dialect, address, 1 if own_tokenizer else STAND_IN_SHARE)
+    server = Server(entry, dialect, address, PromptCount(tokenizer, stand_in=not own_tokenizer))
     may_be_vllm = kind.spoken_by_vllm and not hosted
     greet = partial(server.check_tokens, tokenizer=tokenizer) if may_be_vllm else None
     libraries = {package: version(package) for package in ("attnprobe", kind.sdk.__name__)}
