@@ -25,6 +25,12 @@ def inspect_messages(
     """Where the last reply starts, and with `all_turns` where each earlier one does."""
     if len(quotes) > MAX_QUOTES:
         raise InputError(f"There are {len(quotes)} spans, over the limit of {MAX_QUOTES}.")
+    applied = target.entry.chat_template_kwargs
+    if differing := [key for key, value in (chat.variables or {}).items() if applied.get(key) != value]:
+        raise InputError(
+            f"The chat sets {differing[0]} in its chat_template_kwargs, and the entry of {target.name} does not "
+            "agree, so another prompt would be measured. Give the entry the same chat_template_kwargs."
+        )
     tokenizer = target.tokenizer.with_tools(defused(target.tokenizer, chat.tools))
     places = _reply_places(chat, all_turns)
     opening, where = (
@@ -68,5 +74,3 @@ def left_out(chat: Conversation, target: Target) -> Iterator[str]:
         yield f"The chat template of {target.name} ignores tools, so they are not in the prompt."
     if any("tool_calls" in message for message in chat.messages) and not target.tokenizer.traits.shows_calls:
         yield f"The chat template of {target.name} ignores tool_calls, so they are not in the prompt."
-    if chat.variables and chat.variables != target.entry.chat_template_kwargs:
-        yield "The chat's chat_template_kwargs are not applied. Put them in the model's entry."

@@ -100,12 +100,19 @@ def test_parts_of_a_request_that_miss_the_prompt_are_named(chat, tiny_folder):
     request = {
         "messages": [SYSTEM, USER, call, {"role": "tool", "content": "Nine"}],
         "tools": [{"type": "function", "function": {"name": "hours"}}],
-        "chat_template_kwargs": {"enable_thinking": False},
     }
     with pytest.warns(UserWarning) as caught:
         inspect_chat(chat(request), str(tiny_folder), [RULE], None)
     said = " ".join(str(warning.message) for warning in caught)
-    assert all(words in said for words in ("ignores tools", "ignores tool_calls", "kwargs are not applied"))
+    assert all(words in said for words in ("ignores tools", "ignores tool_calls"))
+
+
+def test_a_chat_whose_template_variables_are_not_the_entrys_is_refused(chat, tiny_folder):
+    variables = {"chat_template_kwargs": {"enable_thinking": False}}
+    file = chat({"messages": [SYSTEM, USER], **variables})
+    with pytest.raises(InputError, match="sets enable_thinking"):
+        inspect_chat(file, str(tiny_folder), [RULE], None)
+    assert inspect_chat(file, {"model": str(tiny_folder), **variables}, [RULE], None).spans[0].mass > 0
 
 
 def test_all_turns_gives_what_each_turn_gives_alone(chat, tiny_folder, tmp_path, capsys):
