@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from attnprobe.api.targets import PathLike
-from attnprobe.attention.intercept import intercept
+from attnprobe.attention.intercept import intercept, require_stock_attention
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.spans import span_at
 from attnprobe.engines.passes.forward import Forward
@@ -47,6 +47,7 @@ def steer(model: Any, tokenizer: Any, fix: PathLike) -> Iterator[None]:
         raise InputError(f"The fix in {fix} does not steer. Apply its prompt.md, or its remind.py.")
     if (name := model.config.name_or_path) and Path(name).name != Path(result.model).name:
         warnings.warn(f"The steering was proven on {result.model}, and this model is {name}.", stacklevel=3)
+    require_stock_attention(model)
     forward, generate, shadowed = Forward(model), model.generate, vars(model).get("generate")
 
     @wraps(generate)

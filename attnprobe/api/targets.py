@@ -10,7 +10,7 @@ from typing import Any
 from uuid import uuid4
 
 from attnprobe.catalog import find_entry
-from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME, Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.spec.backends import ENGINES
@@ -62,7 +62,7 @@ def find_prober(meta: ModelMeta, model: Any, models: PathLike | None, size: int 
     likeness.require_known_tokens(meta)
     target = local_target(likeness.stored_entry(meta) if model is None else model, models)
     likeness.cautions(meta, target)
-    _compare_hooks(meta.provenance.get("hooks"), target)
+    _require_same_hooks(meta, target)
     if isinstance(meta, Meta) and meta.lengths:  # otherwise the sweep, the probe or explain tells it
         target.expect(max(meta.lengths) + meta.max_tokens)
     return for_one_call(target, uuid4().hex)
@@ -76,12 +76,12 @@ def find_swept(meta: Meta, model: Any, models: PathLike | None, in_transformers:
         target = model if isinstance(model, Target) else local_target(model, models)
         if "steer" not in target.backend.abilities:
             raise InputError(f"{target.name} cannot be steered. Name its weights with -m MODEL.")
+        _require_same_hooks(meta, target)
         return for_one_call(target, uuid4().hex)
     target = find_target(model, models)
     if (target.entry.served, target.entry.model) != (meta.entry.served, meta.entry.model):
         raise InputError(f"The run is of {meta.entry.model}, and {target.name} is {target.entry.model}.")
-    if meta.provenance.get("hooks") and not target.hooks:
-        _compare_hooks(meta.provenance["hooks"], target)
+    _require_same_hooks(meta, target)
     if target.version != meta.model_version and not target.hooks:
         warnings.warn(
             f"The run was made on {meta.model_version}, and this is {target.version}.", stacklevel=2
@@ -116,16 +116,17 @@ def for_one_call(target: Target, call: str) -> Target:
     return replace(target, version=f"{target.version}+hooks", fingerprint=digest(target.fingerprint, call))
 
 
-def _compare_hooks(swept: str | None, target: Target) -> None:
-    if swept and not target.hooks:
+def _require_same_hooks(meta: ModelMeta, target: Target) -> None:
+    swept = meta.provenance.get("hooks", "")
+    if swept and meta.provenance.get("passes") != ONE_TRIAL_AT_A_TIME:
         raise InputError(
-            f"The sweep's model had {swept}, and {target.name} has no hooks, so its attention would not be "
-            "that behind the replies. In Python, pass the model with its hooks, and its tokenizer."
+            f"The sweep's model had {swept}, and its trials shared forward passes, in which a hook can miss most "
+            "of them. Run the sweep again."
         )
-    if target.hooks:
-        warnings.warn(
-            f"{target.name} has {target.hooks}, and the run records {swept or 'no hooks'}. The results explain "
-            "the run's replies only if the model behaves as it did in the sweep. That cannot be checked, so "
-            "nothing from an earlier probe or explain is reused.",
-            stacklevel=2,
+    # Logs and servers do not show whether their model had hooks.
+    if meta.weights is not None and swept != target.hooks:
+        raise InputError(
+            f"The sweep's model had {swept or 'no hooks'}, and {target.name} has {target.hooks or 'no hooks'}, so "
+            "it may not behave as the model that wrote the replies. In Python, pass the model with the sweep's "
+            "hooks and its tokenizer, or run the sweep again on this one."
         )

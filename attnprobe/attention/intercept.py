@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from attnprobe.attention.errors import UnsupportedModelError
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.mask import LazyMask, make_mask
+from attnprobe.attention.own_attention import find_own_attention, patched_attention_modules
 
 # Stands in for each layer's attention: it is given the call, and returns the output.
 Attender = Callable[[LayerCall], Tensor]
@@ -35,12 +37,32 @@ def refusal(name: str, cause: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"{name} cannot be measured: {cause}.")
 
 
+def require_stock_attention(model: nn.Module) -> None:
+    """Refuse a model whose attention function the probe would replace with different maths."""
+    if own := find_own_attention(text_decoder(model), IMPLEMENTATION):
+        raise refusal(
+            model_name(model),
+            f"it uses {own}. attnprobe computes attention itself, so that code would never run. If it is plain "
+            "softmax attention, use transformers' own, as with model.set_attn_implementation('sdpa'). If not, "
+            "serve the model, and test it with backend: openai",
+        )
+
+
+def drops_rows_in_generate(model: nn.Module) -> bool:
+    """Say whether `generate` gives the last layers only the prompt's last row, where the probe gives them all."""
+    decoder = text_decoder(model)
+    shares_keys = getattr(decoder.config, "num_kv_shared_layers", 0)
+    keeps_rows = decoder.config.output_hidden_states
+    return bool(shares_keys) and not keeps_rows and any(map(_may_drop_rows, decoder.modules()))
+
+
 @contextmanager
 def intercept(model: nn.Module, attender: Attender) -> Iterator[None]:
     name, decoder = model_name(model), text_decoder(model)
     modules = list(decoder.modules())
     if decoder in _attenders:
         raise RuntimeError(f"{name} is already being probed. Give one AttentionProbe all the spans.")
+    require_stock_attention(model)
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
     previous = decoder.config._attn_implementation
@@ -48,20 +70,39 @@ def intercept(model: nn.Module, attender: Attender) -> Iterator[None]:
     # For such a model transformers only logs a warning.
     if decoder.config._attn_implementation != IMPLEMENTATION:
         raise refusal(name, "its attention bypasses transformers' AttentionInterface")
-    _attenders.update(dict.fromkeys(modules, (attender, name)))
-    hooks = [
-        module.register_forward_pre_hook(_keep_every_row, with_kwargs=True)
-        for module in modules
-        if _may_drop_rows(module)
-    ]
+    watch = _BypassWatch(attender, name)
+    _attenders.update(dict.fromkeys(modules, (watch.attend, name)))
     try:
-        yield
+        with ExitStack() as hooks:
+            for module in filter(_may_drop_rows, modules):
+                hooks.enter_context(module.register_forward_pre_hook(_keep_every_row, with_kwargs=True))
+            for module, place in patched_attention_modules(decoder).items():
+                hooks.enter_context(module.register_forward_pre_hook(watch.before))
+                hooks.enter_context(module.register_forward_hook(partial(watch.after, place)))
+            yield
     finally:
-        for hook in hooks:
-            hook.remove()
         for module in modules:
             del _attenders[module]
         decoder.set_attn_implementation(previous)
+
+
+class _BypassWatch:
+    """Refuses a patched attention module that never calls the probe, since it would go unmeasured and unsteered."""
+
+    def __init__(self, attender: Attender, name: str) -> None:
+        self._attender, self._name = attender, name
+        self._attended = False
+
+    def attend(self, call: LayerCall) -> Tensor:
+        self._attended = True
+        return self._attender(call)
+
+    def before(self, *_: object) -> None:
+        self._attended = False
+
+    def after(self, place: str, *_: object) -> None:
+        if not self._attended:
+            raise refusal(self._name, f"the forward of {place} bypasses transformers' AttentionInterface")
 
 
 def text_decoder(model: nn.Module) -> Any:

@@ -144,6 +144,14 @@ class LazyMask:
             f"{self.model_name} cannot be measured: it changes the attention mask in code of its own."
         )
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+        """A patched attention forward may hand the mask to torch, whose own error would not name the cause."""
+        raise UnsupportedModelError(
+            "This model cannot be measured: it applies the attention mask in code of its own, which bypasses "
+            "transformers' AttentionInterface."
+        )
+
     __getitem__ = __add__ = __radd__ = __and__ = __invert__ = size = _refuse
     dtype = shape = property(_refuse)
 

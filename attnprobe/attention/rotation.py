@@ -5,13 +5,16 @@ dimensions pair up, how many turn, and at what speed in which layer. Measuring c
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from attnprobe.attention.errors import UnsupportedModelError
+from attnprobe.attention.hooks import find_hooks
 from attnprobe.attention.intercept import Attender, text_decoder
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.moves import KeyMove
@@ -53,22 +56,28 @@ class Rotation:
             raise ImmovableError(cause)
         furthest = min(getattr(config, "max_position_embeddings", FURTHEST) - 1, FURTHEST)
         shifts = [1 << bit for bit in range(furthest.bit_length())]
-        keys: dict[int, Tensor] = {}
+        positions = torch.tensor([0, *shifts]).repeat_interleave(TOKENS)[:, None]
+        # A hook may treat the rows of a batch differently, which would be taken for an effect of position.
+        batches = torch.arange(len(positions)).split(1 if find_hooks(model) else len(positions))
+        keys: dict[int, list[Tensor]] = defaultdict(list)
 
         def without_attention(call: LayerCall) -> Tensor:
             # With no output from attention, a token's states are the same at every position.
-            keys[call.layer] = call.key.detach().cpu().double().unflatten(0, (-1, TOKENS)).flatten(1, 3)
+            keys[call.layer].append(call.key.detach().cpu().double())
             return call.value.new_zeros(len(call.query), 1, call.query.shape[1], call.value.shape[-1])
 
-        def at_random(_: nn.Module, inputs: object, states: Tensor) -> Tensor:
+        def at_random(batch: Tensor, _: nn.Module, inputs: object, states: Tensor) -> Tensor:
             # Real tokens may leave some dimensions of a key at 0, where no turning would show.
             noise = torch.randn(TOKENS, *states.shape[1:], generator=torch.Generator().manual_seed(0))
-            return noise.repeat(len(shifts) + 1, 1, 1).to(states) * states.std().clamp(min=0.01)
+            return noise[batch % TOKENS].to(states) * states.std().clamp(min=0.01)
 
-        with torch.no_grad(), embedding.register_forward_hook(at_random):
-            positions = torch.tensor([0, *shifts]).repeat_interleave(TOKENS)
-            run(torch.full_like(positions, ANY_TOKEN)[:, None], positions[:, None], without_attention)
-        self._layers = {layer: _turning(seen, shifts) for layer, seen in keys.items()}
+        for batch in batches:
+            with torch.no_grad(), embedding.register_forward_hook(partial(at_random, batch)):
+                run(torch.full_like(positions[batch], ANY_TOKEN), positions[batch], without_attention)
+        self._layers = {
+            layer: _turning(torch.cat(seen).unflatten(0, (-1, TOKENS)).flatten(1, 3), shifts)
+            for layer, seen in keys.items()
+        }
 
     def moves(
         self, call: LayerCall, ranges: Sequence[Range], shift: int, readers: Tensor, first_row: int = 0

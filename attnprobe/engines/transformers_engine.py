@@ -19,6 +19,7 @@ from attnprobe.engines.out_of_memory import Memory, advice, place
 from attnprobe.engines.passes.choose_pass import choose_pass
 from attnprobe.engines.passes.forward import Forward
 from attnprobe.engines.passes.lanes import Lanes, Pack, Wave
+from attnprobe.engines.passes.whole import WholePass
 from attnprobe.engines.reply_text import end_tokens
 from attnprobe.engines.weights.hardware import release_memory
 from attnprobe_harness.backends.protocol import Backend, Reply, Request
@@ -39,12 +40,18 @@ class TransformersEngine(Backend):
         memory: Memory = lambda _: None,
         expect: Callable[[int], None] = lambda _: None,
         splitter: Splitter | None = None,
+        hooked: bool = False,
     ) -> None:
-        """`expect` is told the first request's length in tokens, before the model is loaded."""
+        """`expect` is told the first request's length in tokens, before the model is loaded.
+
+        A `hooked` model runs one trial at a time, in the passes that `generate` would make. A hook may read any
+        row of a pass or count the passes, so no trial run could show that a faster path suits it.
+        """
         self._load_model = load_model
         self._tokenizer = tokenizer
         self._memory = memory
         self._expect = expect
+        self._hooked = hooked
         self._splitter = splitter or Splitter()
         self._forward: Forward | None = None
         self._lanes: Lanes | None = None
@@ -157,7 +164,7 @@ class TransformersEngine(Backend):
         with _evaluating(forward.model), intercept(forward.model, forward.attend):
             if self._lanes is None:
                 with self._within_memory(first), torch.inference_mode():
-                    self._lanes = choose_pass(forward)
+                    self._lanes = Lanes(forward, WholePass(forward)) if self._hooked else choose_pass(forward)
             yield self._lanes, self._brancher(forward.model)
 
     @contextmanager

@@ -3,15 +3,17 @@
 from dataclasses import replace
 from typing import Any
 
+from attnprobe.attention.hooks import find_hooks
+from attnprobe.attention.intercept import drops_rows_in_generate, model_name, refusal, require_stock_attention
 from attnprobe.engines import vllm_settings
 from attnprobe.engines.local_model import DTYPE_KEYS, LocalModel
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe.engines.weights.checkpoint import Checkpoint, describe_weights
-from attnprobe.engines.weights.hooks import find_hooks
 from attnprobe.engines.weights.loader import ModelLoader
 from attnprobe.engines.weights.revision import loaded_revision
-from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME, Target
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.reasoning import Splitter
 from attnprobe_harness.spec.models import ModelEntry
 
@@ -25,17 +27,28 @@ def transformers_target(name: str, entry: ModelEntry) -> Target:
 
 
 def target_from_loaded(loaded: Any, tokenizer: Any, checksum: bool) -> Target:
+    # Checked here too, since the checksum would find the replies of the same weights with stock attention.
+    require_stock_attention(loaded)
     name = loaded.config.name_or_path or type(loaded).__name__
     entry, revision = ModelEntry(model=name), loaded_revision(loaded) if checksum else "loaded"
     version, weights = f"{name}@{revision[:12]}", describe_weights(entry, loaded.config, revision, None)
     model = LocalModel(
         name, entry, loaded.config, tokenizer, version, weights, loaded.device.type, loaded.dtype
     )
-    engine = TransformersEngine(lambda: loaded, tokenizer, model.memory)
-    if not (hooks := find_hooks(loaded)):
+    hooks = find_hooks(loaded)
+    engine = TransformersEngine(lambda: loaded, tokenizer, model.memory, hooked=bool(hooks))
+    if not hooks:
         return model.target(engine)
     described = hooks[0] + (f" and {len(hooks) - 1} more" if len(hooks) > 1 else "")
-    return replace(model.target(engine, hooks=described), hooks=described)
+    if drops_rows_in_generate(loaded):
+        raise refusal(
+            model_name(loaded),
+            f"it has {described}, and `generate` gives its last layers only a prompt's last row, where attnprobe "
+            "needs every row. Set model.config.output_hidden_states = True, which makes `generate` keep them too",
+        )
+    target = model.target(engine, hooks=described, passes=ONE_TRIAL_AT_A_TIME)
+    # The plain fingerprint, with a tag, names replies from packed passes, in which a hook missed most trials.
+    return replace(target, hooks=described, fingerprint=digest(target.fingerprint, ONE_TRIAL_AT_A_TIME))
 
 
 def for_transformers(name: str, entry: ModelEntry) -> ModelEntry:

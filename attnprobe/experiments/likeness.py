@@ -95,6 +95,8 @@ def _lesser_differences(meta: ModelMeta, target: Target, swept: Weights, ours: W
         yield f"The quantisation differs: {theirs} in the sweep, {own} in the rerun."
     if swept["revision"] != ours["revision"]:
         yield f"The weights may differ: {meta.model_version} in the sweep, {target.version} in the rerun."
+    if target.hooks:
+        yield f"The model has {target.hooks}, which is taken to do what it did in the sweep."
     if meta.provenance["dtype"] != target.provenance["dtype"]:
         yield f"The sweep ran in {meta.provenance['dtype']} and the rerun in {target.provenance['dtype']}."
     if meta.entry.backend == "vllm":

@@ -3,11 +3,13 @@
 import functools
 import warnings
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, ModelHook, add_hook_to_module, remove_hook_from_module
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from transformers.models.llama import modeling_llama
 
 import attnprobe
 from attnprobe.api.sweep import prepare
@@ -84,7 +86,9 @@ def test_a_hooked_model_is_new_on_each_call_unless_it_is_tagged(kind):
         handle = HOOKS[kind](model.model.layers[1].mlp)
         stack.callback(getattr(handle, "remove", nothing))
         assert len({plain, fingerprint(model), fingerprint(model)}) == 3
-        assert fingerprint(model, model_version="steered") == digest(plain, "steered")
+        # Replies from packed passes were stored under the plain fingerprint and the tag.
+        tagged = {fingerprint(model, model_version="steered") for _ in range(2)}
+        assert len(tagged) == 1 and digest(plain, "steered") not in tagged
 
 
 @pytest.mark.parametrize("family", ["llama", "peft"])
@@ -99,6 +103,15 @@ def test_the_libraries_own_hooks_and_hooks_that_were_removed_change_nothing(fami
     second.register_forward_hook(nothing).remove()
     assert first._forward_hooks and "forward" in vars(first) and "forward" in vars(second)
     assert fingerprint(model) == plain
+
+
+def test_a_replaced_helper_or_a_decorated_forward_counts_as_a_hook(monkeypatch):
+    loaded = build("llama"), raw_tokenizer()
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda states: states)
+    assert "a replaced rotate_half" in find_target(loaded, None).hooks
+    monkeypatch.undo()
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", torch.no_grad()(lambda self, states: states))
+    assert "a forward of your own" in find_target(loaded, None).hooks
 
 
 @pytest.mark.slow
@@ -141,7 +154,14 @@ def test_probe_and_explain_need_the_sweeps_hooks_and_reuse_nothing():
     loaded = build("llama"), raw_tokenizer()
     with loaded[0].register_forward_hook(nothing):
         meta = describe_model(prepare(SMALL, loaded, model_version="steered").plan.target)
-        with pytest.warns(UserWarning, match="nothing from an earlier probe or explain is reused"):
-            assert len({find_prober(meta, loaded, None, None).fingerprint for _ in range(2)}) == 2
+        assert len({find_prober(meta, loaded, None, None).fingerprint for _ in range(2)}) == 2
+        packed = replace(meta, provenance={key: meta.provenance[key] for key in ("hooks", "dtype")})
+        with pytest.raises(attnprobe.InputError, match="Run the sweep again"):
+            find_prober(packed, loaded, None, None)
+        with (
+            loaded[0].lm_head.register_forward_hook(nothing),
+            pytest.raises(attnprobe.InputError, match="has a forward hook on the model and 1 more"),
+        ):
+            find_prober(meta, loaded, None, None)
     with pytest.raises(attnprobe.InputError, match="had a forward hook on the model"):
         find_prober(meta, loaded, None, None)

@@ -16,6 +16,8 @@ from attnprobe_harness.spec.sampling import Sampling
 Finish = Literal["stop", "length", "context_overflow", "filtered", "error"]
 # To record the attention on a prompt's spans, to take a request's `given` reply, and to apply an `intervention`.
 Ability = Literal["measure", "follow", "steer"]
+# The provenance of a hooked model has this under "passes". A run with hooks and without it has wrong replies.
+ONE_TRIAL_AT_A_TIME = "one trial at a time"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
