@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,9 @@ from typing import Any
 Message = dict[str, Any]
 Tool = dict[str, Any]  # in OpenAI's form
 Call = dict[str, Any]  # a name, and its arguments as a dict
+
+# What a parser may leave after a tool's name: a special token and all that follows, "()", or the call's number.
+_AFTER_A_NAME = re.compile(r"(?s)(?<=.)(?:<[|｜].*|\(\)|:\d+)\Z")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -18,6 +22,7 @@ class Conversation:
     messages: list[Message]  # those after the system prompt
     tools: list[Tool] | None = None
     variables: Any = None  # a request's chat_template_kwargs
+    has_provider_tools: bool = False  # It also has tools such as a web search, which `tools` cannot list.
 
     def whole(self) -> list[Message]:
         return [{"role": "system", "content": self.system}, *self.messages] if self.system else self.messages
@@ -61,9 +66,18 @@ def parse_arguments(arguments: Any) -> dict[str, Any] | None:
     return {} if arguments is None else arguments if isinstance(arguments, dict) else None
 
 
+def bare_name(called: str) -> str:
+    """Return a call's name in lower case, without the quotes or the tokens that a parser left on it."""
+    return _AFTER_A_NAME.sub("", called.strip()).strip(" \n\"'`").casefold()
+
+
 def same_tool(wanted: str, called: str) -> bool:
-    """Some models and logs put a namespace first, as in functions.issue_refund."""
-    return called.casefold() == wanted.casefold() or called.casefold().endswith(f".{wanted.casefold()}")
+    """Some models and logs put a namespace first, as in functions.issue_refund or default_api:issue_refund."""
+    name = wanted.casefold()
+    return any(
+        written == name or written.endswith((f".{name}", f":{name}", f"/{name}"))
+        for written in (called.casefold(), bare_name(called))
+    )
 
 
 def tool_names(tools: Sequence[Tool] | None) -> list[str]:

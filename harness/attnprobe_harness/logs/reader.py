@@ -105,16 +105,17 @@ class _FileReader:
         )
         if not messages:
             raise MalformedError("it holds no messages")
+        tools = [as_function(tool) for tool in listed_tools(fields.get("tools") or fields.get("functions"))]
         return Conversation(
             id=_first(outer, ID_KEYS) or f"{self._path.stem}:{self._taken}",
             system="\n\n".join(message["content"] for message in messages[:start]),
             messages=messages[start:],
-            tools=self._read_tools(fields.get("tools") or fields.get("functions"), skipped),
+            tools=self._functions(tools, skipped),
             variables=fields.get("chat_template_kwargs"),
+            has_provider_tools=None in tools,
         )
 
-    def _read_tools(self, data: Any, skipped: list[str]) -> list[Tool] | None:
-        tools = [as_function(tool) for tool in listed_tools(data)]
+    def _functions(self, tools: list[Tool | None], skipped: list[str]) -> list[Tool] | None:
         skipped += ["a tool that is no function" for tool in tools if tool is None]
         functions = [tool for tool in tools if tool]
         return self._tools.setdefault(json.dumps(functions), functions) or None

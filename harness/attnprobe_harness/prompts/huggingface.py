@@ -112,7 +112,11 @@ class HuggingFaceTokenizer:
         except Exception:  # its parsers share no base class, and what they cannot read is left to ours
             return None
         calls = [(call.get("name"), call.get("arguments")) for call in called]
-        return (message.get("content") or "", calls) if calls else None
+        content = message.get("content") or ""
+        reasoning = message.get("thinking") or message.get("reasoning_content") or message.get("reasoning")
+        if not calls or _answer_comes_first(text, content, reasoning):
+            return None
+        return None if any(_mistyped(call, self.tools, text) for call in calls) else (content, calls)
 
     def decode(self, token: int) -> str:
         return str(self._tokenizer.decode([token], clean_up_tokenization_spaces=False))
@@ -154,6 +158,29 @@ class HuggingFaceTokenizer:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The chat template of {self.name} failed: {first_line(error)}") from None
+
+
+def _answer_comes_first(text: str, content: str, reasoning: Any) -> bool:
+    """Return whether a parser took text for reasoning after the answer had begun, as it does at a quoted tag."""
+    if not isinstance(reasoning, str) or not reasoning.strip() or not content.strip():
+        return False
+    before_reasoning = text[: max(0, text.find(reasoning.strip()))]
+    first_word = re.match(r"\w+|\S", content.strip())
+    return first_word is not None and before_reasoning.lstrip().startswith(first_word[0])
+
+
+def _mistyped(call: RawCall, tools: Sequence[Tool] | None, text: str) -> bool:
+    """Return whether a parser made a number or the like of a bare XML value that the schema says is text."""
+    name, arguments = call
+    schemas = (tool["function"].get("parameters") for tool in tools or () if tool["function"]["name"] == name)
+    properties = (next(schemas, None) or {}).get("properties") or {}
+    return isinstance(arguments, dict) and any(
+        not isinstance(value, str)
+        and isinstance(schema := properties.get(key), dict)
+        and schema.get("type") == "string"
+        and re.search(rf"{re.escape(key)}[\"']?>", text)
+        for key, value in arguments.items()
+    )
 
 
 @cache

@@ -8,15 +8,24 @@ from attnprobe_harness.spec.markers import MARKERS, Marker
 from attnprobe_harness.spec.models import ModelEntry
 from attnprobe_harness.spec.suite import Rule, Suite
 
+# gpt-oss writes a reply as several messages, each of which may be reasoning.
+_NEXT_MESSAGE = re.compile(r"(?<!`)<\|end\|><\|start\|>assistant(?=<\|channel\|>)")
+# A model writes its closer on a line of its own, or with no space on either side. In a sentence it is quoted.
+_SENTENCE_BEFORE = re.compile(r"""(?:[ \t`(“‘«>]|(?<![^\s:(])["'*_]+)\Z""")
+_SENTENCE_AFTER = re.compile(r"""[ \t]+\S|[.,;:)”’»]|`(?!``)""")
+
 
 class Splitter:
+    """Reasoning comes before the answer. Once the answer has begun, a marker is text that the user sees."""
+
     def __init__(self, markers: Iterable[Marker] = MARKERS) -> None:
         markers = list(markers)
-        thoughts = [marker for marker in markers if marker.around == "reasoning"]
+        self._thoughts = thoughts = [marker for marker in markers if marker.around == "reasoning"]
         self._wrappers = [marker for marker in markers if marker.around == "answer"]
         self._always_reasons = any(not marker.opener for marker in thoughts)
         self._leading = tuple(marker.opener for marker in thoughts if marker.leading)
         self._open = re.compile("|".join(_opening(marker) for marker in thoughts if marker.opener))
+        self._tags = tuple(marker.opener for marker in thoughts if marker.opener and not marker.leading)
         self._close = re.compile(
             "|".join(re.escape(marker.closer).replace("…", ".{0,40}?") for marker in thoughts)
         )
@@ -31,23 +40,37 @@ class Splitter:
     def split(self, text: str, prompt_ending: str | None = "") -> tuple[str, str]:
         """The reasoning and the answer.
 
-        Some templates open the reasoning themselves, in `prompt_ending`. That is None where a server has
-        already taken the reasoning out.
+        Some templates open the reasoning themselves, in `prompt_ending`. That is empty where the template is
+        not known, and None where a server has already taken the reasoning out.
         """
-        thoughts, answer = [], ""
-        *closed, rest = self._close.split(text)
-        for index, piece in enumerate(closed):
-            parts = self._open.split(piece, maxsplit=1)
-            if len(parts) == 1 and index > 0:
-                answer += piece
-            else:
-                answer += "".join(parts[:-1])
-                thoughts.append(parts[-1])
-        if not closed and prompt_ending is not None and self._opens_reasoning(prompt_ending):
-            return rest.strip(), ""
-        visible, *unfinished = self._open.split(rest, maxsplit=1)
-        reasoning = "\n".join(thought.strip() for thought in thoughts + unfinished)
-        return reasoning.strip(), self._unwrapped(answer + visible)
+        opened = prompt_ending is not None and self._opens_reasoning(prompt_ending)
+        opened = opened or self._closes_unseen_opener(text, prompt_ending)
+        messages = _NEXT_MESSAGE.split(text) if text.lstrip().startswith("<|channel|>") else [text]
+        thoughts, answers = [], []
+        for rest in messages:
+            while (opener := self._open.match(rest := rest.lstrip())) or opened:
+                opened, start = False, opener.end() if opener else 0
+                closer = self._close.search(rest)
+                thoughts.append(rest[start : closer.start() if closer else None].strip())
+                rest = rest[closer.end() :] if closer else ""
+            answers.append(rest)
+        return "\n".join(filter(None, thoughts)), self._unwrapped("\n".join(answers))
+
+    def _closes_unseen_opener(self, text: str, prompt_ending: str | None) -> bool:
+        """Return whether the text starts in reasoning that a server's own template may have opened."""
+        if (closer := self._close.search(text)) is None:
+            return False
+        before, after = text[: closer.start()], text[closer.end() :]
+        if not before.startswith(self._leading):
+            openers = (
+                *self._tags,
+                *(m.opener for m in self._thoughts if m.leading and m.closer == closer[0]),
+            )
+            if prompt_ending != "" or any(opener in before for opener in openers):
+                return False  # The template opened nothing, or the closer belongs to an opener in the answer.
+        line = before.rpartition("\n")[2]
+        in_code = before.count("```") % 2 or before.count("~~~") % 2 or line.replace("```", "").count("`") % 2
+        return not (in_code or _SENTENCE_BEFORE.search(line[-8:]) or _SENTENCE_AFTER.match(after))
 
     def answer_follows_reasoning(self, text: str) -> bool:
         """Whether `text`, the end of a reply, holds the close of reasoning and some answer after it."""
@@ -58,7 +81,7 @@ class Splitter:
         *closed, rest = self._close.split(prompt_ending)
         if self._always_reasons and not closed:
             return True
-        return bool(self._open.search(rest)) or rest.rstrip().endswith(self._leading)
+        return any(tag in rest for tag in self._tags) or rest.rstrip().endswith(self._leading)
 
     def _unwrapped(self, answer: str) -> str:
         """Only the marks go. Text outside them stays, since it could be what breaks the rule."""
@@ -81,8 +104,6 @@ def _may_be_about(rule: Rule, marker: Marker) -> bool:
 
 
 def _opening(marker: Marker) -> str:
-    if not marker.leading:
-        return re.escape(marker.opener)
     # A bare word is a marker only where the next word is glued to it, as in "analysisThe user asks".
-    glued = r"(?=[A-Z])" if marker.opener.isalpha() else ""
-    return rf"\A\s*{re.escape(marker.opener)}{glued}"
+    glued = r"(?=[A-Z])" if marker.leading and marker.opener.isalpha() else ""
+    return re.escape(marker.opener) + glued

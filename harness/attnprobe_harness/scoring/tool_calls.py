@@ -6,10 +6,13 @@ about calls.
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 
 from attnprobe_harness.logs.conversation import Call, parse_arguments
+from attnprobe_harness.scoring.tool_mentions import holds_a_call
+from attnprobe_harness.scoring.toolset import Toolset, UnparsedError
 
 _DECODER = json.JSONDecoder(strict=False)
 _GEMMA_QUOTE = '<|"|>'
@@ -17,15 +20,12 @@ _MARK = re.compile(
     r"(?i)<[|｜/]*(?:[a-z]+:)?(?:tool.?(?:call|code|use)|tools_prefix|function(?:.?call|=)|python_tag|start_action)"
     r"|<invoke name=|\[TOOL_CALLS\]|```tool_(?:code|call)|\bto=functions\."
 )
+_XML_CALL = re.compile(r"<tool_call>\s*(?:<function=|[\w.-]+\s*<arg_key>)")
 # gpt-oss. The call is a message of its own, which the reasoning's markers would swallow.
 _HARMONY = re.compile(
     r"(?s)(?:<\|start\|>assistant)?(?:<\|channel\|>\w+)? ?to=functions\.([\w.-]+).{0,80}?<\|message\|>"
     r"(.*?)(?:<\|call\|>|\Z)"
 )
-
-
-class UnparsedError(ValueError):
-    pass
 
 
 def as_call(name: Any, arguments: Any) -> Call:
@@ -37,39 +37,32 @@ def as_call(name: Any, arguments: Any) -> Call:
 def take_harmony_calls(text: str) -> tuple[str, list[Call]]:
     """Of a whole reply, before its reasoning is split off."""
     calls = [as_call(*match.groups()) for match in _HARMONY.finditer(text)] if "to=functions." in text else []
-    if not calls:
-        return text, []
-    # What it says on the commentary channel before a call is shown to the user.
-    return _HARMONY.sub("", text).replace(
-        "<|channel|>commentary<|message|>", "<|channel|>final<|message|>"
-    ), calls
+    return _HARMONY.sub("", text) if calls else text, calls
 
 
-def take_calls(answer: str, offered: Sequence[str]) -> tuple[str, list[Call]]:
-    """The answer's text and its calls. `offered` are the names of the tools in its prompt."""
+def has_xml_call(text: str) -> bool:
+    return _XML_CALL.search(text) is not None
+
+
+def take_calls(answer: str, tools: Toolset, called: Collection[str] = ()) -> tuple[str, list[Call]]:
+    """Return the answer's text and its calls. `called` names the calls that were already taken from the reply."""
     calls: list[Call] = []
     try:
         if _MARK.search(answer):
-            for opener, closer, read in FORMS:
+            # Hermes, Qwen, Granite and GLM write this tag.
+            answer = _take(answer, "<tool_call>", "</tool_call>", partial(_from_tag, tools), calls)
+            for opener, closer, read in JSON_FORMS:
                 answer = _take(answer, opener, closer, read, calls)
-        if re.match(r'\s*\{\s*"(?:type|name)"', answer) and _names_a_tool(answer, offered):  # Llama 3
+        if re.match(r'\s*\{\s*"(?:type|name)"', answer) and holds_a_call(answer, tools.names):  # Llama 3
             answer, calls = "", calls + _from_json(answer)
+    except UnparsedError:
+        raise
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise UnparsedError from None
-    if _MARK.search(answer) or _names_a_tool(answer, offered):
+    names = {tools.resolve(name) for name in (*called, *(call["name"] for call in calls))}
+    if _MARK.search(answer) or holds_a_call(answer, tools.names, names):
         raise UnparsedError
     return answer.strip(), calls
-
-
-def _names_a_tool(text: str, offered: Sequence[str]) -> bool:
-    """As JSON does, or as Python does at the start of a line."""
-    names = "|".join(re.escape(name) for name in offered if name in text)
-    return bool(
-        names
-        and re.search(
-            rf"""(?m)(?:name|tool|function)["']\s*:\s*["'](?:{names})["']|^[ \t\[]*(?:{names})\(""", text
-        )
-    )
 
 
 def _take(
@@ -105,7 +98,7 @@ def _from_json(body: str) -> list[Call]:
     return calls
 
 
-def _from_tag(body: str) -> list[Call]:
+def _from_tag(tools: Toolset, body: str) -> list[Call]:
     """Inside <tool_call>: JSON, Qwen3.5's <function=…>, or GLM's name with <arg_key> pairs."""
     if body.startswith(("{", "[")):
         return _from_json(body)
@@ -113,27 +106,21 @@ def _from_tag(body: str) -> list[Call]:
         name, _, rest = body.removeprefix("<function=").partition(">")
         if not rest.endswith("</function>"):
             raise UnparsedError
-        return [_from_pairs(name, rest.removesuffix("</function>"), "<parameter=", r">", "</parameter>")]
-    name = re.split(r"[\s<]", body, maxsplit=1)[0]
-    if not re.fullmatch(r"[\w.-]+", name):
-        raise UnparsedError
-    return [_from_pairs(name, body[len(name) :], "<arg_key>", r"</arg_key>\s*<arg_value>", "</arg_value>")]
+        pairs = _pairs(rest.removesuffix("</function>"), "<parameter=", r">", "</parameter>")
+    else:
+        name = re.split(r"[\s<]", body, maxsplit=1)[0]
+        if not re.fullmatch(r"[\w.:-]+", name):
+            raise UnparsedError
+        pairs = _pairs(body[len(name) :], "<arg_key>", r"</arg_key>\s*<arg_value>", "</arg_value>")
+    return [as_call(name, {key: tools.argument(name.strip(), key, value) for key, value in pairs.items()})]
 
 
-def _from_pairs(name: str, body: str, opener: str, middle: str, closer: str) -> Call:
+def _pairs(body: str, opener: str, middle: str, closer: str) -> dict[str, str]:
     before, *pairs = (piece.strip() for piece in body.split(opener))
     if before or not all(pair.endswith(closer) for pair in pairs):
         raise UnparsedError
     written = (re.split(middle, pair.removesuffix(closer), maxsplit=1) for pair in pairs)
-    return as_call(name, {key: _typed(value.strip("\n")) for key, value in written})
-
-
-def _typed(value: str) -> Any:
-    """These forms write a text bare, and anything else as JSON."""
-    try:
-        return value if value.startswith('"') else json.loads(value)
-    except ValueError:
-        return value
+    return {key: value.strip("\n") for key, value in written}
 
 
 def _from_gemma(body: str) -> list[Call]:
@@ -159,8 +146,7 @@ def _from_deepseek(body: str) -> list[Call]:
     return calls
 
 
-FORMS: list[tuple[str, str, Callable[[str], Iterable[Call]]]] = [
-    ("<tool_call>", "</tool_call>", _from_tag),  # Hermes, Qwen, Granite, GLM
+JSON_FORMS: list[tuple[str, str, Callable[[str], Iterable[Call]]]] = [
     ("<|tool_call>", "<tool_call|>", _from_gemma),
     ("[TOOL_CALLS]", "", _from_mistral),
     ("<|python_tag|>", "", _from_json),  # Llama 3

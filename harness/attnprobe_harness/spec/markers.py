@@ -9,7 +9,7 @@ class Marker:
     around: Literal["reasoning", "answer"]
     opener: str  # empty where the model writes none
     closer: str
-    leading: bool = False  # the opener is ordinary words, so it counts only where a reply starts
+    leading: bool = False  # the opener is ordinary words, so it counts only at the very end of a prompt
     askable: bool = False  # a rule might ask for this tag, and its check must then see it
 
 
@@ -28,6 +28,7 @@ MARKERS = (
     Marker("reasoning", "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", leading=True),
     # gpt-oss, and the same where a server has dropped its special tokens. "…" is a header's few words.
     Marker("reasoning", "<|channel|>", "<|channel|>final…<|message|>"),
+    Marker("reasoning", "<|channel|>", "<|channel|>commentary<|message|>"),  # The user sees what follows.
     Marker("reasoning", "analysis", "assistantfinal", leading=True),
     Marker("answer", "", "<|end|>"),
     Marker("answer", "", "<|return|>"),

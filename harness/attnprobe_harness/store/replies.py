@@ -17,7 +17,8 @@ from attnprobe_harness.files import replacing
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs.conversation import Message, tool_names
 from attnprobe_harness.prompts.tokenizer import TokenIds
-from attnprobe_harness.scoring.reading import Reading
+from attnprobe_harness.scoring.reading import Reading, has_provider_tools, offered_tools
+from attnprobe_harness.scoring.tool_arguments import argument_types
 from attnprobe_harness.store import chunks
 from attnprobe_harness.store.conversations import add_conversation, read_logged
 from attnprobe_harness.store.folder import RunFolder
@@ -171,12 +172,14 @@ def _detail(run: RunFolder, reply: Reply, exact: bool) -> dict[str, Any]:
     request, prompt = reply.request, reply.request.prompt
     served = {"raw_request": reply.exchange.request} if reply.exchange else {}
     # What the reply is read from again. A server's own response holds its calls and its reasoning.
-    apart = {
-        "raw_calls": reply.calls,
-        "raw_reasoning": reply.reasoning,
-        "finish": (reply.calls or prompt.tools) and reply.finish,
+    apart = {"raw_calls": reply.calls, "raw_reasoning": reply.reasoning, "finish": reply.finish}
+    offered = offered_tools(prompt)
+    read_with = {
+        "offered": tool_names(offered),
+        "provider_tools": has_provider_tools(prompt),
+        "argument_types": argument_types(offered, reply.text),
+        **({} if served else apart),
     }
-    read_with = {"offered": tool_names(prompt.tools), **({} if served else apart)}
     read_with = {key: value for key, value in read_with.items() if value}
     if reply.beside_calls is not None:
         read_with["beside_calls"] = reply.beside_calls
