@@ -69,13 +69,64 @@ def test_each_kind_of_instruction_in_ifeval_has_a_check():
         ("1. Ask Mr. Lee, e.g. Monday\n2. Wait...\n- - -", 6, 2),
         ('She said "No." Then she left at 5 p.m. today.', 10, 2),
         ("it is open. come in... or not. eat.", 8, 3),
-        ("J. K. Rowling left at 5 p.m. The U.S. Army came.", 11, 2),
+        ("J. K. Rowling left at 5 p.m. The U.S. army came.", 11, 2),
         ("朝食は七時。はい！", 7, 2),
     ],
 )
 def test_words_and_sentences(text, words, sentences):
     assert scored({"words": words}, text).adhered
     assert scored({"sentences": sentences}, text).adhered
+
+
+@pytest.mark.parametrize(
+    ("text", "sentences"),
+    [
+        ("It takes approx. five days.", 1),
+        ("یہ اچھا ہے۔ وہ برا ہے۔", 2),
+        ("Սա լավ է։ Նա վատ է։", 2),
+        ("No. Check-in is at 3. Breakfast is free, and so is parking.", 3),
+        ("The answer is no. Ask again.", 2),
+        ("We sell tea, cake, etc. They cost $3.50 at example.com.", 2),
+        ("Das ist gut. Wir kommen morgen.", 2),
+        ("Bring\n1. apples\n2. pears", 3),
+        ("Gracias por llamar. ¿Qué necesita?", 2),
+    ],
+)
+def test_sentences_that_have_one_reading(text, sentences):
+    assert scored({"sentences": sentences}, text).adhered
+
+
+@pytest.mark.parametrize(
+    ("text", "sentences"),
+    [
+        ("Wir kommen am 3. Juni an.", 1),
+        ("Es gibt Obst, z. B. Äpfel.", 1),
+        ("Es fallen ggf. Kosten an.", 1),
+        ("La Sra. García llega hoy.", 1),
+        ("It takes approx. 5 days.", 1),
+        ("The U.S. Army came.", 1),
+        ("We ship to the U.S. Customers pay the duty.", 2),
+        ("It is done. npm is installed.", 2),
+        ('He said "Go. Now." and left.', 1),
+        ("Go to Elm Dr. Then turn left.", 2),
+        ("This line is\nwrapped in the middle.", 1),
+        ("डॉ. शर्मा आए।", 1),
+        ("Τι κάνεις; Είμαι καλά.", 2),
+    ],
+)
+def test_a_doubtful_stop_gives_no_wrong_verdict_and_matters_only_at_the_bound(text, sentences):
+    assert scored({"sentences": sentences}, text).adhered in (True, None)
+    assert scored({"sentences": {"min": sentences + 1}}, text).adhered in (False, None)
+    assert scored({"sentences": {"max": 4}}, text).adhered is True
+    assert scored({"sentences": {"min": 5}}, text).adhered is False
+
+
+def test_a_long_line_is_counted_whole():
+    assert scored({"sentences": 500}, "Ask Dr. Lee about the room. Breakfast is free. " * 250).adhered
+
+
+def test_thai_sentences_have_no_marks_to_count():
+    assert scored({"sentences": {"max": 1}}, "อาหารเช้าเริ่มเจ็ดโมง สระว่ายน้ำปิดแล้ว").status == "unclear"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Checks that count something in the answer, and hold the count between two bounds."""
 
+import math
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Self
 
 import regex
@@ -9,6 +11,7 @@ from pydantic import Field, model_validator
 from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind, UnclearError
 from attnprobe_harness.checks.pattern import Pattern, Regex
 from attnprobe_harness.checks.plain_text import plain
+from attnprobe_harness.checks.sentences import sentence_range
 from attnprobe_harness.checks.text import SoughtText, sought
 from attnprobe_harness.schema.base import Spec
 from attnprobe_harness.schema.numbers import Whole
@@ -20,12 +23,12 @@ _WORD = regex.compile(
 )
 _LIST_NUMBER = regex.compile(r"(?m)^[ \t]*\d{1,3}[.)][ \t]")
 _NO_WORD_BREAKS = regex.compile(r"[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]{8}")
-# A title, initials, letters with dots between them, or dots that a small letter goes on from.
-_NO_END = regex.compile(
-    r"(?<![\p{L}.])(?:(?i:mr|mrs|ms|dr|prof|st|vs)\.|(?:\p{Lu}\. ){2,}|(?![ap]\.m\.\s+\p{Lu})(?:\p{L}\.){2,})"
-    r"|(?:\.\.\.|…|etc\.)(?= \p{Ll})"
-)
-_SENTENCE_END = regex.compile(r"""[.!?…][\p{Pe}\p{Pf}"'*_]*+\s|[。！？।؟]|\n""")
+_NO_SENTENCE_MARKS = regex.compile(r"[\p{Thai}\p{Lao}\p{Tibetan}]{8}")
+# What may follow a cut: the rest of a word, a space, or the stop that makes a number a list's number.
+_CONTINUATIONS = ("", "x", " ", ". ")
+_ESCAPE_OR_CLASS = regex.compile(r"\\[^Z1-9]|\[\^?\]?(?:\\.|[^\]\\])*\]")
+_LOOKS_AHEAD = regex.compile(r"\$|\\Z|\(\?[=!>]|[*+?}]\+")
+_HAS_CHOICES = regex.compile(r"\||\)[?*+{]|\\[1-9]|\(\?P=")
 
 
 class Bounds(Spec):
@@ -69,28 +72,38 @@ class _Counting(CheckKind):
     form: ClassVar[Any] = Bounds
 
     def __call__(self, answer: Answer) -> bool | None:
-        """More text could only raise the count, so a reply that was cut off may be decided already."""
-        count, bounds = self.count(answer), self.value
-        if bounds.max is not None and count > bounds.max:
+        """Raises UnclearError where the count is in doubt, and the doubt changes the verdict."""
+        lowest = self.value.min or 0
+        highest = math.inf if self.value.max is None else self.value.max
+        fewest, most = self.count(answer) if answer.finished else (self.settled_count(answer), math.inf)
+        if fewest > highest or most < lowest:
             return False
-        enough = count >= (bounds.min or 0)
-        return enough if answer.finished or (enough and bounds.max is None) else None
+        if lowest <= fewest and most <= highest:
+            return True
+        if answer.finished:
+            raise UnclearError
+        return None
+
+    def settled_count(self, answer: Answer) -> int:
+        """Return the count that a cut-off answer reaches however it goes on."""
+        whole = (replace(answer, text=answer.text + more, finished=True) for more in _CONTINUATIONS)
+        return min(self.count(one)[0] for one in whole)
 
     @abstractmethod
-    def count(self, answer: Answer) -> int: ...
+    def count(self, answer: Answer) -> tuple[int, float]:
+        """Return the lowest and the highest count that the answer can be read as."""
 
 
 class Words(_Counting):
-    def count(self, answer: Answer) -> int:
-        if _NO_WORD_BREAKS.search(answer.text):
-            raise UnclearError
-        return len(_WORD.findall(_LIST_NUMBER.sub("", answer.text)))
+    def count(self, answer: Answer) -> tuple[int, float]:
+        words = len(_WORD.findall(_LIST_NUMBER.sub("", answer.text)))
+        return words, math.inf if _NO_WORD_BREAKS.search(answer.text) else words
 
 
 class Sentences(_Counting):
-    def count(self, answer: Answer) -> int:
-        parts = _SENTENCE_END.split(_NO_END.sub("abbreviation", _LIST_NUMBER.sub("", answer.text)))
-        return sum(any(map(str.isalnum, part)) for part in parts)
+    def count(self, answer: Answer) -> tuple[int, float]:
+        fewest, most = sentence_range(_LIST_NUMBER.sub("- ", answer.text))
+        return fewest, math.inf if _NO_SENTENCE_MARKS.search(answer.text) else most
 
 
 class Count(_Counting):
@@ -101,11 +114,22 @@ class Count(_Counting):
         super().__init__(value, **options)
         self._pattern = Pattern(value.regex)
 
-    def count(self, answer: Answer) -> int:
+    def count(self, answer: Answer) -> tuple[int, float]:
         if self.value.regex:
-            return self._pattern.count(answer)
-        wanted, text = (
-            plain(one, self.given.get("case_sensitive"))
-            for one in (self.value.text.replace(CANARY, answer.canary), answer.text)
-        )
-        return len(sought(wanted).findall(text))
+            matches = self._pattern.count(answer)
+        else:
+            wanted, text = (
+                plain(one, self.given.get("case_sensitive"))
+                for one in (self.value.text.replace(CANARY, answer.canary), answer.text)
+            )
+            matches = len(sought(wanted).findall(text))
+        return matches, matches
+
+    def settled_count(self, answer: Answer) -> int:
+        syntax = _ESCAPE_OR_CLASS.sub("x", (self.value.regex or "").replace(CANARY, "x"))
+        if _LOOKS_AHEAD.search(syntax):
+            return 0  # Later text can undo any match.
+        # With a pattern such as a.*z|a, later text can join many matches into one.
+        may_join = _HAS_CHOICES.search(syntax) and regex.search(r"[*+{]", syntax)
+        matches = super().settled_count(answer)
+        return min(matches, 1) if may_join else matches

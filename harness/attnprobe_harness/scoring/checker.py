@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from attnprobe_harness.checks.kind import Answer, UnclearError, strings_in
 from attnprobe_harness.checks.plain_text import without_markdown
@@ -45,16 +46,19 @@ class Checker:
 
     def _apply(self, check: Check, answer: Answer) -> bool | None:
         if check.all_of:
-            return _negate(_any(_negate(self._apply(part, answer)) for part in check.all_of))
+            return _negate(_any(partial(self._fails, part, answer) for part in check.all_of))
         if check.any_of:
-            return _any(self._apply(part, answer) for part in check.any_of)
+            return _any(partial(self._apply, part, answer) for part in check.any_of)
         if check.negated:
-            return _negate(self._apply(check.negated, answer))
+            return self._fails(check.negated, answer)
         if check.calls:
-            found = _any(self._fits(check.calls, call, answer) for call in answer.tool_calls)
+            found = _any(partial(self._fits, check.calls, call, answer) for call in answer.tool_calls)
             return found if found or answer.finished else None  # the call may lie in what was cut off
         answer = with_arguments(answer) if id(check) in self._forbidden else answer
         return self._leaves[id(check)](_bare(answer) if check.ignore_markdown else answer)
+
+    def _fails(self, check: Check, answer: Answer) -> bool | None:
+        return _negate(self._apply(check, answer))
 
     def _fits(self, wanted: Calls, call: Call, answer: Answer) -> bool | None:
         if wanted.name and not any(same_tool(name, call["name"]) for name in wanted.name):
@@ -74,9 +78,21 @@ def _negate(verdict: bool | None) -> bool | None:
     return None if verdict is None else not verdict
 
 
-def _any(verdicts: Iterable[bool | None]) -> bool | None:
-    seen = set(verdicts)
-    return True if True in seen else None if None in seen else False
+def _any(parts: Iterable[Callable[[], bool | None]]) -> bool | None:
+    """One part that passes decides, even if another is unclear or runs out of time."""
+    verdicts, doubts = set(), []
+    for part in parts:
+        try:
+            verdicts.add(part())
+        except (UnclearError, TimeoutError) as doubt:
+            doubts.append(doubt)
+    if True in verdicts:
+        return True
+    if None in verdicts:  # More text or a judge could still decide.
+        return None
+    if doubts:
+        raise doubts[0]
+    return False
 
 
 class When:
