@@ -207,14 +207,14 @@ def report(
     run: PathLike | Sequence[PathLike],
     *,
     scorer: str = "check",
-    no_text: bool = False,
+    no_text: bool | None = None,
     out: PathLike | None = None,
 ) -> dict[str, Any]:
     """Writes report.html, the figures and summary.json, and returns that summary.
 
     run: a run's folder, or a list of them to compare with the first.
     scorer: whose verdict counts: "check", "self" or "judge".
-    no_text: leave all message text out of them, for private logs.
+    no_text: leave all message text out of them, for private logs. The run remembers it until no_text=False.
     out: where to write them; by default the run's folder, or comparison/ in the last of several.
     """
     from attnprobe.api.comparing import COMPARISON, compare_runs, tables_of

@@ -30,8 +30,13 @@ def report(
         int | None, typer.Option(metavar="N", min=0, help="Save the N worst maps as figures.  [default: 6]")
     ] = None,
     no_text: Annotated[
-        bool, typer.Option("--no-text", help="Leave all message text out, for private logs.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--no-text/--text",
+            help="Leave all message text out, for private logs. The run remembers it until --text.",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
     """Print the findings, and write report.html, the figures and summary.json."""
     from attnprobe.api.comparing import tables_of
@@ -47,6 +52,7 @@ def merge(
     out: Annotated[Path | None, typer.Option(help="The joined run.  [default: RUN, if there is one]")] = None,
 ) -> None:
     """Join shards into one run, report on it, and name what is missing."""
+    from attnprobe_harness.report.private import is_private, set_private
     from attnprobe_harness.report.terminal.tables import missing_lines
     from attnprobe_harness.store.merge import merge
 
@@ -54,6 +60,8 @@ def merge(
         raise InputError("Name the joined run with --out.")
     folder = out or runs[0]
     gaps = merge(runs, folder)
+    if any(map(is_private, runs)):
+        set_private(folder, True)
     tables = read(folder)
     unexplained = not all(found.complete for found in present(folder, tables))
     if not tables.missing.empty or tables.unprobed or unexplained:
@@ -75,9 +83,12 @@ def present(
 
     from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
     from attnprobe_harness.report.findings_of_run import RunFindings
+    from attnprobe_harness.report.private import is_private, without_text
     from attnprobe_harness.report.terminal.story import story
     from attnprobe_harness.report.write import MOST_MAPS, PAGE, write_report
 
+    if is_private(folder):
+        tables = without_text(tables)
     run = RunFindings.of(tables, scorer, MIN_DROP if min_drop is None else min_drop)
     Console(highlight=False).print(story(run, in_full))
     if run.fix and "fix" in in_full:
@@ -93,7 +104,7 @@ def present(
 
 
 def _compare(
-    folders: list[Path], out: Path | None, scorer: str, min_drop: float | None, no_text: bool
+    folders: list[Path], out: Path | None, scorer: str, min_drop: float | None, no_text: bool | None
 ) -> None:
     from rich.console import Console
 

@@ -44,6 +44,7 @@ def review(
 ) -> None:
     """Draw a sample of trials to label, or read the labels back."""
     from attnprobe_harness.analysis.agreement import next_strata, review_sample
+    from attnprobe_harness.report.private import is_private
     from attnprobe_harness.report.review_sheet import read_sheet, write_sheet
     from attnprobe_harness.store.assessments import add_labels, set_strata
     from attnprobe_harness.store.export.tables import read_tables
@@ -55,6 +56,10 @@ def review(
         say(f"Stored {len(found):,} labels.")
         present(run, read(run))
         return
+    if output is None and is_private(run):
+        raise InputError(
+            f"{run} was reported with --no-text, and a sheet to label holds the replies. Name a file for it with -o."
+        )
     with open_run(run, write=True) as opened:
         tables, sheet = read_tables(opened), output or run / "review.csv"
         sample = review_sample(tables, size, seed)

@@ -1,7 +1,9 @@
 """Takes every message's text out of a run's tables, for a report that can be shared where the logs cannot."""
 
 import re
+import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -13,6 +15,29 @@ from attnprobe_harness.store.fix_file import FixResult, SideEffect
 
 LEFT_OUT = "(text left out)"
 TEXTS = ("response", "reasoning", "error", "tool_calls", "self_evidence", "judge_rationale")
+# The choice is a file beside the database, so that it can be stored while a sweep holds the run's lock.
+MARKER = "no-text"
+
+
+def is_private(run: Path) -> bool:
+    """Return whether the run was last told to leave message text out of its reports."""
+    return (run / MARKER).exists()
+
+
+def set_private(run: Path, private: bool) -> None:
+    """Store the choice for later commands. A run that is read-only keeps the one that it has."""
+    if private == is_private(run):
+        return
+    try:
+        if private:
+            (run / MARKER).write_text(
+                "Reports leave message text out until `attnprobe report --text`.\n", "utf-8"
+            )
+        else:
+            (run / MARKER).unlink()
+    except OSError as error:
+        flag = "--no-text" if private else "--text"
+        warnings.warn(f"{run} cannot remember {flag} ({error.strerror}), so give it each time.", stacklevel=2)
 
 
 def without_text(tables: RunTables) -> RunTables:
@@ -27,22 +52,27 @@ def without_text(tables: RunTables) -> RunTables:
     )
 
 
-def _fix(result: FixResult) -> FixResult:
+def without_examples(result: FixResult) -> FixResult:
+    """Return the result with no message text, apart from the fix itself, which is needed to apply it."""
+
     def bare(effects: list[SideEffect]) -> list[SideEffect]:
         return [replace(effect, example=None) for effect in effects]
-
-    def unworded(fix: dict[str, Any]) -> dict[str, Any]:
-        return fix | {key: LEFT_OUT for key in ("wording", "system_prompt") if key in fix}
 
     return replace(
         result,
         rules=[replace(rule, example=None) for rule in result.rules],
-        candidates=[replace(one, fix=unworded(one.fix), harm=bare(one.harm)) for one in result.candidates],
+        candidates=[replace(one, fix=_unworded(one.fix), harm=bare(one.harm)) for one in result.candidates],
         side_effects=bare(result.side_effects),
-        fixes=[*map(unworded, result.fixes)],
-        steering=[],
         prompt_diff="",
     )
+
+
+def _fix(result: FixResult) -> FixResult:
+    return replace(without_examples(result), fixes=[*map(_unworded, result.fixes)], steering=[])
+
+
+def _unworded(fix: dict[str, Any]) -> dict[str, Any]:
+    return fix | {key: LEFT_OUT for key in ("wording", "system_prompt") if key in fix}
 
 
 def _trials(trials: pd.DataFrame) -> pd.DataFrame:
