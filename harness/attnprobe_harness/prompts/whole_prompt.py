@@ -1,8 +1,10 @@
 """A suite's system prompt with all of its rules and fixes, as a user would deploy it."""
 
+from collections.abc import Iterable
+
 from attnprobe_harness.prompts.chat import SystemPrompt
 from attnprobe_harness.prompts.mending import Mends
-from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.spec.suite import Rule, Suite
 
 CONTEXT_MARK = "[THE LONG CONTEXT GOES HERE]"
 
@@ -10,7 +12,25 @@ CONTEXT_MARK = "[THE LONG CONTEXT GOES HERE]"
 def whole_system_prompt(suite: Suite, original: str) -> str:
     """`original` is the suite's system prompt, or else that of its logs."""
     mends = Mends(suite.fixes)
-    text = SystemPrompt.of(mends.system_prompt or original, suite.rules[0], suite.rules).text
-    arranged = mends.arranged(text, [rule for rule in suite.rules if rule.text or rule.found_in(original)])
+    text = with_text_rules(suite, mends.system_prompt or original)
+    arranged = mends.arranged(
+        text, [rule for rule in suite.rules if rule.found_in(original) or rule.found_in(text)]
+    )
     context = CONTEXT_MARK if not suite.conversations and suite.filler_role == "system" else ""
     return "\n\n".join(filter(None, [*arranged.first, arranged.body.strip(), context, *arranged.last]))
+
+
+def with_text_rules(suite: Suite, system_prompt: str) -> str:
+    """Return the system prompt, followed by the rules that are given as `text` and that it lacks."""
+    return SystemPrompt.of(system_prompt, suite.rules[0], suite.rules).text
+
+
+def dropped_rule(suite: Suite, originals: Iterable[str]) -> Rule | None:
+    """Return a rule that one of the `originals` holds and that the suite's fixes take out of it, if there is one."""
+    mends = Mends(suite.fixes)
+    for original in originals:
+        fixed = whole_system_prompt(suite, original)
+        for rule in suite.rules:
+            if (rule.text or rule.found_in(original)) and not mends.worded(rule).found_in(fixed):
+                return rule
+    return None

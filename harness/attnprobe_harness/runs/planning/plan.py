@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.prompts.whole_prompt import dropped_rule
 from attnprobe_harness.runs.planning.adaptive import AdaptivePlanner
 from attnprobe_harness.runs.planning.over_filler import plan_filler
 from attnprobe_harness.runs.planning.over_turns import plan_conversations
@@ -17,6 +18,7 @@ from attnprobe_harness.store.known_tools import KnownTools
 from attnprobe_harness.store.meta import Meta, describe_model
 from attnprobe_harness.trials.arms.core import RECALL, SWEEP
 from attnprobe_harness.trials.case import Case
+from attnprobe_harness.trials.chat_contexts import ChatContexts
 
 SMALL_WINDOW = 8000
 
@@ -47,6 +49,7 @@ class Plan:
         _refuse_unusable_fixes(suite, target)
         lay_out = plan_conversations if suite.conversations else plan_filler
         self.planned = planned = lay_out(suite, target, self.settings, skip_unfit, controls, slots)
+        _refuse_dropped_rules(suite, planned)
         self.source, self.lengths, self.cases = (
             planned.source,
             planned.lengths,
@@ -104,6 +107,20 @@ def _refuse_unusable_fixes(suite: Suite, target: Target) -> None:
     for fix in suite.fixes:
         if fix.steer and target.weights:
             require_heads(fix.steer, target.weights["shape"])
+
+
+def _refuse_dropped_rules(suite: Suite, planned: Planned) -> None:
+    """Refuse fixes that take a rule out of the prompt, since its trials would then test nothing."""
+    if not suite.fixes:
+        return
+    originals = {suite.system_prompt}
+    if isinstance(planned.source, ChatContexts):
+        originals = {chat.conversation.system for chat in planned.source.chats}
+    if rule := dropped_rule(suite, sorted(originals)):
+        raise InputError(
+            f"The fixes leave the rule {rule.id} out of the system prompt. Keep its words there, or give its new "
+            f"ones under fixes, as {{rule: {rule.id}, wording: ...}}."
+        )
 
 
 def _idle(suite: Suite, planned: Planned) -> Iterator[tuple[str, str]]:
