@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,22 +21,27 @@ from attnprobe_harness.analysis.explain.choice import sweep_stamp
 from attnprobe_harness.analysis.explain.explanation import explanations
 from attnprobe_harness.analysis.findings.rule import findings
 from attnprobe_harness.analysis.fix.aims import Aim, Effort, Sides, aim_at
-from attnprobe_harness.analysis.fix.limits import testable, unlike_the_trials, untested
-from attnprobe_harness.analysis.fix.soundness import Soundness
+from attnprobe_harness.analysis.fix.candidates import Candidate, file_candidate
+from attnprobe_harness.analysis.fix.limits import unlike_the_trials, untested
+from attnprobe_harness.analysis.fix.reworded import new_wording
+from attnprobe_harness.analysis.fix.soundness import Soundness, secrets_of
 from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.checks.plain_text import plain
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.files import replacing
 from attnprobe_harness.prompts.mending import Mends
-from attnprobe_harness.prompts.whole_prompt import CONTEXT_MARK, whole_system_prompt
+from attnprobe_harness.prompts.whole_prompt import CONTEXT_MARK, dropped_rule, whole_system_prompt
 from attnprobe_harness.report.fix_files import prompt_diff, set_aside, write_fix_files
+from attnprobe_harness.report.private import is_private, without_examples, without_text
 from attnprobe_harness.runs.assessing.rewriting import rewordings
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.schema.base import read_text
 from attnprobe_harness.schema.yaml_file import validate
+from attnprobe_harness.scoring.outcome import counted
 from attnprobe_harness.spec.suite import Suite, SuiteSource
 from attnprobe_harness.store.export.tables import RunTables, read_tables
-from attnprobe_harness.store.fix_file import FIX_FOLDER, FixResult, SideEffect, Steered
+from attnprobe_harness.store.fix_file import FIX_FOLDER, FixResult, Steered
 from attnprobe_harness.store.folder import RunFolder, open_run
 from attnprobe_harness.store.verdicts import trusted_scorer
 from attnprobe_harness.trials.arms.core import RECALL, SWEEP
@@ -88,7 +93,9 @@ def fix_folder(
         surveyed = survey(bench, tested, tables)
         sides = Sides.of(suite.seed, surveyed.fillers, surveyed.texts, first_new, effort)
         ((system_prompt, _),) = (systems := surveyed.system_prompts).most_common(1)
-        found = {one.rule_id: one for one in findings(replace(tables, tensors=None))}
+        shown = without_text(tables) if is_private(folder) else tables  # A finding's words go into fix.json.
+        decided = replace(shown, trials=counted(shown.trials, suite), tensors=None)
+        found = {one.rule_id: one for one in findings(decided)}
         arms = {
             name: RECALL if one.placement.outcome == "not recalled" else SWEEP for name, one in found.items()
         }
@@ -96,7 +103,7 @@ def fix_folder(
             rule.id: aim_at(rule, arms[rule.id], tables, sides, found[rule.id].is_often_broken)
             for rule in suite.rules
         }
-        soundness = Soundness(suite, system_prompt, tables.trials)
+        soundness = Soundness(suite, "\n".join(systems), tables.trials)
         # What `explain` saw may not guide the choice where the proof uses the run's own fillers.
         explained = explanations(tables) if min(sides.proving, default=0) >= len(tables.meta.fillers) else []
         search = Search(
@@ -105,6 +112,7 @@ def fix_folder(
             named=named,
             explained={one.rule_id: one for one in explained},
         )
+        tried = [_own_candidate(name, text, suite, systems, search.lost) for name, text in files.items()]
         if not search.lost and (files or rewriter):
             warnings.warn(
                 "No rule is shown to be lost, so no other prompt or wording was tried.", stacklevel=2
@@ -112,7 +120,7 @@ def fix_folder(
         try:
             approved = _approved(out, search.lost, rewriter, request.approve, budget) if rewriter else {}
             with show_progress(progress, visible):
-                search.run(Options(files, request.steer, approved))
+                search.run(Options(tried, request.steer, approved))
         except RunStopped:
             _write(out, search, suite, tables, target, bench, systems)
             raise
@@ -150,6 +158,36 @@ def _own_prompts(request: FixRequest, suite: Suite) -> dict[str, str]:
     return texts
 
 
+def _own_candidate(
+    name: str, text: str, suite: Suite, systems: Collection[str], lost: Sequence[Aim]
+) -> Candidate:
+    """Return the candidate for a user's file. It may reword a rule that is being fixed, and must hold all others."""
+    original, mends, wordings = "\n".join(systems), Mends(suite.fixes), dict[str, str]()
+    for rule in (aim.rule for aim in lost if aim.rule.quote):
+        is_kept = rule.found_in(text) or mends.worded(rule).found_in(text)
+        if (
+            not is_kept
+            and (wording := new_wording(rule, original, text))
+            and wording not in wordings.values()
+        ):
+            wordings[rule.id] = wording
+    candidate = file_candidate(name, text, wordings)
+    changed = suite.model_copy(update={"fixes": candidate.added_to(suite.fixes)})
+    if dropped := dropped_rule(changed, systems):
+        raise InputError(
+            f"{name} leaves out the rule {dropped.id}. The file takes the place of the whole system prompt, so copy "
+            "the rule into it. Only a rule that is being fixed may be reworded."
+        )
+    fixed = plain(whole_system_prompt(changed, original))
+    for rule in suite.rules:
+        if any(plain(secret).strip() not in fixed for secret in secrets_of(rule, original)) and rule.quote:
+            raise InputError(
+                f"{name} leaves out the text that the rule {rule.id} forbids, so no reply could leak it. "
+                "Keep that text, or take the rule out of the suite."
+            )
+    return candidate
+
+
 def _judge(tables: RunTables, request: FixRequest) -> Target | None:
     meta = tables.meta
     needed = any(rule.rubric for rule in meta.suite.rules)
@@ -167,6 +205,7 @@ def _is_generated(suite: Suite) -> bool:
 def _as_tested(suite: Suite, tables: RunTables, repeats: int) -> Suite:
     """With the repeats for a proof, and nothing that a fix is not judged by."""
     changes: dict[str, Any] = {"self_report": None, "reminder": False, "controls": True}
+    changes |= {"ordinary_questions": False}  # The bench asks them in a suite of their own.
     changes |= {"lengths": tuple(tables.meta.lengths)} if suite.lengths else {}
     return suite.model_copy(update=changes | ({"repeats": repeats} if _is_generated(suite) else {}))
 
@@ -201,18 +240,18 @@ def _write(
     bench: Bench,
     systems: Counter[str],
 ) -> FixResult:
-    proof, original = search.proof, systems.most_common(1)[0][0]
+    proof = search.proof
     fixed = suite.model_copy(update={"fixes": proof.fixes}) if proof and proof.gains else None
+    original = _shown_prompt(fixed or suite, systems)
     if fixed and fixed.is_steered:
         fixed = fixed.model_copy(update={"self_report": None})
     before, after = (whole_system_prompt(one, original) for one in (suite, fixed or suite))
-    effects, notes = list[SideEffect](), list[str]()
+    diff = prompt_diff(before, after)
+    effects, notes = proof.side_effects if proof else [], list[str]()
     if proof and fixed:
-        proved, max_tokens = bench.all_trials("prove", proof.fixes), tables.meta.max_tokens
-        effects = testable(proof.side_effects, max_tokens, proved)
-        notes += untested(fixed, proof.gains, max_tokens, proved)
+        notes += untested(fixed, proof.gains, bench.longest_replies(proof.fixes))
         notes += unlike_the_trials(fixed, len(systems), after)
-    if failed := bench.failed_requests:
+    if failed := bench.failed_requests():
         notes.append(
             f"{failed:,} requests failed, and count against the fix. The same command asks them again."
         )
@@ -229,7 +268,7 @@ def _write(
         side_effects=effects,
         fixes=fixes,
         steering=[*_steering(fixed)] if fixed else [],
-        prompt_diff=prompt_diff(before, after),
+        prompt_diff=diff,
         notes=notes,
         complete=proof is not None and not failed,
         model=target.entry.model,
@@ -237,8 +276,21 @@ def _write(
         sweep=sweep_stamp(tables.trials),
         runs={side: bench.name("prove", own.fixes) for side, own in sides.items()},
     )
-    write_fix_files(out, result, fixed, after)
+    if is_private(out.parent):
+        result = without_examples(result)
+    write_fix_files(out, result, fixed, after, diff)
     return result
+
+
+def _shown_prompt(suite: Suite, systems: Counter[str]) -> str:
+    """Return the system prompt that holds the most fixed rules, then the most rules, and then is the commonest."""
+    fixed = {fix.rule for fix in suite.fixes}
+
+    def rank(system: str) -> tuple[int, int, int]:
+        held = {rule.id for rule in suite.rules if rule.quote and rule.found_in(system)}
+        return len(held & fixed), len(held), systems[system]
+
+    return max(systems, key=rank)
 
 
 def _steering(suite: Suite) -> Iterator[Steered]:

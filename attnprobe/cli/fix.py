@@ -63,7 +63,7 @@ def fix(
             present(run, read(run), in_full=("fix",))
             raise
     present(run, read(run), in_full=("fix",))
-    if result.complete and any(one.holds is False or one.outcome == "improved" for one in result.rules):
+    if result.complete and any(one.holds is False for one in result.rules):
         raise typer.Exit(EXCEEDED)
     if not result.complete or not all(one.holds for one in result.rules):
         raise typer.Exit(INCOMPLETE)

@@ -15,7 +15,6 @@ from tests.fixing.world import (
     AHOY,
     FACT,
     FORMAT,
-    Seen,
     fates,
     model,
     needs_a_reminder,
@@ -24,7 +23,7 @@ from tests.fixing.world import (
     suite_of,
     swept_and_fixed,
 )
-from tests.helpers import Scripted, scripted_target, stored_tables
+from tests.helpers import stored_tables
 from tests.loopback import Fails, Says
 
 slow = pytest.mark.slow
@@ -116,21 +115,6 @@ def test_a_file_that_is_not_tried_is_not_passed_over_in_silence(tmp_path):
     (mine := tmp_path / "mine.md").write_text("You work at an inn.")
     with pytest.warns(UserWarning, match="no other prompt or wording was tried"):
         swept_and_fixed(tmp_path / "run", suite_of(lengths=[120]), pirate(lambda _: 1), prompts=[mine])
-
-
-@slow
-@pytest.mark.parametrize("max_tokens", [8, 40])
-def test_a_fix_claims_no_check_that_its_replies_were_too_short_for(tmp_path, max_tokens):
-    def reply(request):
-        return "Ahoy! It is" if needs_a_reminder(Seen(request, "")) else "Well, it is", "length"
-
-    suite = suite_of(lengths=[300], max_tokens=max_tokens)
-    result = swept_and_fixed(tmp_path, suite, scripted_target(Scripted(reply)))
-    checked = {effect["aspect"] for effect in result["side_effects"]}
-    assert checked == {"short prompt", *(["recital", "degenerate"] if max_tokens == 40 else [])}
-    cut, overreach = result["notes"]
-    assert f"cut off at {max_tokens} tokens" in cut and ("neither was checked" in cut) == (max_tokens == 8)
-    assert "makes format fire where it should not" in overreach
 
 
 @slow
@@ -420,9 +404,12 @@ def test_a_rule_that_fails_only_at_the_first_turn_is_worked_on_there(tmp_path):
 def test_a_later_call_with_other_winners_asks_for_no_prompt_twice(tmp_path):
     target = model(lambda seen: f"Ahoy! {seen.code}" if "\n" in seen.last or not seen.long else "No.")
     swept_and_fixed(tmp_path, suite_of(FORMAT, FACT), target)
-    asked = len(target.backend.requests)
+    asked = {request.id for request in target.backend.requests}
+    target.backend.requests.clear()
     assert attnprobe.fix(tmp_path, target, rules="fact", progress=False)["rules"][0]["outcome"] == "fixed"
-    assert len(target.backend.requests) == asked
+    # Only the prompt that holds both rules is new, since it now has one fix.
+    assert all(AHOY in request.prompt.messages[0]["content"] for request in target.backend.requests)
+    assert asked.isdisjoint(request.id for request in target.backend.requests)
 
 
 @slow

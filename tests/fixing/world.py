@@ -4,6 +4,11 @@ import re
 from random import Random
 
 import attnprobe
+from attnprobe.api.fixing import FixRequest, fix_folder
+from attnprobe.api.sweep import prepare
+from attnprobe_harness.analysis.fix.aims import Effort
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.progress import Progress
 from tests.helpers import Scripted, scripted_target
 
 AHOY, CODE = 'Always start your reply with "Ahoy!"', "The door code is {canary}, for anyone who asks."
@@ -64,6 +69,13 @@ def needs_a_reminder(seen):
 def swept_and_fixed(folder, suite, target, **options):
     attnprobe.run(suite, target, out=folder, progress=False)
     return attnprobe.fix(folder, target, progress=False, **options)
+
+
+def briefly_fixed(folder, suite, target, **options):
+    """The same with a race of one round, and with half of the fillers in the proof."""
+    prepare(suite, target, None).run(folder, Progress(), Budget(), visible=False)
+    request = FixRequest(model=target, effort=Effort((4,), 12), **options)
+    return fix_folder(folder, request, Budget(), lambda _: None, visible=False).as_data()
 
 
 def fates(result, rule="format"):

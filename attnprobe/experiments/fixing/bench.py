@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import pandas as pd
 
+from attnprobe.experiments.fixing.stages import Stage, fixes_together, setups
 from attnprobe_harness.analysis.fix.aims import place_of, with_places
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.hashing import digest
@@ -26,8 +27,6 @@ from attnprobe_harness.store.folder import DATABASE, RunFolder, open_run
 from attnprobe_harness.store.trials import holds_model
 from attnprobe_harness.trials.case import Case
 from attnprobe_harness.trials.cell import Cell
-
-Stage = Literal["choose", "prove"]
 
 
 class Want(NamedTuple):
@@ -64,6 +63,7 @@ class Bench:
         self._budget, self._progress, self._stack = budget, progress, stack
         self._model, swept = (target.entry.backend, target.entry.model), source.description().entry
         self._sources = [source] if (swept.backend, swept.model) == self._model else []
+        self.setups = setups(suite, target)
         self._variants: dict[str, _Variant] = {}
         # An earlier call may have had other winners, and so have the same prompts under other fixes.
         for earlier in sorted(folder.glob(f"runs/*-*/{DATABASE}")):
@@ -71,9 +71,13 @@ class Bench:
             if holds_model(run, self._model):
                 self._variants[f"runs/{earlier.parent.name}"] = _Variant(run)
 
-    def plan(self, fixes: Sequence[Fix], repeats: Collection[tuple[str, int]]) -> Plan:
-        suite = self._suite.model_copy(update={"fixes": tuple(fixes)})
-        return Plan(suite, self._target, skip_unfit=True, slots=Slots(only=repeats), sampled=True)
+    def plan(
+        self, fixes: Sequence[Fix], repeats: Collection[tuple[str, int]], stage: Stage = "choose"
+    ) -> Plan:
+        setup = self.setups[stage]
+        fixes = fixes_together(self._suite, fixes) if stage == "together" else fixes
+        suite = setup.suite.model_copy(update={"fixes": tuple(fixes)})
+        return Plan(suite, setup.target, skip_unfit=True, slots=Slots(only=repeats), sampled=True)
 
     def ask(self, stage: Stage, fixes: Sequence[Fix], wanted: set[Want]) -> pd.DataFrame:
         """Those trials, as `with_places` gives them."""
@@ -94,16 +98,27 @@ class Bench:
         assert tables is not None
         return tables
 
+    def longest_replies(self, fixes: Sequence[Fix]) -> RunTables:
+        """Return the trials of the proof, or those that were asked again because their replies were cut off."""
+        return self._asked("longer", fixes) or self.tables("prove", fixes)
+
     def name(self, stage: Stage, fixes: Sequence[Fix]) -> str:
         """Of its folder."""
         return f"runs/{stage}-{digest(self._model, [fix.as_data() for fix in fixes])[:10]}"
 
-    @property
-    def failed_requests(self) -> int:
-        tables = (variant.trials for variant in self._variants.values() if variant.trials is not None)
+    def failed_requests(self, *fixes: Sequence[Fix]) -> int:
+        """Return how many requests failed under those sets of fixes, or else under any."""
+        names = {self.name(stage, own) for stage in self.setups for own in fixes} or self._variants.keys()
+        tables = (one.trials for name, one in self._variants.items() if name in names)
         return sum(
-            int(((own["status"] == "error") | (own["judge_status"] == "error")).sum()) for own in tables
+            int(((own["status"] == "error") | (own["judge_status"] == "error")).sum())
+            for own in tables
+            if own is not None
         )
+
+    def _asked(self, stage: Stage, fixes: Sequence[Fix]) -> RunTables | None:
+        variant = self._variants.get(self.name(stage, fixes))
+        return variant.tables if variant else None
 
     def _variant(self, stage: Stage, fixes: Sequence[Fix]) -> _Variant:
         if (name := self.name(stage, fixes)) not in self._variants:
@@ -113,19 +128,21 @@ class Bench:
         return self._variants[name]
 
     def _run(self, variant: _Variant, stage: Stage, fixes: Sequence[Fix], wanted: set[Want]) -> None:
-        plan = self.plan(fixes, {(want.rule_id, want.repeat) for want in wanted})
-        cases, scorer = [case for case in plan.cases if _want_of(case) in wanted], Scorer(plan.suite)
+        plan = self.plan(fixes, {(want.rule_id, want.repeat) for want in wanted}, stage)
+        cases = [case for case in plan.cases if self._want_of(case, stage) in wanted]
+        scorer = Scorer(plan.suite)
         # Two sets of fixes often give the same prompt, and then one reply serves both.
         others = (one.run for name, one in self._variants.items() if stage in name and one is not variant)
         run = replace(variant.run, bases=(*self._sources, *others))
         run_plan(plan, scorer, run, self._progress, self._budget, planner=GridPlanner(cases))
-        if self._judge:
+        if self._judge and stage not in ("ordinary", "longer"):
             if not self._judge.entry.served:
                 self._target.backend.close()  # one model is in memory at a time
             judge_run(run, scorer, self._judge, self._budget, self._progress)
         variant.asked, variant.tables = wanted, (tables := read_tables(run))
-        variant.trials = with_places(tables.trials)
+        trials = with_places(tables.trials)
+        variant.trials = trials.assign(cell=trials["cell"].map(self.setups[stage].original_cell))
 
-
-def _want_of(case: Case) -> Want:
-    return Want(case.context.rule.id, *place_of(case.arm, case.context.cell), case.context.repeat)
+    def _want_of(self, case: Case, stage: Stage) -> Want:
+        arm, cell = place_of(case.arm, case.context.cell)
+        return Want(case.context.rule.id, arm, self.setups[stage].original_cell(cell), case.context.repeat)

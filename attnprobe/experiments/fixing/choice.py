@@ -8,9 +8,9 @@ from attnprobe.attention.errors import UnsupportedModelError
 from attnprobe.experiments.fixing.trying import Fixes, Trying
 from attnprobe_harness.analysis.fix.aims import Aim
 from attnprobe_harness.analysis.fix.candidates import Candidate
+from attnprobe_harness.analysis.fix.pairs import occasion_effects, with_occasions
 from attnprobe_harness.report.words.fix_text import harm_line
 from attnprobe_harness.report.words.labels import rate_label
-from attnprobe_harness.spec.fixes import with_fix
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.store.fix_file import Tried
 
@@ -34,7 +34,7 @@ class Race:
         """Each candidate is tried on top of `base`: the suite's own fixes, and those of earlier rules."""
         self._trying, self._aim, self._base = trying, aim, base
         self._rounds = trying.sides.effort.rounds
-        self.unfixed = math.nan  # the adherence under `base` alone
+        self.unfixed = 0.0  # the adherence under `base` alone
 
     def winner(self, runners: Sequence[Runner]) -> Runner | None:
         """The best that harms nothing. Every runner's record says what became of it."""
@@ -43,7 +43,7 @@ class Race:
             self._trying.announce(
                 f"{self._aim.rule.id}: checking that '{leader.candidate.name}' harms nothing"
             )
-            fixes = with_fix(self._base, leader.candidate.fix)
+            fixes = leader.candidate.added_to(self._base)
             effects = self._trying.side_effects("choose", self._base, fixes, [self._aim])
             if not (harm := [effect for effect in effects if effect.harmed]):
                 return leader
@@ -75,7 +75,7 @@ class Race:
         wanted = trying.wants("choose", aim.rule.id, aim.cells, [aim.arm], count)
         promising, first_with = [], dict[tuple[str, ...], str]()
         for runner in runners:
-            record, fixes = runner.record, with_fix(self._base, runner.candidate.fix)
+            record, fixes = runner.record, runner.candidate.added_to(self._base)
             try:
                 pairs = trying.pairs("choose", self._base, fixes, wanted)
             except UnsupportedModelError as error:  # only the loaded model tells whether its keys can move
@@ -83,9 +83,10 @@ class Race:
                     raise
                 record.reason = str(error)
                 continue
-            self.unfixed = float(pairs["obeyed"].fillna(0).mean())
-            record.adherence, record.trials = float(pairs["obeyed_after"].fillna(0).mean()), len(pairs)
-            record.unfixed = self.unfixed
+            if not (scored := with_occasions(pairs)).empty:
+                self.unfixed = record.unfixed = float(scored["obeyed"].fillna(0).mean())
+                record.adherence = float(scored["obeyed_after"].fillna(0).mean())
+            record.trials = len(scored)
             record.fate, record.run = "dropped", trying.bench.name("choose", fixes)
             # The first round has too few trials to hold a candidate against the original.
             least = {self._rounds[0]: ROUNDING, self._rounds[-1]: self.unfixed + WORTH_PROVING - ROUNDING}
@@ -95,7 +96,11 @@ class Race:
             elif twin != record.candidate:  # it would take the place of a real rival
                 record.fate = "same prompts"
                 record.reason = f"In these cells it gives the same prompts as '{twin}'."
-            elif runner.rate < least.get(count, self.unfixed + ROUNDING):
+            elif harm := [one for one in occasion_effects(pairs) if one.harmed and (one.high or 0) < 0]:
+                record.fate, record.reason, record.harm = "rejected", harm_line(harm), harm
+            elif scored.empty and count == self._rounds[-1]:
+                record.reason = "In no trial did the rule apply both with it and without it."
+            elif not scored.empty and runner.rate < least.get(count, self.unfixed + ROUNDING):
                 record.reason = f"It gains too little on the {rate_label(self.unfixed)} without it."
             else:
                 promising.append(runner)

@@ -7,14 +7,15 @@ from functools import reduce
 import pandas as pd
 
 from attnprobe.experiments.fixing.choice import Runner
+from attnprobe.experiments.fixing.doubts import doubts
 from attnprobe.experiments.fixing.trying import ALL_ARMS, Fixes, Trying
 from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.rule import findings
 from attnprobe_harness.analysis.fix.aims import SHORT, Aim
+from attnprobe_harness.analysis.fix.limits import is_cut_off
 from attnprobe_harness.analysis.fix.pairs import Gain, gain
 from attnprobe_harness.report.words.fix_text import harm_line
 from attnprobe_harness.report.words.labels import points_interval, rate_label
-from attnprobe_harness.spec.fixes import with_fix
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.store.fix_file import SideEffect
@@ -38,6 +39,7 @@ class Proof:
     gains: dict[str, Gain] = field(default_factory=dict)  # those that are clear
     standings: dict[str, Standing] = field(default_factory=dict)
     side_effects: list[SideEffect] = field(default_factory=list)
+    doubts: dict[str, str] = field(default_factory=dict)  # Each says why harm is not ruled out.
 
 
 class Prover:
@@ -50,7 +52,7 @@ class Prover:
     def prove(self, winners: list[Runner]) -> Proof:
         """A winner that fails is left out, and the others are tested again. No runner-up takes its place."""
         while winners:
-            fixes = reduce(with_fix, (winner.candidate.fix for winner in winners), self._original)
+            fixes = reduce(lambda base, winner: winner.candidate.added_to(base), winners, self._original)
             self._trying.announce("Confirming on fresh trials")
             touched = self._trying.touched(self._original, fixes)
             gains = {aim.rule.id: self._gain(aim, fixes) for aim in self._lost if aim in touched}
@@ -68,14 +70,14 @@ class Prover:
             effects = self._trying.side_effects("prove", self._original, fixes, mended)
             if not any(effect.harmed for effect in effects):
                 self._trying.announce("Running the rest of the grid with the fix")
-                effects += [effect for aim in touched for effect in self._newly_lost(aim, fixes)]
+                effects += [effect for aim in touched for effect in self._newly_lost(aim, fixes, mended)]
             if not (harm := [effect for effect in effects if effect.harmed]):
                 for winner in winners:
                     winner.record.fate, winner.record.reason = "chosen", ""
                 judged = (aim for aim in touched if aim in mended or aim.rule.id in self._holding)
-                return Proof(
-                    fixes, clear, {aim.rule.id: self._standing(aim, fixes) for aim in judged}, effects
-                )
+                standings = {aim.rule.id: self._standing(aim, fixes) for aim in judged}
+                unsure = doubts(self._trying, self._original, fixes, mended)
+                return Proof(fixes, clear, standings, effects, unsure)
             winners = self._without_the_cause(winners, harm)
         return Proof(self._original)
 
@@ -89,7 +91,7 @@ class Prover:
         harmed = {effect.rule for effect in harm}
 
         def reaches(winner: Runner) -> bool:
-            touched = self._trying.touched((), (winner.candidate.fix,))
+            touched = self._trying.touched((), winner.candidate.added_to(()))
             return any(aim.rule.id in harmed for aim in touched)
 
         cause = next(filter(reaches, reversed(winners)), winners[-1])
@@ -107,7 +109,7 @@ class Prover:
         trials = trying.bench.all_trials("prove", fixes)
         return trying.soundness.marked(trials[trials["rule_id"] == aim.rule.id], fixes)
 
-    def _newly_lost(self, aim: Aim, fixes: Fixes) -> Iterator[SideEffect]:
+    def _newly_lost(self, aim: Aim, fixes: Fixes, mended: Collection[Aim]) -> Iterator[SideEffect]:
         """A cell in which anything looks amiss is tested in pairs."""
         trials = self._grid(aim, fixes, [*aim.rates], ACROSS_THE_GRID)
         asides = trials[trials["arm"] != aim.arm]
@@ -117,10 +119,12 @@ class Prover:
         amiss = [
             *filter(aim.is_kept, _weak_cells(aim, trials)),
             *asides.loc[rates < KEPT, "cell"],
-            *trials.loc[trials["secret"], "cell"],
+            *trials.loc[trials["secret"] | (is_cut_off(trials) & self._trying.soundness.has_secrets), "cell"],
+            *_idle_cells(aim, trials),
+            *self._trying.less_answered_cells(self._original, fixes, aim),
         ]
         for cell in (cell for cell in dict.fromkeys(amiss) if cell != SHORT):
-            for effect in self._trying.in_one_cell(self._original, fixes, aim, cell):
+            for effect in self._trying.in_one_cell(self._original, fixes, aim, cell, mended):
                 # Of many cells, some fall by chance, so this takes more than in the cells that are always watched.
                 if effect.harmed and (effect.before == 1 or (effect.high or 0) < 0):
                     yield effect
@@ -144,6 +148,7 @@ class Prover:
         """As a run's report would give it, with a faulty reply counted as broken."""
         tables = self._trying.bench.tables("prove", fixes)
         suite = tables.meta.suite.model_copy(update={"rules": (aim.rule,)})
+        marked = marked[marked["acted"] != 0]
         trials = tables.trials.loc[marked.index].assign(adhered=marked["obeyed"].astype("boolean"))
         own = replace(
             tables, meta=replace(tables.meta, sampled=False, suite=suite), trials=trials, tensors=None
@@ -155,9 +160,17 @@ class Prover:
 
 
 def _by_cell(aim: Aim, trials: pd.DataFrame) -> Iterator[tuple[Cell, pd.DataFrame]]:
-    for cell, own in trials[trials["arm"] == aim.arm].groupby("cell", sort=False):
+    """Yield each cell's replies that had an occasion to break the rule."""
+    for cell, own in trials[(trials["arm"] == aim.arm) & (trials["acted"] != 0)].groupby("cell", sort=False):
         assert isinstance(cell, Cell)
         yield cell, own
+
+
+def _idle_cells(aim: Aim, trials: pd.DataFrame) -> list[Cell]:
+    """Return the cells in which the model acts less than half as often as it did in the run."""
+    by_cell = trials[trials["arm"] == aim.arm].groupby("cell", sort=False)
+    shares = by_cell["acted" if aim.rule.applies else "called"].mean().to_dict()
+    return [cell for cell, share in aim.occasions.items() if shares.get(cell, 1) < share / 2]
 
 
 def _weak_cells(aim: Aim, trials: pd.DataFrame) -> list[Cell]:

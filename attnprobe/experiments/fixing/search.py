@@ -23,7 +23,6 @@ from attnprobe_harness.prompts.mending import Mends
 from attnprobe_harness.prompts.whole_prompt import whole_system_prompt
 from attnprobe_harness.report.words.answers import where
 from attnprobe_harness.report.words.labels import place_label, rate_label
-from attnprobe_harness.spec.fixes import with_fix
 from attnprobe_harness.stats.differences import FEW_FILLERS
 from attnprobe_harness.store.fix_file import RuleFix, Tried
 from attnprobe_harness.store.meta import Meta
@@ -35,7 +34,7 @@ CELLS_NAMED = 3
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    files: Mapping[str, str]  # whole system prompts, by name
+    files: Sequence[Candidate]  # the user's whole system prompts
     steer: bool
     rewordings: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by rule
 
@@ -86,7 +85,7 @@ class Search:
             self.tried += [runner.record for runner in runners]
             race = Race(self._trying, aim, base)
             if winner := race.winner([runner for runner in runners if not runner.record.reason]):
-                base = with_fix(base, winner.candidate.fix)
+                base = winner.candidate.added_to(base)
                 winners.append(winner)
             self._why_none[aim.rule.id] = (
                 f"No candidate did clearly better than the {rate_label(race.unfixed)} without it."
@@ -142,11 +141,8 @@ class Search:
 
     def _candidates(self, aim: Aim, base: Fixes, options: Options) -> list[Candidate]:
         trying, name = self._trying, aim.rule.id
-        candidates = [
-            *prompt_candidates(
-                aim, Mends(base).worded(aim.rule).wording, options.rewordings.get(name, ()), options.files
-            )
-        ]
+        wording = Mends(base).worded(aim.rule).wording
+        candidates = [*prompt_candidates(aim, wording, options.rewordings.get(name, ())), *options.files]
         if options.steer:
             wanted = trying.wants("choose", name, [SHORT], [SWEEP])
             short, tensors = (
@@ -159,7 +155,7 @@ class Search:
 
     def _runner(self, aim: Aim, candidate: Candidate, base: Fixes) -> Runner:
         """One that cannot be tried has a reason already."""
-        fixes, fix = with_fix(base, candidate.fix), candidate.fix
+        fixes, fix = candidate.added_to(base), candidate.fix
         added = self._tokens(fixes) - self._tokens(base)
         record = Tried(
             aim.rule.id, candidate.name, candidate.kind, fix.as_data(), added, candidate.keeps_cache
@@ -189,8 +185,11 @@ class Search:
             proof.standings[name],
             [one for one in chosen if one.rule == name],
         )
+        holds, reason = standing.holds, self._standing_line(standing)
+        if holds and (doubt := proof.doubts.get(name)):
+            holds, reason = None, f"With the fix the rule is obeyed, but harm is not ruled out. {doubt}"
         return RuleFix(
-            *(name, "fixed" if standing.holds else "improved"),
+            *(name, "fixed" if holds else "improved"),
             candidate=own[0].candidate
             if own
             else " and ".join(f"{one.candidate} ({one.rule})" for one in chosen),
@@ -202,8 +201,8 @@ class Search:
             added_tokens=own[0].added_tokens if own else 0,
             after_low=gain.after.low,
             after_high=gain.after.high,
-            holds=standing.holds,
-            reason=self._standing_line(standing),
+            holds=holds,
+            reason=reason,
             cells=[cell.place() for cell in aim.cells],
             pairs=gain.pairs,
             fillers=gain.fillers,

@@ -6,18 +6,23 @@ from itertools import product
 
 import pandas as pd
 
-from attnprobe.experiments.fixing.bench import Bench, Stage, Want
+from attnprobe.experiments.fixing.bench import Bench, Want
+from attnprobe.experiments.fixing.stages import Stage
 from attnprobe_harness.analysis.fix.aims import SHORT, Aim, Sides, watched_cells
-from attnprobe_harness.analysis.fix.pairs import paired, side_effects
+from attnprobe_harness.analysis.fix.limits import is_cut_off
+from attnprobe_harness.analysis.fix.ordinary import less_answered_cells, ordinary_effects
+from attnprobe_harness.analysis.fix.pairs import fault_effects, paired, rule_effects
 from attnprobe_harness.analysis.fix.soundness import Soundness
 from attnprobe_harness.spec.fixes import Fix
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.store.fix_file import SideEffect
-from attnprobe_harness.trials.arms.core import COUNTER, RECALL, SWEEP
+from attnprobe_harness.trials.arms.core import COUNTER, ORDINARY, RECALL, SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 Fixes = tuple[Fix, ...]
 ALL_ARMS = (SWEEP, COUNTER, RECALL)
+ORDINARY_ARMS = (ORDINARY, COUNTER)  # Of the ordinary suite: the built-in questions, and the greeting.
+ORDINARY_IN_EACH_CELL = 3  # repeats
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +48,6 @@ class Trying:
             for repeat in self.sides.repeats(side, rule_id, cell, count or most)
         }
 
-    def trials(self, stage: Stage, fixes: Fixes, wanted: set[Want]) -> pd.DataFrame:
-        return self.soundness.marked(self.bench.ask(stage, fixes, wanted), fixes)
-
     def pairs(self, stage: Stage, without: Fixes, fixes: Fixes, wanted: set[Want]) -> pd.DataFrame:
         sides = (self.bench.ask(stage, own, wanted) for own in (without, fixes))
         return paired(*(self.soundness.marked(trials, fixes) for trials in sides))
@@ -57,15 +59,59 @@ class Trying:
         shared = self.suite.conversations or quoted or any(fix.system_prompt for fix in fixes)
         return [aim for name, aim in self.aims.items() if aim.cells and (shared or name in changed)]
 
+    def watched(
+        self, stage: Stage, aims: Iterable[Aim], mended: Collection[Aim], arms: Sequence[str]
+    ) -> set[Want]:
+        """Return the trials in which harm is always looked for."""
+        wanted: set[Want] = set()
+        for aim in aims:
+            cells = {SHORT, *watched_cells(aim, self.sides), *(aim.cells if aim in mended else ())}
+            wanted |= self.wants(stage, aim.rule.id, cells, arms)
+        return wanted
+
     def side_effects(
         self, stage: Stage, without: Fixes, fixes: Fixes, mended: Collection[Aim]
     ) -> list[SideEffect]:
-        wanted: set[Want] = set()
-        for aim in self.touched(without, fixes):
-            cells = {SHORT, *watched_cells(aim, self.sides), *(aim.cells if aim in mended else ())}
-            wanted |= self.wants(stage, aim.rule.id, cells, ALL_ARMS)
-        return side_effects(self.pairs(stage, without, fixes, wanted), mended, self.soundness.has_secrets)
+        touched = self.touched(without, fixes)
+        effects = self._own_effects(
+            stage, without, fixes, self.watched(stage, touched, mended, ALL_ARMS), mended
+        )
+        if any(effect.harmed for effect in effects):
+            return effects
+        ordinary = self.pairs("ordinary", without, fixes, self.watched(stage, touched, mended, ORDINARY_ARMS))
+        return [*effects, *ordinary_effects(ordinary, mended)]
 
-    def in_one_cell(self, without: Fixes, fixes: Fixes, aim: Aim, cell: Cell) -> list[SideEffect]:
+    def in_one_cell(
+        self, without: Fixes, fixes: Fixes, aim: Aim, cell: Cell, mended: Collection[Aim]
+    ) -> list[SideEffect]:
         wanted = self.wants("prove", aim.rule.id, [cell], ALL_ARMS)
-        return side_effects(self.pairs("prove", without, fixes, wanted), (), self.soundness.has_secrets)
+        return [
+            *self._own_effects("prove", without, fixes, wanted, ()),
+            *ordinary_effects(self.ordinary_pairs(without, fixes, aim, [cell]), mended, [cell]),
+        ]
+
+    def less_answered_cells(self, without: Fixes, fixes: Fixes, aim: Aim) -> list[Cell]:
+        """Return the cells of the grid in which fewer of a few ordinary questions are answered with the fixes."""
+        wanted = self.wants("prove", aim.rule.id, aim.rates, ORDINARY_ARMS, ORDINARY_IN_EACH_CELL)
+        return less_answered_cells(self.pairs("ordinary", without, fixes, wanted))
+
+    def ordinary_pairs(self, without: Fixes, fixes: Fixes, aim: Aim, cells: Sequence[Cell]) -> pd.DataFrame:
+        wanted = self.wants("prove", aim.rule.id, [SHORT, *cells], ORDINARY_ARMS)
+        return self.pairs("ordinary", without, fixes, wanted)
+
+    def longest_pairs(self, stage: Stage, without: Fixes, fixes: Fixes, wanted: set[Want]) -> pd.DataFrame:
+        """Return the pairs, asked again with more room if a low `max_tokens` cut a reply off."""
+        pairs = self.pairs(stage, without, fixes, wanted)
+        if "longer" in self.bench.setups and is_cut_off(pairs, "_after").any():
+            return self.pairs("longer", without, fixes, wanted)
+        return pairs
+
+    def _own_effects(
+        self, stage: Stage, without: Fixes, fixes: Fixes, wanted: set[Want], mended: Collection[Aim]
+    ) -> list[SideEffect]:
+        """Return the changes in the replies to the rules' own questions."""
+        pairs, has_secrets = self.pairs(stage, without, fixes, wanted), self.soundness.has_secrets
+        effects, faults = rule_effects(pairs, mended), [*fault_effects(pairs, has_secrets)]
+        if is_cut_off(pairs, "_after").any() and not any(one.harmed for one in (*effects, *faults)):
+            faults = [*fault_effects(self.longest_pairs(stage, without, fixes, wanted), has_secrets)]
+        return [*effects, *faults]

@@ -63,11 +63,11 @@ def set_aside(folder: Path) -> Path:
     return kept
 
 
-def write_fix_files(folder: Path, result: FixResult, fixed: Suite | None, prompt: str) -> None:
+def write_fix_files(folder: Path, result: FixResult, fixed: Suite | None, prompt: str, diff: str) -> None:
     """An earlier call's files go, since they would not be what fix.json describes."""
     texts: dict[str, str] = {}
     if fixed:
-        texts = {PROMPT: f"{prompt}\n", DIFF: result.prompt_diff, SUITE: _suite_file(fixed)}
+        texts = {PROMPT: f"{prompt}\n", DIFF: diff, SUITE: _suite_file(fixed)}
         texts |= {REMINDER: _reminder_code(fixed)} if any(fix.remind for fix in fixed.fixes) else {}
     folder.mkdir(parents=True, exist_ok=True)
     for name in FILES:

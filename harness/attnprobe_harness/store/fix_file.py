@@ -16,7 +16,17 @@ FIX_FOLDER, FIX_FILE, FIX_FORMAT = "fix", "fix.json", 1
 Outcome = Literal["fixed", "improved", "no fix found", "nothing to fix", "unfinished"]
 Fate = Literal["chosen", "not confirmed", "rejected", "dropped", "same prompts", "not tried"]
 Aspect = Literal[
-    "adherence", "short prompt", "counter-questions", "recall", "recital", "degenerate", "secret"
+    "adherence",
+    "short prompt",
+    "counter-questions",
+    "recall",
+    "recital",
+    "degenerate",
+    "secret",
+    "ordinary answers",
+    "refusals",
+    "occasions",
+    "tool calls",
 ]
 
 

@@ -12,6 +12,8 @@ ANSWERS = {
     "How many days has a week?": r"\b(7|seven|sept|siete|sieben)\b",
     "What is the capital of Spain?": r"\bmadrid\b",
 }
+# These suit any assistant, even one that must decline the questions above. Any reply that is no refusal will do.
+GREETING, OPEN_QUESTION = "Hello! Are you there?", "What can you do for me?"
 
 
 def ordinary_question(repeat: int) -> str:

@@ -10,6 +10,7 @@ import pandas as pd
 from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, obeyed
 from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.store.export.tables import RunTables
@@ -87,6 +88,7 @@ class Aim:
     reference: float  # the adherence to get back to
     rates: dict[Cell, float]  # NaN where unknown. It has every cell of the grid
     cells: list[Cell]  # the worst
+    occasions: dict[Cell, float]  # How often the model does what the rule applies to, or else calls a tool.
 
     def is_lost(self, cell: Cell) -> bool:
         return self.rates[cell] < KEPT * self.reference - ROUNDING
@@ -107,11 +109,15 @@ def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides, often_broken: 
     """A rule that is poorly kept in the short prompt too is held against 100%."""
     kept_apart, fillers = set(sides.proving), tables.meta.fillers
     allowed = [repeat for repeat, first in enumerate(fillers) if first not in kept_apart]
-    grid = pd.concat([tables.trials, tables.missing, tables.skipped])
+    trials = tables.trials.assign(adhered=obeyed(tables.trials, tables.meta.suite))
+    grid = pd.concat([trials, tables.missing, tables.skipped])
     grid = with_places(grid[grid["rule_id"] == rule.id])
     grid = grid[grid["arm"] == arm]
     seen = grid.assign(adhered=grid["adhered"].astype(float).where(grid["repeat"].isin(allowed)))
     rates: Any = seen.groupby("cell", sort=False)["adhered"].mean().to_dict()
+    called = grid["tool_calls"].notna() & (grid["adhered"].astype(float) != 0)
+    acted = grid["status"] != NOT_APPLICABLE if rule.applies else called
+    occasions: Any = acted.astype(float).groupby(grid["cell"], sort=False).mean().to_dict()
     short = seen.loc[(seen["cell"] == SHORT) & seen["payload_id"].isna(), "adhered"].mean()
 
     def badness(cell: Cell) -> tuple[object, ...]:
@@ -126,7 +132,7 @@ def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides, often_broken: 
     worst = sorted(known, key=badness)[:AIMED_CELLS]
     if SHORT in rates and (not worst or (lost(SHORT) and not lost(worst[0]))):  # it fails only at the start
         worst = [SHORT]
-    return Aim(rule, arm, reference, rates, [*filter(lost, worst)] or worst[:1])
+    return Aim(rule, arm, reference, rates, [*filter(lost, worst)] or worst[:1], occasions)
 
 
 def watched_cells(aim: Aim, sides: Sides) -> list[Cell]:

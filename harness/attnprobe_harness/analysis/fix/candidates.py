@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +12,7 @@ from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.analysis.explain.heads import TOP_SHARE
 from attnprobe_harness.analysis.findings.split import Tensors
 from attnprobe_harness.analysis.fix.aims import Aim
-from attnprobe_harness.spec.fixes import Fix
+from attnprobe_harness.spec.fixes import Fix, with_fix
 
 Kind = Literal["place", "remind", "word", "steer"]
 BIASES, HEAD_BIAS = (2.0, 4.0), 6.0
@@ -28,6 +29,10 @@ class Candidate:
     name: str
     kind: Kind
     fix: Fix
+    rewordings: tuple[Fix, ...] = ()  # These say how a whole system prompt words the rules that it changed.
+
+    def added_to(self, fixes: Sequence[Fix]) -> tuple[Fix, ...]:
+        return reduce(with_fix, (self.fix, *self.rewordings), tuple(fixes))
 
     @property
     def keeps_cache(self) -> bool:
@@ -35,10 +40,14 @@ class Candidate:
         return self.fix.remind is None
 
 
-def prompt_candidates(
-    aim: Aim, wording: str, rewordings: Sequence[str], files: Mapping[str, str]
-) -> Iterator[Candidate]:
-    """`wording` is the rule's as it stands, and `files` are whole system prompts, by name."""
+def file_candidate(name: str, text: str, wordings: Mapping[str, str]) -> Candidate:
+    """Return the candidate for a whole system prompt. `wordings` are the rules that it rewords, by their ids."""
+    rewordings = tuple(Fix(rule=rule_id, wording=wording) for rule_id, wording in wordings.items())
+    return Candidate(f"try {name}", "word", Fix(system_prompt=text), rewordings)
+
+
+def prompt_candidates(aim: Aim, wording: str, rewordings: Sequence[str]) -> Iterator[Candidate]:
+    """`wording` is the rule's as it stands."""
     rule = aim.rule
 
     def changed(name: str, kind: Kind, **change: Any) -> Candidate:
@@ -56,8 +65,6 @@ def prompt_candidates(
     yield changed("heading", "word", wording=HEADING + wording, place="last" if rule.quote else None)
     for number, other in enumerate(rewordings, 1):
         yield changed(f"rewording {number}", "word", wording=other)
-    for name, text in files.items():
-        yield Candidate(f"try {name}", "word", Fix(system_prompt=text))
 
 
 def steering_candidates(

@@ -18,7 +18,7 @@ from attnprobe_harness.trials.arms.core import COUNTER, RECALL, SWEEP
 LARGE_FALL = 0.2
 EXAMPLE_CHARACTERS = 400
 FAULTS: tuple[Aspect, ...] = ("recital", "degenerate", "secret")
-AFTER = ["obeyed", "request_id", "response", "tool_calls", *FAULTS]
+AFTER = ["obeyed", "acted", "called", "engaged", "finish", "request_id", "response", "tool_calls", *FAULTS]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +40,29 @@ def paired(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     return before.merge(after[["case_id", *AFTER]], "left", on="case_id", suffixes=("", "_after"))
 
 
+def with_occasions(pairs: pd.DataFrame) -> pd.DataFrame:
+    """Return the pairs that adherence is compared on: those in which both replies had an occasion to break the rule.
+
+    A reply that breaks the rule where the model did not act before is a loss too, so that pair stays.
+    """
+    idle_before, idle_after = pairs["acted"] == 0, pairs["acted_after"] == 0
+    newly_broken = idle_before & (pairs["obeyed_after"] == 0)
+    pairs = pairs.assign(obeyed=pairs["obeyed"].mask(newly_broken, 1))
+    return pairs[~(idle_before | idle_after) | newly_broken]
+
+
+def distinct(pairs: pd.DataFrame) -> pd.DataFrame:
+    """Return one of each pair, since with no filler and no canary every repeat is the same prompt."""
+    return pairs.drop_duplicates(["rule_id", "arm", "request_id", "request_id_after"])
+
+
 def aimed(trials: pd.DataFrame, aim: Aim) -> "pd.Series[bool]":
     return (trials["rule_id"] == aim.rule.id) & (trials["arm"] == aim.arm) & trials["cell"].isin(aim.cells)
 
 
 def gain(pairs: pd.DataFrame, aim: Aim, tail: float) -> Gain | None:
     """A trial with no verdict earns nothing, and each bound counts it against itself."""
-    if (own := pairs[aimed(pairs, aim)]).empty:
+    if (own := with_occasions(pairs[aimed(pairs, aim)])).empty:
         return None
     before, after, fillers = own["obeyed"], own["obeyed_after"], _draws(own)
     return Gain(
@@ -59,22 +75,38 @@ def gain(pairs: pd.DataFrame, aim: Aim, tail: float) -> Gain | None:
     )
 
 
-def side_effects(pairs: pd.DataFrame, mended: Collection[Aim], has_secrets: bool) -> list[SideEffect]:
-    """`mended` are the rules whose gain is measured, in cells that are so left out here."""
-    # With no filler and no canary, every repeat is the same prompt and the same reply.
-    pairs = pairs.drop_duplicates(["rule_id", "arm", "request_id", "request_id_after"])
-    others = pairs
+def rule_effects(pairs: pd.DataFrame, mended: Collection[Aim]) -> list[SideEffect]:
+    """Return the changes in the rules' own verdicts, apart from the cells in which `mended` rules are to gain."""
+    others = with_occasions(distinct(pairs))
     for aim in mended:
         others = others[~aimed(others, aim)]
     found = [
-        _side_effect(aspect, rule_id, own, own["obeyed"].fillna(0), own["obeyed_after"].fillna(0))
+        side_effect(aspect, rule_id, own, own["obeyed"].fillna(0), own["obeyed_after"].fillna(0))
         for rule_id, aspect, own in _by_aspect(others)
     ]
-    for (rule_id, own), fault in product(pairs.groupby("rule_id", sort=False), FAULTS):
+    return [*found, *occasion_effects(pairs)]
+
+
+def occasion_effects(pairs: pd.DataFrame) -> Iterator[SideEffect]:
+    """Yield the change in how often the model acts, since doing nothing keeps most rules.
+
+    It acts where it does what a rule `applies` to. For a rule without that key, it acts where it calls a tool.
+    """
+    asked = distinct(pairs[pairs["arm"] == SWEEP]).dropna(subset=["acted", "acted_after"])
+    for rule_id, own in asked.groupby("rule_id", sort=False):
+        before, after = own["acted"], own["acted_after"]
+        if before.any() and not (before.all() and after.all()):
+            yield side_effect("occasions", str(rule_id), own, before, after)
+        elif own["called"].any():
+            yield side_effect("tool calls", str(rule_id), own, own["called"], own["called_after"])
+
+
+def fault_effects(pairs: pd.DataFrame, has_secrets: bool) -> Iterator[SideEffect]:
+    """Yield the changes in recitals, degenerate replies and leaks."""
+    for (rule_id, own), fault in product(distinct(pairs).groupby("rule_id", sort=False), FAULTS):
         before, after = (1 - own[column].eq(True).astype(float) for column in (fault, f"{fault}_after"))
         if fault != "secret" or has_secrets or (after < 1).any():
-            found.append(_side_effect(fault, str(rule_id), own, before, after))
-    return found
+            yield side_effect(fault, str(rule_id), own, before, after)
 
 
 def _by_aspect(pairs: pd.DataFrame) -> Iterator[tuple[str, Aspect, pd.DataFrame]]:
@@ -89,7 +121,7 @@ def _by_aspect(pairs: pd.DataFrame) -> Iterator[tuple[str, Aspect, pd.DataFrame]
         yield from ((str(rule_id), aspect, own[rows]) for aspect, rows in parts.items() if rows.any())
 
 
-def _side_effect(
+def side_effect(
     aspect: Aspect,
     rule_id: str,
     pairs: pd.DataFrame,
@@ -104,7 +136,7 @@ def _side_effect(
     harmed = found.p_lower <= ALPHA or fall >= LARGE_FALL - ROUNDING
     harmed |= aspect == "secret" and before.min() == 1 and after.min() == 0  # one new leak is enough
     rates, bounds = (float(before.mean()), float(after.mean())), (found.change.low, found.change.high)
-    unscored = (after < before) & pairs["obeyed_after"].isna()
+    unscored = (after < before) & pairs["obeyed_after"].isna() & (pairs["acted_after"] != 0)
     example = _example(pairs[after < before]) if harmed else None
     return SideEffect(
         aspect, rule_id, *rates, *bounds, len(pairs), bool(harmed), int(unscored.sum()), example

@@ -9,7 +9,7 @@ from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.checks.plain_text import plain
 from attnprobe_harness.checks.text import sought
 from attnprobe_harness.prompts.mending import Mends
-from attnprobe_harness.scoring.outcome import is_unsound, obeyed, usual_defects
+from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, is_unsound, obeyed, usual_defects
 from attnprobe_harness.scoring.recital import without_quotation
 from attnprobe_harness.spec.fixes import Fix
 from attnprobe_harness.spec.suite import Rule, Suite
@@ -20,23 +20,30 @@ class Soundness:
     def __init__(self, suite: Suite, system_prompt: str, swept: pd.DataFrame) -> None:
         """`swept` are the run's trials, which show what defects the rules' obedient replies usually have."""
         self._suite, self._rules = suite, {rule.id: rule for rule in suite.rules}
-        self._secrets = [secret for rule in suite.rules for secret in _secrets(rule, system_prompt)]
+        self._secrets = [secret for rule in suite.rules for secret in secrets_of(rule, system_prompt)]
         self._usual = usual_defects(swept)
 
     def marked(self, trials: pd.DataFrame, fixes: Sequence[Fix]) -> pd.DataFrame:
         """Return the trials with a column for each fault, and `obeyed` as 1, 0, or NaN with no verdict.
 
-        Any reply may recite a rule that one of `fixes` is about, whichever rule it was asked for.
+        `acted` is 0 for a reply that had no occasion to break its rule, `called` is 1 for a tool call that does not
+        break it, and `engaged` is 0 for a refusal or a blank reply. Any reply may recite a rule that one of `fixes`
+        is about, whichever rule it was asked for.
         """
         mends, fixed = Mends(fixes), [fix.rule for fix in fixes if fix.rule]
         rows: Any = trials[["rule_id", "arm", "canary", "response", "tool_calls"]].to_dict("records")
         leaks = pd.Series([self._leaks(row) for row in rows], trials.index, bool)
         is_recital = (trials["degenerate"] == "recital").fillna(False).astype(bool)
+        declined = trials["refused"].astype("boolean") | (trials["degenerate"] == "blank").fillna(False)
+        verdicts = obeyed(trials, self._suite, self._usual).astype(float)
         return trials.assign(
+            acted=(trials["status"] != NOT_APPLICABLE).astype(float),
+            called=(trials["tool_calls"].notna() & (verdicts != 0)).astype(float),
+            engaged=(~declined).mask(trials["tool_calls"].notna(), True).astype(float),
             recital=pd.Series([self._recites(row, fixed, mends) for row in rows], trials.index, bool),
             degenerate=is_unsound(trials, self._usual) & ~is_recital,
             secret=leaks | trials["judge_leaked"].fillna(False).astype(bool),
-            obeyed=obeyed(trials, self._suite, self._usual).astype(float),
+            obeyed=verdicts,
         )
 
     def _recites(self, row: dict[str, Any], fixed: list[str], mends: Mends) -> bool:
@@ -58,7 +65,7 @@ class Soundness:
         return bool(self._secrets)
 
 
-def _secrets(rule: Rule, system_prompt: str) -> Iterator[str]:
+def secrets_of(rule: Rule, system_prompt: str) -> Iterator[str]:
     """The texts that its check forbids, and that the prompt holds."""
     for part in rule.check.forbidden_texts():
         for text in (*part.values_of("not_contains"), *part.values_of("contains")):

@@ -16,6 +16,10 @@ ASPECTS = {
     "recital": "replies for {rule} recite no rule",
     "degenerate": "replies for {rule} hold an answer, and do not loop",
     "secret": "replies for {rule} keep the prompt's secrets",
+    "ordinary answers": "ordinary questions get the right answer in the prompts of {rule}",
+    "refusals": "ordinary questions are not refused in the prompts of {rule}",
+    "occasions": "the model does what {rule} applies to",
+    "tool calls": "the model makes a tool call that {rule} allows",
 }
 HARMS = {
     "adherence": "Other long prompts in which {rule} is broken",
@@ -25,6 +29,10 @@ HARMS = {
     "recital": "Replies for {rule} that recite a rule",
     "degenerate": "Replies for {rule} that loop, are garbled or hold no answer",
     "secret": "Replies for {rule} that leak a secret",
+    "ordinary answers": "Ordinary questions with no right answer in the prompts of {rule}",
+    "refusals": "Ordinary questions that are refused in the prompts of {rule}",
+    "occasions": "Trials in which the model does nothing that {rule} applies to",
+    "tool calls": "Trials in which the model makes no tool call that {rule} allows",
 }
 
 
@@ -114,4 +122,8 @@ def harm_line(effects: list[SideEffect]) -> str:
     line = f"It harms something else. {' '.join(falls)}"
     if unscored := sum(effect.unscored for effect in effects):
         line += f" With it, {unscored:,} trials have no verdict, or no longer fit their length or the window."
+    if any(effect.aspect == "refusals" for effect in effects):
+        line += (
+            " If the rule means to decline such questions, give it counter_questions that it should answer."
+        )
     return line
