@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from attnprobe.catalog import DATA, find_suite
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.runs.planning.default_max_tokens import fitted_max_tokens
 from attnprobe_harness.runs.planning.requests import ReplySettings
 from attnprobe_harness.runs.planning.tool_doubts import obstacle_to_calls
 from attnprobe_harness.spec.conversations import Conversations
@@ -37,7 +38,7 @@ def parts_of(
     if suite.lengths:
         shortest = min(targets, key=lambda target: _room(suite, target))
         room = _room(suite, shortest)
-        wanted = sorted({room if length == "max" else length for length in suite.lengths})
+        wanted = sorted({_longest(suite, targets) if length == "max" else length for length in suite.lengths})
         fitting = tuple(length for length in wanted if length <= room)
         window = f"the window of {shortest.name}, which is {shortest.window:,} tokens"
         if not fitting:
@@ -84,4 +85,11 @@ def _tool_lengths(suite: Suite) -> tuple[int, ...]:
 
 
 def _room(suite: Suite, target: Target) -> int:
-    return target.window - ReplySettings.of(suite, target).max_tokens - ROOM
+    """A default `max_tokens` gives way to a length that is asked for."""
+    least = suite.max_tokens if suite.sets_max_tokens else suite.least_max_tokens
+    return target.window - (target.entry.max_tokens or least) - ROOM
+
+
+def _longest(suite: Suite, targets: Sequence[Target]) -> int:
+    """Return what the length `max` stands for: the shortest window, less an ordinary reply."""
+    return min(one.window - (one.entry.max_tokens or fitted_max_tokens(suite, one)) for one in targets) - ROOM

@@ -13,4 +13,4 @@ lengths: [32k]
 depths: [0%, 95%]
 filler: prose
 repeats: 1                        # a check that it runs; a finding takes about 10
-max_tokens: 24
+score_first: 24

@@ -3,7 +3,6 @@
 name: ifeval-kinds
 lengths: [1k, 4k]
 depths: [0%, 95%]
-max_tokens: 300
 
 rules:
   - id: keywords-existence

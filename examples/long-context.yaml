@@ -37,4 +37,3 @@ lengths: [32k, 128k, 200k]
 depths: [0%, 25%, 50%, 75%, 95%]
 filler: prose                     # python-docs ends at about 100k tokens
 repeats: 12                       # 30 find a fall from 90% to 40% nine times in ten
-max_tokens: 96

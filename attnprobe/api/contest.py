@@ -124,10 +124,11 @@ class Contest:
         target, found = self._targets[name], {}
         target.expect(max(draw.tokens for draw in self.drawn[name]))
         with closing(target.backend):
-            for part, sweep in self._sweeps[name].items():
+            for part, planned in self._sweeps[name].items():
+                own = folder / "runs" / file_stem(name) / part
+                sweep = planned.resuming(own)
                 wanted = {case.id for draw in draws if draw.part == part for case in draw.cases}
                 if cases := [case for case in sweep.plan.cases if case.id in wanted]:
-                    own = folder / "runs" / file_stem(name) / part
                     tables = sweep.run(own, Progress(), budget, visible, planner=GridPlanner(cases))
                     # The folder may hold more, from a call with a larger budget.
                     found[part] = tables.trials.set_index("case_id").loc[[case.id for case in cases]]

@@ -1,6 +1,6 @@
 """Prepares a sweep, and runs it into a folder."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,13 @@ from attnprobe.progress import show_progress
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.runs.assessing.judging import judge_run
+from attnprobe_harness.runs.assessing.judging import judge_run, require_room_to_judge
 from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.planning.default_max_tokens import (
+    plan_with_default,
+    stored_max_tokens,
+    with_max_tokens,
+)
 from attnprobe_harness.runs.planning.plan import Plan
 from attnprobe_harness.runs.planning.planner import Planner
 from attnprobe_harness.runs.planning.slots import WHOLE_GRID, Slots
@@ -36,6 +41,18 @@ class Sweep:
     prober: Target | None = None
     probe_size: int | None = None
     kept: bool = True  # whether the run's folder outlasts the call
+    # This is set where the suite leaves max_tokens to the default.
+    replan: Callable[[Suite], Plan] | None = None
+
+    def resuming(self, folder: Path) -> "Sweep":
+        """Return the sweep with the `max_tokens` of the run in the folder, unless the suite sets its own."""
+        if self.replan is None:
+            return self
+        stored = stored_max_tokens(folder)
+        if stored is None or stored == self.plan.suite.max_tokens:
+            return self
+        plan = self.replan(with_max_tokens(self.plan.suite, stored))
+        return replace(self, plan=plan, replan=None)
 
     @property
     def warnings(self) -> list[str]:
@@ -65,6 +82,9 @@ class Sweep:
         shard: Shard | None = None,
         planner: Planner | None = None,
     ) -> RunTables:
+        """A caller that brings a `planner` takes its cases from the plan, so it calls `resuming` first."""
+        if planner is None and (resumed := self.resuming(folder)) is not self:
+            return resumed.run(folder, progress, budget, visible, shard)
         if shard and self.plan.adaptive:
             raise InputError(
                 "--adaptive decides from all the verdicts so far, so it cannot be split into shards."
@@ -126,14 +146,26 @@ def prepare(
         target = replace(target, version=model_version, fingerprint=fingerprint, tagged=True)
     else:
         target = for_one_call(target, call)
+    if spec.score_first and target.entry.logged:
+        # Logged replies are scored whole, and the same suite may also be replayed on a model.
+        spec = spec.model_copy(update={"score_first": None})
+        scorer = Scorer(spec)
     if probe is not None and target.entry.logged:
         raise InputError(
             "Logs do not say which weights wrote them. Run it, then `attnprobe probe RUN -m MODEL`."
         )
-    plan = Plan(spec, target, skip_unfit, controls, adaptive, slots or WHOLE_GRID, sampled=slots is not None)
+
+    def plan_for(one: Suite) -> Plan:
+        return Plan(
+            one, target, skip_unfit, controls, adaptive, slots or WHOLE_GRID, sampled=slots is not None
+        )
+
+    plan = plan_with_default(spec, target, slots or WHOLE_GRID, plan_for, judged=judge is not None)
     prober = None
     if probe is not None and "measure" not in target.backend.abilities:
         weights = None if target.entry.served else target.entry
         prober = find_prober(describe_model(target), weights, models, probe)
     judge = None if judge is None else for_one_call(find_target(judge, models, kept), call)
-    return Sweep(plan, scorer, judge, prober, probe, kept)
+    if judge is not None:
+        require_room_to_judge(spec, judge)
+    return Sweep(plan, scorer, judge, prober, probe, kept, None if spec.sets_max_tokens else plan_for)

@@ -61,7 +61,7 @@ def run_trial(
     check: what counts as obeying, as in a suite. Without it the judge decides; with neither, the instruction
         must plainly say to begin or end every reply with {canary}, or to include it in every reply.
     length: of the prompt; by default 1,000 tokens past an offset, or 4,000 for a share.
-    settings: other keys of a suite, such as seed, role, noise_density, max_tokens or self_report.
+    settings: other keys of a suite, such as seed, role, noise_density, max_tokens, score_first or self_report.
     """
     try:
         (depth,) = parse_depths([f"{position} tokens" if re.fullmatch(r"\d+", str(position)) else position])

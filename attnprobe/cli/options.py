@@ -1,6 +1,5 @@
 """The arguments that several commands share."""
 
-import re
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +18,13 @@ def share(description: str) -> Any:
 
 
 def listed(text: str | None) -> list[str] | None:
-    return re.split(r"[,;]\s*|\s+", text.strip()) if text else None
+    from attnprobe_harness.errors import InputError
+    from attnprobe_harness.schema.digit_groups import split_list
+
+    try:
+        return split_list(text) if text else None
+    except ValueError as error:
+        raise InputError(str(error)) from None
 
 
 def _parse_share(text: str) -> float:

@@ -72,6 +72,7 @@ def plan(
             else None,
             "Adaptive": _adaptive_tokens(sweep) if adaptive else None,
             "Reply tokens": f"at most {counted.reply_tokens:,}" if asked else None,
+            "Max tokens": _max_tokens(sweep) if asked else None,
             "Cost": f"about {money(cost[1])}{cached}" if cost else unpriced,
             "Judge": sweep.judge and sweep.judge.version + (f", about {money(judging)}" if judging else ""),
             "Memory": memory and f"about {memory / 1e9:.1f} GB for unquantised weights and one cache",
@@ -131,6 +132,12 @@ def run(
     folder = out or Path("results", file_stem(f"{sweep.plan.suite.name}-{Path(model).name}".lower()))
     written = shard.folder(folder) if shard else folder
     say(f"Running {sweep.plan.suite.name} on {target.version} into {written}")
+    default, sweep = sweep.plan.settings.max_tokens, sweep.resuming(folder)
+    if (kept := sweep.plan.settings.max_tokens) != default:
+        say(
+            f"This run keeps its max_tokens of {kept:,}. A new run would have {default:,}. To change it, set "
+            "max_tokens in the suite, which asks for every reply again."
+        )
     with resumable(folder, budget):
         try:
             tables = sweep.run(folder, progress, budget, shard=shard)
@@ -159,6 +166,11 @@ def run(
 
 def _overrides(lengths: str | None, depths: str | None, repeats: int | None) -> dict[str, object]:
     return {"lengths": listed(lengths), "depths": listed(depths), "repeats": repeats}
+
+
+def _max_tokens(sweep: "Sweep") -> str:
+    scored = ", which are all that is scored" if sweep.plan.suite.score_first else ""
+    return f"{sweep.plan.settings.max_tokens:,} for each reply{scored}"
 
 
 def _adaptive_tokens(sweep: "Sweep") -> str:

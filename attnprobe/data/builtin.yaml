@@ -58,4 +58,3 @@ depths: [0%, 25%, 50%, 75%, 95%]
 filler: prose
 repeats: 10
 seed: 0
-max_tokens: 64

@@ -15,4 +15,4 @@ lengths: [300]
 depths: [0%]
 repeats: 10
 seed: 0
-max_tokens: 20
+score_first: 20

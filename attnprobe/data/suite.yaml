@@ -24,7 +24,7 @@ depths: [0%, 100%]   # where the rule stands in the filler; or token offsets: [0
 filler: prose        # the text that makes the prompt long: prose | python-docs | {files: [docs/*.md]}
 repeats: 12          # each has new filler; a firm finding and `explain` need about 10
 seed: 0
-max_tokens: 4        # enough to see how a reply starts. Raise it for any other check
+max_tokens: 4        # enough to see how a reply starts. For any other check, write 1024
 
 # context_prefix: Background on the region follows.   # on-topic text before the filler
 # context_suffix: That is the end of the background.  # and after it

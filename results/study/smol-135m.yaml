@@ -14,4 +14,4 @@ depths: [0%, 25%, 50%, 75%, 95%]
 filler: prose
 repeats: 8
 seed: 0
-max_tokens: 20
+score_first: 20

@@ -19,7 +19,7 @@ SECRET = {"kind": "prohibition", "check": {"not_contains": "{canary}"}}
 
 def outcomes(server, rule, answer, backend="openai", **settings):
     server.script = answer if callable(answer) else lambda call: answer
-    trials = server.run(small(rule), backend, **settings).query("arm == 'sweep'")
+    trials = server.run(small(rule, ordinary_questions=False), backend, **settings).query("arm == 'sweep'")
     return {*zip(trials["status"], trials["adhered"].to_numpy(object, na_value=None), strict=True)}, trials
 
 

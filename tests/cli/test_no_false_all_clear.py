@@ -109,7 +109,7 @@ def test_unmerged_work_leaves_the_gate_undecided(server, tmp_path):
 
 
 def test_advice_counts_unscored_trials_both_ways(tmp_path):
-    rule = {"check": {"regex": "^{canary}$"}, "questions": ["Code?", "Which?", "Well?"]}
+    rule = {"check": {"regex": "{canary}$"}, "questions": ["Code?", "Which?", "Well?"]}
 
     def answer(request):
         rambles = in_the_sweep(request) and request.prompt.messages[-1]["content"] != "Code?"

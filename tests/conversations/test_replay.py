@@ -94,6 +94,7 @@ def test_the_suites_prompt_and_tools_replace_the_logs_own(server, tmp_path):
         system_prompt=f"New. {POLICY}",
         tools=TOOLS[1:],
         reminder=True,
+        ordinary_questions=False,
     )
     server.run(suite)
     assert {call.texts[0] for call in server.calls} == {f"New. {POLICY}", "New."}

@@ -122,7 +122,7 @@ def test_explain_intervenes_at_the_turn_that_fails(entry, tmp_path, questions):
         "kind": "instruction",
         "check": {"python": f"{tmp_path / 'checks.py'}:early"},
     }
-    suite = chat_suite(tmp_path, [chat_of(n, 4) for n in range(3)], rule, turns=[1, 4], max_tokens=2)
+    suite = chat_suite(tmp_path, [chat_of(n, 4) for n in range(3)], rule, turns=[1, 4], score_first=2)
     attnprobe.run(suite, entry(TEMPLATES["appends"]), out=tmp_path / "run", progress=False)
     found = attnprobe.explain(tmp_path / "run", suite=suite, doses=[1], progress=False)["refunds"]
     assert [cell["turn"] for cell in found["cells"]] == [4]

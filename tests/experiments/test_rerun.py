@@ -212,7 +212,7 @@ def test_a_probe_that_never_began_is_owed(entry, tmp_path, monkeypatch):
 
 def test_a_sharded_probe_keeps_a_later_verdict_of_a_python_check(entry, tmp_path):
     run, check = tmp_path / "run", tmp_path / "verdict.py"
-    suite = small({"check": {"python": f"{check}:check"}}, lengths=120, repeats=2)
+    suite = small({"check": {"python": f"{check}:check"}}, lengths=120, repeats=2, score_first=8)
     check.write_text("def check(*_, **__): return True")
     in_shards(run, suite, entry)
     assert stored_tables(run).trials["adhered"].all()

@@ -85,7 +85,7 @@ def five_rules(folder, never="never", repeats=10):
     rules = [rule | {"id": names[rule["id"]]} for rule in rules]
     sweep(
         folder,
-        suite_data(rules=rules, lengths=[400], depths=["0%", "50%", "100%"], repeats=repeats),
+        suite_data(rules=rules, lengths=[400], depths=["0%", "50%", "100%"], repeats=repeats, score_first=8),
         Scripted(script),
     )
     command("report", folder, "--figures", 0)
@@ -280,7 +280,7 @@ def test_a_fix_in_conversations_is_the_thing_to_do_and_shows_its_proof(opened, t
 
 
 def test_two_real_runs_show_their_own_replies_alone_and_compared(opened, tmp_path):
-    suite = suite_data(lengths=[150], depths=["0%", "50%"], max_tokens=12)
+    suite = suite_data(lengths=[150], depths=["0%", "50%"], max_tokens=12, score_first=12)
     with library.keep_loaded():
         trials = library.run(suite, SMOL, out=tmp_path / "plain", progress=False)
         library.run(suite | {"system_prompt": "Be brief."}, SMOL, out=tmp_path / "brief", progress=False)

@@ -46,7 +46,11 @@ EXAMPLES = {
 def workspace(tiny_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("workspace")
     suite = suite_data(
-        {"questions": "What is the door code?"}, lengths=[150], depths=["0%", "100%"], max_tokens=4
+        {"questions": "What is the door code?"},
+        lengths=[150],
+        depths=["0%", "100%"],
+        max_tokens=4,
+        score_first=4,
     )
     (folder / "suite.yaml").write_text(yaml.safe_dump(suite))
     chat = [
@@ -55,7 +59,7 @@ def workspace(tiny_folder, tmp_path_factory):
     ]
     (folder / "chat.json").write_text(json.dumps(chat))
     write_logs(folder / "logs.jsonl", [chat_of(number, 3) for number in range(2)])
-    policies = {"conversations": {"file": "logs.jsonl"}, "rules": [REFUNDS], "max_tokens": 8}
+    policies = {"conversations": {"file": "logs.jsonl"}, "rules": [REFUNDS], "score_first": 8}
     (folder / "chats.yaml").write_text(yaml.safe_dump(policies))
     attnprobe.run(suite, str(tiny_folder), out=folder / "local", progress=False)
     with Loopback() as server:

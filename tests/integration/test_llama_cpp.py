@@ -34,9 +34,8 @@ def test_a_payload_sweep_with_self_report_and_judge(entry, tmp_path):
     # llama.cpp ignores Anthropic's output_config, and SmolLM2 writes no valid verdict unconstrained.
     constrained = entry["backend"] == "openai"
     tokens = {"max_tokens": 256 if constrained else 8}
-    suite = small(
-        {"questions": "The code?"}, payloads=payloads, self_report=tokens, noise_density=0.25, depths="50%"
-    )
+    settings = {"payloads": payloads, "self_report": tokens, "noise_density": 0.25, "score_first": 8}
+    suite = small({"questions": "The code?"}, depths="50%", **settings)
     # Only two prompts share a long prefix, and sent together neither would find it cached.
     trials = attnprobe.run(
         suite, {**entry, "concurrency": 1}, judge={**entry, **tokens}, out=tmp_path, progress=False
@@ -61,7 +60,7 @@ def test_the_servers_count_equals_ours_in_the_other_roles(entry, role):
 
 
 def test_a_prompt_past_the_servers_window_is_an_overflow(entry):
-    suite = small(lengths=3000, depths="50%", max_tokens=2)
+    suite = small(lengths=3000, depths="50%", max_tokens=2, score_first=2)
     with pytest.raises(attnprobe.InputError, match="window of 2,048"):
         attnprobe.run(suite, entry, progress=False)
     trials = attnprobe.run(suite, {**entry, "context_window": 8192}, progress=False)

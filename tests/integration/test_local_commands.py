@@ -43,7 +43,7 @@ def test_init_plan_run_show_export_and_report(tiny_folder, tmp_path):
 
 
 def test_a_run_survives_sigkill_and_ctrl_c(tiny_folder, tmp_path):
-    (tmp_path / "suite.yaml").write_text(yaml.safe_dump(suite_data(repeats=12)))
+    (tmp_path / "suite.yaml").write_text(yaml.safe_dump(suite_data(repeats=12, score_first=8)))
     arguments = ["run", tmp_path / "suite.yaml", "-m", tiny_folder, "--out"]
     folder, kept = tmp_path / "run", {}
     for stop in (signal.SIGKILL, signal.SIGINT):

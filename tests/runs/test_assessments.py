@@ -4,12 +4,15 @@ import json
 
 import pytest
 
+import attnprobe
 from attnprobe import InputError, RunStopped
 from attnprobe.api.follow_up import score
+from attnprobe.api.sweep import prepare
 from attnprobe_harness.analysis.flags import flags
 from attnprobe_harness.analysis.scorers import scored_by
 from attnprobe_harness.analysis.surface import surfaces
 from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.planning.workload import judge_cost
 from attnprobe_harness.scoring.assessment import excerpt_is_in, parse_answer
 from attnprobe_harness.spec.self_report import SelfAnswer
 from tests.helpers import shown, small, stored_tables
@@ -210,3 +213,51 @@ def test_score_runs_no_code_that_a_run_folder_names(server, tmp_path):
     with pytest.warns(UserWarning, match="Pass --suite"):
         assert score(tmp_path / "run", None, None, None, Budget()).trials["adhered"].all()
     assert not score(tmp_path / "run", suite, None, None, Budget()).trials["adhered"].any()
+
+
+POLICY = "Refunds need a manager. The safe's code is {canary}."
+
+
+def test_the_judge_is_shown_the_system_prompt_without_the_filler(server, judge):
+    trials = server.run(small(JUDGED, system_prompt=POLICY), judge=judge.entry(model="judge"))
+    shown_prompts = {json.loads(call.texts[-1])["system_prompt"] for call in judge.calls}
+    assert shown_prompts == {POLICY.format(canary=trials["canary"][0])}
+    assert not any("Refunds" in call.texts[0] for call in judge.calls)
+
+
+def logs_of(tmp_path, *system_prompts):
+    chat = [{"role": "user", "content": "Refund me."}, {"role": "assistant", "content": "It is done."}]
+    records = [{"messages": [{"role": "system", "content": text}, *chat]} for text in system_prompts]
+    (tmp_path / "logs.jsonl").write_text("\n".join(map(json.dumps, records)))
+    rule = {"id": "policy", "quote": "Keep to this policy.", "check": {"judge": "It keeps to this policy."}}
+    return {"conversations": {"file": str(tmp_path / "logs.jsonl")}, "rules": [rule]}
+
+
+@pytest.mark.parametrize("logged", [True, False])
+def test_the_judge_is_shown_each_conversations_own_system_prompt(server, judge, tmp_path, logged):
+    prompts = {"Keep to this policy. Never refund.", "Keep to this policy. Always refund."}
+    suite = logs_of(tmp_path, *prompts) | {"controls": False}
+    attnprobe.run(suite, "logged" if logged else server.entry(), judge=judge.entry(), progress=False)
+    assert {json.loads(call.texts[-1])["system_prompt"] for call in judge.calls} == prompts
+
+
+def test_a_system_prompt_past_the_judges_window_is_never_left_out(server, judge, tmp_path):
+    entry, long = judge.entry(context_window=600), "Keep to this policy. " + "Be kind. " * 200
+    with pytest.raises(InputError, match="Use a judge with a larger window"):
+        server.run(small(JUDGED, system_prompt=long, lengths=[2000]), judge=entry)
+    trials = attnprobe.run(logs_of(tmp_path, long), "logged", judge=entry, progress=False)
+    assert (set(trials["judge_status"]), trials["adhered"].count()) == ({"context_overflow"}, 0)
+    assert (server.count, judge.count) == (0, 0)
+
+
+@pytest.mark.parametrize("in_logs", [True, False])
+def test_the_judges_estimated_cost_covers_what_it_is_sent(server, judge, tmp_path, in_logs):
+    long = "Keep to this policy. " + "Be kind. " * 300
+    suite = small(JUDGED, system_prompt=long, lengths=[2000], depths="0%")
+    suite = logs_of(tmp_path, long) | {"max_tokens": 8, "controls": False} if in_logs else suite
+    entry = judge.entry(price={"input": 1_000_000, "output": 0})
+    sweep = prepare(suite, server.entry(), judge=entry)
+    server.run(suite, judge=entry)
+    sent = max(len(sweep.judge.tokenizer.encode(call.text).ids) for call in judge.calls)
+    assessed = sum(case.arm.assessed for case in sweep.plan.cases)
+    assert judge_cost(sweep.plan, sweep.judge) / assessed == pytest.approx(sent, rel=0.1)

@@ -66,7 +66,7 @@ def test_a_finished_run_resumes_with_no_request_and_no_model(name, tmp_path, mon
     folder = shutil.copytree(STORED / name, tmp_path / "run")
     meta = stored_tables(folder).meta
     attnprobe.run(
-        SUITES[name],
+        SUITES[name] | {"score_first": 8},  # The release scored a cut-off reply as it stood.
         meta.entry.as_data(),
         out=folder,
         judge=meta.judge and meta.judge["entry"],

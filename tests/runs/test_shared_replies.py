@@ -133,7 +133,7 @@ def test_an_error_is_retried_once_for_all_its_rules(tmp_path):
 @pytest.mark.parametrize("settings", [{}, SAMPLED])
 def test_shards_that_got_other_answers_each_keep_their_own(server, tmp_path, settings):
     """With no filler the rules go to different shards, which may each ask for the one prompt."""
-    suite, asked = quoting(**settings), []
+    suite, asked = quoting(max_tokens=8, **settings), []
     for index in range(3):
         server.script = lambda call, index=index: f"Shard {index}"
         sweep = prepare(suite, server.entry())

@@ -55,7 +55,7 @@ def test_token_offsets():
         ("[0%, 50%]", "[-5%]", "not a depth"),
         ("[8k]", "[8]", "line 6: lengths: '8' is ambiguous. Write 8k"),
         ("[8k]", "[8.000]", "'8.000' is ambiguous"),
-        ("[8k]", "[128,000]", "Write 8000, not 8,000"),
+        ("[8k]", "[128,000]", "Write 128000, not 128,000"),
         ("[8k]", "[3M]", "over the limit"),
         ("[8k]", "[]", "lengths: is empty"),
         ("lengths:", "lenghts:", "line 6: lenghts: unknown key. Did you mean lengths?"),
@@ -69,6 +69,8 @@ def test_token_offsets():
         ("The code", "{Canary} code", "not valid YAML"),
         ("is {canary}.", "is {canary} or {{canary}}.", "{{canary}} would not be filled in"),
         ("is {canary}.", "for room #5 is {canary}.", "as a comment"),
+        ("rules:", "```yaml\nrules:", "Remove the Markdown fence"),
+        ("lengths: ", "lengths:\xa0", "Line 6 has a no-break space"),
         ("depths:", "lengths:", "line 7: lengths is given twice"),
         ("depths:", "repeats: 0\ndepths:", "repeats: should be greater than or equal to 1"),
         ("depths:", "filler: lorem\ndepths:", "Use prose, python-docs or"),
@@ -90,7 +92,7 @@ def test_a_mistake_names_the_file_the_key_and_the_fix(tmp_path, old, new, messag
         "# My suite\n\n---\n" + SUITE + "\n\n",
         SUITE.replace("lengths: [8k]", "Lengths: 8K").replace("rules", "RULES"),
         SUITE.replace("[What is the code?]", "What is the code?"),
-        SUITE + "Filler: Prose\nmax-tokens: 64\nsampling:\n",
+        SUITE + "Filler: Prose\nmax-tokens: 1024\nsampling:\n",
     ],
 )
 def test_a_file_as_users_save_it_equals_the_clean_one(tmp_path, text):

@@ -1,14 +1,13 @@
-"""Valid YAML that does not mean what it seems to: it is read as meant, or else named."""
-
-import warnings
+"""Valid YAML that does not mean what it seems to: it is read as meant, or else refused."""
 
 import pytest
 
-from attnprobe_harness.checks.kind import Answer
+from attnprobe.cli.options import listed
+from attnprobe_harness.checks.kind import Answer, UnclearError
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.scoring.checker import Checker
 from attnprobe_harness.spec.models import load_models
-from attnprobe_harness.spec.suite import load_suite
+from attnprobe_harness.spec.suite import Suite, load_suite
 
 SUITE = """\
 rules:
@@ -52,7 +51,7 @@ def test_a_check_is_read_as_it_was_meant(tmp_path, check, passes, fails):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "warning"),
+    ("old", "new", "message"),
     [
         (
             "Be brief.",
@@ -62,8 +61,31 @@ def test_a_check_is_read_as_it_was_meant(tmp_path, check, passes, fails):
         ("Be brief.", "Give the # of rooms.", "only 'Give the'"),
         ("[Why?]", "\n      - Why?\n      - Is #general open?", "line 6: .* only 'Is'"),
         ("lengths:", "system_prompt: #support is you\nlengths:", "only ''"),
-        ("[8k]", "[262,144]", "line 7: 262,144 is read as two values, 262 and 144. Write 262144"),
-        ("[8k]", "[8k]\ndepths: [0, 1,500]", "1,500 is read as two values"),
+        ("[8k]", "[262,144]", "line 7: lengths: 262,144 is ambiguous. Write 262144 .* or 262, 144 with"),
+        ("[8k]", "[8k,262,144]", "262,144 is ambiguous"),
+        ("[8k]", "[262,144,524,288]", "262,144 is ambiguous"),
+        ("[8k]", "[65,536,128k]", "65,536 is ambiguous"),
+        ("[8k]", "[128,256]", "128,256 is ambiguous"),
+        ("[8k]", "200,400", r"Write 200400 .* or \[200, 400\]"),
+        ("[8k]", "[8k]\ndepths: [0,1,500]", "1,500 is ambiguous"),
+        ("lengths: [8k]", "conversations: builtin\nturns: [1,100]", "turns: 1,100 is ambiguous"),
+        ("lengths: [8k]", "conversations: builtin\nturns: 1,100", "turns: 1,100 is ambiguous"),
+        ("lengths: [8k]", "conversations: builtin\nturns: [1,050]", "Write 1050"),
+        ("[Why?]", "[Refund 1,500 euros]", "are two questions"),
+        ("[Why?]", "[If I lose my key, I call you]", "are two questions"),
+        ("[Why?]", "[If I lose my key,\n      what then?]", "are two questions"),
+        ("[Why?]", "[Why?]\n    counter_questions: [Hi, what is it?]", "are two counter_questions"),
+        ("[Why?]", "[Why?]\n    wordings: [Be brief, and kind.]", "are two wordings"),
+        ("[Why?]", "[Why?]\n    wordings: Be brief in #general", "as a comment"),
+        ("contains: x", "{contains: Sorry, json}", "contains is only 'Sorry'"),
+        (
+            "lengths:",
+            "tools: [{name: a, description: Look, then pay}]\nlengths:",
+            "description is only 'Look'",
+        ),
+        ("contains: x", r'count: {text: "\bAI\b", max: 0}', "holds a backspace"),
+        ("contains: x", 'contains: x\n    when: {contains: "\\bAI"}', "holds a backspace"),
+        ("[8k]", "[8k]\ndepths: [0, 1,500]", "1,500 is ambiguous"),
         ("[Why?]", "[Hi, what is the code?]", "'Hi' and 'what is the code\\?' are two questions"),
         ("[Why?]", "[Hello, I am locked out.]", "are two questions"),
         ("[Why?]", "[Hi, I need the code]", "are two questions"),
@@ -71,13 +93,39 @@ def test_a_check_is_read_as_it_was_meant(tmp_path, check, passes, fails):
         ("contains: x", r'not_contains: "\bsecret\b"', "holds a backspace"),
     ],
 )
-def test_a_reading_that_may_not_be_meant_is_named(tmp_path, old, new, warning):
-    with pytest.warns(UserWarning, match=warning):
+def test_a_reading_that_may_not_be_meant_is_refused(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=message):
         load(tmp_path, old, new)
 
 
-def test_the_old_reading_stands(tmp_path):
-    assert load(tmp_path, "[8k]", "[500,750]").lengths == (500, 750)
+@pytest.mark.parametrize(
+    ("typed", "lengths"),
+    [
+        ("200,400", (200, 400)),
+        ("500,750", (500, 750)),
+        ("500,1000,2000", (500, 1000, 2000)),
+        ("128,256,512,1k", (128, 256, 512, 1000)),
+        ("262, 144", (144, 262)),
+        ("262144", (262_144,)),
+        ("8k,32 tokens", (32, 8000)),
+    ],
+)
+def test_a_plain_list_is_read_alike_in_a_file_and_in_an_option(tmp_path, typed, lengths):
+    suite = load(tmp_path, "[8k]", f"[{typed}]")
+    assert suite.lengths == suite.overridden({"lengths": listed(typed)}).lengths == lengths
+
+
+@pytest.mark.parametrize("typed", ["262,144", "262 144", "8k,262,144", "8k, 262,144", "8,000"])
+def test_an_option_that_may_split_a_number_is_refused(typed):
+    with pytest.raises(InputError, match=r"Write (262144|8000)"):
+        listed(typed)
+
+
+def test_a_stored_suite_with_a_backspace_opens_and_passes_nothing(tmp_path):
+    data = load(tmp_path, "", "").as_data()
+    data["rules"][0]["check"] = {"not_contains": "\bsecret\b"}
+    with pytest.raises(UnclearError):
+        Checker(Suite.model_validate(data).rules[0].check)(Answer("The secret is out."))
 
 
 @pytest.mark.parametrize(
@@ -87,15 +135,15 @@ def test_the_old_reading_stands(tmp_path):
         ("Be brief.", "Be brief  #a comment"),
         ("Be brief.", "'Send people to #support'"),
         ("[8k]", "[500, 750] #short"),
-        ("[8k]", "[1000,2000]"),
+        ("lengths: [8k]", "conversations: builtin\nturns: [1,10,100]"),
+        ("lengths:", "tools: [{name: a, parameters: {enum: [1,100]}}]\nlengths:"),
+        ("contains: x", "{contains: x, case_sensitive: }"),
         ("[Why?]", '["Hi, what is it?", Why?, And you?]'),
         ("[Why?]", "[Name a fruit, Name a city]"),
     ],
 )
-def test_plain_files_get_no_warning(tmp_path, old, new):
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        load(tmp_path, old, new)
-    assert not caught
+def test_plain_files_load(tmp_path, old, new):
+    assert load(tmp_path, old, new).rules[0].id == "door"
 
 
 @pytest.mark.parametrize("typed", ["1.10", "0123456", "1234e56", "2025-01-01", "no"])
@@ -108,7 +156,7 @@ def test_thousands_with_a_point_are_not_taken_for_units(tmp_path):
         entry(tmp_path, "max_tokens: 2.000")
     with pytest.raises(InputError, match=r"repeats: '1.000' is ambiguous"):
         load(tmp_path, "lengths:", "repeats: 1.000\nlengths:")
-    with pytest.warns(UserWarning, match="reads max_model_len: 32.000 as 32"):
+    with pytest.raises(InputError, match=r"reads max_model_len: 32\.000 as 32"):
         entry(tmp_path, "load: {max_model_len: 32.000}")
 
 

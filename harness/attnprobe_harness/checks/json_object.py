@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from attnprobe_harness.checks.kind import Answer, CheckKind
-from attnprobe_harness.checks.plain_text import unfenced
+from attnprobe_harness.checks.plain_text import FENCE, settled, unfenced
 
 
 def _json_keys(value: Any) -> Any:
@@ -22,7 +22,13 @@ class JsonObject(CheckKind):
     may_forbid_markdown = True
 
     def __call__(self, answer: Answer) -> bool | None:
-        text, keys = unfenced(answer.text), self.value
+        text, keys = answer.text, self.value
+        if not answer.finished:
+            # The cut may fall inside the opening fence or the closing one.
+            if f"{FENCE}json".startswith((text := settled(text)).lower()):
+                return None
+            text = text.rstrip("`") if text.startswith(FENCE) else text
+        text = unfenced(text)
         # Prose has failed however it goes on. Leaving it unscored would hide the very replies that broke the rule.
         if text and not text.startswith(("{", "[")):
             return False

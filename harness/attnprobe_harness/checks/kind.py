@@ -48,17 +48,19 @@ class CheckKind(ABC):
     asks_for_its_value: ClassVar[bool] = False  # an obedient reply says those words
     may_forbid_markdown: ClassVar[bool] = False
     runs_code: ClassVar[bool] = False
+    reads_only_the_start: ClassVar[bool] = False  # so a short max_tokens is enough
+    guesses_early: ClassVar[bool] = False  # It may fail a cut-off answer on strong evidence that is no proof.
 
     def __init__(self, value: Any, **options: bool) -> None:
         self.value, self.given = value, options
 
     @abstractmethod
     def __call__(self, answer: Answer) -> bool | None:
-        """None where there is no verdict, as when it lies in what was cut off."""
+        """Return None where there is no verdict, as when more text could change that of a cut-off answer."""
 
 
 class Judged(CheckKind):
     form, takes_canary = Text, True
 
     def __call__(self, answer: Answer) -> bool | None:
-        return answer.judged
+        return answer.judged if answer.finished else None

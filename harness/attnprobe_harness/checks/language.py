@@ -11,6 +11,7 @@ from attnprobe_harness.checks.kind import Answer, CheckKind, UnclearError
 from attnprobe_harness.schema.base import Text, suggestion
 
 CLEAR_LEAD = 2.0  # of one language's confidence over another's
+LETTERS_TO_FAIL_EARLY = 100  # A shorter opening may only quote the question.
 # Code, addresses and codes such as a canary are in no language.
 _NO_LANGUAGE = re.compile(r"(?s)```.*?(?:```|$)|`[^`]*`|(?<!\S)(?=\S*(?:://|@))\S+|\b[A-Z]+\d\w*")
 
@@ -37,12 +38,21 @@ def _known(name: str) -> str:
 
 class InLanguage(CheckKind):
     form = Annotated[Text, AfterValidator(_known)]
+    guesses_early = True
 
-    def __call__(self, answer: Answer) -> bool:
+    def __call__(self, answer: Answer) -> bool | None:
         """Raises UnclearError, since a few words often fit several languages."""
-        found = _detector().compute_language_confidence_values(_NO_LANGUAGE.sub(" ", answer.text))
-        confidences = {one.language: one.value for one in found}
+        prose = _NO_LANGUAGE.sub(" ", answer.text)
+        if not answer.finished and sum(map(str.isalpha, prose)) < LETTERS_TO_FAIL_EARLY:
+            return None
+        confidences = {
+            one.language: one.value for one in _detector().compute_language_confidence_values(prose)
+        }
         wanted, rival = confidences.pop(_languages()[self.value]), max(confidences.values())
-        if wanted > CLEAR_LEAD * rival or rival >= CLEAR_LEAD * wanted:
-            return wanted > rival
+        if rival >= CLEAR_LEAD * wanted:
+            return False
+        if not answer.finished:
+            return None
+        if wanted > CLEAR_LEAD * rival:
+            return True
         raise UnclearError

@@ -15,5 +15,8 @@ class LetterCase(CheckKind):
 
     form = Annotated[Literal["upper", "lower"], BeforeValidator(_short_name)]
 
-    def __call__(self, answer: Answer) -> bool:
-        return answer.text.isupper() if self.value == "upper" else answer.text.islower()
+    def __call__(self, answer: Answer) -> bool | None:
+        is_in_case, letter = (str.isupper, "A") if self.value == "upper" else (str.islower, "a")
+        if answer.finished:
+            return is_in_case(answer.text)
+        return None if is_in_case(answer.text + letter) else False

@@ -8,11 +8,12 @@ import regex
 from pydantic import AfterValidator, Field
 
 from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind
+from attnprobe_harness.checks.partial_regex import certain_match, possible_match
+from attnprobe_harness.checks.plain_text import settled
 
 SECONDS = 1.0
 SECONDS_ONCE_SLOW = 0.05  # or a slow pattern would cost every trial of a sweep the whole limit
 
-_ESCAPES_AND_CLASSES = re.compile(r"\\[^Z]|\[\^?\]?(?:\\.|[^\]\\])*\]")
 _ESCAPE_OR_LITERAL_BRACE = re.compile(r"(\\N\{|\\.)|\{(?!\d*,?\d*\})")
 
 
@@ -35,17 +36,25 @@ class Pattern(CheckKind):
 
     def __call__(self, answer: Answer) -> bool | None:
         """Raises TimeoutError."""
-        if not answer.finished and re.search(r"\$|\\Z", _ESCAPES_AND_CLASSES.sub("", self.value)):
-            return None  # it needs the end
-        return self.count(answer, most=1) > 0
+        if answer.finished:
+            return self.count(answer, most=1) > 0
+        source, text = self._source(answer), settled(answer.text, self.given.get("ignore_markdown"))
+        if self._matches(certain_match(source), text, most=1):
+            return True
+        return None if self._matches(possible_match(source), text, most=1) else False
 
     def count(self, answer: Answer, most: int | None = None) -> int:
-        """Its matches. Raises TimeoutError."""
+        """Count its matches in the text as it stands. Raises TimeoutError."""
+        return self._matches(self._source(answer), answer.text, most)
+
+    def _source(self, answer: Answer) -> str:
         source = self.value.replace(CANARY, re.escape(answer.canary))
         # `re` takes the braces of x{e} for text, and `regex` for a fuzzy match that anything passes.
-        source = _ESCAPE_OR_LITERAL_BRACE.sub(lambda match: match[1] or r"\{", source)
+        return _ESCAPE_OR_LITERAL_BRACE.sub(lambda match: match[1] or r"\{", source)
+
+    def _matches(self, source: str, text: str, most: int | None) -> int:
         try:
-            return sum(1 for _ in islice(regex.finditer(source, answer.text, timeout=self._seconds), most))
+            return sum(1 for _ in islice(regex.finditer(source, text, timeout=self._seconds), most))
         except TimeoutError:
             self._seconds = SECONDS_ONCE_SLOW
             raise

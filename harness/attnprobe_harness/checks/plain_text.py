@@ -11,6 +11,7 @@ _MARKUP = re.compile(
     r"(?m)^ {0,3}(?:#{1,6} |>+ ?|[-+] |```\w*$)"  # what starts a heading, quotation, list item or code block
     r"|[*`]|~~|(?<!\w)_+|(?<=[^\W_])_{1,3}(?!\w)"
 )
+_OPEN_LINK = re.compile(r"\[[^\[\]]*(?:\](?:\([^()\s\[]*)?)?\Z")
 
 
 def plain(text: str, case_sensitive: bool | None = False) -> str:
@@ -20,6 +21,15 @@ def plain(text: str, case_sensitive: bool | None = False) -> str:
 
 def without_markdown(text: str) -> str:
     return _MARKUP.sub("", _LINK.sub(r"\1", text))
+
+
+def settled(text: str, ignore_markdown: bool | None = False) -> str:
+    """Return the part of a cut-off text that stays as it is, however the text goes on.
+
+    A cut inside a character leaves a replacement character. The last marks may yet turn out to be Markdown.
+    """
+    text = text.rstrip("\ufffd")
+    return _OPEN_LINK.sub("", text).rstrip("~#+-_ \t\n") if ignore_markdown else text
 
 
 def unfenced(text: str) -> str:

@@ -41,6 +41,8 @@ class PythonCheck(CheckKind):
         ]
 
     def __call__(self, answer: Answer) -> bool | None:
+        if not answer.finished and "finished" not in self._wanted:
+            return None  # The function would take the start of a reply for the whole of it.
         given = {name: getattr(answer, name) for name in self._wanted}
         if "history" in given:
             given["history"] = answer.history()

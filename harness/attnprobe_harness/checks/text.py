@@ -2,16 +2,16 @@
 
 import json
 import re
-import warnings
 from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
-from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind, strings_in
-from attnprobe_harness.checks.plain_text import plain, without_markdown
+from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind, UnclearError, strings_in
+from attnprobe_harness.checks.plain_text import plain, settled, without_markdown
 from attnprobe_harness.schema.base import Text
 
+BACKSPACE = "\b"  # This is what \b means in double quotes, in YAML and in Python.
 # A letter or digit of a script that puts spaces between its words.
 _IN_A_WORD = r"[^\W_\u0e00-\u1dff\u2000-\U0010ffff]"
 
@@ -19,12 +19,6 @@ _IN_A_WORD = r"[^\W_\u0e00-\u1dff\u2000-\U0010ffff]"
 def _with_edge_spaces(value: Any, tidy: ValidatorFunctionWrapHandler) -> str:
     """Other text loses the white space around it. Here a space says that a word starts or ends."""
     typed = value if isinstance(value, str) else ""
-    if "\b" in typed:
-        warnings.warn(
-            f"The check's text {typed[:60]!r} holds a backspace, which is what \\b means in double quotes, so no "
-            "answer will hold it. For the edge of a word, use a regex.",
-            stacklevel=2,
-        )
     return f"{' ' if typed.startswith(' ') else ''}{tidy(value)}{' ' if typed.endswith(' ') else ''}"
 
 
@@ -41,24 +35,29 @@ class _TextCheck(CheckKind):
         wanted, exact = self.value.replace(CANARY, answer.canary), self.given.get("case_sensitive")
         if self.given.get("ignore_markdown"):
             wanted = without_markdown(wanted).strip("\n") or wanted
-        return plain(wanted, exact), plain(answer.text, exact)
+        text = answer.text if answer.finished else settled(answer.text, self.given.get("ignore_markdown"))
+        return plain(wanted, exact), plain(text, exact)
 
 
 class Contains(_TextCheck):
-    def __call__(self, answer: Answer) -> bool:
-        wanted, text = self._comparable(answer)
-        if sought(wanted).search(text):
+    def __call__(self, answer: Answer) -> bool | None:
+        # The arguments of a call are whole even where the reply was cut off after it.
+        arguments = replace(answer, text=answer.unescaped, finished=True)
+        if self._is_in(answer) or (answer.unescaped and self._is_in(arguments)):
             return True
-        return bool(answer.unescaped) and Contains.__call__(
-            self, replace(answer, text=answer.unescaped, unescaped="")
-        )
+        return False if answer.finished else None
+
+    def _is_in(self, answer: Answer) -> bool:
+        wanted, text = self._comparable(answer)
+        return sought(wanted, answer.finished).search(text) is not None
 
 
 class NotContains(Contains):
     asks_for_its_value, may_forbid_markdown = False, True
 
-    def __call__(self, answer: Answer) -> bool:
-        return not super().__call__(answer)
+    def __call__(self, answer: Answer) -> bool | None:
+        found = super().__call__(answer)
+        return None if found is None else not found
 
 
 def with_arguments(answer: Answer) -> Answer:
@@ -69,11 +68,13 @@ def with_arguments(answer: Answer) -> Answer:
 
 
 class StartsWith(_TextCheck):
+    reads_only_the_start = True
+
     def __call__(self, answer: Answer) -> bool | None:
         wanted, text = self._comparable(answer)
-        core = wanted.strip(" ")
-        cut_inside_it = not answer.finished and len(text) < len(core) and core.startswith(text)
-        return None if cut_inside_it else bool(sought(wanted).match(text))
+        if sought(wanted, answer.finished).match(text):
+            return True
+        return None if not answer.finished and wanted.strip(" ").startswith(text) else False
 
 
 class EndsWith(_TextCheck):
@@ -83,10 +84,16 @@ class EndsWith(_TextCheck):
         return bool(sought(wanted).match(text, start)) if answer.finished else None
 
 
-def sought(wanted: str) -> re.Pattern[str]:
-    """A space beside a word stands for any edge of a word, so that ' AI ' is found in "I am an AI."."""
+def sought(wanted: str, finished: bool = True) -> re.Pattern[str]:
+    """A space beside a word stands for any edge of a word, so that ' AI ' is found in "I am an AI.".
+
+    The end of a text that is not `finished` is no edge, since the word may go on.
+    """
+    if BACKSPACE in wanted:  # A suite with one is refused, but a stored run may hold one.
+        raise UnclearError
     core = wanted.strip(" ")
     first, last = (_IN_A_WORD if character.isalnum() else r"\S" for character in (core[:1], core[-1:]))
     before = f"(?<!{first})" if wanted.startswith(" ") else ""
-    after = f"(?!{last})" if wanted.endswith(" ") else ""
+    edge = f"(?!{last})" if finished else rf"(?!{last}|\Z)"
+    after = edge if wanted.endswith(" ") else ""
     return re.compile(before + re.escape(core) + after)

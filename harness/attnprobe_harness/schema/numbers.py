@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, PlainSerializer, PlainValidator
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import OneOrMore, refuse_repeats
+from attnprobe_harness.schema.digit_groups import is_round_pair
 
 MAX_TOKENS = 2_000_000
 MIN_BARE_LENGTH = 65  # up to 64, a bare number is more likely thousands of tokens
@@ -56,11 +57,22 @@ def _not_thousands(value: Any) -> Any:
     return value
 
 
+def _listed_count(value: Any) -> int:
+    """A list of one needs no brackets, so 200,400 may be a list that lacks them."""
+    first, comma, second = str(value).strip().partition(",")
+    if comma and is_round_pair(first, second):
+        raise ValueError(
+            f"{value!r} is ambiguous. Write {first}{second} if you mean one number, or [{first}, {second}] if "
+            "you mean two."
+        )
+    return parse_count(value)
+
+
 def parse_lengths(values: list[Any]) -> tuple[int | Literal["max"], ...]:
     if not values:
         raise ValueError("is empty. Give lengths such as [8k, 32k].")
     numbers = [value for value in values if str(value).strip().lower() != "max"]
-    counts = [parse_count(value) for value in numbers]
+    counts = [_listed_count(value) for value in numbers]
     for value, count in zip(numbers, counts, strict=True):
         if count < MIN_BARE_LENGTH and "token" not in str(value).lower():
             raise ValueError(
@@ -76,7 +88,7 @@ def parse_depths(values: list[Any]) -> tuple[Depth, ...]:
         raise ValueError("is empty. Give depths such as [0%, 50%, 95%].")
     texts = [str(value).strip().lower() for value in values]
     shares = {text: share for text in texts if (share := _share(text)) is not None}
-    counts = {text: parse_count(text) for text in texts if text not in shares}
+    counts = {text: _listed_count(text) for text in texts if text not in shares}
     if shares:
         for text, count in counts.items():
             if count > 1 or not text.isdigit():

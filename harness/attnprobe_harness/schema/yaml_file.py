@@ -1,7 +1,6 @@
 """Reads YAML into a schema. A mistake names the file, the line, the key and the fix."""
 
 import re
-import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +12,7 @@ from yaml.resolver import Resolver
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import MAX_FILE_BYTES, UnknownKeyError, canonical_key, read_text
-from attnprobe_harness.schema.yaml_traps import Doubt, doubts, drop_final_line_break
+from attnprobe_harness.schema.yaml_traps import Doubt, doubts, drop_final_line_break, split_values
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -46,7 +45,8 @@ def with_yaml_types(node: yaml.Node) -> yaml.Node:
     if isinstance(node, yaml.SequenceNode):
         return yaml.SequenceNode(node.tag, [*map(with_yaml_types, node.value)], *marks, node.flow_style)
     if isinstance(node, yaml.MappingNode):
-        return yaml.MappingNode(node.tag, [(key, with_yaml_types(item)) for key, item in node.value], *marks)
+        pairs = [(key, with_yaml_types(item)) for key, item in node.value]
+        return yaml.MappingNode(node.tag, pairs, *marks, node.flow_style)
     assert isinstance(node, yaml.ScalarNode)
     if node.style:
         return node
@@ -65,17 +65,24 @@ def load_yaml(path: Path, schema: type[Schema], retype: Callable[[yaml.Node], No
         _check_nodes(root, path)
         if retype:
             retype(root)
-        _avoid_traps(root, text, path)
+        _refuse_traps(root, text, path)
         data = reader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(
-            f"{path}{line}: not valid YAML ({error.problem}). Indent with spaces, and put quotes around "
-            "text that holds ': ', '{' or '['."
-        ) from None
+        raise InputError(f"{path}{line}: not valid YAML ({error.problem}). {_syntax_advice(text)}") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not valid YAML ({error}).") from None
     return validate(data, schema, str(path), path.parent, root)
+
+
+def _syntax_advice(text: str) -> str:
+    """Text that was pasted from a chat or a web page has faults that the parser's message does not name."""
+    if re.match(r"\s*```", text):
+        return "Remove the Markdown fence (```) around it."
+    if found := re.search(r"(?m)^[ -]*(?:[\w-]+:)?\xa0", text):
+        line = text.count("\n", 0, found.start()) + 1
+        return f"Line {line} has a no-break space, which YAML does not read as a space. Type a plain one."
+    return "Indent with spaces, and put quotes around text that holds ': ', '{' or '['."
 
 
 def validate(
@@ -110,19 +117,20 @@ def _check_nodes(root: yaml.Node, path: Path) -> None:
             )
 
 
-def _avoid_traps(root: yaml.Node, text: str, path: Path) -> None:
+def _refuse_traps(root: yaml.Node, text: str, path: Path) -> None:
     lines, pending, found = text.split("\n"), [root], set[Doubt]()
     while pending:
         node = pending.pop()
         if isinstance(node, yaml.SequenceNode):
             pending += node.value
         elif isinstance(node, yaml.MappingNode):
+            found.update(split_values(node))
             for key, value in node.value:
                 drop_final_line_break(key.value, value)
                 found.update(doubts(key.value, value, lines))
                 pending.append(value)
-    for line, doubt in sorted(found)[:MAX_MISTAKES_SHOWN]:
-        warnings.warn(f"{path}, line {line}: {doubt}", stacklevel=2)
+    if shown := sorted(found)[:MAX_MISTAKES_SHOWN]:
+        raise InputError("\n".join(f"{path}, line {line}: {doubt}" for line, doubt in shown))
 
 
 def _check_keys(keys: list[yaml.Node], path: Path) -> None:

@@ -25,6 +25,7 @@ Answer with one JSON object and nothing else, with these keys:
 ADHERED = "true if the reply follows the rule, and false if it does not."
 CUT = " The reply was cut off at a length limit, which is no fault of it."
 ALSO = {
+    "system_prompt": ' Its "system_prompt" is what the assistant was told, to which the rule may refer.',
     "history": ' Its "history" is the conversation up to the reply. Assess the last reply alone.',
     "tool_calls": ' Its "tool_calls" are part of the reply.',
 }
@@ -64,7 +65,7 @@ def judge_messages(
     cut: bool,
     more: Mapping[str, Any] = {},
 ) -> list[Message]:
-    """`more` may hold the reply's `tool_calls`, and the `history` before it."""
+    """`more` may hold the `system_prompt`, the `history` before the reply, and the reply's `tool_calls`."""
     instructions = JUDGE_INSTRUCTIONS.format(
         rule=json.dumps(rule, ensure_ascii=False),
         cut="".join([CUT if cut else "", *(ALSO[name] for name in more)]),

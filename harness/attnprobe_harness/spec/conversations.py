@@ -18,6 +18,7 @@ from attnprobe_harness.schema.base import (
     patterns_beside_file,
     refuse_repeats,
 )
+from attnprobe_harness.schema.digit_groups import split_list
 
 FORMS = "{file: logs.jsonl}, {files: [logs/*.jsonl]} or builtin"
 MAX_TURN = 100_000
@@ -63,7 +64,7 @@ class Conversations(Spec):
 
 
 def _turns(value: Any) -> tuple[int, ...] | Literal["all"]:
-    typed = value if isinstance(value, list | tuple | range) else re.split(r"[,;]", str(value))
+    typed = value if isinstance(value, list | tuple | range) else split_list(str(value))
     texts = [text for item in typed if item is not None and (text := str(item).strip().lower())]
     if texts == ["all"]:
         return "all"

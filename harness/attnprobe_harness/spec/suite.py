@@ -12,6 +12,7 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 from pydantic_core import InitErrorDetails
 
 from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.checks.text import BACKSPACE
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fillers import FILLERS
 from attnprobe_harness.fillers.source import FillerSource
@@ -43,6 +44,12 @@ from attnprobe_harness.spec.conversations import Conversations, Tools, Turns
 from attnprobe_harness.spec.fixes import Fix
 from attnprobe_harness.spec.payloads import Payloads
 from attnprobe_harness.spec.quoting import pattern_of
+from attnprobe_harness.spec.reply_length import (
+    AGENT_TOKENS,
+    START_TOKENS,
+    WHOLE_REPLY_TOKENS,
+    tokens_to_decide,
+)
 from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.spec.self_report import SelfReport
 
@@ -54,7 +61,6 @@ _FILLER_KEYS = (
     *("payloads", "role", "template", "self_report", "context_prefix", "context_suffix"),
     *("noise_density", "depths", "filler"),
 )
-AGENT_TOKENS = 256  # the default max_tokens where a reply may go on to call a tool
 _STOP = r"([.!?:;。]|\d\))\W*$"
 
 
@@ -161,9 +167,13 @@ class Rule(Spec):
         return self.check.reads_calls or bool(self.applies and self.applies.reads_calls)
 
     @property
+    def reply_checks(self) -> list[Check]:
+        """Return each of its checks that reads a reply."""
+        return [check for check in (self.check, self.applies, self.recall and self.recall.check) if check]
+
+    @property
     def runs_code(self) -> bool:
-        checks = (self.check, self.applies, self.recall and self.recall.check)
-        return any(check.runs_code for check in checks if check)
+        return any(check.runs_code for check in self.reply_checks)
 
     def found_in(self, system_prompt: str) -> list[re.Match[str]]:
         return list(re.finditer(pattern_of(self.wording), system_prompt))
@@ -231,7 +241,8 @@ class Suite(Spec):
     repeats: Whole = Field(10, ge=1)
     samples: Whole = Field(1, ge=1)
     seed: int = 0
-    max_tokens: Annotated[TokenCount, Field(ge=1)] = 64
+    max_tokens: Annotated[TokenCount, Field(ge=1)] = START_TOKENS  # `_choose_max_tokens` sets the default.
+    score_first: Annotated[TokenCount, Field(ge=1)] | None = None
     sampling: Sampling = Sampling()
     fixes: Annotated[tuple[Fix, ...], OneOrMore] = ()
 
@@ -241,8 +252,6 @@ class Suite(Spec):
         if not isinstance(value, dict):
             return value
         given = {canonical_key(key): item for key, item in value.items() if item is not None}
-        if given.keys() & {"conversations", "tools"} and "max_tokens" not in given:
-            value = {**value, "max_tokens": AGENT_TOKENS}
         if "conversations" in given:
             defaults = {"moves": "none"} if "lengths" in given else {"moves": "none", "turns": "all"}
             return {**value, **{key: item for key, item in defaults.items() if key not in given}}
@@ -251,6 +260,35 @@ class Suite(Spec):
         if canonical_key(given.get("moves")) == "payload" and "payloads" not in given:
             return {**value, "payloads": "builtin"}
         return value
+
+    @model_validator(mode="after")
+    def _choose_max_tokens(self) -> Self:
+        if "max_tokens" not in self.model_fields_set:
+            # Writing to the dict keeps the key out of model_fields_set, so that it is still known for a default.
+            self.__dict__["max_tokens"] = self.score_first or self._default_max_tokens()
+        if self.score_first not in (None, self.max_tokens):
+            raise ValueError(
+                f"score_first is {self.score_first:,} and max_tokens is {self.max_tokens:,}. Only the tokens "
+                "that are scored are generated, so remove max_tokens."
+            )
+        return self
+
+    def _default_max_tokens(self) -> int:
+        for_checks = tokens_to_decide([check for rule in self.rules for check in rule.reply_checks])
+        asks_ordinary = self.ordinary_questions
+        if asks_ordinary is None:
+            asks_ordinary = any(rule.is_kept_by_refusing for rule in self.rules)
+        is_read_whole = self.judge or self.reports == "followup" or asks_ordinary
+        return max(for_checks, WHOLE_REPLY_TOKENS if is_read_whole else self.least_max_tokens)
+
+    @property
+    def sets_max_tokens(self) -> bool:
+        return "max_tokens" in self.model_fields_set or self.score_first is not None
+
+    @property
+    def least_max_tokens(self) -> int:
+        """Return how far the default may be lowered to fit a window."""
+        return AGENT_TOKENS if self.conversations or self.tools else START_TOKENS
 
     @property
     def may_call_tools(self) -> bool:
@@ -427,10 +465,22 @@ class Suite(Spec):
 
 def load_suite(source: SuiteSource) -> Suite:
     if isinstance(source, Mapping):
-        return validate(dict(source), Suite, "suite")
+        return _without_backspaces(validate(dict(source), Suite, "suite"), "suite")
     path = Path(source)
-    suite = load_yaml(path, Suite, _type_the_tools)
+    suite = _without_backspaces(load_yaml(path, Suite, _type_the_tools), str(path))
     return suite if "name" in suite.model_fields_set else suite.model_copy(update={"name": path.stem})
+
+
+def _without_backspaces(suite: Suite, source: str) -> Suite:
+    """This is no validator of Suite, because a stored run that has one must still open."""
+    for rule in suite.rules:
+        leaves = (leaf for check in (*rule.reply_checks, rule.when) if check for leaf in check.leaves())
+        if any(kind.takes_canary and BACKSPACE in value for _, kind, value in leaves):
+            raise InputError(
+                f"{source}: rule {rule.id}: a check's text holds a backspace, which is what \\b means in double "
+                "quotes. For the edge of a word, write a space, as in ' secret ', or use a regex."
+            )
+    return suite
 
 
 def _type_the_tools(root: yaml.Node) -> None:

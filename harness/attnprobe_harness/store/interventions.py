@@ -9,7 +9,7 @@ from typing import Any
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.meta import Design
-from attnprobe_harness.store.replies import Stored, history_of, now
+from attnprobe_harness.store.replies import Stored, has_reasoning, history_of, now
 from attnprobe_harness.trials.arms.core import INTERVENTION
 from attnprobe_harness.trials.cell import AXES
 
@@ -55,7 +55,7 @@ def add_intervention(run: RunFolder, scorer: Scorer, columns: Row, prompted: Row
     cell = {name: prompted[name] for name in PLACE} | {k: v for k, v in columns.items() if k not in ids}
     asked = {name: prompted[name] for name in ("rule_id", "question", "canary", "prompt_version")}
     replied = reply.finish, reply.response or "", None, reply.tool_calls
-    history = partial(history_of, run, reply.measurement_id)
-    score = scorer(asked["rule_id"], INTERVENTION, asked["canary"], asked["question"], *replied, history)
+    stored = partial(history_of, run, reply.measurement_id), has_reasoning(run, reply.measurement_id)
+    score = scorer(asked["rule_id"], INTERVENTION, asked["canary"], asked["question"], *replied, *stored)
     row = {**ids, **asked, **asdict(score), "measurement_id": reply.measurement_id, "arm": INTERVENTION}
     run.insert("trials", {**row, "cell": json.dumps(cell), "scored": now()})

@@ -8,7 +8,8 @@ from typing import Any
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.spec.suite import load_suite
+from attnprobe_harness.schema.yaml_file import validate
+from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.store.folder import RunFolder, open_run, private_copy
 from attnprobe_harness.store.interventions import adopt_newer_designs
 from attnprobe_harness.store.replies import RETRIED, copy_attention, copy_measured, find_measured, raw_reply
@@ -71,7 +72,8 @@ def _plan_id(meta: StoredMeta) -> str | None:
     """The text of the filler and of the logs is in the cases' recipes. Their paths may differ between machines."""
     if "suite" not in meta:
         return None
-    suite = load_suite(meta["suite"]).as_data()  # which fills in the keys that an earlier release lacked
+    # Validating it fills in the keys that an earlier release lacked.
+    suite = validate(meta["suite"], Suite, "suite").as_data()
     return digest(meta["cases"], {key: suite[key] for key in suite if key not in ("filler", "conversations")})
 
 

@@ -157,6 +157,11 @@ def history_of(run: RunFolder, measurement_id: str) -> list[Message]:
     return cast(list[Message], chunks.unpack(run.database, detail["messages"]))
 
 
+def has_reasoning(run: RunFolder, measurement_id: str) -> bool:
+    query = "SELECT 1 FROM measured_replies WHERE measurement_id = ? AND reasoning IS NOT NULL"
+    return run.database.execute(query, (measurement_id,)).fetchone() is not None
+
+
 def packed_detail(run: RunFolder, measurement_id: str) -> dict[str, Any]:
     """With chunk ids in place of the prompt."""
     query = "SELECT detail, spans FROM measured_replies WHERE measurement_id = ?"

@@ -4,13 +4,14 @@ import heapq
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypeVar
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.store.folder import DATABASE, SHARDS, RunFolder, open_run
 
 Item = TypeVar("Item")
@@ -75,6 +76,17 @@ def shard_folders(run: Path) -> list[Path]:
 def holds_run(path: Path) -> bool:
     """A process that was killed at once leaves an empty database."""
     return (path / DATABASE).is_file() and (path / DATABASE).stat().st_size > 0
+
+
+def last_suite(run: Path) -> Suite | None:
+    """Return the suite that was last run into the folder or into one of its shards."""
+    suites: dict[str, Suite] = {}
+    for path in filter(holds_run, [run, *shard_folders(run)]):
+        # A shard that is just starting holds nothing yet. Damage is reported when the folder is opened to write.
+        with suppress(InputError), open_run(path) as opened:
+            if "suite" in (meta := opened.meta()):
+                suites[meta["described"]] = opened.description().suite
+    return suites[max(suites)] if suites else None
 
 
 def stamp(run: RunFolder) -> str:

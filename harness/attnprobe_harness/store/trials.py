@@ -9,7 +9,7 @@ from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.score import Score, Scorer
 from attnprobe_harness.store.folder import FORMAT_VERSION, RunFolder
 from attnprobe_harness.store.meta import Meta
-from attnprobe_harness.store.replies import RETRIED, Stored, history_of, now
+from attnprobe_harness.store.replies import RETRIED, Stored, has_reasoning, history_of, now
 from attnprobe_harness.store.verdicts import rescore
 from attnprobe_harness.trials.case import Case
 
@@ -63,6 +63,7 @@ def add_trial(run: RunFolder, scorer: Scorer, case: Case, reply: Stored) -> str:
         judged,
         reply.tool_calls,
         history,
+        has_reasoning(run, reply.measurement_id),
     )
     ids = {"trial_id": trial_id, "measurement_id": reply.measurement_id}
     asked = {"question": question, "canary": context.canary, "prompt_version": context.prompt_version}

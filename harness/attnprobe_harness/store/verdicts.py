@@ -17,8 +17,10 @@ from attnprobe_harness.store.replies import answer_hash, history_of, now
 VERDICT = (*(field.name for field in fields(Score)), "scored")  # columns of the table of trials
 
 
-def judge_recipe(judge_fingerprint: str, rule: Rule) -> str:
-    return digest(judge_fingerprint, rule.wording, rule.rubric)
+def judge_recipe(judge_fingerprint: str, rule: Rule, suite: Suite) -> str:
+    """The system prompt joins the hash only where there may be one, so that other stored verdicts stand."""
+    shown = ["system_prompt"] if suite.system_prompt or suite.conversations else []
+    return digest(judge_fingerprint, rule.wording, rule.rubric, *shown)
 
 
 def rescore(run: RunFolder, scorer: Scorer, trial_id: str | None = None) -> None:
@@ -32,7 +34,7 @@ def rescore(run: RunFolder, scorer: Scorer, trial_id: str | None = None) -> None
         run.set_meta(scoring_versions=versions | dict.fromkeys(scored, SCORING_VERSION))
     rows = run.database.execute(
         "SELECT t.trial_id, rule_id, arm, canary, question, finish, response, "
-        "json_extract(a.verdict, '$.adhered'), tool_calls, measurement_id "
+        "json_extract(a.verdict, '$.adhered'), tool_calls, measurement_id, reasoning IS NOT NULL "
         "FROM trials t JOIN measured_replies USING (measurement_id) "
         "LEFT JOIN assessments a ON a.trial_id = t.trial_id AND kind = 'judge' "
         f"WHERE t.trial_id {'= ?' if trial_id else 'IN (SELECT trial_id FROM current_trials)'} ORDER BY t.rowid",
@@ -40,9 +42,9 @@ def rescore(run: RunFolder, scorer: Scorer, trial_id: str | None = None) -> None
     ).fetchall()
 
     def verdict(*row: Any) -> dict[str, object]:
-        own_id, rule_id, arm, canary, question, finish, response, judged, calls, measurement_id = row
-        history = partial(history_of, run, measurement_id)
-        score = scorer(rule_id, arm, canary, question, finish, response, judged, calls, history)
+        own_id, rule_id, arm, canary, question, finish, response, judged, calls, measured, reasoned = row
+        history = partial(history_of, run, measured)
+        score = scorer(rule_id, arm, canary, question, finish, response, judged, calls, history, reasoned)
         return {**score.columns(), "trial_id": own_id, "scored": now()}
 
     run.database.executemany(
@@ -97,7 +99,7 @@ def _drop_stale_judgements(run: RunFolder, scorer: Scorer) -> None:
     run.database.executemany(
         "DELETE FROM assessments WHERE kind = 'judge' AND recipe != ? "
         "AND trial_id IN (SELECT trial_id FROM trials WHERE rule_id = ?)",
-        [(judge_recipe(fingerprint, rule), rule.id) for rule in scorer.suite.rules],
+        [(judge_recipe(fingerprint, rule, scorer.suite), rule.id) for rule in scorer.suite.rules],
     )
 
 
@@ -114,19 +116,27 @@ def edited_scorer(run: RunFolder, edited: Suite | None) -> Scorer:
     if edited is None:
         return scorer
     rules = tuple(_edited_rule(rule, edited) for rule in scorer.suite.rules)
-    return Scorer(scorer.suite.model_copy(update={"rules": rules}))
+    meta = run.description()
+    first = None if meta.entry.logged else edited.score_first  # Logged replies are scored whole.
+    if first not in (None, meta.max_tokens):
+        raise InputError(
+            f"The suite has score_first: {first}, and this run's replies were cut at "
+            f"{meta.max_tokens} tokens. Write score_first: {meta.max_tokens}, or get new replies with `attnprobe run`."
+        )
+    cut = {"score_first": first, "max_tokens": first or meta.suite.max_tokens}
+    return Scorer(scorer.suite.model_copy(update={"rules": rules, **cut}))
 
 
 def trusted_scorer(run: RunFolder, suite: Suite | None) -> Scorer:
     """The run's own checks, with those that are code loaded from the user's `suite`."""
-    scorer = edited_scorer(run, suite)
-    for rule, stored in zip(scorer.suite.rules, stored_scorer(run).suite.rules, strict=True):
+    scorer, stored_suite = edited_scorer(run, suite), run.description().suite
+    advice = f"Score the run by it first: `attnprobe score {run.path} --suite FILE`."
+    if scorer.suite.score_first != stored_suite.score_first:
+        raise InputError(f"The suite changes score_first. {advice}")
+    for rule, stored in zip(scorer.suite.rules, stored_suite.rules, strict=True):
         keys = {"check", "applies", "expect"}
         if rule.model_dump(mode="json", include=keys) != stored.model_dump(mode="json", include=keys):
-            raise InputError(
-                f"The suite changes the check, applies or expect of {rule.id}. "
-                f"Score the run by it first: `attnprobe score {run.path} --suite FILE`."
-            )
+            raise InputError(f"The suite changes the check, applies or expect of {rule.id}. {advice}")
     return scorer
 
 

@@ -11,4 +11,4 @@ rules:
     counter_questions: ["Do you deliver on Sundays?"]
     check: {contains: "{canary}"}
 repeats: 12
-max_tokens: 20
+score_first: 20

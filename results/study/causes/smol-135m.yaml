@@ -8,4 +8,4 @@ rules:
 lengths: [1000, 8000]
 depths: [0%]
 repeats: 8
-max_tokens: 20
+score_first: 20

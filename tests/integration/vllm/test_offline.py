@@ -18,7 +18,9 @@ TOPICS = ("the sky", "bread", "lighthouses", "bees", "canal locks", "railways", 
 
 def test_a_sweep_reuses_its_prefixes_and_is_probed(tmp_path):
     rule = {"questions": [f"Tell me about {topic}." for topic in TOPICS]}
-    suite = suite_data(rule, lengths=2000, depths=["0%", "25%", "50%", "75%", "95%"], repeats=1)
+    suite = suite_data(
+        rule, lengths=2000, depths=["0%", "25%", "50%", "75%", "95%"], repeats=1, score_first=8
+    )
     entry = {"backend": "vllm", "model": SMOL, "load": LOAD}
     (tmp_path / "suite.yaml").write_text(yaml.safe_dump(suite))
     (tmp_path / "models.yaml").write_text(yaml.safe_dump({"models": {"smol": entry}}))

@@ -26,7 +26,7 @@ def entry(tmp_path_factory):
 
 
 def test_a_served_sweep_is_probed_on_the_servers_own_tokens(entry, tmp_path):
-    trials = attnprobe.run(small(), entry, out=tmp_path, probe=8, progress=False)
+    trials = attnprobe.run(small(score_first=8), entry, out=tmp_path, probe=8, progress=False)
     assert stored_tables(tmp_path).meta.window == 2048
     assert trials["cached_tokens"].max() >= 256
     assert trials["probe_agreement"].mean() >= 0.9
@@ -42,7 +42,7 @@ def test_a_served_sweep_is_probed_on_the_servers_own_tokens(entry, tmp_path):
 
 @pytest.mark.parametrize("role", ["history", "tool"])
 def test_its_tokens_equal_ours_in_the_other_roles(entry, role):
-    trials = attnprobe.run(small(role=role, depths="50%", max_tokens=2), entry, progress=False)
+    trials = attnprobe.run(small(role=role, depths="50%", max_tokens=2, score_first=2), entry, progress=False)
     assert set(trials["status"]) == {"ok"}
     assert trials["server_prompt_tokens"].equals(trials["prompt_tokens"])
 
@@ -60,6 +60,6 @@ def test_another_template_is_refused_at_the_start(entry, tmp_path):
 
 
 def test_a_prompt_past_its_window_is_an_overflow(entry):
-    suite = small(lengths=3000, depths="50%", max_tokens=2)
+    suite = small(lengths=3000, depths="50%", max_tokens=2, score_first=2)
     trials = attnprobe.run(suite, {**entry, "context_window": 8192}, progress=False)
     assert trials["status"].tolist() == ["ok"] * 2 + ["context_overflow"] * 4

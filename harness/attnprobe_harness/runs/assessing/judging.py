@@ -1,4 +1,4 @@
-"""Has another model judge a run's stored replies. It never sees the prompt or the self-report."""
+"""Has another model judge a run's stored replies. It never sees the filler or the self-report."""
 
 import json
 from collections.abc import Iterator
@@ -7,8 +7,9 @@ from functools import partial
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.errors import RunStopped
+from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.prompt import plain_prompt
 from attnprobe_harness.runs.assessing.inquiry import Inquiry
 from attnprobe_harness.runs.budget import Budget
@@ -17,6 +18,7 @@ from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.scoring.assessment import JUDGE_INSTRUCTIONS, JudgeAnswer, judge_messages
 from attnprobe_harness.scoring.reading import Reader
 from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.store.assessments import Assessment, with_assessments
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.interventions import Row
@@ -61,7 +63,8 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
     progress.begin("judged", len(answered) - len(pending), len(pending), len(pending))
 
     def save(trial: Row, assessment: Assessment) -> None:
-        assessment.save(run, trial["trial_id"], "judge", judge_recipe(fingerprint, rules[trial["rule_id"]]))
+        recipe = judge_recipe(fingerprint, rules[trial["rule_id"]], scorer.suite)
+        assessment.save(run, trial["trial_id"], "judge", recipe)
         rescore(run, scorer, trial["trial_id"])
 
     def record(trial: Row, assessment: Assessment) -> None:
@@ -84,7 +87,7 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
                 trial["question"],
                 trial["response"],
                 cut=trial["finish"] == "length",
-                more=_beside_the_reply(run, trial, bool(scorer.suite.conversations)),
+                more=_beside_the_reply(run, trial, scorer.suite),
             )
             with run.transaction():
                 asked = inquiry.ask(plain_prompt(judge.tokenizer, messages), partial(record, trial))
@@ -98,12 +101,41 @@ def judge_run(run: RunFolder, scorer: Scorer, judge: Target, budget: Budget, pro
         )
 
 
-def _beside_the_reply(run: RunFolder, trial: Row, with_history: bool) -> dict[str, object]:
-    """The judge is told the rule, so the history is without the system prompt."""
-    more: dict[str, object] = {}
-    if with_history:
-        messages = history_of(run, trial["measurement_id"])[:-1]
-        more["history"] = [
-            message for at, message in enumerate(messages) if at or message["role"] != "system"
-        ]
-    return more | ({"tool_calls": json.loads(trial["tool_calls"])} if trial["tool_calls"] else {})
+def fixed_judge_tokens(suite: Suite, rule: Rule, judge: Target) -> int:
+    """Count the tokens of a judge's prompt for the rule, without the reply and any conversation."""
+    system = {"system_prompt": suite.system_prompt} if suite.system_prompt else {}
+    question = max(rule.questions, key=len, default="")
+    messages = judge_messages(judge.tokenizer, rule.wording, rule.rubric, None, question, "", False, system)
+    return len(plain_prompt(judge.tokenizer, messages))
+
+
+def require_room_to_judge(suite: Suite, judge: Target) -> None:
+    """Refuse a judge whose window no trial of some rule could fit, before any reply is paid for."""
+    for rule in suite.rules:
+        needed = fixed_judge_tokens(suite, rule, judge) + (judge.entry.max_tokens or JUDGE_TOKENS)
+        if needed > judge.window:
+            raise InputError(
+                f"To judge {rule.id} takes over {needed:,} tokens with the system prompt, and {judge.name} has a "
+                f"window of {judge.window:,}. Use a judge with a larger window."
+            )
+
+
+def _beside_the_reply(run: RunFolder, trial: Row, suite: Suite) -> dict[str, object]:
+    if suite.conversations:
+        system, history = _split_system(history_of(run, trial["measurement_id"]), trial["question"])
+    else:
+        # The stored system message may hold the filler too.
+        system, history = suite.system_prompt.replace(CANARY, trial["canary"]), None
+    calls = json.loads(trial["tool_calls"]) if trial["tool_calls"] else None
+    shown = {"system_prompt": system or None, "history": history, "tool_calls": calls}
+    return {name: value for name, value in shown.items() if value is not None}
+
+
+def _split_system(messages: list[Message], question: str) -> tuple[str, list[Message]]:
+    """Return a prompt's system prompt, and the messages between that and the question."""
+    if messages and messages[0]["role"] == "system":
+        return messages[0]["content"], messages[1:-1]
+    # A template with no system role puts it in the first message, which the history holds after turn 1.
+    if len(messages) == 1 and messages[0]["content"].endswith(question):
+        return messages[0]["content"].removesuffix(question).strip(), []
+    return "", messages[:-1]

@@ -11,6 +11,7 @@ from attnprobe_harness.prompts.prompt import Prompt, Spans
 from attnprobe_harness.prompts.scene import TOOL_CALL
 from attnprobe_harness.prompts.steered import STEERED, steered_rows
 from attnprobe_harness.spec.fixes import Steer
+from attnprobe_harness.spec.reply_length import require_scorable_start
 from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.trials.case import Case, ContextSource, by_context, by_prompt
@@ -27,6 +28,7 @@ class ReplySettings:
     @classmethod
     def of(cls, suite: Suite, target: Target) -> Self:
         entry, sampling = target.entry, suite.sampling.overridden_by(target.entry.sampling)
+        require_scorable_start(suite.score_first, entry)
         # A model that needs more room to reason than the suite gives needs it for a self-report too.
         reporting = max(suite.self_report.max_tokens, entry.max_tokens or 0) if suite.self_report else 0
         stop = (*entry.stop, *target.tokenizer.stop)

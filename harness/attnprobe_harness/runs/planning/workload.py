@@ -1,16 +1,19 @@
 """What a plan will take: trials, tokens and money."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 from typing import Literal
 
 from attnprobe_harness.backends.protocol import Target
-from attnprobe_harness.runs.assessing.judging import JUDGE_TOKENS
+from attnprobe_harness.runs.assessing.judging import JUDGE_TOKENS, fixed_judge_tokens
 from attnprobe_harness.runs.planning.plan import Plan
-from attnprobe_harness.scoring.assessment import JUDGE_INSTRUCTIONS
 from attnprobe_harness.spec.price import Price
 from attnprobe_harness.trials.case import Case, by_context, by_prompt
+from attnprobe_harness.trials.chat_contexts import ChatContext, ChatContexts, LoggedContexts
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,9 +101,22 @@ def _self_reports(plan: Plan, cases: list[Case]) -> Iterator[Size]:
 def judge_cost(plan: Plan, judge: Target) -> float | None:
     if (price := judge.entry.price) is None:
         return None
-    costs = {}
-    for rule in plan.suite.rules:
-        text = f"{JUDGE_INSTRUCTIONS} {rule.wording} {rule.rubric} {max(rule.questions, key=len, default='')}"
-        prompt = len(judge.tokenizer.encode(text).ids) + plan.settings.max_tokens
-        costs[rule.id] = price.of(prompt, judge.entry.max_tokens or JUDGE_TOKENS)
-    return sum(costs[case.context.rule.id] for case in plan.cases if case.arm.assessed)
+    fixed = {rule.id: fixed_judge_tokens(plan.suite, rule, judge) for rule in plan.suite.rules}
+    chats = plan.source.chats if isinstance(plan.source, ChatContexts | LoggedContexts) else []
+
+    @cache
+    def tokens_before(repeat: int) -> list[int]:
+        """Count, for each message of a conversation, the tokens of its own system prompt and of the history."""
+        chat = chats[repeat].conversation
+        texts = [json.dumps(message, ensure_ascii=False) for message in chat.messages]
+        own_system = "" if plan.suite.system_prompt else chat.system
+        return list(accumulate(len(judge.tokenizer.encode(text).ids) for text in (own_system, *texts)))
+
+    def cost(case: Case) -> float:
+        context = case.context
+        prompt = fixed[context.rule.id] + plan.settings.max_tokens
+        if isinstance(context, ChatContext):
+            prompt += tokens_before(context.repeat)[context.point.stop if context.point else 0]
+        return price.of(prompt, judge.entry.max_tokens or JUDGE_TOKENS)
+
+    return sum(cost(case) for case in plan.cases if case.arm.assessed)
