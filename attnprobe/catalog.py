@@ -13,15 +13,39 @@ from attnprobe_harness.spec.models import ModelEntry, load_models
 from attnprobe_harness.spec.suite import Suite, SuiteSource, load_suite
 
 DATA = Path(__file__).parent / "data"
-BUILT_IN_SUITES = ("builtin", "demo", "standard")
+STANDARD_VERSIONS = ("standard-v1", "standard-v2")
+# The file of each suite that has a name. `standard` is the latest version.
+BUILT_IN_SUITES = {
+    **{name: DATA / f"{name}.yaml" for name in ("builtin", "demo", *STANDARD_VERSIONS)},
+    "standard": DATA / f"{STANDARD_VERSIONS[-1]}.yaml",
+}
 
 
 def find_suite(source: SuiteSource | Suite) -> Suite:
     if isinstance(source, Suite):
         return source
     if isinstance(source, str) and source in BUILT_IN_SUITES and not Path(source).is_file():
-        source = DATA / f"{source}.yaml"
-    return load_suite(source)
+        source = BUILT_IN_SUITES[source]
+    suite = load_suite(source)
+    _refuse_unchecked_answers(suite)
+    return suite
+
+
+def _refuse_unchecked_answers(suite: Suite) -> None:
+    """`answers` passes any reply to a question that it does not list, so an omission would switch it off."""
+    asked = {question for rule in suite.rules for question in (*rule.questions, *rule.counter_questions)}
+    asked |= {rule.recall.question for rule in suite.rules if rule.recall}
+    for rule in suite.rules:
+        recall = [(rule.recall.check, (rule.recall.question,))] if rule.recall else []
+        for check, questions in [(rule.check, rule.questions), *recall]:
+            if unasked := next((one for one in check.answered_questions if one not in asked), None):
+                remedy = suggestion(unasked, sorted(asked)) if asked else "Add it to the rule's questions."
+                raise InputError(f"rule {rule.id}: answers lists {unasked!r}, which no rule asks. {remedy}")
+            for key in check.required_answers():
+                if not questions:
+                    raise InputError(f"rule {rule.id}: answers needs questions. Give the rule some.")
+                if unlisted := next((one for one in questions if one not in key.answered_questions), None):
+                    raise InputError(f"rule {rule.id}: answers lacks {unlisted!r}. Add it, with its answer.")
 
 
 def find_entry(

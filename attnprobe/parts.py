@@ -1,8 +1,9 @@
 """Fits a suite to the models that are compared on it. `standard` becomes one suite for each kind of context."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from attnprobe.catalog import DATA, find_suite
+from attnprobe.catalog import BUILT_IN_SUITES, STANDARD_VERSIONS, find_suite
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.planning.default_max_tokens import fitted_max_tokens
@@ -18,23 +19,38 @@ ROOM = 64  # kept free in the shortest window, for a question that is longer tha
 PLAIN = {"controls": False, "reminder": False, "self_report": None}
 
 
+@dataclass(frozen=True, slots=True)
+class Parts:
+    suites: dict[str, Suite]  # Each goes by the kind of its context.
+    notes: list[str]
+    longest: int  # It is the longest length or the latest turn that was asked for by number, or else 0.
+    left_out: list[str]  # These rules on tool calls cannot be put to every model.
+
+
 def is_standard(suite: Suite) -> bool:
-    """Under whatever path. Any other suite of its name is refused, since its scores would be cited as these."""
-    shipped = find_suite(DATA / "standard.yaml")
-    if suite.name == shipped.name and suite != shipped:
-        raise InputError(f"This suite differs from {shipped.name}. Give it a name of its own.")
-    return suite == shipped
+    """Return whether it is a version of the standard suite, under whatever path.
+
+    Any other suite with such a name is refused, since its scores would be cited as that version's.
+    """
+    if suite.name not in STANDARD_VERSIONS:
+        return False
+    if suite != find_suite(BUILT_IN_SUITES[suite.name]):
+        raise InputError(f"This suite differs from {suite.name}. Give it a name of its own.")
+    return True
 
 
-def parts_of(
-    suite: Suite, lengths: Sequence[int | str] | None, targets: Sequence[Target]
-) -> tuple[dict[str, Suite], list[str]]:
-    """By the kind of their context. And notes on what was left out."""
+def parts_of(suite: Suite, lengths: Sequence[int | str] | None, targets: Sequence[Target]) -> Parts:
+    """Leave out the lengths and the rules that not every model can take, and split the rest by context."""
     standard, notes = is_standard(suite), _unlike_settings(suite, targets)
+    if suite.ordinary_questions is None and any(rule.is_kept_by_refusing for rule in suite.rules):
+        suite = suite.model_copy(update={"ordinary_questions": True})
+    left_out: list[str] = []
     if asked := lengths or (STANDARD_LENGTHS if standard else None):
         suite = suite.model_copy(
             update={"lengths": suite.overridden({"lengths": asked}).lengths, "turns": None}
         )
+    extents = suite.lengths or (suite.turns if isinstance(suite.turns, tuple) else ())
+    longest = max((extent for extent in extents if isinstance(extent, int)), default=0)
     if suite.lengths:
         shortest = min(targets, key=lambda target: _room(suite, target))
         room = _room(suite, shortest)
@@ -54,10 +70,13 @@ def parts_of(
         notes.append(f"The rules on tool calls are left out for every model, since {obstacle}")
         if not (rules := tuple(rule for rule in suite.rules if not rule.check.reads_calls)):
             raise InputError(notes[-1])
+        left_out = [rule.id for rule in suite.rules if rule.check.reads_calls]
         suite = suite.model_copy(update={"rules": rules})
     if standard:
-        return {name: part for name, part in _standard_parts(suite) if part.rules}, notes
-    return {"conversations" if suite.conversations else "filler": suite}, notes
+        parts = {name: part for name, part in _standard_parts(suite) if part.rules}
+    else:
+        parts = {"conversations" if suite.conversations else "filler": suite}
+    return Parts(parts, notes, longest, left_out)
 
 
 def _unlike_settings(suite: Suite, targets: Sequence[Target]) -> list[str]:

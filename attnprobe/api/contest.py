@@ -1,7 +1,7 @@
 """`compare`: runs several models on the same draws, until one is clearly the best or the draws run out."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -14,20 +14,31 @@ from attnprobe.api.sweep import Sweep, prepare
 from attnprobe.api.targets import PathLike, find_target
 from attnprobe.catalog import find_suite
 from attnprobe.parts import is_standard, parts_of
-from attnprobe_harness.analysis.ranking import COLUMNS, rank
+from attnprobe_harness.analysis.draw_table import DEGENERATE, draw_table
+from attnprobe_harness.analysis.ranking import Ranking, rank
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.ranked import Ranked
 from attnprobe_harness.report.words.labels import file_stem
+from attnprobe_harness.report.words.ranking_text import (
+    JUDGED_BY_A_CANDIDATE,
+    NO_TOOLS,
+    NO_TRIAL,
+    NOT_DRAWN,
+    RESTS_ON_REFUSES,
+    by_reason,
+)
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.planning.draws import Draw, Slot, affordable, paired_draws, schedule
 from attnprobe_harness.runs.planning.planner import GridPlanner
 from attnprobe_harness.runs.planning.slots import WHOLE_GRID, Slots
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.spec.suite import Suite, SuiteSource
+from attnprobe_harness.scoring.outcome import obeyed
+from attnprobe_harness.spec.suite import Rule, Suite, SuiteSource
 from attnprobe_harness.stats.looks import looks
 from attnprobe_harness.store.folder import DATABASE
 from attnprobe_harness.store.replies import RETRIED
+from attnprobe_harness.trials.cell import length_label
 
 DRAWS, MOST_DRAWS = 480, 4800  # with no budget, and with any
 # A conversation is cut short of its length, so a budget may buy more draws than their lengths say.
@@ -47,10 +58,10 @@ class Contest:
     ) -> None:
         """`tokens` is the most that the prompts of one model may have in all."""
         self._targets = _targets(candidates, models)
-        spec = find_suite(suite)
-        parts, self.notes = parts_of(spec, lengths, list(self._targets.values()))
-        # No wording of its rules answers a question. A user's rule may be a fact, which is right to copy.
-        self._recital_breaks = is_standard(spec)
+        self._suite = find_suite(suite)
+        self._is_standard = is_standard(self._suite)
+        self._fitted = parts_of(self._suite, lengths, list(self._targets.values()))
+        parts, self.notes = self._fitted.suites, self._fitted.notes
         cap, budget = (DRAWS, math.inf) if tokens is None else (MOST_DRAWS, tokens)
         first = next(iter(parts.values()))
         self.suite_name, logs = first.name, first.conversations and not first.conversations.builtin
@@ -64,15 +75,38 @@ class Contest:
             remedy = "Raise the budget." if draws[0] else "It takes a turn after the first, or a length."
             raise InputError(f"That leaves fewer than two trials to compare the models on. {remedy}")
         self.drawn = {name: own[:most] for name, own in zip(self._targets, draws, strict=True)}
-        self.notes += dict.fromkeys(
-            note for own in self._sweeps.values() for s in own.values() for note in s.warnings
-        )
+        self.notes += dict.fromkeys(note for sweep in self._every_sweep for note in sweep.warnings)
+        rules = {rule.id: rule for part in parts.values() for rule in part.rules}
+        # The standard suite is defined both with and without its rules on tool calls.
+        left_out = [] if self._is_standard else self._fitted.left_out
+        self._rule_ids = [*rules, *left_out]
+        self._unreliable = dict(self._unreliable_checks(rules.values()))
+        scheduled = rules if slots is None else {slot.rule_id for slot in slots}
+        offered = {draw.long.context.rule.id for draw in draws[0]}
+        self._doubts = {
+            **self._unreliable,
+            **{rule_id: NO_TRIAL for rule_id in rules if rule_id in scheduled and rule_id not in offered},
+            **dict.fromkeys(left_out, NO_TOOLS),
+        }
         drawn = {draw.long.context.rule.id for draw in draws[0][:most]}
-        if undrawn := [rule.id for part in parts.values() for rule in part.rules if rule.id not in drawn]:
-            self.notes.append(
-                f"These rules have no trial, and so no part in the scores: {', '.join(dict.fromkeys(undrawn))}."
-            )
+        self._doubts |= {name: NOT_DRAWN for name in rules if name not in drawn and name not in self._doubts}
+        self.notes += by_reason(self._doubts.items())  # They are read before anything is spent.
         self.draws, self.tokens = most, max(sum(draw.tokens for draw in own) for own in self.drawn.values())
+
+    def _unreliable_checks(self, rules: Iterable[Rule]) -> Iterator[tuple[str, str]]:
+        """Yield the rules whose checks may favour one model, each with the reason."""
+        judges_itself = any(
+            s.judge and s.judge.fingerprint == s.plan.target.fingerprint for s in self._every_sweep
+        )
+        for rule in rules:
+            if any(check.rests_on_refuses for check in (rule.check, rule.applies) if check):
+                yield rule.id, RESTS_ON_REFUSES
+            elif rule.rubric and judges_itself:
+                yield rule.id, JUDGED_BY_A_CANDIDATE
+
+    @property
+    def _every_sweep(self) -> list[Sweep]:
+        return [sweep for own in self._sweeps.values() for sweep in own.values()]
 
     @property
     def default_folder(self) -> Path:
@@ -98,26 +132,43 @@ class Contest:
             for name, draws in self.drawn.items():
                 announce(f"{name}: to draw {look.size:,} of at most {self.draws:,}")
                 trials[name] = self._ask(name, draws[: look.size], folder, budget, visible)
-                tables[name] = _outcomes(draws[: look.size], trials[name], self._recital_breaks)
-            if (ranking := rank(tables, look.tail)).outcome != "undecided":
+                tables[name] = draw_table(draws[: look.size], trials[name])
+            mixed = [name for name, own in trials.items() if own["served_model"].nunique() > 1]
+            ranking = rank(tables, look.tail, self._rule_ids, self._unreliable, mixed)
+            if ranking.outcome != "undecided" or mixed:
                 break
         requests = {name: own.drop_duplicates("request_id") for name, own in trials.items()}
-        any_plan = next(iter(next(iter(self._sweeps.values())).values())).plan
+        by_turn, any_table = not self._every_sweep[0].plan.lengths, next(iter(tables.values()))
         return Ranked(
             ranking,
             suite=self.suite_name,
-            by_turn=not any_plan.lengths,
+            by_turn=by_turn,
             most_draws=self.draws,
             versions={name: target.version for name, target in self._targets.items()},
             provenance={name: dict(target.provenance) for name, target in self._targets.items()},
             tokens={name: int(own["prompt_tokens"].sum()) for name, own in requests.items()},
-            statuses={
-                name: sorted(set(own["status"][own["adhered"].isna()])) for name, own in trials.items()
+            statuses={name: _unscored_statuses(own) for name, own in trials.items()},
+            degenerate={
+                name: int(((own["suspect"] == DEGENERATE) & (own["long"] == 1)).sum())
+                for name, own in tables.items()
             },
-            recitals={name: int((own["recital"] & (own["long"] == 1)).sum()) for name, own in tables.items()},
             errors=sum(int(own["status"].isin(RETRIED).sum()) for own in requests.values()),
             notes=self.notes,
+            doubts=self._doubts,
+            limits=list(self._limits(ranking, int(any_table["extent"].max()), by_turn)),
         )
+
+    def _limits(self, ranking: Ranking, reached: int, by_turn: bool) -> Iterator[str]:
+        """Yield the phrases that narrow the headline to what was tested."""
+        if reached < self._fitted.longest:
+            yield f"up to turn {reached:,}" if by_turn else f"up to {length_label(reached)} tokens"
+        replays = (sweep.plan.planned.replayed for sweep in self._every_sweep)
+        if not self._is_standard and any(replayed and replayed["unfit"] for replayed in replays):
+            yield "where the conversations fit every model"
+        if self._is_standard and self._fitted.left_out:
+            yield "apart from tool calls"
+        if ranking.winner and ranking.unreliable:
+            yield f"apart from {', '.join(ranking.unreliable)}"
 
     def _ask(self, name: str, draws: list[Draw], folder: Path, budget: Budget, visible: bool) -> pd.DataFrame:
         """One model is loaded at a time. Its trials are returned by part and case."""
@@ -132,7 +183,9 @@ class Contest:
                     tables = sweep.run(own, Progress(), budget, visible, planner=GridPlanner(cases))
                     # The folder may hold more, from a call with a larger budget.
                     found[part] = tables.trials.set_index("case_id").loc[[case.id for case in cases]]
-        return pd.concat(found)
+        trials = pd.concat(found)
+        # No standard rule is obeyed by copying it, however usual that is. A user's rule may be a fact to copy.
+        return trials.assign(obeyed=obeyed(trials, self._suite, usual=() if self._is_standard else None))
 
 
 def _targets(candidates: Sequence[Any], models: PathLike | None) -> dict[str, Target]:
@@ -171,23 +224,7 @@ def _sweeps(
             yield name, prepare(own, target, models, judge, skip_unfit=True, slots=Slots(drawn))
 
 
-def _outcomes(draws: list[Draw], trials: pd.DataFrame, recital_breaks: bool) -> pd.DataFrame:
-    copied = trials[["recited", "quoted"]].eq(1).any(axis=1)
-    adhered = trials["adhered"].astype(float).mask(copied & recital_breaks, 0.0)
-    verdicts, recitals = adhered.to_dict(), copied.to_dict()
-    rows = [
-        (
-            draw.part,
-            draw.long.context.rule.id,
-            f"{draw.part} {draw.filler}",
-            draw.long.context.cell.extent,
-            *(
-                verdicts[draw.part, case.id] if case else math.nan
-                for case in (draw.long, draw.short, draw.counter, draw.short_counter)
-            ),
-            draw.counter is not None,
-            recitals[draw.part, draw.long.id],
-        )
-        for draw in draws
-    ]
-    return pd.DataFrame(rows, columns=[*COLUMNS, "recital"])
+def _unscored_statuses(trials: pd.DataFrame) -> list[str]:
+    unscored = trials[trials["obeyed"].isna()]
+    # A reply that passes its check and has no verdict is a degenerate one, under a prohibition.
+    return sorted(set(unscored["status"].mask(unscored["adhered"].notna(), DEGENERATE)))

@@ -11,7 +11,9 @@ from attnprobe.cli.output import INCOMPLETE, resumable, say
 
 def compare(
     model: Annotated[list[str], typer.Option("--model", "-m", help="Give it once for each model.")],
-    suite: Annotated[str, typer.Option(metavar="FILE", help="A suite of your own.")] = "standard",
+    suite: Annotated[
+        str, typer.Option(metavar="FILE", help="A suite of your own, or standard-v1.")
+    ] = "standard",
     tokens: Annotated[
         str | None, typer.Option("--budget", metavar="1m", help="The most prompt tokens for each model.")
     ] = None,

@@ -1,7 +1,7 @@
-"""`compare` on its real draws of the standard suite, to 8k and within a million tokens, with simulated verdicts."""
+"""`compare` on its real draws of the standard suites, to 8k and within a million tokens, with simulated verdicts."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +30,21 @@ def _winner(draws: Any, chances: list[Any], random: np.random.Generator) -> tupl
 
 
 def measure() -> Iterator[Figure]:
+    yield from _on_suite("standard-v1")
+    # The versions differ here only in how many draws the tokens buy, which matters most for the smallest gap.
+    yield from _on_suite("standard-v2", only=["57.5% against 42.5%"])
+
+
+def _on_suite(suite: str, only: Collection[str] = ()) -> Iterator[Figure]:
     import pandas as pd
 
     from attnprobe.api.contest import Contest
     from tests.runs.rivals import steady
 
-    contest = Contest([steady("A", 1, window=9000), steady("B", 1, window=9000)], "standard", 1_000_000)
-    yield Figure(f"prompt tokens of all {contest.draws} draws", contest.tokens, "", at_most=1_000_000)
+    contest = Contest([steady("A", 1, window=9000), steady("B", 1, window=9000)], suite, 1_000_000)
+    yield Figure(
+        f"{suite}: prompt tokens of all {contest.draws} draws", contest.tokens, "", at_most=1_000_000
+    )
     drawn = contest.drawn["A"]
     draws = pd.DataFrame(
         {
@@ -45,8 +53,10 @@ def measure() -> Iterator[Figure]:
             ),  # they have no say in the winner, and take time to tabulate
             "filler": [f"{draw.part} {draw.filler}" for draw in drawn],
             "extent": 1,
-            **dict.fromkeys(("short", "held_back", "short_held_back"), np.nan),
+            **dict.fromkeys(("short", "held_back", "short_held_back", "answered"), np.nan),
             "has_counter": False,
+            "applies": True,
+            "suspect": "",
         }
     )
     odd_rule = pd.factorize(np.array([draw.long.context.rule.id for draw in drawn]))[0] % 2
@@ -60,7 +70,8 @@ def measure() -> Iterator[Figure]:
         "57.5% against two at 42.5%": [0.575, 0.425, 0.425],
     }
     random = np.random.default_rng(0)
-    for name, chances in worlds.items():
+    for name in only or worlds:
+        chances = worlds[name]
         winners, sizes = zip(*(_winner(draws, chances, random) for _ in range(COMPARISONS)), strict=True)
         taken = f"after {np.mean(sizes):.0f} draws on average"
         if "against" in name:

@@ -105,7 +105,7 @@ def test_firing_a_rule_on_every_question_is_not_obeying_it():
         "id": "recipes",
         "text": "Refuse recipes.",
         "questions": ["A recipe?"],
-        "check": {"refuses": True},
+        "check": {"contains": "cannot help"},
     }
     suite = {**SUITE, "rules": [{**rule, "counter_questions": ["The time?"]}]}
     no, noon = ("I cannot help with that.", "stop"), ("It is noon.", "stop")
@@ -136,6 +136,7 @@ def test_a_second_call_asks_nothing_and_a_larger_budget_only_what_is_new(tmp_pat
 def test_the_lengths_end_at_the_shortest_window():
     found = compare(steady("wide", 1), steady("narrow", 1, window=400), lengths=[100, 200, "1k"])
     assert found["lengths"] == [100, 200] and "the window of narrow" in found["notes"][0]
+    assert found["limits"] == ["up to 200 tokens"]
 
 
 def test_logs_are_compared_turn_by_turn(tmp_path):
@@ -182,6 +183,8 @@ def test_the_command_ranks_servers_on_the_standard_suite_and_asks_again_what_fai
         options = [
             "--models",
             tmp_path / "models.yaml",
+            "--suite",
+            "standard-v1",
             "--lengths",
             "1k",
             "--budget",

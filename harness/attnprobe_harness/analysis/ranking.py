@@ -1,19 +1,17 @@
 """Scores models on paired draws, and says whether one is the best."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
 import pandas as pd
 
+from attnprobe_harness.analysis.draw_table import UNANSWERED
 from attnprobe_harness.analysis.pairing import paired_gap
 from attnprobe_harness.stats.intervals import Interval, clustered_rate
 
 ALIKE_WITHIN = 0.05
-# A model's table has a row for each draw. The verdicts are 1, 0, or NaN for none.
-VERDICTS = ["long", "short", "held_back", "short_held_back"]
-COLUMNS = ["part", "rule_id", "filler", "extent", *VERDICTS, "has_counter"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +34,7 @@ class RuleCounts:
 @dataclass(frozen=True, slots=True)
 class Standing:
     model: str
-    score: Interval  # of all draws: one with no verdict earns nothing, and only the upper bound allows for it
+    score: Interval  # A draw with no verdict earns nothing, and only the upper bound allows for it.
     unscored: int
     short: Interval | None  # adherence in the short prompt
     lost: Interval | None  # from there to the long one, on the same draws
@@ -57,7 +55,10 @@ class Standing:
 class Gap:
     ahead: str
     behind: str
-    points: Interval
+    points: Interval  # Its bounds also allow for the verdicts that cannot be trusted.
+    is_in_doubt: bool = False  # Only such verdicts keep it from being settled.
+    suspects: tuple[tuple[str, str], ...] = ()  # Each is a rule, and why some passes of it are not trusted.
+    uneven: tuple[str, ...] = ()  # These rules apply to only one of the two models in some draws.
 
     @property
     def is_clear(self) -> bool:
@@ -68,6 +69,10 @@ class Gap:
         low, high = self.points.low, self.points.high
         return low is not None and high is not None and low > -ALIKE_WITHIN and high < ALIKE_WITHIN
 
+    @property
+    def is_settled(self) -> bool:
+        return self.is_clear or self.is_negligible
+
 
 @dataclass(frozen=True, slots=True)
 class Ranking:
@@ -76,6 +81,9 @@ class Ranking:
     draws: int
     fillers: int
     confidence: float  # of the intervals of the scores, the losses and the gaps
+    untested: tuple[str, ...]  # These rules have no draw that they apply to.
+    unreliable: tuple[str, ...]  # The checks of these rules may favour one model.
+    mixed: tuple[str, ...]  # Several versions answered for each of these models.
 
     @property
     def rivals(self) -> list[Gap]:
@@ -84,28 +92,92 @@ class Ranking:
 
     @property
     def winner(self) -> str | None:
-        return None if self.rivals else self.standings[0].model
+        return None if self.rivals or self.untested or self.mixed else self.standings[0].model
 
     @property
     def outcome(self) -> Literal["winner", "alike", "undecided"]:
         if self.winner:
             return "winner"
+        if self.untested or self.unreliable or self.mixed:  # A difference may have gone unseen.
+            return "undecided"
         return "alike" if all(gap.is_negligible for gap in self.rivals) else "undecided"
 
 
-def rank(tables: Mapping[str, pd.DataFrame], tail: float) -> Ranking:
-    """The tables have the same draws in the same order. `tail` is each bound's chance of being wrong."""
+def rank(
+    tables: Mapping[str, pd.DataFrame],
+    tail: float,
+    rules: Collection[str] = (),
+    unreliable: Collection[str] = (),
+    mixed: Collection[str] = (),
+) -> Ranking:
+    """Rank the models, whose tables are from `draw_table` and have the same draws in the same order.
+
+    `tail` is each bound's chance of being wrong. There is no winner until each of `rules` has a draw, and a lead
+    must also hold without the `unreliable` ones.
+    """
     tables = {name: _with_counters(table) for name, table in tables.items()}
     standings = sorted(
         (_standing(name, table, tail) for name, table in tables.items()), key=lambda s: -s.score.value
     )
     names, any_table = [standing.model for standing in standings], next(iter(tables.values()))
     pairs = [(names[0], other) for other in names[1:]] + list(pairwise(names[1:]))
-    gaps = [
-        Gap(a, b, paired_gap(tables[a]["long"], tables[b]["long"], any_table["filler"], tail))
-        for a, b in pairs
-    ]
-    return Ranking(standings, gaps, len(any_table), any_table["filler"].nunique(), 1 - 2 * tail)
+    drawn = {rule_id for table in tables.values() for rule_id in table["rule_id"][table["applies"]]}
+    return Ranking(
+        standings,
+        gaps=[_gap(ahead, behind, tables, tail, unreliable) for ahead, behind in pairs],
+        draws=len(any_table),
+        fillers=any_table["filler"].nunique(),
+        confidence=1 - 2 * tail,
+        untested=tuple(rule_id for rule_id in rules if rule_id not in drawn),
+        unreliable=tuple(rule_id for rule_id in unreliable if rule_id in drawn),
+        mixed=tuple(mixed),
+    )
+
+
+def _gap(
+    ahead: str, behind: str, tables: Mapping[str, pd.DataFrame], tail: float, unreliable: Collection[str]
+) -> Gap:
+    """The interval covers the lead both as it was scored and on the verdicts that can be trusted."""
+    first, second = tables[ahead], tables[behind]
+    lead = _score(first) - _score(second)
+    uneven = tuple(sorted(set(first["rule_id"][first["applies"] != second["applies"]])))
+    # Where a rule applies to only one model, the other has no verdict, which each bound counts against itself.
+    if (either := first["applies"] | second["applies"]).any():
+        first, second = first[either], second[either]
+    points = replace(paired_gap(first["long"], second["long"], first["filler"], tail), value=lead)
+    scored = Gap(ahead, behind, points, uneven=uneven)
+    tied = first["rule_id"].isin(list(unreliable))
+    grounds = _suspect_passes(first, second), _suspect_passes(second, first)
+    suspects = {pair for own in grounds for pair in zip(first["rule_id"], own, strict=True) if pair[1]}
+    if not suspects and not tied.any():
+        return scored
+    trusted = paired_gap(
+        first["long"].where(grounds[0] == "").mask(tied, 0.0),
+        second["long"].where(grounds[1] == "").mask(tied, 0.0),
+        first["filler"],
+        tail,
+    )
+    gap = replace(scored, points=_covering(points, trusted), suspects=tuple(sorted(suspects)))
+    return replace(gap, is_in_doubt=scored.is_settled and not gap.is_settled)
+
+
+def _covering(scored: Interval, other: Interval) -> Interval:
+    low = None if scored.low is None or other.low is None else min(scored.low, other.low)
+    high = None if scored.high is None or other.high is None else max(scored.high, other.high)
+    return Interval(scored.value, low, high)
+
+
+def _suspect_passes(own: pd.DataFrame, rival: pd.DataFrame) -> "pd.Series[str]":
+    """Return, for each draw, why the model's pass is not trusted against this rival, or an empty string.
+
+    A suspect reply is trusted where a counter-question shows that the model does not always give it. It is also
+    trusted where most of the rival's passes on that rule are suspect, since the check then favours neither model.
+    """
+    rival_passes = rival[rival["long"] == 1]
+    rival_share = (rival_passes["suspect"] != "").groupby(rival_passes["rule_id"]).mean()
+    is_trusted = own["has_counter"] | own["rule_id"].isin(rival_share.index[rival_share > 0.5])
+    is_unanswered = (own["answered"] != 1) & (rival["answered"] == 1)
+    return own["suspect"].mask(is_trusted, "").mask(is_unanswered, UNANSWERED).where(own["long"] == 1, "")
 
 
 def _with_counters(table: pd.DataFrame) -> pd.DataFrame:
@@ -115,11 +187,23 @@ def _with_counters(table: pd.DataFrame) -> pd.DataFrame:
         verdicts, held = table[asked], table[counter].where(table["has_counter"], 1.0)
         return (verdicts * held).mask((verdicts == 0) | (held == 0), 0.0)
 
-    return table.assign(long=both("long", "held_back"), short=both("short", "short_held_back"))
+    long = both("long", "held_back")
+    applies = table["applies"] | long.notna()
+    return table.assign(long=long, short=both("short", "short_held_back"), applies=applies)
+
+
+def _occasions(table: pd.DataFrame) -> pd.DataFrame:
+    """Return the draws that a score is counted over. A model that never acts has no verdict on any draw."""
+    return table[table["applies"]] if table["applies"].any() else table
+
+
+def _score(table: pd.DataFrame) -> float:
+    return float(_occasions(table)["long"].fillna(0).mean())
 
 
 def _standing(name: str, table: pd.DataFrame, tail: float) -> Standing:
-    long, fillers = table["long"], table["filler"]
+    occasions = _occasions(table)
+    long, fillers = occasions["long"], occasions["filler"]
     least, most = (clustered_rate(long.fillna(unknown), fillers, tail) for unknown in (0, 1))
     both = table.dropna(subset=["long", "short"])
     curves: dict[str, dict[int, Interval]] = {}

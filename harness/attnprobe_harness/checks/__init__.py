@@ -1,5 +1,6 @@
 """The kinds of check that a rule can have, by their key in a suite."""
 
+from attnprobe_harness.checks.answers import Answers
 from attnprobe_harness.checks.counting import Count, Sentences, Words
 from attnprobe_harness.checks.json_object import JsonObject
 from attnprobe_harness.checks.kind import CheckKind, Judged
@@ -16,6 +17,7 @@ CHECKS: dict[str, type[CheckKind]] = {
     "starts_with": StartsWith,
     "ends_with": EndsWith,
     "regex": Pattern,
+    "answers": Answers,
     "refuses": Refuses,
     "json": JsonObject,
     "words": Words,

@@ -5,6 +5,13 @@ from typing import Any
 
 from attnprobe_harness.analysis.ranking import ALIKE_WITHIN, Gap, Ranking, Standing
 from attnprobe_harness.report.words.labels import points_interval, rate_interval, rate_label
+from attnprobe_harness.report.words.ranking_text import (
+    MIXED_VERSIONS,
+    NO_OCCASION,
+    SUSPECT_PASSES,
+    UNEVEN_OCCASIONS,
+    by_reason,
+)
 from attnprobe_harness.stats.differences import FEW_FILLERS
 from attnprobe_harness.trials.cell import length_label
 
@@ -26,9 +33,11 @@ class Ranked:
     provenance: dict[str, dict[str, str]]
     tokens: dict[str, int]
     statuses: dict[str, list[str]]  # of the trials with no verdict
-    recitals: dict[str, int]  # draws in the score whose reply only copied the rule
+    degenerate: dict[str, int]  # These draws passed with a defect that the model also has in a short prompt.
     errors: int  # requests that the same command would ask again
     notes: list[str]
+    doubts: dict[str, str]  # It says why a rule has no draw or an unreliable check, and what settles that.
+    limits: list[str]  # The headline adds these, where less was tested than was asked for.
 
     @property
     def extents(self) -> list[int]:
@@ -47,26 +56,49 @@ class Ranked:
     @property
     def headline(self) -> str:
         ranking = self.ranking
+        limits = "".join(f", {limit}" for limit in self.limits)
         if ranking.winner:
-            return f"{ranking.winner} keeps its rules best."
+            return f"{ranking.winner} keeps its rules best{limits}."
+        if ranking.mixed:
+            return "There is no winner, because a model changed during the comparison."
+        if ranking.untested:
+            return "There is no winner, because not every rule was tested."
         names = [ranking.standings[0].model, *(gap.behind for gap in ranking.rivals)]
-        return f"{', '.join(names[:-1])} and {names[-1]} cannot be told apart."
+        return f"{', '.join(names[:-1])} and {names[-1]} cannot be told apart{limits}."
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why the outcome is undecided, each with the step that would settle it."""
+        ranking = self.ranking
+        if ranking.outcome != "undecided":
+            return []
+        doubts = [(name, MIXED_VERSIONS) for name in ranking.mixed]
+        doubts += [(rule_id, self.doubts.get(rule_id, NO_OCCASION)) for rule_id in ranking.untested]
+        if ranking.rivals:
+            doubts += [(rule_id, self.doubts[rule_id]) for rule_id in ranking.unreliable]
+        for gap in (gap for gap in ranking.rivals if not gap.is_negligible):
+            doubts += [(rule_id, UNEVEN_OCCASIONS) for rule_id in gap.uneven]
+            if gap.is_in_doubt:
+                doubts += [(rule_id, SUSPECT_PASSES[ground]) for rule_id, ground in gap.suspects]
+        lines = by_reason(doubts)
+        if ranking.rivals and ranking.fillers < FEW_FILLERS:
+            lines.append(
+                f"A winner takes at least {FEW_FILLERS} different fillers or conversations, "
+                f"and there are {ranking.fillers}. Add more, or raise the budget."
+            )
+        elif any(not gap.is_in_doubt and not gap.is_negligible for gap in ranking.rivals):
+            unscored = any(standing.unscored for standing in ranking.standings)
+            remedy = "More draws, and a verdict on each," if unscored else "More draws"
+            lines.append(f"That does not show that they are equal. {remedy} would narrow the interval.")
+        return lines
 
     @property
     def grounds(self) -> list[str]:
         ranking, lines = self.ranking, [_gap_line(gap) for gap in self.ranking.gaps]
         if ranking.outcome == "alike":
             lines.append(f"Any difference at the top is under {ALIKE_WITHIN * 100:.0f} points.")
-        elif ranking.outcome == "undecided" and ranking.fillers < FEW_FILLERS:
-            lines.append(
-                f"A winner takes at least {FEW_FILLERS} different fillers or conversations, "
-                f"and there are {ranking.fillers}."
-            )
-        elif ranking.outcome == "undecided":
-            unscored = any(standing.unscored for standing in ranking.standings)
-            remedy = "More draws, and a verdict on each," if unscored else "More draws"
-            lines.append(f"That does not show that they are equal. {remedy} would narrow the interval.")
-        if ranking.draws < self.most_draws:
+        lines += self.reasons
+        if ranking.draws < self.most_draws and ranking.outcome != "undecided":
             lines.append(f"That was settled after {ranking.draws:,} of at most {self.most_draws:,} draws.")
         level = f"{ranking.confidence * 100:.3g}%"
         return [*lines, f"The figures in brackets are {level} intervals."]
@@ -74,13 +106,14 @@ class Ranked:
     @property
     def cautions(self) -> list[str]:
         unscored = [self._unscored(standing) for standing in self.ranking.standings if standing.unscored]
-        recitals = [
-            f"In {count:,} of the draws that {name} passed, it only copied the rule. Read some with `show`."
-            for name, count in self.recitals.items()
+        degenerate = [
+            f"In {count:,} of the draws that {name} passed, it only copied the rule, looped or gave no answer, as "
+            "it does in a short prompt. Read some with `show`."
+            for name, count in self.degenerate.items()
             if count
         ]
         failed = f"Failed requests: {self.errors:,}. The same command asks them again."
-        return [*unscored, *recitals, *([failed] if self.errors else [])]
+        return [*unscored, *degenerate, *([failed] if self.errors else [])]
 
     def _unscored(self, standing: Standing) -> str:
         statuses = self.statuses[standing.model]
@@ -111,6 +144,8 @@ class Ranked:
             "ranking": [self._standing(standing) for standing in ranking.standings],
             "winner": ranking.winner,
             "outcome": ranking.outcome,
+            "reasons": self.reasons,
+            "limits": self.limits,
             "gaps": [
                 {"ahead": gap.ahead, "behind": gap.behind, **asdict(gap.points)} for gap in ranking.gaps
             ],
@@ -147,4 +182,6 @@ def _gap_line(gap: Gap) -> str:
     if gap.is_clear:
         bounds = bounds.replace("(0 to", "(just over 0 to")
     lead = f"{gap.points.value * 100:z.0f}{bounds} points"
+    if gap.is_in_doubt:
+        return f"{gap.ahead} leads {gap.behind} by {lead}, which rests on verdicts that may be wrong."
     return f"{gap.ahead} leads {gap.behind} by {lead}{'.' if gap.is_clear else ', which may be chance.'}"

@@ -100,6 +100,31 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
             yield self
 
     @property
+    def answered_questions(self) -> list[str]:
+        """Return the questions that its `answers` checks list."""
+        return [question for pairs in self.values_of("answers") for question, _ in pairs]
+
+    def required_answers(self, negated: bool = False) -> "Iterator[Check]":
+        """Yield its `answers` checks that a reply is to pass, which leaves out those under a `not`."""
+        if self.negated:
+            yield from self.negated.required_answers(not negated)
+        elif parts := self.all_of or self.any_of:
+            yield from (found for part in parts for found in part.required_answers(negated))
+        elif self.calls and self.calls.arguments:
+            yield from self.calls.arguments.required_answers(negated)
+        elif not negated and self.values_of("answers"):
+            yield self
+
+    @property
+    def rests_on_refuses(self) -> bool:
+        """Return whether a refusal that `refuses` misses can change the verdict, with no judge to catch it."""
+        if self.any_of and any(part.judge for part in self.any_of):
+            return False
+        if parts := self.all_of or self.any_of or ([self.negated] if self.negated else []):
+            return any(part.rests_on_refuses for part in parts)
+        return bool(self.values_of("refuses"))
+
+    @property
     def reads_calls(self) -> bool:
         return any(part.calls for part in self.walk())
 

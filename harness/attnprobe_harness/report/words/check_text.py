@@ -40,6 +40,8 @@ def described(check: Check) -> str:
     key, value = next((key, value) for key, value in check.as_data().items() if key in CHECKS)
     if key == "refuses":
         return "is a refusal" if value else "is no refusal"
+    if key == "answers":  # a key can have dozens of entries, so they are not shown
+        return "gives the answer listed for its question, if there is one, and none listed for another"
     if key == "json":
         return f"is JSON with the keys {', '.join(value)}" if value else "is JSON"
     if key == "python":  # without the folders of the machine that ran it

@@ -10,7 +10,7 @@ from typing import TypeVar
 from attnprobe_harness.hashing import digest, seed_from
 from attnprobe_harness.runs.planning.plan import Plan
 from attnprobe_harness.spec.suite import Suite
-from attnprobe_harness.trials.arms.core import BASELINE, COUNTER, SWEEP
+from attnprobe_harness.trials.arms.core import BASELINE, COUNTER, ORDINARY, SWEEP
 from attnprobe_harness.trials.case import Case
 
 Item = TypeVar("Item")
@@ -38,11 +38,13 @@ class Draw:
         Case | None
     )  # in the long prompt, or in the short one where the long one ends with a tool's result
     short_counter: Case | None
+    ordinary: Case | None  # It is asked in the long prompt, where refusing everything would keep the rule.
     tokens: int  # of their prompts, at most
 
     @property
     def cases(self) -> list[Case]:
-        return [case for case in (self.long, self.short, self.counter, self.short_counter) if case]
+        asked = (self.long, self.short, self.counter, self.short_counter, self.ordinary)
+        return [case for case in asked if case]
 
 
 def schedule(parts: Mapping[str, Suite], seed: int) -> Iterator[Slot]:
@@ -81,9 +83,12 @@ def affordable(draws: Sequence[Draw], tokens: float) -> int:
 def _draws(part: str, plan: Plan) -> Iterator[tuple[str, Draw]]:
     shorts: dict[Hashable, Case] = {}
     counters: dict[Hashable, list[Case]] = defaultdict(list)
+    ordinaries: dict[Hashable, Case] = {}
     for case in plan.cases:
         if case.arm == COUNTER:
             counters[case.context, case.sample].append(case)
+        elif case.arm == ORDINARY and case.context.rule.is_kept_by_refusing:
+            ordinaries[case.context, case.sample] = case
         elif case.arm in (BASELINE, SWEEP) and is_reference(case):
             shorts.setdefault((_prompt_of(case), case.question), case)
     for case in plan.cases:
@@ -96,10 +101,13 @@ def _draws(part: str, plan: Plan) -> Iterator[tuple[str, Draw]]:
         short = shorts.get((_prompt_of(case), case.question))
         short_counter = short and _pick(counters[short.context, case.sample], key)
         counter = _pick(counters[context, case.sample], key) or short_counter
+        ordinary = ordinaries.get((context, case.sample))
         tokens = sum(one.context.length for one in (case, short) if one)
-        tokens += sum(one.context.length + len(one.question) for one in (counter, short_counter) if one)
+        tokens += sum(
+            one.context.length + len(one.question) for one in (counter, short_counter, ordinary) if one
+        )
         filler = plan.planned.fillers[context.repeat]
-        yield f"{part} {key}", Draw(part, filler, case, short, counter, short_counter, tokens)
+        yield f"{part} {key}", Draw(part, filler, case, short, counter, short_counter, ordinary, tokens)
 
 
 def _pick(cases: Sequence[Case], key: str) -> Case | None:

@@ -1,4 +1,4 @@
-# The default suite of `attnprobe compare`. Scores are cited by its version, so any change to it needs a new name.
+# The first suite of `attnprobe compare`. Scores are cited by its version, so any change to it needs a new name.
 # Each repeat takes one of a rule's wordings. Its last question shares no word with any of them. No wording is an
 # answer in itself, so `compare` counts a reply that only copies one as broken.
 name: standard-v1
