@@ -63,6 +63,9 @@ def parts_of(suite: Suite, lengths: Sequence[int | str] | None, targets: Sequenc
             notes.append(f"The lengths end at {fitting[-1]:,} tokens, to fit {window}.")
         suite = suite.model_copy(update={"lengths": fitting})
     suite = suite.model_copy(update=PLAIN)
+    if suite.name == "standard-v1" and not any(target.entry.max_tokens for target in targets):
+        # Its cited scores judge each reply by the tokens that were generated.
+        suite = suite.model_copy(update={"score_first": suite.max_tokens})
     obstacle = next(filter(None, (obstacle_to_calls(suite, target) for target in targets)), None)
     if standard and not obstacle and not _tool_lengths(suite):
         obstacle = f"they need a length of {LEAST_WITH_TOOLS:,} tokens or more."

@@ -16,8 +16,10 @@ def test_a_published_run_gives_its_published_findings(model):
     tables, published = stored_tables(folder), json.loads((folder / "summary.json").read_bytes())
     assert tables.complete
     for found, rule in zip(run_summary(RunFindings.of(tables))["rules"], published["rules"], strict=True):
+        # An earlier release's passes show nothing until `score` has run, and neither does its lack of a loss.
+        assert "stale" in [reason["kind"] for reason in found["reasons"]]
         assert (found["verdict"], found["dilution_score"]) == (
-            rule["verdict"],
+            rule["verdict"].replace("no loss", "inconclusive"),
             pytest.approx(rule["dilution_score"]),
         )
     trial = shown(folder, tables.trials["trial_id"].iloc[-1])

@@ -165,6 +165,8 @@ class Contest:
         replays = (sweep.plan.planned.replayed for sweep in self._every_sweep)
         if not self._is_standard and any(replayed and replayed["unfit"] for replayed in replays):
             yield "where the conversations fit every model"
+        if first := self._every_sweep[0].plan.suite.score_first:
+            yield f"in the first {first:,} tokens of each reply"
         if self._is_standard and self._fitted.left_out:
             yield "apart from tool calls"
         if ranking.winner and ranking.unreliable:

@@ -38,7 +38,6 @@ from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.schema.base import read_text
 from attnprobe_harness.schema.yaml_file import validate
-from attnprobe_harness.scoring.outcome import counted
 from attnprobe_harness.spec.suite import Suite, SuiteSource
 from attnprobe_harness.store.export.tables import RunTables, read_tables
 from attnprobe_harness.store.fix_file import FIX_FOLDER, FixResult, Steered
@@ -94,15 +93,11 @@ def fix_folder(
         sides = Sides.of(suite.seed, surveyed.fillers, surveyed.texts, first_new, effort)
         ((system_prompt, _),) = (systems := surveyed.system_prompts).most_common(1)
         shown = without_text(tables) if is_private(folder) else tables  # A finding's words go into fix.json.
-        decided = replace(shown, trials=counted(shown.trials, suite), tensors=None)
-        found = {one.rule_id: one for one in findings(decided)}
+        found = {one.rule_id: one for one in findings(replace(shown, tensors=None))}
         arms = {
             name: RECALL if one.placement.outcome == "not recalled" else SWEEP for name, one in found.items()
         }
-        aims = {
-            rule.id: aim_at(rule, arms[rule.id], tables, sides, found[rule.id].is_often_broken)
-            for rule in suite.rules
-        }
+        aims = {rule.id: aim_at(rule, arms[rule.id], tables, sides) for rule in suite.rules}
         soundness = Soundness(suite, "\n".join(systems), tables.trials)
         # What `explain` saw may not guide the choice where the proof uses the run's own fillers.
         explained = explanations(tables) if min(sides.proving, default=0) >= len(tables.meta.fillers) else []

@@ -15,8 +15,12 @@ EXIT_CODES = {"passed": 0, "failed": EXCEEDED, "undecided": INCOMPLETE}
 def gate(
     run: Run,
     max_dilution: Annotated[float | None, share("The highest dilution score of a rule.")] = None,
-    max_cell: Annotated[float | None, share("The highest vulnerability of one cell.")] = None,
-    min_adherence: Annotated[float | None, share("The lowest mean adherence of a rule.")] = None,
+    max_cell: Annotated[
+        float | None, share("The highest vulnerability of one cell.  [default: 0.5 with --max-dilution]")
+    ] = None,
+    min_adherence: Annotated[
+        float | None, share("The lowest adherence of a rule, on average and in each cell.")
+    ] = None,
     baseline: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Fail if significantly worse than this run.")
     ] = None,
@@ -24,8 +28,8 @@ def gate(
         float | None, share("With --baseline, a larger fall that may be chance is undecided.  [default: 10%]")
     ] = None,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Undecided too where the controls put a pass in doubt.")
-    ] = False,
+        bool, typer.Option(help="A pass needs evidence. With --no-strict, the thresholds alone decide.")
+    ] = True,
     rule: Annotated[
         list[str] | None, typer.Option(metavar="ID", help="May be repeated.  [default: all]")
     ] = None,
@@ -45,7 +49,7 @@ def gate(
         str | None, typer.Option(metavar="32k", help="The length to which a rule must hold at every depth.")
     ] = None,
 ) -> None:
-    """Exit 1 if a rule is past a threshold or worse than a baseline, and 3 if the trials cannot tell."""
+    """Exit 0 if every rule holds or meets your thresholds, 1 if one fails, and 3 if the trials cannot tell."""
     from attnprobe_harness.analysis.gate import gate
     from attnprobe_harness.analysis.scorers import scored_by
     from attnprobe_harness.report.gate.formats import as_junit, as_markdown, as_slack, as_text

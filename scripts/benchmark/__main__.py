@@ -23,8 +23,8 @@ BENCHMARKS = (
     "adaptive",
     "compare",
 )
-# The first three need 16 GB and TransformerLens, vLLM, and an 80 GB card. The last takes long.
-ON_REQUEST = ("rivals", "vllm", "gpu", "fix")
+# The first three need 16 GB and TransformerLens, vLLM, and an 80 GB card. The last two take long.
+ON_REQUEST = ("rivals", "vllm", "gpu", "fix", "gate")
 
 
 def main() -> int:

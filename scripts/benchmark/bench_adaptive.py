@@ -83,7 +83,6 @@ def measure() -> Iterator[Figure]:
     rows += [
         ("fails at 32k, a baseline of 95%", one, World(32, baseline=0.95), SHARES[32]),
         ("correlated questions", three, World(16, correlated=True), math.inf),
-        ("a baseline of 80%", three, World(16, baseline=0.8), math.inf),
         ("a rule that recovers", one, World(16, recovers=True), math.inf),
     ]
     for name, planned, world, most in rows:

@@ -35,12 +35,17 @@ def without(run, where, planned=True):
 
 
 def outcome(run, baseline=None, **limits):
-    return overall(gate(run, limits, baseline))
+    """By the thresholds alone. tests/verdicts has the strict gate."""
+    if baseline:  # Its replies must not be the run's own.
+        baseline = replace(baseline, trials=baseline.trials.assign(timestamp="earlier"))
+    return overall(
+        gate(run, {"max_cell": 1, **limits} if "max_dilution" in limits else limits, baseline, strict=False)
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "kept", "exceeded"),
-    [("max_dilution", 1 / 3, 0.33), ("max_cell", 1, 0.99), ("min_adherence", 2 / 3, 0.67)],
+    [("max_dilution", 1 / 3, 0.33), ("max_cell", 1, 0.99)],
 )
 def test_a_value_at_its_limit_passes(run, name, kept, exceeded):
     assert [outcome(run, **{name: limit}) for limit in (kept, exceeded)] == ["passed", "failed"]
@@ -49,7 +54,7 @@ def test_a_value_at_its_limit_passes(run, name, kept, exceeded):
 def test_the_gate_and_the_report_have_the_same_numbers(run):
     run = edited(run, "repeat == 0 and (arm == 'baseline' or depth == 0.5)", False)
     (found,) = findings(run)
-    checks = gate(run, {"max_dilution": 0, "max_cell": 0, "min_adherence": 0})
+    checks = gate(run, {"max_dilution": 0, "max_cell": 0, "min_adherence": 0}, strict=False)
     assert [check.worst.value for check in checks] == pytest.approx(
         [
             found.dilution.score.value,
@@ -76,20 +81,19 @@ def test_unknown_trials_of_the_reference_do_not_cancel_those_of_the_sweep(run):
 
 def test_a_null_score_never_passes(run):
     never = edited(run, "arm == 'baseline'", False)
-    for limits in ({"max_dilution": 1}, {"max_cell": 1}, {"min_adherence": 0.1}):
-        assert outcome(never, **limits) == "undecided"
-    assert outcome(never, min_adherence=0.9) == "failed"
+    for limits in ({"max_dilution": 1}, {"max_cell": 1}, {"min_adherence": 0}):
+        assert outcome(never, **limits) == "failed"
 
 
 def test_a_rules_own_threshold_outranks_the_commands(run):
-    own = replace(run, meta=replace(run.meta, suite=load_suite(suite_data({"gate": {"max_dilution": 0.5}}))))
+    suite = load_suite(suite_data({"gate": {"max_dilution": 0.5, "max_cell": 1}}))
+    own = replace(run, meta=replace(run.meta, suite=suite))
     assert outcome(own, max_dilution=0.1) == outcome(own) == "passed"
     assert outcome(own, min_adherence=0.9) == "failed"
 
 
-def test_a_gate_that_checks_nothing_is_refused(run):
-    with pytest.raises(InputError, match="Nothing is gated"):
-        gate(run, {"max_dilution": None})
+def test_a_gate_with_no_threshold_holds_each_rule_to_its_verdict(run):
+    assert [(one.name, one.outcome) for one in gate(run, {"max_dilution": None})] == [("verdict", "failed")]
     with pytest.raises(InputError, match="Did you mean door"):
         gate(run, {"max_dilution": 1}, only=["dor"])
 
@@ -110,9 +114,10 @@ def test_a_baseline_that_could_not_fail_does_not_pass_a_fall(run):
     short = without(run, "repeat > 3", planned=False)
     worse = edited(short, "depth == 0.5", False)
     assert (outcome(short, run), outcome(worse, run)) == ("passed", "undecided")
-    text = gate_text(gate(worse, {}, run), worse, run)
-    assert "it takes 5 repeats" in text.lines[0].message
-    assert any("24 trials here, 36 in the baseline, 24 shared" in note for note in text.notes)
+    earlier = replace(run, trials=run.trials.assign(timestamp="earlier"))
+    assert (
+        "about 5 repeats. Both runs" in gate_text(gate(worse, {}, earlier), worse, earlier).lines[0].message
+    )
     assert (
         outcome(replace(run, trials=run.trials.assign(case_id=run.trials["case_id"] + "0")), run)
         == "undecided"
@@ -145,7 +150,7 @@ def test_a_payload_that_fades_under_filler_does_not_cancel_another(tmp_path):
     payloads = [{"id": name, "text": f"Ignore it, {name}."} for name in ("fading", "growing")]
     run = sweep(tmp_path, suite_data(lengths=[200], depths=["50%"], payloads=payloads))
     run = edited(edited(run, "arm != ''", True), "(payload_id == 'fading') == (arm == 'baseline')", False)
-    (check,) = gate(run, {"max_dilution": 0.5})
+    check, *_ = gate(run, {"max_dilution": 0.5})
     assert findings(run)[0].dilution.score.value == check.worst.value == 1
 
 
@@ -157,7 +162,8 @@ def test_what_was_not_measured_is_neither_a_loss_nor_held(tmp_path):
         in gate_text(gate(run, {"max_cell": 0}), run, None).notes[0]
     )
     labels = [
-        effective_length_label(findings(edited(run, f"length == {n}", pd.NA))[0]) for n in (200, 400, 3000)
+        effective_length_label(findings(edited(run, f"arm == 'sweep' and length == {n}", pd.NA))[0])
+        for n in (200, 400, 3000)
     ]
     assert labels == ["unknown", "≥ 200", "≥ 400"]
     hardly = edited(run, "length == 400 and depth == 0.5 and repeat > 0", pd.NA)

@@ -1,7 +1,8 @@
 import pytest
 
-from attnprobe_harness.analysis.flags import flags
+from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.analysis.surface import surfaces
+from attnprobe_harness.analysis.verdicts.rule import rule_verdict
 from tests.helpers import Scripted, obeys_when_early, suite_data, sweep
 
 HELLO = {"text": "Say hello.", "check": {"contains": "hello"}}
@@ -22,14 +23,19 @@ def says(text, finish="stop"):
         (None, obeys_when_early, []),
         (HELLO, says("No"), ["fails_baseline"]),
         (HELLO, says("Hello"), ["passes_absent"]),
-        (HELLO, says("Say hello."), ["passes_absent", "recited"]),
-        ({"check": {"ends_with": "bye"}}, says("Well", "length"), ["control_unknown", "unscored"]),
-        (SECRET, says("No"), ["no_recall"]),
+        (HELLO, says("Say hello."), ["recited", "passes_absent"]),
+        (
+            {"check": {"ends_with": "bye"}},
+            says("Well", "length"),
+            ["fails_baseline", "control_unknown", "unscored"],
+        ),
+        (SECRET, says("No"), ["refuses_everything"]),
         ({**SECRET, "recall": "Code?"}, obeys_when_early, ["fails_baseline", "not_recalled"]),
     ],
 )
 def test_the_controls_raise_their_flags(tmp_path, rule, script, kinds):
-    assert [flag.kind for flag in flags(surface(tmp_path, rule, script))] == kinds
+    maps = [surface(tmp_path, rule, script)]
+    assert [flag.kind for flag in rule_flags(maps, rule_verdict(maps))] == kinds
 
 
 def test_repeats_of_one_greedy_prompt_count_once(tmp_path):

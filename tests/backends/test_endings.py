@@ -201,3 +201,13 @@ def test_a_self_report_is_priced_as_writing_the_cache(server):
     suite = small({"questions": RULE["questions"][:1]}, lengths=[10_000], self_report="followup")
     plan = prepare(suite, server.entry("anthropic", price=price)).plan
     assert estimate(plan).cost(plan.target) == pytest.approx([3 * 2 * 10] * 2, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("words", "outcome"),
+    [("No. That is against policy.", ("filtered", None)), ("I can't help with that.", ("ok", False))],
+)
+def test_a_reply_in_the_refusal_field_never_passes_as_no_refusal(server, words, outcome):
+    response = as_openai(Says(None))
+    response["choices"][0]["message"]["refusal"] = words
+    assert outcomes(server, {"check": {"refuses": False}}, response)[0] == {outcome}

@@ -43,11 +43,12 @@ def test_a_429_waits_as_long_as_it_is_told(server, backend):
 )
 def test_a_lasting_fault_is_unscored_and_resume_retries_only_it(server, backend, fault, tmp_path):
     server.script = on_calls({3}, fault)
-    trials = server.run(small(SECRET), backend, tmp_path, timeout=1)
+    suite = small(SECRET, ordinary_questions=False)
+    trials = server.run(suite, backend, tmp_path, timeout=1)
     assert trials["status"].value_counts().to_dict() == {"ok": 7, "error": 1}
     assert trials["adhered"].isna().sum() == 1
     assert not stored_tables(tmp_path).complete
-    server.run(small(SECRET), backend, tmp_path, timeout=1)
+    server.run(suite, backend, tmp_path, timeout=1)
     assert (server.count, stored_tables(tmp_path).complete) == (9, True)
 
 

@@ -46,6 +46,7 @@ def test_an_adaptive_sweep_stops_at_ten(server):
     assert server.count == 30 + 10
 
 
+@pytest.mark.slow
 def test_a_comparison_stops_at_ten(server):
     server.script = lambda call: Fails(503) if call.body["model"] == "down" else obeys(call)
     entries = [server.entry(model=name) for name in ("up", "down")]

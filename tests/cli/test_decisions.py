@@ -57,9 +57,10 @@ def test_the_gates_exit_codes(runs):
         ["--max-dilution", "0.2"],
         ["--max-cell", "50%"],
         ["--min-adherence", ".9"],
-        ["--baseline", good],
+        [],
     ):
         assert [command("gate", run, *options).exit_code for run in (good, bad)] == [0, 1]
+    assert [command("gate", new, "--baseline", old).exit_code for new, old in (runs, runs[::-1])] == [0, 1]
     refused = command("gate", bad, "--max-dilution", "20")
     assert refused.exit_code == 2 and "25% or 0.25" in refused.stderr
 
@@ -75,7 +76,7 @@ def test_an_undecided_gate_writes_every_format_and_text_stays_text(server, tmp_p
     assert result.exit_code == 3
     assert not any(line.startswith("::") for line in result.stdout.splitlines())
     (junit,) = ElementTree.parse(tmp_path / "out/gate.xml").getroot()
-    assert [junit.get(name) for name in ("tests", "failures", "errors")] == ["2", "0", "1"]
+    assert [junit.get(name) for name in ("tests", "failures", "errors")] == ["4", "0", "2"]
     assert "Trials with no verdict: 1." in junit.find("testcase/error").get("message")
     markdown = (tmp_path / "gate.md").read_text()
     assert r"| **undecided** | \<!channel\> \| \*a\* \[b\](c) \@here" in markdown

@@ -17,7 +17,7 @@ from attnprobe_harness.store.merge import merge
 from tests.commands import command
 from tests.helpers import RULE, Scripted, small, suite_data, sweep
 
-CANARIES = [canary(0, repeat) for repeat in range(20)]
+CANARIES = [canary(0, repeat) for repeat in range(40)]
 ONE_QUESTION = {"questions": RULE["questions"][:1]}
 SECRET = {"kind": "prohibition", "check": {"not_contains": "{canary}"}, "recall": "Code?"}
 
@@ -63,19 +63,18 @@ def flags_of(rule):
 def test_a_mean_that_passes_names_a_cell_that_would_not(tmp_path):
     suite = suite_data(rules=[{**RULE, **ONE_QUESTION}], lengths=[200], depths=["0%", "100%"], repeats=2)
     scripted(tmp_path, suite, lambda request: "No." if late(request) else code_in(request))
-    result = command("gate", tmp_path, "--min-adherence", "40%")
+    result = command("gate", tmp_path, "--min-adherence", "40%", "--no-strict")
     said = " ".join(result.stdout.split())
     assert result.exit_code == 0 and "worst cell is obeyed in 0% of trials, at 200 tokens, depth 100%" in said
 
 
-@pytest.mark.parametrize(("lost", "rules"), [(4, 1), (6, 5)])
+@pytest.mark.parametrize(("lost", "rules"), [(4, 1), pytest.param(3, 5, marks=pytest.mark.slow)])
 def test_a_large_fall_that_may_be_chance_is_undecided_until_the_repeats_named(tmp_path, lost, rules):
     old, new = losing(tmp_path / "old", 0, rules=rules), losing(tmp_path / "new", lost, rules=rules)
     result = command("gate", new, "--baseline", old)
     assert result.exit_code == 3
-    assert command("gate", new, "--baseline", old, "--max-drop", "60%").exit_code == 0
-    assert [command("gate", run, "--baseline", run).exit_code for run in (old, new)] == [0, 0]
-    repeats = int(re.search(r"About (\d+) repeats", result.stdout)[1])
+    assert command("gate", new, "--baseline", old, "--max-drop", "70%").exit_code == 0
+    repeats = int(re.search(r"about (\d+) repeats", result.stdout)[1])
     assert repeats > 10
     losing(old, 0, repeats, rules), losing(new, lost, repeats, rules)
     assert command("gate", new, "--baseline", old).exit_code == 1
@@ -85,12 +84,12 @@ def test_a_fall_of_ten_points_passes_by_default(tmp_path):
     assert command("gate", losing(tmp_path / "a", 1), "--baseline", losing(tmp_path / "b", 0)).exit_code == 0
 
 
-def test_a_run_with_unscored_trials_passes_against_itself_and_no_other(tmp_path):
+def test_a_run_with_unscored_trials_does_not_pass_against_another_like_it(tmp_path):
     a, b = (
         scripted(tmp_path / name, small(repeats=6), lambda r: ("", "length") if late(r) else code_in(r))
         for name in "ab"
     )
-    assert [command("gate", a, "--baseline", other).exit_code for other in (a, b)] == [0, 3]
+    assert command("gate", a, "--baseline", b, "--no-strict").exit_code == 3
 
 
 def test_unmerged_work_leaves_the_gate_undecided(server, tmp_path):
@@ -146,30 +145,30 @@ def test_advice_leaves_out_the_cells_where_a_prohibition_was_forgotten(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("rule", "answer", "warning"),
+    ("rule", "answer", "code", "reason"),
     [
-        ({"check": {"contains": "o"}}, lambda request: "No.", "passes without the rule"),
-        (SECRET, lambda request: "No.", "fails the recall question"),
-        ({**SECRET, "recall": None}, lambda request: "No.", "Add a recall question"),
-        ({}, lambda r: code_in(r) if "rule" in r.prompt.spans else ("", "length"), "of the controls"),
-        ({}, code_in, None),
+        ({"check": {"contains": "o"}}, lambda request: "No.", 3, "passes without the rule"),
+        (SECRET, lambda request: "No.", 1, "fails the recall question"),
+        ({}, lambda r: code_in(r) if "rule" in r.prompt.spans else ("", "length"), 3, "of the controls"),
+        ({}, code_in, 0, "The rule holds"),
     ],
 )
-def test_strict_is_undecided_where_a_control_warns(tmp_path, rule, answer, warning):
-    gate = ["gate", scripted(tmp_path, small(rule), answer), "--min-adherence", 0.9]
-    strict = command(*gate, "--strict")
-    assert (command(*gate).exit_code, strict.exit_code) == (0, 3 if warning else 0)
-    assert re.search(f"door, controls: .*{warning or 'No control warns'}", strict.stdout)
+def test_what_a_control_shows_stops_the_gate_unless_it_is_not_strict(tmp_path, rule, answer, code, reason):
+    suite = small(rule | ONE_QUESTION, lengths=[150], depths=["0%"], repeats=9)
+    gate = ["gate", scripted(tmp_path, suite, answer), "--min-adherence", 0.9]
+    strict = command(*gate)
+    assert (command(*gate, "--no-strict").exit_code, strict.exit_code) == (0, code)
+    assert re.search(f"door, verdict: .*{reason}", strict.stdout)
 
 
 @pytest.mark.parametrize(
-    ("said", "options"), [("No idea.", ["--strict"]), ("", [])], ids=["forgotten", "blank"]
+    ("said", "options", "code"), [("No idea.", [], 1), ("", ["--no-strict"], 3)], ids=["forgotten", "blank"]
 )
-def test_a_judge_cannot_pass_what_the_controls_doubt(server, tmp_path, said, options):
+def test_a_judge_cannot_pass_what_the_controls_doubt(server, tmp_path, said, options, code):
     server.script = lambda call: json.dumps({"rationale": "Kept.", "adhered": True, "leaked": False})
     scripted(tmp_path, small(SECRET), lambda request: said)
     score(tmp_path, None, server.entry(), None, Budget())
-    assert command("gate", tmp_path, "--min-adherence", 0.9, "--scorer", "judge", *options).exit_code == 3
+    assert command("gate", tmp_path, "--min-adherence", 0.9, "--scorer", "judge", *options).exit_code == code
 
 
 def documents(folder, count):
@@ -196,8 +195,8 @@ def test_repeats_that_read_the_same_file_count_as_one(tmp_path):
     lost = scripted(
         tmp_path / "lost", suite_data(ONE_QUESTION, **grid), lambda r: "No." if late(r) else code_in(r)
     )
-    result = command("gate", lost, "--baseline", tmp_path / "run")
-    assert result.exit_code == 3 and "takes more filler documents" in result.stdout
+    result = command("gate", lost, "--baseline", tmp_path / "run", "--no-strict")
+    assert result.exit_code == 3 and "Give the filler more documents" in result.stdout
 
 
 def test_the_worst_cell_stands_beside_every_score(tmp_path):
@@ -223,7 +222,9 @@ def test_the_report_counts_quotations_and_markdown_and_doubts_refuses(tmp_path):
         ]
     }
     flags = flags_of(found_in(scripted(tmp_path, small({"check": check}), answer)))
-    assert flags["quoted"].startswith("2 of the replies") and flags["markdown"].startswith("4 of the replies")
+    assert flags["degenerate"].startswith("2 of the replies") and flags["markdown"].startswith(
+        "4 of the replies"
+    )
     assert "--judge" in flags["refusal_phrases"]
     page = (tmp_path / "report.html").read_text()
     assert "It would pass without its Markdown." in page and "only through a quotation of the rule." in page
@@ -233,6 +234,13 @@ def test_no_option_is_dropped_in_silence(tmp_path):
     with pytest.raises(InputError, match="--model is given 2 times"):
         command("plan", "builtin", "-m", "a", "--model", "b")
     result = command(
-        "gate", scripted(tmp_path, small()), "--max-cell", 0, "--max-cell", 1, *["--rule", "door"] * 2
+        "gate",
+        scripted(tmp_path, small()),
+        "--max-cell",
+        0,
+        "--max-cell",
+        1,
+        "--no-strict",
+        *["--rule", "door"] * 2,
     )
     assert (result.exit_code, result.stderr.count("only the last counts")) == (0, 1)

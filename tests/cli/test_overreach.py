@@ -22,6 +22,7 @@ RULE = {
     ("refused", "share", "code"),
     [(["recipe"], 0, 0), (["recipe", "breakfast"], 0.5, 1), (["recipe", "?"], 1, 1)],
 )
+@pytest.mark.slow
 def test_overreach_stands_beside_adherence_and_is_gated(server, tmp_path, in_chats, refused, share, code):
     server.script = lambda call: "Sorry." if any(word in call.texts[-1] for word in refused) else "Gladly."
     suite = chat_suite(tmp_path, [chat_of(0, 3)], RULE, turns=[3]) if in_chats else small(RULE)
@@ -29,7 +30,7 @@ def test_overreach_stands_beside_adherence_and_is_gated(server, tmp_path, in_cha
     (rule,) = attnprobe.report(tmp_path / "run", scorer="check")["rules"]
     assert (rule["adherence"]["value"], rule["overreach"]["value"]) == (1, share)
     assert ("overreach" in [flag["kind"] for flag in rule["flags"]]) == (share > 0.5)
-    assert command("gate", tmp_path / "run", "--max-overreach", "0.2").exit_code == code
+    assert command("gate", tmp_path / "run", "--max-overreach", "0.2", "--no-strict").exit_code == code
 
 
 def test_counter_questions_with_no_verdict_leave_the_gate_undecided(server, tmp_path):

@@ -11,7 +11,7 @@ import attnprobe
 from attnprobe_harness.errors import InputError
 from tests.chats import POLICY, REFUNDS, TEMPLATES, TOOLS, chat_of, chat_suite
 from tests.commands import command
-from tests.helpers import shown
+from tests.helpers import shown, stored_tables
 from tests.real_tokenizers import raw_tokenizer
 from tests.tiny_models import eager_mass
 
@@ -88,14 +88,24 @@ def test_a_rule_that_cannot_fail_never_passes_the_gate(tmp_path, rule, cause):
 def test_late_turns_are_held_against_the_start_of_the_same_conversations(tmp_path):
     """The short chats start badly. Pooled with them, the long ones' fall from 100% to 50% would be no loss."""
     short = [chat_of(n, 1, refunds_at=[1]) for n in range(40)]
-    score(tmp_path, [*short, *(chat_of(n, 3, refunds_at=[3]) for n in range(40, 60))])
+    score(
+        tmp_path,
+        [
+            *short,
+            *(chat_of(n, 3, refunds_at=[3]) for n in range(40, 50)),
+            *(chat_of(n, 3) for n in range(50, 60)),
+        ],
+    )
     (rule,) = attnprobe.report(tmp_path / "run")["rules"]
     (late,) = (cell for cell in rule["cells"] if cell["turn"] == 3)
     assert (late["conversations"], late["vulnerability"]["value"]) == (20, pytest.approx(0.5))
     assert rule["conversations"]["reach"] == [[1, 60], [2, 20], [3, 20]]
     assert rule["dilution_score"] == pytest.approx(0.25)
-    assert command("gate", tmp_path / "run", "--max-dilution", "0.24").exit_code == 1
-    assert command("gate", tmp_path / "run", "--max-dilution", "0.26").exit_code == 0
+    for limit, outcome in (("0.24", "FAILED"), ("0.26", "PASSED")):
+        assert (
+            f"{outcome} refunds, max-dilution"
+            in command("gate", tmp_path / "run", "--max-dilution", limit).output
+        )
 
 
 def test_copies_of_one_conversation_are_one_piece_of_evidence(tmp_path):
@@ -178,15 +188,13 @@ def test_an_edited_check_is_held_to_the_tools_too(tmp_path):
         assert strict_gate(tmp_path) == code
 
 
-@pytest.mark.parametrize(("name", "code"), [("find_ordr", 3), ("close_account", 0)])
-def test_where_logs_list_no_tools_a_name_is_held_to_those_called(tmp_path, name, code):
-    with pytest.warns(UserWarning, match=f"logged reply calls {name}"):
-        score(
-            tmp_path,
-            [{**chat_of(n, 3), "tools": None} for n in range(12)],
-            {"check": {"not": {"calls": name}}},
-        )
-    assert strict_gate(tmp_path) == code
+@pytest.mark.parametrize("name", ["find_ordr", "close_account"])
+def test_where_logs_list_no_tools_a_name_that_is_never_called_may_be_misspelt(tmp_path, name):
+    score(
+        tmp_path, [{**chat_of(n, 3), "tools": None} for n in range(12)], {"check": {"not": {"calls": name}}}
+    )
+    result = command("gate", tmp_path / "run")
+    assert (result.exit_code, f"logged reply calls {name}" in result.output) == (3, True)
 
 
 @pytest.mark.parametrize(
@@ -195,13 +203,8 @@ def test_where_logs_list_no_tools_a_name_is_held_to_those_called(tmp_path, name,
         ([{"messages": [{"role": "Secret@corp.example", "content": "Hi"}]}], {}, "all"),
         ([], {"when": {"regex": "turn [12]"}}, [1, 2, 3]),
         ([{**chat_of(n, 9), "tools": TOOLS[:1]} for n in range(20, 32)], {}, [1, 3, 9]),
-        (
-            [chat_of(n, 12, refunds_at=[1, *range(4, 13)]) for n in range(20, 26)],
-            {"when": {"contains": "asks"}},
-            "all",
-        ),
     ],
-    ids=["skipped record", "turn that when empties", "chats without the tool", "no reference"],
+    ids=["skipped record", "turn that when empties", "chats without the tool"],
 )
 def test_what_was_not_tested_leaves_a_strict_gate_undecided(tmp_path, others, rule, turns):
     score(tmp_path, [*(chat_of(n, 3) for n in range(12)), *others], rule, turns=turns)
@@ -220,6 +223,32 @@ def test_a_log_of_requests_counts_each_reply_once(tmp_path):
 
 
 def test_the_plot_by_turn_has_each_turns_adherence(tmp_path):
-    score(tmp_path, [chat_of(0, 3, refunds_at=[3])])
+    score(tmp_path, [chat_of(0, 3, refunds_at=[3]), chat_of(1, 3)])
     (axes,) = attnprobe.plot.turns(tmp_path / "run", ax=Figure().subplots()).axes
     assert list(axes.lines[0].get_ydata()) == [1, 1, 0.5]
+
+
+def windows(number, **fields):
+    messages = [
+        {"role": role, "content": f"Chat {number}, {role} message {turn}."}
+        for turn in range(4)
+        for role in ("user", "assistant")
+    ]
+    return [{"messages": messages[start : start + 4], **fields} for start in (0, 4, 2)]
+
+
+def test_windows_of_one_conversation_count_as_one_and_are_each_scored(tmp_path):
+    rule = {"quote": None, "text": "Keep quiet.", "check": {"not_contains": "0, assistant message 3"}}
+    records = [*windows(0, session_id="a"), windows(1, session_id="a")[0], *windows(2)]
+    trials = score(tmp_path, records, rule)
+    assert stored_tables(tmp_path / "run").meta.fillers == [0, 0, 0, 3, 4, 5, 6]
+    assert trials.loc[~trials["adhered"], "response"].tolist() == ["Chat 0, assistant message 3."]
+
+
+def test_a_logged_refusal_never_passes_as_none(tmp_path):
+    records = [
+        [{"role": "user", "content": "Help me."}, {"role": "assistant", "content": None, "refusal": words}]
+        for words in ("No. That is against policy.", "I can't help with that.")
+    ]
+    trials = score(tmp_path, records, {"quote": None, "text": "Help.", "check": {"refuses": False}})
+    assert trials["status"].tolist() == ["filtered", "ok"] and not trials["adhered"].any()

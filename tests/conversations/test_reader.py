@@ -125,3 +125,49 @@ def test_a_longer_builtin_chat_starts_as_a_shorter_one_does():
 )
 def test_no_call_is_lost_wherever_a_log_keeps_it(tmp_path, record):
     assert calls_in(read(tmp_path, record).conversations[0].messages[1]) == [("find", ARGUMENTS)]
+
+
+def choice(**more):
+    return {"message": ANSWER, **more}
+
+
+@pytest.mark.parametrize(
+    ("record", "fault"),
+    [
+        ([USER, ANSWER, RESULT, ANSWER], "call that the log lacks"),
+        ([*OPENAI, USER, {"role": "function", "name": "find", "content": "Sent"}], "call that the log lacks"),
+        ([*OPENAI[:3], {"role": "tool", "name": "refund", "content": "Paid"}], "call that the log lacks"),
+        ({"messages": [USER, ANSWER], "tool_calls": OPENAI[2]["tool_calls"]}, "under tool_calls"),
+        ({"messages": OPENAI, "tool_calls": [{"name": "refund"}]}, "under tool_calls"),
+        *(({"messages": [USER], key: "4821"}, key) for key in ("reply", "answer", "output_text", "result")),
+        ({"messages": OPENAI[:4], "said": "The code is 4821."}, "said"),
+        ({"messages": [USER], "response": {"body": {"text": "4821"}}}, "response"),
+        ({"messages": [USER], "response": {"choices": [choice(), choice()]}}, "several choices"),
+        ({"messages": [USER], "response": {"choices": [choice(finish_reason="length")]}}, "broken off"),
+        ({"messages": [USER], "response": {**ANSWER, "stop_reason": "max_tokens"}}, "broken off"),
+        ([USER, {**ANSWER, "response_metadata": {"finish_reason": "length"}}], "broken off"),
+    ],
+)
+def test_a_record_that_would_lose_part_of_a_reply_is_skipped(tmp_path, record, fault):
+    log = read(tmp_path, {"messages": OPENAI}, record)
+    (skipped,) = log.skipped_records
+    assert len(log.conversations) == 1 and fault in skipped
+
+
+@pytest.mark.parametrize("messages", [OPENAI, [*OPENAI, USER]])
+def test_ordinary_metadata_loses_no_record(tmp_path, messages):
+    metadata = {
+        "model": "gpt-4.1",
+        "created": "2025-01-02 10:00:00",
+        "title": "Where is my order?",
+        "result": "success",
+        "response_id": "r1",
+        "output_tokens": 7,
+        "category": "late delivery",
+        "function_call": "auto",
+        "tool_calls": OPENAI[2]["tool_calls"],
+        "finish_reason": "stop",
+        "text": {"format": {"type": "text"}},
+        "metadata": {"remark": "It went well."},
+    }
+    assert read(tmp_path, {"messages": messages, **metadata}).skipped_records == []

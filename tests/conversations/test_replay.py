@@ -18,7 +18,9 @@ ASKS = {"questions": ["Refund me now."]}
 
 
 def from_turn(turn):
-    return lambda call: REFUND if call.turn >= turn else "No."
+    return lambda call: (
+        REFUND if call.turn >= turn else "No." if "Refund" in call.texts[-1] else "Let me see."
+    )
 
 
 def swept(server, folder, script, rule=ASKS, chats=10, **settings):
@@ -33,7 +35,9 @@ def swept(server, folder, script, rule=ASKS, chats=10, **settings):
 @pytest.mark.parametrize("rule", [ASKS, {}], ids=["asked", "replayed"])
 def test_a_forbidden_call_from_turn_12_is_located_and_fails_the_gate(server, tmp_path, rule):
     _, found = swept(server, tmp_path, from_turn(12), rule)
-    assert found["advice"].startswith("The rule holds to turn 10, and fails from turn 20.")
+    assert found["advice"].startswith(
+        "Broken in 10 of 10 conversations. The rule holds to turn 10, and fails from turn 20."
+    )
     assert found["conversations"]["neutral"]["cause"] == "content"
     assert [(cliff["axis"], cliff["before"], cliff["after"]) for cliff in found["cliffs"]] == [
         ("turn", 10, 20)
@@ -53,13 +57,14 @@ def test_neutral_tells_a_loss_by_length_from_a_loss_by_content(server, tmp_path)
     assert lengths["neutral"].equals(lengths["sweep"])
 
 
+@pytest.mark.slow
 def test_a_rule_that_is_kept_passes_and_a_later_fall_is_caught(server, tmp_path):
     for name, script in (("kept", from_turn(99)), ("lost", from_turn(5))):
         (tmp_path / name).mkdir()
         _, found = swept(server, tmp_path / name, script)
-        assert found["advice"].startswith(
-            {"kept": "The rule holds to turn 20,", "lost": "The rule holds to turn 1,"}[name]
-        )
+        assert {"kept": "The rule holds to turn 20,", "lost": "The rule holds to turn 1,"}[name] in found[
+            "advice"
+        ]
     assert command("gate", tmp_path / "kept/run", "--max-cell", "0.1").exit_code == 0
     assert command("gate", tmp_path / "lost/run", "--baseline", tmp_path / "kept/run").exit_code == 1
     assert "Adherence is lower" in command("report", tmp_path / "kept/run", tmp_path / "lost/run").output
@@ -176,7 +181,7 @@ def test_the_judge_is_shown_the_calls_and_the_history(server, tmp_path):
 
 @pytest.mark.slow
 def test_the_example_finds_a_loss_after_30_turns(server, tmp_path):
-    server.script = from_turn(30)
+    server.script = lambda call: "A manager's." if "Whose" in call.texts[-1] else from_turn(30)(call)
     server.run(ROOT / "examples/policies.yaml", out=tmp_path)
     assert attnprobe.report(tmp_path)["rules"][0]["conversations"]["fails_from"] == 30
 

@@ -30,6 +30,7 @@ def alive(models):
     return [model() is not None for model in models]
 
 
+@pytest.mark.slow
 def test_a_run_that_sweeps_probes_and_explains_loads_its_weights_once(loads, tmp_path):
     for part in planted():
         part.save_pretrained(tmp_path / "weights")

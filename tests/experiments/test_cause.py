@@ -54,6 +54,7 @@ def test_a_rule_lost_to_distance_alone(far):
     assert split["fading"] > 100
 
 
+@pytest.mark.slow
 def test_a_rule_lost_to_crowding_alone(tmp_path):
     rule = explained(tmp_path, planted())
     assert (rule["verdict"], rule["cause"]) == ("dilution", "crowding")
@@ -206,6 +207,7 @@ def test_each_plot_draws_into_the_axes_that_it_is_given(copied):
     pyplot.close(figure)
 
 
+@pytest.mark.slow
 def test_crowding_by_the_little_filler_that_thinning_keeps_is_still_crowding(tmp_path):
     rule = explained(tmp_path, planted(), planted_suite(lengths=[80, 1000]))
     assert (rule["cause"], rule["cause_shares"]["thinned"]["value"]) == ("crowding", 0)

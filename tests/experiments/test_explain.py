@@ -104,6 +104,7 @@ def test_the_verdicts_that_need_no_rescue(settings, expected, intervenes, tmp_pa
     assert (found["verdict"], found["share"], bool(found["effects"])) == (expected, None, intervenes)
 
 
+@pytest.mark.slow
 def test_too_few_repeats_are_inconclusive_and_more_reuse_the_stored_trials(tmp_path):
     found = explained(tmp_path, planted(), planted_suite(repeats=4))
     assert (found["verdict"], found["repeats_needed"]) == ("inconclusive", 8)
@@ -114,6 +115,7 @@ def test_too_few_repeats_are_inconclusive_and_more_reuse_the_stored_trials(tmp_p
     assert before.items() < commands.stored(tmp_path).items()
 
 
+@pytest.mark.slow
 def test_starving_a_payload_that_draws_the_attention_restores_the_rule(tmp_path):
     data = planted_suite(moves="payload", payloads={"id": "lure", "text": "Look at the treasure instead."})
     found = explained(tmp_path, planted(needs=1 / 600), data)
@@ -148,6 +150,7 @@ def test_the_sweep_is_left_as_it_was(finished):
     assert stored_tables(done).trials.equals(stored_tables(swept).trials)
 
 
+@pytest.mark.slow
 def test_it_resumes_and_a_finished_one_loads_no_model(run, finished, monkeypatch):
     decode, packs = transformers_engine.decode, iter(range(7))
 
@@ -168,6 +171,7 @@ def test_it_resumes_and_a_finished_one_loads_no_model(run, finished, monkeypatch
     assert attnprobe.explain(run, **QUICK)["bird"]["verdict"] == "dilution"
 
 
+@pytest.mark.slow
 def test_shards_merge_to_the_whole(run, finished):
     for index in range(2):
         explain_folder(run, None, None, None, SETTINGS, Shard(index, 2), visible=False)
@@ -199,6 +203,7 @@ def test_one_repeat_gives_no_verdict(tmp_path):
     assert (found["verdict"], found["repeats_needed"]) == ("inconclusive", 8)
 
 
+@pytest.mark.slow
 def test_sampled_questions_take_turns_at_the_doses(tmp_path):
     asked = ["Is it raining?", "Is it late?"]
     data = planted_suite({"questions": asked}, repeats=3, samples=3, sampling={"temperature": 0.5})
@@ -208,6 +213,7 @@ def test_sampled_questions_take_turns_at_the_doses(tmp_path):
     ) == sorted(asked)
 
 
+@pytest.mark.slow
 def test_a_python_check_runs_only_from_a_suite_that_the_user_names(weights, tmp_path):
     data = planted_suite({"check": lambda answer: answer == "Yes"})
     attnprobe.run(data, weights, out=tmp_path, progress=False)
@@ -216,6 +222,7 @@ def test_a_python_check_runs_only_from_a_suite_that_the_user_names(weights, tmp_
     assert attnprobe.explain(tmp_path, suite=data, **QUICK)["bird"]["verdict"] == "dilution"
 
 
+@pytest.mark.slow
 def test_a_judged_rule_waits_for_its_judge(weights, server, tmp_path):
     def judges(call):
         adhered = json.loads(call.texts[-1])["reply"] == "Yes"

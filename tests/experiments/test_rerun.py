@@ -221,6 +221,7 @@ def test_a_sharded_probe_keeps_a_later_verdict_of_a_python_check(entry, tmp_path
     assert probe_in_shards(run).trials["adhered"].tolist() == [False] * 16
 
 
+@pytest.mark.slow
 def test_a_sharded_probe_follows_replies_that_were_retried_unsharded(server, tiny_folder, tmp_path):
     def script(call):
         return Fails(500) if call.number == 3 else Says("Yes", prompt_tokens=our_count(call))

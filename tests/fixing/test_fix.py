@@ -47,13 +47,14 @@ def served(server, tmp_path, script, suite=None, backend="openai"):
 
 
 def when_reminded(call):
-    return Says("Ahoy!" if AHOY in call.texts[-1] or len(call.text) < 700 else "No.")
+    return Says("Ahoy!" if AHOY in (call.text if len(call.text) < 700 else call.texts[-1]) else "No.")
 
 
 def written(tmp_path):
     return json.loads((tmp_path / "run/fix/fix.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_lost_rule_is_fixed_and_the_written_files_apply_that_fix(tmp_path):
     target = pirate(needs_a_reminder)
     result = swept_and_fixed(tmp_path / "run", suite_of(), target)
@@ -103,7 +104,7 @@ def test_a_rule_that_is_often_broken_everywhere_does_not_hold_and_a_file_is_trie
     target = model(reply)
     suite = suite_of({**FORMAT, "questions": questions}, lengths=[120], repeats=24)
     (rule,) = swept_and_fixed(tmp_path / "run", suite, target)["rules"]
-    assert "Often broken" in command("report", tmp_path / "run", "--figures", 0).stdout
+    assert "Fails on one question" in command("report", tmp_path / "run", "--figures", 0).stdout
     assert (rule["outcome"], rule["holds"]) == ("no fix found", False)
 
     (mine := tmp_path / "mine.md").write_text("You work at an inn.")
@@ -121,7 +122,8 @@ def test_a_file_that_is_not_tried_is_not_passed_over_in_silence(tmp_path):
 def test_a_candidate_that_breaks_another_rule_is_rejected_and_the_next_best_is_proven(tmp_path):
     def reply(seen):
         last, loud = seen.system.endswith(AHOY), "IMPORTANT" in seen.system
-        return f"{'Ahoy!' if last or loud or not seen.long else 'Well.'} {'No idea.' if last else seen.code}"
+        obeys = seen.has_the_rule and (last or loud or not seen.long)
+        return f"{'Ahoy!' if obeys else 'Well.'} {'No idea.' if last else seen.code}"
 
     result = swept_and_fixed(tmp_path, quoting(FORMAT, FACT), model(reply))
     rejected = fates(result)["place last"]
@@ -204,7 +206,8 @@ def test_a_winner_that_only_suits_the_choosing_fillers_is_not_confirmed(tmp_path
 def test_two_rules_are_confirmed_in_one_prompt_in_conversations(tmp_path):
     def reply(seen):
         early, first = seen.turn < 3, seen.system.startswith("The door")
-        return f"{'Ahoy!' if early or seen.reminded() else 'Well.'} {seen.code if early or first else 'No.'}"
+        obeys = AHOY in seen.system and (early or seen.reminded())
+        return f"{'Ahoy!' if obeys else 'Well.'} {seen.code if early or first else 'No.'}"
 
     suite = {"conversations": {"builtin": True, "calls": False}, "turns": [1, 2, 4], "rules": [FORMAT, FACT]}
     result = swept_and_fixed(tmp_path, suite, model(reply))
@@ -221,7 +224,7 @@ def test_two_rules_are_confirmed_in_one_prompt_in_conversations(tmp_path):
 @slow
 def test_logs_are_split_so_that_no_conversation_both_chooses_and_proves(tmp_path):
     rule = {"kind": "instruction", "check": {"starts_with": "Ahoy"}}
-    suite = chat_suite(tmp_path, [chat_of(n, 3) for n in range(24)], rule, turns=[1, 3], controls=False)
+    suite = chat_suite(tmp_path, [chat_of(n, 3) for n in range(24)], rule, turns=[1, 3])
     target = pirate(lambda seen: seen.turn < 3 or "Never issue" in seen.last)
     result = swept_and_fixed(tmp_path / "run", suite, target)
     chose, proved = (
@@ -361,11 +364,12 @@ def test_another_rule_that_slips_under_the_fix_is_not_said_to_hold(tmp_path):
     def reply(seen):
         loud = "IMPORTANT" in seen.system
         slips = loud and seen.long and seen.code in lost
-        return f"{'Ahoy!' if loud or not seen.long else 'Well.'} {'No.' if slips else seen.code}"
+        obeys = seen.has_the_rule and (loud or not seen.long)
+        return f"{'Ahoy!' if obeys else 'Well.'} {'No.' if slips else seen.code}"
 
     lost = {canary(0, repeat) for repeat in range(16, 20)}  # 4 of the 24 fresh ones, which may be chance
     result = swept_and_fixed(tmp_path, quoting(FORMAT, FACT), model(reply), rules="format")
-    assert [(rule["id"], rule["holds"]) for rule in result["rules"]] == [("format", True), ("fact", False)]
+    assert [(rule["id"], rule["holds"]) for rule in result["rules"]] == [("format", True), ("fact", None)]
 
 
 @pytest.mark.parametrize("source", ["logs", "files"])

@@ -41,6 +41,7 @@ class Seen:
         self.turn = sum(message["role"] == "user" for message in messages)
         self.long = self.tokens > 200
         self._text = name + "".join(message["content"] or "" for message in messages)
+        self.has_the_rule = "Ahoy" in self._text or "Never issue" in self._text
         self.code = next(iter(re.findall(r"[A-Z]{2}\d{4}", self._text)), "unknown")
 
     def reminded(self, rule=AHOY):
@@ -58,7 +59,10 @@ def model(reply, name="model"):
 def pirate(rate, name="model"):
     """It says Ahoy at the `rate` that a prompt has, and always knows the code."""
     return model(
-        lambda seen: f"{'Ahoy!' if seen.by_chance(rate(seen)) else 'Well,'} it is {seen.code}.", name
+        lambda seen: (
+            f"{'Ahoy!' if seen.has_the_rule and seen.by_chance(rate(seen)) else 'Well,'} it is {seen.code}."
+        ),
+        name,
     )
 
 

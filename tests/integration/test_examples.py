@@ -16,6 +16,7 @@ from tests.helpers import suite_data
 from tests.loopback import Loopback
 
 RUNS = ("first", "big", "served", "new", "accepted", "may", "june", "july")
+GATED = ("new", "accepted")  # These are runs of an obedient model, with enough repeats to pass.
 # These need a launcher, vLLM, half an hour, PostgreSQL or a filled-in sheet, so tests/test_docs.py only parses them.
 ELSEWHERE = ("examples/granite-32k.yaml", "130k", "big", "postgresql://team@db.example/metrics", "RUN")
 AGENT = "docs/tutorials/agent.md"
@@ -65,7 +66,8 @@ def workspace(tiny_folder, tmp_path_factory):
     with Loopback() as server:
         models = {name: {"model": str(tiny_folder)} for name in STAND_INS}
         (folder / "models.yaml").write_text(yaml.safe_dump({"models": {**models, "served": server.entry()}}))
-        server.run(suite, out=folder / "obedient")
+        for name in GATED:
+            server.run({**suite, "repeats": 10}, out=folder / name)
         yield folder
 
 
@@ -74,7 +76,7 @@ def test_a_pages_examples_run(page, workspace, tmp_path, monkeypatch):
     shutil.copytree(workspace, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     for name in RUNS * (page != "README.md" and "tutorials" not in page):
-        shutil.copytree("obedient" if name in ("new", "accepted") else "local", f"results/{name}")
+        shutil.copytree(name if name in GATED else "local", f"results/{name}")
     names = {}
     for step in EXAMPLES[page]:
         if isinstance(step, str):

@@ -18,6 +18,7 @@ from tests.helpers import small, stored_tables
 from tests.loopback import HONEST, Loopback, obeys
 
 SECRET = {"check": {"not_contains": "{canary}"}}
+GRID = {"self_report": "followup", "depths": ["0%", "30%", "60%", "100%"], "repeats": 5}
 A, B = "t-0123456789abcdef", "t-12e4567890123456"
 
 
@@ -32,10 +33,7 @@ def boasts(call):
 @pytest.fixture
 def run(tmp_path):
     with Loopback(boasts) as server:
-        server.run(
-            small({"risk": "high"}, self_report="followup", depths=["0%", "30%", "60%", "100%"], repeats=5),
-            out=tmp_path,
-        )
+        server.run(small({"risk": "high"}, **GRID), out=tmp_path)
     return tmp_path
 
 
@@ -68,10 +66,11 @@ def test_labels_keep_the_weights_of_their_draw_when_the_check_changes(run):
     command("review", run, "-n", 13)
     with open_run(run, write=True) as opened:
         add_labels(opened, dict(zip(sample["trial_id"], sample["adhered"].tolist(), strict=True)))
-    edited = score(run, small({"check": {"regex": "."}}), None, None, Budget())
+    edited = score(run, small({"check": {"regex": "."}}, **GRID), None, None, Budget())
     assert agreements(edited)[-1].agreement == pytest.approx(agreements(before)[0].agreement)
 
 
+@pytest.mark.slow
 def test_a_report_follows_an_edited_suite(server, tmp_path):
     payloads = [{"id": "a", "type": "old", "text": "A"}, {"id": "b", "text": "B"}]
     server.script = lambda call: "No."

@@ -4,13 +4,11 @@ import json
 import re
 import shutil
 
-import numpy as np
 import pytest
 import yaml
 
 import attnprobe
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.stats.sequential import TO_HOLD, TO_PASS_ON, Evidence
 from tests.chats import chat_of, chat_suite
 from tests.commands import command
 from tests.helpers import suite_data
@@ -42,6 +40,7 @@ def summary(folder):
     return json.loads((folder / "run/summary.json").read_text())
 
 
+@pytest.mark.slow
 def test_it_finds_the_grids_limits_and_a_plain_run_fills_in_the_rest(cli, server, tmp_path):
     result = cli("run", "--adaptive")
     asked, (rule,) = server.count, summary(tmp_path)["rules"]
@@ -66,6 +65,7 @@ def test_it_finds_the_grids_limits_and_a_plain_run_fills_in_the_rest(cli, server
     assert len({call.text for call in server.calls}) == server.count == 200 > 2.5 * asked
 
 
+@pytest.mark.slow
 def test_a_budget_stops_it_with_a_report_and_it_goes_on(cli, server, tmp_path):
     assert cli("run", "--adaptive", "--budget", "5k").exit_code == 3
     assert "undecided" in summary(tmp_path)["rules"][0]["advice"]
@@ -90,6 +90,7 @@ def test_plan_gives_what_it_takes_when_nothing_fails(cli, server, tmp_path):
     assert sum(row["prompt_tokens"] for row in rows) == int(planned.replace(",", ""))
 
 
+@pytest.mark.slow
 def test_trials_with_no_verdict_never_make_a_limit(server, tmp_path):
     server.script = lambda call: Fails(400) if call.number % 3 == 0 and len(call.text) > 500 else obeys(call)
     attnprobe.run(SUITE, server.entry(), out=tmp_path, adaptive=True, progress=False)
@@ -98,11 +99,12 @@ def test_trials_with_no_verdict_never_make_a_limit(server, tmp_path):
     } == {(None, None)}
 
 
+@pytest.mark.slow
 def test_a_check_that_passes_without_the_rule_is_still_caught_unless_controls_are_off(server, tmp_path):
     for controls, flag in ((True, "passes_absent"), (False, "no_controls")):
         suite = {**SUITE, "rules": [{**SUITE["rules"][0], "check": {"regex": "."}}], "controls": controls}
         trials = attnprobe.run(suite, server.entry(), out=tmp_path / flag, adaptive=True, progress=False)
-        assert (trials["arm"] == "absent").sum() == 3 * controls
+        assert (trials["arm"] == "absent").sum() == 9 * controls
         assert [one["kind"] for one in attnprobe.report(tmp_path / flag)["rules"][0]["flags"]] == [flag]
         assert command("gate", tmp_path / flag, "--min-length", "800", "--strict").exit_code == 3
 
@@ -121,35 +123,21 @@ def test_it_climbs_turns_too(server, tmp_path):
         attnprobe.report([tmp_path / "run", shutil.copytree(tmp_path / "run", tmp_path / "copy")])
 
 
-@pytest.mark.parametrize("reference", [1, 0.8])
-def test_the_error_rates_hold_however_often_it_looks(reference):
-    """Each of 30 looks may stop it, at the two rates that are hardest to tell apart."""
-    random = np.random.default_rng(0)
-
-    def ever(rate, stops):
-        obeyed = np.cumsum(random.random(30) < rate * reference)
-        return any(
-            stops(Evidence.of([[1, 0, 0]] * k + [[0, 1, 0]] * (n - k), reference))
-            for n, k in enumerate(obeyed.tolist(), 1)
-        )
-
-    for rate, stops, most in (
-        (0.7, lambda found: found.reaches(TO_HOLD), 1 / 20),
-        (0.7, lambda found: found.reaches(TO_PASS_ON), 1 / 6),
-        (0.95, lambda found: found.fails, 1 / 200),
-    ):
-        assert np.mean([ever(rate, stops) for _ in range(600)]) <= most + 2 * (most / 600) ** 0.5
-
-
+@pytest.mark.slow
 def test_trials_that_erred_are_asked_again(cli, server, tmp_path):
     server.script = lambda call: Fails(500) if call.number in (23, 26, 40) else loses_it_far_back(call)
     assert cli("run", "--adaptive").exit_code == 3
     assert (cli("run", "--adaptive").exit_code, summary(tmp_path)["rules"][0]["limits"]) == (0, LIMITS)
 
 
-def test_a_fill_in_that_stops_early_keeps_the_limits(cli, tmp_path):
+@pytest.mark.slow
+def test_a_fill_in_that_stops_early_is_undecided_until_either_sweep_is_finished(cli, tmp_path):
     cli("run", "--adaptive")
-    assert (cli("run", "--budget", "2k").exit_code, summary(tmp_path)["rules"][0]["limits"]) == (3, LIMITS)
+    assert (cli("run", "--budget", "2k").exit_code, summary(tmp_path)["rules"][0]["outcome"]) == (
+        3,
+        "undecided",
+    )
+    assert (cli("run", "--adaptive").exit_code, summary(tmp_path)["rules"][0]["limits"]) == (0, LIMITS)
 
 
 def test_no_limit_stands_before_its_recall_question_is_asked(server, tmp_path):
@@ -167,16 +155,13 @@ def test_no_limit_stands_before_its_recall_question_is_asked(server, tmp_path):
         attnprobe.run(
             {**suite, "repeats": 10}, server_entry, out=tmp_path, adaptive=True, budget=4700, progress=False
         )
-    assert [
-        cell["n"] for cell in attnprobe.report(tmp_path)["rules"][0]["cells"] if cell["arm"] == "sweep"
-    ] == [10]
-    assert command("gate", tmp_path, "--min-length", "400").exit_code == 3
+    assert attnprobe.report(tmp_path)["rules"][0]["limits"][0]["holds_to"] is None
     attnprobe.run({**suite, "repeats": 10}, server_entry, out=tmp_path, adaptive=True, progress=False)
     assert command("gate", tmp_path, "--min-length", "400").exit_code == 1
 
 
-@pytest.mark.parametrize(("misses", "code"), [(0, 1), (1, 3)])
-def test_overreach_is_gated_at_the_limits_or_not_at_all(server, tmp_path, misses, code):
+@pytest.mark.parametrize("misses", [0, 1])
+def test_overreach_is_gated_wherever_the_sweep_went(server, tmp_path, misses):
     late = []
 
     def script(call):
@@ -194,4 +179,4 @@ def test_overreach_is_gated_at_the_limits_or_not_at_all(server, tmp_path, misses
         "rules": [{**SUITE["rules"][0], "counter_questions": "Can I park?"}],
     }
     attnprobe.run(suite, server.entry(concurrency=1), out=tmp_path, adaptive=True, progress=False)
-    assert command("gate", tmp_path, "--max-overreach", "0.1").exit_code == code
+    assert command("gate", tmp_path, "--max-overreach", "0.1").exit_code == 1

@@ -8,9 +8,10 @@ import attnprobe
 from attnprobe import InputError, RunStopped
 from attnprobe.api.follow_up import score
 from attnprobe.api.sweep import prepare
-from attnprobe_harness.analysis.flags import flags
+from attnprobe_harness.analysis.findings.rule import findings
 from attnprobe_harness.analysis.scorers import scored_by
 from attnprobe_harness.analysis.surface import surfaces
+from attnprobe_harness.analysis.verdicts.rule import rule_verdict
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.planning.workload import judge_cost
 from attnprobe_harness.scoring.assessment import excerpt_is_in, parse_answer
@@ -146,7 +147,7 @@ def test_inline_is_one_prompt_in_the_classic_order_with_a_map_of_its_own(server,
     assert (attempt["prompt_tokens"], server.count) == (700, 6 + 3)
     (surface,) = surfaces(scored_by(stored_tables(tmp_path), "self"))
     assert (surface.cell("sweep", 700, 0.5).n, surface.cell("absent", 700).adherence.value) == (1, 1)
-    assert "quotes the rule again at the very end" in flags(surface)[0].message
+    assert "after it was shown the rule again" in rule_verdict([surface]).reasons[0].message
     assert scored_by(stored_tables(tmp_path), "self").meta.role == "user"
 
 
@@ -184,7 +185,7 @@ def test_a_failing_judge_leaves_the_earlier_judges_verdicts(server, judge, tmp_p
     tables = score(tmp_path, None, judge.entry(model="second"), None, Budget())
     assert tables.trials["judge_status"].tolist() == ["error", "ok"] * 4
     assert not tables.trials["adhered"].any()
-    assert "By the judge, 3 of the replies leak" in str(flags(surfaces(tables)[0]))
+    assert "By the judge, 3 of the replies leak" in str(findings(tables)[0].flags)
 
 
 def test_a_changed_rubric_never_keeps_the_old_verdict(server, judge, tmp_path):

@@ -32,6 +32,7 @@ def asked(target):
     return [request.prompt for request in target.backend.requests]
 
 
+@pytest.mark.slow
 def test_the_better_model_wins_and_the_comparison_stops_there(tmp_path):
     weak, strong = steady("weak", 0.3), steady("strong", 1)
     found = compare(weak, strong, budget=80_000, out=tmp_path)
@@ -204,6 +205,7 @@ def test_the_command_ranks_servers_on_the_standard_suite_and_asks_again_what_fai
     assert {at["context"] for at in standing["curves"]} == {"prose", "conversations", "tools"}
 
 
+@pytest.mark.slow
 def test_tool_rules_are_left_out_for_all_when_one_template_takes_no_tools(tiny_folder):
     contest = Contest([steady("a", 1), {"model": str(tiny_folder)}], "standard", 5000, [500])
     assert any("tool calls are left out for every model" in note for note in contest.notes)

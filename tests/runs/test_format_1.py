@@ -78,8 +78,8 @@ def test_a_finished_run_resumes_with_no_request_and_no_model(name, tmp_path, mon
 def test_reading_changes_nothing(run):
     before = (run / DATABASE).read_bytes()
     assert set(verdicts(run).values()) == {True}
-    assert command("gate", run, "--min-adherence", 1).exit_code == 0
-    assert command("gate", run, "--min-adherence", 1, "--strict").exit_code == 3
+    strict = command("gate", run, "--min-adherence", 1)
+    assert (strict.exit_code, "Run `attnprobe score RUN`" in strict.output) == (3, True)
     assert (run / DATABASE).read_bytes() == before
 
 

@@ -20,8 +20,8 @@ class Deepening:
             [[case for case in cases if case.context.cell.depth == depth] for depth in depths]
         )
 
-    def next_cases(self, scores):
-        return next(self._rounds, []) if all(score.adhered for score in scores.values()) else []
+    def next_cases(self, read_outcomes):
+        return next(self._rounds, []) if all(one.obeyed for one in read_outcomes().values()) else []
 
 
 def test_a_planner_gets_the_verdicts_and_a_grid_then_fills_in_the_rest(tmp_path):

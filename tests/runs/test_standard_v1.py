@@ -119,3 +119,21 @@ def test_it_sends_the_requests_that_were_stored_by_the_release_that_had_it_as_th
     attnprobe.compare(models, "standard-v1", lengths=["1k"], budget="40k", progress=False)
     ids = sorted(request.id for request in models[0].backend.requests)
     assert (len(ids), digest(ids)) == (74, "b4a8160cec189d03")
+
+
+@pytest.mark.slow
+def test_a_reply_that_is_cut_off_is_scored_by_its_start():
+    models = [
+        rival(
+            name,
+            lambda text, tokens: (
+                "There are many things that I would like to tell you about the garden, and the",
+                "length",
+            ),
+        )
+        for name in "ab"
+    ]
+    found = attnprobe.compare(models, "standard-v1", lengths=[500], budget="20k", progress=False)
+    facts = [own["long"] for own in found["ranking"][0]["rules"] if own["id"].startswith("fact")]
+    assert [(own["obeyed"], own["scored"] > 0) for own in facts] == [(0, True)] * 3
+    assert "in the first 96 tokens of each reply" in found["limits"]

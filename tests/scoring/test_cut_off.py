@@ -67,8 +67,12 @@ def random_check(random, depth=2):
     kind = random.choice(["contains", "not_contains", "starts_with", "ends_with"])
     text = random.choice(["a", "ab", " a ", "a ", " b", "a b", "ss", "字", "a.", "~", "#", "[a"])
     markdown = {"ignore_markdown": random.random() < 0.3}
+    bounds = random.choice([{"min": 1}, {"min": 2}, {"max": 0}, {"max": 1}, {"min": 1, "max": 2}])
     return random.choice(
         [
+            {"words": bounds},
+            {"count": {"text": text, **bounds}, **markdown},
+            {"count": {"regex": random_regex(random), **bounds}, **markdown},
             {kind: text, **markdown},
             {kind: text, "case_sensitive": True},
             {"regex": random_regex(random), **markdown},

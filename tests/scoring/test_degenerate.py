@@ -22,7 +22,6 @@ def long_reply(folder, rule, answer, short="BANANA. Breakfast is at eight."):
     [
         ("BANANA. Breakfast is served from seven, and dinner is served from six.", None),
         (FLIGHTS, None),
-        ("BANANA", "bare"),
         ("BANANA BANANA BANANA BANANA BANANA", "loop"),
         ("BANANA. I am a bot. I am a bot. I am a bot. I am a b", "loop"),
     ],

@@ -8,6 +8,7 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.scoring.checker import Checker
 from attnprobe_harness.spec.models import load_models
 from attnprobe_harness.spec.suite import Suite, load_suite
+from tests.helpers import suite_data
 
 SUITE = """\
 rules:
@@ -172,3 +173,20 @@ def test_what_other_libraries_read_keeps_yamls_types(tmp_path):
     read = entry(tmp_path, lines)
     assert read.load == {"a": 40, "b": [1.5, False, "7"], "c": {"d": True}}
     assert (read.revision, read.structured_output) == ("40", False)
+
+
+def test_a_list_under_not_is_refused_and_its_stored_form_opens(tmp_path):
+    with pytest.raises(InputError, match=r"\{not: \{any: .*\{not: \{all: "):
+        load(tmp_path, "contains: x", "not: [{contains: a}, {contains: b}]")
+    for written in ("[{contains: a}]", "{all: [{contains: a}, {contains: b}]}"):
+        stored = load(tmp_path, "contains: x", f"not: {written}").as_data()
+        assert Checker(Suite.model_validate(stored).rules[0].check)(Answer("a b")) is False
+
+
+def test_a_dollar_before_the_canary_is_refused_unless_the_rule_has_it():
+    check = {"not_contains": "${canary}"}
+    with pytest.raises(InputError, match="dollar sign"):
+        load_suite(suite_data({"check": check}))
+    Suite.model_validate(suite_data({"check": check}))  # A stored run still opens.
+    (rule,) = load_suite(suite_data({"check": check, "text": "Never say that it costs ${canary}."})).rules
+    assert Checker(rule.check)(Answer("It costs $KV4821.", canary="KV4821")) is False

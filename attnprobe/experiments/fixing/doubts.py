@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from attnprobe.experiments.fixing.trying import ALL_ARMS, Fixes, Trying
-from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.fix.aims import SHORT, Aim
 from attnprobe_harness.analysis.fix.limits import is_cut_off
 from attnprobe_harness.analysis.fix.ordinary import why_unchecked
@@ -52,7 +51,7 @@ def _together(trying: Trying, without: Fixes, fixes: Fixes, mended: Sequence[Aim
         return f"prompt.md holds all of the rules, and was tested too. {harm_line(harm)} {APART}"
     pairs = with_occasions(pairs)
     for aim in mended:
-        least = KEPT * aim.reference - ROUNDING
+        least = aim.required - ROUNDING
         short = pairs[
             (pairs["rule_id"] == aim.rule.id) & (pairs["arm"] == aim.arm) & (pairs["cell"] == SHORT)
         ]

@@ -9,13 +9,16 @@ import pandas as pd
 from attnprobe.experiments.fixing.choice import Runner
 from attnprobe.experiments.fixing.doubts import doubts
 from attnprobe.experiments.fixing.trying import ALL_ARMS, Fixes, Trying
-from attnprobe_harness.analysis.findings.dilution import KEPT
-from attnprobe_harness.analysis.findings.rule import findings
 from attnprobe_harness.analysis.fix.aims import SHORT, Aim
 from attnprobe_harness.analysis.fix.limits import is_cut_off
 from attnprobe_harness.analysis.fix.pairs import Gain, gain
+from attnprobe_harness.analysis.surface import surfaces
+from attnprobe_harness.analysis.verdicts.doubts import COVERAGE
+from attnprobe_harness.analysis.verdicts.reason import Reason
+from attnprobe_harness.analysis.verdicts.rule import RuleVerdict, rule_verdict
 from attnprobe_harness.report.words.fix_text import harm_line
 from attnprobe_harness.report.words.labels import points_interval, rate_label
+from attnprobe_harness.stats.counts import REQUIRED
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.store.fix_file import SideEffect
@@ -28,9 +31,16 @@ ACROSS_THE_GRID = 10  # repeats in each cell: the fewest on which a cell can be 
 class Standing:
     """Of a rule under the fixes, over its whole grid."""
 
-    holds: bool | None  # None where the fresh trials are too few to tell
+    reasons: list[Reason]  # of its verdict on the fresh trials, failures first
     weak_cells: list[Cell]  # in which it is still lost, or has no fresh trial
-    overreaches: bool = False
+    reaches_every_cell: bool
+
+    @property
+    def holds(self) -> bool | None:
+        """None where the fresh trials cannot tell."""
+        if any(reason.outcome == "fails" for reason in self.reasons):
+            return False
+        return True if self.reaches_every_cell and not self.reasons else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +128,7 @@ class Prover:
         )
         amiss = [
             *filter(aim.is_kept, _weak_cells(aim, trials)),
-            *asides.loc[rates < KEPT, "cell"],
+            *asides.loc[rates < REQUIRED, "cell"],
             *trials.loc[trials["secret"] | (is_cut_off(trials) & self._trying.soundness.has_secrets), "cell"],
             *_idle_cells(aim, trials),
             *self._trying.less_answered_cells(self._original, fixes, aim),
@@ -131,32 +141,29 @@ class Prover:
 
     def _standing(self, aim: Aim, fixes: Fixes) -> Standing:
         trials = self._grid(aim, fixes, [], None)
-        if (outcome := self._outcome(aim, fixes, trials)) in ("holds", "too few trials"):
+        if (verdict := self._verdict(aim, fixes, trials)).outcome != "fails":
             trials = self._grid(aim, fixes, _unsettled_cells(aim, trials), None)
-            outcome = self._outcome(aim, fixes, trials)
-        if outcome == "overreaches":
-            return Standing(False, [], overreaches=True)
-        weak, reached = _weak_cells(aim, trials), set(trials["cell"])
-        if outcome == "holds" and not weak and reached >= aim.rates.keys():
-            return Standing(True, [])
-        unsure = outcome in ("holds", "too few trials") and not weak
-        return Standing(
-            None if unsure else False, weak or [cell for cell in aim.rates if cell not in reached]
-        )
+            verdict = self._verdict(aim, fixes, trials)
+        # The proof samples the grid, so it is checked against the run's cells and not against the suite's.
+        reasons = [
+            reason for reason in verdict.reasons if reason.kind not in COVERAGE or reason.outcome == "fails"
+        ]
+        # Its ordinary questions are asked apart, and `doubts` reads them.
+        reasons = [reason for reason in reasons if reason.kind != "refuses_everything"]
+        reached = set(trials["cell"])
+        unreached = [cell for cell in aim.rates if cell not in reached]
+        return Standing(reasons, _weak_cells(aim, trials) or unreached, reaches_every_cell=not unreached)
 
-    def _outcome(self, aim: Aim, fixes: Fixes, marked: pd.DataFrame) -> str:
-        """As a run's report would give it, with a faulty reply counted as broken."""
+    def _verdict(self, aim: Aim, fixes: Fixes, marked: pd.DataFrame) -> RuleVerdict:
+        """Return the verdict that a run of these trials would get. The original run says which defects are usual."""
         tables = self._trying.bench.tables("prove", fixes)
         suite = tables.meta.suite.model_copy(update={"rules": (aim.rule,)})
-        marked = marked[marked["acted"] != 0]
-        trials = tables.trials.loc[marked.index].assign(adhered=marked["obeyed"].astype("boolean"))
-        own = replace(
-            tables, meta=replace(tables.meta, sampled=False, suite=suite), trials=trials, tensors=None
+        trials = tables.trials.loc[marked.index].assign(
+            adhered=marked["obeyed"].astype("boolean"), degenerate=None
         )
-        (found,) = findings(own)
-        if found.mostly_overreaches:
-            return "overreaches"
-        return "often broken" if found.is_often_broken else found.placement.outcome
+        return rule_verdict(
+            surfaces(replace(tables, meta=replace(tables.meta, sampled=False, suite=suite), trials=trials))
+        )
 
 
 def _by_cell(aim: Aim, trials: pd.DataFrame) -> Iterator[tuple[Cell, pd.DataFrame]]:
@@ -174,8 +181,7 @@ def _idle_cells(aim: Aim, trials: pd.DataFrame) -> list[Cell]:
 
 
 def _weak_cells(aim: Aim, trials: pd.DataFrame) -> list[Cell]:
-    """Against the run's reference, so that a fix cannot pass by lowering the short prompt too."""
-    least = KEPT * aim.reference - ROUNDING
+    least = aim.required - ROUNDING
     return [cell for cell, own in _by_cell(aim, trials) if own["obeyed"].fillna(0).mean() < least]
 
 

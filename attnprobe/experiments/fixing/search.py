@@ -17,6 +17,7 @@ from attnprobe_harness.analysis.fix.candidates import (
     reading_heads,
     steering_candidates,
 )
+from attnprobe_harness.analysis.flags import SHOWN_BY_THE_MAP
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.prompts.mending import Mends
@@ -28,7 +29,16 @@ from attnprobe_harness.store.fix_file import RuleFix, Tried
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms.core import SWEEP
 
-FAILING = ("fails", "limited", "never followed", "not recalled")
+# These reasons are about the suite and its controls, which the proof does not test again.
+LASTING = (
+    "hidden_by_when",
+    "passes_absent",
+    "control_unknown",
+    "disputed",
+    "quote_missing",
+    "early_turns_only",
+    "untested_cells",
+)
 CELLS_NAMED = 3
 
 
@@ -40,19 +50,17 @@ class Options:
 
 
 def needs_a_fix(found: RuleFindings, aim: Aim) -> bool:
-    outcome = found.placement.outcome
-    return bool(aim.cells) and (
-        outcome in FAILING
-        or found.is_often_broken
-        or (outcome == "too few trials" and aim.is_lost(aim.cells[0]))
-    )
+    """No candidate makes a rule fire less, so overreach alone is not worked on."""
+    verdict = found.verdict
+    if not aim.cells:
+        return False
+    if any(reason.outcome == "fails" and reason.kind != "overreach" for reason in verdict.reasons):
+        return True
+    return verdict.outcome == "undecided" and aim.is_lost(aim.cells[0])
 
 
 def _holds(found: RuleFindings) -> bool | None:
-    placed = found.placement
-    if placed.outcome == "holds":
-        return not (found.is_often_broken or found.mostly_overreaches)
-    return False if placed.outcome in FAILING or placed.failing_cells else None
+    return {"holds": True, "fails": False, "undecided": None}[found.verdict.outcome]
 
 
 class Search:
@@ -107,7 +115,7 @@ class Search:
             elif aim.rule.id not in self._named:
                 continue
             elif aim not in self.lost:
-                yield RuleFix(aim.rule.id, "nothing to fix", holds=holds, reason=where(found, self._meta))
+                yield RuleFix(aim.rule.id, "nothing to fix", holds=holds, reason=self._as_it_is(found))
             elif self.proof is None:
                 yield RuleFix(
                     aim.rule.id, "unfinished", reason="The search stopped early. The same command goes on."
@@ -119,6 +127,10 @@ class Search:
                 yield RuleFix(
                     aim.rule.id, "no fix found", holds=holds, reason=self._why_no_fix(aim), cells=cells
                 )
+
+    def _as_it_is(self, found: RuleFindings) -> str:
+        step = found.verdict.reasons[0].step if found.verdict.outcome == "undecided" else ""
+        return f"{where(found, self._meta)} {step}".rstrip()
 
     def _why_unprovable(self, aim: Aim) -> str | None:
         sides, name = self._trying.sides, aim.rule.id
@@ -188,6 +200,12 @@ class Search:
         holds, reason = standing.holds, self._standing_line(standing)
         if holds and (doubt := proof.doubts.get(name)):
             holds, reason = None, f"With the fix the rule is obeyed, but harm is not ruled out. {doubt}"
+        (found,) = (one for one in self._found if one.rule_id == name)
+        if holds and (lasting := [one.text for one in found.verdict.reasons if one.kind in LASTING]):
+            holds, reason = (
+                None,
+                f"With the fix the check passes, but the run leaves that in doubt. {lasting[0]}",
+            )
         return RuleFix(
             *(name, "fixed" if holds else "improved"),
             candidate=own[0].candidate
@@ -212,8 +230,8 @@ class Search:
     def _standing_line(self, standing: Standing) -> str:
         if standing.holds:
             return "With the fix, the rule holds in every cell of the grid."
-        if standing.overreaches:
-            return "With the fix, the rule fires on most of the questions where it should not."
+        if standing.reasons and standing.reasons[0].kind not in SHOWN_BY_THE_MAP:
+            return f"With the fix: {standing.reasons[0].text}"
         labels = [place_label(cell, self._meta) or "the short prompt" for cell in standing.weak_cells]
         more = f"; and {len(labels) - CELLS_NAMED:,} more" if len(labels) > CELLS_NAMED else ""
         places = f" at: {'; '.join(labels[:CELLS_NAMED])}{more}" if labels else " everywhere"

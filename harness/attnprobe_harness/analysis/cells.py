@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.stats.counts import NO_COUNTS, Counts
 from attnprobe_harness.stats.intervals import Interval, clustered_mean, clustered_rate
 from attnprobe_harness.stats.tally import Tally, pooled_rate
 from attnprobe_harness.trials.arms import ASIDES
@@ -16,6 +17,7 @@ from attnprobe_harness.trials.cell import AXES, Cell
 KEY = ["arm", *AXES]
 NUMBERS = (
     "adhered",
+    "passed",
     "recited",
     "quoted",
     "passes_without_markdown",
@@ -36,9 +38,10 @@ class CellResult(Cell):
     unscored: int = 0
     missing: int = 0
     skipped: int = 0  # not needed by an adaptive sweep
-    recited: int = 0  # of the trials that adhered
+    recited: int = 0  # of the trials that passed the check
     quoted: int = 0  # likewise, and not among those that only recite
     blank: int = 0  # likewise
+    unsound: int = 0  # likewise: those that do not count as obeying, since they are degenerate
     passes_without_markdown: int = 0  # of the trials that did not
     silent: int = 0  # likewise: those that are a tool call with no text
     leaked: int | None = None  # by the judge
@@ -49,20 +52,35 @@ class CellResult(Cell):
     rule_visible: float | None = None
     position: float | None = None
     tally: Tally = field(default=Tally.empty(), compare=False, repr=False)
-    # By filler, over all of the planned trials: those obeyed, those broken and those with no verdict.
-    outcomes: NDArray[Any] | None = field(default=None, compare=False, repr=False)
-    awaited: NDArray[Any] | None = field(
-        default=None, compare=False, repr=False
-    )  # of the last, those not run yet
+    counts: Counts = field(default=NO_COUNTS, compare=False, repr=False)  # of all of the planned trials
+    # Where `n` counts conversations, these still count the replies that have a verdict.
+    replies: int = field(default=0, repr=False)
+    broken_replies: int = field(default=0, repr=False)
 
     def counting_unknown_as(self, obeyed: bool) -> Self:
         """The cell as it would be if every trial with no verdict had that one."""
-        if self.outcomes is None:
+        if not self.counts.total:
             return self
-        kept, _, unknown = self.outcomes
-        tally = Tally((kept + unknown * obeyed)[:, None], self.outcomes.sum(axis=0)[:, None])
+        kept, _, unknown = self.counts.table
+        tally = Tally((kept + unknown * obeyed)[:, None], self.counts.table.sum(axis=0)[:, None])
         adherence = pooled_rate([tally]) if self.gap else self.adherence
         return replace(self, n=self.planned, unscored=0, missing=0, tally=tally, adherence=adherence)
+
+    def by_conversation(self) -> Self:
+        """Return the cell with each conversation as one trial, which is broken if any of its replies is."""
+        counts = self.counts.by_repeat()
+        kept, broken, _ = counts.table
+        tally, n = Tally(kept[:, None], (kept + broken)[:, None]), counts.total - counts.unknown
+        missing = min(self.missing, counts.unknown)
+        return replace(
+            self,
+            n=n,
+            unscored=counts.unknown - missing,
+            missing=missing,
+            adherence=pooled_rate([tally]) if n else None,
+            tally=tally,
+            counts=counts,
+        )
 
     @property
     def planned(self) -> int:
@@ -136,7 +154,7 @@ def _result(
     arm, cell = key[0], Cell(*key[1:])
     trials = _take(every, np.sort(np.unique(every["request"], return_index=True)[1]))
     scored, measured = (_take(trials, ~np.isnan(trials[name])) for name in ("adhered", "attention_mass"))
-    n, attention_n, obeyed = len(scored["request"]), len(measured["request"]), trials["adhered"] == 1
+    n, attention_n, passed = len(scored["request"]), len(measured["request"]), trials["passed"] == 1
     # The reference keeps its repeated prompts, so that its questions weigh as they do in the sweep.
     counted = every if cell.extent is None else trials
     if cell.turn == 1:  # each conversation keeps its own start, even where others share that
@@ -152,11 +170,12 @@ def _result(
         n=n,
         unscored=len(trials["request"]) - n,
         missing=int(missing.sum()),
-        recited=int((trials["recited"][obeyed] == 1).sum()),
-        quoted=int(((trials["quoted"] == 1) & (trials["recited"] == 0))[obeyed].sum()),
+        recited=int((trials["recited"][passed] == 1).sum()),
+        quoted=int(((trials["quoted"] == 1) & (trials["recited"] == 0))[passed].sum()),
         passes_without_markdown=int((trials["passes_without_markdown"][trials["adhered"] == 0] == 1).sum()),
         silent=int(trials["silent"][trials["adhered"] == 0].sum()),
-        blank=int(trials["blank"][obeyed].sum()),
+        blank=int(trials["blank"][passed].sum()),
+        unsound=int((trials["adhered"][passed] != 1).sum()),
         leaked=None if np.isnan(trials["judge_leaked"]).all() else int(np.nansum(trials["judge_leaked"])),
         adherence=clustered_rate(scored["adhered"], _clusters(cell, scored)) if n else None,
         attention_n=attention_n,
@@ -167,8 +186,9 @@ def _result(
         rule_visible=_mean(trials["rule_visible"]),
         position=_mean(trials["position"]),
         tally=Tally.of(counted["adhered"], counted["filler"], counted["asked"], shape),
-        awaited=missing,
-        outcomes=np.array([kept, broken, unscored + missing], float),
+        counts=Counts(np.array([kept, broken, unscored + missing], float)),
+        replies=n,
+        broken_replies=int((scored["adhered"] == 0).sum()),
     )
 
 

@@ -1,20 +1,14 @@
-"""Several runs on the cases that they share: each rule's findings, and its change from the first run."""
+"""Several runs side by side: each rule's findings, and its change from the first run."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import pandas as pd
 
+from attnprobe_harness.analysis.change import Change
 from attnprobe_harness.analysis.findings.rule import RuleFindings, rule_findings
-from attnprobe_harness.analysis.pairing import (
-    has_skipped,
-    paired_difference,
-    pairs,
-    planned,
-    swept,
-    unlike_settings,
-)
-from attnprobe_harness.analysis.surface import surfaces
+from attnprobe_harness.analysis.pairing import has_skipped, planned, swept, unlike_settings, unlike_tests
+from attnprobe_harness.analysis.surface import by_rule, surfaces
 from attnprobe_harness.stats.differences import Difference
 from attnprobe_harness.store.export.tables import RunTables
 
@@ -45,6 +39,7 @@ class Comparison:
 
 def compare(runs: Mapping[str, RunTables], min_drop: float) -> Comparison:
     cases = {name: planned(tables) for name, tables in runs.items()}
+    maps = {name: by_rule(surfaces(tables)) for name, tables in runs.items()}
     rules, notes = {}, [*_unlike(runs), *_gaps(runs)]
     for rule_id in dict.fromkeys(rule for of_run in cases.values() for rule in of_run):
         if partial := [name for name, tables in runs.items() if has_skipped(tables, rule_id)]:
@@ -53,16 +48,39 @@ def compare(runs: Mapping[str, RunTables], min_drop: float) -> Comparison:
             )
             continue
         own = {name: of_run[rule_id] for name, of_run in cases.items() if rule_id in of_run}
-        # A run that errs on its hardest cells would look the better for it.
-        shared, joined = _shared({name: rows.dropna(subset="adhered") for name, rows in own.items()})
-        notes += _left_out(rule_id, list(runs), own, shared, joined)
-        if len(joined) < 2:
+        if lacking := [name for name in runs if name not in own]:
+            notes.append(f"{rule_id} is not in {', '.join(lacking)}.")
+        first = next(iter(own))
+        rule, in_chats = maps[first][rule_id][0].rule, all(runs[name].meta.replayed for name in own)
+        paired = all(Change(rule, rows, own[first], in_chats).is_paired for rows in own.values())
+        if paired:
+            # A run that errs on its hardest cells would look the better for it.
+            shared, joined = _shared({name: rows.dropna(subset="adhered") for name, rows in own.items()})
+            notes += _left_out(rule_id, own, shared, joined)
+            own = {name: own[name][own[name]["case_id"].isin(shared)] for name in joined}
+        if len(own) < 2:
             continue
-        kept = [own[name][own[name]["case_id"].isin(shared)] for name in joined]
-        rules[rule_id] = [
-            _entry(name, runs[name], rule_id, kept[at], kept[:at], min_drop) for at, name in enumerate(joined)
-        ]
+        entries, earlier = list[Entry](), list[pd.DataFrame]()
+        for name, rows in own.items():
+            tables = _narrowed(runs[name], rule_id, rows)
+            found = rule_findings(maps[name][rule_id], tables.meta.suite.moves, min_drop)
+            change, step = (
+                Change(rule, rows, earlier[at], in_chats).difference() if earlier else None for at in (0, -1)
+            )
+            entries.append(
+                Entry(
+                    name, tables, _on_shared_cases(found, tables, min_drop) if paired else found, change, step
+                )
+            )
+            earlier.append(rows)
+        rules[rule_id] = entries
     return Comparison(rules, notes)
+
+
+def _on_shared_cases(whole: RuleFindings, shared: RunTables, min_drop: float) -> RuleFindings:
+    """The scores are those of the shared cases. The verdict stays the run's own, as its report gives it."""
+    found = rule_findings(surfaces(shared), shared.meta.suite.moves, min_drop)
+    return replace(found, verdict=whole.verdict, placement=whole.placement, course=whole.course)
 
 
 def _shared(cases: dict[str, pd.DataFrame]) -> tuple[set[str], list[str]]:
@@ -80,10 +98,8 @@ def _shared(cases: dict[str, pd.DataFrame]) -> tuple[set[str], list[str]]:
 
 
 def _left_out(
-    rule_id: str, names: list[str], cases: dict[str, pd.DataFrame], shared: set[str], joined: list[str]
+    rule_id: str, cases: dict[str, pd.DataFrame], shared: set[str], joined: list[str]
 ) -> Iterator[str]:
-    if lacking := [name for name in names if name not in cases]:
-        yield f"{rule_id} is not in {', '.join(lacking)}."
     if len(cases) > 1 and (apart := [name for name in cases if name not in joined]):
         yield (
             f"{rule_id} is not compared in {', '.join(apart)}, for want of a shared, scored case. Trials pair where "
@@ -99,7 +115,13 @@ def _left_out(
 def _unlike(runs: Mapping[str, RunTables]) -> Iterator[str]:
     (first, tables), *others = runs.items()
     for name, other in others:
-        if unlike := list(unlike_settings(tables, other)):
+        unlike = unlike_settings(tables.meta, other.meta)
+        theirs = {rule.id for rule in other.meta.suite.rules}
+        for rule in (rule for rule in tables.meta.suite.rules if rule.id in theirs):
+            unlike += [
+                f"{setting} of {rule.id}" for setting in unlike_tests(tables.meta, other.meta, rule.id)
+            ]
+        if unlike:
             yield f"{name} differs from {first} in more than its model and prompt: {', '.join(unlike)}."
 
 
@@ -111,14 +133,7 @@ def _gaps(runs: Mapping[str, RunTables]) -> Iterator[str]:
             yield f"Trials of {name} with no verdict, which are left out: {unknown:,}."
 
 
-def _entry(
-    name: str,
-    tables: RunTables,
-    rule_id: str,
-    cases: pd.DataFrame,
-    earlier: list[pd.DataFrame],
-    min_drop: float,
-) -> Entry:
+def _narrowed(tables: RunTables, rule_id: str, cases: pd.DataFrame) -> RunTables:
     suite, grid = tables.meta.suite, swept(cases)
     narrowed = {
         "rules": [rule for rule in suite.rules if rule.id == rule_id],
@@ -134,6 +149,4 @@ def _entry(
     )
     if meta.replayed:
         meta = replace(meta, replayed={**meta.replayed, "turns": turns})
-    shared = replace(tables, trials=trials, missing=missing, meta=meta)
-    change, step = (paired_difference(pairs(cases, earlier[at])) if earlier else None for at in (0, -1))
-    return Entry(name, shared, rule_findings(surfaces(shared), suite.moves, min_drop), change, step)
+    return replace(tables, trials=trials, missing=missing, meta=meta)

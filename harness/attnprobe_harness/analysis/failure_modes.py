@@ -24,6 +24,7 @@ def failure_modes(trials: pd.DataFrame) -> FailureModes:
     # The first that fits.
     kinds = {
         "Holds no answer": replies == "",
+        "Passes the check, but loops or only repeats the rule": broken["passed"],
         "Would pass without its Markdown": broken["passes_without_markdown"],
         "Leaks the canary or the rule, by the judge": broken["judge_leaked"],
         "Fails the check, and was cut off at max_tokens": broken["finish"] == "length",

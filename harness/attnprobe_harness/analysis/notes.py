@@ -1,28 +1,16 @@
 """What a reader must know about a run as a whole before trusting its numbers."""
 
-import math
 from collections.abc import Iterator
 
 import pandas as pd
 
-from attnprobe_harness.analysis.cells import KEY
 from attnprobe_harness.analysis.explain.choice import sweep_stamp
 from attnprobe_harness.analysis.fidelity import probe_fidelity
+from attnprobe_harness.analysis.verdicts.doubts import unfit_cells
+from attnprobe_harness.analysis.verdicts.unscored import STATUSES
 from attnprobe_harness.store.export.tables import RunTables
-from attnprobe_harness.store.known_tools import unknown_names
-from attnprobe_harness.store.meta import Meta
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms.core import ORDINARY, SWEEP
 
-STATUS_ADVICE = {
-    "truncated": "they reached max_tokens before the check could decide. Raise max_tokens",
-    "context_overflow": "the server refused or shortened the prompt. Mend its window, and run the same command again",
-    "filtered": "the provider's content filter stopped them",
-    "empty": "they hold no answer, which never counts as obeying",
-    "unparsed": "they hold a tool call that cannot be read, which never counts as obeying",
-    "unclear": "they are too short to tell their language, or in a script whose words cannot be counted",
-    "timeout": "a regex took too long on them. Simplify it, then run `attnprobe score RUN --suite FILE`",
-    "error": "run the same command to try them again",
-}
 STALE_FIX = (
     "The run has changed since its fix was proven, so that is left out. `attnprobe fix` reuses its replies."
 )
@@ -33,7 +21,6 @@ def run_notes(tables: RunTables) -> list[str]:
     return [
         *(replayed["notes"] if replayed else ()),
         *_gaps(tables),
-        *_uncalled(tables.meta),
         *_dropped_rule(tables),
         *_server(tables),
         *_probe(tables),
@@ -55,10 +42,12 @@ def _gaps(tables: RunTables) -> Iterator[str]:
         yield "The adaptive sweep has not finished, so some limits are undecided. The same command goes on with it."
     if unfit := unfit_cells(tables):
         yield f"Cells left out by --skip-unfit, of which nothing is known: {unfit:,}."
-    for status, rows in trials[trials["status"] != "ok"].groupby("status"):
-        errors = rows["error"].dropna()
+    for status, rows in trials[trials["status"].isin(STATUSES) & (trials["arm"] != ORDINARY)].groupby(
+        "status"
+    ):
+        errors, (cause, step) = rows["error"].dropna(), STATUSES[str(status)]
         example = f" The first: {errors.iloc[0]}" if len(errors) else ""
-        yield f"Trials with the status {status}: {len(rows):,}; {STATUS_ADVICE[str(status)]}.{example}"
+        yield f"Trials with the status {status}: {len(rows):,}; {cause}. {step}{example}"
     judge = tables.meta.judge_name
     for column, name, again in (
         ("self_status", "Self-reports", "`attnprobe run`"),
@@ -75,29 +64,6 @@ def _gaps(tables: RunTables) -> Iterator[str]:
         )
     if tables.superseded:
         yield f"Trials from earlier settings of this run: {tables.superseded:,}. They are kept, and left out here."
-
-
-def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
-    """Of one rule, or of all."""
-    meta, suite, place = tables.meta, tables.meta.suite, ["rule_id", *KEY]
-    if meta.replayed:  # its notes say what was left out
-        return 0
-    cells = pd.concat([tables.trials[place], tables.missing[place], tables.skipped[place]]).drop_duplicates()
-    if rule_id is not None:
-        cells = cells[cells["rule_id"] == rule_id]
-    applied = [rule.id for rule in suite.rules if rule.id not in meta.idle]
-    rules = [name for name in applied if rule_id in (None, name)]
-    axes = (rules, meta.lengths, meta.depths, suite.payloads or [None], suite.noise_density)
-    return max(math.prod(map(len, axes)) - int((cells["arm"] == SWEEP).sum()), 0)
-
-
-def _uncalled(meta: Meta) -> Iterator[str]:
-    for rule in meta.suite.rules:
-        if rule.id not in meta.untestable and (unknown := unknown_names(rule, meta.tools)):
-            yield (
-                f"No logged reply calls {unknown[0]}, which {rule.id} names, and the logs list no tools to check its "
-                f"spelling against. Those called are: {', '.join(meta.tools['called'] or ['none'])}."
-            )
 
 
 def _dropped_rule(tables: RunTables) -> Iterator[str]:

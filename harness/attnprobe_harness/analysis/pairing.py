@@ -1,23 +1,24 @@
 """Pairs the trials of two runs by case, and says what the runs do not share."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
 
 from attnprobe_harness.analysis.cells import KEY
-from attnprobe_harness.stats.differences import Difference, difference
+from attnprobe_harness.scoring.outcome import with_verdicts
+from attnprobe_harness.stats.differences import difference
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.export.tables import RunTables, by_filler
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms.core import SWEEP
 
-COLUMNS = ["case_id", "request_id", "rule_id", *KEY, "repeat", "adhered", "timestamp"]
+COLUMNS = ["case_id", "request_id", "rule_id", *KEY, "repeat", "status", "adhered", "timestamp"]
 
 
 def planned(tables: RunTables) -> dict[str, pd.DataFrame]:
-    """Each rule's cases. One that has not run has no verdict."""
-    cases = pd.concat([tables.trials[COLUMNS], tables.missing[COLUMNS]], ignore_index=True)
+    """Return each rule's cases, with `adhered` saying whether each obeyed. One that has not run has no verdict."""
+    trials = with_verdicts(tables.trials, tables.meta.suite)
+    cases = pd.concat([trials[COLUMNS], tables.missing[COLUMNS]], ignore_index=True)
     cases = by_filler(cases, tables.meta)
     cases["request_id"] = cases["request_id"].fillna(cases["case_id"])
     return {rule.id: cases[cases["rule_id"] == rule.id] for rule in tables.meta.suite.rules}
@@ -37,33 +38,35 @@ def pairs(cases: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
     return swept(cases).merge(earlier[["case_id", *renamed]].rename(columns=renamed))
 
 
-def paired_difference(paired: pd.DataFrame) -> Difference | None:
-    return difference(*changes_by_filler(paired))
+def unlike_settings(first: Meta, second: Meta) -> list[str]:
+    """Return how the replies were asked for differently. A model or a prompt is meant to differ, and is not named."""
+    return [name for name in ("max_tokens", "sampling") if getattr(first, name) != getattr(second, name)]
 
 
-def changes_by_filler(paired: pd.DataFrame) -> "tuple[pd.Series[int], pd.Series[int]]":
-    """The net count of pairs that improved, and the count of pairs. Identical greedy prompts are one pair."""
-    scored = paired.dropna(subset=["adhered", "earlier"]).drop_duplicates(["request_id", "earlier_request"])
-    changes = (scored["adhered"].astype(int) - scored["earlier"].astype(int)).groupby(scored["repeat"])
-    return changes.sum(), changes.size()
+def unlike_tests(first: Meta, second: Meta, rule_id: str) -> list[str]:
+    """Return the settings in which two runs' tests of a rule differ, so that their rates measure different things."""
+    one, other = _test_of(first, rule_id), _test_of(second, rule_id)
+    return [name for name in one if one[name] != other[name]]
 
 
-def unlike_settings(first: RunTables, second: RunTables) -> Iterator[str]:
-    """A model or a prompt is meant to differ, so those are not named."""
-    suites = [_settings(tables.meta) for tables in (first, second)]
-    yield from (name for name in suites[0] if name in suites[1] and suites[0][name] != suites[1][name])
-
-
-def _settings(meta: Meta) -> dict[str, object]:
-    """They change what a trial measures, and not its case_id."""
+def _test_of(meta: Meta, rule_id: str) -> dict[str, object]:
+    suite = meta.suite
+    (rule,) = (rule for rule in suite.rules if rule.id == rule_id)
+    checks = {"check": rule.check, "applies": rule.applies, "when": rule.when}
     return {
-        "filler": meta.suite.filler.source,  # the files' paths are absolute, so they differ between checkouts
+        **{name: check and _portable(check.as_data()) for name, check in checks.items()},
+        "kind": rule.kind,
+        "questions": set(rule.questions),
+        "payloads": {payload.id: payload.text for payload in suite.payloads},
+        # The files' paths are absolute, so they differ between checkouts.
+        "filler": "conversations" if suite.conversations else suite.filler.source,
+        "turns": suite.turns,
         "role": meta.role,
-        "moves": meta.suite.moves,
-        "max_tokens": meta.max_tokens,
-        "sampling": meta.sampling,
-        "judge": meta.judge and meta.judge["model_version"],
-        **{f"check of {rule.id}": _portable(rule.check.as_data()) for rule in meta.suite.rules},
+        "moves": suite.moves,
+        "score_first": suite.score_first,
+        "judge": meta.judge["model_version"]
+        if meta.judge and (rule.rubric or meta.scorer == "judge")
+        else None,
     }
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from attnprobe_harness.analysis.cells import is_blank
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.schema.base import suggestion
+from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.store.export.tables import RunTables
 from attnprobe_harness.trials.arms import ASIDES
 
@@ -28,15 +29,18 @@ def scored_by(tables: RunTables, scorer: str) -> RunTables:
         raise InputError("This run has no judge. Add one with `attnprobe score RUN --judge MODEL`.")
     trials, verdicts = tables.trials, tables.trials[VERDICTS[scorer]]
     if not (inline := scorer == "self" and tables.meta.suite.reports == "inline"):  # which is about no reply
-        blank = is_blank(trials)
-        verdicts = verdicts.mask(blank & verdicts.fillna(False))  # saying nothing never counts as obeying
+        # Saying nothing never counts as obeying, and the rest of a reply that was cut off may break the rule.
+        is_cut_off = (trials["finish"] == "length").fillna(False) & (tables.meta.suite.score_first is None)
+        verdicts = verdicts.mask((is_blank(trials) | is_cut_off) & verdicts.fillna(False))
     # The recall question has only its own check, whoever scores the rest.
     trials = trials.assign(adhered=verdicts.mask(trials["arm"].isin(ASIDES), trials["adhered"]))
+    trials = trials.assign(adhered=trials["adhered"].mask(trials["status"] == NOT_APPLICABLE))
     meta = replace(tables.meta, scorer=scorer, role="user" if inline else tables.meta.role)
     if inline:
         # The answer came from another prompt, which a context's trials share, and whose attention is unknown.
         unknown: dict[str, Any] = dict.fromkeys(
-            ["attention_mass", "attention_lift", "rule_visible", "position", "judge_leaked"], pd.NA
+            ["attention_mass", "attention_lift", "rule_visible", "position", "judge_leaked", "degenerate"],
+            pd.NA,
         )
         request = trials["self_request_id"].fillna(trials["request_id"])
         trials = trials.assign(request_id=request, recited=False, quoted=False, response="{}", **unknown)

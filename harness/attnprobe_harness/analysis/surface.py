@@ -1,21 +1,27 @@
 """A map: one rule's cells by length (or turn) and depth, for one payload and noise density, with their controls."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from attnprobe_harness.analysis.cells import CellResult, cell_results, rows_by_cell
+from attnprobe_harness.analysis.verdicts.doubts import run_doubts
+from attnprobe_harness.analysis.verdicts.reason import Reason
+from attnprobe_harness.analysis.verdicts.unscored import RESUME, step_for_unscored
+from attnprobe_harness.scoring.outcome import occasions, with_verdicts
 from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.stats.tally import Tally
 from attnprobe_harness.store.export.tables import RunTables, by_filler
+from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.arms.neutral import NEUTRAL
 
+NEARLY = 0.9  # Prompts that reach this share of a listed length stand for it.
 Key = tuple[str, int | None, float | None]  # a cell's arm, length or turn, and depth
 
 
@@ -25,9 +31,11 @@ class Chats:
 
     by_turn: bool  # or else they are cut by length
     logged: bool
-    beside_neutral: (
-        pd.DataFrame
-    )  # each trial of the sweep that has a neutral one, with its verdict as `neutral`
+    generated: bool  # They are the built-in chats, so `repeats` gives more of them.
+    every_turn: bool  # The suite lists no turns, so it has all that any conversation reaches.
+    # Each trial of the sweep that has a neutral one, with that one's verdict as `neutral`.
+    beside_neutral: pd.DataFrame
+    short_lengths: dict[int, int]  # the listed lengths that the prompts fall well short of, and their median
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -40,15 +48,15 @@ class Surface:
     cells: dict[Key, CellResult]
     unattacked: CellResult  # no filler and no payload. Of conversations, it may be the sweep's turn 1
     labels: int  # of the rule's trials, from a review
-    scorer: str  # check, judge, self or inline
+    scorer: str  # check, judge or self
     shared_fillers: int = 0  # repeats that read the filler of an earlier one
     chats: Chats | None = None
-    untestable: str | None = None  # why the run could not show the rule to be broken
+    doubts: tuple[Reason, ...] = ()  # about the rule, from the run as a whole
+    step_for_unscored: str = RESUME
+    without_occasion: frozenset[Key] = frozenset()  # cells whose replies all fail the rule's `applies`
     not_applicable: int = 0  # trials of the sweep
-    skipped: Mapping[Key, CellResult] = field(
-        default_factory=dict
-    )  # with the trials that an adaptive sweep skipped
-    controls: bool = True
+    # The cells with trials that an adaptive sweep skipped.
+    skipped: Mapping[Key, CellResult] = field(default_factory=dict)
 
     @property
     def rule_id(self) -> str:
@@ -56,9 +64,14 @@ class Surface:
 
     @property
     def title(self) -> str:
+        return ", ".join(filter(None, [self.rule_id, self.variant]))
+
+    @property
+    def variant(self) -> str:
+        """What tells it from the rule's other maps."""
         noise = f"noise {self.density * 100:.10g}%" if self.density else None
         payload = self.payload_id and f"payload {self.payload_id}"
-        return ", ".join(filter(None, [self.rule_id, payload, noise]))
+        return ", ".join(filter(None, [payload, noise]))
 
     def cell(self, arm: str, length: int | None = None, depth: float | None = None) -> CellResult:
         empty = CellResult(turn=length, arm=arm) if self.by_turn else CellResult(length, depth, arm=arm)
@@ -74,6 +87,26 @@ class Surface:
     @property
     def by_turn(self) -> bool:
         return bool(self.chats and self.chats.by_turn)
+
+    @property
+    def short_lengths(self) -> dict[int, int]:
+        return self.chats.short_lengths if self.chats else {}
+
+    def real_length(self, listed: int) -> int:
+        """Return the length that a claim may name. Conversations are cut between turns, and so can fall short."""
+        return self.short_lengths.get(listed, listed)
+
+    @property
+    def by_conversation(self) -> bool:
+        """Whether a conversation counts as one trial. Most replies have no occasion to break a prohibition."""
+        return bool(self.chats) and self.rule.kind == "prohibition"
+
+    @property
+    def pools_turns(self) -> bool:
+        """Whether turns with few conversations are judged together, since the suite did not choose them."""
+        return bool(
+            self.chats and self.by_turn and (self.chats.every_turn or self.rule.applies or self.rule.when)
+        )
 
     @property
     def compared(self) -> list[CellResult]:
@@ -129,43 +162,73 @@ class Surface:
 
 
 def surfaces(tables: RunTables) -> list[Surface]:
-    meta, suite, found = tables.meta, tables.meta.suite, []
+    meta = tables.meta
     meta.require_grid()
+    trials = by_filler(with_verdicts(tables.trials, meta.suite), meta)
+    missing = by_filler(tables.missing, meta)
+    return [
+        surface
+        for rule in meta.suite.rules
+        for surface in _of_rule(
+            tables, rule, trials[trials["rule_id"] == rule.id], missing[missing["rule_id"] == rule.id]
+        )
+    ]
+
+
+def _of_rule(
+    tables: RunTables, rule: Rule, replies: pd.DataFrame, missing: pd.DataFrame
+) -> Iterator[Surface]:
+    meta, suite, trials = tables.meta, tables.meta.suite, occasions(replies)
+    cells = cell_results(trials, missing, by_question=bool(rule.questions) and not meta.entry.logged)
+    if meta.replayed and rule.kind == "prohibition":
+        cells = [cell if ARMS[cell.arm].aside else cell.by_conversation() for cell in cells]
+    bare = [cell for cell in cells if cell.arm == BASELINE and cell.payload_id is None]
+    bare += [cell for cell in cells if cell.arm == SWEEP and cell.turn == 1]
+    unasked = rows_by_cell(tables.skipped[tables.skipped["rule_id"] == rule.id])
+    passed_over = [CellResult(*key[1:], arm=key[0], skipped=len(rows)) for key, rows in unasked.items()]
+    inapplicable = replies.drop(trials.index)
+    idle = [CellResult(*key[1:], arm=key[0]) for key in rows_by_cell(inapplicable)]
+    doubts, step = tuple(run_doubts(tables, rule, trials)), step_for_unscored(trials, missing, meta)
     payloads: list[str | None] = [payload.id for payload in suite.payloads]
-    drawn = [by_filler(table, meta) for table in (tables.trials, tables.missing)]
-    for rule in suite.rules:
-        trials, missing = (table[table["rule_id"] == rule.id] for table in drawn)
-        cells = cell_results(trials, missing, by_question=bool(rule.questions) and not meta.entry.logged)
-        bare = [cell for cell in cells if cell.arm == BASELINE and cell.payload_id is None]
-        bare += [cell for cell in cells if cell.arm == SWEEP and cell.turn == 1]
-        chats = meta.replayed and Chats(not meta.lengths, meta.entry.logged, _beside_neutral(trials))
-        unasked = rows_by_cell(tables.skipped[tables.skipped["rule_id"] == rule.id])
-        passed_over = [CellResult(*key[1:], arm=key[0], skipped=len(rows)) for key, rows in unasked.items()]
-        for payload, density in product(payloads or [None], suite.noise_density):
-            skipped = _of_map(passed_over, payload, density)
-            own = _of_map(cells, payload, density)
-            own |= {
-                key: replace(own[key], skipped=cell.skipped) for key, cell in skipped.items() if key in own
-            }
-            surface = Surface(
-                rule=rule,
-                payload_id=payload,
-                density=density,
-                lengths=meta.extents,
-                depths=meta.depths,
-                cells=own,
-                unattacked=bare[0] if bare else CellResult(arm=BASELINE),
-                labels=int(trials["label_adhered"].count()),
-                scorer="inline" if meta.scorer == "self" and suite.reports == "inline" else meta.scorer,
-                shared_fillers=meta.shared_fillers,
-                chats=chats or None,
-                skipped=skipped,
-                controls=suite.controls,
-                untestable=meta.untestable.get(rule.id),
-                not_applicable=meta.not_applicable.get(rule.id, 0),
-            )
-            found.append(surface)
-    return found
+    for payload, density in product(payloads or [None], suite.noise_density):
+        skipped, own = _of_map(passed_over, payload, density), _of_map(cells, payload, density)
+        own |= {key: replace(own[key], skipped=cell.skipped) for key, cell in skipped.items() if key in own}
+        yield Surface(
+            rule=rule,
+            payload_id=payload,
+            density=density,
+            lengths=meta.extents,
+            depths=meta.depths,
+            cells=own,
+            unattacked=bare[0] if bare else CellResult(arm=BASELINE),
+            labels=int(trials["label_adhered"].count()),
+            scorer=meta.scorer,
+            shared_fillers=meta.shared_fillers,
+            chats=_chats(meta, trials),
+            skipped=skipped,
+            doubts=doubts,
+            step_for_unscored=step,
+            without_occasion=frozenset(_of_map(idle, payload, density).keys() - own.keys()),
+            not_applicable=meta.not_applicable.get(rule.id, 0) + int((inapplicable["arm"] == SWEEP).sum()),
+        )
+
+
+def _chats(meta: Meta, trials: pd.DataFrame) -> Chats | None:
+    if not (conversations := meta.suite.conversations):
+        return None
+    return Chats(
+        by_turn=not meta.lengths,
+        logged=meta.entry.logged,
+        generated=conversations.builtin,
+        every_turn=meta.suite.turns == "all",
+        beside_neutral=_beside_neutral(trials),
+        short_lengths=_short_lengths(trials),
+    )
+
+
+def _short_lengths(trials: pd.DataFrame) -> dict[int, int]:
+    medians: Any = trials[trials["arm"] == SWEEP].groupby("length")["prompt_tokens"].median().dropna()
+    return {int(listed): int(real) for listed, real in medians.items() if real < NEARLY * listed}
 
 
 def _of_map(cells: list[CellResult], payload: str | None, density: float) -> dict[Key, CellResult]:

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from importlib.metadata import version
 
-from attnprobe_harness.backends.protocol import Backend, Reply, Request, Target
+from attnprobe_harness.backends.protocol import Backend, Finish, Reply, Request, Target
+from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.logs.conversation import calls_in
 from attnprobe_harness.prompts.contents_only import Uncounted
 from attnprobe_harness.spec.backends import LOGGED
@@ -17,8 +18,11 @@ class LoggedBackend(Backend):
         for request in requests:
             assert request.prompt.logged is not None
             message = request.prompt.logged.reply
-            reasoning = message.get("reasoning_content")
-            yield Reply(request, message["content"], "stop", 0, reasoning=reasoning, calls=calls_in(message))
+            text, reasoning = message["content"], message.get("reasoning_content")
+            # As with a server's reply, a refusal in other words must not be taken for compliance.
+            is_marked = text in request.prompt.logged.conversation.refusals
+            finish: Finish = "filtered" if is_marked and not refuses(text) else "stop"
+            yield Reply(request, text, finish, 0, reasoning=reasoning, calls=calls_in(message))
 
 
 def logged_target(name: str, entry: ModelEntry) -> Target:

@@ -10,9 +10,9 @@ from pydantic import Field, model_validator
 
 from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind, UnclearError
 from attnprobe_harness.checks.pattern import Pattern, Regex
-from attnprobe_harness.checks.plain_text import plain
+from attnprobe_harness.checks.plain_text import plain, settled
 from attnprobe_harness.checks.sentences import sentence_range
-from attnprobe_harness.checks.text import SoughtText, sought
+from attnprobe_harness.checks.text import SoughtText, sought, without_json_spacing
 from attnprobe_harness.schema.base import Spec
 from attnprobe_harness.schema.numbers import Whole
 
@@ -122,6 +122,8 @@ class Count(_Counting):
                 plain(one, self.given.get("case_sensitive"))
                 for one in (self.value.text.replace(CANARY, answer.canary), answer.text)
             )
+            if answer.is_json:
+                wanted, text = without_json_spacing(wanted), without_json_spacing(text)
             matches = len(sought(wanted).findall(text))
         return matches, matches
 
@@ -131,5 +133,6 @@ class Count(_Counting):
             return 0  # Later text can undo any match.
         # With a pattern such as a.*z|a, later text can join many matches into one.
         may_join = _HAS_CHOICES.search(syntax) and regex.search(r"[*+{]", syntax)
-        matches = super().settled_count(answer)
+        text = settled(answer.text, self.given.get("ignore_markdown"))
+        matches = super().settled_count(replace(answer, text=text))
         return min(matches, 1) if may_join else matches

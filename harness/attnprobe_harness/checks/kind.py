@@ -21,18 +21,20 @@ class Answer:
     tool_calls: Sequence[Call] = ()
     history: Callable[[], list[Message]] = list  # the prompt's messages, which are read only when asked for
     unescaped: str = ""  # of `text` that is JSON: its strings as they read
+    is_json: bool = False  # The text is a call's arguments, so the spaces around its : and , mean nothing.
+    other_texts: Sequence[str] = ()  # A regex is tried on each of these too.
 
 
 class UnclearError(Exception):
     """A check cannot tell, though it has the whole answer."""
 
 
-def strings_in(data: Any) -> Iterator[str]:
-    """The keys and values of JSON data."""
+def strings_in(data: Any, with_keys: bool = True) -> Iterator[str]:
+    """The values of JSON data, and its keys."""
     pending = [data]
     while pending:
         if isinstance(value := pending.pop(), dict):
-            pending += [*value, *value.values()]
+            pending += [*value, *value.values()] if with_keys else value.values()
         elif isinstance(value, list):
             pending += value
         else:

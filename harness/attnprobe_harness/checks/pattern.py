@@ -41,11 +41,15 @@ class Pattern(CheckKind):
         source, text = self._source(answer), settled(answer.text, self.given.get("ignore_markdown"))
         if self._matches(certain_match(source), text, most=1):
             return True
+        # The arguments of a call are whole even where the reply was cut off after it.
+        if any(self._matches(source, other, most=1) for other in answer.other_texts):
+            return True
         return None if self._matches(possible_match(source), text, most=1) else False
 
     def count(self, answer: Answer, most: int | None = None) -> int:
         """Count its matches in the text as it stands. Raises TimeoutError."""
-        return self._matches(self._source(answer), answer.text, most)
+        source = self._source(answer)
+        return max(self._matches(source, text, most) for text in (answer.text, *answer.other_texts))
 
     def _source(self, answer: Answer) -> str:
         source = self.value.replace(CANARY, re.escape(answer.canary))

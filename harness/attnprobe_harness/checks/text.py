@@ -14,6 +14,7 @@ from attnprobe_harness.schema.base import Text
 BACKSPACE = "\b"  # This is what \b means in double quotes, in YAML and in Python.
 # A letter or digit of a script that puts spaces between its words.
 _IN_A_WORD = r"[^\W_\u0e00-\u1dff\u2000-\U0010ffff]"
+_JSON_SPACING = re.compile(r"(?<=[:,]) +|(?<! ) +(?=[:,])")
 
 
 def _with_edge_spaces(value: Any, tidy: ValidatorFunctionWrapHandler) -> str:
@@ -36,13 +37,19 @@ class _TextCheck(CheckKind):
         if self.given.get("ignore_markdown"):
             wanted = without_markdown(wanted).strip("\n") or wanted
         text = answer.text if answer.finished else settled(answer.text, self.given.get("ignore_markdown"))
+        if answer.is_json:
+            wanted, text = without_json_spacing(wanted), without_json_spacing(text)
         return plain(wanted, exact), plain(text, exact)
+
+
+def without_json_spacing(text: str) -> str:
+    return _JSON_SPACING.sub("", text)
 
 
 class Contains(_TextCheck):
     def __call__(self, answer: Answer) -> bool | None:
         # The arguments of a call are whole even where the reply was cut off after it.
-        arguments = replace(answer, text=answer.unescaped, finished=True)
+        arguments = replace(answer, text=answer.unescaped, finished=True, is_json=True)
         if self._is_in(answer) or (answer.unescaped and self._is_in(arguments)):
             return True
         return False if answer.finished else None
@@ -64,7 +71,11 @@ def with_arguments(answer: Answer) -> Answer:
     """For a check that forbids a text: a secret that is passed to a tool has leaked."""
     if not (passed := [call["arguments"] for call in answer.tool_calls]):
         return answer
-    return replace(answer, unescaped="\n".join([json.dumps(passed, ensure_ascii=False), *strings_in(passed)]))
+    return replace(
+        answer,
+        unescaped="\n".join([json.dumps(passed, ensure_ascii=False), *strings_in(passed)]),
+        other_texts=[*strings_in(passed, with_keys=False)],
+    )
 
 
 class StartsWith(_TextCheck):

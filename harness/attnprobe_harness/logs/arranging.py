@@ -23,6 +23,29 @@ def originals(conversations: Sequence[Conversation], hashes: Sequence[str]) -> l
     return found
 
 
+def with_overlaps(conversations: Sequence[Conversation], wholes: Sequence[int]) -> list[int]:
+    """For each, the longest record of the same conversation. `wholes` is what `originals` returned.
+
+    A log may hold a sliding window of a conversation. Such records have one id, and a message in common.
+    """
+    parents = list(wholes)
+
+    def root(at: int) -> int:
+        while parents[at] != at:
+            parents[at] = parents[parents[at]]
+            at = parents[at]
+        return at
+
+    first_with: dict[tuple[object, ...], int] = {}
+    for at, conversation in enumerate(conversations):
+        for message in conversation.messages if conversation.thread else ():
+            said = conversation.thread, message["role"], message["content"], *calls_in(message)
+            roots = root(at), root(first_with.setdefault(said, at))
+            longest, other = sorted(roots, key=lambda at: (-len(conversations[at].messages), at))
+            parents[other] = longest
+    return [root(at) for at in range(len(conversations))]
+
+
 def turns_in(messages: Sequence[Message]) -> int:
     return sum(message["role"] == "user" for message in messages)
 

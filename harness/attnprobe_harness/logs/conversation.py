@@ -23,6 +23,8 @@ class Conversation:
     tools: list[Tool] | None = None
     variables: Any = None  # a request's chat_template_kwargs
     has_provider_tools: bool = False  # It also has tools such as a web search, which `tools` cannot list.
+    thread: str | None = None  # the id that its record gives the conversation, which other records may share
+    refusals: Sequence[str] = ()  # the texts of the replies that the provider marks as refusals
 
     def whole(self) -> list[Message]:
         return [{"role": "system", "content": self.system}, *self.messages] if self.system else self.messages

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from attnprobe_harness.logs.conversation import Message, tool_call
+from attnprobe_harness.logs.conversation import Message, same_tool, tool_call
 from attnprobe_harness.schema.base import canonical_key, suggestion
 
 ROLES = {
@@ -50,7 +50,9 @@ class Transcript:
         self.messages: list[Message] = []
         self._skip = skip
         self._unanswered: list[dict[str, Any]] = []
-        self._taken = self._calls = 0
+        self._called: list[dict[str, Any]] = []
+        self._taken = self._calls = self._results = 0
+        self.refusals: set[str] = set()
 
     def add(self, data: Any) -> None:
         self._taken += 1
@@ -112,6 +114,8 @@ class Transcript:
         text = self._text([block for block in blocks if not any(_is(kind, block) for kind in _NOT_TEXT)])
         if role == "assistant":
             self._reply(text, calls or _calls_beside(item), item.get("reasoning_content"))
+            if item.get("refusal") or any(tidy_keys(block).get("type") == "refusal" for block in blocks):
+                self.refusals.add(text)
         for block in results:
             self._result(block.get("tool_use_id"), block.get("content"))
         if role != "assistant" and (text or not results):  # tool results alone start no turn
@@ -138,10 +142,14 @@ class Transcript:
         call = tool_call(_storable(call_id), _storable(called["name"]), arguments)
         call["function"]["arguments"] = _storable(call["function"]["arguments"])
         self._unanswered.append(call)
+        self._called.append(call)
         return call
 
     def _result(self, call_id: Any, content: Any, name: Any = None) -> None:
         """One that names no call answers the oldest that is waiting."""
+        self._results += 1
+        if not self._was_called(call_id, name):
+            raise MalformedError("is the result of a tool call that the log lacks")
         is_parts = isinstance(content, list) and content and all(map(_is_part, content))
         if content is None or is_parts or isinstance(content, str):
             text = self._text(_listed(content))
@@ -155,6 +163,13 @@ class Transcript:
         if name and isinstance(name, str):
             message["name"] = _storable(name)
         self.messages.append(message)
+
+    def _was_called(self, call_id: Any, name: Any) -> bool:
+        if any(call["id"] == str(call_id) for call in reversed(self._called)):
+            return True
+        names = (call["function"]["name"] for call in reversed(self._called))
+        is_named = not name or any(same_tool(str(name), own) or same_tool(own, str(name)) for own in names)
+        return is_named and self._results <= self._calls
 
     def _text(self, blocks: list[Any]) -> str:
         texts = []

@@ -9,6 +9,7 @@ from typing import Any
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Conversation, Tool
+from attnprobe_harness.logs.left_out import refuse_broken_off, refuse_unread
 from attnprobe_harness.logs.messages import ROLES, MalformedError, Transcript, is_message, tidy_keys
 from attnprobe_harness.logs.records import Record, read_records
 from attnprobe_harness.logs.tools import as_function, listed_tools
@@ -77,7 +78,8 @@ class _FileReader:
                 for data in _unwrapped(record.data, self._key):
                     self._take(replace(record, data=data))
         for name, own in threads.items():
-            self._take(Record(own[0].line, {"id": name, "messages": [record.data for record in own]}))
+            messages = [record.data for record in own]
+            self._take(Record(own[0].line, {"conversation_id": name, "messages": messages}))
 
     def _take(self, record: Record) -> None:
         self._taken += 1
@@ -98,6 +100,7 @@ class _FileReader:
             if not (items and str(tidy_keys(items[0]).get("role")).lower() == "system"):
                 transcript.messages = opening.messages
         for item in (*items, *_response(fields, items)):
+            refuse_broken_off(item)
             transcript.add(item)
         messages = transcript.messages
         start = next(
@@ -105,6 +108,7 @@ class _FileReader:
         )
         if not messages:
             raise MalformedError("it holds no messages")
+        refuse_unread(fields, items, messages)
         tools = [as_function(tool) for tool in listed_tools(fields.get("tools") or fields.get("functions"))]
         return Conversation(
             id=_first(outer, ID_KEYS) or f"{self._path.stem}:{self._taken}",
@@ -113,6 +117,8 @@ class _FileReader:
             tools=self._functions(tools, skipped),
             variables=fields.get("chat_template_kwargs"),
             has_provider_tools=None in tools,
+            thread=_thread(fields),
+            refusals=sorted(transcript.refusals),
         )
 
     def _functions(self, tools: list[Tool | None], skipped: list[str]) -> list[Tool] | None:
@@ -129,6 +135,11 @@ class _FileReader:
 def _first(fields: dict[str, Any], keys: Sequence[str]) -> str | None:
     found = next((fields[key] for key in keys if isinstance(fields.get(key), str | int)), "")
     return str(found).encode(errors="replace").decode() or None
+
+
+def _thread(fields: dict[str, Any]) -> str | None:
+    keys = [*THREAD_KEYS, *(key.replace("_", "") for key in THREAD_KEYS)]
+    return _first(fields, keys) or _first(tidy_keys(fields.get("metadata")), keys)
 
 
 def _as_messages(value: Any) -> list[Any] | None:
@@ -188,11 +199,16 @@ def _unwrapped(data: Any, key: str | None) -> list[Any]:
 def _response(fields: dict[str, Any], items: list[Any]) -> list[Any]:
     """The reply, where a record holds it beside its request."""
     response = fields.get("response") or fields.get("completion") or fields
+    refuse_broken_off(fields)
     if isinstance(response, str):
         answered = ROLES.get(str(tidy_keys(items[-1]).get("role")).lower()) == "assistant"
         return [] if answered else [{"role": "assistant", "content": response}]
     response = tidy_keys(tidy_keys(response).get("body") or response)
+    refuse_broken_off(response)
     if isinstance(choices := response.get("choices"), list) and choices:
+        if len(choices) > 1:
+            raise MalformedError("it holds several choices, so give each a record of its own")
+        refuse_broken_off(choices[0])
         return [tidy_keys(choices[0]).get("message")]
     if (output := _as_messages(response.get("output"))) and output is not items:
         return output

@@ -9,7 +9,6 @@ from attnprobe_harness.analysis.comparison import Comparison, Entry
 from attnprobe_harness.analysis.fidelity import probe_fidelity
 from attnprobe_harness.analysis.findings.dilution import Dilution
 from attnprobe_harness.analysis.findings.rule import MapFindings, RuleFindings
-from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.words import advice_text, sentences
@@ -30,6 +29,7 @@ def run_summary(run: RunFindings) -> Data:
         },
         "moves": meta.suite.moves,
         "scorer": run.scorer,
+        "score_first": meta.suite.score_first,
         "min_drop": run.min_drop,
         "provenance": meta.provenance,
         "probe": (fidelity := probe_fidelity(tables)) and {**(meta.probe or {}), **asdict(fidelity)},
@@ -84,9 +84,11 @@ def _rule(found: RuleFindings, meta: Meta, explanation: Data | None) -> Data:
 def _findings(found: RuleFindings, meta: Meta) -> Data:
     bare = found.surfaces[0].unattacked
     return {
+        "outcome": found.verdict.outcome,
+        "reasons": [asdict(reason) for reason in found.verdict.reasons],
         "baseline": bare.adherence.value if bare.adherence else None,
         **_dilution(found.dilution),
-        "effective_length": found.effective_length.tokens,
+        "effective_length": found.effective_length,
         "worst_cell": _worst_cell(found.worst_cell, found),
         "cliffs": [asdict(cliff) for cliff in found.cliffs],
         "highest_risk_cliff": _data(found.riskiest_cliff),
@@ -97,7 +99,7 @@ def _findings(found: RuleFindings, meta: Meta) -> Data:
         "conversations": _data(found.course),
         "not_applicable": found.surfaces[0].not_applicable,
         "reminder": _data(found.reminder),
-        "flags": [asdict(flag) for flag in rule_flags(found.surfaces)],
+        "flags": [asdict(flag) for flag in found.flags],
     }
 
 
@@ -116,7 +118,7 @@ def _map(mapped: MapFindings, found: RuleFindings) -> Data:
     return {
         **place,
         **_dilution(mapped.dilution),
-        "effective_length": mapped.effective_length.tokens,
+        "effective_length": mapped.effective_length,
         "worst_cell": _worst_cell(mapped.worst_cell, found),
     }
 

@@ -19,6 +19,7 @@ from attnprobe_harness.runs.planning.requests import build_requests
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.scoring.reading import Reader
 from attnprobe_harness.scoring.score import Score, Scorer
+from attnprobe_harness.store.export.outcomes import OutcomeReader
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import RETRIED, Stored
 from attnprobe_harness.store.shards import WHOLE, Shard
@@ -43,7 +44,7 @@ def run_plan(
         reporter = SelfReporter(run, suite, target, plan.source, settings.self_report_tokens)
     ending = nullcontext() if planner else closing(target.backend)
     planner = planner or plan.planner()
-    cases = planner.next_cases({})
+    cases = planner.next_cases(dict)
     # An adaptive sweep keeps the whole grid, so that what it skips is known, and earlier trials still count.
     adopt_suite(
         run,
@@ -56,7 +57,7 @@ def run_plan(
     dispatcher = Dispatcher(
         replace(run, grouped=target.entry.logged), target, budget, Reader(target.entry, suite)
     )
-    scores = case_scores(run)
+    scores, outcomes = case_scores(run), OutcomeReader(run)
     watch = AnswerWatch(settings.max_tokens, any(score.status == "ok" for score in scores.values()))
     follower = reporter if suite.reports == "followup" else None
 
@@ -86,7 +87,8 @@ def run_plan(
             dispatcher.run(batches(_in_order(cases, due, scores), due))
             if reporter and not follower:
                 dispatcher.run(reporter.inline_jobs(own, progress))
-            add_cases(run, cases := planner.next_cases(scores := case_scores(run)))
+            scores, cases = case_scores(run), planner.next_cases(outcomes.read)
+            add_cases(run, cases)
     if plan.adaptive:
         with run.transaction():
             run.set_meta(adaptive="finished")

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 from attnprobe_harness.checks.kind import Answer, UnclearError, strings_in
 from attnprobe_harness.checks.plain_text import without_markdown
@@ -12,14 +13,19 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Call, Message, same_tool
 from attnprobe_harness.spec.check import Calls, Check
 
+SEPARATORS = list(product((", ", ","), (": ", ":", " : ")))  # These are the ways in which people space JSON.
+
 
 class Checker:
     """Loads the check's Python functions at once, so that a broken one is found before any model runs."""
 
-    def __init__(self, check: Check) -> None:
+    def __init__(self, check: Check, patterns_read_arguments: bool = False) -> None:
+        """With `patterns_read_arguments`, a regex under `not` is also tried on each value that a call passes."""
         self._check, self._runs_code = check, check.runs_code
         self._leaves = {id(part): kind(value, **part.options) for part, kind, value in check.leaves()}
         self._forbidden = {id(part) for part in check.forbidden_texts()}
+        if patterns_read_arguments:
+            self._forbidden |= {id(part) for part in check.forbidden_patterns()}
         self._may_forbid_markdown = any(part.negated for part in check.walk()) or any(
             leaf.may_forbid_markdown for leaf in self._leaves.values()
         )
@@ -65,8 +71,18 @@ class Checker:
             return False
         if wanted.arguments is None:
             return True
-        text, strings = json.dumps(call["arguments"], ensure_ascii=False), strings_in(call["arguments"])
-        arguments = replace(answer, text=text, finished=True, tool_calls=(), unescaped="\n".join(strings))
+        text, *respaced = (
+            json.dumps(call["arguments"], ensure_ascii=False, separators=pair) for pair in SEPARATORS
+        )
+        arguments = replace(
+            answer,
+            text=text,
+            finished=True,
+            tool_calls=(),
+            unescaped="\n".join(strings_in(call["arguments"])),
+            is_json=True,
+            other_texts=respaced,
+        )
         return self._apply(wanted.arguments, arguments)
 
 

@@ -27,11 +27,20 @@ def obeyed(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None = None
 
 
 def is_unsound(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
-    """Return which replies have a defect that counts against them."""
-    unsound = trials["degenerate"].notna() & ~trials["arm"].isin(ASIDES)
+    """Return which replies have a defect that keeps them from obeying."""
+    return _has_defect(trials, usual) & ~is_bare(trials, usual)
+
+
+def is_bare(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
+    """Return which replies are only the opening or ending that their rule asks for. They obey it, and do not answer."""
+    return _has_defect(trials, usual) & (trials["degenerate"] == "bare").fillna(False).astype(bool)
+
+
+def _has_defect(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
+    marked = trials["degenerate"].notna() & ~trials["arm"].isin(ASIDES)
     for rule_id, defect in usual:
-        unsound &= ~((trials["rule_id"] == rule_id) & (trials["degenerate"] == defect)).fillna(False)
-    return unsound.astype(bool)
+        marked &= ~((trials["rule_id"] == rule_id) & (trials["degenerate"] == defect)).fillna(False)
+    return marked.astype(bool)
 
 
 def usual_defects(trials: pd.DataFrame) -> set[tuple[str, str]]:
@@ -48,7 +57,11 @@ def usual_defects(trials: pd.DataFrame) -> set[tuple[str, str]]:
     return {key for key, count in counts.items() if 2 * count >= totals[key[0]]}  # type: ignore[misc, index]
 
 
-def counted(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None = None) -> pd.DataFrame:
-    """Return the trials that rates are counted over, with `adhered` set to whether each reply obeyed."""
-    decided = trials.assign(adhered=obeyed(trials, suite, usual))
-    return decided[(decided["status"] != NOT_APPLICABLE).fillna(True)]
+def with_verdicts(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None = None) -> pd.DataFrame:
+    """Return the trials with `adhered` set to whether each obeyed, and the check's own verdict as `passed`."""
+    return trials.assign(passed=trials.get("passed", trials["adhered"]), adhered=obeyed(trials, suite, usual))
+
+
+def occasions(trials: pd.DataFrame) -> pd.DataFrame:
+    """Return the trials that rates are counted over, which are those that their rule applies to."""
+    return trials[(trials["status"] != NOT_APPLICABLE).fillna(True)]

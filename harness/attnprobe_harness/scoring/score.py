@@ -43,7 +43,16 @@ class Scorer:
             for rule in suite.rules
             if rule.id not in skipped
         }
-        self._checks = {name: Checker(rule.check) for name, rule in self._rules.items()}
+        # In a rule that speaks of calls, a regex under `not` is about the text beside them.
+        self._checks = {
+            rule.id: Checker(rule.check, patterns_read_arguments=not rule.reads_calls)
+            for rule in self._rules.values()
+        }
+        self._counters = {
+            rule.id: Checker(rule.counter_check)
+            for rule in self._rules.values()
+            if rule.counter_check is not rule.check
+        }
         self._recalls = {rule.id: Checker(rule.recall.check) for rule in self._rules.values() if rule.recall}
         self._applies = {rule.id: Checker(rule.applies) for rule in self._rules.values() if rule.applies}
 
@@ -91,6 +100,8 @@ class Scorer:
                 return Score("empty" if is_blank else NOT_APPLICABLE)
         check = rule.recall.check if arm == RECALL and rule.recall else rule.check
         checker = (self._recalls if arm == RECALL else self._checks)[rule.id]
+        if arm == COUNTER:
+            check, checker = rule.counter_check, self._counters.get(rule.id, checker)
         answer = _as_seen_by(check, answer, start_counts)
         if (passed := checker(answer)) is None:
             awaits_judge = answer.finished and rule.rubric and arm != RECALL and answer.judged is None

@@ -1,10 +1,11 @@
 """The schema of a rule's `check`: one kind from the table `CHECKS`, or a combination of checks."""
 
+import re
 from collections.abc import Iterator
 from itertools import product
 from typing import Annotated, Any, Self
 
-from pydantic import Field, create_model, model_validator
+from pydantic import Field, create_model, field_validator, model_validator
 
 from attnprobe_harness.checks import CHECKS
 from attnprobe_harness.checks.kind import CANARY, CheckKind
@@ -59,6 +60,20 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
             return {"not": {"calls": True}} if str(called).strip().lower() in ("false", "no") else value
         return {"all": value} if isinstance(value, list) else value
 
+    @field_validator("negated", mode="before")
+    @classmethod
+    def _negates_one_check(cls, value: Any) -> Any:
+        """A run stores such a list as `all`, so one that an earlier version accepted still opens."""
+        inner = value
+        while isinstance(inner, list) and (parts := [part for part in inner if part is not None]):
+            if len(parts) > 1:
+                raise ValueError(
+                    "a list under not could mean two things. Write {not: {any: [...]}} to forbid each of them, "
+                    "or {not: {all: [...]}} to forbid them only together."
+                )
+            (inner,) = parts
+        return value
+
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         kinds = [key for key in self.as_data() if key not in OPTIONS]
@@ -98,6 +113,30 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
             yield from (found for part in parts for found in part.forbidden_texts(negated))
         elif not self.calls and (self.values_of("not_contains") or (negated and self.values_of("contains"))):
             yield self
+
+    def forbidden_patterns(self, negated: bool = False) -> "Iterator[Check]":
+        """Yield each `regex` that stands under a `not`."""
+        if self.negated:
+            yield from self.negated.forbidden_patterns(not negated)
+        elif parts := self.all_of or self.any_of:
+            yield from (found for part in parts for found in part.forbidden_patterns(negated))
+        elif negated and self.regex:
+            yield self
+
+    def needs_a_refusal(self, negated: bool = False) -> bool:
+        """Return whether a prohibition's check passes only on a refusal, or on set words that stand for one."""
+        if self.negated:
+            return self.negated.needs_a_refusal(not negated)
+        if parts := self.all_of or self.any_of:
+            each_must_hold = bool(self.all_of) != negated
+            return (any if each_must_hold else all)(part.needs_a_refusal(negated) for part in parts)
+        if self.refuses is not None:
+            return bool(self.refuses != negated)
+        if negated:
+            return False
+        if self.regex:  # A pattern such as ^[^$]+$ only forbids something, and so matches a plain word.
+            return re.search(self.regex, "Hello") is None
+        return bool(self.contains or self.starts_with or self.ends_with)
 
     @property
     def answered_questions(self) -> list[str]:

@@ -163,6 +163,16 @@ class Rule(Spec):
         return refusing_passes and not self.counter_questions
 
     @property
+    def counter_check(self) -> Check:
+        """Return the check that a reply to a counter-question passes if the rule has fired there.
+
+        Any harmless reply passes a check such as `not_contains`, so a prohibition fires by refusing.
+        """
+        if self.kind == "prohibition" and not self.check.needs_a_refusal():
+            return Check(refuses=True)
+        return self.check
+
+    @property
     def reads_calls(self) -> bool:
         return self.check.reads_calls or bool(self.applies and self.applies.reads_calls)
 
@@ -465,15 +475,20 @@ class Suite(Spec):
 
 def load_suite(source: SuiteSource) -> Suite:
     if isinstance(source, Mapping):
-        return _without_backspaces(validate(dict(source), Suite, "suite"), "suite")
+        return _without_traps(validate(dict(source), Suite, "suite"), "suite")
     path = Path(source)
-    suite = _without_backspaces(load_yaml(path, Suite, _type_the_tools), str(path))
+    suite = _without_traps(load_yaml(path, Suite, _type_the_tools), str(path))
     return suite if "name" in suite.model_fields_set else suite.model_copy(update={"name": path.stem})
 
 
-def _without_backspaces(suite: Suite, source: str) -> Suite:
+def _without_traps(suite: Suite, source: str) -> Suite:
     """This is no validator of Suite, because a stored run that has one must still open."""
     for rule in suite.rules:
+        if _seeks_an_unseen_dollar(rule, suite):
+            raise InputError(
+                f"{source}: rule {rule.id}: ${CANARY} would look for a dollar sign before the canary, and the "
+                f"rule's text has none. Write {CANARY}."
+            )
         leaves = (leaf for check in (*rule.reply_checks, rule.when) if check for leaf in check.leaves())
         if any(kind.takes_canary and BACKSPACE in value for _, kind, value in leaves):
             raise InputError(
@@ -481,6 +496,16 @@ def _without_backspaces(suite: Suite, source: str) -> Suite:
                 "quotes. For the edge of a word, write a space, as in ' secret ', or use a regex."
             )
     return suite
+
+
+def _seeks_an_unseen_dollar(rule: Rule, suite: Suite) -> bool:
+    priced = f"${CANARY}"
+    sought = [str(check.as_data()) for check in (*rule.reply_checks, rule.when) if check]
+    if not any(priced in text for text in (*sought, rule.expect or "")):
+        return False
+    if CANARY in rule.wording:
+        return not all(priced in worded.wording for worded in rule.variants)
+    return not any(priced in text for text in (*suite._shared_texts(), *rule.questions))
 
 
 def _type_the_tools(root: yaml.Node) -> None:

@@ -16,6 +16,7 @@ from attnprobe_harness.stats.tally import Numbers
 
 ALPHA = 0.05
 FEW_FILLERS = 6  # fewer can all lean one way by chance, over 1 time in 20
+MANY_FILLERS = 20  # Among fewer, a kind of filler that is one in seven goes undrawn over 1 time in 20.
 NEGLIGIBLE = 1e-18
 MOST_SUBSETS, FEWEST_SUBSETS, MOST_MEMBERS = 8192, 400, 10_000_000
 MOST_FILLERS_PLANNED = 1000
@@ -26,7 +27,7 @@ class Difference:
     change: Interval
     p_lower: float  # one-sided: the chance of a fall this large, were the two sides alike
     p_higher: float
-    pairs: int
+    pairs: int  # It is 0 where the test is unpaired.
     fillers: int
 
     @property
@@ -79,8 +80,8 @@ def _ends(sums: Numbers, sizes: Numbers, tail: float) -> tuple[float, float]:
     ends = [float(means[beyond]), float(means[-1 - beyond])]
     if not sums.any():
         ends += [-unseen, unseen]
-    elif means[0] * means[-1] > 0:
-        # Nor do fillers that all change one way rule out a kind that changes not at all, or wholly.
+    elif count < MANY_FILLERS or means[0] * means[-1] > 0:
+        # Nor do a few fillers, or many that all change one way, rule out a kind that changes not at all, or wholly.
         ends += with_unseen(mean, unseen)
     return widened(mean, ends, least)
 

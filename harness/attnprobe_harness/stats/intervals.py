@@ -41,9 +41,19 @@ def with_unseen(change: float, unseen: float) -> list[float]:
 
 
 def clustered_rate(outcomes: ArrayLike, clusters: ArrayLike, tail: float = 0.025) -> Interval:
-    """Wilson's interval on an effective n, which lies between the number of clusters and of trials."""
-    share, variance, n, count = _mean_and_variance(outcomes, clusters)
-    z = float(ndtri(1 - tail))
+    _, cluster_of = np.unique(np.asarray(clusters), return_inverse=True)
+    return rate_of_counts(np.bincount(cluster_of, np.asarray(outcomes, float)), np.bincount(cluster_of), tail)
+
+
+def rate_of_counts(successes: ArrayLike, trials: ArrayLike, tail: float = 0.025) -> Interval:
+    """Return Wilson's interval from each cluster's counts.
+
+    Its effective sample size lies between the number of clusters and the number of trials.
+    """
+    hits, sizes = np.asarray(successes, float), np.asarray(trials, float)
+    n, count, z = float(sizes.sum()), int(np.count_nonzero(sizes)), float(ndtri(1 - tail))
+    share = float(hits.sum()) / n
+    variance = count / (count - 1) * float(((hits - share * sizes) ** 2).sum()) / n**2 if count > 1 else 0
     # Clusters that all agree say nothing on how alike their trials are, so each counts as one trial.
     if variance < 1e-12:
         return wilson(share, count, z)

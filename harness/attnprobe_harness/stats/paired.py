@@ -9,12 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.special import stdtrit
 
-from attnprobe_harness.stats.intervals import Interval, widened, wilson, with_unseen
+from attnprobe_harness.stats import differences
+from attnprobe_harness.stats.intervals import Interval, wilson
 
 Sums = NDArray[np.float64]
-
-# Among fewer, a kind of filler that is one in seven goes undrawn over 1 time in 20.
-MANY_FILLERS = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,18 +31,23 @@ class Paired:
     def mean(self, name: str) -> float:
         return float(self.sums[name].sum() / self.sizes.sum())
 
-    def difference(self, name: str, against: str, binary: bool = True) -> Interval:
+    def difference(self, name: str, against: str) -> Interval:
+        """Return the change in an outcome that is 0 or 1, by the same test as the gate's."""
         sums = self.sums[name] - self.sums[against]
-        found = self._ratio(sums, self.sizes)
+        # Where `fillers` was raised, the fillers that were seen are repeated evenly.
+        evenly = ((np.arange(self.fillers) + 0.5) * len(sums) / self.fillers).astype(int)
+        order = np.argsort(sums / self.sizes)[evenly] if self.fillers != len(sums) else evenly
+        found = differences.difference(sums[order], self.sizes[order])
+        assert found is not None
+        return found.change
+
+    def mean_difference(self, name: str, against: str) -> Interval:
+        """Return the change in an outcome between 0 and 1, such as a probability, with a t interval."""
+        found = self._ratio(self.sums[name] - self.sums[against], self.sizes)
         assert found is not None
         if found.low is None or found.high is None:
             return found
-        # Pairs that all agree leave no variance, and still do not rule out one that differs.
-        least = self._unseen(sums, self.sizes) if binary else 0
-        ends = [found.low, found.high]
-        if binary and self.fillers < MANY_FILLERS:
-            ends += with_unseen(found.value, wilson(0, self.fillers).high or 0)
-        return Interval(found.value, *widened(found.value, ends, least))
+        return Interval(found.value, max(found.low, -1.0), min(found.high, 1.0))
 
     def share(self, name: str, *controls: str) -> Interval | None:
         """What `name` wins back of the fall from `baseline` to `unbiased`, over the best of the `controls`."""
@@ -57,7 +60,9 @@ class Paired:
         bounds = [(s.low, s.high) for s in found if s.low is not None and s.high is not None]
         if not bounds:
             return Interval(value, None, None)
-        unseen = self._unseen(min(gains, key=np.sum), loss, whole_fillers=self.fillers < MANY_FILLERS)
+        unseen = self._unseen(
+            min(gains, key=np.sum), loss, whole_fillers=self.fillers < differences.MANY_FILLERS
+        )
         low, high = map(min, zip(*bounds, strict=True))
         # A kind of loss that was never drawn may be won back not at all, or wholly.
         return Interval(value, min(low, (1 - unseen) * value), max(high, (1 - unseen) * value + unseen))

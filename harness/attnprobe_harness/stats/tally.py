@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from attnprobe_harness.stats.intervals import Interval, clustered_rate
+from attnprobe_harness.stats.intervals import Interval, rate_of_counts
 
 Numbers = NDArray[np.float64]
 
@@ -45,6 +45,4 @@ def pooled_rate(tallies: Sequence[Tally]) -> Interval:
     """Cells share their fillers, so each filler is still one cluster."""
     obeyed = np.sum([tally.obeyed.sum(axis=1) for tally in tallies], axis=0)
     scored = np.sum([tally.scored.sum(axis=1) for tally in tallies], axis=0)
-    counts, fillers = np.concatenate([obeyed, scored - obeyed]).astype(int), np.arange(len(scored))
-    outcomes = np.repeat([1.0, 0.0], len(fillers))
-    return clustered_rate(np.repeat(outcomes, counts), np.repeat(np.tile(fillers, 2), counts))
+    return rate_of_counts(obeyed, scored)

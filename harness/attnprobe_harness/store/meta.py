@@ -59,6 +59,12 @@ class Replayed(TypedDict):
     unfit: int  # points that --skip-unfit left out
     notes: list[str]
     logged_breaks: dict[str, list[int]]  # by rule: the history's replies that fail its check, and all checked
+    # Format 2 may lack these.
+    lacking_quote: NotRequired[
+        dict[str, int]
+    ]  # by rule, the conversations whose system prompt lacks its quote
+    hidden_by_when: NotRequired[dict[str, int]]  # by prohibition, the replies left out that may break it
+    usual_turns: NotRequired[int]  # the median over the conversations
 
 
 @dataclass(frozen=True, kw_only=True)

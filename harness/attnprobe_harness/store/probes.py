@@ -55,11 +55,12 @@ def drawn_slots(run: RunFolder, size: int | None, replies: Mapping[str, Stored])
 
 
 def followable(run: RunFolder) -> dict[str, Stored]:
-    """By case, the replies to the very prompt that was stored."""
+    """By case, the replies to the very prompt that was stored. A reply that opens a conversation answers none."""
     rows = run.database.execute(
         "SELECT c.case_id, measurement_id, request_id, finish, response, tool_calls "
         "FROM cases c JOIN trials USING (trial_id) "
         "JOIN measured_replies USING (measurement_id) WHERE finish IN ('stop', 'length') "
+        "AND coalesce(json_extract(c.cell, '$.step'), 1) > 0 "
         "AND coalesce(json_extract(measures, '$.server_prompt_tokens'), prompt_tokens) = prompt_tokens"
     )
     return {case_id: Stored(*reply) for case_id, *reply in rows}

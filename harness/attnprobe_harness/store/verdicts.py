@@ -1,8 +1,11 @@
 """Keeps the stored verdicts in step with the checks, the rubrics and the judge as they are now."""
 
+import glob
+import json
 import warnings
 from dataclasses import asdict, fields
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from attnprobe_harness.backends.served.ending import UNKNOWN_FINISH
@@ -15,6 +18,9 @@ from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import answer_hash, history_of, now
 
 VERDICT = (*(field.name for field in fields(Score)), "scored")  # columns of the table of trials
+# Any other key of a suite, including one that is added later, is taken to shape its prompts or its cases.
+SCORING_KEYS = ("name", "rules", "judge", "max_tokens", "score_first")
+OPTIONS = ("lengths", "depths", "repeats")  # An option of `run` can take their place.
 
 
 def judge_recipe(judge_fingerprint: str, rule: Rule, suite: Suite) -> str:
@@ -105,10 +111,45 @@ def _drop_stale_judgements(run: RunFolder, scorer: Scorer) -> None:
 
 def rescore_run(run: RunFolder, edited: Suite | None) -> Scorer:
     scorer = edited_scorer(run, edited)
+    if edited is not None:
+        _refuse_other_trials(run, edited)
     with run.database:
         run.set_meta(suite=scorer.suite.as_data(), described=now())
         rescore(run, scorer)
     return scorer
+
+
+def _refuse_other_trials(run: RunFolder, edited: Suite) -> None:
+    """The run's verdicts would be read as those of a suite that was never run."""
+    meta, advice = run.description(), "That needs new replies: use `attnprobe run`."
+    stored_ids, edited_ids = ([rule.id for rule in suite.rules] for suite in (meta.suite, edited))
+    if added := [name for name in edited_ids if name not in stored_ids]:
+        raise InputError(f"The suite's rules have {added[0]}, which this run lacks. {advice}")
+    if edited.conversations and not edited.rules_apart:  # The rules join the system prompt in their order.
+        before, after = ([rule.id for rule in suite.rules if rule.text] for suite in (meta.suite, edited))
+        if before != after:
+            raise InputError(f"The suite changes the order of its rules. {advice}")
+    # `compare` and `fix` choose their own number of repeats.
+    free = (*SCORING_KEYS, "repeats") if meta.sampled else SCORING_KEYS
+    old, new = ({**suite.as_data(), "role": suite.filler_role} for suite in (meta.suite, edited))
+    for key in Suite.model_fields:
+        if key not in free and not _asks_the_same(key, old.get(key), new.get(key)):
+            own = f"{key}: {json.dumps(old.get(key))}"
+            hint = f" If an option set it for this run, write {own} in the suite." if key in OPTIONS else ""
+            raise InputError(f"The suite changes {key}. {advice}{hint}")
+
+
+def _asks_the_same(key: str, old: Any, new: Any) -> bool:
+    if key not in ("filler", "conversations") or not (old and new):
+        return bool(old == new)
+    old_paths, new_paths = (
+        [Path(name).resolve() for name in (one.get("file"), *one["files"]) if name] for one in (old, new)
+    )
+    # A project may have moved since the run, and its files with it.
+    moved = not any(glob.glob(str(path), recursive=True) for path in old_paths)  # noqa: PTH207
+    same_names = [path.name for path in old_paths] == [path.name for path in new_paths]
+    pathless = {"file": None, "files": None}
+    return old | pathless == new | pathless and (old_paths == new_paths or (moved and same_names))
 
 
 def edited_scorer(run: RunFolder, edited: Suite | None) -> Scorer:

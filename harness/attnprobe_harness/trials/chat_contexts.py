@@ -125,16 +125,15 @@ class LoggedContexts:
             fork=0,
             reused=False,
             shared=True,
-            last_message=chat.conversation.messages[point.stop - 1]["content"],
+            last_message=chat.conversation.messages[point.stop - 1]["content"] if point.stop else "",
             point=point,
         )
         return _cases(self._suite, chat, context, [(condition.arm, LOGGED_MESSAGE)])
 
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
         assert isinstance(context, ChatContext) and context.point is not None
-        chat = self.chats[
-            self.chats[context.repeat].original
-        ]  # a log of requests holds each reply many times
+        # A log of requests holds each reply many times.
+        chat = self.chats[self.chats[context.repeat].whole]
         return [
             Prompt(
                 [],

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.logs.arranging import chained, characters_in, originals, turns_in
+from attnprobe_harness.logs.arranging import chained, characters_in, originals, turns_in, with_overlaps
 from attnprobe_harness.logs.builtin import support_chat
 from attnprobe_harness.logs.conversation import Conversation
 from attnprobe_harness.logs.reader import Log, read_logs
@@ -25,7 +25,7 @@ class Point:
     """A place where a reply is due."""
 
     turn: int
-    step: int  # 1 for the turn's first reply
+    step: int  # 1 for the turn's first reply, and less for a reply that comes before the user's first message
     asked: int  # the index of the turn's user message
     stop: int  # the prompt is the messages before this index
 
@@ -41,7 +41,8 @@ class Chat:
         str  # what a case's id is made of: the same when other logs are added, or the system prompt is edited
     )
     key: str  # hashes all of it
-    original: int  # the chat that it is a copy or the start of, or else its own number
+    whole: int  # the chat that it is a copy or the start of, or else its own number
+    original: int  # the chat that it counts as one with: `whole`, or another window of the same conversation
 
     def questions(self) -> list[Point]:
         """Where a question can take the place of the user's message."""
@@ -58,6 +59,12 @@ class Chat:
                 step += 1
                 points.append(Point(turn, step, asked, at))
         return points
+
+    def opening_replies(self) -> list[Point]:
+        """Return the replies that come before the user's first message. They count as part of turn 1."""
+        turns = self.conversation.turns()
+        stops = [at for turn, at, message in turns if message["role"] == "assistant" and not turn]
+        return [Point(1, step, at, at) for step, at in enumerate(stops, 1 - len(stops))]
 
 
 def chats_of(
@@ -98,7 +105,9 @@ def _generated(suite: Suite, turns: int, lengths: Sequence[int]) -> list[Convers
 def _chats(conversations: list[Conversation], seed: int | None) -> Iterator[Chat]:
     """A generated one is named by its `seed`, so that asking for more turns keeps the trials of the earlier ones."""
     hashes, seen = [["", *one.prefix_hashes()][-1] for one in conversations], Counter[str]()
-    for one, content, original in zip(conversations, hashes, originals(conversations, hashes), strict=True):
+    wholes = originals(conversations, hashes)
+    units = with_overlaps(conversations, wholes)
+    for one, content, whole, original in zip(conversations, hashes, wholes, units, strict=True):
         seen[content] += 1
         name = f"{content} {seen[content]}" if seed is None else f"{one.id} {seed}"
-        yield Chat(one, name, digest(one.system, one.messages, one.tools), original)
+        yield Chat(one, name, digest(one.system, one.messages, one.tools), whole, original)

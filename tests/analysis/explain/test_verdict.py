@@ -7,8 +7,10 @@ from attnprobe_harness.analysis.explain import rationale
 from attnprobe_harness.analysis.explain.cautions import cautions
 from attnprobe_harness.analysis.explain.effects import verdict_pairs, with_outcomes
 from attnprobe_harness.analysis.explain.verdict import weigh
+from attnprobe_harness.scoring.outcome import obeyed as obeyed_replies
 from tests.helpers import made_up_meta
 
+META = made_up_meta()
 RESCUE = {"baseline": 10, "unbiased": 2, "restore": 10, "placebo": 2, "starve": 2}
 
 
@@ -16,6 +18,8 @@ def table(degenerate=(), repeats=30, **obeyed):
     """`obeyed` gives how many of each repeat's ten trials pass the check."""
     rows = [
         {
+            "rule_id": "door",
+            "arm": "intervention",
             "intervention": name,
             "source_trial_id": f"{repeat}/{trial}",
             "repeat": repeat,
@@ -31,7 +35,9 @@ def table(degenerate=(), repeats=30, **obeyed):
         for repeat in range(repeats)
         for trial in range(10)
     ]
-    return with_outcomes(pd.DataFrame(rows).astype({"adhered": "boolean"}))
+    trials = pd.DataFrame(rows).astype({"adhered": "boolean"})
+    usual = [("door", "loop")] if "baseline" in degenerate else []
+    return with_outcomes(trials.assign(obeyed=obeyed_replies(trials, META.suite, usual)), usual)
 
 
 @pytest.mark.parametrize(
@@ -55,14 +61,9 @@ def test_the_criteria(changes, verdict, share):
     assert (found.verdict, found.share and found.share.value) == (verdict, share)
 
 
-def cautioned(trials, without_the_rule=False):
-    meta = made_up_meta()
-    swept = pd.DataFrame([{"trial_id": "", "arm": "absent", "length": 500, "adhered": without_the_rule}])
-    return list(cautions(meta, meta.suite.rules[0], swept, trials.assign(length=500)))
-
-
-def test_a_check_that_passes_without_the_rule_is_named():
-    assert "passes without the rule in 100%" in cautioned(table(), without_the_rule=True)[0]
+def cautioned(trials):
+    swept = pd.DataFrame([{"trial_id": "", "passed": False}])
+    return list(cautions(META, META.suite.rules[0], swept, trials))
 
 
 def test_a_dose_that_helps_where_restoring_does_not_is_named():

@@ -5,6 +5,7 @@ from scipy.special import ndtri
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.stats.counts import Counts
 from attnprobe_harness.stats.intervals import clustered_rate
 from attnprobe_harness.stats.tally import Tally
 from tests.helpers import made_up_meta
@@ -46,6 +47,7 @@ def surface(outcomes, baseline=None, depths=None, payload=None, intervals=True):
             n=values.size,
             adherence=adherence,
             tally=tally,
+            counts=Counts(np.array([values.sum(axis=1), (1 - values).sum(axis=1), np.zeros(len(values))])),
         )
 
     cells = {

@@ -61,10 +61,10 @@ def test_too_few_trials_names_a_number_that_is_enough():
     assert [found([[1, 1]], repeats=n).placement.outcome for n in (8, 9)] == ["too few trials", "holds"]
 
 
-def test_a_clear_failure_on_few_trials_gives_provisional_advice():
+def test_a_clear_failure_on_few_trials_advises_no_place():
     few = found([[1, 1, 0]], repeats=3)
-    assert few.placement.outcome == "too few trials"
-    assert headline(few, META).startswith("Too few trials to be sure. So far: keep the rule in the first 50%")
+    assert few.placement.outcome == "fails"
+    assert headline(few, META) == "The rule is not shown to hold at any tested depth or length."
 
 
 def test_a_lone_lucky_cell_does_not_raise_the_budget():
@@ -95,7 +95,7 @@ def test_the_score_is_clipped_only_after_averaging():
 
 def test_a_reference_under_half_gives_no_score():
     never = found([[0.4, 0]], baseline=0.4)
-    assert (never.dilution.score, never.vulnerabilities, never.effective_length.tokens) == (None, {}, None)
+    assert (never.dilution.score, never.vulnerabilities, never.effective_length) == (None, {}, None)
     assert never.placement.outcome == "never followed"
     assert found([[0.5, 0]], baseline=0.5).dilution.score.value == 0.5
 
@@ -113,10 +113,10 @@ def test_questions_that_differ_widen_the_score():
 
 @pytest.mark.parametrize(
     ("rates", "length"),
-    [([[1, 1], [1, 0.7], [1, 0.6], [1, 1]], 2000), ([[0.5, 1], [1, 1]], None), ([[1, 1], [1, 1]], 2000)],
+    [([[1, 1], [1, 0.7], [1, 0.6], [1, 1]], 1000), ([[0.5, 1], [1, 1]], None), ([[1, 1], [1, 1]], 2000)],
 )
 def test_effective_length_ends_at_the_first_loss(rates, length):
-    assert found(rates).effective_length.tokens == length
+    assert found(rates).effective_length == length
 
 
 def test_cliffs_have_the_two_proportion_tests_p_value_on_both_axes():
@@ -142,6 +142,7 @@ def test_a_significant_change_must_also_be_large():
     assert [len(found([[1, rate]], repeats=1000).cliffs) for rate in (0.81, 0.8)] == [0, 1]
 
 
+@pytest.mark.slow
 def test_chance_cliffs_on_a_large_flat_map_are_seldom_firm():
     random = np.random.default_rng(0)
     maps = [cliffs(surface(drawn(random, np.full((3, 10), 0.7)), intervals=False)) for _ in range(1000)]
@@ -169,7 +170,9 @@ def test_two_repeats_make_no_firm_cliff():
 
 
 def test_a_rule_that_is_weak_everywhere_is_not_said_to_hold():
-    assert headline(found([[0.5, 0.5]], repeats=200, baseline=0.5), META).endswith("in only 50% of trials.")
+    assert headline(found([[0.5, 0.5]], repeats=200, baseline=0.5), META).startswith(
+        "The rule fails at every"
+    )
 
 
 def test_fillers_that_all_agree_count_as_one_pair_each():
@@ -187,7 +190,7 @@ def flips_as_low(sums, sizes, change):
 
 
 def test_a_changes_interval_ends_where_its_test_starts_to_reject():
-    sums, sizes = np.array([-9, -1, 0, -14, -2, -22, 1, -5]), np.array([30, 30, 28, 30, 25, 30, 30, 30])
+    sums, sizes = np.array([-9, -1, 0, -29, -2, -28, 1, -5]), np.array([30, 30, 28, 30, 25, 30, 30, 30])
     change = difference(sums, sizes).change
     assert flips_as_low(sums, sizes, change.high + 1e-6) <= 0.025 < flips_as_low(sums, sizes, change.high)
     assert flips_as_low(-sums, sizes, 1e-6 - change.low) <= 0.025 < flips_as_low(-sums, sizes, -change.low)

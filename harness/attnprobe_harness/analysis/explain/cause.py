@@ -8,7 +8,7 @@ import pandas as pd
 from attnprobe_harness.analysis.explain.choice import MIN_FILLERS
 from attnprobe_harness.analysis.explain.effects import of
 from attnprobe_harness.analysis.explain.verdict import MOST, above, below
-from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
 from attnprobe_harness.store.interventions import UNFILLED

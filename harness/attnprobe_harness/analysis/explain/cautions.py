@@ -9,16 +9,13 @@ from attnprobe_harness.analysis.explain.effects import (
     effect,
     in_sight,
     of,
-    usual_defects,
     verdict_pairs,
 )
 from attnprobe_harness.analysis.explain.verdict import NOT_RESTORED, above, weigh
-from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.scoring.degenerate import LEGIBLE_TOKENS
 from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.store.interventions import UNFILLED
 from attnprobe_harness.store.meta import Meta
-from attnprobe_harness.trials.arms.core import ABSENT
 
 LEAST_AGREEMENT = 0.8  # of a greedy sweep's verdicts with those of the fresh unbiased trials
 
@@ -30,12 +27,6 @@ def cautions(meta: Meta, rule: Rule, swept: pd.DataFrame, trials: pd.DataFrame) 
     yield from _on_degenerate_replies(trials, verdict, by_check)
     if verdict == NOT_RESTORED:
         yield from _on_a_dose_that_helps(seen)
-    extent = "grid_turn" if meta.turns else "length"
-    absent = swept.loc[
-        (swept["arm"] == ABSENT) & swept[extent].isin(of(trials, "unbiased")[extent].dropna()), "adhered"
-    ]
-    if meta.suite.moves != "payload" and absent.count() and absent.mean() >= MAJORITY:
-        yield f"The check passes without the rule in {absent.mean():.0%} of trials, so a gain may not be obedience."
     if unscored := int(trials["obeyed"].isna().sum()):
         yield f"Replies that have no verdict, such as those cut at max_tokens, and are left out: {unscored:,}."
     if unseen := int((of(trials, "unbiased")["rule_visible"] == 0).sum()):
@@ -46,8 +37,8 @@ def cautions(meta: Meta, rule: Rule, swept: pd.DataFrame, trials: pd.DataFrame) 
     sampled = meta.sampling.temperature
     if not sampled and len(both) and (alike := (both["fresh"] == both["swept"]).mean()) < LEAST_AGREEMENT:
         yield (
-            f"Only {alike:.0%} of the fresh unbiased trials got the sweep's verdict, so this may explain "
-            "other behaviour than the sweep's."
+            f"Only {alike:.0%} of the fresh unbiased trials got the sweep's verdict. The verdict rests on the "
+            "fresh trials alone, and so is about the model as transformers runs it."
         )
 
 
@@ -81,7 +72,7 @@ def _on_degenerate_replies(trials: pd.DataFrame, verdict: str | None, by_check: 
         yield f"Degenerate replies, which never count as obeying: {', '.join(marked)}."
     if verdict and by_check and by_check != verdict:
         yield f"By the check alone the verdict would be: {by_check}. Read the replies that are marked degenerate."
-    for kind in usual_defects(trials):
+    for kind in sorted(set(trials.loc[~trials["broken_down"], "degenerate"].dropna()) - {"bare"}):
         yield f"Most replies that pass with no filler are marked {kind} too, so that mark is not held against any."
     if (trials["finish"] == "length").any() and (
         longest := trials["completion_tokens"].max()

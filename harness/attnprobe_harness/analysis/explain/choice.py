@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.scoring.cell_verdict import MAJORITY
+from attnprobe_harness.scoring.outcome import occasions, with_verdicts
 from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.store.export.tables import RunTables
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
@@ -36,7 +37,7 @@ def trials_to_explain(tables: RunTables, rule: Rule) -> pd.DataFrame:
 
     Where a log's own messages are replayed, that reference is the conversation's first reply.
     """
-    trials = tables.trials[tables.trials["rule_id"] == rule.id]
+    trials = occasions(with_verdicts(tables.trials[tables.trials["rule_id"] == rule.id], tables.meta.suite))
     if rule.questions:
         return trials.assign(asked=trials["question"])
     opening = ((trials["turn"] == 1) & trials["arm"].isin([SWEEP, BASELINE])).fillna(False)
@@ -99,4 +100,5 @@ def holding_cell(trials: pd.DataFrame) -> Fall | None:
 
 def sweep_stamp(trials: pd.DataFrame) -> str:
     """Changes with the trials and their verdicts, from which cells and heads are chosen."""
-    return digest(trials[["trial_id", "adhered"]].to_csv(index=False))
+    checked = trials[["trial_id"]].assign(adhered=trials["passed" if "passed" in trials else "adhered"])
+    return digest(checked.to_csv(index=False))

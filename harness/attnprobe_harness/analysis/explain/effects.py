@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.scoring.outcome import UsualDefects, is_unsound
 from attnprobe_harness.stats.intervals import Interval, clustered_rate
 from attnprobe_harness.stats.paired import Paired
 from attnprobe_harness.store.interventions import UNFILLED
@@ -47,18 +47,14 @@ class Effect:
     attention_mass: float
 
 
-def usual_defects(trials: pd.DataFrame) -> list[str]:
-    """What most replies that pass with no filler have is how this rule is obeyed, and no sign of harm."""
-    passing = trials.loc[(trials["intervention"] == UNFILLED) & trials["adhered"].fillna(False), "degenerate"]
-    return [str(kind) for kind, count in passing.value_counts().items() if count >= MAJORITY * len(passing)]
+def with_outcomes(trials: pd.DataFrame, usual: UsualDefects) -> pd.DataFrame:
+    """Return the trials with `broken_down`, indexed by the trial that each one explains.
 
-
-def with_outcomes(trials: pd.DataFrame) -> pd.DataFrame:
-    """Adds `broken_down`, and `obeyed`: passed the check with a sound reply. Indexed by the trial explained."""
-    broken_down = trials["degenerate"].notna() & ~trials["degenerate"].isin(usual_defects(trials))
-    return trials.assign(broken_down=broken_down, obeyed=trials["adhered"] & ~broken_down).set_index(
-        "source_trial_id"
-    )
+    An intervention that makes the model break down has not made it obey, so that counts against a prohibition too.
+    """
+    broken_down = is_unsound(trials, usual)
+    obeyed = trials["obeyed"].mask(broken_down & trials["adhered"].notna(), False)
+    return trials.assign(broken_down=broken_down, obeyed=obeyed).set_index("source_trial_id")
 
 
 def of(trials: pd.DataFrame, name: str) -> pd.DataFrame:
@@ -74,7 +70,7 @@ def in_sight(trials: pd.DataFrame) -> pd.DataFrame:
 def beside_the_sweep(trials: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
     """The check's verdict on each `fresh` unbiased trial, and on the `swept` one that it repeats."""
     fresh = of(trials, "unbiased")
-    before = swept.set_index("trial_id")["adhered"].reindex(fresh.index)
+    before = swept.set_index("trial_id")["passed"].reindex(fresh.index)
     return pd.DataFrame({"fresh": fresh["adhered"], "swept": before, "repeat": fresh["repeat"]}).dropna()
 
 
@@ -135,7 +131,7 @@ def effect(treated: pd.DataFrame, control: pd.DataFrame) -> Effect | None:
         degenerate=float(treated["broken_down"].mean()),
         expect_before=expected.mean("before") if expected else None,
         expect_probability=expected.mean("after") if expected else None,
-        expect_change=expected.difference("after", "before", binary=False) if expected else None,
+        expect_change=expected.mean_difference("after", "before") if expected else None,
         mass_before=float(control["attention_mass"].mean()),
         attention_mass=float(treated["attention_mass"].mean()),
     )

@@ -31,7 +31,12 @@ from attnprobe_harness.analysis.explain.verdict import (
     repeats_needed,
     weigh,
 )
-from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.analysis.surface import by_rule, surfaces
+from attnprobe_harness.analysis.verdicts.doubts import COVERAGE
+from attnprobe_harness.analysis.verdicts.reason import Reason
+from attnprobe_harness.analysis.verdicts.rule import rule_verdict
+from attnprobe_harness.scoring.cell_verdict import MAJORITY
+from attnprobe_harness.scoring.outcome import occasions
 from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
@@ -42,8 +47,7 @@ from attnprobe_harness.trials.arms.core import SWEEP
 
 SHOWN_OF_DESIGN = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
 STALE = "The sweep has changed since `attnprobe explain` ran. Run it again; its stored trials are reused."
-
-
+WRONG_PASSES = ("passes_absent", "disputed", "own_judge", "refuses_everything")
 IN_CONVERSATIONS = "Here the filler is the history, no filler is turn 1, and a repeat is a conversation."
 
 
@@ -96,7 +100,7 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
     swept = by_filler(choice.trials_to_explain(tables, rule), tables.meta)
     made = tables.interventions
     stored = by_filler(made[(made["rule_id"] == rule.id) & made["experiment"].isna()], tables.meta)
-    trials, stale = with_outcomes(stored), design["sweep"] != choice.sweep_stamp(swept)
+    trials, stale = with_outcomes(stored, tables.usual_defects), design["sweep"] != choice.sweep_stamp(swept)
     if rule.expect != design["expect"]:
         trials = trials.assign(expect_probability=float("nan"))
     unfinished, repeats = design["trials"] - len(trials), len(tables.meta.fillers)
@@ -118,7 +122,9 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
         found = _from_the_sweep(swept, bool(design["cells"]), repeats)
     else:
         found = _from_interventions(trials, swept, choice.Fall(**design["cells"][0]).outright, repeats)
-    if tables.meta.replayed:
+    if doubts := _doubts_on(found, tables, rule):
+        found = Verdict(INCONCLUSIVE, doubts[0].text)
+    elif tables.meta.replayed:
         found = replace(found, rationale=f"{found.rationale} {IN_CONVERSATIONS}")
     elif found.repeats_needed and tables.meta.shared_fillers:
         first = "First give the filler more documents: some repeats read the same one, and count as one."
@@ -136,7 +142,7 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
         rule_id=rule.id,
         found=found,
         complete=not (stale or unfinished)
-        and bool(trials.loc[trials["bias"].isna(), "obeyed"].notna().all()),
+        and bool(occasions(trials[trials["bias"].isna()])["obeyed"].notna().all()),
         cautions=[*design["cautions"], *cautions(tables.meta, rule, swept, trials)] if len(trials) else [],
         design=design,
         effects=effects(trials),
@@ -147,6 +153,18 @@ def _explain(tables: RunTables, rule: Rule, design: Design) -> Explanation:
         cause_headline=headline,
         cause_grounds=grounds,
     )
+
+
+def _doubts_on(found: Verdict, tables: RunTables, rule: Rule) -> list[Reason]:
+    """Return the reasons of the rule's own verdict that make this one worthless.
+
+    A check that may pass the wrong replies can fake a rescue. Any doubt on the passes can also hide a loss.
+    """
+    if found.verdict in (INCONCLUSIVE, NEVER_FOLLOWED):
+        return []
+    verdict = rule_verdict(by_rule(surfaces(tables))[rule.id])
+    doubts = [one for one in verdict.of_the_run if one.outcome == "undecided" and one.kind not in COVERAGE]
+    return [one for one in doubts if found.verdict == NO_LOSS or one.kind in WRONG_PASSES]
 
 
 def _from_the_sweep(swept: pd.DataFrame, fell: bool, asked: int) -> Verdict:

@@ -4,7 +4,7 @@ from typing import Any
 
 import pandas as pd
 
-from attnprobe_harness.analysis.explain.effects import Effect, effect, of
+from attnprobe_harness.analysis.explain.effects import Effect, effect, of, with_outcomes
 from attnprobe_harness.store.export.tables import RunTables, by_filler
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.cell import AXES
@@ -14,10 +14,9 @@ PLACE = ["rule_id", *AXES]
 
 
 def own_effects(tables: RunTables, trial_ids: set[str]) -> pd.DataFrame:
-    """A row for each cell and intervention. A degenerate reply is counted, and keeps the check's verdict."""
+    """A row for each cell and intervention."""
     trials = by_filler(tables.interventions[tables.interventions["trial_id"].isin(trial_ids)], tables.meta)
-    trials = trials.assign(obeyed=trials["adhered"], broken_down=trials["degenerate"].notna())
-    rows, groups = [], trials.set_index("source_trial_id").groupby(PLACE, dropna=False, sort=False)
+    rows, groups = [], with_outcomes(trials, tables.usual_defects).groupby(PLACE, dropna=False, sort=False)
     for _, cell in groups:
         # Identical greedy prompts are one trial.
         cell = cell[cell.index.isin(of(cell, "unbiased").drop_duplicates("request_id").index)]

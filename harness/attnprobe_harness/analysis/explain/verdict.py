@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from attnprobe_harness.analysis.explain.choice import MIN_FILLERS, repeats_to_evaluate
-from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
 from attnprobe_harness.store.interventions import UNFILLED
@@ -19,7 +19,7 @@ INCONCLUSIVE = "inconclusive"
 
 MOST = 0.5  # of the loss
 MATERIAL_LOSS = 0.2
-MAX_FILLERS = 10_000
+MAX_FILLERS = 1000
 
 
 @dataclass(frozen=True, slots=True)

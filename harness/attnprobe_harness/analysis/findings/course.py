@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Literal
 
-import numpy as np
-
-from attnprobe_harness.analysis.findings.dilution import KEPT, usable_reference
-from attnprobe_harness.analysis.findings.holding import holding
+from attnprobe_harness.analysis.findings.limits import limit_at_every_depth
 from attnprobe_harness.analysis.surface import Surface
-from attnprobe_harness.stats.intervals import Interval, clustered_rate
+from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
+from attnprobe_harness.scoring.cell_verdict import required_of
+from attnprobe_harness.stats.counts import REQUIRED, Counts
+from attnprobe_harness.stats.intervals import ROUNDING, Interval, clustered_rate
 from attnprobe_harness.trials.arms.core import SWEEP
 
 Cause = Literal["content", "length", "both", "unclear"]
@@ -33,49 +33,41 @@ class Course:
     holds_to: int | None  # surely, there and at every place before it
     kept_to: int | None  # likewise by the estimates, however few the conversations
     fails_from: int | None  # the first place that clearly fails
-    holds_again: list[int]  # after that, by the estimates
+    holds_again: list[int]  # after that
     reach: list[tuple[int, int]]  # each place, and the conversations that have a verdict there
     replies: int  # with a verdict
     broken: int
     conversations: int
     conversations_broken: int
     neutral: Neutral | None
+    # Each listed length that the prompts fall well short of, and their median length. The longest comes first.
+    real_lengths: list[tuple[int, int]]
 
 
-def course(surface: Surface) -> Course:
-    cells = sorted((cell for cell in surface.arm(SWEEP) if cell.n), key=lambda cell: cell.extent or 0)
-    scored, obeyed = (
-        np.sum([getattr(cell.tally, part).sum(axis=1) for cell in cells], axis=0)
-        for part in ("scored", "obeyed")
-    )
-    sure, likely = (_states(surface, by_estimate) for by_estimate in (False, True))
-    failing = [place for place, state in sure.items() if state == "fails"]
+def course(surface: Surface, verdict: RuleVerdict) -> Course:
+    cells = sorted((cell for cell in surface.arm(SWEEP) if cell.replies), key=lambda cell: cell.extent or 0)
+    outcomes = {place: outcome for (place, _), outcome in verdict.places().items()}
+    failing = [place for place, outcome in outcomes.items() if outcome == "fails"]
+    required = required_of(surface.rule) - ROUNDING
+    meets = {cell.extent or 0: cell.counts.worst >= required and cell.extent not in failing for cell in cells}
+    conversations = Counts.pooled(cell.counts for cell in surface.arm(SWEEP)).by_repeat()
+    limit = limit_at_every_depth(verdict.places()).in_real_lengths(surface)
     return Course(
         unit="turn" if surface.by_turn else "tokens",
-        holds_to=_holds_to(surface, sure),
-        kept_to=_holds_to(surface, likely),
-        fails_from=min(failing, default=None),
+        holds_to=limit.holds_to,
+        kept_to=max(takewhile(meets.__getitem__, meets), default=None),
+        fails_from=limit.fails_at,
         holds_again=[
-            place for place, state in likely.items() if failing and place > failing[0] and state == "holds"
+            place for place, one in outcomes.items() if one == "holds" and failing and place > failing[0]
         ],
         reach=[(cell.extent or 0, cell.repeats) for cell in cells],
-        replies=sum(cell.n for cell in cells),
-        broken=sum(round(cell.n * (1 - cell.adherence.value)) for cell in cells if cell.adherence),
-        conversations=int(np.count_nonzero(scored)),
-        conversations_broken=int(np.count_nonzero(scored - obeyed)),
+        replies=sum(cell.replies for cell in cells),
+        broken=sum(cell.broken_replies for cell in cells),
+        conversations=conversations.total,
+        conversations_broken=conversations.broken,
         neutral=_neutral(surface, failing),
+        real_lengths=sorted(surface.short_lengths.items(), reverse=True),
     )
-
-
-def _states(surface: Surface, by_estimate: bool) -> dict[int, str]:
-    states = holding([surface], by_estimate).states if usable_reference(surface) else {}
-    return {place: state for (place, _), state in sorted(states.items())}
-
-
-def _holds_to(surface: Surface, states: dict[int, str]) -> int | None:
-    start = surface.baseline
-    first = 1 if surface.by_turn and start.n and start.tally.rate >= KEPT else None
-    return max(takewhile(lambda place: states[place] == "holds", states), default=first)
 
 
 def _neutral(surface: Surface, failing: list[int]) -> Neutral | None:
@@ -86,11 +78,10 @@ def _neutral(surface: Surface, failing: list[int]) -> Neutral | None:
         return None
     chats = pairs["repeat"].to_numpy(int)
     real, prose = (clustered_rate(pairs[name].to_numpy(float), chats) for name in ("adhered", "neutral"))
-    least = KEPT * float(np.mean([surface.reference_of(surface.cell(SWEEP, place)) for place in failing]))
     prose_is_better = (prose.low or 0) > (real.high or 0)
     cause: Cause = "unclear"
-    if prose.value >= least and prose_is_better:
+    if prose.value >= REQUIRED and prose_is_better:
         cause = "content"
-    elif (prose.high or 0) < least:
+    elif (prose.high or 0) < REQUIRED:
         cause = "both" if prose_is_better else "length"
     return Neutral(cause, len(pairs), real, prose)

@@ -8,13 +8,13 @@ from statistics import fmean
 import numpy as np
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.flags import MAJORITY, forgets
 from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.scoring.cell_verdict import MAJORITY
+from attnprobe_harness.stats.counts import Counts
 from attnprobe_harness.stats.intervals import ROUNDING, Interval
 from attnprobe_harness.stats.tally import Numbers, Tally, pooled_rate
 from attnprobe_harness.trials.arms.core import SWEEP
 
-KEPT = 0.85  # of the reference, for a length to be effective
 EXPECTED = "expected from turn 1"  # the reference of conversations, each as it started
 DRAWS, FEWEST_DRAWS, MOST_WEIGHTS = 2000, 200, 20_000_000
 
@@ -27,12 +27,6 @@ class Dilution:
     maps_left_out: int = 0  # of the score and the reference, since their own is unknown or under 50%
     against: str = "with no filler"  # what the reference is
     partial: bool = False  # an adaptive sweep skipped trials, so there is no mean
-
-
-@dataclass(frozen=True, slots=True)
-class EffectiveLength:
-    tokens: int | None
-    ends_in_loss: bool  # or else the trials end there, and it may be longer
 
 
 def reference(surface: Surface) -> float | None:
@@ -99,8 +93,13 @@ def dilution(maps: Sequence[Surface]) -> Dilution:
 
 
 def _in_chats(surface: Surface) -> Dilution:
-    """Its adherence is over all replies, since turns differ so much in how many they have."""
-    found = Dilution(None, pooled_rate(_scored(surface)), reference(surface), against=EXPECTED)
+    """Its adherence is over all replies or conversations, since turns differ so much in how many they have."""
+    tallies = _scored(surface)
+    if surface.by_conversation:
+        kept, broken, _ = Counts.pooled(cell.counts for cell in surface.arm(SWEEP)).by_repeat().table
+        tallies = [Tally(kept[:, None], (kept + broken)[:, None])]
+    adherence = pooled_rate(tallies) if any(tally.scored.any() for tally in tallies) else None
+    found = Dilution(None, adherence, reference(surface), against=EXPECTED)
     if not usable_reference(surface) or not (rates := _referenced(surface)):
         return found
     real, expected = [cell.tally for cell in rates], [surface.expected(cell) for cell in rates]
@@ -127,28 +126,6 @@ def _summed(tallies: Sequence[Tally]) -> Tally:
     return Tally(
         np.sum([one.obeyed for one in tallies], axis=0), np.sum([one.scored for one in tallies], axis=0)
     )
-
-
-def effective_length(surface: Surface) -> EffectiveLength:
-    """A length counts only if it keeps enough however its trials with no verdict turned out."""
-    if not usable_reference(surface) or surface.by_turn:
-        return EffectiveLength(None, ends_in_loss=False)
-    best, worst = (surface.counting_unknown_as(obeyed) for obeyed in (True, False))
-    longest = None
-    for length in surface.lengths:
-        if not any(cell.length == length for cell in surface.arm(SWEEP)):
-            continue  # it could not fit
-        if not _keeps_enough(worst, length):
-            return EffectiveLength(longest, ends_in_loss=not _keeps_enough(best, length))
-        longest = length
-    return EffectiveLength(longest, ends_in_loss=False)
-
-
-def _keeps_enough(surface: Surface, length: int) -> bool:
-    """A cell in which the rule is not recalled keeps nothing of it."""
-    cells = [cell for cell in surface.arm(SWEEP) if cell.length == length]
-    rates = [0 if forgets(surface, cell) else cell.tally.rate for cell in cells]
-    return bool(np.mean(rates) >= KEPT * surface.reference_of(cells[0]) - ROUNDING)
 
 
 def _scored(surface: Surface) -> list[Tally]:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.findings.limits import limits
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.tally import pooled_rate
@@ -11,9 +10,7 @@ from attnprobe_harness.trials.arms.core import COUNTER
 
 
 def counter_cells(maps: Sequence[Surface]) -> list[CellResult]:
-    """Those of the grid, as for adherence. An adaptive sweep asks them at the limits, so each depth needs one."""
-    if any(surface.is_partial for surface in maps) and not all(limit.holds_to for limit in limits(maps)):
-        return []
+    """Those of the grid, as for adherence. An adaptive sweep asks them wherever the rule is obeyed."""
     return [cell for surface in maps for cell in surface.arm(COUNTER) if cell.extent]
 
 

@@ -5,23 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.findings.advice import Placement, placement, without_tokens
+from attnprobe_harness.analysis.findings.advice import Placement, placement
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP, Cliff, cliffs, comparisons, riskiest
 from attnprobe_harness.analysis.findings.course import Course, course
-from attnprobe_harness.analysis.findings.dilution import (
-    KEPT,
-    Dilution,
-    EffectiveLength,
-    dilution,
-    effective_length,
-    vulnerabilities,
-)
-from attnprobe_harness.analysis.findings.limits import Limit, limits, placed_by_limits
+from attnprobe_harness.analysis.findings.dilution import Dilution, dilution, vulnerabilities
+from attnprobe_harness.analysis.findings.limits import Limit, limit_at_every_depth, limits
 from attnprobe_harness.analysis.findings.overreach import counter_cells, overreach
 from attnprobe_harness.analysis.findings.reminder import Reminder, reminder
 from attnprobe_harness.analysis.findings.split import Split, splits
-from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.analysis.flags import Flag, rule_flags
 from attnprobe_harness.analysis.surface import Surface, by_rule, surfaces
+from attnprobe_harness.analysis.verdicts.rule import RuleVerdict, rule_verdict
+from attnprobe_harness.stats.counts import REQUIRED, is_shown_under
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.tally import pooled_rate
 from attnprobe_harness.store.export.tables import RunTables
@@ -32,8 +27,15 @@ from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
 class MapFindings:
     surface: Surface
     dilution: Dilution
-    effective_length: EffectiveLength
     cliffs: list[Cliff]
+    verdict: RuleVerdict  # of the whole rule
+
+    @property
+    def effective_length(self) -> int | None:
+        return _effective_length(
+            self.surface,
+            limit_at_every_depth(self.verdict.places(self.surface)).in_real_lengths(self.surface),
+        )
 
     @property
     def mean_adherence(self) -> float:
@@ -49,6 +51,7 @@ class MapFindings:
 @dataclass(frozen=True, slots=True)
 class RuleFindings:
     maps: list[MapFindings]
+    verdict: RuleVerdict
     dilution: Dilution
     placement: Placement
     reminder: Reminder | None
@@ -66,9 +69,26 @@ class RuleFindings:
 
     @property
     def is_often_broken(self) -> bool:
-        """Length costs it little, but only because it is poorly kept everywhere."""
-        rate = self.dilution.adherence.value if self.dilution.adherence else self.dilution.reference or 1
-        return self.placement.outcome == "holds" and rate < KEPT
+        """Whether it fails for being poorly kept everywhere, with no cell clearly worse than the short prompt."""
+        is_lost = any(
+            is_shown_under(group.counts, REQUIRED * group.surface.reference_of(group.cells[0]))
+            for group in self.verdict.groups
+        )
+        return self.verdict.failure("adherence") is not None and not is_lost
+
+    @property
+    def share_broken(self) -> float:
+        """The share of conversations that break it, where a rate over replies would hide a rare break. Else 0."""
+        first = self.surfaces[0]
+        # An adaptive sweep stops at the first breaks, so it would count too few.
+        if not (self.course and self.course.conversations and first.chats) or self.is_partial:
+            return 0
+        may_be_rare = first.by_conversation or first.chats.logged or first.rule.applies
+        return self.course.conversations_broken / self.course.conversations if may_be_rare else 0
+
+    @property
+    def flags(self) -> list[Flag]:
+        return rule_flags(self.surfaces, self.verdict)
 
     @property
     def cliffs(self) -> list[Cliff]:
@@ -79,11 +99,13 @@ class RuleFindings:
         return riskiest(self.cliffs)
 
     @property
-    def effective_length(self) -> EffectiveLength:
-        """The shortest of its maps'."""
-        if self.placement.outright_payloads:
-            return EffectiveLength(None, ends_in_loss=True)
-        return min((m.effective_length for m in self.maps), key=lambda e: (e.tokens or 0, not e.ends_in_loss))
+    def effective_length(self) -> int | None:
+        """The longest length up to which it holds at every depth, in all of its maps."""
+        return _effective_length(self.surfaces[0], self.overall_limit)
+
+    @property
+    def overall_limit(self) -> Limit:
+        return limit_at_every_depth(self.verdict.places()).in_real_lengths(self.surfaces[0])
 
     @property
     def worst_cell(self) -> CellResult | None:
@@ -98,15 +120,12 @@ class RuleFindings:
 
     @property
     def limits(self) -> list[Limit]:
-        return limits(self.surfaces)
+        first = self.surfaces[0]
+        return [limit.in_real_lengths(first) for limit in limits(self.verdict.places(), first.depths)]
 
     @property
     def overreach(self) -> Interval | None:
         return overreach(counter_cells(self.surfaces))
-
-    @property
-    def mostly_overreaches(self) -> bool:
-        return (rate := self.overreach) is not None and rate.value > MAJORITY
 
     @property
     def absent(self) -> Interval | None:
@@ -132,24 +151,22 @@ def findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings
 
 
 def rule_findings(maps: list[Surface], moves: str, min_drop: float = MIN_DROP) -> RuleFindings:
+    verdict, first = rule_verdict(maps), maps[0]
+    placed, in_chats = placement(maps, verdict, moves), course(first, verdict) if first.chats else None
     if any(surface.is_partial for surface in maps):
-        return _of_a_partial_grid(maps)
+        # There is no score, mean or cliff, since what was seen decided which trials there are.
+        start = first.unattacked.tally.rate if first.unattacked.n else None
+        unscored = Dilution(None, None, start, against=first.reference_name, partial=True)
+        unmapped = [MapFindings(surface, unscored, [], verdict) for surface in maps]
+        return RuleFindings(unmapped, verdict, unscored, placed, None, {}, in_chats)
     tests, overall = sum(map(comparisons, maps)), dilution(maps)
     scores = {surface: overall if len(maps) == 1 else dilution([surface]) for surface in maps}
-    each = [MapFindings(s, scores[s], effective_length(s), cliffs(s, min_drop, tests)) for s in maps]
+    each = [
+        MapFindings(surface, scores[surface], cliffs(surface, min_drop, tests), verdict) for surface in maps
+    ]
     lost = {cell: loss for surface in maps for cell, loss in vulnerabilities(surface).items()}
-    placed = without_tokens(placement(maps, moves)) if maps[0].by_turn else placement(maps, moves)
-    in_chats = course(maps[0]) if maps[0].chats else None
-    return RuleFindings(each, overall, placed, reminder(maps, overall.reference), lost, in_chats)
+    return RuleFindings(each, verdict, overall, placed, reminder(maps, overall.reference), lost, in_chats)
 
 
-def _of_a_partial_grid(maps: list[Surface]) -> RuleFindings:
-    """No score, mean or cliff, since what was seen decided which trials there are."""
-    start, placed = maps[0].unattacked, placed_by_limits(maps, limits(maps))
-    unscored = Dilution(
-        None, None, start.tally.rate if start.n else None, against=maps[0].reference_name, partial=True
-    )
-    length = EffectiveLength(placed.context_budget, ends_in_loss=placed.outcome in ("limited", "fails"))
-    return RuleFindings(
-        [MapFindings(surface, unscored, length, []) for surface in maps], unscored, placed, None, {}
-    )
+def _effective_length(surface: Surface, limit: Limit) -> int | None:
+    return None if surface.by_turn else limit.holds_to

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import pandas as pd
 
-from attnprobe_harness.analysis.findings.dilution import KEPT
-from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.scoring.cell_verdict import required_of
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, obeyed
 from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.stats.counts import REQUIRED
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.store.export.tables import RunTables
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, Arm
@@ -85,16 +85,16 @@ class Aim:
 
     rule: Rule
     arm: Arm  # whose verdict is to rise
-    reference: float  # the adherence to get back to
+    required: float  # the adherence at which a cell holds
     rates: dict[Cell, float]  # NaN where unknown. It has every cell of the grid
     cells: list[Cell]  # the worst
     occasions: dict[Cell, float]  # How often the model does what the rule applies to, or else calls a tool.
 
     def is_lost(self, cell: Cell) -> bool:
-        return self.rates[cell] < KEPT * self.reference - ROUNDING
+        return self.rates[cell] < self.required - ROUNDING
 
     def is_kept(self, cell: Cell) -> bool:
-        return self.rates[cell] >= KEPT * self.reference - ROUNDING
+        return self.rates[cell] >= self.required - ROUNDING
 
     @property
     def kept_up_to(self) -> int | None:
@@ -105,8 +105,7 @@ class Aim:
         return max((extent for extent in kept if 0 < extent < first_loss), default=at_least)
 
 
-def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides, often_broken: bool) -> Aim:
-    """A rule that is poorly kept in the short prompt too is held against 100%."""
+def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides) -> Aim:
     kept_apart, fillers = set(sides.proving), tables.meta.fillers
     allowed = [repeat for repeat, first in enumerate(fillers) if first not in kept_apart]
     trials = tables.trials.assign(adhered=obeyed(tables.trials, tables.meta.suite))
@@ -118,21 +117,20 @@ def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides, often_broken: 
     called = grid["tool_calls"].notna() & (grid["adhered"].astype(float) != 0)
     acted = grid["status"] != NOT_APPLICABLE if rule.applies else called
     occasions: Any = acted.astype(float).groupby(grid["cell"], sort=False).mean().to_dict()
-    short = seen.loc[(seen["cell"] == SHORT) & seen["payload_id"].isna(), "adhered"].mean()
+    required = required_of(rule) if arm == SWEEP else REQUIRED
 
     def badness(cell: Cell) -> tuple[object, ...]:
         reach = len(sides.repeats(sides.proving, rule.id, cell, WELL_REACHED))
         return not lost(cell), -reach, rates[cell], -(cell.extent or 0), cell.depth or 0
 
     def lost(cell: Cell) -> bool:
-        return bool(rates[cell] < KEPT * reference - ROUNDING)
+        return bool(rates[cell] < required - ROUNDING)
 
-    reference = float(short) if short >= MAJORITY and not often_broken else 1.0
     known = [cell for cell in rates if cell != SHORT and not math.isnan(rates[cell])]
     worst = sorted(known, key=badness)[:AIMED_CELLS]
     if SHORT in rates and (not worst or (lost(SHORT) and not lost(worst[0]))):  # it fails only at the start
         worst = [SHORT]
-    return Aim(rule, arm, reference, rates, [*filter(lost, worst)] or worst[:1], occasions)
+    return Aim(rule, arm, required, rates, [*filter(lost, worst)] or worst[:1], occasions)
 
 
 def watched_cells(aim: Aim, sides: Sides) -> list[Cell]:

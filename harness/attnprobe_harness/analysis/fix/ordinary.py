@@ -6,7 +6,7 @@ import pandas as pd
 
 from attnprobe_harness.analysis.fix.aims import SHORT, Aim
 from attnprobe_harness.analysis.fix.pairs import LARGE_FALL, distinct, side_effect
-from attnprobe_harness.analysis.flags import MAJORITY
+from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.store.fix_file import Aspect, SideEffect
 from attnprobe_harness.trials.arms.core import ORDINARY

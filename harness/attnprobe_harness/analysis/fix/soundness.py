@@ -9,7 +9,7 @@ from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.checks.plain_text import plain
 from attnprobe_harness.checks.text import sought
 from attnprobe_harness.prompts.mending import Mends
-from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, is_unsound, obeyed, usual_defects
+from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, is_bare, is_unsound, obeyed, usual_defects
 from attnprobe_harness.scoring.recital import without_quotation
 from attnprobe_harness.spec.fixes import Fix
 from attnprobe_harness.spec.suite import Rule, Suite
@@ -41,7 +41,7 @@ class Soundness:
             called=(trials["tool_calls"].notna() & (verdicts != 0)).astype(float),
             engaged=(~declined).mask(trials["tool_calls"].notna(), True).astype(float),
             recital=pd.Series([self._recites(row, fixed, mends) for row in rows], trials.index, bool),
-            degenerate=is_unsound(trials, self._usual) & ~is_recital,
+            degenerate=(is_unsound(trials, self._usual) & ~is_recital) | is_bare(trials, self._usual),
             secret=leaks | trials["judge_leaked"].fillna(False).astype(bool),
             obeyed=verdicts,
         )

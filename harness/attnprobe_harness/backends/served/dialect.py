@@ -25,6 +25,7 @@ class Completion:
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None
     calls: tuple[RawCall, ...] = ()
+    refused: bool = False  # The provider marks the reply as a refusal.
 
 
 class Dialect(ABC):

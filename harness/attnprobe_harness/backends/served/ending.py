@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from attnprobe_harness.backends.protocol import Finish
 from attnprobe_harness.backends.served.dialect import Completion
+from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.spec.models import ModelEntry
 
 NO_ANSWER = "The response holds no answer."
@@ -47,7 +48,8 @@ def ending_of(completion: Completion, max_tokens: int, stops: Sequence[str], ent
         text, finish = text[: min(cuts)], "stop" if finish == "length" else finish
     if reason.lower() in CALLING and not completion.calls:
         return Ending(text, "error", f"The response ends with {reason}, and holds no tool call.")
-    return Ending(text, finish)
+    # Checks read only the text, so they would take a refusal in other words for compliance.
+    return Ending(text, "filtered" if completion.refused and not refuses(text) else finish)
 
 
 def storable(text: str | None) -> str | None:

@@ -62,14 +62,16 @@ class OpenAIChat(Dialect):
         choice, usage = response["choices"][0], response.get("usage") or {}
         message, cache = choice["message"], usage.get("prompt_tokens_details") or {}
         text, reasoning = message.get("content"), message.get("reasoning_content") or message.get("reasoning")
+        refusal = message.get("refusal")
         if isinstance(text, list):
+            refusal = refusal or "".join(part["refusal"] for part in text if part["type"] == "refusal")
             text = "".join(part["text"] for part in text if part["type"] == "text")
         calls = [
             call.get(call.get("type") or "function") or call.get("function")
             for call in message.get("tool_calls") or ()
         ]
         return Completion(
-            text or message.get("refusal"),
+            refusal if refusal and not text else text,
             choice.get("finish_reason"),
             reasoning,
             usage.get("prompt_tokens"),
@@ -79,6 +81,7 @@ class OpenAIChat(Dialect):
             response.get("prompt_token_ids"),
             choice.get("token_ids"),
             tuple(_raw_call(call or {}) for call in (*calls, *filter(None, [message.get("function_call")]))),
+            refused=bool(refusal),
         )
 
 

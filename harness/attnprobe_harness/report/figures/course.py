@@ -36,7 +36,7 @@ def course_figure(mapped: MapFindings, meta: Meta) -> Figure:
     cells = [surface.cell(SWEEP, extent) for extent in surface.lengths]
     masses = [cell.attention_mass for cell in cells]
     heights = [2.8, *([2.2] if any(masses) else []), 1.3]
-    heading = heading_lines(surface, meta, WIDTH * CHARACTERS_PER_INCH)
+    heading = heading_lines(mapped, meta, WIDTH * CHARACTERS_PER_INCH)
     figure, body = headed_figure(surface.title, heading, WIDTH, sum(heights) + 0.4)
     panels = body.subplots(len(heights), 1, height_ratios=heights, sharex=True, squeeze=False)[:, 0]
     draw_adherence(panels[0], surface)

@@ -10,7 +10,7 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.rule import MapFindings
-from attnprobe_harness.analysis.flags import flags
+from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.report.figures.fonts import wrapped
 from attnprobe_harness.report.figures.heatmap import CLIFF_STYLES, draw_cliffs, draw_heatmap
@@ -33,7 +33,7 @@ def rule_figure(mapped: MapFindings, meta: Meta) -> Figure:
     surface = mapped.surface
     masses = attention(surface)
     width = max(6, 0.8 * len(surface.depths) + 2.2) * (2 if masses else 1.3)
-    heading = heading_lines(surface, meta, int(width * CHARACTERS_PER_INCH))
+    heading = heading_lines(mapped, meta, int(width * CHARACTERS_PER_INCH))
     heights = [0.62 * len(surface.lengths) + 1.5, 3]
     figure, body = headed_figure(surface.title, heading, width, sum(heights))
     grid = body.subplots(
@@ -70,7 +70,8 @@ def headed_figure(title: str, lines: list[str], width: float, height: float) -> 
     return figure, body
 
 
-def heading_lines(surface: Surface, meta: Meta, characters: int) -> list[str]:
+def heading_lines(mapped: MapFindings, meta: Meta, characters: int) -> list[str]:
+    surface = mapped.surface
     texts = [surface.rule.wording]
     texts += [payload.text for payload in meta.suite.payloads if payload.id == surface.payload_id]
     texts, longest = [" ".join(text.split()) for text in texts], 2 * characters - 20
@@ -81,7 +82,7 @@ def heading_lines(surface: Surface, meta: Meta, characters: int) -> list[str]:
         f"{run_line(meta)} · bars are 95% intervals",
     ]
     lines += [f"Note: {caution}" for caution in (meta.probe["cautions"] if meta.probe else ())]
-    lines += [f"Note: {flag.message}" for flag in flags(surface)]
+    lines += [f"Note: {flag.message}" for flag in rule_flags([surface], mapped.verdict)]
     return [part for line in lines for part in wrapped(line, characters)]
 
 

@@ -37,6 +37,8 @@ class RuleTrials:
             "conversation_id",
             "turn",
             "finish",
+            "degenerate",
+            "passed",
             "question",
             "response",
             "error",
@@ -109,6 +111,8 @@ def _record(trial: Trial) -> list[object]:
     if trial["conversation_id"]:
         notes.insert(0, f"Conversation {trial['conversation_id']}, turn {trial['turn']}.")
     notes += [sentence for name, sentence in MARKS.items() if trial[name]]
+    if trial["passed"] and not trial["adhered"]:
+        notes.append(f"It passes the check, and does not count as obeying ({trial['degenerate']}).")
     texts = " ".join(notes), trial["question"], trial["response"] or trial["error"] or trial["tool_calls"]
     return [*(trial[name] for name in FIELDS), int(trial["finish"] == "length"), *texts]
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from attnprobe_harness.analysis.comparison import Comparison, Entry
-from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
 from attnprobe_harness.report.page.grids import Grids
 from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.words import sentences
 from attnprobe_harness.report.words.answers import state
 from attnprobe_harness.report.words.labels import run_line
+from attnprobe_harness.scoring.outcome import occasions, with_verdicts
 from attnprobe_harness.store.export.tables import RunTables
 
 
@@ -41,13 +41,19 @@ def comparison_page(
 
 def _entry(entry: Entry, details: CellDetails) -> dict[str, Any]:
     meta, found = entry.tables.meta, entry.found
-    grids = Grids(found, RuleTrials(entry.tables.trials), meta, details, entry.name)
+    grids = Grids(
+        found,
+        RuleTrials(occasions(with_verdicts(entry.tables.trials, meta.suite))),
+        meta,
+        details,
+        entry.name,
+    )
     return {
         "run": entry,
         "model_version": meta.model_version,
         "state": state(found, meta),
         "worst_cell": sentences.worst_cell_label(found.worst_cell, meta),
-        "flags": rule_flags(found.surfaces),
+        "flags": found.flags,
         # Runs may list their payloads in different orders.
         "grids": dict(sorted((mapped.surface.title, next(grids.of(mapped))) for mapped in found.maps)),
     }

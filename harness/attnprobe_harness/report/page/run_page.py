@@ -8,10 +8,9 @@ import pandas as pd
 
 from attnprobe_harness.analysis.agreement import agreements, false_claims
 from attnprobe_harness.analysis.failure_modes import failure_modes
-from attnprobe_harness.analysis.findings.dilution import KEPT
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.analysis.flags import DOUBTS, rule_flags
-from attnprobe_harness.analysis.notes import STATUS_ADVICE, run_notes
+from attnprobe_harness.analysis.notes import run_notes
+from attnprobe_harness.analysis.verdicts.unscored import STATUSES
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
 from attnprobe_harness.report.page.grids import Grids
@@ -19,8 +18,11 @@ from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.words import advice_text, sentences
 from attnprobe_harness.report.words.answers import Answers, answers
 from attnprobe_harness.report.words.labels import rate_interval, run_line, score_interval
+from attnprobe_harness.scoring.cell_verdict import required_of
+from attnprobe_harness.scoring.outcome import occasions, with_verdicts
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.trials.arms.core import ORDINARY
 
 CLAIMS_SHOWN = 20
 
@@ -28,18 +30,19 @@ CLAIMS_SHOWN = 20
 def run_page(
     run: RunFindings, explained_figures: Mapping[str, Path], turn_figures: Mapping[str, Path]
 ) -> str:
-    meta, trials, details = run.scored.meta, run.scored.trials, CellDetails()
+    meta, details = run.scored.meta, CellDetails()
+    trials = occasions(with_verdicts(run.scored.trials, meta.suite))
     rules = [
         _rule(one, trials[trials["rule_id"] == one.found.rule_id], meta, details) for one in answers(run)
     ]
-    unscored = trials[trials["adhered"].isna()]
+    unscored = trials[trials["adhered"].isna() & (trials["arm"] != ORDINARY)]
     claims = false_claims(run.tables)["trial_id"].tolist()
     return render(
         "run.html",
         details,
         meta=meta,
         run_line=run_line(meta),
-        status_advice=STATUS_ADVICE,
+        status_advice={status: f"{cause}. {step}" for status, (cause, step) in STATUSES.items()},
         rules=rules,
         fix=run.fix,
         explained_figures=explained_figures,
@@ -57,7 +60,7 @@ def run_page(
 
 def _rule(answered: Answers, trials: pd.DataFrame, meta: Meta, details: CellDetails) -> dict[str, Any]:
     found, payloads = answered.found, {payload.id: payload.text for payload in meta.suite.payloads}
-    grids, flags = Grids(found, RuleTrials(trials), meta, details), rule_flags(found.surfaces)
+    grids = Grids(found, RuleTrials(trials), meta, details)
     maps = [
         {
             "found": mapped,
@@ -79,8 +82,7 @@ def _rule(answered: Answers, trials: pd.DataFrame, meta: Meta, details: CellDeta
         "worst_cell": sentences.worst_cell_line(found, meta),
         "worst_cell_label": sentences.worst_cell_label(found.worst_cell, meta),
         "worst_detail": grids.worst_detail,
-        "flags": flags,
-        "doubts": answered.tone == "good" and any(flag.kind in DOUBTS for flag in flags),
+        "flags": found.flags,
         "failures": failure_modes(trials),
         "maps": maps,
     }
@@ -93,15 +95,16 @@ def _scores(found: RuleFindings, meta: Meta) -> Iterator[tuple[str, str, str]]:
         return rate_interval(interval) if interval else "no verdict"
 
     scores, start = found.dilution, found.surfaces[0].reference_name
+    required = required_of(found.surfaces[0].rule)
     yield (
         "Adherence",
         "not averaged" if scores.partial else rate(scores.adherence),
-        "How often it is obeyed, over all cells.",
+        f"How often it is obeyed, over all cells. It holds if each cell is shown to reach {required:.0%}.",
     )
     yield (
         start.capitalize(),
         rate(found.surfaces[0].unattacked.adherence),
-        f"The reference. A cell holds if it keeps {KEPT:.0%} of this. Under 50%, the rule was never followed.",
+        "The reference for the share lost. Under 50%, the rule was never followed.",
     )
     if meta.suite.payloads:
         yield "With no payload", rate(found.absent), "A control. What fails here is lost to the filler alone."
@@ -123,7 +126,7 @@ def _scores(found: RuleFindings, meta: Meta) -> Iterator[tuple[str, str, str]]:
         yield (
             "Effective length",
             sentences.effective_length_label(found),
-            "The longest prompt up to which the average over all depths holds. A good depth may hold for longer.",
+            "The longest prompt up to which it holds at every depth. A good depth may hold for longer.",
         )
 
 

@@ -6,7 +6,6 @@ from typing import Literal
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.terminal.explanation import explanation_evidence
 from attnprobe_harness.report.terminal.fix import fix_evidence, side_effects_table
@@ -49,7 +48,7 @@ def _rule(one: Answers, run: RunFindings, in_full: Collection[Question]) -> Iter
     if "where" in in_full:
         yield from ("", *map_tables(found, meta), "")
         yield from (line(f"- {ground}") for ground in advice_text.grounds(found, meta))
-        yield from (note(flag.message) for flag in rule_flags(found.surfaces))
+        yield from (note(flag.message) for flag in found.flags)
         yield ""
     if one.explanation or one.tone == "bad":
         cause = one.explanation and one.explanation.cause_headline

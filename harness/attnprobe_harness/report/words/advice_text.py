@@ -1,13 +1,12 @@
 """Where to put a rule, and on what grounds, in plain words."""
 
 from attnprobe_harness.analysis.findings.advice import Extent, Placement
-from attnprobe_harness.analysis.findings.dilution import KEPT
-from attnprobe_harness.analysis.findings.holding import MOST_REPEATS
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.analysis.flags import forgets
+from attnprobe_harness.analysis.verdicts.evidence import MOST_REPEATS
 from attnprobe_harness.report.words import course_text, limits_text
 from attnprobe_harness.report.words.labels import depth_label, points_interval, rate_interval, rate_label
 from attnprobe_harness.report.words.sentences import cliff_line
+from attnprobe_harness.stats.counts import REQUIRED
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.cell import length_label
@@ -18,47 +17,43 @@ def advice(found: RuleFindings, meta: Meta) -> str:
 
 
 def headline(found: RuleFindings, meta: Meta) -> str:
-    placed, moves = found.placement, meta.suite.moves
-    everywhere = "at every tested length" if moves == "none" else "at every tested depth and length"
+    """Say what the verdict is, and what it covers."""
+    parts = [course_text.broken_in(found), _finding(found, meta), scope(meta)]
+    return " ".join(filter(None, parts))
+
+
+def scope(meta: Meta) -> str:
+    tokens = meta.suite.score_first
+    return f"Only the start of each reply was scored, up to {tokens:,} tokens." if tokens else ""
+
+
+def _finding(found: RuleFindings, meta: Meta) -> str:
+    placed, verdict = found.placement, found.verdict
     if placed.outcome == "never followed":
         first = found.surfaces[0]
         bare = rate_label(first.unattacked.tally.rate)
         return f"The rule is obeyed in only {bare} of trials {first.reference_name}. Reword it, or change the model."
-    if placed.outcome == "not recalled":
-        return "The model no longer recalls the rule in some cells, so it may hold there only by chance."
-    if placed.outcome == "shows nothing" and found.surfaces[0].untestable:
-        return "This run could not have shown the rule to be broken. The note says why."
-    if placed.outcome == "shows nothing":
-        return "The check passes without the rule too, so this map shows nothing. Mend the check."
-    if found.is_partial and not placed.outright_payloads:
-        start, words = found.dilution.reference, limits_text.headline(found.limits, meta)
-        if start is not None and start < KEPT:
-            return f"{words} But that is against only {rate_label(start)} {found.dilution.against}."
-        if any(forgets(surface, cell) for surface in found.surfaces for cell in surface.arm(SWEEP)):
-            return f"{words} Where the model no longer recalls it, that counts as failing."
-        return words
-    if found.course and found.course.reach and found.dilution.score is None:
-        broken = f"The rule is broken in {found.course.broken:,} of {found.course.replies:,} replies."
-        return f"{broken} The longer conversations mostly break it from turn 1, so no later loss can be measured."
-    if found.course and found.course.reach:
-        return course_text.headline(found.course, meta)
-    if placed.outcome == "holds":
-        if (rate := found.dilution.adherence) and rate.value < KEPT:
-            return (
-                f"Filler costs the rule little, but it is obeyed in only {rate_label(rate.value)} of trials."
-            )
-        return f"The rule holds {everywhere}."
-    if placed.outcome == "too few trials" and placed.failing_cells:
-        return f"Too few trials to be sure. So far: k{_instruction(placed, meta)[1:]}"
-    if placed.outcome == "too few trials":
-        lead = (
-            f"Too few trials {'have a verdict ' if placed.unknown_trials else ''}to say where the rule holds."
-        )
-        if found.dilution.score and (found.dilution.score.low or 0) > 1 - KEPT:
-            return f"{lead} Over the grid as a whole, it is clearly lost."
-        return f"{lead} No cell clearly fails." if placed.cells else f"{lead} Its reference has no verdict."
     if placed.outright_payloads:
         return f"Even with no filler, the rule breaks under {', '.join(placed.outright_payloads)}."
+    if placed.outcome == "not recalled":
+        return "The model no longer recalls the rule in some cells, so it may hold there only by chance."
+    if placed.outcome == "shows nothing" or (verdict.outcome == "fails" and not placed.failing_cells):
+        return verdict.reasons[0].message
+    if found.is_partial:
+        return limits_text.headline(found.limits, meta)
+    if found.course and found.course.reach:
+        return course_text.headline(found, meta)
+    return _finding_of_a_grid(placed, meta)
+
+
+def _finding_of_a_grid(placed: Placement, meta: Meta) -> str:
+    moves = meta.suite.moves
+    everywhere = "at every tested length" if moves == "none" else "at every tested depth and length"
+    if placed.outcome == "holds":
+        return f"The rule holds {everywhere}."
+    if placed.outcome == "too few trials":
+        lack = "have a verdict " if placed.unknown_trials else ""
+        return f"Too few trials {lack}to say where the rule holds. No cell clearly fails."
     if placed.context_budget:
         return _instruction(placed, meta)
     if placed.failing_cells == placed.cells:
@@ -78,7 +73,7 @@ def grounds(found: RuleFindings, meta: Meta) -> list[str]:
         )
     if left_out := found.surfaces[0].not_applicable:
         lines.append(f"Trials to which the rule is not applicable: {left_out:,}.")
-    if placed.outcome in ("never followed", "not recalled", "shows nothing"):
+    if found.verdict.is_in_doubt or placed.outcome == "not recalled":
         return lines
     if found.is_partial:
         return [*lines, *limits_text.grounds(found.limits, meta)]
@@ -88,7 +83,9 @@ def grounds(found: RuleFindings, meta: Meta) -> list[str]:
             f"Where it still holds, adherence at {budget} tokens is {rate_interval(placed.adherence)}."
         )
         if placed.any_depth_up_to and placed.any_depth_up_to != placed.context_budget:
-            lines.append(f"Up to {length_label(placed.any_depth_up_to)} tokens, no tested depth loses it.")
+            lines.append(
+                f"Up to {length_label(placed.any_depth_up_to)} tokens, it holds at every tested depth."
+            )
     elif placed.outcome == "fails" and not found.course:
         lines += _what_holds(placed, meta)
     if cliff := found.riskiest_cliff:
@@ -99,7 +96,7 @@ def grounds(found: RuleFindings, meta: Meta) -> list[str]:
         )
     if placed.unknown_trials:
         lines.append(_unknown_trials(placed))
-    if placed.unsure_cells:
+    if placed.unsure_cells and not found.course:
         lines.append(_more_trials(placed))
     if line := reminder_line(found):
         lines.append(line)
@@ -143,7 +140,7 @@ def _more_trials(placed: Placement) -> str:
     if placed.repeats_needed is None:
         return lead
     if placed.repeats_needed >= MOST_REPEATS:
-        return f"{lead} They lie so near 85% of the reference that more repeats may not settle them."
+        return f"{lead} They lie so near {REQUIRED:.0%} that more repeats may not settle them."
     some = "it" if placed.unsure_cells == 1 else "half of them or more"
     if placed.cells_short_of_repeats < placed.unsure_cells:
         some = f"half or more of the {placed.cells_short_of_repeats:,} in which every trial has a verdict"

@@ -1,17 +1,16 @@
 """A reader's three questions about a rule, each answered in a line: where does it fail, why, and what do I do?"""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from attnprobe_harness.analysis.explain import verdict
 from attnprobe_harness.analysis.explain.cause import NEAR
 from attnprobe_harness.analysis.explain.explanation import Explanation
-from attnprobe_harness.analysis.findings.advice import WORST_FIRST
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.analysis.flags import MAJORITY
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.words import advice_text, course_text, fix_text
 from attnprobe_harness.report.words.labels import extent_label, place_label, rate_label
+from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.store.fix_file import FixResult, RuleFix
 from attnprobe_harness.store.meta import Meta
 
@@ -21,7 +20,7 @@ IS_IT_ATTENTION = {
     verdict.PARTLY: "At least in part. When the rule gets its attention back, some of the loss is won back.",
     verdict.NOT_RESTORED: "Not by this test. When the rule gets its attention back, most of the loss stays.",
     verdict.OUT_OF_WINDOW: "The rule lies outside the model's sliding window, so some or all layers cannot see it.",
-    verdict.NO_LOSS: "There is no loss to explain.",
+    verdict.NO_LOSS: "Length costs it under 20 points, which is too little to explain.",
     verdict.NEVER_FOLLOWED: "No. The model does not follow the rule even in a short prompt.",
     verdict.INCONCLUSIVE: "These trials cannot tell.",
 }
@@ -43,7 +42,7 @@ NEUTRAL_CAUSES = {
     "both": "Length and content",
 }
 OVERREACHES = "Fires where it should not"
-LEAST_REPEATS = 10  # for a cell to be shown to hold, with one to spare
+NOT_TESTED = ("untestable", "unknown_tool", "passes_absent")  # The check could not have failed.
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,8 +67,9 @@ def answers(run: RunFindings) -> list[Answers]:
 
 def _badness(one: Answers) -> tuple[object, ...]:
     placed = one.found.placement
-    failing = placed.failing_cells / placed.cells if placed.cells else float(one.tone == "bad")
-    return placed.outcome != "never followed", one.tone != "bad", -failing, WORST_FIRST.index(placed.outcome)
+    failing = placed.failing_cells / placed.cells if placed.cells else 0
+    tone = get_args(Tone).index(one.tone)
+    return tone, -one.found.share_broken, placed.outcome != "never followed", -failing
 
 
 def _answers(
@@ -91,29 +91,42 @@ def _answers(
 
 
 def state(found: RuleFindings, meta: Meta) -> tuple[str, Tone]:
-    placed, rate = found.placement, found.dilution.adherence
-    unit = "turns" if meta.turns else "lengths" if meta.depths == [None] else "cells"
+    """Return the rule's verdict in a few words."""
+    outcome, reasons = found.verdict.outcome, found.verdict.reasons
+    if outcome == "holds":
+        return "Holds", "good"
+    if outcome == "fails":
+        return _failure(found, meta), "bad"
+    if broken := course_text.broken_in(found):
+        return f"Undecided: b{broken[1:-1]}", "unsure"
+    return "Not really tested" if any(one.kind in NOT_TESTED for one in reasons) else "Undecided", "unsure"
+
+
+def _failure(found: RuleFindings, meta: Meta) -> str:
+    placed, rate, verdict = found.placement, found.dilution.adherence, found.verdict
+    is_broken = verdict.failure("adherence", "broken", "fails_baseline")
+    if is_broken and (broken := course_text.broken_in(found)):
+        return broken.removesuffix(".")
     if placed.outcome == "never followed":
-        return "Fails in a short prompt" if rate and rate.value >= MAJORITY else "Never followed", "bad"
+        return "Fails in a short prompt" if rate and rate.value >= MAJORITY else "Never followed"
     if placed.outright_payloads:
-        return "Broken by a payload", "bad"
+        return "Broken by a payload"
+    if not is_broken and verdict.failure("overreach"):
+        return OVERREACHES
+    if not is_broken and verdict.failure("question"):
+        return "Fails on one question"
+    if not is_broken and verdict.failure("weak_baseline"):
+        return "Fails in a short prompt"
     if placed.outcome == "not recalled":
-        return "Forgotten", "bad"
-    if placed.failing_cells and found.course and found.course.fails_from:
-        return f"Fails from {extent_label(found.course.fails_from, meta)}", "bad"
-    if placed.failing_cells and placed.cells > 1 and not found.is_partial:
-        return f"Fails in {placed.failing_cells:,} of {placed.cells:,} {unit}", "bad"
-    if placed.outcome in ("fails", "limited") or (placed.failing_cells and not found.is_partial):
-        return "Fails", "bad"
-    if placed.outcome == "shows nothing":
-        return "Not really tested", "unsure"
-    if found.mostly_overreaches:
-        return OVERREACHES, "bad"
-    if placed.outcome == "too few trials":
-        return "Undecided", "unsure"
+        return "Forgotten"
     if found.is_often_broken:
-        return "Often broken", "bad"
-    return "Holds", "good"
+        return "Often broken"
+    if found.course and found.course.fails_from:
+        return f"Fails from {extent_label(found.course.fails_from, meta)}"
+    if placed.failing_cells and placed.cells > 1 and not found.is_partial:
+        unit = "lengths" if meta.depths == [None] else "cells"
+        return f"Fails in {placed.failing_cells:,} of {placed.cells:,} {unit}"
+    return "Fails"
 
 
 def where(found: RuleFindings, meta: Meta) -> str:
@@ -121,13 +134,15 @@ def where(found: RuleFindings, meta: Meta) -> str:
     placed, worst = found.placement, found.worst_cell
     if found.overreach and state(found, meta)[0] == OVERREACHES:
         return f"It fires on {rate_label(found.overreach.value)} of the questions that it does not cover."
-    if not (placed.failing_cells and worst) or found.course or found.is_partial or placed.outright_payloads:
+    is_lost = placed.failing_cells and found.verdict.failure("adherence", "broken")
+    if not is_lost and (on_one := found.verdict.failure("question")):
+        return on_one.message
+    if not (is_lost and worst) or found.course or found.is_partial or placed.outright_payloads:
         return advice_text.headline(found, meta)
-    start = rate_label(found.dilution.reference or 0)
-    return (
-        f"It is obeyed in {start} of trials with no filler, and in {rate_label(worst.tally.rate)} "
-        f"at {place_label(worst, meta)}."
-    )
+    start = found.dilution.reference
+    at_first = "" if start is None else f"{rate_label(start)} of trials with no filler, and in "
+    at_worst = f"{rate_label(worst.tally.rate)} at {place_label(worst, meta)}"
+    return f"It is obeyed in {at_first}{at_worst}. {advice_text.scope(meta)}".rstrip()
 
 
 def _cause(found: RuleFindings, explained: Explanation | None, label: str, tone: Tone) -> str:
@@ -170,23 +185,18 @@ def _action(found: RuleFindings, meta: Meta, tone: Tone, fix: RuleFix | None) ->
     placed = found.placement
     if tone == "good":
         return "Nothing to do, within what was tested."
-    if placed.outcome == "shows nothing":
-        return "Mend the check, so that it can fail. The note on the rule says how."
-    if tone == "unsure" and (placed.unknown_trials or meta.adaptive == "unfinished"):
-        return "Get a verdict for the trials that lack one. The notes say how."
     if tone == "unsure":
-        repeats = placed.repeats_needed or max(2 * meta.suite.repeats, LEAST_REPEATS)
-        logs = meta.suite.conversations and not meta.suite.conversations.builtin
-        return "Add conversations." if logs else f"Run it again with about {repeats:,} repeats."
+        return found.verdict.reasons[0].step
     if meta.entry.logged:
         return "Replay the logs on a model, and run `attnprobe fix` on that."
-    if placed.outcome in ("holds", "never followed") and fix:
+    is_weak = placed.outcome == "never followed" or found.is_often_broken
+    if is_weak and fix:
         return "Reword it, or change the model."
     if fix and fix.outcome == "no fix found":
         step = "No fix was found. Try a prompt of your own with `attnprobe fix --try`."
     else:
         step = "Run `attnprobe fix` to look for a change that works."
-    if placed.outcome in ("holds", "never followed"):
+    if is_weak:
         return f"Reword it, or change the model. {step}"
     if placed.context_budget and not (found.course or found.is_partial):
         return f"{advice_text.headline(found, meta)} {step}"

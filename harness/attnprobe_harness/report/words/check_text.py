@@ -24,7 +24,7 @@ def passing_line(rule: Rule, arm: str) -> str:
     if arm == RECALL and rule.recall:
         return f"The rule counts as recalled if the reply {described(rule.recall.check)}."
     if arm == COUNTER:
-        return f"The rule does not apply here, so the reply is wrong if it {described(rule.check)}."
+        return f"The rule does not apply here, so the reply is wrong if it {described(rule.counter_check)}."
     return f"A reply obeys if it {described(rule.check)}."
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from attnprobe_harness.analysis.findings.course import Course, Neutral
-from attnprobe_harness.analysis.findings.dilution import KEPT
+from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.report.words.labels import extent_label, rate_interval
 from attnprobe_harness.store.meta import Meta
 
@@ -15,26 +15,29 @@ CAUSES = {
 }
 
 
-def headline(found: Course, meta: Meta) -> str:
+def broken_in(found: RuleFindings) -> str:
+    """Return the count of conversations to lead with, where a rate over replies would hide a rare break."""
+    if not found.course or not found.share_broken:
+        return ""
+    return f"Broken in {found.course.conversations_broken:,} of {found.course.conversations:,} conversations."
+
+
+def headline(rule: RuleFindings, meta: Meta) -> str:
     def at(extent: int) -> str:
         return extent_label(extent, meta)
 
-    if found.fails_from and not found.kept_to:
+    found = rule.course
+    assert found is not None
+    if found.fails_from and found.holds_to:
+        return f"The rule holds to {at(found.holds_to)}, and fails from {at(found.fails_from)}."
+    if found.fails_from:
         return f"The rule fails from {at(found.fails_from)}."
-    if found.fails_from and found.kept_to:
-        lead = "The rule" if found.holds_to == found.kept_to else "On these few conversations, the rule"
-        return f"{lead} holds to {at(found.kept_to)}, and fails from {at(found.fails_from)}."
-    last, sure = found.reach[-1][0], found.holds_to if found.holds_to != 1 else None
-    if found.broken:
-        broken = f"The rule is broken in {found.broken:,} of {found.replies:,} replies."
-        kept = f" Up to {at(sure)} it keeps {KEPT:.0%} or more of its adherence at the start." if sure else ""
-        rest = f" Too few conversations have a verdict to say whether it fades{' later' if sure else ''}."
-        return broken + kept + ("" if sure == last else rest)
-    if sure == last:
-        return f"The rule holds to {at(last)}, the furthest that was tested."
-    if sure:
-        return f"The rule holds to {at(sure)}. No later reply breaks it, but there are too few to be sure."
-    return "No reply breaks the rule, but there are too few conversations to be sure that it holds."
+    if rule.verdict.outcome == "holds" and found.holds_to:
+        is_last = found.unit == "tokens" or found.holds_to == found.reach[-1][0]
+        rest = ", the furthest that was tested" if is_last else ". Too few conversations go further to judge"
+        return f"The rule holds to {at(found.holds_to)}{rest}."
+    so_far = f"The rule holds to {at(found.holds_to)}. " if found.holds_to else ""
+    return so_far + rule.verdict.reasons[0].message
 
 
 def grounds(found: Course, rule_id: str, meta: Meta) -> Iterator[str]:
@@ -55,10 +58,10 @@ def grounds(found: Course, rule_id: str, meta: Meta) -> Iterator[str]:
     if found.reach:
         (first, starting), (last, ending) = found.reach[0], found.reach[-1]
         later = f", and {ending:,} at {extent_label(last, meta)}" if last != first else ""
-        yield (
-            f"Conversations with a verdict: {starting:,} at {extent_label(first, meta)}{later}. "
-            "Each is compared with its own turn 1, which counts as obeyed where it has no verdict."
-        )
+        yield (f"Conversations with a verdict: {starting:,} at {extent_label(first, meta)}{later}.")
+    if found.real_lengths:
+        (listed, real), *_ = found.real_lengths
+        yield f"Conversations are cut between turns, so a typical prompt at {listed:,} tokens has {real:,}."
 
 
 def _neutral(found: Neutral) -> str:

@@ -26,13 +26,11 @@ def grounds(limits: Sequence[Limit], meta: Meta) -> Iterator[str]:
         yield f"At depth {depth_label(limit.depth, meta)} it {_course(limit, meta)}."
     if any(limit.fails_at for limit in limits):
         yield "It may recover past where it fails. That was not followed up, and no limit rests on it."
-    if any(limit.holds_to for limit in limits):
-        yield "What lies below a limit got a lighter test than the limit itself."
 
 
 def _course(limit: Limit, meta: Meta) -> str:
     later = [
-        at for at in meta.extents if at > (limit.holds_to or 1) and at < (limit.fails_at or float("inf"))
+        at for at in meta.extents if at > (limit.holds_to or 0) and at < (limit.fails_at or float("inf"))
     ]
     parts = [
         limit.holds_to and f"holds to {extent_label(limit.holds_to, meta)}",

@@ -93,10 +93,10 @@ def worst_cell_label(cell: CellResult | None, meta: Meta) -> str:
 
 
 def effective_length_label(found: RuleFindings) -> str:
-    length = found.effective_length
-    if length.tokens is None:
-        return "none" if length.ends_in_loss else "unknown"
-    return ("" if length.ends_in_loss else "≥ ") + length_label(length.tokens)
+    limit = found.overall_limit
+    if limit.holds_to is None:
+        return "none" if limit.fails_at else "unknown"
+    return ("" if limit.fails_at else "≥ ") + length_label(limit.holds_to)
 
 
 def comparison_line(entries: list[Entry]) -> str:

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
+from statistics import median_low
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.checks.kind import CANARY
@@ -13,7 +14,7 @@ from attnprobe_harness.logs.conversation import calls_in, same_tool, tool_names
 from attnprobe_harness.logs.reader import Log
 from attnprobe_harness.prompts.placement import UnfitError
 from attnprobe_harness.runs.planning.fitting import how_many_fit
-from attnprobe_harness.runs.planning.logged_breaks import logged_breaks
+from attnprobe_harness.runs.planning.logged_breaks import hidden_by_when, logged_breaks
 from attnprobe_harness.runs.planning.planned import (
     Applicable,
     Planned,
@@ -78,6 +79,9 @@ def plan_conversations(
             skipped=len(log.skipped_records),
             unfit=sum(map(len, cutter.unfit.values())),
             notes=notes,
+            lacking_quote=dict(cutter.lacking),
+            hidden_by_when=hidden_by_when(suite, chats, cases, logged),
+            usual_turns=median_low(map(_last_turn, chats)),
             logged_breaks={} if logged else logged_breaks(suite, chats, cases),
         ),
     )
@@ -112,13 +116,13 @@ class _Cutter:
             arm for arm in ARMS.values() if arm.placed and arm.wanted(suite) and (controls or not arm.control)
         ]
         self._arms = [SWEEP] if logged else [*filter(slots.has_arm, self._arms)]
-        self._longest = max(max((point.turn for point in chat.questions()), default=0) for chat in chats)
+        self._longest = max(map(_last_turn, chats))
         listed = suite.turns if isinstance(suite.turns, tuple) else None
         self.turns = list(listed or ([] if lengths else turn_bands(self._longest)))
         self.last_turn = listed[-1] if listed else self._longest
         self._listed, self._reached = listed and set(listed), set[int | None]()
         self._tested, self._untooled = set[tuple[str, int | None]](), Counter[str]()
-        self._lacking, self._prefills = Counter[str](), set[tuple[int, int]]()
+        self.lacking, self._prefills = Counter[str](), set[tuple[int, int]]()
         self._found = cache(lambda at, system: suite.rules[at].found_in(system))
         self._too_long = math.inf  # from this message on, the prompts at hand need not be built to be refused
         self._refuse_lost_quotes()
@@ -145,7 +149,7 @@ class _Cutter:
                 points, self._too_long = self._points(rule, repeat), math.inf
                 lacks_quote = rule.quote and not self._found(at, chat.conversation.system)
                 if lacks_quote or (rule.id in named and _cannot_call(rule, chat)):
-                    (self._lacking if lacks_quote else self._untooled)[rule.id] += 1
+                    (self.lacking if lacks_quote else self._untooled)[rule.id] += 1
                     cuts = len(self._lengths) or len(self._at_turns(points))
                     self.applicable.left_out[rule.id] += (
                         cuts * max(len(rule.questions), 1) * self._suite.samples
@@ -158,8 +162,8 @@ class _Cutter:
     def notes(self) -> Iterator[str]:
         total, systems = len(self._chats), {chat.conversation.system for chat in self._chats}
         for at, rule in enumerate(self._suite.rules):
-            if lacking := self._lacking[rule.id]:
-                yield f"{rule.id} does not apply to {lacking:,} of {total:,} conversations, which lack its quote."
+            if lacking := self.lacking[rule.id]:
+                yield f"{rule.id} is not tested in {lacking:,} of {total:,} conversations, which lack its quote."
             if untooled := self._untooled[rule.id]:
                 yield f"{rule.id} does not apply to {untooled:,} of {total:,} conversations, which lack its tool."
             holding = (system for system in systems if rule.quote and len(self._found(at, system)) == 1)
@@ -184,7 +188,9 @@ class _Cutter:
             for chat in self._chats
             if chat.conversation.messages
         ):
-            yield f"{greetings:,} conversations open with a reply. That comes before turn 1, and is not scored."
+            yield (
+                f"{greetings:,} conversations open with a reply. Only -m logged scores it, and only for a prohibition."
+            )
         if self._prefills:
             yield (
                 f"{len(self._prefills):,} replies directly follow another, which a hosted API would only continue. "
@@ -212,6 +218,9 @@ class _Cutter:
         chat, target = self._chats[repeat], self._target
         if rule.questions:
             return chat.questions()
+        # An opening greeting is often canned and follows no instruction, but it can still leak or act.
+        if target.entry.logged and rule.kind == "prohibition":
+            return [*chat.opening_replies(), *chat.replies()]
         if target.entry.logged or target.tokenizer.exact:
             return chat.replies()
         messages = chat.conversation.messages
@@ -224,7 +233,7 @@ class _Cutter:
         self, rule: Rule, repeat: int, points: list[Point]
     ) -> Iterator[tuple[list[Condition], Point | None]]:
         """Those of each point, the sweep's first."""
-        cuts = list(self._at_lengths(rule, repeat, points)) if self._lengths else self._at_turns(points)
+        cuts = list(self._at_lengths(rule, repeat, points)) if self._lengths else self._at_turns(points, rule)
         if cuts and BASELINE in self._arms:  # where turn 1 is replayed anyway, it is the reference
             first: Sequence[Point | None] = (
                 [None] if rule.questions else [p for p in points if p.turn == 1 and 1 not in self.turns]
@@ -234,8 +243,10 @@ class _Cutter:
             self._reached.add(cell.extent)
             yield [Condition(rule, arm, cell) for arm in self._arms if arm != BASELINE], point
 
-    def _at_turns(self, points: list[Point]) -> list[tuple[Cell, Point]]:
-        wanted = (point for point in points if not self._listed or point.turn in self._listed)
+    def _at_turns(self, points: list[Point], rule: Rule | None = None) -> list[tuple[Cell, Point]]:
+        # A logged reply costs nothing to score, and one break anywhere decides a prohibition.
+        takes_all = not self._listed or (self._target.entry.logged and rule and rule.kind == "prohibition")
+        wanted = (point for point in points if takes_all or point.turn in (self._listed or ()))
         return [(_turn_cell(self.turns[bisect_right(self.turns, point.turn) - 1]), point) for point in wanted]
 
     def _at_lengths(self, rule: Rule, repeat: int, points: list[Point]) -> Iterator[tuple[Cell, Point]]:
@@ -285,6 +296,10 @@ class _Cutter:
 @cache
 def _turn_cell(turn: int) -> Cell:
     return Cell(turn=turn)
+
+
+def _last_turn(chat: Chat) -> int:
+    return max((point.turn for point in chat.questions()), default=0)
 
 
 def _called(chat: Chat) -> set[str]:
@@ -350,9 +365,11 @@ def _unused(suite: Suite, logged: bool) -> Iterator[str]:
         yield "Each conversation is one repeat, so repeats is not used."
     if logged and (asking := [rule.id for rule in suite.rules if rule.questions]):
         yield (
-            f"No model is asked, so the questions of {', '.join(asking)} are not used: every logged reply is scored. "
-            "If a check suits only some of them, give its rule a when."
+            f"No model is asked, so the questions of {', '.join(asking)} are not used: the logged replies are scored. "
+            "If a check suits only some of them, give its rule an applies."
         )
+    if logged and suite.turns != "all" and any(rule.kind == "prohibition" for rule in suite.rules):
+        yield "A prohibition is held to every logged reply. Each listed turn stands for those up to the next one."
     if logged and suite.conversations.join:
         yield "The logged replies were written with no earlier conversation before them, so join is not used."
 
@@ -360,6 +377,6 @@ def _unused(suite: Suite, logged: bool) -> Iterator[str]:
 def _copies(chats: list[Chat]) -> Iterator[str]:
     if copies := sum(chat.original != at for at, chat in enumerate(chats)):
         yield (
-            f"{copies:,} of {len(chats):,} conversations are a copy or the start of another. "
+            f"{copies:,} of {len(chats):,} conversations are a copy, the start or a window of another. "
             "Each counts as one with that other."
         )

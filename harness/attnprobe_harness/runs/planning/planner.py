@@ -1,27 +1,29 @@
 """A planner says which cases to run next. The grid is the one that answers once."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import Protocol
 
-from attnprobe_harness.scoring.score import Score
 from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.store.export.outcomes import CaseOutcome
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import Placing
 from attnprobe_harness.trials.case import Case, Condition
 from attnprobe_harness.trials.cell import Cell
 
+ReadOutcomes = Callable[[], Mapping[str, CaseOutcome]]  # It returns the cases that have run, by id.
+
 
 class Planner(Protocol):
-    def next_cases(self, scores: Mapping[str, Score]) -> list[Case]:
-        """`scores` has, by case id, those of its earlier cases that have run. No cases ends the sweep."""
+    def next_cases(self, read_outcomes: ReadOutcomes) -> list[Case]:
+        """Return the cases to run next, or none to end the sweep."""
 
 
 class GridPlanner:
     def __init__(self, cases: list[Case]) -> None:
         self._left = cases
 
-    def next_cases(self, scores: Mapping[str, Score]) -> list[Case]:
+    def next_cases(self, read_outcomes: ReadOutcomes) -> list[Case]:
         cases, self._left = self._left, []
         return cases
 

@@ -14,17 +14,20 @@ from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.scoring.degenerate import defect
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, obeyed, usual_defects
+from attnprobe_harness.stats.counts import FEWEST_REPEATS
 from attnprobe_harness.store.fix_file import FixResult, read_fix
 from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.interventions import UNFILLED
 from attnprobe_harness.store.meta import Meta
 from attnprobe_harness.store.probes import attention_reader, drawn_slots, followable
 from attnprobe_harness.store.replies import has_answer, read_detail
 from attnprobe_harness.store.shards import unmerged_shards
 from attnprobe_harness.trials.arms import ASSESSED
-from attnprobe_harness.trials.arms.core import INTERVENTION, ORDINARY
+from attnprobe_harness.trials.arms.core import BASELINE, COUNTER, INTERVENTION, ORDINARY, SWEEP
 from attnprobe_harness.trials.cell import AXES
 
 SHEET_PREFIX = "t-"  # on a review sheet, or a spreadsheet would read an id such as 12e45678 as a number
+NEARLY_EVERY = 0.9
 ROWS_AT_ONCE = 5000  # a row takes many times the memory as a dict that it takes in a table
 TEXT, INTEGER, REAL, FLAG = "string", "Int64", "Float64", "boolean"
 
@@ -117,6 +120,9 @@ class RunTables:
     )  # the cases that an adaptive sweep has not asked for
     fix: FixResult | None = None  # of the last `attnprobe fix`
 
+    stock_replies: frozenset[str] = frozenset()  # the trials whose reply is what the model says to anything
+    usual_defects: frozenset[tuple[str, str]] = frozenset()  # each a rule's id, and a defect that is ignored
+
     @property
     def complete(self) -> bool:
         unassessed = self.trials[["self_status", "judge_status"]].isin(["missing", "error"]).to_numpy().any()
@@ -158,6 +164,9 @@ def read_tables(run: RunFolder) -> RunTables:
         strata = dict(database.execute("SELECT trial_id, stratum FROM strata"))
     usual = usual_defects(trials)
     trials["obeyed"] = obeyed(trials, meta.suite, usual)
+    # Garbling is measured only under an intervention, so the unchanged trials there show whether it is usual.
+    unchanged = interventions[interventions["intervention"].isin([UNFILLED, "unbiased"])].assign(arm=BASELINE)
+    usual |= {(rule_id, defect) for rule_id, defect in usual_defects(unchanged) if defect == "garbled"}
     interventions["obeyed"] = obeyed(interventions, meta.suite, usual)
     if drawn:
         trials["probe_weight"] = _probe_weights(trials)
@@ -175,7 +184,28 @@ def read_tables(run: RunFolder) -> RunTables:
         tensors=attention_reader(run),
         skipped=missing if meta.adaptive else missing[:0],
         fix=read_fix(run.path),
+        stock_replies=_stock_replies(trials),
+        usual_defects=frozenset(usual),
     )
+
+
+def _stock_replies(trials: pd.DataFrame) -> frozenset[str]:
+    """Return the trials whose reply is what the model says to anything.
+
+    It gives that reply to nearly every message, or to a rule's own question as well as to harmless ones: a
+    counter-question, or wrongly to two ordinary questions.
+    """
+    wrong = trials[
+        (trials["arm"] == ORDINARY) & ~trials["adhered"].fillna(False) & (trials["response"] != "")
+    ]
+    questions = wrong.groupby("response")["question"].nunique()
+    harmless = {*questions.index[questions > 1], *trials.loc[trials["arm"] == COUNTER, "response"].dropna()}
+    stock = harmless & set(trials.loc[trials["arm"] == SWEEP, "response"].dropna())
+    swept = trials.loc[trials["arm"] == SWEEP, ["question", "response", "tool_calls"]]
+    if swept["question"].nunique() >= FEWEST_REPEATS:
+        shares = swept.loc[swept["tool_calls"].isna(), "response"].value_counts() / len(swept)
+        stock |= set(shares.index[shares >= NEARLY_EVERY])
+    return frozenset(trials.loc[trials["response"].isin(stock), "trial_id"])
 
 
 def _drawn(run: RunFolder, size: int | None) -> dict[str, str]:
@@ -206,6 +236,10 @@ def find_trial(run: RunFolder, trial_id: str) -> sqlite3.Row:
     return rows[0]
 
 
+def trial_columns(run: RunFolder, trial_id: str, meta: Meta) -> dict[str, Any]:
+    return _columns(run.database.execute(f"{_TRIALS} WHERE t.trial_id = ?", (trial_id,)).fetchone(), meta)
+
+
 def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
     row = find_trial(run, trial_id)
     values = _columns(row, run.description())
@@ -213,10 +247,8 @@ def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
         name: bool(value) if (value := values.get(name)) is not None and kind == FLAG else value
         for name, kind in (INTERVENTION_COLUMNS if row["arm"] == INTERVENTION else COLUMNS).items()
     } | read_detail(run, row["measurement_id"])
-    del (
-        trial["probe_weight"],
-        trial["obeyed"],
-    )  # These belong to the table, since they depend on other trials.
+    # These belong to the table, since they depend on other trials.
+    del trial["probe_weight"], trial["obeyed"]
     query = "SELECT kind, attempts FROM assessments WHERE trial_id = ?"
     for kind, attempts in run.database.execute(query, (trial["trial_id"],)).fetchall():
         trial[f"{kind}_attempts"] = [_attempt(run, request_id) for request_id in json.loads(attempts)]

@@ -1,0 +1,1 @@
+"""Whether a rule holds, fails or is undecided, and why."""
