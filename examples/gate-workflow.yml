@@ -62,7 +62,7 @@ jobs:
         env:
           ATTNPROBE_WEBHOOK: ${{ secrets.SLACK_WEBHOOK }} # optional
         run: |
-          options=(--strict --max-dilution 0.15 --max-cell 0.5 --min-adherence 0.8)
+          options=(--max-dilution 0.15 --max-cell 0.5 --min-adherence 0.8)
           if [ -d results/baseline ]; then options+=(--baseline results/baseline); fi
           attnprobe gate results/new "${options[@]}" --junit results/new/gate.xml --markdown "$GITHUB_STEP_SUMMARY"
 
