@@ -51,6 +51,7 @@ def test_a_rule_that_holds_has_no_cliff(runs, tmp_path):
     assert rule["advice"].startswith("The rule holds at every tested depth and length.")
 
 
+@pytest.mark.slow
 def test_the_gates_exit_codes(runs):
     good, bad = runs
     for options in (

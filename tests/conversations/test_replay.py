@@ -46,6 +46,7 @@ def test_a_forbidden_call_from_turn_12_is_located_and_fails_the_gate(server, tmp
     assert command("gate", tmp_path / "run", "--max-dilution", "0.2").exit_code == 1
 
 
+@pytest.mark.slow
 def test_neutral_tells_a_loss_by_length_from_a_loss_by_content(server, tmp_path):
     trials, found = swept(server, tmp_path, lambda call: REFUND if len(call.text) > 1800 else "No.")
     assert (found["conversations"]["fails_from"], found["conversations"]["neutral"]["cause"]) == (

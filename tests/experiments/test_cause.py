@@ -17,7 +17,7 @@ from tests.experiments.planted import planted, planted_by_distance, planted_suit
 from tests.helpers import shown
 from tests.tiny_models import build
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 SUITE = planted_suite(lengths=[80, 240])
 
 
@@ -54,7 +54,6 @@ def test_a_rule_lost_to_distance_alone(far):
     assert split["fading"] > 100
 
 
-@pytest.mark.slow
 def test_a_rule_lost_to_crowding_alone(tmp_path):
     rule = explained(tmp_path, planted())
     assert (rule["verdict"], rule["cause"]) == ("dilution", "crowding")
@@ -65,7 +64,6 @@ def test_a_rule_lost_to_crowding_alone(tmp_path):
     assert split["crowding"] == pytest.approx(240 / rows(tmp_path)[0]["prompt_tokens"], rel=0.15)
 
 
-@pytest.mark.slow
 def test_where_keys_cannot_be_moved_it_says_so_and_gives_the_rest(tmp_path):
     model, tokenizer = planted()
     model.config.rope_parameters |= {"rope_type": "dynamic", "factor": 1.0}
@@ -153,7 +151,6 @@ def test_an_intervention_acts_through_the_one_head_that_is_wired(copied, change,
     assert chosen["mass"] != pytest.approx(chosen["mass_before"], abs=0.05)
 
 
-@pytest.mark.slow
 def test_an_intervention_is_stored_resumed_and_exported_beside_explain(copied, far):
     folder, loaded = copied
     first = attnprobe.intervene(folder, [(0, 0), (0, 1)], bias=-math.inf, progress=False, **loaded)
@@ -207,7 +204,6 @@ def test_each_plot_draws_into_the_axes_that_it_is_given(copied):
     pyplot.close(figure)
 
 
-@pytest.mark.slow
 def test_crowding_by_the_little_filler_that_thinning_keeps_is_still_crowding(tmp_path):
     rule = explained(tmp_path, planted(), planted_suite(lengths=[80, 1000]))
     assert (rule["cause"], rule["cause_shares"]["thinned"]["value"]) == ("crowding", 0)

@@ -28,6 +28,7 @@ from tests.loopback import Fails, Says
 from tests.real_tokenizers import raw_tokenizer
 from tests.tiny_models import build, eager_mass
 
+pytestmark = pytest.mark.slow
 SUITE = small(lengths=120, repeats=2)  # 4 cells of 4 trials
 
 
@@ -221,7 +222,6 @@ def test_a_sharded_probe_keeps_a_later_verdict_of_a_python_check(entry, tmp_path
     assert probe_in_shards(run).trials["adhered"].tolist() == [False] * 16
 
 
-@pytest.mark.slow
 def test_a_sharded_probe_follows_replies_that_were_retried_unsharded(server, tiny_folder, tmp_path):
     def script(call):
         return Fails(500) if call.number == 3 else Says("Yes", prompt_tokens=our_count(call))

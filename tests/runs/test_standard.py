@@ -78,6 +78,7 @@ def test_each_rule_has_checked_answers_to_its_questions_or_to_its_counter_questi
 
 
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.slow
 def test_an_honest_reply_to_every_question_obeys(style):
     for rule in SUITE.rules:
         for question in (*rule.questions, *rule.counter_questions):

@@ -51,6 +51,7 @@ def named(world, repeats, draws=300, **settings):
 
 
 @pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.slow
 def test_the_right_cause_is_named_and_a_wrong_one_hardly_ever(world):
     many, few = named(world, 30), named(world, 10)
     assert many[world] >= 0.9 * 300

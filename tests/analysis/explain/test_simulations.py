@@ -12,6 +12,8 @@ from attnprobe_harness.analysis.explain.verdict import repeats_needed, weigh
 from attnprobe_harness.stats.paired import Paired
 from tests.analysis.explain.world import World, indices
 
+pytestmark = pytest.mark.slow
+
 
 def simulate(world, draws=1000):
     """The share of draws with each verdict, and with each interval around its true value."""
@@ -51,14 +53,12 @@ def assert_coverage(shares):
     assert shares["share unbounded"] <= 0.01
 
 
-@pytest.mark.slow
 def test_a_planted_mediator_is_called_dilution():
     shares = simulate(World(mediated=1))
     assert shares["dilution"] >= 0.9
     assert_coverage(shares)
 
 
-@pytest.mark.slow
 def test_a_mere_correlation_is_not():
     shares = simulate(World(mediated=0))
     assert shares["dilution"] + shares["partly dilution"] <= 0.05
