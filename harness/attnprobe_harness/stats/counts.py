@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import bdtr, ndtri
 
 from attnprobe_harness.stats.intervals import ROUNDING, Interval, rate_of_counts, wilson
-from attnprobe_harness.stats.tally import Numbers
+from attnprobe_harness.stats.tally import Numbers, evenly_spread
 
 REQUIRED = 0.85  # The adherence at which a rule holds.
 MARGIN = 0.15  # To pass, the interval must rule out a rate that is this much lower.
@@ -23,9 +23,8 @@ FAILING_CHANCE = 0.01
 class Counts:
     """Trials by repeat. The trials of one repeat share a filler or a conversation, so they are not independent."""
 
-    table: (
-        Numbers  # Its three rows count the trials that obeyed, those that did not, and those with no verdict.
-    )
+    # Its three rows count the trials that obeyed, those that did not, and those with no verdict.
+    table: Numbers
 
     @classmethod
     def of(cls, repeats: Iterable[Iterable[bool | None]]) -> Self:
@@ -51,7 +50,7 @@ class Counts:
         """Return what that many repeats would give, if they went as these did."""
         known = self.table[:, self.table.any(axis=0)]
         known = known[:, np.argsort(known[0] / known.sum(axis=0))]
-        return type(self)(known[:, ((np.arange(repeats) + 0.5) * known.shape[1] / repeats).astype(int)])
+        return type(self)(known[:, evenly_spread(known.shape[1], repeats)])
 
     @property
     def total(self) -> int:

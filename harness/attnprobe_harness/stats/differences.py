@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from attnprobe_harness.stats.intervals import ROUNDING, Interval, widened, wilson, with_unseen
-from attnprobe_harness.stats.tally import Numbers
+from attnprobe_harness.stats.tally import Numbers, evenly_spread
 
 ALPHA = 0.05
 FEW_FILLERS = 6  # fewer can all lean one way by chance, over 1 time in 20
@@ -61,7 +61,7 @@ def fillers_to_show_a_fall(changes: ArrayLike, alpha: float) -> int | None:
     sums = np.sort(np.asarray(changes, float))
     count = len(sums) + 1
     while count <= MOST_FILLERS_PLANNED:
-        alike = sums[((np.arange(count) + 0.5) * len(sums) / count).astype(int)]
+        alike = sums[evenly_spread(len(sums), count)]
         if _sign_flip(alike)[0] <= alpha:
             return count
         count += math.ceil(count / 20)

@@ -11,6 +11,7 @@ from scipy.special import stdtrit
 
 from attnprobe_harness.stats import differences
 from attnprobe_harness.stats.intervals import Interval, wilson
+from attnprobe_harness.stats.tally import evenly_spread
 
 Sums = NDArray[np.float64]
 
@@ -35,7 +36,7 @@ class Paired:
         """Return the change in an outcome that is 0 or 1, by the same test as the gate's."""
         sums = self.sums[name] - self.sums[against]
         # Where `fillers` was raised, the fillers that were seen are repeated evenly.
-        evenly = ((np.arange(self.fillers) + 0.5) * len(sums) / self.fillers).astype(int)
+        evenly = evenly_spread(len(sums), self.fillers)
         order = np.argsort(sums / self.sizes)[evenly] if self.fillers != len(sums) else evenly
         found = differences.difference(sums[order], self.sizes[order])
         assert found is not None

@@ -41,6 +41,11 @@ class Tally:
         return obeyed[scored > 0] / scored[scored > 0]
 
 
+def evenly_spread(seen: int, wanted: int) -> NDArray[np.int_]:
+    """Return `wanted` indices that repeat the `seen` items evenly, to project what more of the same would show."""
+    return ((np.arange(wanted) + 0.5) * seen / wanted).astype(int)
+
+
 def pooled_rate(tallies: Sequence[Tally]) -> Interval:
     """Cells share their fillers, so each filler is still one cluster."""
     obeyed = np.sum([tally.obeyed.sum(axis=1) for tally in tallies], axis=0)

@@ -1,11 +1,11 @@
 """Holds a rule to its verdict. A threshold or a baseline replaces the verdict's bar, and never its need of evidence."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 from attnprobe_harness.analysis.gate.criterion import Criterion
 from attnprobe_harness.analysis.surface import Surface
-from attnprobe_harness.analysis.verdicts.evidence import MOST_REPEATS, more_evidence, overall_counts
+from attnprobe_harness.analysis.verdicts.evidence import more_evidence, overall_counts, repeats_until
 from attnprobe_harness.analysis.verdicts.groups import Group
 from attnprobe_harness.analysis.verdicts.reason import Reason, doubt
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
@@ -117,15 +117,9 @@ def _lack_of_evidence(first: Surface, verdict: RuleVerdict, limits: Mapping[str,
         # An estimate that misses its threshold is that criterion's business.
         if counts.total and counts.worst >= least - ROUNDING and not is_shown_to_meet(counts, least):
             message = f"{claim}, on too few trials to rule out a rate of {max(floor_of(least), 0):.0%}."
-            yield doubt("too_few", message, more_evidence(first, _repeats_to_show(counts, least)))
+            repeats = repeats_until(counts, partial(is_shown_to_meet, required=least))
+            yield doubt("too_few", message, more_evidence(first, repeats))
 
 
 def _reference(group: Group) -> float:
     return group.surface.reference_of(group.cells[0])
-
-
-def _repeats_to_show(counts: Counts, least: float) -> int:
-    repeats = counts.repeats + 1
-    while repeats < MOST_REPEATS and not is_shown_to_meet(counts.projected(repeats), least):
-        repeats += math.ceil(repeats / 10)
-    return repeats

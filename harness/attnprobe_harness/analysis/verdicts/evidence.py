@@ -1,7 +1,7 @@
 """Turns the verdicts of a rule's cells into reasons, each with the step that would settle it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from statistics import median_low
 
 from attnprobe_harness.analysis.surface import Surface
@@ -67,13 +67,19 @@ def short_of_repeats(groups: Sequence[Group]) -> list[Group]:
     return [group for group in undecided if group.counts.total and not group.counts.unknown]
 
 
-def _repeats_to_settle(group: Group) -> int:
-    repeats = group.counts.repeats + 1
+def repeats_until(counts: Counts, is_enough: Callable[[Counts], bool]) -> int:
+    """Return about how many repeats are enough, if they go as these did. The search ends at MOST_REPEATS."""
+    repeats = counts.repeats + 1
     while repeats < MOST_REPEATS:
-        if cell_verdict(group.surface.rule, group.counts.projected(repeats)).adherence != "undecided":
+        if is_enough(counts.projected(repeats)):
             return repeats
         repeats += math.ceil(repeats / 10)
-    return max(MOST_REPEATS, group.counts.repeats + 1)
+    return max(MOST_REPEATS, counts.repeats + 1)
+
+
+def _repeats_to_settle(group: Group) -> int:
+    rule = group.surface.rule
+    return repeats_until(group.counts, lambda counts: cell_verdict(rule, counts).adherence != "undecided")
 
 
 def _on_adherence(maps: Sequence[Surface], groups: list[Group]) -> Iterator[Reason]:
