@@ -400,7 +400,8 @@ def test_a_rule_that_fails_only_at_the_first_turn_is_worked_on_there(tmp_path):
         "turns": [1, 3],
         "rules": [{**FORMAT, "questions": []}],
     }
-    (rule,) = swept_and_fixed(tmp_path, suite, pirate(lambda seen: seen.turn > 1 or seen.reminded()))["rules"]
+    target = pirate(lambda seen: AHOY in seen.system and (seen.turn > 1 or seen.reminded()))
+    (rule,) = swept_and_fixed(tmp_path, suite, target)["rules"]
     assert (rule["outcome"], rule["candidate"], rule["before"]) == ("fixed", "remind", 0)
 
 
