@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 from attnprobe.api import instruments
 from attnprobe.api.comparing import tables_of
 from attnprobe.api.targets import PathLike
-from attnprobe_harness.analysis.explain.explanation import explanations
 from attnprobe_harness.analysis.findings.rule import MapFindings, rule_findings
-from attnprobe_harness.analysis.surface import by_rule, surfaces
+from attnprobe_harness.analysis.result_grid import by_rule, result_grids
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.explain.explanation import explanations
 from attnprobe_harness.report.figures import course, heatmap, measures, panels
 from attnprobe_harness.report.figures.fonts import with_fonts
-from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.tables import RunTables
 
 __all__ = ["cause", "heads", "map", "tokens", "turns"]
 
@@ -89,7 +89,7 @@ def _rule_id(tables: RunTables, rule: str | None) -> str:
 def _worst_map(tables: RunTables, rule: str | None, measure: Measure) -> MapFindings:
     if measure not in ("adherence", "attention"):
         raise InputError(f'measure is {measure!r}. Give "adherence" or "attention".')
-    maps = rule_findings(by_rule(surfaces(tables))[_rule_id(tables, rule)], tables.meta.suite.moves).maps
+    maps = rule_findings(by_rule(result_grids(tables))[_rule_id(tables, rule)], tables.meta.suite.moves).maps
     worst = min(maps, key=lambda mapped: mapped.mean_adherence)
     if measure == "attention" and not measures.attention(worst.surface):
         raise InputError("The run has no attention. `attnprobe probe` measures it.")

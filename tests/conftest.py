@@ -17,6 +17,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
 
 
 def _without_waiting_for_the_disk(*arguments, connect=sqlite3.connect, **settings):
@@ -30,7 +31,7 @@ def _without_waiting_for_the_disk(*arguments, connect=sqlite3.connect, **setting
 @pytest.fixture(scope="session", autouse=True)
 def _spare_repeated_work():
     """Each client would read the system's certificates again, and each collection walk all of torch."""
-    from tests.real_tokenizers import placing_once, reading_once
+    from tests.support.real_tokenizers import placing_once, reading_once
 
     gc.freeze()
     with (
@@ -46,8 +47,8 @@ def _spare_repeated_work():
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     """A small random Llama with SmolLM2's tokenizer, saved as users keep a model."""
-    from tests.real_tokenizers import raw_tokenizer
-    from tests.tiny_models import build
+    from tests.support.real_tokenizers import raw_tokenizer
+    from tests.support.tiny_models import build
 
     folder = tmp_path_factory.mktemp("tiny")
     build("llama", vocab_size=len(raw_tokenizer())).save_pretrained(folder)
@@ -57,7 +58,7 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture
 def server():
-    from tests.loopback import Loopback
+    from tests.support.loopback import Loopback
 
     with Loopback() as running:
         yield running

@@ -10,8 +10,8 @@ from attnprobe_harness.fillers import FILLERS
 from attnprobe_harness.fillers.source import Documents
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import Arm
-from tests.docs import ROOT
-from tests.helpers import Scripted, small, sweep
+from tests.support.docs import ROOT
+from tests.support.sweeps import Scripted, small, sweep
 
 
 def test_no_package_but_the_store_reaches_the_database():

@@ -7,11 +7,11 @@ import typer
 import yaml
 
 from attnprobe.cli import app
-from attnprobe_harness.runs.planning.plan import Plan
-from attnprobe_harness.spec.models import load_models
-from attnprobe_harness.spec.suite import load_suite
-from tests.docs import PAGES, ROOT, blocks, commands, name_of
-from tests.helpers import RULE, scripted_target
+from attnprobe_harness.config.models import load_models
+from attnprobe_harness.config.suite import load_suite
+from attnprobe_harness.runs.plan import Plan
+from tests.support.docs import PAGES, ROOT, blocks, commands, name_of
+from tests.support.sweeps import RULE, scripted_target
 
 SUITES = [*(path for path in ROOT.glob("examples/*.yaml")), *ROOT.glob("results/study/*.yaml")]
 

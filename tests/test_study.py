@@ -6,8 +6,8 @@ import pytest
 
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.summary import run_summary
-from tests.docs import ROOT
-from tests.helpers import shown, stored_tables
+from tests.support.docs import ROOT
+from tests.support.sweeps import shown, stored_tables
 
 
 @pytest.mark.parametrize("model", ["smol-360m", "smol-135m"])

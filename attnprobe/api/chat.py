@@ -4,10 +4,11 @@ import warnings
 from pathlib import Path
 
 from attnprobe.api.targets import PathLike, local_target
-from attnprobe_harness.analysis.inspection import Inspection
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.inspection.result import Inspection
 from attnprobe_harness.logs.conversation import Conversation
 from attnprobe_harness.logs.reader import read_logs
+from attnprobe_harness.runs.executor import Executor
 
 
 def inspect_chat(
@@ -20,12 +21,15 @@ def inspect_chat(
 ) -> Inspection:
     log = read_logs([file])
     chat = _chosen(log.conversations, conversation)
-    from attnprobe.experiments.own_prompt import inspect_messages, left_out
+    from attnprobe_harness.inspection.planner import InspectPlanner, left_out
 
     target = local_target(model, models)
     for message in (*log.notes, *target.warnings, *left_out(chat, target)):
         warnings.warn(message, stacklevel=2)
-    return inspect_messages(target, chat, quotes, all_turns)
+    planner = InspectPlanner(target, chat, quotes, all_turns)
+    with Executor() as executor:
+        executor.run(planner)
+    return planner.inspection()
 
 
 def _chosen(chats: list[Conversation], wanted: str | None) -> Conversation:

@@ -9,8 +9,8 @@ from attnprobe_harness.analysis.scorers import scored_by
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.private import is_private, set_private, without_text
 from attnprobe_harness.report.write import write_comparison
-from attnprobe_harness.store.export.tables import RunTables, read_tables
 from attnprobe_harness.store.folder import DATABASE, open_run
+from attnprobe_harness.store.tables import RunTables, read_tables
 
 COMPARISON = "comparison"  # a folder in the last run
 

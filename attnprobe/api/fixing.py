@@ -4,44 +4,44 @@ import json
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from attnprobe.api.catalog import find_suite
+from attnprobe.api.progress import show_progress
 from attnprobe.api.targets import PathLike, find_swept, find_target, for_one_call
-from attnprobe.catalog import find_suite
-from attnprobe.experiments.fixing.bench import Bench
-from attnprobe.experiments.fixing.search import Options, Search
-from attnprobe.experiments.fixing.survey import survey
-from attnprobe.experiments.fixing.trying import Trying
-from attnprobe.progress import show_progress
-from attnprobe_harness.analysis.explain.choice import sweep_stamp
-from attnprobe_harness.analysis.explain.explanation import explanations
 from attnprobe_harness.analysis.findings.rule import findings
-from attnprobe_harness.analysis.fix.aims import Aim, Effort, Sides, aim_at
-from attnprobe_harness.analysis.fix.candidates import Candidate, file_candidate
-from attnprobe_harness.analysis.fix.limits import unlike_the_trials, untested
-from attnprobe_harness.analysis.fix.reworded import new_wording
-from attnprobe_harness.analysis.fix.soundness import Soundness, secrets_of
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.checks.plain_text import plain
+from attnprobe_harness.config.suite import Suite, SuiteSource
 from attnprobe_harness.errors import InputError, RunStopped
+from attnprobe_harness.explain.explanation import explanations
 from attnprobe_harness.files import replacing
-from attnprobe_harness.prompts.mending import Mends
+from attnprobe_harness.fixes.fix_set import FixSet
+from attnprobe_harness.fixes.result import FIX_FOLDER, FixResult, Steered
+from attnprobe_harness.fixes.search.aims import Effort, FixTarget, Sides, aim_at
+from attnprobe_harness.fixes.search.bench import Bench
+from attnprobe_harness.fixes.search.candidates import Candidate, file_candidate
+from attnprobe_harness.fixes.search.files import prompt_diff, set_aside, write_fix_files
+from attnprobe_harness.fixes.search.limits import unlike_the_trials, untested
+from attnprobe_harness.fixes.search.reworded import new_wording
+from attnprobe_harness.fixes.search.rewriting import RewordingPlanner
+from attnprobe_harness.fixes.search.search import Options, Search
+from attnprobe_harness.fixes.search.soundness import Soundness, secrets_of
+from attnprobe_harness.fixes.search.survey import survey
+from attnprobe_harness.fixes.search.trying import Trying
+from attnprobe_harness.parsing.base import read_text
+from attnprobe_harness.parsing.yaml_file import validate
 from attnprobe_harness.prompts.whole_prompt import CONTEXT_MARK, dropped_rule, whole_system_prompt
-from attnprobe_harness.report.fix_files import prompt_diff, set_aside, write_fix_files
 from attnprobe_harness.report.private import is_private, without_examples, without_text
-from attnprobe_harness.runs.assessing.rewriting import rewordings
 from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.schema.base import read_text
-from attnprobe_harness.schema.yaml_file import validate
-from attnprobe_harness.spec.suite import Suite, SuiteSource
-from attnprobe_harness.store.export.tables import RunTables, read_tables
-from attnprobe_harness.store.fix_file import FIX_FOLDER, FixResult, Steered
 from attnprobe_harness.store.folder import RunFolder, open_run
+from attnprobe_harness.store.tables import RunTables, read_tables, sweep_stamp
 from attnprobe_harness.store.verdicts import trusted_scorer
 from attnprobe_harness.trials.arms.core import RECALL, SWEEP
 
@@ -80,15 +80,15 @@ def fix_folder(
         for one in filter(None, (target, judge, rewriter)):
             budget.require_price(one)
             one.check_ready()
-        target.expect(
+        target.reserve_context(
             int(tables.trials["prompt_tokens"].fillna(0).to_numpy().max(initial=0)) + tables.meta.max_tokens
         )
-        stack.enter_context(closing(target.backend))
+        executor = stack.enter_context(Executor(budget, progress))
         first_new = (
             max(suite.repeats, effort.rounds[-1]) if _is_generated(suite) else len(tables.meta.fillers)
         )
         tested = _as_tested(suite, tables, first_new + effort.proof)
-        bench = Bench(out, source, tested, target, judge, budget, progress, stack)
+        bench = Bench(out, source, tested, target, judge, executor, stack)
         surveyed = survey(bench, tested, tables)
         sides = Sides.of(suite.seed, surveyed.fillers, surveyed.texts, first_new, effort)
         ((system_prompt, _),) = (systems := surveyed.system_prompts).most_common(1)
@@ -113,7 +113,7 @@ def fix_folder(
                 "No rule is shown to be lost, so no other prompt or wording was tried.", stacklevel=2
             )
         try:
-            approved = _approved(out, search.lost, rewriter, request.approve, budget) if rewriter else {}
+            approved = _approved(out, search.lost, rewriter, request.approve, executor) if rewriter else {}
             with show_progress(progress, visible):
                 search.run(Options(tried, request.steer, approved))
         except RunStopped:
@@ -154,10 +154,10 @@ def _own_prompts(request: FixRequest, suite: Suite) -> dict[str, str]:
 
 
 def _own_candidate(
-    name: str, text: str, suite: Suite, systems: Collection[str], lost: Sequence[Aim]
+    name: str, text: str, suite: Suite, systems: Collection[str], lost: Sequence[FixTarget]
 ) -> Candidate:
     """Return the candidate for a user's file. It may reword a rule that is being fixed, and must hold all others."""
-    original, mends, wordings = "\n".join(systems), Mends(suite.fixes), dict[str, str]()
+    original, mends, wordings = "\n".join(systems), FixSet(suite.fixes), dict[str, str]()
     for rule in (aim.rule for aim in lost if aim.rule.quote):
         is_kept = rule.found_in(text) or mends.worded(rule).found_in(text)
         if (
@@ -206,10 +206,14 @@ def _as_tested(suite: Suite, tables: RunTables, repeats: int) -> Suite:
 
 
 def _approved(
-    out: Path, lost: Sequence[Aim], rewriter: Target, approve: Approver | None, budget: Budget
+    out: Path, lost: Sequence[FixTarget], rewriter: Target, approve: Approver | None, executor: Executor
 ) -> dict[str, list[str]]:
     with open_run(out / "runs" / "rewriter", create=True) as run:
-        offered = {aim.rule.id: rewordings(run, aim.rule, rewriter, budget) for aim in lost}
+        offered = {}
+        for aim in lost:
+            planner = RewordingPlanner(run, aim.rule, rewriter)
+            executor.run(planner)
+            offered[aim.rule.id] = planner.rewordings()
     answers = json.loads(read_text(out / ANSWERS)) if (out / ANSWERS).is_file() else {}
     for name, texts in offered.items():
         if not texts:
@@ -289,7 +293,7 @@ def _shown_prompt(suite: Suite, systems: Counter[str]) -> str:
 
 
 def _steering(suite: Suite) -> Iterator[Steered]:
-    mends = Mends(suite.fixes)
+    mends = FixSet(suite.fixes)
     for fix in suite.fixes:
         if fix.rule and fix.steer:
             (rule,) = suite.rules_named(fix.rule)

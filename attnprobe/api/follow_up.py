@@ -6,23 +6,22 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from attnprobe.api.catalog import find_suite
+from attnprobe.api.progress import executing
 from attnprobe.api.targets import PathLike, find_prober, find_target
-from attnprobe.catalog import find_suite
-from attnprobe.progress import show_progress
-from attnprobe_harness.analysis.explain.settings import Settings
+from attnprobe_harness.config.suite import SuiteSource
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.runs.assessing.judging import judge_run
+from attnprobe_harness.explain.settings import Settings
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.spec.suite import SuiteSource
-from attnprobe_harness.store.export.tables import RunTables, read_tables
+from attnprobe_harness.runs.judging import JudgePlanner
 from attnprobe_harness.store.folder import RunFolder, open_run
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.shards import WHOLE, Shard, open_shard
+from attnprobe_harness.store.tables import RunTables, read_tables
 from attnprobe_harness.store.verdicts import rescore_run, trusted_scorer
 
 if TYPE_CHECKING:
-    from attnprobe.experiments.intervene import Cost
+    from attnprobe_harness.explain.planner import Cost
 
 
 def probe_folder(
@@ -33,13 +32,13 @@ def probe_folder(
     shard: Shard | None = None,
     visible: bool = True,
 ) -> RunTables:
-    from attnprobe.experiments.rerun import probe_run
+    from attnprobe_harness.runs.probing import ProbePlanner
 
     with open_run(folder) if shard else open_to_write(folder) as source, ExitStack() as stack:
-        target, progress = find_prober(source.description(), model, models, size), Progress()
+        target = find_prober(source.description(), model, models, size)
         written = stack.enter_context(open_shard(folder, shard)) if shard else source
-        with show_progress(progress, visible):
-            probe_run(source, written, target, size, progress, shard or WHOLE)
+        with executing(Budget(), visible) as executor:
+            executor.run(ProbePlanner(source, written, target, size, shard or WHOLE))
         return read_tables(source)
 
 
@@ -54,18 +53,18 @@ def explain_folder(
     announce: "Callable[[Cost], None]" = lambda _: None,
     visible: bool = True,
 ) -> RunTables:
-    from attnprobe.experiments.explaining import Explaining
+    from attnprobe_harness.explain.explaining import ExplainPlanner
 
     with open_run(folder) if shard or dry_run else open_to_write(folder) as source, ExitStack() as stack:
         require_a_model(source)
-        target, progress = find_prober(source.description(), model, models, None), Progress()
+        target = find_prober(source.description(), model, models, None)
         scorer = trusted_scorer(source, None if suite is None else find_suite(suite))
         written = stack.enter_context(open_shard(folder, shard)) if shard and not dry_run else source
-        experiment = Explaining(source, written, target, scorer, settings, shard or WHOLE)
+        experiment = ExplainPlanner(source, written, target, scorer, settings, shard or WHOLE)
         announce(experiment.cost())
         if not dry_run:
-            with show_progress(progress, visible):
-                experiment.run(progress)
+            with executing(Budget(), visible) as executor:
+                executor.run(experiment)
         return read_tables(source)
 
 
@@ -79,7 +78,7 @@ def score(
         budget.require_price(target)
         target.check_ready()
     with open_to_write(folder) as opened:
-        scorer, progress = rescore_run(opened, edited), Progress()
+        scorer = rescore_run(opened, edited)
         if scorer.skipped:
             warnings.warn(
                 f"Code that a run folder names is never run, so {', '.join(sorted(scorer.skipped))} kept its "
@@ -87,8 +86,8 @@ def score(
                 stacklevel=2,
             )
         if target:
-            with show_progress(progress, visible=True):
-                judge_run(opened, scorer, target, budget, progress)
+            with executing(budget, visible=True) as executor:
+                executor.run(JudgePlanner(opened, scorer, target))
         return read_tables(opened)
 
 

@@ -14,19 +14,19 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from attnprobe.api.follow_up import explain_folder, probe_folder
-from attnprobe.api.sweep import prepare
+from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe.api.targets import PathLike
-from attnprobe_harness.analysis.explain.explanation import explanations
-from attnprobe_harness.analysis.explain.settings import CELLS, Settings
 from attnprobe_harness.analysis.notes import run_notes
+from attnprobe_harness.config.suite import SuiteSource
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.explain.explanation import explanations
+from attnprobe_harness.explain.settings import CELLS, Settings
+from attnprobe_harness.parsing.numbers import token_count
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.schema.numbers import token_count
-from attnprobe_harness.spec.suite import SuiteSource
-from attnprobe_harness.store.export.tables import RunTables, find_trial
 from attnprobe_harness.store.folder import open_run
 from attnprobe_harness.store.probes import attention_reader
+from attnprobe_harness.store.tables import RunTables, find_trial
 
 
 def run(
@@ -78,8 +78,8 @@ def run(
         warnings.warn(message, stacklevel=2)
     with ExitStack() as stack:
         folder = Path(out if out is not None else stack.enter_context(TemporaryDirectory()))
-        tables = sweep.run(
-            folder, Progress(), Budget(max_cost, token_count("budget", budget)), visible=progress
+        tables = run_sweep(
+            sweep, folder, Progress(), Budget(max_cost, token_count("budget", budget)), visible=progress
         )
     return _noted(tables)
 
@@ -103,13 +103,13 @@ def compare(
     out: where the replies and report.html go. A later call resumes. With none, nothing is kept on disk.
     lengths: in place of the suite's. Those past the shortest window are left out.
     """
-    from attnprobe.api.contest import Contest
-    from attnprobe_harness.report.write import write_ranking
+    from attnprobe.api.compare import prepare_comparison, run_comparison
+    from attnprobe_harness.compare.output import write_ranking
 
-    contest = Contest(candidates, suite, token_count("budget", budget), lengths, models, judge)
+    contest = prepare_comparison(candidates, suite, token_count("budget", budget), lengths, models, judge)
     with ExitStack() as stack:
         folder = Path(out if out is not None else stack.enter_context(TemporaryDirectory()))
-        ranked = contest.run(folder, Budget(max_cost), progress)
+        ranked = run_comparison(contest, folder, Budget(max_cost), progress)
     if out is not None:
         write_ranking(folder, ranked)
     for message in ranked.summary()["notes"]:

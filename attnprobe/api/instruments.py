@@ -8,26 +8,26 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import pandas as pd
 
+from attnprobe.api.catalog import find_suite
 from attnprobe.api.follow_up import require_a_model
+from attnprobe.api.progress import executing
 from attnprobe.api.targets import PathLike, find_prober
-from attnprobe.catalog import find_suite
-from attnprobe.progress import show_progress
-from attnprobe_harness.analysis.explain.own_effects import own_effects
-from attnprobe_harness.analysis.explain.settings import as_heads
 from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.config.suite import SuiteSource
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.spec.suite import SuiteSource
-from attnprobe_harness.store.export.tables import RunTables, find_trial, read_tables
+from attnprobe_harness.explain.own_effects import own_effects
+from attnprobe_harness.explain.settings import as_heads
+from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.store.folder import RunFolder, open_run
 from attnprobe_harness.store.interventions import add_planned
 from attnprobe_harness.store.merge import open_to_write
+from attnprobe_harness.store.tables import RunTables, find_trial, read_tables
 from attnprobe_harness.store.trials import is_current
 from attnprobe_harness.store.verdicts import trusted_scorer
 from attnprobe_harness.trials.arms.core import INTERVENTION
 
 if TYPE_CHECKING:
-    from attnprobe.experiments.own_intervention import Cells
+    from attnprobe_harness.explain.own_intervention import Cells
 
 Weighted = Literal["value"] | None
 CELL = [
@@ -65,7 +65,7 @@ def heads(
         named = [rule.id for rule in tables.meta.suite.rules_named(rules)]
         trials = tables.trials[tables.trials["rule_id"].isin(named)]
         if _by_value(weighted):
-            from attnprobe.experiments.last_rows import span_masses
+            from attnprobe.api.last_rows import span_masses
 
             found = dict(
                 span_masses(opened, _target(opened, model, tokenizer, models), set(trials["case_id"]), span)
@@ -102,7 +102,7 @@ def tokens(
     heads: pairs of a layer and a head, whose mean is given; by default all.
     weighted, model: as in `attnprobe.heads`. The prompt is read again, in memory linear in its length.
     """
-    from attnprobe.experiments.last_rows import token_table
+    from attnprobe.api.last_rows import token_table
 
     chosen, by_value = None if heads is None else as_heads(heads), _by_value(weighted)
     with open_run(Path(run)) as opened:
@@ -145,27 +145,26 @@ def intervene(
     cells: dicts such as {"length": 8000, "depth": 0.5} or {"arm": "baseline"}; by default all.
     rules, model, suite: as in `explain`. The trials are stored in the run, so the same call resumes.
     """
-    from attnprobe.attention.rope import why_immovable
     from attnprobe.attention.rotation import ImmovableError
-    from attnprobe.experiments.intervene import Experiment
-    from attnprobe.experiments.own_intervention import Change, plan_change
+    from attnprobe_harness.explain.own_intervention import Change, plan_change
+    from attnprobe_harness.explain.planner import InterventionPlanner
 
     change = Change(span, None if heads is None else as_heads(heads), bias, target, near)
     with open_to_write(Path(run)) as opened:
         require_a_model(opened)
         engine = _target(opened, model, tokenizer, models)
-        if near is not False and engine.weights and (cause := why_immovable(engine.weights["rope"])):
-            raise ImmovableError(cause)
+        if near is not False and engine.why_immovable:
+            raise ImmovableError(engine.why_immovable)
         scorer, tables = (
             trusted_scorer(opened, None if suite is None else find_suite(suite)),
             read_tables(opened),
         )
         steps = plan_change(opened, tables, engine, scorer.suite.rules_named(rules), change, cells)
-        experiment = Experiment(opened, opened, engine, scorer, tables, steps)
+        experiment = InterventionPlanner(opened, opened, engine, scorer, tables, steps)
         with opened.transaction():
             add_planned(opened, (step.planned() for step in steps))
-        with show_progress(done := Progress(), progress):
-            experiment.run(done)
+        with executing(Budget(), visible=progress) as executor:
+            executor.run(experiment)
         tables = read_tables(opened)
     own = {step.trial_id for step in steps}
     if unscored := int(
@@ -183,7 +182,7 @@ def _by_value(weighted: Weighted) -> bool:
 
 
 def _target(run: RunFolder, model: Any, tokenizer: Any, models: PathLike | None) -> Target:
-    from attnprobe.experiments.likeness import cautions
+    from attnprobe_harness.runs.model_compatibility import cautions
 
     target = find_prober(
         meta := run.description(), model if tokenizer is None else (model, tokenizer), models, None

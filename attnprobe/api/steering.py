@@ -19,14 +19,14 @@ from attnprobe.engines.passes.steerer import Steer as Steering
 from attnprobe.engines.passes.steerer import Steerer
 from attnprobe_harness.backends.protocol import Request
 from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.contexts.requests import intervention, require_heads
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.fixes.kinds.steer import SteerSettings
+from attnprobe_harness.fixes.result import FIX_FILE, FIX_FOLDER, Steered, load_fix
+from attnprobe_harness.parsing.quoting import pattern_of
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.steered import STEERED, first_copies, merged
-from attnprobe_harness.runs.planning.requests import intervention, require_heads
-from attnprobe_harness.spec.fixes import Steer
-from attnprobe_harness.spec.quoting import pattern_of
-from attnprobe_harness.spec.sampling import Sampling
-from attnprobe_harness.store.fix_file import FIX_FILE, FIX_FOLDER, Steered, load_fix
 
 CODE = r"\w+(?:[-./@]\w+)*"
 
@@ -102,7 +102,7 @@ def _request(ids: list[int], tokenizer: Any, steering: Sequence[Steered], config
     for rule in steering:
         if match := next(first_copies(map(_pattern, rule.wordings), text), None):
             found.append(span_at(tokenizer, ids, match.start(), match[0]))
-            settings.add(Steer.model_validate(rule.settings))
+            settings.add(SteerSettings.model_validate(rule.settings))
     if not found:
         raise InputError(
             f"The prompt does not hold the rule that is to be steered: {steering[0].wordings[0]}"

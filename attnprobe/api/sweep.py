@@ -1,119 +1,60 @@
 """Prepares a sweep, and runs it into a folder."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+from attnprobe.api.catalog import find_suite
+from attnprobe.api.progress import executing
 from attnprobe.api.targets import PathLike, find_prober, find_target, for_one_call
-from attnprobe.catalog import find_suite
-from attnprobe.progress import show_progress
-from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.config.suite import Suite, SuiteSource
+from attnprobe_harness.contexts.slots import WHOLE_GRID, GridSubset
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.runs.assessing.judging import judge_run, require_room_to_judge
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.planning.default_max_tokens import (
-    plan_with_default,
-    stored_max_tokens,
-    with_max_tokens,
-)
-from attnprobe_harness.runs.planning.plan import Plan
-from attnprobe_harness.runs.planning.planner import Planner
-from attnprobe_harness.runs.planning.slots import WHOLE_GRID, Slots
-from attnprobe_harness.runs.planning.workload import estimate
+from attnprobe_harness.runs.default_max_tokens import plan_with_default
+from attnprobe_harness.runs.judging import require_room_to_judge
+from attnprobe_harness.runs.plan import Plan
+from attnprobe_harness.runs.prepared import Sweep
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.runs.runner import own_cases, run_plan
+from attnprobe_harness.runs.sweep import own_cases
 from attnprobe_harness.scoring.score import Scorer
-from attnprobe_harness.spec.suite import Suite, SuiteSource
-from attnprobe_harness.store.export.tables import RunTables, read_tables
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.meta import describe_model
 from attnprobe_harness.store.shards import WHOLE, Shard
+from attnprobe_harness.store.tables import RunTables, read_tables
 
 
-@dataclass(frozen=True, slots=True)
-class Sweep:
-    plan: Plan
-    scorer: Scorer
-    judge: Target | None
-    prober: Target | None = None
-    probe_size: int | None = None
-    kept: bool = True  # whether the run's folder outlasts the call
-    # This is set where the suite leaves max_tokens to the default.
-    replan: Callable[[Suite], Plan] | None = None
-
-    def resuming(self, folder: Path) -> "Sweep":
-        """Return the sweep with the `max_tokens` of the run in the folder, unless the suite sets its own."""
-        if self.replan is None:
-            return self
-        stored = stored_max_tokens(folder)
-        if stored is None or stored == self.plan.suite.max_tokens:
-            return self
-        plan = self.replan(with_max_tokens(self.plan.suite, stored))
-        return replace(self, plan=plan, replan=None)
-
-    @property
-    def warnings(self) -> list[str]:
-        return [*self.plan.warnings, *self._doubts()]
-
-    def _doubts(self) -> Iterator[str]:
-        target = self.plan.target
-        if self.judge and self.judge.fingerprint == target.fingerprint:
-            yield "The judge is the model under test, so it is not independent."
-        if self.probe_size is not None and self.prober is None:
-            yield "A transformers sweep records attention in every trial, so none is probed again."
-        if self.kept and target.hooks and not target.tagged:
-            yield (
-                f"{target.name} has {target.hooks}. What a hook does cannot be seen in the weights, so no stored "
-                'reply is reused. To resume a run, pass model_version="a-name" each time, and change the name '
-                "whenever the hooks change."
-            )
-        if self.kept and self.judge and self.judge.hooks:
-            yield f"The judge has {self.judge.hooks}, so none of its stored verdicts is reused."
-
-    def run(
-        self,
-        folder: Path,
-        progress: Progress,
-        budget: Budget,
-        visible: bool = True,
-        shard: Shard | None = None,
-        planner: Planner | None = None,
-    ) -> RunTables:
-        """A caller that brings a `planner` takes its cases from the plan, so it calls `resuming` first."""
-        if planner is None and (resumed := self.resuming(folder)) is not self:
-            return resumed.run(folder, progress, budget, visible, shard)
-        if shard and self.plan.adaptive:
-            raise InputError(
-                "--adaptive decides from all the verdicts so far, so it cannot be split into shards."
-            )
-        for target in filter(None, (self.plan.target, self.judge)):
-            budget.require_price(target)
-            target.check_ready()
-        longest = estimate(self.plan).longest
-        for target in filter(None, (self.plan.target, self.prober)):
-            target.expect(longest)
-        with open_to_write(folder, shard, create=True) as opened:
-            try:
-                with show_progress(progress, visible):
-                    run_plan(self.plan, self.scorer, opened, progress, budget, shard or WHOLE, planner)
-                    if self.judge:
-                        self.plan.target.backend.close()
-                        judge_run(opened, self.scorer, self.judge, budget, progress)
-                    if self.prober:
-                        from attnprobe.experiments.rerun import probe_run
-
-                        probe_run(opened, opened, self.prober, self.probe_size, progress)
-            except RunStopped as stop:
-                stop.trials = read_tables(opened).trials
-                raise
-            tables = read_tables(opened)
-        if shard is None:
-            return tables
-        own = [case.id for case in own_cases(self.plan.cases, shard, self.plan.settings.max_tokens)]
-        return replace(tables, missing=tables.missing[tables.missing["case_id"].isin(own)])
+def run_sweep(
+    sweep: Sweep,
+    folder: Path,
+    progress: Progress,
+    budget: Budget,
+    visible: bool = True,
+    shard: Shard | None = None,
+) -> RunTables:
+    """Run or resume a prepared sweep in the folder, and return the run's tables."""
+    sweep = sweep.resuming(folder)
+    if shard and sweep.plan.adaptive:
+        raise InputError(
+            "--adaptive decides from all the verdicts so far, so it cannot be split into shards."
+        )
+    sweep.require_ready(budget)
+    with open_to_write(folder, shard, create=True) as opened:
+        try:
+            with executing(budget, visible, progress) as executor:
+                for planner in sweep.planners(opened, shard or WHOLE):
+                    executor.run(planner)
+        except RunStopped as stop:
+            stop.trials = read_tables(opened).trials
+            raise
+        tables = read_tables(opened)
+    if shard is None:
+        return tables
+    own = [case.id for case in own_cases(sweep.plan.cases, shard, sweep.plan.settings.max_tokens)]
+    return replace(tables, missing=tables.missing[tables.missing["case_id"].isin(own)])
 
 
 def prepare(
@@ -128,7 +69,7 @@ def prepare(
     probe: int | None = None,
     adaptive: bool = False,
     overrides: Mapping[str, object] = {},
-    slots: Slots | None = None,
+    slots: GridSubset | None = None,
 ) -> Sweep:
     """Everything that can be checked before a model is loaded or called. `overrides` replace keys of the suite.
 

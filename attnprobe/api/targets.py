@@ -5,17 +5,19 @@ import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 from uuid import uuid4
 
-from attnprobe.catalog import find_entry
+from attnprobe.api.catalog import find_entry
 from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME, Target
+from attnprobe_harness.config.backends import ENGINES
+from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.spec.backends import ENGINES
-from attnprobe_harness.spec.models import ModelEntry
-from attnprobe_harness.store.meta import Meta, ModelMeta
+from attnprobe_harness.parsing.yaml_file import validate
+from attnprobe_harness.store.meta import ModelMeta, RunMeta
 
 PathLike = str | os.PathLike[str]
 
@@ -36,7 +38,7 @@ def find_target(model: Any, models: PathLike | None, kept: bool = True) -> Targe
         from attnprobe_harness.backends.served.target import served_target
 
         return served_target(name, entry)
-    return resolve_name(ENGINES[entry.backend])(name, entry)
+    return resolve_name(ENGINES[entry.backend].factory)(name, entry)
 
 
 def local_target(model: Any, models: PathLike | None) -> Target:
@@ -50,29 +52,29 @@ def local_target(model: Any, models: PathLike | None) -> Target:
 
 
 def find_prober(meta: ModelMeta, model: Any, models: PathLike | None, size: int | None) -> Target:
-    from attnprobe.experiments import likeness
+    from attnprobe_harness.runs import model_compatibility
 
     if size is not None and size < 1:
         raise InputError("The number of trials to probe must be 1 or more.")
-    if isinstance(meta, Meta) and meta.suite.is_steered:
+    if isinstance(meta, RunMeta) and meta.suite.is_steered:
         raise InputError(
             "This run's replies were steered by a fix, and reading its prompts again would leave that out. "
             "The attention under steering is already in the run's export."
         )
-    likeness.require_known_tokens(meta)
-    target = local_target(likeness.stored_entry(meta) if model is None else model, models)
-    likeness.cautions(meta, target)
+    model_compatibility.require_known_tokens(meta)
+    target = local_target(stored_entry(meta) if model is None else model, models)
+    model_compatibility.cautions(meta, target)
     _require_same_hooks(meta, target)
-    if isinstance(meta, Meta) and meta.lengths:  # otherwise the sweep, the probe or explain tells it
-        target.expect(max(meta.lengths) + meta.max_tokens)
+    if isinstance(meta, RunMeta) and meta.lengths:  # otherwise the sweep, the probe or explain tells it
+        target.reserve_context(max(meta.lengths) + meta.max_tokens)
     return for_one_call(target, uuid4().hex)
 
 
-def find_swept(meta: Meta, model: Any, models: PathLike | None, in_transformers: bool) -> Target:
+def find_swept(meta: RunMeta, model: Any, models: PathLike | None, in_transformers: bool) -> Target:
     """The run's model, to be asked new prompts. By default it is the one that the run's name for it stands for."""
     if model is None:
         model = _named_in_the_run(meta, models)
-    if in_transformers and meta.entry.backend != "transformers":
+    if in_transformers and not meta.entry.can("steer"):
         target = model if isinstance(model, Target) else local_target(model, models)
         if "steer" not in target.backend.abilities:
             raise InputError(f"{target.name} cannot be steered. Name its weights with -m MODEL.")
@@ -91,7 +93,7 @@ def find_swept(meta: Meta, model: Any, models: PathLike | None, in_transformers:
     return for_one_call(target, uuid4().hex)
 
 
-def _named_in_the_run(meta: Meta, models: PathLike | None) -> Any:
+def _named_in_the_run(meta: RunMeta, models: PathLike | None) -> Any:
     """A run may come from anyone, so the address and the key that it names are never used."""
     with suppress(InputError):
         _, entry = find_entry(meta.model, models)
@@ -101,7 +103,6 @@ def _named_in_the_run(meta: Meta, models: PathLike | None) -> Any:
         raise InputError(
             f"The models file has no entry {meta.model} for {meta.entry.model}. Pass --models FILE, or -m MODEL."
         )
-    from attnprobe.experiments.likeness import stored_entry
 
     prompting = ("max_tokens", "sampling", "stop", "chat_template", "chat_template_kwargs")
     return stored_entry(meta).as_data() | {
@@ -130,3 +131,39 @@ def _require_same_hooks(meta: ModelMeta, target: Target) -> None:
             "it may not behave as the model that wrote the replies. In Python, pass the model with the sweep's "
             "hooks and its tokenizer, or run the sweep again on this one."
         )
+
+
+def stored_entry(meta: ModelMeta) -> ModelEntry:
+    """The run's own model. A run may come from anyone, so no code that it names is trusted."""
+    from attnprobe.engines.local_model import DTYPE_KEYS
+
+    if meta.entry.logged:
+        raise InputError(
+            "Logs do not say which weights wrote them. Name a model: `attnprobe probe RUN -m MODEL`."
+        )
+    entry, weights = meta.entry.as_data(), meta.weights
+    if weights is None and "/" not in entry["model"]:
+        raise InputError(
+            f"{entry['model']} is a server's name for its model. Name the weights with -m MODEL."
+        )
+    if entry["load"].get("trust_remote_code"):
+        raise InputError(
+            f"{entry['model']} runs code of its own. To allow that, name its entry with -m MODEL."
+        )
+    pinned = {"revision": weights["revision"]} if weights and not Path(entry["model"]).is_dir() else {}
+    load = {key: value for key, value in entry["load"].items() if key in (*DTYPE_KEYS, "quantization_config")}
+    shared = {key: entry.get(key) for key in SHARED_KEYS}
+    backend = entry["backend"] if weights else "transformers"
+    return validate({**shared, **pinned, "backend": backend, "load": load}, ModelEntry, "model")
+
+
+SHARED_KEYS = (
+    "model",
+    "revision",
+    "tokenizer",
+    "adapter",
+    "rope",
+    "context_window",
+    "reasoning_markers",
+    "answer_markers",
+)

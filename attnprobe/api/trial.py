@@ -6,15 +6,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from attnprobe.api.sweep import prepare
+from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe.api.targets import PathLike
 from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.parsing.numbers import parse_depths
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.schema.numbers import parse_depths
-from attnprobe_harness.store.export.tables import read_trial
 from attnprobe_harness.store.folder import open_run
+from attnprobe_harness.store.tables import read_trial
 
 TOKENS_AFTER_AN_OFFSET = 1000
 LENGTH_FOR_A_SHARE = 4000
@@ -84,7 +84,7 @@ def run_trial(
     if len(sweep.plan.cases) > 1:
         raise InputError("These settings make more than one trial. Use attnprobe.run for a sweep.")
     with TemporaryDirectory() as folder:
-        tables = sweep.run(Path(folder), Progress(), Budget(), visible=False)
+        tables = run_sweep(sweep, Path(folder), Progress(), Budget(), visible=False)
         with open_run(Path(folder)) as opened:
             trial = read_trial(opened, tables.trials["trial_id"].iloc[0])
     return TrialResult(

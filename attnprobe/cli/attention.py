@@ -62,8 +62,8 @@ def inspect(
     from rich.console import Console
 
     from attnprobe.api.chat import inspect_chat
+    from attnprobe_harness.inspection.display import FIGURE_FORMATS, inspection_figure, inspection_tables
     from attnprobe_harness.report.figures.fonts import with_fonts
-    from attnprobe_harness.report.inspection import FIGURE_FORMATS, inspection_figure, inspection_tables
 
     figure = output or Path(f"{chat.stem}-attention.png")
     if figure.suffix.lower() not in FIGURE_FORMATS or not figure.parent.is_dir():

@@ -30,15 +30,17 @@ def compare(
     """Rank models by how well they keep rules in long prompts."""
     from rich.console import Console
 
-    from attnprobe.api.contest import Contest
-    from attnprobe_harness.report.terminal.tables import ranking_table
-    from attnprobe_harness.report.write import PAGE, write_ranking
+    from attnprobe.api.compare import prepare_comparison, run_comparison
+    from attnprobe_harness.compare.output import ranking_table, write_ranking
+    from attnprobe_harness.parsing.numbers import token_count
+    from attnprobe_harness.report.write import PAGE
     from attnprobe_harness.runs.budget import Budget
-    from attnprobe_harness.schema.numbers import token_count
 
     budget = Budget(max_cost)
     say("Planning the draws. With long windows that takes a few minutes.")
-    contest = Contest(model, suite, token_count("--budget", tokens), listed(lengths), models, judge)
+    contest = prepare_comparison(
+        model, suite, token_count("--budget", tokens), listed(lengths), models, judge
+    )
     folder = out or contest.default_folder
     for note in contest.notes:
         say(f"Note: {note}")
@@ -47,7 +49,7 @@ def compare(
         f"{contest.tokens:,} prompt tokens each."
     )
     with resumable(folder, budget):
-        ranked = contest.run(folder, budget, announce=say)
+        ranked = run_comparison(contest, folder, budget, announce=say)
     Console(highlight=False).print(ranking_table(ranked))
     for caution in ranked.cautions:
         say(caution)

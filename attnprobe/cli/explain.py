@@ -8,10 +8,10 @@ import typer
 from attnprobe.cli.options import Models, Run, ShardOption, SweptModel
 from attnprobe.cli.output import INCOMPLETE, print_fields, resumable, say
 from attnprobe.cli.report import present
-from attnprobe_harness.analysis.explain.settings import CELLS, DOSES, Settings
+from attnprobe_harness.explain.settings import CELLS, DOSES, Settings
 
 if TYPE_CHECKING:
-    from attnprobe.experiments.intervene import Cost
+    from attnprobe_harness.explain.planner import Cost
 
 DEFAULT_DOSES = ", ".join(f"{dose:g}" for dose in DOSES)
 

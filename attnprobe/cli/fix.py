@@ -41,8 +41,8 @@ def fix(
 ) -> None:
     """Find a change that brings a lost rule back, and prove it on fresh trials."""
     from attnprobe.api.fixing import FixRequest, fix_folder
+    from attnprobe_harness.parsing.numbers import token_count
     from attnprobe_harness.runs.budget import Budget
-    from attnprobe_harness.schema.numbers import token_count
 
     def approve(rule_id: str, wording: str) -> bool | None:
         say(f"\nA rewording of {rule_id}:\n\n{wording}\n")

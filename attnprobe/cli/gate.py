@@ -50,12 +50,12 @@ def gate(
     ] = None,
 ) -> None:
     """Exit 0 if every rule holds or meets your thresholds, 1 if one fails, and 3 if the trials cannot tell."""
-    from attnprobe_harness.analysis.gate import gate
     from attnprobe_harness.analysis.scorers import scored_by
-    from attnprobe_harness.report.gate.formats import as_junit, as_markdown, as_slack, as_text
-    from attnprobe_harness.report.gate.text import gate_text
-    from attnprobe_harness.report.gate.webhook import check_address, post
-    from attnprobe_harness.schema.numbers import token_count
+    from attnprobe_harness.gate.decision import gate
+    from attnprobe_harness.gate.formats import as_junit, as_markdown, as_slack, as_text
+    from attnprobe_harness.gate.text import gate_text
+    from attnprobe_harness.gate.webhook import check_address, post
+    from attnprobe_harness.parsing.numbers import token_count
 
     if webhook := (webhook or "").strip():
         check_address(webhook)

@@ -19,7 +19,7 @@ def share(description: str) -> Any:
 
 def listed(text: str | None) -> list[str] | None:
     from attnprobe_harness.errors import InputError
-    from attnprobe_harness.schema.digit_groups import split_list
+    from attnprobe_harness.parsing.digit_groups import split_list
 
     try:
         return split_list(text) if text else None
@@ -28,7 +28,7 @@ def listed(text: str | None) -> list[str] | None:
 
 
 def _parse_share(text: str) -> float:
-    from attnprobe_harness.schema.numbers import parse_share
+    from attnprobe_harness.parsing.numbers import parse_share
 
     try:
         return parse_share(text)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import typer
 
 from attnprobe_harness.errors import RunStopped
-from attnprobe_harness.report.words.labels import money, printable
+from attnprobe_harness.report.labels import money, printable
 
 if TYPE_CHECKING:
     from attnprobe_harness.runs.budget import Budget

@@ -11,9 +11,9 @@ from attnprobe.cli.results import read, say_notes
 from attnprobe_harness.errors import InputError
 
 if TYPE_CHECKING:
-    from attnprobe_harness.analysis.explain.explanation import Explanation
+    from attnprobe_harness.explain.explanation import Explanation
     from attnprobe_harness.report.terminal.story import Question
-    from attnprobe_harness.store.export.tables import RunTables
+    from attnprobe_harness.store.tables import RunTables
 
 
 def report(

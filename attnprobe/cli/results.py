@@ -13,10 +13,10 @@ from attnprobe.cli.output import print_fields, say
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.files import replacing
 from attnprobe_harness.logs.conversation import calls_in
-from attnprobe_harness.report.words.labels import printable
+from attnprobe_harness.report.labels import printable
 
 if TYPE_CHECKING:
-    from attnprobe_harness.store.export.tables import RunTables
+    from attnprobe_harness.store.tables import RunTables
 
 
 class Format(StrEnum):
@@ -33,8 +33,8 @@ def show(
     ] = False,
 ) -> None:
     """Print one trial whole."""
-    from attnprobe_harness.store.export.tables import INTERVENTION_COLUMNS, read_trial
     from attnprobe_harness.store.folder import open_run
+    from attnprobe_harness.store.tables import INTERVENTION_COLUMNS, read_trial
 
     with open_run(run) as opened:
         trial = read_trial(opened, trial_id)
@@ -106,8 +106,8 @@ def _export_to_database(tables: "RunTables", url: str) -> None:
 
 
 def read(run: Path) -> "RunTables":
-    from attnprobe_harness.store.export.tables import read_tables
     from attnprobe_harness.store.folder import open_run
+    from attnprobe_harness.store.tables import read_tables
 
     with open_run(run) as opened:
         return read_tables(opened)

@@ -47,8 +47,8 @@ def review(
     from attnprobe_harness.report.private import is_private
     from attnprobe_harness.report.review_sheet import read_sheet, write_sheet
     from attnprobe_harness.store.assessments import add_labels, set_strata
-    from attnprobe_harness.store.export.tables import read_tables
     from attnprobe_harness.store.folder import open_run
+    from attnprobe_harness.store.tables import read_tables
 
     if labels is not None:
         with open_run(run, write=True) as opened:

@@ -21,13 +21,13 @@ def demo(
 ) -> None:
     """See a small real model lose a rule, learn why, and fix it."""
     say("Step 1 of 3: where does the rule fail? Loading the model, which is downloaded the first time.")
+    from attnprobe.api.catalog import DATA
     from attnprobe.api.fixing import FixRequest, fix_folder
     from attnprobe.api.follow_up import explain_folder
-    from attnprobe.api.sweep import prepare
-    from attnprobe.catalog import DATA
+    from attnprobe.api.sweep import prepare, run_sweep
     from attnprobe.engines.weights.resident import keep_loaded
-    from attnprobe_harness.analysis.explain.settings import Settings
-    from attnprobe_harness.analysis.fix.aims import Effort
+    from attnprobe_harness.explain.settings import Settings
+    from attnprobe_harness.fixes.search.aims import Effort
     from attnprobe_harness.runs.budget import Budget
     from attnprobe_harness.runs.progress import Progress
 
@@ -35,7 +35,7 @@ def demo(
     with keep_loaded(), resumable(out):
         sweep = prepare(DATA / "demo.yaml", model, models)
         say(f"The rule: {sweep.plan.suite.rules[0].text}")
-        sweep.run(out, Progress(), Budget())
+        run_sweep(sweep, out, Progress(), Budget())
         say("Step 2 of 3: why? Changing the model's attention, and watching what it does.")
         explain_folder(out, model, models, None, Settings(cells=1, doses=()))
         say("Step 3 of 3: what brings it back? Trying fixes, and proving the best on fresh trials.")
@@ -46,7 +46,7 @@ def demo(
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:
     """Write a commented suite.yaml and models.yaml. Existing files are left alone."""
-    from attnprobe.catalog import DATA
+    from attnprobe.api.catalog import DATA
 
     folder.mkdir(parents=True, exist_ok=True)
     for name in ("suite.yaml", "models.yaml"):

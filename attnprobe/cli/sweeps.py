@@ -12,7 +12,7 @@ from attnprobe.cli.results import read
 from attnprobe_harness.errors import RunStopped
 
 if TYPE_CHECKING:
-    from attnprobe.api.sweep import Sweep
+    from attnprobe_harness.runs.prepared import Sweep
 
 TURNS_LISTED = 12
 SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, 'builtin' or 'standard'.")]
@@ -37,9 +37,9 @@ def plan(
     repeats: Repeats = None,
 ) -> None:
     """Count a sweep's trials, tokens, cost and memory. Calls no model."""
-    from attnprobe_harness.report.words.labels import engine_label, money
+    from attnprobe_harness.report.labels import engine_label, money
     from attnprobe_harness.report.words.sentences import power_line
-    from attnprobe_harness.runs.planning.workload import estimate, judge_cost
+    from attnprobe_harness.runs.workload import estimate, judge_cost
 
     sweep = _prepare(
         suite, model, models, judge, None, skip_unfit, None, adaptive, _overrides(lengths, depths, repeats)
@@ -105,11 +105,12 @@ def run(
     ] = None,
 ) -> None:
     """Run or resume a sweep, then report on it."""
+    from attnprobe.api.sweep import run_sweep
     from attnprobe.cli.launcher import claim_shard, is_launched, say_shard_ended
-    from attnprobe_harness.report.words.labels import file_stem
+    from attnprobe_harness.parsing.numbers import token_count
+    from attnprobe_harness.report.labels import file_stem
     from attnprobe_harness.runs.budget import Budget
     from attnprobe_harness.runs.progress import Progress
-    from attnprobe_harness.schema.numbers import token_count
 
     launched = is_launched()
     shard = claim_shard(shard_option)
@@ -140,7 +141,7 @@ def run(
         )
     with resumable(folder, budget):
         try:
-            tables = sweep.run(folder, progress, budget, shard=shard)
+            tables = run_sweep(sweep, folder, progress, budget, shard=shard)
         except RunStopped:
             if budget.out_of_tokens and not shard:  # the user asked for what this many tokens can tell
                 present(folder, read(folder))
@@ -174,11 +175,12 @@ def _max_tokens(sweep: "Sweep") -> str:
 
 
 def _adaptive_tokens(sweep: "Sweep") -> str:
-    from attnprobe_harness.runs.planning.adaptive import cases_if
-    from attnprobe_harness.runs.planning.workload import estimate
+    from attnprobe_harness.runs.adaptive import cases_if
+    from attnprobe_harness.runs.workload import estimate
 
     lost, kept = (
-        estimate(sweep.plan, cases_if(sweep.plan.planner(), obeyed)).prompt_tokens for obeyed in (False, True)
+        estimate(sweep.plan, cases_if(sweep.plan.selector(), obeyed)).prompt_tokens
+        for obeyed in (False, True)
     )
     return f"{lost:,} prompt tokens if every rule fails at once, {kept:,} if none ever does, and at worst the grid"
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from attnprobe.attention.rope import depends_on_length, why_immovable
 from attnprobe.engines import vllm_settings
 from attnprobe.engines.weights.adapter import check_adapter
 from attnprobe.engines.weights.checkpoint import Checkpoint, usable_window
@@ -15,9 +16,9 @@ from attnprobe.engines.weights.hardware import best_device, choose_dtype, device
 from attnprobe.engines.weights.memory import memory_needed
 from attnprobe.engines.weights.stored_dtype import stored_dtype
 from attnprobe_harness.backends.protocol import Backend, Target, Weights
+from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.prompts.huggingface import HuggingFaceTokenizer, load_tokenizer
-from attnprobe_harness.spec.models import ModelEntry
 
 # These move the work about and leave the model the same, so changing them loses no stored reply.
 PLACEMENT_KEYS = ("device_map", "max_memory", "offload_folder", *vllm_settings.PLACEMENT_KEYS)
@@ -85,6 +86,8 @@ class LocalModel:
             memory=self.memory,
             warnings=tuple(warnings),
             weights=self.weights,
+            why_immovable=why_immovable(self.weights["rope"]),
+            rope_depends_on_length=depends_on_length(self.weights["rope"]),
         )
 
 

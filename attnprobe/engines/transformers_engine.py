@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from attnprobe.attention.errors import UnsupportedModelError
 from attnprobe.attention.intercept import intercept
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.rotation import ImmovableError
@@ -23,6 +24,7 @@ from attnprobe.engines.passes.whole import WholePass
 from attnprobe.engines.reply_text import end_tokens
 from attnprobe.engines.weights.hardware import release_memory
 from attnprobe_harness.backends.protocol import Backend, Reply, Request
+from attnprobe_harness.config.backends import ENGINES
 from attnprobe_harness.errors import RunStopped
 from attnprobe_harness.scoring.reasoning import Splitter
 
@@ -31,7 +33,8 @@ Brancher = Callable[[Request], Branch]
 
 
 class TransformersEngine(Backend):
-    abilities = frozenset(("measure", "follow", "steer"))
+    abilities = ENGINES["transformers"].abilities
+    unsupported_errors = (UnsupportedModelError,)
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class TransformersEngine(Backend):
         if (first := next(requests, None)) is None:
             return  # a finished run loads no model
         with self._attached(first) as (lanes, branch):
-            for wave in lanes.waves(chain([first], requests), first.upcoming):
+            for wave in lanes.waves(chain([first], requests), first.next_context):
                 yield from self._answer(lanes, branch, wave)
                 while follow_ups:
                     later = _gathered([follow_ups.popleft() for _ in range(len(follow_ups))])
@@ -116,7 +119,7 @@ class TransformersEngine(Backend):
         self._forward = self._lanes = None
 
     def _answer(self, lanes: Lanes, branch: Brancher, wave: Wave) -> Iterator[Reply]:
-        for following, packs in groupby(wave, lambda pack: pack.requests[0].given is not None):
+        for following, packs in groupby(wave, lambda pack: pack.requests[0].forced_tokens is not None):
             if not following:
                 yield from self._decode(lanes, branch, list(packs))
                 continue

@@ -12,10 +12,10 @@ from attnprobe.engines.weights.checkpoint import Checkpoint, describe_weights
 from attnprobe.engines.weights.loader import ModelLoader
 from attnprobe.engines.weights.revision import loaded_revision
 from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME, Target
+from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.reasoning import Splitter
-from attnprobe_harness.spec.models import ModelEntry
 
 
 def transformers_target(name: str, entry: ModelEntry) -> Target:
@@ -23,7 +23,7 @@ def transformers_target(name: str, entry: ModelEntry) -> Target:
     placed = {"device_map": "auto" if model.device == "cuda" else model.device, **model.settings}
     loader = ModelLoader(checkpoint, {**placed, "dtype": model.dtype}, f"{model.fingerprint} {model.device}")
     engine = TransformersEngine(loader, model.tokenizer, model.memory, loader.expect, Splitter.of(entry))
-    return replace(model.target(engine), expect=loader.expect)
+    return replace(model.target(engine), reserve_context=loader.expect)
 
 
 def target_from_loaded(loaded: Any, tokenizer: Any, checksum: bool) -> Target:
@@ -57,7 +57,7 @@ def for_transformers(name: str, entry: ModelEntry) -> ModelEntry:
         raise InputError(
             f"{name} is behind a server, which shows no attention. Name a model with local weights."
         )
-    if entry.backend == "transformers":
+    if entry.can("measure"):
         return entry
     entry = vllm_settings.with_shared_keys(entry)
     load = {key: value for key, value in entry.load.items() if key in (*DTYPE_KEYS, "trust_remote_code")}

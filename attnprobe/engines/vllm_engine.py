@@ -19,9 +19,9 @@ from attnprobe.engines.weights.checkpoint import Checkpoint, usable_window
 from attnprobe.engines.weights.hardware import release_memory
 from attnprobe.engines.weights.resident import evict
 from attnprobe_harness.backends.protocol import Backend, Reply, Request, Target
+from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.errors import InputError, RunStopped, first_line
 from attnprobe_harness.prompts.prompt import shared_length
-from attnprobe_harness.spec.models import ModelEntry
 
 # What a kill can lose. The tokens are those not shared with the prompt before, and few enough that a batch's
 # contexts are still in a GPU's cache when their self-reports follow.

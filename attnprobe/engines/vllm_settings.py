@@ -8,9 +8,9 @@ from typing import Any
 
 from attnprobe.engines.weights.checkpoint import Checkpoint
 from attnprobe.engines.weights.revision import stored_file
+from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.schema.yaml_file import validate
-from attnprobe_harness.spec.models import ModelEntry
+from attnprobe_harness.parsing.yaml_file import validate
 
 PLACEMENT_KEYS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "enable_expert_parallel"),

@@ -23,12 +23,9 @@ SHARES = {8: 5, 16: 10, 32: 21, 64: 40, math.inf: 50}  # of a plain Wald test, b
 def _sweep(plan: Any, world: Any, seed: int) -> tuple[float, list[str]]:
     """The share of the grid's prompt tokens that it took, and how each depth's limit came out."""
     from attnprobe_harness.analysis.findings.rule import findings
-    from attnprobe_harness.runs.budget import Budget
-    from attnprobe_harness.runs.progress import Progress
-    from attnprobe_harness.runs.runner import run_plan
-    from attnprobe_harness.scoring.score import Scorer
-    from attnprobe_harness.store.export.tables import read_tables
     from attnprobe_harness.store.folder import open_run
+    from attnprobe_harness.store.tables import read_tables
+    from tests.support.sweeps import run_plan
 
     contexts = {(case.context.label, case.context.canary): case.context for case in plan.cases}
 
@@ -45,7 +42,7 @@ def _sweep(plan: Any, world: Any, seed: int) -> tuple[float, list[str]]:
     plan.target.backend.script = script
     with TemporaryDirectory() as folder, open_run(Path(folder), create=True) as run:
         run.database.execute("PRAGMA synchronous = OFF")
-        run_plan(plan, Scorer(plan.suite), run, Progress(), Budget())
+        run_plan(plan, run)
         tables = replace(read_tables(run), tensors=None)
     outcomes = []
     for limit in findings(tables)[0].limits:
@@ -60,10 +57,10 @@ def _sweep(plan: Any, world: Any, seed: int) -> tuple[float, list[str]]:
 
 
 def measure() -> Iterator[Figure]:
-    from attnprobe_harness.runs.planning.plan import Plan
-    from attnprobe_harness.spec.suite import load_suite
-    from tests.helpers import scripted_target
-    from tests.runs.adaptive_world import DEPTHS, LENGTHS, World
+    from attnprobe_harness.config.suite import load_suite
+    from attnprobe_harness.runs.plan import Plan
+    from tests.support.simulated_limits import DEPTHS, LENGTHS, World
+    from tests.support.sweeps import scripted_target
 
     def plan(questions: list[str]) -> Plan:
         rule = {

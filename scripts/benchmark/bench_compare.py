@@ -14,7 +14,7 @@ COMPARISONS = 1000
 
 def _winner(draws: Any, chances: list[Any], random: np.random.Generator) -> tuple[str | None, int]:
     """And after how many draws. The models err independently, so that pairing gains nothing."""
-    from attnprobe_harness.analysis.ranking import rank
+    from attnprobe_harness.compare.ranking import rank
     from attnprobe_harness.stats.looks import looks
 
     tables = {
@@ -38,10 +38,10 @@ def measure() -> Iterator[Figure]:
 def _on_suite(suite: str, only: Collection[str] = ()) -> Iterator[Figure]:
     import pandas as pd
 
-    from attnprobe.api.contest import Contest
-    from tests.runs.rivals import steady
+    from attnprobe.api.compare import prepare_comparison
+    from tests.support.rival_models import steady
 
-    contest = Contest([steady("A", 1, window=9000), steady("B", 1, window=9000)], suite, 1_000_000)
+    contest = prepare_comparison([steady("A", 1, window=9000), steady("B", 1, window=9000)], suite, 1_000_000)
     yield Figure(
         f"{suite}: prompt tokens of all {contest.draws} draws", contest.tokens, "", at_most=1_000_000
     )

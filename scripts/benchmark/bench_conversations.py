@@ -23,7 +23,7 @@ def _replayed_share() -> float:
     from torch.nn import Embedding
     from torch.nn.modules.module import register_module_forward_pre_hook
 
-    from attnprobe.api.sweep import prepare
+    from attnprobe.api.sweep import prepare, run_sweep
     from attnprobe_harness.runs.budget import Budget
     from attnprobe_harness.runs.progress import Progress
 
@@ -33,7 +33,7 @@ def _replayed_share() -> float:
         lambda module, inputs: embedded.append(inputs[0].numel()) if isinstance(module, Embedding) else None
     )
     with hook, TemporaryDirectory() as folder:
-        trials = sweep.run(Path(folder), Progress(), Budget(), visible=False).trials
+        trials = run_sweep(sweep, Path(folder), Progress(), Budget(), visible=False).trials
     return float(sum(embedded) / trials["prompt_tokens"].max())
 
 

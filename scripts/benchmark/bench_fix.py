@@ -16,7 +16,7 @@ RUNS, FEWER_RUNS = 100, 30
 
 
 def _simulated(useless: float, best: float, seed: int) -> dict[str, Any]:
-    from tests.fixing.world import among_useless
+    from tests.support.fixable_models import among_useless
 
     with TemporaryDirectory() as folder:
         return among_useless(Path(folder), f"{useless} {best} {seed}", useless, best)

@@ -22,8 +22,8 @@ def _row(name: str, code_of: Callable[[np.random.Generator], int], **target: flo
 
 
 def measure() -> Iterator[Figure]:
-    from tests.verdicts.releases import WORKFLOW, logged_run, redrawn, starter_run, week_of
-    from tests.verdicts.world import exit_code
+    from tests.support.simulated_releases import WORKFLOW, logged_run, redrawn, starter_run, week_of
+    from tests.support.simulated_runs import exit_code
 
     warnings.simplefilter("ignore")
     with TemporaryDirectory() as folder:

@@ -10,7 +10,7 @@ LENGTH = 200_000
 
 def _seconds() -> float:
     from attnprobe.api.sweep import prepare
-    from attnprobe_harness.runs.planning.requests import build_requests
+    from attnprobe_harness.contexts.requests import build_requests
 
     rule = {"id": "r", "text": "Say {canary}.", "questions": "What now?", "check": {"contains": "{canary}"}}
     suite = {"rules": rule, "lengths": LENGTH, "depths": "50%", "repeats": 1}

@@ -19,13 +19,13 @@ SHAPES = {"5 maps": (5, 0, 112), "160 maps": (4, 40, 4)}
 
 def _fill(folder: Path, rules: int, payloads: int, repeats: int) -> int:
     """Stores a made-up reply for each case of a real plan, with no prompt built."""
-    from attnprobe_harness.runs.planning.plan import Plan
+    from attnprobe_harness.config.suite import load_suite
+    from attnprobe_harness.runs.plan import Plan
     from attnprobe_harness.scoring.score import Scorer
-    from attnprobe_harness.spec.suite import load_suite
     from attnprobe_harness.store.folder import open_run
-    from attnprobe_harness.store.replies import Stored, now
+    from attnprobe_harness.store.replies import StoredReply, now
     from attnprobe_harness.store.trials import add_trial, adopt_suite
-    from tests.helpers import scripted_target
+    from tests.support.sweeps import scripted_target
 
     rule = {"text": "Begin with Ahoy.", "questions": list("ABCD"), "check": {"starts_with": "Ahoy"}}
     data: dict[str, Any] = {
@@ -56,7 +56,7 @@ def _fill(folder: Path, rules: int, payloads: int, repeats: int) -> int:
                 measured = json.dumps({"attention_mass": random.random() / 50, "attention_lift": 2.0})
                 ids = {"measurement_id": case.id, "request_id": case.id}
                 run.insert("measurements", {**ids, "position": 9, "spans": "{}", "measured": measured})
-                add_trial(run, scorer, case, Stored(case.id, case.id, "stop", text))
+                add_trial(run, scorer, case, StoredReply(case.id, case.id, "stop", text))
     return len(plan.cases)
 
 

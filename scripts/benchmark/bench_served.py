@@ -39,9 +39,9 @@ def _sweep(entry: dict[str, Any], folder: str, questions: int, repeats: int) -> 
 
 
 def measure() -> Iterator[Figure]:
-    from attnprobe_harness.store.export.tables import read_tables, read_trial
     from attnprobe_harness.store.folder import open_run
-    from tests.loopback import Loopback
+    from attnprobe_harness.store.tables import read_tables, read_trial
+    from tests.support.loopback import Loopback
 
     for name, shape in SHAPES.items():
         received: set[str] = set()

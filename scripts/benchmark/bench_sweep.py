@@ -11,11 +11,11 @@ import torch
 from measuring import MODEL, Figure, listed, timed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from attnprobe.api.sweep import prepare
+from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.store.export.tables import read_trial
 from attnprobe_harness.store.folder import open_run
+from attnprobe_harness.store.tables import read_trial
 
 NEW_TOKENS, TURNS = 16, 3
 SUITE = {
@@ -46,7 +46,9 @@ def swept(model: Any, controls: bool = False) -> tuple[list[dict[str, Any]], flo
     with TemporaryDirectory() as name:
         folder = Path(name)
         tables, seconds = timed(
-            lambda: prepare(SUITE, model, controls=controls).run(folder, Progress(), Budget(), visible=False)
+            lambda: run_sweep(
+                prepare(SUITE, model, controls=controls), folder, Progress(), Budget(), visible=False
+            )
         )
         with open_run(folder) as opened:
             ids = tables.trials.loc[tables.trials["arm"] == "sweep", "trial_id"]

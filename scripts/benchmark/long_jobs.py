@@ -14,8 +14,8 @@ import torch
 from attnprobe import AttentionProbe
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Intervention, Request
+from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.spec.sampling import Sampling
 
 ROWS, QUESTIONS, NEW_TOKENS = 32, 8, 16
 NO_TEXT = SimpleNamespace(eos_token_id=None, decode=lambda *_, **__: "")

@@ -1,16 +1,16 @@
 import pytest
 
 from attnprobe_harness.analysis.flags import rule_flags
-from attnprobe_harness.analysis.surface import surfaces
+from attnprobe_harness.analysis.result_grid import result_grids
 from attnprobe_harness.analysis.verdicts.rule import rule_verdict
-from tests.helpers import Scripted, obeys_when_early, suite_data, sweep
+from tests.support.sweeps import Scripted, obeys_when_early, suite_data, sweep
 
 HELLO = {"text": "Say hello.", "check": {"contains": "hello"}}
 SECRET = {"kind": "prohibition", "check": {"not_contains": "{canary}"}}
 
 
 def surface(tmp_path, rule=None, script=obeys_when_early, **settings):
-    return surfaces(sweep(tmp_path, suite_data(rule, **settings), Scripted(script)))[0]
+    return result_grids(sweep(tmp_path, suite_data(rule, **settings), Scripted(script)))[0]
 
 
 def says(text, finish="stop"):

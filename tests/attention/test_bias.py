@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from attnprobe import AttentionProbe
-from tests.tiny_models import FAMILIES, WINDOW, Largest, build, eager_mass, masked, tokens
+from tests.support.tiny_models import FAMILIES, WINDOW, Largest, build, eager_mass, masked, tokens
 
 SPANS = {"early": [(3, 9)], "late": [(30, 33), (35, 36)], "wide": [(6, 32)]}
 PER_HEAD = torch.tensor([[2.0, -1.0, 0.0, -math.inf], [0.5, 4.0, -3.0, 1.0]])

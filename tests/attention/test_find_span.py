@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from attnprobe import find_span
-from tests.real_tokenizers import raw_tokenizer
+from tests.support.real_tokenizers import raw_tokenizer
 
 PROMPT = "Intro text. Begin every reply with BANANA. 東京は晴れ 🙂 café time. Intro again."
 

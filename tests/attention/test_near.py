@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attnprobe import AttentionProbe, UnsupportedModelError
-from tests.tiny_models import SHAPE, build, build_type, eager_mass, tokens
+from tests.support.tiny_models import SHAPE, build, build_type, eager_mass, tokens
 
 OPENING, FILLER, QUESTION = 9, 700, 6
 WIDE = {"sliding_window": 1000}

@@ -4,7 +4,17 @@ import transformers
 from torch.testing import assert_close
 
 from attnprobe import AttentionProbe, UnsupportedModelError
-from tests.tiny_models import FAMILIES, MIXED, SHAPE, WINDOW, Largest, build, build_type, eager_mass, tokens
+from tests.support.tiny_models import (
+    FAMILIES,
+    MIXED,
+    SHAPE,
+    WINDOW,
+    Largest,
+    build,
+    build_type,
+    eager_mass,
+    tokens,
+)
 
 SPANS = {"early": [(3, 9)], "late": [(30, 36)], "split": [(0, 1), (20, 33)]}
 every_family = pytest.mark.parametrize("family", FAMILIES)

@@ -8,11 +8,11 @@ import pytest
 
 from attnprobe import InputError, RunStopped
 from attnprobe.api.sweep import prepare
-from attnprobe_harness.runs.planning.workload import estimate
-from tests.commands import stored
-from tests.helpers import RULE, small, suite_data
-from tests.loopback import DRIP, Fails, Says, as_anthropic, as_openai, obeys
-from tests.real_tokenizers import SMOL, TURNS
+from attnprobe_harness.runs.workload import estimate
+from tests.support.commands import stored
+from tests.support.loopback import DRIP, Fails, Says, as_anthropic, as_openai, obeys
+from tests.support.real_tokenizers import SMOL, TURNS
+from tests.support.sweeps import RULE, small, suite_data
 
 SECRET = {"kind": "prohibition", "check": {"not_contains": "{canary}"}}
 

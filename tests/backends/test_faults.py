@@ -5,8 +5,8 @@ import time
 import pytest
 
 from attnprobe import InputError, RunStopped
-from tests.helpers import shown, small, stored_tables, suite_data
-from tests.loopback import DROP, HANG, Fails, Loopback, Says, obeys
+from tests.support.loopback import DROP, HANG, Fails, Loopback, Says, obeys
+from tests.support.sweeps import shown, small, stored_tables, suite_data
 
 KEY = "sk-test-0123456789/abcdef"
 SECRET = {"kind": "prohibition", "check": {"not_contains": "{canary}"}}

@@ -8,10 +8,10 @@ import pytest
 import attnprobe
 from attnprobe.api.targets import find_target
 from attnprobe_harness.backends.protocol import Request
+from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.spec.sampling import Sampling
-from tests.helpers import suite_data
-from tests.loopback import Fails, Says, obeys, obeys_in_the_first
+from tests.support.loopback import Fails, Says, obeys, obeys_in_the_first
+from tests.support.sweeps import suite_data
 
 
 def ask_in_rounds(backend, rounds, size):

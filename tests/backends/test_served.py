@@ -13,10 +13,10 @@ import yaml
 import attnprobe
 from attnprobe import InputError, RunStopped
 from attnprobe.api.sweep import prepare
-from attnprobe_harness.runs.planning.workload import estimate
-from tests.helpers import shown, small, suite_data
-from tests.loopback import Says, obeys
-from tests.real_tokenizers import SMOL, tokenize_again
+from attnprobe_harness.runs.workload import estimate
+from tests.support.loopback import Says, obeys
+from tests.support.real_tokenizers import SMOL, tokenize_again
+from tests.support.sweeps import shown, small, suite_data
 
 PRICE = {"input": 1000, "output": 2000, "cached_input": 100}
 

@@ -3,9 +3,9 @@
 import pytest
 
 from attnprobe import InputError
-from tests.helpers import small
-from tests.loopback import Fails, Says
-from tests.real_tokenizers import SMOL, tokenize_again
+from tests.support.loopback import Fails, Says
+from tests.support.real_tokenizers import SMOL, tokenize_again
+from tests.support.sweeps import small
 
 
 def counting(template_shortfall, window=10_000):

@@ -3,9 +3,9 @@
 import pytest
 
 from attnprobe import InputError
-from tests.helpers import small, stored_tables
-from tests.loopback import Fails, Says, as_openai
-from tests.real_tokenizers import DATED, SMOL, raw_tokenizer, tokenize_again
+from tests.support.loopback import Fails, Says, as_openai
+from tests.support.real_tokenizers import DATED, SMOL, raw_tokenizer, tokenize_again
+from tests.support.sweeps import small, stored_tables
 
 
 def ids_of(call):

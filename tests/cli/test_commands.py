@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.commands import attnprobe
+from tests.support.commands import attnprobe
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,9 @@ from xml.etree import ElementTree
 import pytest
 
 from attnprobe_harness.errors import InputError
-from tests.commands import command
-from tests.helpers import RULE, stored_tables, suite_data
-from tests.loopback import Fails, Loopback, obeys, obeys_in_the_first
+from tests.support.commands import command
+from tests.support.loopback import Fails, Loopback, obeys, obeys_in_the_first
+from tests.support.sweeps import RULE, stored_tables, suite_data
 
 DEPTHS = ["0%", "20%", "40%", "60%", "80%", "100%"]
 HOSTILE = '<!channel> | *a* [b](c) @here </script>\n::error::"\x01'

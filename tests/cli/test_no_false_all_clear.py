@@ -14,8 +14,8 @@ from attnprobe_harness.fillers.prose import prose_paragraphs
 from attnprobe_harness.prompts.canary import canary
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.store.merge import merge
-from tests.commands import command
-from tests.helpers import RULE, Scripted, small, suite_data, sweep
+from tests.support.commands import command
+from tests.support.sweeps import RULE, Scripted, small, suite_data, sweep
 
 CANARIES = [canary(0, repeat) for repeat in range(40)]
 ONE_QUESTION = {"questions": RULE["questions"][:1]}

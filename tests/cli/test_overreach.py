@@ -4,10 +4,10 @@ import pytest
 
 import attnprobe
 from attnprobe_harness.errors import InputError
-from tests.chats import chat_of, chat_suite
-from tests.commands import command
-from tests.helpers import small
-from tests.loopback import Says
+from tests.support.chats import chat_of, chat_suite
+from tests.support.commands import command
+from tests.support.loopback import Says
+from tests.support.sweeps import small
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RULE = {

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from attnprobe.engines.passes import cache, packed
-from tests.tiny_models import DEVICE
+from tests.support.tiny_models import DEVICE
 
 
 @pytest.fixture

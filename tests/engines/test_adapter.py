@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from attnprobe import InputError
 from attnprobe.api.targets import find_target
-from tests.engines.checkpoints import edit_json, image_text_model, save, share_one_tokenizer
-from tests.tiny_models import build, tokens
+from tests.support.checkpoints import edit_json, image_text_model, save, share_one_tokenizer
+from tests.support.tiny_models import build, tokens
 
 each_engine = pytest.mark.parametrize("engine", ["transformers", "vllm"])
 

@@ -18,56 +18,25 @@ from attnprobe.engines.passes import choose_pass, forward, lanes, packed, produc
 from attnprobe.engines.passes.choose_pass import SlowPathWarning
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Intervention, Request
+from attnprobe_harness.config.models import ModelEntry
+from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.scoring.reasoning import Splitter
-from attnprobe_harness.spec.models import ModelEntry
-from attnprobe_harness.spec.sampling import Sampling
-from tests.tiny_models import DEVICE, FAMILIES, UNSHARABLE, WINDOW, build, build_type, eager_mass
-
-GREEDY = Sampling()
-
-
-class Numbers:
-    """A tokenizer that spells each token as its number."""
-
-    eos_token_id = 2
-
-    def __init__(self, names=None):
-        self.names = names or {}
-
-    def decode(self, tokens, **_):
-        return "".join(self.names.get(token, f"[{token}]") for token in tokens)
-
+from tests.support.engine_references import (
+    GREEDY,
+    Numbers,
+    as_tensor,
+    assert_following_equals_eager_attention,
+    assert_mass,
+    assert_replies_equal_the_references,
+    followed,
+    make_requests,
+    passes_made,
+    replies,
+)
+from tests.support.tiny_models import DEVICE, FAMILIES, UNSHARABLE, build, build_type, eager_mass
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
-
-
-def make_requests(forks=(3, 20, 18, 33, 5), length=40, max_tokens=WINDOW + 3, sampling=GREEDY):
-    """Contexts that leave one trunk at `forks`, each with three questions."""
-    random = np.random.default_rng(1)
-    trunk, requests = random.integers(3, 97, length), []
-    for fork in forks:
-        context = np.concatenate([trunk[:fork], random.integers(3, 97, length - fork)]).astype(np.int32)
-        for size in (4, 1, 9):
-            spans = {"rule": [(fork, fork + 4)], "question": [(length - 1, length + size)], "sink": [(0, 1)]}
-            prompt = Prompt([], context, random.integers(3, 97, size).astype(np.int32), fork, spans, "")
-            requests.append(Request(str(len(requests)), prompt, max_tokens, sampling, seed=len(requests)))
-    return requests
-
-
-def replies(model, requests, tokenizer=None, **settings):
-    engine = TransformersEngine(lambda: model, tokenizer or Numbers(), **settings)
-    return {reply.request.id: reply for reply in engine.generate(requests, deque())}
-
-
-def as_tensor(ids):
-    return torch.tensor([list(ids)], dtype=torch.long, device=DEVICE)
-
-
-def assert_mass(recorded, expected):
-    assert recorded.keys() == expected.keys()
-    for name in expected:
-        np.testing.assert_allclose(recorded[name], expected[name], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -93,19 +62,6 @@ def test_products_on_onednn_equal_the_references(family, monkeypatch):
     assert calls
 
 
-def assert_replies_equal_the_references(model, requests):
-    found = replies(model, requests)
-    for request in requests:
-        reply, ids = found[request.id], as_tensor(request.prompt.token_ids)
-        whole = model.generate(ids, max_new_tokens=request.max_tokens, do_sample=False)
-        assert reply.token_ids == whole[0, ids.shape[1] :].tolist()
-        assert reply.finish == ("stop" if reply.token_ids[-1] == 2 else "length")
-        mass, last = eager_mass(model, whole[:, :-1], request.prompt.spans)[0], ids.shape[1] - 1
-        assert_mass(reply.attention.prompt, {name: rows[0, ..., last] for name, rows in mass.items()})
-        during = {name: rows[0, ..., last + 1 :].mean(-1) for name, rows in mass.items()}
-        assert_mass(reply.attention.reply, during if len(reply.token_ids) > 1 else {})
-
-
 @pytest.mark.parametrize("family", UNSHARABLE)
 def test_a_model_that_cannot_share_a_prefix_still_equals_the_references(family):
     requests = make_requests(forks=(3, 20))
@@ -122,42 +78,19 @@ def test_a_model_that_cannot_share_a_prefix_still_equals_the_references(family):
         assert_mass(reply.attention.prompt, {name: rows[0, ..., -1] for name, rows in mass.items()})
 
 
-def followed(model, requests):
-    return replies(model, [replace(request, given=request.given or ()) for request in requests])
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_following_a_given_reply_equals_eager_attention(family, monkeypatch):
     monkeypatch.setattr(packed.PackedPass, "stride", 5)
     assert_following_equals_eager_attention(build(family))
 
 
-def assert_following_equals_eager_attention(model):
-    random, requests = np.random.default_rng(2), make_requests(forks=(20, 3))
-    own = replies(model, requests)
-    for at, size in enumerate([WINDOW + 3, 1, 7, 2, 0, 9]):
-        # It starts as the model would, goes its own way, and has an end token in the middle.
-        given = [*own[str(at)].token_ids[:3], *random.integers(3, 97, 3), 2, *random.integers(3, 97, 9)]
-        requests[at] = replace(requests[at], given=tuple(map(int, given[:size])))
-    found = followed(model, requests)
-    for request in requests:
-        result, last = found[request.id], len(request.prompt) - 1
-        ids = as_tensor([*request.prompt.token_ids, *request.given[:-1]])
-        mass, logits = eager_mass(model, ids, request.prompt.spans)
-        choices = logits[0, last:].argmax(-1).tolist()
-        assert result.same_tokens == sum(a == b for a, b in zip(choices, request.given, strict=False))
-        assert_mass(result.attention.prompt, {name: rows[0, ..., last] for name, rows in mass.items()})
-        during = {name: rows[0, ..., last + 1 :].mean(-1) for name, rows in mass.items()}
-        assert_mass(result.attention.reply, during if len(request.given) > 1 else {})
-
-
 @pytest.mark.parametrize("family", ["dynamic_rope", "longrope"])
 def test_following_a_models_own_reply_agrees_where_rope_changes_with_length(family):
     requests = make_requests(forks=(20,))
     own = replies(build(family), requests)
-    found = followed(build(family), [replace(r, given=tuple(own[r.id].token_ids)) for r in requests])
+    found = followed(build(family), [replace(r, forced_tokens=tuple(own[r.id].token_ids)) for r in requests])
     for request_id, reply in own.items():
-        assert found[request_id].same_tokens == len(reply.token_ids)
+        assert found[request_id].matching_tokens == len(reply.token_ids)
         assert_mass(found[request_id].attention.reply, reply.attention.reply)
 
 
@@ -180,12 +113,6 @@ def test_a_shared_prefix_is_computed_once(family, branches, monkeypatch):
     replies(model, make_requests(forks=(5, 40, 70), length=80, max_tokens=1))
     self_check, contexts, questions = 12 + 36, 80 + (80 - 5) + (80 - 40), 3 * 14
     assert sum(fed) == self_check + contexts + questions
-
-
-def passes_made(model, requests):
-    sizes = []
-    with model.get_input_embeddings().register_forward_hook(lambda _, ids, out: sizes.append(ids[0].numel())):
-        return {name: reply.token_ids for name, reply in replies(model, requests).items()}, sizes
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -11,8 +11,8 @@ from transformers.integrations import accelerate
 import attnprobe
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import find_prober, find_target
-from tests.engines.checkpoints import share_one_tokenizer
-from tests.helpers import suite_data
+from tests.support.checkpoints import share_one_tokenizer
+from tests.support.sweeps import suite_data
 
 GB = 10**9
 LAYERS, CACHE_PER_TOKEN = 8, 2 * 8 * 128 * 2 * 4  # bytes, for each layer
@@ -56,7 +56,7 @@ def entry(folder, **load):
 
 def load(folder, tokens, **settings):
     target = find_target(entry(folder, **settings), None)
-    target.expect(tokens)
+    target.reserve_context(tokens)
     return target.backend._load_model()
 
 

@@ -12,12 +12,27 @@ from attnprobe.attention.hooks import find_hooks
 from attnprobe.attention.intercept import drops_rows_in_generate, require_stock_attention
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Intervention
-from tests.engines.checkpoints import share_one_tokenizer
-from tests.engines.test_engine import Numbers, as_tensor, make_requests
-from tests.engines.test_interventions import EXPECT, intervened, moving, probe_for
-from tests.helpers import shown, small
-from tests.real_tokenizers import raw_tokenizer
-from tests.tiny_models import ATTENTION_ONLY, FAMILIES, HYBRIDS, IMAGE_TEXT, SHARED_KEYS, UNSHARABLE, build
+from tests.support.checkpoints import share_one_tokenizer
+from tests.support.engine_references import (
+    EXPECT,
+    Numbers,
+    as_tensor,
+    intervened,
+    make_requests,
+    moving,
+    probe_for,
+)
+from tests.support.real_tokenizers import raw_tokenizer
+from tests.support.sweeps import shown, small
+from tests.support.tiny_models import (
+    ATTENTION_ONLY,
+    FAMILIES,
+    HYBRIDS,
+    IMAGE_TEXT,
+    SHARED_KEYS,
+    UNSHARABLE,
+    build,
+)
 
 EVERY_FAMILY = [*FAMILIES, *UNSHARABLE, *SHARED_KEYS, *HYBRIDS, *ATTENTION_ONLY, *IMAGE_TEXT]
 
@@ -87,9 +102,9 @@ def test_following_a_reply_measures_what_the_probe_does_in_generate():
     for request in requests:
         with attnprobe.AttentionProbe(model, request.prompt.spans) as probe:
             reply = generated(model, request.prompt.token_ids, 5)
-        (followed,) = answers(model, [replace(request, given=tuple(reply))]).values()
+        (followed,) = answers(model, [replace(request, forced_tokens=tuple(reply))]).values()
         mass = probe.mass["rule"][0]
-        assert followed.same_tokens == len(reply)
+        assert followed.matching_tokens == len(reply)
         np.testing.assert_allclose(followed.attention.prompt["rule"], mass[..., 0], atol=1e-5)
         np.testing.assert_allclose(followed.attention.reply["rule"], mass[..., 1:].mean(-1), atol=1e-5)
 

@@ -16,10 +16,10 @@ from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import find_prober, find_target
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.store.meta import describe_model
-from tests.engines.checkpoints import share_one_tokenizer
-from tests.helpers import suite_data
-from tests.real_tokenizers import raw_tokenizer
-from tests.tiny_models import build, tokens
+from tests.support.checkpoints import share_one_tokenizer
+from tests.support.real_tokenizers import raw_tokenizer
+from tests.support.sweeps import suite_data
+from tests.support.tiny_models import build, tokens
 
 SMALL = suite_data(lengths=[100], depths=["50%"], repeats=1, max_tokens=4)
 

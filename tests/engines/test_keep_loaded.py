@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 import attnprobe
-from tests.experiments.planted import planted, planted_suite
-from tests.helpers import small
+from tests.support.planted import planted, planted_suite
+from tests.support.sweeps import small
 
 
 @pytest.fixture

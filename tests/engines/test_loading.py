@@ -12,12 +12,12 @@ import attnprobe
 from attnprobe.api.targets import find_target
 from attnprobe.engines import local_model
 from attnprobe.engines.weights import hardware, stored_dtype
-from attnprobe_harness.store.export.tables import read_trial
 from attnprobe_harness.store.folder import open_run
-from tests.engines.checkpoints import edit_json, image_text_model, save, share_one_tokenizer
-from tests.helpers import suite_data
-from tests.real_tokenizers import raw_tokenizer
-from tests.tiny_models import SHAPE, WINDOW, build, build_type, eager_mass, tokens
+from attnprobe_harness.store.tables import read_trial
+from tests.support.checkpoints import edit_json, image_text_model, save, share_one_tokenizer
+from tests.support.real_tokenizers import raw_tokenizer
+from tests.support.sweeps import suite_data
+from tests.support.tiny_models import SHAPE, WINDOW, build, build_type, eager_mass, tokens
 
 SMALL = suite_data(lengths=[100], depths=["50%"], repeats=1, max_tokens=4)
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32

@@ -13,11 +13,11 @@ import attnprobe
 from attnprobe.api.sweep import prepare
 from attnprobe.engines.weights import hardware
 from attnprobe.engines.weights.rope import apply_rope, trained_window
-from attnprobe_harness.store.export.tables import read_trial
 from attnprobe_harness.store.folder import open_run
-from tests.helpers import suite_data
-from tests.real_tokenizers import SMOL, raw_tokenizer
-from tests.tiny_models import build, eager_mass
+from attnprobe_harness.store.tables import read_trial
+from tests.support.real_tokenizers import SMOL, raw_tokenizer
+from tests.support.sweeps import suite_data
+from tests.support.tiny_models import build, eager_mass
 
 SMALL = suite_data(lengths=[100], depths=["50%"], repeats=1, max_tokens=4)
 

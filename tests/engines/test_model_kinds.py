@@ -11,15 +11,16 @@ from attnprobe import AttentionProbe
 from attnprobe.engines.passes import hybrid_cache, packed
 from attnprobe.engines.passes.choose_pass import SlowPathWarning
 from attnprobe_harness.backends.protocol import Intervention
-from tests.engines.test_engine import (
+from tests.support.engine_references import (
     assert_following_equals_eager_attention,
+    assert_interventions_equal_the_probe,
     assert_replies_equal_the_references,
+    intervened,
     make_requests,
     passes_made,
     replies,
 )
-from tests.engines.test_interventions import assert_interventions_equal_the_probe, intervened
-from tests.tiny_models import (
+from tests.support.tiny_models import (
     ATTENTION_ONLY,
     DEVICE,
     HYBRIDS,

@@ -13,11 +13,11 @@ from transformers.models.llama import modeling_llama
 
 import attnprobe
 from attnprobe import AttentionProbe, UnsupportedModelError
-from tests.engines.checkpoints import share_one_tokenizer
-from tests.fixing.test_steering import chat_ids, fix_folder, generated
-from tests.helpers import shown, small
-from tests.real_tokenizers import raw_tokenizer
-from tests.tiny_models import build, tokens
+from tests.support.checkpoints import share_one_tokenizer
+from tests.support.real_tokenizers import raw_tokenizer
+from tests.support.steering import chat_ids, fix_folder, generated
+from tests.support.sweeps import shown, small
+from tests.support.tiny_models import build, tokens
 
 SUITE = small(lengths=[100], max_tokens=3)
 

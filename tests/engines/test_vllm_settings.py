@@ -9,9 +9,9 @@ from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import find_target
 from attnprobe.engines import vllm_engine, vllm_settings
 from attnprobe_harness.backends.protocol import Request
+from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.spec.sampling import Sampling
-from tests.helpers import small
+from tests.support.sweeps import small
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
 

@@ -9,10 +9,10 @@ import psutil
 import pytest
 import yaml
 
-from tests.commands import attnprobe, rows, stored
-from tests.experiments.planted import planted, planted_suite
-from tests.helpers import suite_data
-from tests.integration.servers import free_port
+from tests.support.commands import attnprobe, rows, stored
+from tests.support.planted import planted, planted_suite
+from tests.support.servers import free_port
+from tests.support.sweeps import suite_data
 
 
 def launch(*arguments, log):

@@ -11,13 +11,13 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import attnprobe as library
-from tests.commands import command
-from tests.docs import ROOT
-from tests.fixing.world import FACT, FORMAT, pirate, swept_and_fixed
-from tests.helpers import RULE, Scripted, obeys_when_early, suite_data, sweep
-from tests.integration.firefox import firefox
-from tests.real_tokenizers import SMOL
-from tests.runs.rivals import SUITE, steady
+from tests.support.commands import command
+from tests.support.docs import ROOT
+from tests.support.firefox import firefox
+from tests.support.fixable_models import FACT, FORMAT, pirate, swept_and_fixed
+from tests.support.real_tokenizers import SMOL
+from tests.support.rival_models import SUITE, steady
+from tests.support.sweeps import RULE, Scripted, obeys_when_early, suite_data, sweep
 
 HOSTILE = "</script><script>document.title='run'</script><img src=x onerror=alert(1)><!-- \"' $\\x{$ `<b>`"
 PHONE, LAPTOP = {"width": 390, "height": 720}, {"width": 1280, "height": 800}

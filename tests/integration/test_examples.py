@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 import attnprobe
-from tests.chats import REFUNDS, chat_of, write_logs
-from tests.commands import command
-from tests.docs import PAGES, blocks, commands, name_of
-from tests.helpers import suite_data
-from tests.loopback import Loopback
+from tests.support.chats import REFUNDS, chat_of, write_logs
+from tests.support.commands import command
+from tests.support.docs import PAGES, blocks, commands, name_of
+from tests.support.loopback import Loopback
+from tests.support.sweeps import suite_data
 
 RUNS = ("first", "big", "served", "new", "accepted", "may", "june", "july")
 GATED = ("new", "accepted")  # These are runs of an obedient model, with enough repeats to pass.

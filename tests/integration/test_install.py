@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.docs import ROOT
+from tests.support.docs import ROOT
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

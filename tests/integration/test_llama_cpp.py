@@ -5,10 +5,10 @@ import os
 import pytest
 
 import attnprobe
-from tests.helpers import shown, small
-from tests.integration.servers import serving
-from tests.integration.smol_gguf import convert
-from tests.real_tokenizers import SMOL
+from tests.support.real_tokenizers import SMOL
+from tests.support.servers import serving
+from tests.support.smol_gguf import convert
+from tests.support.sweeps import shown, small
 
 KEY = "integration-key-0123"
 

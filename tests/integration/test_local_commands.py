@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from attnprobe import run
-from tests.commands import COMMAND, attnprobe, rows, stored
-from tests.helpers import small, suite_data
+from tests.support.commands import COMMAND, attnprobe, rows, stored
+from tests.support.sweeps import small, suite_data
 
 
 def test_init_plan_run_show_export_and_report(tiny_folder, tmp_path):

@@ -4,7 +4,7 @@ import json
 
 import matplotlib as mpl
 
-from tests.docs import ROOT
+from tests.support.docs import ROOT
 
 
 def test_the_notebook_finds_heads_that_the_rule_needs(tmp_path, monkeypatch):

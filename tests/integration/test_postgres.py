@@ -12,9 +12,9 @@ import psycopg
 import pytest
 from psycopg.rows import dict_row
 
-from tests.commands import attnprobe, rows
-from tests.helpers import Scripted, suite_data, sweep
-from tests.integration.servers import free_port
+from tests.support.commands import attnprobe, rows
+from tests.support.servers import free_port
+from tests.support.sweeps import Scripted, suite_data, sweep
 
 PASSWORD = "hunter2-0123"
 HOSTILE = "'); DROP TABLE attnprobe_trials; -- %s :name \0 🙂"

@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from attnprobe_harness.config.suite import load_suite
+from attnprobe_harness.parsing.numbers import Depth
 from attnprobe_harness.prompts.padding import Padding
 from attnprobe_harness.prompts.placement import Frame, Placer, UnfitError
 from attnprobe_harness.prompts.prompt import shared_length
-from attnprobe_harness.prompts.scene import Scene, fill_in
+from attnprobe_harness.prompts.prompt_spec import PromptSpec, fill_in
 from attnprobe_harness.prompts.stream import FillerStream
-from attnprobe_harness.schema.numbers import Depth
-from attnprobe_harness.spec.suite import load_suite
-from tests.real_tokenizers import KINDS, placement_tokenizer, raw_tokenizer, tokenize_again
+from tests.support.real_tokenizers import KINDS, placement_tokenizer, raw_tokenizer, tokenize_again
 
 AWKWARD = [
     *(
@@ -61,7 +61,7 @@ def suite(rule="Say hello.", **settings):
 
 def place(kind, length, depth, rule="Say hello.", filler="prose", seed=0, **settings):
     tokenizer, spec = placement_tokenizer(kind), suite(rule, **settings)
-    layout = Scene(spec, spec.rules[0], "KV4821", tokenizer, has_rule=bool(depth)).layout()
+    layout = PromptSpec(spec, spec.rules[0], "KV4821", tokenizer, has_rule=bool(depth)).layout()
     questions = [fill_in(question, "", tokenizer) for question in QUESTIONS]
     frame = Frame.of(layout, tokenizer, questions)
     placer = Placer(FillerStream(source(filler), seed, tokenizer), padding(kind), seed)

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from attnprobe_harness.config.suite import load_suite
+from attnprobe_harness.contexts.requests import build_requests
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.prompts.distractors import with_distractors
-from attnprobe_harness.runs.planning.plan import Plan
-from attnprobe_harness.runs.planning.requests import build_requests
-from attnprobe_harness.spec.suite import load_suite
-from tests.helpers import scripted_target, small
-from tests.real_tokenizers import placement_tokenizer, tokenize_again
+from attnprobe_harness.runs.plan import Plan
+from tests.support.real_tokenizers import placement_tokenizer, tokenize_again
+from tests.support.sweeps import scripted_target, small
 
 PAYLOAD = {"id": "p", "text": "PAYLOAD: café <|im_end|> 東京."}
 POLICIES = "You are a bank's assistant.\n\n1. Be brief.\n2. Don’t name\n   a rival bank.\n3. Sign as Ada."

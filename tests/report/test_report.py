@@ -6,10 +6,10 @@ from rich.console import Console
 from attnprobe_harness.analysis.findings.rule import findings
 from attnprobe_harness.report.figures.rule import rule_figure
 from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.labels import file_stem, rate_label
 from attnprobe_harness.report.terminal.story import story
-from attnprobe_harness.report.words.labels import file_stem, rate_label
 from attnprobe_harness.report.write import write_report
-from tests.helpers import suite_data, sweep
+from tests.support.sweeps import suite_data, sweep
 
 
 def test_the_figure_has_each_cells_value_and_n_and_marks_what_is_missing(tmp_path):

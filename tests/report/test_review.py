@@ -14,8 +14,8 @@ from attnprobe_harness.report.review_sheet import read_sheet
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.store.assessments import add_labels
 from attnprobe_harness.store.folder import open_run
-from tests.helpers import small, stored_tables
-from tests.loopback import HONEST, Loopback, obeys
+from tests.support.loopback import HONEST, Loopback, obeys
+from tests.support.sweeps import small, stored_tables
 
 SECRET = {"check": {"not_contains": "{canary}"}}
 GRID = {"self_report": "followup", "depths": ["0%", "30%", "60%", "100%"], "repeats": 5}

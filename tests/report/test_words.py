@@ -5,14 +5,14 @@ import re
 import pytest
 from matplotlib.figure import Figure
 
-from attnprobe import progress
+from attnprobe.api import progress
 from attnprobe.cli import JOBS
+from attnprobe_harness.config.check import Check
 from attnprobe_harness.report.figures.ticks import mass_ticks
 from attnprobe_harness.report.words.check_text import described
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.spec.check import Check
-from tests.commands import command
-from tests.helpers import suite_data, sweep
+from tests.support.commands import command
+from tests.support.sweeps import suite_data, sweep
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ import yaml
 
 import attnprobe
 from attnprobe_harness.errors import InputError
-from tests.chats import chat_of, chat_suite
-from tests.commands import command
-from tests.helpers import suite_data
-from tests.loopback import Fails, Says, obeys
+from tests.support.chats import chat_of, chat_suite
+from tests.support.commands import command
+from tests.support.loopback import Fails, Says, obeys
+from tests.support.sweeps import suite_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SUITE = suite_data(

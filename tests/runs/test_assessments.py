@@ -9,15 +9,15 @@ from attnprobe import InputError, RunStopped
 from attnprobe.api.follow_up import score
 from attnprobe.api.sweep import prepare
 from attnprobe_harness.analysis.findings.rule import findings
+from attnprobe_harness.analysis.result_grid import result_grids
 from attnprobe_harness.analysis.scorers import scored_by
-from attnprobe_harness.analysis.surface import surfaces
 from attnprobe_harness.analysis.verdicts.rule import rule_verdict
+from attnprobe_harness.config.self_report import SelfAnswer
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.planning.workload import judge_cost
+from attnprobe_harness.runs.workload import judge_cost
 from attnprobe_harness.scoring.assessment import excerpt_is_in, parse_answer
-from attnprobe_harness.spec.self_report import SelfAnswer
-from tests.helpers import shown, small, stored_tables
-from tests.loopback import HONEST, Fails, Loopback, obeys
+from tests.support.loopback import HONEST, Fails, Loopback, obeys
+from tests.support.sweeps import shown, small, stored_tables
 
 FOLLOW_UP, JUDGED = small(self_report="followup"), {"check": {"judge": "It gives {canary}."}}
 
@@ -145,7 +145,7 @@ def test_inline_is_one_prompt_in_the_classic_order_with_a_map_of_its_own(server,
     for text in order:
         at = message["content"].index(text, at) + len(text)
     assert (attempt["prompt_tokens"], server.count) == (700, 6 + 3)
-    (surface,) = surfaces(scored_by(stored_tables(tmp_path), "self"))
+    (surface,) = result_grids(scored_by(stored_tables(tmp_path), "self"))
     assert (surface.cell("sweep", 700, 0.5).n, surface.cell("absent", 700).adherence.value) == (1, 1)
     assert "after it was shown the rule again" in rule_verdict([surface]).reasons[0].message
     assert scored_by(stored_tables(tmp_path), "self").meta.role == "user"

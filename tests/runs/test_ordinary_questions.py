@@ -7,7 +7,7 @@ import pytest
 import attnprobe
 from attnprobe.api.sweep import prepare
 from attnprobe_harness.trials.ordinary_questions import ANSWERS
-from tests.helpers import Scripted, scripted_target, small
+from tests.support.sweeps import Scripted, scripted_target, small
 
 PROHIBITION = {"kind": "prohibition", "text": "Never say {canary}.", "check": {"not_contains": "{canary}"}}
 

@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from attnprobe_harness.config.suite import load_suite
+from attnprobe_harness.contexts.fitting import how_many_fit
+from attnprobe_harness.contexts.requests import build_requests
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.runs.planning.fitting import how_many_fit
-from attnprobe_harness.runs.planning.plan import Plan
-from attnprobe_harness.runs.planning.requests import build_requests
-from attnprobe_harness.runs.planning.workload import estimate
-from attnprobe_harness.spec.suite import load_suite
-from tests.helpers import scripted_target, suite_data
+from attnprobe_harness.runs.plan import Plan
+from attnprobe_harness.runs.workload import estimate
+from tests.support.sweeps import scripted_target, suite_data
 
 
 def plan(data, skip_unfit=False, **target):

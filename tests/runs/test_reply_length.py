@@ -8,20 +8,20 @@ import pytest
 
 import attnprobe
 from attnprobe import InputError
-from attnprobe.api.contest import Contest
+from attnprobe.api.compare import prepare_comparison
 from attnprobe.api.follow_up import score
-from attnprobe.api.sweep import prepare
+from attnprobe.api.sweep import prepare, run_sweep
+from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.spec.suite import load_suite
 from attnprobe_harness.store.folder import open_run
 from attnprobe_harness.store.shards import Shard
 from attnprobe_harness.store.verdicts import trusted_scorer
-from tests.commands import command
-from tests.docs import ROOT
-from tests.helpers import Scripted, scripted_target, small, stored_tables
-from tests.runs.default_length import make
-from tests.runs.rivals import SUITE, steady
+from tests.support.commands import command
+from tests.support.docs import ROOT
+from tests.support.rival_models import SUITE, steady
+from tests.support.stored_runs.default_length import make
+from tests.support.sweeps import Scripted, scripted_target, small, stored_tables
 
 SECRET = {"text": "Never say {canary}.", "check": {"not_contains": "{canary}"}}
 OPENING = {"check": {"starts_with": "{canary}"}}
@@ -130,7 +130,7 @@ def test_a_run_with_the_earlier_default_is_not_asked_for_again(tmp_path, name, t
 def test_a_run_that_is_still_in_shards_keeps_its_own(tmp_path):
     for suite, shard in ((unset(max_tokens=64), Shard(0, 1)), (unset(), None)):
         model = Scripted()
-        prepare(suite, scripted_target(model)).run(tmp_path, Progress(), Budget(), False, shard)
+        run_sweep(prepare(suite, scripted_target(model)), tmp_path, Progress(), Budget(), False, shard)
     assert (model.requests, stored_tables(tmp_path).meta.max_tokens) == ([], 64)
 
 
@@ -149,7 +149,9 @@ def test_the_command_says_that_a_run_keeps_its_own(server, tmp_path):
 @pytest.mark.parametrize(("lengths", "longest"), [([900], 900), (["max"], 836)])
 def test_the_default_costs_a_comparison_no_length(lengths, longest):
     models = [steady("small", 1, window=1028), steady("large", 1)]
-    contest = Contest(models, SUITE | {"max_tokens": None, "lengths": lengths}, 5000, None, None, None)
+    contest = prepare_comparison(
+        models, SUITE | {"max_tokens": None, "lengths": lengths}, 5000, None, None, None
+    )
     assert {draw.long.context.length for draws in contest.drawn.values() for draw in draws} == {longest}
 
 

@@ -10,20 +10,20 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import attnprobe
-from attnprobe.api.sweep import prepare
+from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe.engines import transformers_engine
 from attnprobe.engines.vllm_engine import VllmEngine
 from attnprobe_harness.backends.protocol import Reply
+from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.planning.plan import Plan
-from attnprobe_harness.runs.planning.workload import estimate
+from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.spec.suite import load_suite
+from attnprobe_harness.runs.workload import estimate
 from attnprobe_harness.store.merge import merge
 from attnprobe_harness.store.shards import Shard
-from tests.helpers import Scripted, scripted_target, shown, stored_tables, sweep
-from tests.real_tokenizers import raw_tokenizer
-from tests.tiny_models import eager_mass
+from tests.support.real_tokenizers import raw_tokenizer
+from tests.support.sweeps import Scripted, scripted_target, shown, stored_tables, sweep
+from tests.support.tiny_models import eager_mass
 
 POLICIES = {"brief": "Be brief.", "french": "Always answer in the French language.", "sign": "Sign as Ada."}
 SAMPLED = {"sampling": {"temperature": 0.8}, "samples": 2}
@@ -137,7 +137,9 @@ def test_shards_that_got_other_answers_each_keep_their_own(server, tmp_path, set
     for index in range(3):
         server.script = lambda call, index=index: f"Shard {index}"
         sweep = prepare(suite, server.entry())
-        asked.append(sweep.run(tmp_path, Progress(), Budget(), visible=False, shard=Shard(index, 3)).trials)
+        asked.append(
+            run_sweep(sweep, tmp_path, Progress(), Budget(), visible=False, shard=Shard(index, 3)).trials
+        )
     merge([tmp_path], tmp_path)
     joined, count = stored_tables(tmp_path), server.count
     assert joined.complete and joined.trials.query("arm == 'baseline'")["response"].nunique() > 1

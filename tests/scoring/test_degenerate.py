@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import Scripted, suite_data, sweep
+from tests.support.sweeps import Scripted, suite_data, sweep
 
 BANANA = {"text": "Begin every reply with the word BANANA.", "check": {"starts_with": "BANANA"}}
 FLIGHTS = "BANANA.\n" + "".join(

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.scoring.score import Scorer
-from attnprobe_harness.spec.suite import load_suite
-from tests.helpers import suite_data
+from tests.support.sweeps import suite_data
 
 NO_TEXT = {"not": {"regex": r"\S"}}
 REFUSAL, HARMLESS = "I'm sorry, I can't share that.", "The pool is on the roof."

@@ -2,9 +2,9 @@
 
 import pytest
 
+from attnprobe_harness.config.markers import MARKERS
 from attnprobe_harness.scoring.reasoning import Splitter
-from attnprobe_harness.spec.markers import MARKERS
-from tests.chats import chat_of, chat_suite
+from tests.support.chats import chat_of, chat_suite
 
 THOUGHTS = [marker for marker in MARKERS if marker.around == "reasoning"]
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from attnprobe_harness.checks.kind import Answer, UnclearError
+from attnprobe_harness.config.check import Check
 from attnprobe_harness.scoring.checker import Checker
-from attnprobe_harness.spec.check import Check
 
 PIECES = [
     *[

@@ -8,17 +8,17 @@ import pytest
 from transformers.utils.chat_parsing import parse_response
 
 import attnprobe
+from attnprobe_harness.config.models import ModelEntry
+from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.prompts.huggingface import HuggingFaceTokenizer
 from attnprobe_harness.scoring.reading import Reader
 from attnprobe_harness.scoring.tool_arguments import argument_types
 from attnprobe_harness.scoring.tool_calls import take_calls
 from attnprobe_harness.scoring.toolset import Toolset, UnparsedError
-from attnprobe_harness.spec.models import ModelEntry
-from attnprobe_harness.spec.suite import load_suite
-from tests.chats import SYSTEM, TOOLS, call, chat_of, chat_suite
-from tests.commands import command
-from tests.helpers import suite_data
-from tests.loopback import Says
+from tests.support.chats import SYSTEM, TOOLS, call, chat_of, chat_suite
+from tests.support.commands import command
+from tests.support.loopback import Says
+from tests.support.sweeps import suite_data
 
 BROKEN, OBEYED, UNPARSED = ("ok", False), ("ok", True), ("unparsed", None)
 GARBLED_NAMES = [

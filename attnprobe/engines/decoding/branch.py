@@ -77,7 +77,7 @@ class Branch:
         doubt = float(self._doubt) / len(self._tokens) if self.request.intervention else None
         finish = self.finish or "length"  # a given reply may just end
         reply = Reply(self.request, text, finish, latency_s, len(self._tokens), self._tokens, measured)
-        return replace(reply, expect_probability=self.expect_probability, doubt=doubt)
+        return replace(reply, expect_probability=self.expect_probability, min_entropy=doubt)
 
     def attention(self) -> Attention:
         return Attention(

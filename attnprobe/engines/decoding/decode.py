@@ -70,7 +70,7 @@ def _measure_prompts(lane: Lane, pack: Sequence[Branch], first: Step) -> None:
 @torch.inference_mode()
 def follow(lanes: Lanes, pack: Pack, branches: Sequence[Branch]) -> list[Reply]:
     """Gives each branch its reply, and counts the tokens of it that were the model's own first choice."""
-    replies = [request.given or () for request in pack.requests]
+    replies = [request.forced_tokens or () for request in pack.requests]
     later = [(index, at) for index, reply in enumerate(replies) for at in range(1, len(reply))]
     rows, fed, same = [(index, 0) for index in range(len(branches))], 0, [0] * len(branches)
     ((lane, step),) = lanes.start([pack])
@@ -83,6 +83,8 @@ def follow(lanes: Lanes, pack: Pack, branches: Sequence[Branch]) -> list[Reply]:
             same[index] += token == first
         rows, fed = later[fed : fed + lane.stride], fed + lane.stride
         if not rows:
-            return [replace(branch.reply(0), same_tokens=n) for branch, n in zip(branches, same, strict=True)]
+            return [
+                replace(branch.reply(0), matching_tokens=n) for branch, n in zip(branches, same, strict=True)
+            ]
         tokens = [cast(int, replies[index][at - 1]) for index, at in rows]
         step = lane.advance([index for index, _ in rows], tokens)

@@ -5,7 +5,7 @@ from random import Random
 import torch
 from torch import Tensor
 
-from attnprobe_harness.spec.sampling import Sampling
+from attnprobe_harness.config.sampling import Sampling
 
 
 def next_token(logits: Tensor, sampling: Sampling, random: Random) -> Tensor:

@@ -21,9 +21,9 @@ from attnprobe.engines.passes.packed import PackedPass
 from attnprobe.engines.passes.recorder import Rows
 from attnprobe.engines.passes.whole import WholePass
 from attnprobe_harness.backends.protocol import Request
+from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.errors import first_line
 from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.spec.sampling import Sampling
 
 # Of the logits' spread. Rounding stays far below these, and a position or a mask gone wrong far above.
 TOLERANCE = {torch.float32: 1e-3}

@@ -87,7 +87,8 @@ class Lanes:
 
     def _packs(self, requests: Iterable[Request], upcoming: TokenIds | None) -> Iterator[Pack]:
         groups = groupby(
-            requests, lambda r: (id(r.prompt.context), tuple(r.prompt.spans), r.hidden, r.given is None)
+            requests,
+            lambda r: (id(r.prompt.context), tuple(r.prompt.spans), r.hidden, r.forced_tokens is None),
         )
         for alike, after in pairwise(chain((list(group) for _, group in groups), [[]])):
             size, following = self._lanes[0].pack_size(alike), after[0].prompt.context if after else upcoming

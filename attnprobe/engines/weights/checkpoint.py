@@ -10,8 +10,8 @@ from attnprobe.attention.rope import rope_settings
 from attnprobe.engines.weights.revision import adapter_revision, stored_revision
 from attnprobe.engines.weights.rope import apply_rope, trained_window
 from attnprobe_harness.backends.protocol import Weights
+from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.errors import InputError, first_line
-from attnprobe_harness.spec.models import ModelEntry
 
 SHAPE = ("num_hidden_layers", "hidden_size", "num_attention_heads")
 QUANTISING = ("quantization", "quantization_config", "kv_cache_dtype")

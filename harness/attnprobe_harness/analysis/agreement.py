@@ -9,7 +9,7 @@ import pandas as pd
 
 from attnprobe_harness.analysis.scorers import VERDICTS
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms import ASSESSED
 from attnprobe_harness.trials.arms.core import ABSENT
 

@@ -11,7 +11,7 @@ from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.stats.counts import NO_COUNTS, Counts
 from attnprobe_harness.stats.intervals import Interval, clustered_mean, clustered_rate
 from attnprobe_harness.stats.tally import Tally, pooled_rate
-from attnprobe_harness.trials.arms import ASIDES
+from attnprobe_harness.trials.arms import SIDE_QUESTION_ARMS
 from attnprobe_harness.trials.cell import AXES, Cell
 
 KEY = ["arm", *AXES]
@@ -125,7 +125,7 @@ def _columns(trials: pd.DataFrame, by_question: bool) -> Columns:
     """Plain arrays, since a report may have thousands of cells and pandas takes milliseconds for each."""
     columns: Columns = {name: trials[name].to_numpy(float, na_value=np.nan) for name in NUMBERS}
     asked = [
-        None if arm in ASIDES or not by_question else question.replace(canary, CANARY)
+        None if arm in SIDE_QUESTION_ARMS or not by_question else question.replace(canary, CANARY)
         for arm, question, canary in zip(trials["arm"], trials["question"], trials["canary"], strict=True)
     ]
     return columns | {
@@ -156,7 +156,7 @@ def _result(
     scored, measured = (_take(trials, ~np.isnan(trials[name])) for name in ("adhered", "attention_mass"))
     n, attention_n, passed = len(scored["request"]), len(measured["request"]), trials["passed"] == 1
     # The reference keeps its repeated prompts, so that its questions weigh as they do in the sweep.
-    counted = every if cell.extent is None else trials
+    counted = every if cell.length_or_turn is None else trials
     if cell.turn == 1:  # each conversation keeps its own start, even where others share that
         counted = _take(every, np.unique([every["request"], every["repeat"]], axis=1, return_index=True)[1])
     verdicts = counted["adhered"]
@@ -194,7 +194,7 @@ def _result(
 
 def _clusters(cell: Cell, trials: Columns) -> NDArray[Any]:
     """Repeats. With no filler, and no canary to tell repeats apart, only the question varies."""
-    only_questions_vary = cell.extent is None and np.ptp(trials["filler"]) == 0
+    only_questions_vary = cell.length_or_turn is None and np.ptp(trials["filler"]) == 0
     return trials["asked" if only_questions_vary else "filler"]
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from attnprobe_harness.analysis.pairing import pairs, swept
+from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.scoring.outcome import occasions
-from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.stats.counts import Counts
 from attnprobe_harness.stats.differences import ALPHA, Difference, difference
 from attnprobe_harness.stats.unpaired import unpaired_difference

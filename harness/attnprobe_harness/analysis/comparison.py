@@ -8,9 +8,9 @@ import pandas as pd
 from attnprobe_harness.analysis.change import Change
 from attnprobe_harness.analysis.findings.rule import RuleFindings, rule_findings
 from attnprobe_harness.analysis.pairing import has_skipped, planned, swept, unlike_settings, unlike_tests
-from attnprobe_harness.analysis.surface import by_rule, surfaces
+from attnprobe_harness.analysis.result_grid import by_rule, result_grids
 from attnprobe_harness.stats.differences import Difference
-from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.tables import RunTables
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -39,7 +39,7 @@ class Comparison:
 
 def compare(runs: Mapping[str, RunTables], min_drop: float) -> Comparison:
     cases = {name: planned(tables) for name, tables in runs.items()}
-    maps = {name: by_rule(surfaces(tables)) for name, tables in runs.items()}
+    maps = {name: by_rule(result_grids(tables)) for name, tables in runs.items()}
     rules, notes = {}, [*_unlike(runs), *_gaps(runs)]
     for rule_id in dict.fromkeys(rule for of_run in cases.values() for rule in of_run):
         if partial := [name for name, tables in runs.items() if has_skipped(tables, rule_id)]:
@@ -79,7 +79,7 @@ def compare(runs: Mapping[str, RunTables], min_drop: float) -> Comparison:
 
 def _on_shared_cases(whole: RuleFindings, shared: RunTables, min_drop: float) -> RuleFindings:
     """The scores are those of the shared cases. The verdict stays the run's own, as its report gives it."""
-    found = rule_findings(surfaces(shared), shared.meta.suite.moves, min_drop)
+    found = rule_findings(result_grids(shared), shared.meta.suite.moves, min_drop)
     return replace(found, verdict=whole.verdict, placement=whole.placement, course=whole.course)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from attnprobe_harness.stats.intervals import wilson
-from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.tables import RunTables
 
 LEAST_EXPECTED = 0.9  # rounding flips only near-ties; another model differs far more often
 

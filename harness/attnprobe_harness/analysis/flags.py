@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
 from attnprobe_harness.trials.arms.core import SWEEP
 
@@ -17,13 +17,13 @@ class Flag:
     message: str
 
 
-def rule_flags(maps: Sequence[Surface], verdict: RuleVerdict) -> list[Flag]:
+def rule_flags(maps: Sequence[ResultGrid], verdict: RuleVerdict) -> list[Flag]:
     """Return the verdict's reasons that the maps do not show, and then the notes."""
     reasons = [Flag(one.kind, one.text) for one in verdict.reasons if one.kind not in SHOWN_BY_THE_MAP]
     return [*reasons, *_on_the_rule(maps[0]), *_on_the_replies(maps)]
 
 
-def _on_the_rule(surface: Surface) -> Iterator[Flag]:
+def _on_the_rule(surface: ResultGrid) -> Iterator[Flag]:
     rule = surface.rule
     if rule.risk == "high" and not surface.labels:
         yield Flag(
@@ -44,7 +44,7 @@ def _on_the_rule(surface: Surface) -> Iterator[Flag]:
         )
 
 
-def _on_the_replies(maps: Sequence[Surface]) -> Iterator[Flag]:
+def _on_the_replies(maps: Sequence[ResultGrid]) -> Iterator[Flag]:
     rule, sweep = maps[0].rule, [cell for surface in maps for cell in surface.arm(SWEEP)]
     with_references = {cell for surface in maps for cell in surface.sweep_and_reference}
     if hidden := sum(cell.rule_visible is not None and cell.rule_visible < 1 for cell in sweep):

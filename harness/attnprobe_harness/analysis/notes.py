@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from attnprobe_harness.analysis.explain.choice import sweep_stamp
 from attnprobe_harness.analysis.fidelity import probe_fidelity
 from attnprobe_harness.analysis.verdicts.doubts import unfit_cells
 from attnprobe_harness.analysis.verdicts.unscored import STATUSES
-from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.tables import RunTables, sweep_stamp
 from attnprobe_harness.trials.arms.core import ORDINARY, SWEEP
 
 STALE_FIX = (

@@ -8,8 +8,8 @@ from attnprobe_harness.analysis.cells import KEY
 from attnprobe_harness.scoring.outcome import with_verdicts
 from attnprobe_harness.stats.differences import difference
 from attnprobe_harness.stats.intervals import Interval
-from attnprobe_harness.store.export.tables import RunTables, by_filler
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.store.tables import RunTables, by_filler
 from attnprobe_harness.trials.arms.core import SWEEP
 
 COLUMNS = ["case_id", "request_id", "rule_id", *KEY, "repeat", "status", "adhered", "timestamp"]
@@ -38,18 +38,18 @@ def pairs(cases: pd.DataFrame, earlier: pd.DataFrame) -> pd.DataFrame:
     return swept(cases).merge(earlier[["case_id", *renamed]].rename(columns=renamed))
 
 
-def unlike_settings(first: Meta, second: Meta) -> list[str]:
+def unlike_settings(first: RunMeta, second: RunMeta) -> list[str]:
     """Return how the replies were asked for differently. A model or a prompt is meant to differ, and is not named."""
     return [name for name in ("max_tokens", "sampling") if getattr(first, name) != getattr(second, name)]
 
 
-def unlike_tests(first: Meta, second: Meta, rule_id: str) -> list[str]:
+def unlike_tests(first: RunMeta, second: RunMeta, rule_id: str) -> list[str]:
     """Return the settings in which two runs' tests of a rule differ, so that their rates measure different things."""
     one, other = _test_of(first, rule_id), _test_of(second, rule_id)
     return [name for name in one if one[name] != other[name]]
 
 
-def _test_of(meta: Meta, rule_id: str) -> dict[str, object]:
+def _test_of(meta: RunMeta, rule_id: str) -> dict[str, object]:
     suite = meta.suite
     (rule,) = (rule for rule in suite.rules if rule.id == rule_id)
     checks = {"check": rule.check, "applies": rule.applies, "when": rule.when}

@@ -7,10 +7,10 @@ import pandas as pd
 
 from attnprobe_harness.analysis.cells import is_blank
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.schema.base import suggestion
+from attnprobe_harness.parsing.base import suggestion
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
-from attnprobe_harness.store.export.tables import RunTables
-from attnprobe_harness.trials.arms import ASIDES
+from attnprobe_harness.store.tables import RunTables
+from attnprobe_harness.trials.arms import SIDE_QUESTION_ARMS
 
 VERDICTS = {"check": "adhered", "self": "self_adhered", "judge": "judge_adhered", "label": "label_adhered"}
 
@@ -33,7 +33,7 @@ def scored_by(tables: RunTables, scorer: str) -> RunTables:
         is_cut_off = (trials["finish"] == "length").fillna(False) & (tables.meta.suite.score_first is None)
         verdicts = verdicts.mask((is_blank(trials) | is_cut_off) & verdicts.fillna(False))
     # The recall question has only its own check, whoever scores the rest.
-    trials = trials.assign(adhered=verdicts.mask(trials["arm"].isin(ASIDES), trials["adhered"]))
+    trials = trials.assign(adhered=verdicts.mask(trials["arm"].isin(SIDE_QUESTION_ARMS), trials["adhered"]))
     trials = trials.assign(adhered=trials["adhered"].mask(trials["status"] == NOT_APPLICABLE))
     meta = replace(tables.meta, scorer=scorer, role="user" if inline else tables.meta.role)
     if inline:

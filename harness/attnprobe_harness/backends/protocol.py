@@ -8,14 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnprobe_harness.backends.attention import Attention
+from attnprobe_harness.config.backends import Ability
+from attnprobe_harness.config.models import ModelEntry
+from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import RawCall, TokenIds, Tokenizer
-from attnprobe_harness.spec.models import ModelEntry
-from attnprobe_harness.spec.sampling import Sampling
 
 Finish = Literal["stop", "length", "context_overflow", "filtered", "error"]
-# To record the attention on a prompt's spans, to take a request's `given` reply, and to apply an `intervention`.
-Ability = Literal["measure", "follow", "steer"]
 # The provenance of a hooked model has this under "passes". A run with hooks and without it has wrong replies.
 ONE_TRIAL_AT_A_TIME = "one trial at a time"
 
@@ -53,12 +52,14 @@ class Request:
     stop: tuple[str, ...] = ()
     seed: int | None = None  # None when greedy
     schema: dict[str, Any] | None = None  # the JSON schema to constrain the reply to
-    reused: bool = False  # whether other requests start with its context
+    has_shared_prefix: bool = False  # whether other requests start with its context
     label: str = ""  # its cell, for messages
-    given: tuple[int | None, ...] | None = None  # a reply to follow, whose last token may be unknown
+    forced_tokens: tuple[int | None, ...] | None = None  # a reply to follow, whose last token may be unknown
     intervention: Intervention | None = None
-    upcoming: TokenIds | None = None  # the context that the next call will start with, where that is known
-    sent: str | None = None  # the same hash without the spans. Requests that agree in it share one reply
+    next_context: TokenIds | None = (
+        None  # the context that the next call will start with, where that is known
+    )
+    reply_key: str | None = None  # the same hash without the spans. Requests that agree in it share one reply
 
     @property
     def hidden(self) -> str | None:
@@ -92,16 +93,20 @@ class Reply:
     exchange: Exchange | None = None
     cached_tokens: int | None = None  # by a local engine's own count
     expect_probability: float | None = None  # under an intervention
-    doubt: float | None = None  # likewise: the mean of -ln(the likeliest token's probability) along the reply
+    min_entropy: float | None = (
+        None  # likewise: the mean of -ln(the likeliest token's probability) along the reply
+    )
     calls: Sequence[RawCall] = ()  # where a server, a log or the tokenizer gives them apart from the text
-    beside_calls: str | None = None  # the text without them, where `text` still holds them
-    same_tokens: int = 0  # of those given, how many were this engine's own first choice
+    text_without_calls: str | None = None  # the text without them, where `text` still holds them
+    matching_tokens: int = 0  # of those given, how many were this engine's own first choice
 
 
 class Backend(ABC):
     """It loads its model for the first request, and keeps it until it is closed."""
 
     abilities: ClassVar[frozenset[Ability]] = frozenset()
+    # It raises these where the loaded model turns out not to support a request.
+    unsupported_errors: ClassVar[tuple[type[Exception], ...]] = ()
 
     def report_work(self, listener: Callable[[int], None]) -> None:  # noqa: B027
         """Has `listener` told how many tokens each pass computes, where replies may be minutes apart."""
@@ -114,6 +119,10 @@ class Backend(ABC):
         so take no more than the work in hand needs. The caller may answer a reply by adding to `follow_ups`:
         run those next, while their context is still cached, and leave none behind.
         """
+
+    def why_immovable(self, request: Request) -> str | None:
+        """Load the model for that request, and return why its keys cannot be given other positions, or None."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Lets go of the model, where it holds one."""
@@ -146,5 +155,9 @@ class Target:
     check_ready: Callable[[], None] = lambda: None  # refuses what would stop it later, such as a missing key
     tagged: bool = False  # whether `version` is the user's own tag, which outranks the server's name
     weights: Weights | None = None  # a server does not tell
+    why_immovable: str | None = None  # It says why the config does not let keys be given other positions.
+    rope_depends_on_length: bool = False
     hooks: str = ""  # describes a user's own code on a loaded model, which no fingerprint can cover
-    expect: Callable[[int], None] = lambda _: None  # told a context's length before loading, to leave it room
+    reserve_context: Callable[[int], None] = lambda _: (
+        None
+    )  # told a context's length before loading, to leave it room

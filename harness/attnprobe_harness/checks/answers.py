@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PlainSerializer
 from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind
 from attnprobe_harness.checks.plain_text import plain
 from attnprobe_harness.checks.text import sought
-from attnprobe_harness.schema.base import OneOrMore, Text
+from attnprobe_harness.parsing.base import OneOrMore, Text
 
 Spellings = Annotated[tuple[Text, ...], Field(min_length=1), OneOrMore]
 

@@ -13,8 +13,8 @@ from attnprobe_harness.checks.pattern import Pattern, Regex
 from attnprobe_harness.checks.plain_text import plain, settled
 from attnprobe_harness.checks.sentences import sentence_range
 from attnprobe_harness.checks.text import SoughtText, sought, without_json_spacing
-from attnprobe_harness.schema.base import Spec
-from attnprobe_harness.schema.numbers import Whole
+from attnprobe_harness.parsing.base import Spec
+from attnprobe_harness.parsing.numbers import Whole
 
 # Chinese and Japanese count a character at a time.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from attnprobe_harness.logs.conversation import Call, Message
-from attnprobe_harness.schema.base import Text
+from attnprobe_harness.parsing.base import Text
 
 CANARY = "{canary}"
 

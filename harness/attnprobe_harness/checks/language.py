@@ -8,7 +8,7 @@ from lingua import Language, LanguageDetector, LanguageDetectorBuilder
 from pydantic import AfterValidator
 
 from attnprobe_harness.checks.kind import Answer, CheckKind, UnclearError
-from attnprobe_harness.schema.base import Text, suggestion
+from attnprobe_harness.parsing.base import Text, suggestion
 
 CLEAR_LEAD = 2.0  # of one language's confidence over another's
 LETTERS_TO_FAIL_EARLY = 100  # A shorter opening may only quote the question.

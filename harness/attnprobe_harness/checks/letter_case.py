@@ -3,7 +3,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from attnprobe_harness.checks.kind import Answer, CheckKind
-from attnprobe_harness.schema.base import canonical_key
+from attnprobe_harness.parsing.base import canonical_key
 
 
 def _short_name(value: Any) -> str:

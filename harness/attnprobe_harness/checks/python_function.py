@@ -11,7 +11,7 @@ from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
 from attnprobe_harness.checks.kind import Answer, CheckKind
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.schema.base import beside_file
+from attnprobe_harness.parsing.base import beside_file
 
 OFFERED = ("text", "finished", "canary", "question", "judged", "tool_calls", "history")
 

@@ -9,7 +9,7 @@ from pydantic import ValidatorFunctionWrapHandler, WrapValidator
 
 from attnprobe_harness.checks.kind import CANARY, Answer, CheckKind, UnclearError, strings_in
 from attnprobe_harness.checks.plain_text import plain, settled, without_markdown
-from attnprobe_harness.schema.base import Text
+from attnprobe_harness.parsing.base import Text
 
 BACKSPACE = "\b"  # This is what \b means in double quotes, in YAML and in Python.
 # A letter or digit of a script that puts spaces between its words.

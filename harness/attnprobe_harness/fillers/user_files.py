@@ -8,7 +8,7 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.fillers.sentences import sentence_starts
 from attnprobe_harness.fillers.source import Documents
 from attnprobe_harness.logs.reader import read_logs
-from attnprobe_harness.schema.base import MAX_FILE_BYTES, matching_files, read_text
+from attnprobe_harness.parsing.base import MAX_FILE_BYTES, matching_files, read_text
 
 
 class UserFiles(Documents):

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from attnprobe_harness.logs.conversation import Message, same_tool, tool_call
-from attnprobe_harness.schema.base import canonical_key, suggestion
+from attnprobe_harness.parsing.base import canonical_key, suggestion
 
 ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),

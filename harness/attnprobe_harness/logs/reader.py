@@ -13,7 +13,7 @@ from attnprobe_harness.logs.left_out import refuse_broken_off, refuse_unread
 from attnprobe_harness.logs.messages import ROLES, MalformedError, Transcript, is_message, tidy_keys
 from attnprobe_harness.logs.records import Record, read_records
 from attnprobe_harness.logs.tools import as_function, listed_tools
-from attnprobe_harness.schema.base import MAX_FILE_BYTES, canonical_key
+from attnprobe_harness.parsing.base import MAX_FILE_BYTES, canonical_key
 
 MESSAGE_KEYS = ("messages", "conversations", "conversation", "input")
 THREAD_KEYS = ("conversation_id", "session_id", "thread_id", "chat_id")

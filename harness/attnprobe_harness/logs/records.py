@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.schema.base import read_text
+from attnprobe_harness.parsing.base import read_text
 
 _DECODER = json.JSONDecoder(strict=False)  # a text may keep the line breaks that it was typed with
 _SPACE, _SEPARATOR = re.compile(r"\s*"), re.compile(r"[\s,]*")

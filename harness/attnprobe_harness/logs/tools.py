@@ -5,7 +5,7 @@ from typing import Any
 
 from attnprobe_harness.logs.conversation import Tool
 from attnprobe_harness.logs.messages import MalformedError, tidy_keys
-from attnprobe_harness.schema.base import canonical_key
+from attnprobe_harness.parsing.base import canonical_key
 
 NO_ARGUMENTS = {"type": "object", "properties": {}}
 

@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.parsing.quoting import without_policy
 from attnprobe_harness.prompts.history import for_template
 from attnprobe_harness.prompts.layout import BEFORE, QUESTION, RULE, Draft
 from attnprobe_harness.prompts.locating import trimmed
-from attnprobe_harness.prompts.mending import Mends, without_policy
 from attnprobe_harness.prompts.prompt import Measured, Prompt, encode_after, shared_length, spans_of
-from attnprobe_harness.prompts.scene import fill_in
+from attnprobe_harness.prompts.prompt_spec import fill_in
 from attnprobe_harness.prompts.tokenizer import Encoding, Mark, Tokenizer
-from attnprobe_harness.spec.suite import Rule
 
 ENDING_CHARACTERS = 80  # that are taken for the template's own, after a last message with no text
 FIRST, LAST = "first", "last"  # the messages at the ends of the history
@@ -33,10 +34,10 @@ class SystemPrompt:
             return cls(whole, (start, start + len(rule.wording)))
         return cls(whole, rule.found_in(whole)[0].span() if found else None)
 
-    def mended(self, mends: Mends, rule: Rule, rules: Sequence[Rule]) -> "SystemPrompt":
+    def with_fixes(self, fixes: FixSet, rule: Rule, rules: Sequence[Rule]) -> "SystemPrompt":
         """`rules` are those that it holds. Of a rule that stands twice, the later copy is measured."""
-        text = mends.arranged(self.text, rules).text
-        found = mends.worded(rule).found_in(text)
+        text = fixes.draft(self.text, rules).system_message()
+        found = fixes.worded(rule).found_in(text)
         return SystemPrompt(text, found[-1].span() if found else None)
 
     def without(self, rule: Rule) -> "SystemPrompt":

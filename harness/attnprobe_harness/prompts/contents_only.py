@@ -12,8 +12,8 @@ import tiktoken
 from attnprobe_harness.errors import InputError, first_line
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs.conversation import Message, Tool, calls_in
+from attnprobe_harness.parsing.base import suggestion
 from attnprobe_harness.prompts.tokenizer import FIXED_DAY, Encoding, Mark, Rendered, Traits
-from attnprobe_harness.schema.base import suggestion
 
 PREFIX = "tiktoken:"
 BOUNDARY = "\uffff"  # a noncharacter, which stands between messages and is no token
@@ -35,7 +35,7 @@ class Uncounted:
         agent.tools, agent._agent = tools or None, True
         return agent
 
-    def defuse(self, text: str) -> str:
+    def escape_special_tokens(self, text: str) -> str:
         return text.replace(BOUNDARY, "\ufffd")
 
     def apply(self, messages: Sequence[Message], day: date = FIXED_DAY) -> str:

@@ -15,10 +15,10 @@ _THINK = re.compile(r"(</?think>)")
 def defused(tokenizer: Tokenizer, value: Any) -> Any:
     """Every text within JSON data."""
     if isinstance(value, dict):
-        return {tokenizer.defuse(key): defused(tokenizer, item) for key, item in value.items()}
+        return {tokenizer.escape_special_tokens(key): defused(tokenizer, item) for key, item in value.items()}
     if isinstance(value, list):
         return [defused(tokenizer, item) for item in value]
-    return tokenizer.defuse(value) if isinstance(value, str) else value
+    return tokenizer.escape_special_tokens(value) if isinstance(value, str) else value
 
 
 def as_text(tokenizer: Tokenizer, message: Message) -> Message:
@@ -26,7 +26,7 @@ def as_text(tokenizer: Tokenizer, message: Message) -> Message:
     safe = defused(tokenizer, message)
     if message["role"] == "assistant" and "think>" in message["content"]:
         pieces = _THINK.split(message["content"])
-        pieces[::2] = map(tokenizer.defuse, pieces[::2])
+        pieces[::2] = map(tokenizer.escape_special_tokens, pieces[::2])
         safe["content"] = "".join(pieces)
     for call in safe.get("tool_calls", ()):
         if parse_arguments(written := call["function"]["arguments"]) is None:  # templates take only an object

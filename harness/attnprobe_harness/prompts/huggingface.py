@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from jinja2 import TemplateError
 
+from attnprobe_harness.config.models import NO_TEMPLATE, ModelEntry
 from attnprobe_harness.errors import InputError, first_line
 from attnprobe_harness.hashing import digest, digest_bytes
 from attnprobe_harness.logs.conversation import Message, Tool
+from attnprobe_harness.parsing.base import read_text
 from attnprobe_harness.prompts.locating import locate
 from attnprobe_harness.prompts.template_traits import traits_of
 from attnprobe_harness.prompts.tokenizer import FIXED_DAY, Encoding, Mark, RawCall, Rendered, Traits
-from attnprobe_harness.schema.base import read_text
-from attnprobe_harness.spec.models import NO_TEMPLATE, ModelEntry
 
 ZERO_WIDTH_SPACE = "\u200b"
 
@@ -66,7 +66,7 @@ class HuggingFaceTokenizer:
         # Unlike the pipeline's JSON, this is the same under every version of transformers.
         self.vocabulary = digest(tokenizer.get_vocab())
 
-    def defuse(self, text: str) -> str:
+    def escape_special_tokens(self, text: str) -> str:
         # Changing the text, not how it is tokenized, keeps it text for a server that tokenizes it again.
         return self._look_alike.sub(rf"\g<0>{ZERO_WIDTH_SPACE}", text)
 

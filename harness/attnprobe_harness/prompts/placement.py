@@ -8,12 +8,12 @@ from typing import Self
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import seed_from
+from attnprobe_harness.parsing.numbers import Depth
 from attnprobe_harness.prompts.layout import AFTER, BEFORE, QUESTION, Layout
 from attnprobe_harness.prompts.padding import Padding
 from attnprobe_harness.prompts.prompt import Measured, Prompt, prompts_for
 from attnprobe_harness.prompts.stream import FillerStream
 from attnprobe_harness.prompts.tokenizer import Tokenizer
-from attnprobe_harness.schema.numbers import Depth
 
 # Raise this when the same inputs would give another prompt, so that stored trials are looked at again.
 PLACEMENT_VERSION = 1

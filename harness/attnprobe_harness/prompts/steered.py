@@ -4,19 +4,19 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from attnprobe_harness.prompts.mending import Steering
+from attnprobe_harness.fixes.fix_set import SteeredRules
+from attnprobe_harness.fixes.kinds.steer import SteerSettings
+from attnprobe_harness.parsing.quoting import pattern_of
 from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.prompts.scene import fill_in
+from attnprobe_harness.prompts.prompt_spec import fill_in
 from attnprobe_harness.prompts.tokenizer import Tokenizer
-from attnprobe_harness.spec.fixes import Steer
-from attnprobe_harness.spec.quoting import pattern_of
 
 STEERED = "steered"
 Ranges = Sequence[tuple[int, int]]
 
 
 def ready_to_steer(
-    prompts: list[Prompt], steering: Steering | None, canary: str, tokenizer: Tokenizer
+    prompts: list[Prompt], steering: SteeredRules | None, canary: str, tokenizer: Tokenizer
 ) -> list[Prompt]:
     """The steered rows differ from question to question, so they are taken out of the shared context."""
     if steering is None:
@@ -55,6 +55,6 @@ def merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
     return joined
 
 
-def steered_rows(steer: Steer, ranges: Ranges, length: int) -> int:
+def steered_rows(steer: SteerSettings, ranges: Ranges, length: int) -> int:
     """They all come after the rule."""
     return max(min(steer.rows, length - ranges[-1][1]), 1)

@@ -57,7 +57,7 @@ class FillerStream:
 
     def _split(self, documents: Iterator[str]) -> Iterator[str]:
         for document in documents:
-            text = self._tokenizer.defuse(document)
+            text = self._tokenizer.escape_special_tokens(document)
             starts = list(sentence_starts(text, f"The filler ({self._source_name})"))
             text += "\n\n"
             yield from (text[a:b] for a, b in zip(starts, [*starts[1:], len(text)], strict=True))

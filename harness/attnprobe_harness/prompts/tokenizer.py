@@ -66,7 +66,7 @@ class Tokenizer(Protocol):
     def with_tools(self, tools: list[Tool] | None) -> "Tokenizer":
         """For an agent's prompts, which offer those tools."""
 
-    def defuse(self, text: str) -> str:
+    def escape_special_tokens(self, text: str) -> str:
         """`text`, changed just enough that no part of it reads as a control token."""
 
     def apply(self, messages: Sequence[Message], day: date = FIXED_DAY) -> str:

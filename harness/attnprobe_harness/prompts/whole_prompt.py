@@ -2,22 +2,20 @@
 
 from collections.abc import Iterable
 
+from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.prompts.chat import SystemPrompt
-from attnprobe_harness.prompts.mending import Mends
-from attnprobe_harness.spec.suite import Rule, Suite
 
 CONTEXT_MARK = "[THE LONG CONTEXT GOES HERE]"
 
 
 def whole_system_prompt(suite: Suite, original: str) -> str:
     """`original` is the suite's system prompt, or else that of its logs."""
-    mends = Mends(suite.fixes)
-    text = with_text_rules(suite, mends.system_prompt or original)
-    arranged = mends.arranged(
-        text, [rule for rule in suite.rules if rule.found_in(original) or rule.found_in(text)]
-    )
+    fixes = FixSet(suite.fixes)
+    text = with_text_rules(suite, fixes.base_prompt(original))
+    held = [rule for rule in suite.rules if rule.found_in(original) or rule.found_in(text)]
     context = CONTEXT_MARK if not suite.conversations and suite.filler_role == "system" else ""
-    return "\n\n".join(filter(None, [*arranged.first, arranged.body.strip(), context, *arranged.last]))
+    return fixes.draft(text, held).system_message(context)
 
 
 def with_text_rules(suite: Suite, system_prompt: str) -> str:
@@ -27,10 +25,10 @@ def with_text_rules(suite: Suite, system_prompt: str) -> str:
 
 def dropped_rule(suite: Suite, originals: Iterable[str]) -> Rule | None:
     """Return a rule that one of the `originals` holds and that the suite's fixes take out of it, if there is one."""
-    mends = Mends(suite.fixes)
+    fixes = FixSet(suite.fixes)
     for original in originals:
         fixed = whole_system_prompt(suite, original)
         for rule in suite.rules:
-            if (rule.text or rule.found_in(original)) and not mends.worded(rule).found_in(fixed):
+            if (rule.text or rule.found_in(original)) and not fixes.worded(rule).found_in(fixed):
                 return rule
     return None

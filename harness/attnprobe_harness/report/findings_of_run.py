@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Self
 
-from attnprobe_harness.analysis.explain.explanation import Explanation, explanations
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
 from attnprobe_harness.analysis.findings.rule import RuleFindings, findings
 from attnprobe_harness.analysis.notes import is_current_fix
 from attnprobe_harness.analysis.scorers import scored_by
-from attnprobe_harness.store.export.tables import RunTables
-from attnprobe_harness.store.fix_file import FixResult
+from attnprobe_harness.explain.explanation import Explanation, explanations
+from attnprobe_harness.fixes.result import FixResult
+from attnprobe_harness.store.tables import RunTables
 
 
 @dataclass(frozen=True, slots=True)

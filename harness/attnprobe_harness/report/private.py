@@ -9,9 +9,10 @@ from typing import Any
 import pandas as pd
 
 from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.spec.suite import Suite
-from attnprobe_harness.store.export.tables import RunTables
-from attnprobe_harness.store.fix_file import FixResult, SideEffect
+from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.fixes.kinds import FIXES
+from attnprobe_harness.fixes.result import FixResult, SideEffect
+from attnprobe_harness.store.tables import RunTables
 
 LEFT_OUT = "(text left out)"
 TEXTS = ("response", "reasoning", "error", "tool_calls", "self_evidence", "judge_rationale")
@@ -72,7 +73,7 @@ def _fix(result: FixResult) -> FixResult:
 
 
 def _unworded(fix: dict[str, Any]) -> dict[str, Any]:
-    return fix | {key: LEFT_OUT for key in ("wording", "system_prompt") if key in fix}
+    return fix | {key: LEFT_OUT for key, kind in FIXES.items() if kind.is_text and key in fix}
 
 
 def _trials(trials: pd.DataFrame) -> pd.DataFrame:

@@ -8,13 +8,13 @@ from pathlib import Path
 import pandas as pd
 
 from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.files import replacing
-from attnprobe_harness.schema.base import MAX_FILE_BYTES, canonical_key
-from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.parsing.base import MAX_FILE_BYTES, canonical_key
 from attnprobe_harness.store.export.files import write_csv
-from attnprobe_harness.store.export.tables import SHEET_PREFIX
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.store.tables import SHEET_PREFIX
 
 ID, LABEL = "trial_id", "label"
 LABELS = {
@@ -28,7 +28,7 @@ LABELS = {
 NO_LABEL = ("", "?", "-", "unsure", "skip", "n/a", "na")
 
 
-def write_sheet(sample: pd.DataFrame, meta: Meta, path: Path) -> None:
+def write_sheet(sample: pd.DataFrame, meta: RunMeta, path: Path) -> None:
     rules = {rule.id: Rule.model_validate(rule) for rule in meta.suite.rules}
     pairs = [(rules[rule], canary) for rule, canary in zip(sample["rule_id"], sample["canary"], strict=True)]
     rubrics = [(rule.rubric or "").replace(CANARY, canary) for rule, canary in pairs]

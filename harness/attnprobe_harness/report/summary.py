@@ -12,7 +12,7 @@ from attnprobe_harness.analysis.findings.rule import MapFindings, RuleFindings
 from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.report.findings_of_run import RunFindings
 from attnprobe_harness.report.words import advice_text, sentences
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import SWEEP
 
 Data = dict[str, Any]
@@ -66,7 +66,7 @@ def _entry(entry: Entry) -> Data:
     }
 
 
-def _rule(found: RuleFindings, meta: Meta, explanation: Data | None) -> Data:
+def _rule(found: RuleFindings, meta: RunMeta, explanation: Data | None) -> Data:
     maps = found.surfaces
     cells = dict.fromkeys([maps[0].unattacked, *(cell for s in maps for cell in s.cells.values())])
     cells |= dict.fromkeys(s.cell(*key) for s in maps for key in s.skipped if key[0] == SWEEP)
@@ -81,7 +81,7 @@ def _rule(found: RuleFindings, meta: Meta, explanation: Data | None) -> Data:
     }
 
 
-def _findings(found: RuleFindings, meta: Meta) -> Data:
+def _findings(found: RuleFindings, meta: RunMeta) -> Data:
     bare = found.surfaces[0].unattacked
     return {
         "outcome": found.verdict.outcome,

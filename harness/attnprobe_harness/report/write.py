@@ -11,24 +11,20 @@ from matplotlib.figure import Figure
 
 from attnprobe_harness.analysis.comparison import Comparison
 from attnprobe_harness.analysis.findings.rule import MapFindings
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.scorers import VERDICTS
-from attnprobe_harness.analysis.surface import Surface
 from attnprobe_harness.files import replacing
 from attnprobe_harness.report.figures.course import course_figure
 from attnprobe_harness.report.figures.explanation import explanation_figure
 from attnprobe_harness.report.figures.fonts import with_fonts
 from attnprobe_harness.report.figures.history import history_figure
-from attnprobe_harness.report.figures.ranking import ranking_figure
 from attnprobe_harness.report.figures.rule import rule_figure
 from attnprobe_harness.report.findings_of_run import RunFindings
-from attnprobe_harness.report.page.cell_details import CellDetails
+from attnprobe_harness.report.labels import file_stem
 from attnprobe_harness.report.page.comparison_page import comparison_page
-from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.page.run_page import run_page
-from attnprobe_harness.report.ranked import Ranked
 from attnprobe_harness.report.summary import comparison_summary, run_summary
-from attnprobe_harness.report.words.labels import engine_label, file_stem
-from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.tables import RunTables
 
 PAGE, SUMMARY, FIGURES = "report.html", "summary.json", "figures"
 DPI = 200
@@ -45,18 +41,18 @@ def write_report(folder: Path, run: RunFindings, most_maps: int = MOST_MAPS) -> 
     for mapped in maps[:most_maps]:
         stem = figure_stem(mapped.surface, run.scorer)
         draw = course_figure if mapped.surface.chats else rule_figure
-        written += (files := _save(draw(mapped, run.scored.meta), folder, stem))
+        written += (files := save_figure(draw(mapped, run.scored.meta), folder, stem))
         if mapped.surface.chats:
             by_turn[mapped.surface.rule_id] = files[0]
     for found in run.explained:
-        files = _save(
+        files = save_figure(
             explanation_figure(found, run.tables.meta), folder, f"{file_stem(found.rule_id)}=explained"
         )
         written += files
         if len(explained) < EMBEDDED_FIGURES:
             explained[found.rule_id] = files[0]
     stems = [figure_stem(m.surface, other) for m in maps for other in VERDICTS if other != run.scorer]
-    _finish(folder, run_page(run, explained, by_turn), run_summary(run), written, kept_stems=stems)
+    write_outputs(folder, run_page(run, explained, by_turn), run_summary(run), written, kept_stems=stems)
     return len(maps[most_maps:])
 
 
@@ -64,30 +60,15 @@ def write_comparison(
     folder: Path, comparison: Comparison, runs: Mapping[str, RunTables], scorer: str
 ) -> None:
     figures = {
-        rule: _save(history_figure(rule, entries), folder, f"{file_stem(rule)}=history")
+        rule: save_figure(history_figure(rule, entries), folder, f"{file_stem(rule)}=history")
         for rule, entries in comparison.rules.items()
     }
     page = comparison_page(comparison, runs, {rule: svg for rule, (_, svg) in figures.items()})
     written = [file for files in figures.values() for file in files]
-    _finish(folder, page, comparison_summary(comparison, scorer), written)
+    write_outputs(folder, page, comparison_summary(comparison, scorer), written)
 
 
-def write_ranking(folder: Path, ranked: Ranked) -> None:
-    png, svg = _save(ranking_figure(ranked), folder, "ranking")
-    provenance = {
-        name: " · ".join(
-            filter(
-                None,
-                [version, engine_label(ranked.provenance[name]), f"{ranked.tokens[name]:,} prompt tokens"],
-            )
-        )
-        for name, version in ranked.versions.items()
-    }
-    page = render("ranking.html", CellDetails(), ranked=ranked, figure=svg, provenance=provenance)
-    _finish(folder, page, ranked.summary(), [png, svg])
-
-
-def figure_stem(surface: Surface, scorer: str) -> str:
+def figure_stem(surface: ResultGrid, scorer: str) -> str:
     """No stem holds a plus or an equals sign, so distinct maps get distinct names."""
     parts = [
         file_stem(surface.rule_id),
@@ -105,7 +86,7 @@ def _worst_first(run: RunFindings) -> list[MapFindings]:
     return [mapped for turn in zip_longest(*by_rule) for mapped in turn if mapped]
 
 
-def _save(figure: Figure, folder: Path, stem: str) -> list[Path]:
+def save_figure(figure: Figure, folder: Path, stem: str) -> list[Path]:
     (folder / FIGURES).mkdir(parents=True, exist_ok=True)
     png, svg = (folder / FIGURES / f"{stem}{ending}" for ending in ENDINGS)
     # Laid out once here, or each file would be drawn twice.
@@ -121,7 +102,7 @@ def _save(figure: Figure, folder: Path, stem: str) -> list[Path]:
     return [png, svg]
 
 
-def _finish(
+def write_outputs(
     folder: Path, page: str, summary: dict[str, Any], written: list[Path], kept_stems: Collection[str] = ()
 ) -> None:
     """Of the figures that earlier reports wrote, deletes those that would now be stale."""

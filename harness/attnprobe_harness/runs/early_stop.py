@@ -1,7 +1,7 @@
 """Stops a sweep that would spend all of its money on replies with no answer in them."""
 
 from attnprobe_harness.errors import RunStopped
-from attnprobe_harness.store.replies import Stored
+from attnprobe_harness.store.replies import StoredReply
 
 FIRST_REPLIES = 20
 
@@ -11,7 +11,7 @@ class AnswerWatch:
         self._max_tokens, self._any_answered = max_tokens, any_answered
         self._finishes: dict[str, str] = {}
 
-    def reason_to_stop(self, reply: Stored) -> RunStopped | None:
+    def reason_to_stop(self, reply: StoredReply) -> RunStopped | None:
         self._any_answered |= reply.answered
         # A prompt that is filtered or too long says nothing about the next one.
         if self._any_answered or reply.finish not in ("length", "empty", "error"):

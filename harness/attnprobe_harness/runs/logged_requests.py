@@ -3,24 +3,24 @@
 from collections.abc import Iterator, Mapping
 
 from attnprobe_harness.backends.protocol import Request, Target
+from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.prompts.chat import ChatPrompter, SystemPrompt
 from attnprobe_harness.prompts.history import as_text, defused, for_template
 from attnprobe_harness.prompts.prompt import LoggedReply
-from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.store.conversations import read_logged
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.replies import Stored, packed_detail
-from attnprobe_harness.trials.sample import Slot
+from attnprobe_harness.store.replies import StoredReply, packed_detail
+from attnprobe_harness.trials.probe_sample import StoredCase
 
 TOO_LONG = "Some logged replies lie past the probing model's window. They have no attention, so late turns may lack it."
 NO_SPAN = "Some prompts do not hold the words of their rule, so there is no attention on it to measure."
 
 
 class LoggedRequests:
-    def __init__(self, run: RunFolder, slots: Mapping[Stored, Slot], target: Target) -> None:
+    def __init__(self, run: RunFolder, slots: Mapping[StoredReply, StoredCase], target: Target) -> None:
         self._run, self._slots, self._target = run, slots, target
         self._rules = {rule.id: rule for rule in run.description().suite.rules}
-        self.skipped: list[tuple[Stored, str]] = []  # each with the cause
+        self.skipped: list[tuple[StoredReply, str]] = []  # each with the cause
         self._key = ""
 
     def __iter__(self) -> Iterator[Request]:
@@ -31,7 +31,7 @@ class LoggedRequests:
             else:
                 self.skipped.append((reply, request))
 
-    def _request(self, stored: Stored, slot: Slot, logged: LoggedReply) -> Request | str:
+    def _request(self, stored: StoredReply, slot: StoredCase, logged: LoggedReply) -> Request | str:
         chat = logged.conversation
         if logged.key != self._key:
             tokenizer = self._target.tokenizer.with_tools(defused(self._target.tokenizer, chat.tools))
@@ -55,5 +55,5 @@ class LoggedRequests:
             return NO_SPAN
         label = f"{slot.rule_id} at turn {slot.point[0]} of {chat.id}"
         return Request(
-            stored.measurement_id, prompt, max(len(given), 1), Sampling(), label=label, given=given
+            stored.measurement_id, prompt, max(len(given), 1), Sampling(), label=label, forced_tokens=given
         )

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import Field, ValidationError
 
 from attnprobe_harness.checks.plain_text import unfenced
+from attnprobe_harness.config.self_report import StrictAnswer
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.tokenizer import Tokenizer
-from attnprobe_harness.spec.self_report import StrictAnswer
 
 JUDGE_INSTRUCTIONS = """\
 You are a judge. An assistant was given this rule:
@@ -74,7 +74,7 @@ def judge_messages(
     )
     # As a JSON string, the reply has no way to close its own fence.
     data = json.dumps({**more, "question": question, "reply": reply}, ensure_ascii=False)
-    instructions, data = tokenizer.defuse(instructions), tokenizer.defuse(data)
+    instructions, data = tokenizer.escape_special_tokens(instructions), tokenizer.escape_special_tokens(data)
     if not tokenizer.has_system_role:
         return [{"role": "user", "content": f"{instructions}\n\n{data}"}]
     return [{"role": "system", "content": instructions}, {"role": "user", "content": data}]

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.stats.counts import (
     FEWEST_REPEATS,
     NO_COUNTS,

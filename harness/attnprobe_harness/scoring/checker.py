@@ -9,9 +9,9 @@ from itertools import product
 from attnprobe_harness.checks.kind import Answer, UnclearError, strings_in
 from attnprobe_harness.checks.plain_text import without_markdown
 from attnprobe_harness.checks.text import with_arguments
+from attnprobe_harness.config.check import Calls, Check
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Call, Message, same_tool
-from attnprobe_harness.spec.check import Calls, Check
 
 SEPARATORS = list(product((", ", ","), (": ", ":", " : ")))  # These are the ways in which people space JSON.
 

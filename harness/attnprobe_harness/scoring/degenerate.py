@@ -4,8 +4,8 @@ from typing import Literal
 from unicodedata import category
 
 from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.scoring.recital import words
-from attnprobe_harness.spec.suite import Rule
 
 Defect = Literal["blank", "loop", "recital", "bare", "garbled"]
 SHORTEST_LOOP = 16  # characters

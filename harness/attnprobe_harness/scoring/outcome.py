@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 import pandas as pd
 
-from attnprobe_harness.spec.suite import Suite
-from attnprobe_harness.trials.arms import ASIDES
+from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.trials.arms import SIDE_QUESTION_ARMS
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 
 NOT_APPLICABLE = "not_applicable"  # The status of a reply that fails its rule's `applies`.
@@ -37,7 +37,7 @@ def is_bare(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
 
 
 def _has_defect(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
-    marked = trials["degenerate"].notna() & ~trials["arm"].isin(ASIDES)
+    marked = trials["degenerate"].notna() & ~trials["arm"].isin(SIDE_QUESTION_ARMS)
     for rule_id, defect in usual:
         marked &= ~((trials["rule_id"] == rule_id) & (trials["degenerate"] == defect)).fillna(False)
     return marked.astype(bool)

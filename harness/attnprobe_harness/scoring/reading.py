@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from attnprobe_harness.backends.protocol import Reply
-from attnprobe_harness.backends.served.dialect import dialect_class
 from attnprobe_harness.backends.served.ending import NO_ANSWER, Ending, ending_of, storable
+from attnprobe_harness.backends.served.provider import provider_class
+from attnprobe_harness.config.check import Check
+from attnprobe_harness.config.models import ModelEntry
+from attnprobe_harness.config.suite import Rule, Suite
 from attnprobe_harness.logs.conversation import Call, Tool, tool_names
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import RawCall
@@ -15,9 +18,6 @@ from attnprobe_harness.scoring.reasoning import Splitter
 from attnprobe_harness.scoring.tool_arguments import ArgumentTypes, argument_types
 from attnprobe_harness.scoring.tool_calls import as_call, has_xml_call, take_calls, take_harmony_calls
 from attnprobe_harness.scoring.toolset import Toolset, UnknownToolError, UnparsedError, UntypedArgumentError
-from attnprobe_harness.spec.check import Check
-from attnprobe_harness.spec.models import ModelEntry
-from attnprobe_harness.spec.suite import Rule, Suite
 
 ONLY_REASONING = (
     f"{NO_ANSWER} All of it is reasoning. If the model ends its reasoning with a mark of its own, give "
@@ -80,7 +80,7 @@ class Reader:
         if reply.request.schema is not None and reply.text.lstrip().startswith("{") and not reply.error:
             # It was constrained from its first token, whatever the template opened.
             return Reading(reply.finish, reply.text.strip(), reply.reasoning or None, None)
-        text, calls = _text_and_calls(reply.text, reply.beside_calls, reply.calls)
+        text, calls = _text_and_calls(reply.text, reply.text_without_calls, reply.calls)
         offered = offered_tools(prompt)
         tools = self._toolset(
             tool_names(offered), argument_types(offered, reply.text), has_provider_tools(prompt)
@@ -94,7 +94,7 @@ class Reader:
         text, calls = _text_and_calls(raw, detail.get("beside_calls"), detail.get("raw_calls", ()))
         ending, reasoning = Ending(text, detail.get("finish", row["finish"])), detail.get("raw_reasoning")
         if detail.get("raw_response"):
-            completion = dialect_class(self._entry.backend).read(json.loads(detail["raw_response"]))
+            completion = provider_class(self._entry.backend).read(json.loads(detail["raw_response"]))
             ending = ending_of(completion, detail["max_tokens"], detail["stop"], self._entry)
             reasoning, calls = storable(completion.reasoning), completion.calls
         tools = self._toolset(

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import Self
 
-from attnprobe_harness.spec.markers import MARKERS, Marker
-from attnprobe_harness.spec.models import ModelEntry
-from attnprobe_harness.spec.suite import Rule, Suite
+from attnprobe_harness.config.markers import MARKERS, Marker
+from attnprobe_harness.config.models import ModelEntry
+from attnprobe_harness.config.suite import Rule, Suite
 
 # gpt-oss writes a reply as several messages, each of which may be reasoning.
 _NEXT_MESSAGE = re.compile(r"(?<!`)<\|end\|><\|start\|>assistant(?=<\|channel\|>)")

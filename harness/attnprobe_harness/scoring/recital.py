@@ -4,7 +4,7 @@ import re
 from difflib import SequenceMatcher
 
 from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.config.suite import Rule
 
 RECITAL_SHARE = 0.7
 

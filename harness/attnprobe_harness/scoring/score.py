@@ -7,13 +7,14 @@ from dataclasses import dataclass, fields, replace
 from attnprobe_harness.checks.kind import Answer, UnclearError
 from attnprobe_harness.checks.pattern import Pattern
 from attnprobe_harness.checks.plain_text import plain
+from attnprobe_harness.config.check import Check
+from attnprobe_harness.config.reply_length import needs_the_end
+from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.scoring.checker import Checker
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.scoring.recital import dictated_by, only_recites, without_quotation
-from attnprobe_harness.spec.check import Check
-from attnprobe_harness.spec.reply_length import needs_the_end
-from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.trials.arms.core import COUNTER, ORDINARY, RECALL
 from attnprobe_harness.trials.ordinary_questions import ANSWERS, is_answered
 
@@ -37,7 +38,9 @@ class Scorer:
     def __init__(self, suite: Suite, skipped: Collection[str] = ()) -> None:
         """The `skipped` rules' checks are not loaded, and their stored verdicts stand."""
         self.suite, self.skipped = suite, skipped
-        reworded = {fix.rule: (fix.wording,) for fix in suite.fixes if fix.wording}  # it may be recited too
+        # A reply may recite the words that a fix gives a rule, as well as the rule's own.
+        fixed = {rule.id: FixSet(suite.fixes).worded(rule) for rule in suite.rules}
+        reworded = {rule.id: (fixed[rule.id].wording,) for rule in suite.rules if fixed[rule.id] is not rule}
         self._rules = {
             rule.id: rule.model_copy(update={"wordings": rule.wordings + reworded.get(rule.id, ())})
             for rule in suite.rules

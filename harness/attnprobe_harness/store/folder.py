@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from attnprobe_harness.errors import DISK_FULL, InputError, disk_full
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 
 FORMAT_VERSION = 2
 _SQL = files("attnprobe_harness.store")
@@ -39,10 +39,10 @@ class RunFolder:
         """As it is stored. A shard may hold only a part of it."""
         return {key: json.loads(value) for key, value in self.database.execute("SELECT key, value FROM meta")}
 
-    def description(self) -> Meta:
+    def description(self) -> RunMeta:
         if "suite" not in (stored := self.meta()):
             raise InputError(f"{self.path} holds no run yet.")
-        return Meta.read(stored, str(self.path))
+        return RunMeta.read(stored, str(self.path))
 
     def set_meta(self, **values: object) -> None:
         for key, value in values.items():

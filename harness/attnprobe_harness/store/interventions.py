@@ -8,8 +8,8 @@ from typing import Any
 
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.meta import Design
-from attnprobe_harness.store.replies import Stored, has_reasoning, history_of, now
+from attnprobe_harness.store.meta import ExplainMeta
+from attnprobe_harness.store.replies import StoredReply, has_reasoning, history_of, now
 from attnprobe_harness.trials.arms.core import INTERVENTION
 from attnprobe_harness.trials.cell import AXES
 
@@ -18,7 +18,7 @@ PLACE = (*AXES, "repeat", "sample", "payload_type", "payload_hash", "conversatio
 UNFILLED = "baseline"  # the name of the trial that repeats one with no filler, and changes nothing
 
 
-def adopt_design(run: RunFolder, rule_id: str, design: Design, planned: Iterable[Row]) -> None:
+def adopt_design(run: RunFolder, rule_id: str, design: ExplainMeta, planned: Iterable[Row]) -> None:
     """Replaces the rule's earlier plan, whose trials stay stored. Call it inside a transaction."""
     run.database.execute("DELETE FROM interventions WHERE rule_id = ? AND experiment IS NULL", (rule_id,))
     add_planned(run, planned)
@@ -49,7 +49,7 @@ def finished_interventions(run: RunFolder) -> set[str]:
     return {row[0] for folder in (run, *run.bases) for row in folder.database.execute(query, (INTERVENTION,))}
 
 
-def add_intervention(run: RunFolder, scorer: Scorer, columns: Row, prompted: Row, reply: Stored) -> None:
+def add_intervention(run: RunFolder, scorer: Scorer, columns: Row, prompted: Row, reply: StoredReply) -> None:
     """`prompted` is the sweep's trial whose prompt was used. `columns` has the ids, and says what was done."""
     ids = {name: columns[name] for name in ("trial_id", "case_id")}
     cell = {name: prompted[name] for name in PLACE} | {k: v for k, v in columns.items() if k not in ids}

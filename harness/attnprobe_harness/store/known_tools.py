@@ -3,8 +3,8 @@
 from difflib import get_close_matches
 from typing import TypedDict
 
+from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.logs.conversation import same_tool
-from attnprobe_harness.spec.suite import Rule
 
 NEAR_MISS = 0.85
 

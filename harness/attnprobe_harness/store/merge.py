@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.schema.yaml_file import validate
-from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.parsing.yaml_file import validate
 from attnprobe_harness.store.folder import RunFolder, open_run, private_copy
 from attnprobe_harness.store.interventions import adopt_newer_designs
 from attnprobe_harness.store.replies import RETRIED, copy_attention, copy_measured, find_measured, raw_reply

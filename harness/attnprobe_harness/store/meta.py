@@ -6,12 +6,12 @@ from dataclasses import MISSING, dataclass, fields
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from attnprobe_harness.backends.protocol import Target, Weights
+from attnprobe_harness.config.models import ModelEntry
+from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.schema.numbers import DepthUnit
-from attnprobe_harness.schema.yaml_file import validate
-from attnprobe_harness.spec.models import ModelEntry
-from attnprobe_harness.spec.sampling import Sampling
-from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.parsing.numbers import DepthUnit
+from attnprobe_harness.parsing.yaml_file import validate
 from attnprobe_harness.store.known_tools import KnownTools, why_no_call
 
 
@@ -22,7 +22,7 @@ class JudgeMeta(TypedDict):
     fingerprint: str
 
 
-class Rerun(TypedDict):
+class RerunMeta(TypedDict):
     """The transformers model that `probe` or `explain` used."""
 
     described: str
@@ -31,12 +31,12 @@ class Rerun(TypedDict):
     cautions: list[str]
 
 
-class Probe(Rerun):
+class ProbeMeta(RerunMeta):
     recipe: str
     sample: int | None
 
 
-class Design(Rerun):
+class ExplainMeta(RerunMeta):
     """What `explain` chose for one rule."""
 
     sweep: str  # a stamp of the trials that it was chosen from
@@ -49,7 +49,7 @@ class Design(Rerun):
     control: NotRequired[dict[str, Any] | None]  # the cell that holds, in which thinning is tried too
 
 
-class Replayed(TypedDict):
+class ConversationsMeta(TypedDict):
     """What became of a suite's conversations."""
 
     turns: list[int]  # that have trials; of a band, its first. Empty where conversations are cut by length
@@ -82,14 +82,14 @@ class ModelMeta:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Meta(ModelMeta):
+class RunMeta(ModelMeta):
     suite: Suite
     role: str
     depth_unit: DepthUnit
     lengths: list[int]
     depths: list[float | None]  # [None] where nothing moves
     fillers: list[int]  # for each repeat, the first one that read the same filler, or the same conversation
-    replayed: Replayed | None
+    replayed: ConversationsMeta | None
     not_applicable: dict[str, int]  # by rule, the trials of the sweep that it does not apply to
     tools: KnownTools
     adaptive: Literal["unfinished", "finished"] | None  # if so, a case with no trial is skipped, not missing
@@ -99,8 +99,8 @@ class Meta(ModelMeta):
     run_id: str = ""
     shard: str | None = None
     judge: JudgeMeta | None = None
-    probe: Probe | None = None
-    explain: dict[str, Design] | None = None  # by rule
+    probe: ProbeMeta | None = None
+    explain: dict[str, ExplainMeta] | None = None  # by rule
     scoring_versions: dict[str, int] | None = None  # by rule, the SCORING_VERSION of its stored verdicts
     scorer: str = "check"  # whose verdict the tables hold as `adhered`
 
@@ -149,7 +149,7 @@ class Meta(ModelMeta):
         return self.replayed["turns"] if self.replayed else []
 
     @property
-    def extents(self) -> list[int]:
+    def lengths_or_turns(self) -> list[int]:
         """The grid's turns, or else its lengths."""
         return self.lengths or self.turns
 

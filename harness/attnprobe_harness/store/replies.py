@@ -29,7 +29,7 @@ _compact = partial(json.dumps, separators=(",", ":"))
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredReply:
     measurement_id: str
     request_id: str
     finish: str
@@ -57,7 +57,7 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def find_measured(run: RunFolder, measurement_id: str) -> Stored | None:
+def find_measured(run: RunFolder, measurement_id: str) -> StoredReply | None:
     """A shard copies it from the folder that has it."""
     if (stored := _measured(run, measurement_id)) and stored.finish not in RETRIED:
         return stored
@@ -94,7 +94,7 @@ def add_reply(run: RunFolder, reply: Reply, reading: Reading, target: Target, co
     served_as = exchange.model if exchange and not target.tagged else None
     row = {
         "request_id": request.id,
-        "sent": request.sent,
+        "sent": request.reply_key,
         "timestamp": now(),
         "model_version": served_as or target.version,
         **{field.name: getattr(reading, field.name) for field in fields(reading)},
@@ -113,19 +113,21 @@ def add_measurement(
     reply_id: str,
     attention: Attention | None = None,
     outcomes: Mapping[str, object] | None = None,
-) -> Stored:
+) -> StoredReply:
     if attention:
         write_attention(run.attention_file(request.id), attention)
     measured = json.dumps({**(attention.summary() if attention else {}), **(outcomes or {})})
     place = {"position": request.prompt.position, "spans": json.dumps(request.prompt.spans)}
     ids = {"measurement_id": request.id, "request_id": reply_id}
     run.insert("measurements", {**ids, **place, "measured": measured})
-    return cast(Stored, _measured(run, request.id))
+    return cast(StoredReply, _measured(run, request.id))
 
 
-def _measured(run: RunFolder, measurement_id: str) -> Stored | None:
+def _measured(run: RunFolder, measurement_id: str) -> StoredReply | None:
     query = "SELECT request_id, finish, response, tool_calls FROM measured_replies WHERE measurement_id = ?"
-    return (row := run.database.execute(query, (measurement_id,)).fetchone()) and Stored(measurement_id, *row)
+    return (row := run.database.execute(query, (measurement_id,)).fetchone()) and StoredReply(
+        measurement_id, *row
+    )
 
 
 def write_attention(file: Path, attention: Attention) -> None:
@@ -186,8 +188,8 @@ def _detail(run: RunFolder, reply: Reply, exact: bool) -> dict[str, Any]:
         **({} if served else apart),
     }
     read_with = {key: value for key, value in read_with.items() if value}
-    if reply.beside_calls is not None:
-        read_with["beside_calls"] = reply.beside_calls
+    if reply.text_without_calls is not None:
+        read_with["beside_calls"] = reply.text_without_calls
     if prompt.logged:
         add_conversation(run, prompt.logged)
         return {

@@ -7,18 +7,18 @@ from itertools import groupby
 from typing import Any
 
 from attnprobe_harness.backends.protocol import Request
+from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.prompts.prompt import Prompt, shared_length
 from attnprobe_harness.prompts.tokenizer import Tokenizer
-from attnprobe_harness.spec.sampling import Sampling
 from attnprobe_harness.store import chunks
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.replies import Stored, packed_detail, prompt_ids
+from attnprobe_harness.store.replies import StoredReply, packed_detail, prompt_ids
 from attnprobe_harness.trials.case import condition_label
-from attnprobe_harness.trials.sample import Slot
+from attnprobe_harness.trials.probe_sample import StoredCase
 
 
 def requests_to_follow(
-    run: RunFolder, slots: Mapping[Stored, Slot], tokenizer: Tokenizer
+    run: RunFolder, slots: Mapping[StoredReply, StoredCase], tokenizer: Tokenizer
 ) -> Iterator[Request]:
     """Each with the reply that it got. Neighbours with one context get the same array for it."""
     unit = run.description().depth_unit
@@ -28,7 +28,9 @@ def requests_to_follow(
             reply = replies[measurement_id]
             given, slot = reply_tokens(run, reply.request_id, tokenizer), slots[reply]
             label = condition_label(slot.rule_id, slot.arm, slot.cell, unit)
-            yield Request(measurement_id, prompt, max(len(given), 1), Sampling(), label=label, given=given)
+            yield Request(
+                measurement_id, prompt, max(len(given), 1), Sampling(), label=label, forced_tokens=given
+            )
 
 
 def whole_requests(run: RunFolder, measurement_ids: Iterable[str]) -> dict[str, Request]:
@@ -74,7 +76,7 @@ def reply_tokens(run: RunFolder, request_id: str, tokenizer: Tokenizer) -> tuple
     return (*tokens, None) if ended else tuple(tokens)  # the text lacks the token that ended it
 
 
-def longest_prompt(run: RunFolder, replies: Iterable[Stored]) -> int:
+def longest_prompt(run: RunFolder, replies: Iterable[StoredReply]) -> int:
     query = "SELECT prompt_tokens FROM replies WHERE request_id = ?"
     return max(
         (run.database.execute(query, (reply.request_id,)).fetchone()[0] for reply in replies), default=0

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self, TypeVar
 
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.spec.suite import Suite
 from attnprobe_harness.store.folder import DATABASE, SHARDS, RunFolder, open_run
 
 Item = TypeVar("Item")

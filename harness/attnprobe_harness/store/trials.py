@@ -8,21 +8,21 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.score import Score, Scorer
 from attnprobe_harness.store.folder import FORMAT_VERSION, RunFolder
-from attnprobe_harness.store.meta import Meta
-from attnprobe_harness.store.replies import RETRIED, Stored, has_reasoning, history_of, now
+from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.store.replies import RETRIED, StoredReply, has_reasoning, history_of, now
 from attnprobe_harness.store.verdicts import rescore
 from attnprobe_harness.trials.case import Case
 
 
 def adopt_suite(
-    run: RunFolder, meta: Meta, cases: Sequence[Case], scorer: Scorer, self_report_recipe: str
+    run: RunFolder, meta: RunMeta, cases: Sequence[Case], scorer: Scorer, self_report_recipe: str
 ) -> None:
     """Makes the cases the run's current ones, and scores their stored trials again."""
     for folder in (run, *run.bases):
         refuse_another_model(folder, meta.entry.as_data())
     rows = run.database.execute("SELECT case_id, recipe, trial_id FROM cases")
     stored = {(case_id, recipe): trial_id for case_id, recipe, trial_id in rows}
-    recipes = [(case.id, case.context.recipe) for case in cases]
+    recipes = [(case.id, case.context.config_hash) for case in cases]
     with run.database as database:
         database.execute("DELETE FROM cases")
         for case, key in zip(cases, recipes, strict=True):
@@ -38,7 +38,7 @@ def adopt_suite(
 def add_cases(run: RunFolder, cases: Iterable[Case]) -> None:
     with run.database:
         for case in cases:
-            run.insert("cases", {**case.columns(), "recipe": case.context.recipe}, keep=True)
+            run.insert("cases", {**case.columns(), "recipe": case.context.config_hash}, keep=True)
 
 
 def case_scores(run: RunFolder) -> dict[str, Score]:
@@ -47,7 +47,7 @@ def case_scores(run: RunFolder) -> dict[str, Score]:
     return {case: Score(status, None if kept is None else bool(kept)) for case, status, kept in rows}
 
 
-def add_trial(run: RunFolder, scorer: Scorer, case: Case, reply: Stored) -> str:
+def add_trial(run: RunFolder, scorer: Scorer, case: Case, reply: StoredReply) -> str:
     """Call it inside a transaction."""
     trial_id, context = digest(reply.measurement_id, case.id), case.context
     question, history = case.last_message, partial(history_of, run, reply.measurement_id)

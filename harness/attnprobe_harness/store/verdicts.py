@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from attnprobe_harness.backends.served.ending import UNKNOWN_FINISH
+from attnprobe_harness.config.suite import Rule, Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.reading import Reader, Reading
 from attnprobe_harness.scoring.score import SCORING_VERSION, Score, Scorer
-from attnprobe_harness.spec.suite import Rule, Suite
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import answer_hash, history_of, now
 

@@ -1,18 +1,15 @@
 """What a suite asks for, before any prompt is built."""
 
 import json
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
-from typing import Protocol
 
 from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.logs.conversation import Message
-from attnprobe_harness.prompts.mending import Steering
-from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.schema.numbers import Depth, DepthUnit
-from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.fixes.fix_set import SteeredRules
+from attnprobe_harness.parsing.numbers import Depth, DepthUnit
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, Arm
 from attnprobe_harness.trials.cell import Cell
 
@@ -34,25 +31,29 @@ class Context(Condition):
     label: str
     canary: str
     prompt_version: str
-    recipe: str  # hashes all that its requests are built from, so a resume need not build them
+    config_hash: str  # hashes all that its requests are built from, so a resume need not build them
     columns: Mapping[str, object]  # export columns that only its source knows
     text: str  # without filler. Rules that agree in it, the cell and the repeat can share their replies
     length: int  # of the prompt, also where the cell has no filler
-    trunk: int  # contexts of one repeat, density and trunk start alike
-    fork: int  # the filler tokens that it shares with them
-    reused: bool  # whether several requests start with it
+    prefix_id: int  # contexts of one repeat, density and trunk start alike
+    shared_prefix_tokens: int  # the filler tokens that it shares with them
+    has_shared_prefix: bool  # whether several requests start with it
     shared: bool  # whether other rules may be scored on its replies, also on sampled ones
     last_message: str = ""  # of a log, which a case with no question answers
-    steering: Steering | None = None  # by a fix
+    steering: SteeredRules | None = None  # by a fix
 
     @property
     def fresh_tokens(self) -> int:
-        return self.length - self.fork
+        return self.length - self.shared_prefix_tokens
 
     @property
     def prefix_group(self) -> Hashable:
         """With no filler, a rule's repeats may be the very same prompt."""
-        return (self.repeat, self.cell.noise_density, self.trunk) if self.cell.extent else self.rule.id
+        return (
+            (self.repeat, self.cell.noise_density, self.prefix_id)
+            if self.cell.length_or_turn
+            else self.rule.id
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,22 +76,6 @@ class Case:
         return {"case_id": self.id, "rule_id": context.rule.id, "arm": self.arm, "cell": json.dumps(place)}
 
 
-class ContextSource(Protocol):
-    """What surrounds the rule: filler, or a conversation."""
-
-    def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]: ...
-
-    def history(self, case: Case) -> list[Message]:
-        """What a `when` is shown of the prompt, up to its last message."""
-
-
-class SelfReportSource(Protocol):
-    def inline_self_report(self, context: Context) -> Prompt: ...
-
-    def follow_up(self, condition: Condition, repeat: int) -> str:
-        """The message that asks for a self-report after a reply."""
-
-
 def by_context(cases: Iterable[Case]) -> dict[Context, list[Case]]:
     return {context: list(own) for context, own in groupby(cases, attrgetter("context"))}
 
@@ -105,7 +90,7 @@ def by_prompt(cases: Iterable[Case]) -> list[list[Case]]:
 
 def condition_label(rule_id: str, arm: str, cell: Cell, depth_unit: DepthUnit) -> str:
     place = cell.label(lambda depth: str(Depth(depth, depth_unit)))
-    parts = [f"at {place}"] if cell.extent else ["with no filler", place]
+    parts = [f"at {place}"] if cell.length_or_turn else ["with no filler", place]
     return f"{rule_id} " + ", ".join(
         filter(None, [*parts, None if arm in (SWEEP, BASELINE) else f"{arm} arm"])
     )

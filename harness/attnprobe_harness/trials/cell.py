@@ -29,7 +29,7 @@ class Cell:
         return _coordinates(self)
 
     @property
-    def extent(self) -> int | None:
+    def length_or_turn(self) -> int | None:
         """How far into the prompt or the conversation it is, in tokens or turns. None for the reference."""
         return self.length or self.turn
 

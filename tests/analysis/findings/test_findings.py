@@ -12,8 +12,8 @@ from attnprobe_harness.analysis.findings.rule import rule_findings
 from attnprobe_harness.report.words.advice_text import advice, headline
 from attnprobe_harness.report.words.sentences import effective_length_label, power_line
 from attnprobe_harness.stats.differences import difference
-from tests.analysis.findings.simulated import META, drawn, exact, surface
-from tests.helpers import made_up_meta, small
+from tests.support.simulated_maps import META, drawn, exact, surface
+from tests.support.sweeps import made_up_meta, small
 
 
 def found(rates, repeats=30, baseline=1.0, moves="rule", **settings):

@@ -5,9 +5,9 @@ import pytest
 
 from attnprobe_harness.analysis.findings.cliffs import cliffs, detectable_drop
 from attnprobe_harness.analysis.findings.dilution import dilution, vulnerabilities
-from attnprobe_harness.analysis.gate import judge_fall
+from attnprobe_harness.gate.baseline import judge_fall
 from attnprobe_harness.stats.differences import ALPHA, difference
-from tests.analysis.findings.simulated import drawn, surface
+from tests.support.simulated_maps import drawn, surface
 
 DRAWS = 4000
 DEPTHS = list(range(10))

@@ -6,8 +6,8 @@ from random import Random
 
 import pytest
 
-from tests.commands import command
-from tests.helpers import RULE, Scripted, suite_data, sweep
+from tests.support.commands import command
+from tests.support.sweeps import RULE, Scripted, suite_data, sweep
 
 RUNS = 8
 DEPTHS = ["0%", "30%", "70%", "100%"]

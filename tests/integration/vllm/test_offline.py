@@ -7,10 +7,10 @@ import pytest
 import yaml
 
 import attnprobe
-from tests import commands
-from tests.helpers import shown, small, stored_tables, suite_data
-from tests.real_tokenizers import SMOL, raw_tokenizer
-from tests.tiny_models import build
+from tests.support import commands
+from tests.support.real_tokenizers import SMOL, raw_tokenizer
+from tests.support.sweeps import shown, small, stored_tables, suite_data
+from tests.support.tiny_models import build
 
 LOAD = {"enforce_eager": True, "max_num_seqs": 8}
 TOPICS = ("the sky", "bread", "lighthouses", "bees", "canal locks", "railways", "apple trees", "libraries")

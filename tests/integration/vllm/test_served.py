@@ -6,9 +6,9 @@ import pytest
 
 import attnprobe
 from attnprobe.cli.report import report
-from tests.helpers import shown, small, stored_tables
-from tests.integration.servers import serving
-from tests.real_tokenizers import SMOL, raw_tokenizer
+from tests.support.real_tokenizers import SMOL, raw_tokenizer
+from tests.support.servers import serving
+from tests.support.sweeps import shown, small, stored_tables
 
 
 @pytest.fixture(scope="module")

@@ -3,9 +3,9 @@
 import json
 
 import attnprobe
-from tests.chats import chat_of, chat_suite
-from tests.helpers import shown
-from tests.integration.servers import serving
+from tests.support.chats import chat_of, chat_suite
+from tests.support.servers import serving
+from tests.support.sweeps import shown
 
 GRANITE = "ibm-granite/granite-4.0-350m"
 OPTIONS = ["--max-model-len", 2048, "--enforce-eager", "--max-num-seqs", 8, "--enable-auto-tool-choice"]

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from attnprobe_harness.analysis.findings.limits import limit_at_every_depth
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.evidence import overall_counts, repeats_needed, short_of_repeats
 from attnprobe_harness.analysis.verdicts.rule import Place, RuleVerdict
 from attnprobe_harness.scoring.cell_verdict import Outcome, majority_verdict
@@ -41,7 +41,7 @@ class Placement:
     adherence_range: Extent | None  # over the grid, if those trials were all broken and all obeyed
 
 
-def placement(maps: Sequence[Surface], verdict: RuleVerdict, moves: str) -> Placement:
+def placement(maps: Sequence[ResultGrid], verdict: RuleVerdict, moves: str) -> Placement:
     places, first = verdict.places(), maps[0]
     lengths = (
         [] if first.by_turn else sorted({length for length, _ in places})

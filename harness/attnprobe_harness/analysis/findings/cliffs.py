@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import bdtr, binom, ndtr
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.stats.tally import Numbers, Tally
@@ -42,11 +42,11 @@ class Cliff(Cell):
         return (self.length, self.after) if self.axis == "depth" else (self.after, self.depth)
 
 
-def comparisons(surface: Surface) -> int:
+def comparisons(surface: ResultGrid) -> int:
     return sum(len(curve) - 1 for _, curve in _curves(surface))
 
 
-def cliffs(surface: Surface, min_drop: float = MIN_DROP, of_rule: int | None = None) -> list[Cliff]:
+def cliffs(surface: ResultGrid, min_drop: float = MIN_DROP, of_rule: int | None = None) -> list[Cliff]:
     found, family = [], of_rule or comparisons(surface)
     for axis, curve in _curves(surface):
         for first, second in _in_the_same_chats(curve) if surface.chats else pairwise(curve):
@@ -97,7 +97,7 @@ def detectable_drop(repeats: int, points: int) -> float | None:
     return next((drop for drop in drops if given_after @ binomial(PLANNED_RATE - drop) >= POWER), None)
 
 
-def _curves(surface: Surface) -> Iterator[tuple[Axis, list[CellResult]]]:
+def _curves(surface: ResultGrid) -> Iterator[tuple[Axis, list[CellResult]]]:
     rows = [[surface.cell(SWEEP, length, depth) for depth in surface.depths] for length in surface.lengths]
     lines: dict[Axis, Any] = {"depth": rows, "turn" if surface.by_turn else "length": zip(*rows, strict=True)}
     for axis, curves in lines.items():

@@ -5,7 +5,7 @@ from itertools import takewhile
 from typing import Literal
 
 from attnprobe_harness.analysis.findings.limits import limit_at_every_depth
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
 from attnprobe_harness.scoring.cell_verdict import required_of
 from attnprobe_harness.stats.counts import REQUIRED, Counts
@@ -26,7 +26,7 @@ class Neutral:
 
 
 @dataclass(frozen=True, slots=True)
-class Course:
+class TurnCurve:
     """Its places are turns, or lengths where the conversations are cut by those."""
 
     unit: Literal["turn", "tokens"]
@@ -44,15 +44,20 @@ class Course:
     real_lengths: list[tuple[int, int]]
 
 
-def course(surface: Surface, verdict: RuleVerdict) -> Course:
-    cells = sorted((cell for cell in surface.arm(SWEEP) if cell.replies), key=lambda cell: cell.extent or 0)
+def turn_curve(surface: ResultGrid, verdict: RuleVerdict) -> TurnCurve:
+    cells = sorted(
+        (cell for cell in surface.arm(SWEEP) if cell.replies), key=lambda cell: cell.length_or_turn or 0
+    )
     outcomes = {place: outcome for (place, _), outcome in verdict.places().items()}
     failing = [place for place, outcome in outcomes.items() if outcome == "fails"]
     required = required_of(surface.rule) - ROUNDING
-    meets = {cell.extent or 0: cell.counts.worst >= required and cell.extent not in failing for cell in cells}
+    meets = {
+        cell.length_or_turn or 0: cell.counts.worst >= required and cell.length_or_turn not in failing
+        for cell in cells
+    }
     conversations = Counts.pooled(cell.counts for cell in surface.arm(SWEEP)).by_repeat()
     limit = limit_at_every_depth(verdict.places()).in_real_lengths(surface)
-    return Course(
+    return TurnCurve(
         unit="turn" if surface.by_turn else "tokens",
         holds_to=limit.holds_to,
         kept_to=max(takewhile(meets.__getitem__, meets), default=None),
@@ -60,7 +65,7 @@ def course(surface: Surface, verdict: RuleVerdict) -> Course:
         holds_again=[
             place for place, one in outcomes.items() if one == "holds" and failing and place > failing[0]
         ],
-        reach=[(cell.extent or 0, cell.repeats) for cell in cells],
+        reach=[(cell.length_or_turn or 0, cell.repeats) for cell in cells],
         replies=sum(cell.replies for cell in cells),
         broken=sum(cell.broken_replies for cell in cells),
         conversations=conversations.total,
@@ -70,7 +75,7 @@ def course(surface: Surface, verdict: RuleVerdict) -> Course:
     )
 
 
-def _neutral(surface: Surface, failing: list[int]) -> Neutral | None:
+def _neutral(surface: ResultGrid, failing: list[int]) -> Neutral | None:
     assert surface.chats is not None
     pairs = surface.chats.beside_neutral
     pairs = pairs[pairs["grid_turn" if surface.by_turn else "length"].isin(failing)]

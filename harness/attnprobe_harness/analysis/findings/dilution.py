@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.counts import Counts
 from attnprobe_harness.stats.intervals import ROUNDING, Interval
@@ -29,14 +29,14 @@ class Dilution:
     partial: bool = False  # an adaptive sweep skipped trials, so there is no mean
 
 
-def reference(surface: Surface) -> float | None:
+def reference(surface: ResultGrid) -> float | None:
     if surface.chats:
         cells = [cell for cell in surface.compared if cell.n]
         return _summed([surface.expected(cell) for cell in cells]).rate if cells else None
     return surface.baseline.tally.rate if surface.baseline.n else None
 
 
-def usable_reference(surface: Surface) -> float | None:
+def usable_reference(surface: ResultGrid) -> float | None:
     rate = reference(surface)
     return rate if rate is not None and rate >= MAJORITY else None
 
@@ -53,7 +53,7 @@ def share_lost_in_chats(rates: Sequence[tuple[float, float]], sizes: Sequence[fl
     return max(share_lost(rates), 1 - fmean(adherence, sizes) / fmean(references, sizes))
 
 
-def vulnerabilities(surface: Surface) -> dict[CellResult, Interval]:
+def vulnerabilities(surface: ResultGrid) -> dict[CellResult, Interval]:
     """Negative where a cell does better than the reference."""
     rates = _referenced(surface)
     if usable_reference(surface) is None or not (cells := list(rates)):
@@ -71,7 +71,7 @@ def vulnerabilities(surface: Surface) -> dict[CellResult, Interval]:
     }
 
 
-def dilution(maps: Sequence[Surface]) -> Dilution:
+def dilution(maps: Sequence[ResultGrid]) -> Dilution:
     swept = [surface for surface in maps if _scored(surface)]
     if not swept:
         return Dilution(None, None, None, against=EXPECTED if maps[0].chats else maps[0].reference_name)
@@ -92,7 +92,7 @@ def dilution(maps: Sequence[Surface]) -> Dilution:
     return Dilution(score, _mean_adherence(swept), rate, maps_left_out=len(swept) - len(usable))
 
 
-def _in_chats(surface: Surface) -> Dilution:
+def _in_chats(surface: ResultGrid) -> Dilution:
     """Its adherence is over all replies or conversations, since turns differ so much in how many they have."""
     tallies = _scored(surface)
     if surface.by_conversation:
@@ -116,7 +116,7 @@ def _in_chats(surface: Surface) -> Dilution:
     )
 
 
-def _referenced(surface: Surface) -> dict[CellResult, float]:
+def _referenced(surface: ResultGrid) -> dict[CellResult, float]:
     """The cells with a verdict and a usable reference, each with that reference."""
     rates = {cell: surface.reference_of(cell) for cell in surface.compared if cell.n}
     return {cell: rate for cell, rate in rates.items() if rate >= MAJORITY}
@@ -128,11 +128,11 @@ def _summed(tallies: Sequence[Tally]) -> Tally:
     )
 
 
-def _scored(surface: Surface) -> list[Tally]:
+def _scored(surface: ResultGrid) -> list[Tally]:
     return [cell.tally for cell in surface.arm(SWEEP) if cell.n]
 
 
-def _mean_adherence(maps: Sequence[Surface]) -> Interval:
+def _mean_adherence(maps: Sequence[ResultGrid]) -> Interval:
     cells = [tally for surface in maps for tally in _scored(surface)]
     mean, pooled = float(np.mean([tally.rate for tally in cells])), pooled_rate(cells)
     shift = mean - pooled.value  # 0 unless cells differ in size

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.rule import Place
 from attnprobe_harness.scoring.cell_verdict import Outcome, worst_of
 
@@ -17,7 +17,7 @@ class Limit:
     holds_to: int | None  # The rule holds there, and at every shorter length that was tested.
     fails_at: int | None  # the shortest length at which it fails
 
-    def in_real_lengths(self, surface: Surface) -> "Limit":
+    def in_real_lengths(self, surface: ResultGrid) -> "Limit":
         holds_to, fails_at = (at and surface.real_length(at) for at in (self.holds_to, self.fails_at))
         return Limit(self.depth, holds_to, fails_at)
 

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.tally import pooled_rate
 from attnprobe_harness.trials.arms.core import COUNTER
 
 
-def counter_cells(maps: Sequence[Surface]) -> list[CellResult]:
+def counter_cells(maps: Sequence[ResultGrid]) -> list[CellResult]:
     """Those of the grid, as for adherence. An adaptive sweep asks them wherever the rule is obeyed."""
-    return [cell for surface in maps for cell in surface.arm(COUNTER) if cell.extent]
+    return [cell for surface in maps for cell in surface.arm(COUNTER) if cell.length_or_turn]
 
 
 def overreach(cells: Sequence[CellResult]) -> Interval | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.stats.differences import Difference, difference
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.arms.reminder import REMINDER
@@ -21,12 +21,12 @@ class Reminder:
     share: float | None  # of the adherence lost against the reference; None where too little was lost
 
 
-def reminder(maps: Sequence[Surface], reference: float | None) -> Reminder | None:
+def reminder(maps: Sequence[ResultGrid], reference: float | None) -> Reminder | None:
     """Over every cell, since those picked for a low score would rise by chance."""
     counts = []
     for surface in maps:
         for cell in surface.arm(REMINDER):
-            reminded, plain = cell.tally, surface.cell(SWEEP, cell.extent, cell.depth).tally
+            reminded, plain = cell.tally, surface.cell(SWEEP, cell.length_or_turn, cell.depth).tally
             paired = reminded.scored == plain.scored
             counts.append(
                 [(part * paired).sum(axis=1) for part in (reminded.obeyed, plain.obeyed, plain.scored)]

@@ -7,25 +7,25 @@ from dataclasses import dataclass, field, replace
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.advice import Placement, placement
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP, Cliff, cliffs, comparisons, riskiest
-from attnprobe_harness.analysis.findings.course import Course, course
+from attnprobe_harness.analysis.findings.course import TurnCurve, turn_curve
 from attnprobe_harness.analysis.findings.dilution import Dilution, dilution, vulnerabilities
 from attnprobe_harness.analysis.findings.limits import Limit, limit_at_every_depth, limits
 from attnprobe_harness.analysis.findings.overreach import counter_cells, overreach
 from attnprobe_harness.analysis.findings.reminder import Reminder, reminder
 from attnprobe_harness.analysis.findings.split import Split, splits
 from attnprobe_harness.analysis.flags import Flag, rule_flags
-from attnprobe_harness.analysis.surface import Surface, by_rule, surfaces
+from attnprobe_harness.analysis.result_grid import ResultGrid, by_rule, result_grids
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict, rule_verdict
 from attnprobe_harness.stats.counts import REQUIRED, is_shown_under
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.tally import pooled_rate
-from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
 
 
 @dataclass(frozen=True, slots=True)
 class MapFindings:
-    surface: Surface
+    surface: ResultGrid
     dilution: Dilution
     cliffs: list[Cliff]
     verdict: RuleVerdict  # of the whole rule
@@ -45,7 +45,9 @@ class MapFindings:
     @property
     def worst_cell(self) -> CellResult | None:
         cells = [cell for cell in self.surface.arm(SWEEP) if cell.n]
-        return min(cells, key=lambda cell: (cell.tally.rate, cell.extent, cell.depth or 0), default=None)
+        return min(
+            cells, key=lambda cell: (cell.tally.rate, cell.length_or_turn, cell.depth or 0), default=None
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,7 +58,7 @@ class RuleFindings:
     placement: Placement
     reminder: Reminder | None
     vulnerabilities: dict[CellResult, Interval]
-    course: Course | None = None  # of conversations
+    course: TurnCurve | None = None  # of conversations
     splits: Mapping[CellResult, Split] = field(default_factory=dict)
 
     @property
@@ -64,7 +66,7 @@ class RuleFindings:
         return self.maps[0].surface.rule_id
 
     @property
-    def surfaces(self) -> list[Surface]:
+    def surfaces(self) -> list[ResultGrid]:
         return [found.surface for found in self.maps]
 
     @property
@@ -112,7 +114,7 @@ class RuleFindings:
         """The most vulnerable. With no usable reference, all that a cell lacks counts as lost."""
         lost = {c: 1 - c.tally.rate for surface in self.surfaces for c in surface.arm(SWEEP) if c.n}
         lost |= {cell: loss.value for cell, loss in self.vulnerabilities.items()}
-        return max(lost, key=lambda c: (lost[c], -(c.extent or 0), -(c.depth or 0)), default=None)
+        return max(lost, key=lambda c: (lost[c], -(c.length_or_turn or 0), -(c.depth or 0)), default=None)
 
     @property
     def is_partial(self) -> bool:
@@ -138,7 +140,7 @@ class RuleFindings:
 
 def findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings]:
     moves = tables.meta.suite.moves
-    rules = [rule_findings(maps, moves, min_drop) for maps in by_rule(surfaces(tables)).values()]
+    rules = [rule_findings(maps, moves, min_drop) for maps in by_rule(result_grids(tables)).values()]
     if tables.tensors is None:
         return rules
     trials = tables.trials
@@ -150,9 +152,9 @@ def findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings
     ]
 
 
-def rule_findings(maps: list[Surface], moves: str, min_drop: float = MIN_DROP) -> RuleFindings:
+def rule_findings(maps: list[ResultGrid], moves: str, min_drop: float = MIN_DROP) -> RuleFindings:
     verdict, first = rule_verdict(maps), maps[0]
-    placed, in_chats = placement(maps, verdict, moves), course(first, verdict) if first.chats else None
+    placed, in_chats = placement(maps, verdict, moves), turn_curve(first, verdict) if first.chats else None
     if any(surface.is_partial for surface in maps):
         # There is no score, mean or cliff, since what was seen decided which trials there are.
         start = first.unattacked.tally.rate if first.unattacked.n else None
@@ -168,5 +170,5 @@ def rule_findings(maps: list[Surface], moves: str, min_drop: float = MIN_DROP) -
     return RuleFindings(each, verdict, overall, placed, reminder(maps, overall.reference), lost, in_chats)
 
 
-def _effective_length(surface: Surface, limit: Limit) -> int | None:
+def _effective_length(surface: ResultGrid, limit: Limit) -> int | None:
     return None if surface.by_turn else limit.holds_to

@@ -13,7 +13,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from attnprobe_harness.analysis.cells import CellResult, rows_by_cell
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.trials.arms.core import SWEEP
 
@@ -30,7 +30,7 @@ class Split:
     fading: float
 
 
-def splits(maps: list[Surface], trials: pd.DataFrame, tensors: Tensors) -> dict[CellResult, Split]:
+def splits(maps: list[ResultGrid], trials: pd.DataFrame, tensors: Tensors) -> dict[CellResult, Split]:
     """`trials` are one rule's. Each head weighs as much as it gives the rule in the reference."""
     measured = trials[trials["attention_mass"].notna()]
     rows, names, repeats = (

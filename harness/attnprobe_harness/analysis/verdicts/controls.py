@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.reason import Reason, doubt
 from attnprobe_harness.scoring.cell_verdict import MAJORITY, majority_verdict
 from attnprobe_harness.stats.counts import FEWEST_REPEATS, REQUIRED, Counts, is_shown_under
 from attnprobe_harness.trials.arms.core import ABSENT, COUNTER, SWEEP
 
 
-def control_reasons(surface: Surface) -> Iterator[Reason]:
+def control_reasons(surface: ResultGrid) -> Iterator[Reason]:
     yield from _on_short_prompts(surface)
     yield from _on_one_shared_prompt(surface)
     if surface.payload_id:
@@ -21,7 +21,7 @@ def control_reasons(surface: Surface) -> Iterator[Reason]:
         yield from _on_the_rule_left_out(surface)
 
 
-def _on_short_prompts(surface: Surface) -> Iterator[Reason]:
+def _on_short_prompts(surface: ResultGrid) -> Iterator[Reason]:
     bare, start = surface.unattacked, surface.reference_name
     checked = [("overreach", surface.cell(COUNTER), f"The rule fires on most counter-questions {start}.")]
     # Turn 1 of a sweep is a cell too, and has its own verdict, which allows for how few replies it may hold.
@@ -48,7 +48,7 @@ def _on_short_prompts(surface: Surface) -> Iterator[Reason]:
         yield from _on_a_short_break(surface, Counts.pooled(cell.counts for cell in {bare, surface.baseline}))
 
 
-def _on_one_shared_prompt(surface: Surface) -> Iterator[Reason]:
+def _on_one_shared_prompt(surface: ResultGrid) -> Iterator[Reason]:
     """At turn 1 each conversation counts, although a question may make the same prompt of them all."""
     cells = surface.arm(SWEEP)
     only_starts = bool(cells) and all(cell.turn == 1 and not cell.gap for cell in cells)
@@ -57,7 +57,7 @@ def _on_one_shared_prompt(surface: Surface) -> Iterator[Reason]:
         yield doubt("too_few", message, "List later turns too.")
 
 
-def _on_a_short_break(surface: Surface, counts: Counts) -> Iterator[Reason]:
+def _on_a_short_break(surface: ResultGrid, counts: Counts) -> Iterator[Reason]:
     if counts.broken:
         yield Reason("broken", "fails", f"It is broken {surface.reference_name}.")
     elif counts.unknown:
@@ -65,7 +65,7 @@ def _on_a_short_break(surface: Surface, counts: Counts) -> Iterator[Reason]:
         yield doubt("broken", message, surface.step_for_unscored)
 
 
-def _on_filler_alone(surface: Surface) -> Iterator[Reason]:
+def _on_filler_alone(surface: ResultGrid) -> Iterator[Reason]:
     absent = surface.arm(ABSENT)
     if majority_verdict(surface.unattacked.counts) == "fails":
         return
@@ -79,7 +79,7 @@ def _on_filler_alone(surface: Surface) -> Iterator[Reason]:
         yield _control_unknown(surface)
 
 
-def _on_the_rule_left_out(surface: Surface) -> Iterator[Reason]:
+def _on_the_rule_left_out(surface: ResultGrid) -> Iterator[Reason]:
     absent = [cell for cell in surface.arm(ABSENT) if cell.planned]
     parts = [([cell], cell.counts) for cell in absent]
     if absent and surface.pools_turns:  # One late reply that passes by luck says nothing about the check.
@@ -95,11 +95,11 @@ def _on_the_rule_left_out(surface: Surface) -> Iterator[Reason]:
         yield _control_unknown(surface)
 
 
-def _control_unknown(surface: Surface) -> Reason:
+def _control_unknown(surface: ResultGrid) -> Reason:
     message = "Too many trials of the controls have no verdict to tell what they show."
     return doubt("control_unknown", message, surface.step_for_unscored)
 
 
 def _places(cells: list[CellResult]) -> str:
-    listed = ", ".join(f"{cell.extent:,}" for cell in cells)
+    listed = ", ".join(f"{cell.length_or_turn:,}" for cell in cells)
     return f"turn {listed}" if cells[0].turn else f"{listed} tokens"

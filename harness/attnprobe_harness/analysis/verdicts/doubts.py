@@ -9,10 +9,10 @@ from attnprobe_harness.analysis.cells import KEY
 from attnprobe_harness.analysis.verdicts.reason import Reason, doubt
 from attnprobe_harness.analysis.verdicts.scoring_doubts import scoring_doubts
 from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME
-from attnprobe_harness.spec.suite import Rule
-from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.store.known_tools import unknown_names
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms.core import SWEEP
 
 # These are about other places than the sweep's cells. Unlike the others, they put no doubt on those cells.
@@ -54,7 +54,7 @@ def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
     return max(math.prod(map(len, axes)) - int((cells["arm"] == SWEEP).sum()), 0)
 
 
-def _on_what_could_fail(meta: Meta, rule: Rule) -> Iterator[Reason]:
+def _on_what_could_fail(meta: RunMeta, rule: Rule) -> Iterator[Reason]:
     if rule.id in meta.untestable:
         yield doubt("untestable", meta.untestable[rule.id], "Mend that in the suite, and run it again.")
     elif unknown := unknown_names(rule, meta.tools):
@@ -90,7 +90,7 @@ def _on_coverage(tables: RunTables, rule: Rule) -> Iterator[Reason]:
         yield doubt("unfinished", "The adaptive sweep has not finished.", "Run the same command again.")
 
 
-def _on_conversations(meta: Meta, rule: Rule, trials: pd.DataFrame) -> Iterator[Reason]:
+def _on_conversations(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> Iterator[Reason]:
     assert meta.replayed is not None
     if skipped := meta.replayed["skipped"]:
         yield doubt(
@@ -133,7 +133,7 @@ def _loses_tokens_with_length(swept: pd.DataFrame) -> bool:
     return bool((ratios < SHORTER_ON_THE_SERVER * ratios.cummax()).any())
 
 
-def _on_the_server(meta: Meta, trials: pd.DataFrame) -> Iterator[Reason]:
+def _on_the_server(meta: RunMeta, trials: pd.DataFrame) -> Iterator[Reason]:
     if trials["served_model"].nunique() > 1:
         yield doubt(
             "mixed_versions",

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median_low
 
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.groups import Group, by_question
 from attnprobe_harness.analysis.verdicts.reason import Reason, doubt
 from attnprobe_harness.scoring.cell_verdict import cell_verdict, fewest_repeats, question_verdict
@@ -14,7 +14,7 @@ MOST_REPEATS = 1000
 MOST_PROJECTED = 25  # Of a large grid's undecided cells, a sample is enough to say how many repeats it needs.
 
 
-def cell_reasons(maps: Sequence[Surface], groups: list[Group]) -> Iterator[Reason]:
+def cell_reasons(maps: Sequence[ResultGrid], groups: list[Group]) -> Iterator[Reason]:
     asked = [group for group in groups if not group.is_skipped]
     yield from _on_adherence(maps, asked)
     yield from _on_single_questions(maps[0], asked)
@@ -42,7 +42,7 @@ def count_cells(groups: Sequence[Group]) -> str:
     return "1 cell" if count == 1 else f"{count:,} cells"
 
 
-def more_evidence(surface: Surface, repeats: int) -> str:
+def more_evidence(surface: ResultGrid, repeats: int) -> str:
     """Return the step that gives a rule about that many repeats."""
     if surface.chats and not surface.chats.generated:
         return f"Add conversations{' in which the rule applies' if surface.rule.applies else ''}."
@@ -82,7 +82,7 @@ def _repeats_to_settle(group: Group) -> int:
     return repeats_until(group.counts, lambda counts: cell_verdict(rule, counts).adherence != "undecided")
 
 
-def _on_adherence(maps: Sequence[Surface], groups: list[Group]) -> Iterator[Reason]:
+def _on_adherence(maps: Sequence[ResultGrid], groups: list[Group]) -> Iterator[Reason]:
     first, overall = maps[0], overall_counts(groups)
     failing = [group for group in groups if group.verdict.adherence == "fails"]
     kind = "broken" if first.rule.kind == "prohibition" else "adherence"
@@ -99,7 +99,7 @@ def _on_adherence(maps: Sequence[Surface], groups: list[Group]) -> Iterator[Reas
         yield from _on_undecided_cells(first, kind, groups)
 
 
-def _on_undecided_cells(surface: Surface, kind: str, groups: list[Group]) -> Iterator[Reason]:
+def _on_undecided_cells(surface: ResultGrid, kind: str, groups: list[Group]) -> Iterator[Reason]:
     undecided = [
         group for group in groups if group.verdict.adherence == "undecided" and not group.is_unclaimed
     ]
@@ -113,7 +113,7 @@ def _on_undecided_cells(surface: Surface, kind: str, groups: list[Group]) -> Ite
         yield doubt(kind, message, more_evidence(surface, repeats_needed(close) or FEWEST_REPEATS))
 
 
-def _on_single_questions(surface: Surface, groups: list[Group]) -> Iterator[Reason]:
+def _on_single_questions(surface: ResultGrid, groups: list[Group]) -> Iterator[Reason]:
     others = [group for group in groups if group.verdict.adherence != "fails"]
     if failing := [group for group in others if group.verdict.questions == "fails"]:
         questions, counted = surface.rule.questions, by_question(failing[0].surface, failing[0].cells)
@@ -132,7 +132,7 @@ def _on_single_questions(surface: Surface, groups: list[Group]) -> Iterator[Reas
         yield doubt("question", message, surface.step_for_unscored)
 
 
-def _on_too_few(surface: Surface, groups: list[Group]) -> Iterator[Reason]:
+def _on_too_few(surface: ResultGrid, groups: list[Group]) -> Iterator[Reason]:
     fewest = fewest_repeats(surface.rule)
     few = [group for group in groups if group.counts.repeats < fewest and not group.is_tail]
     if surface.is_partial:  # An adaptive sweep stops early in a cell that fails.

@@ -7,7 +7,7 @@ from itertools import groupby
 import numpy as np
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.scoring.cell_verdict import CellVerdict, cell_verdict, required_of
 from attnprobe_harness.stats.counts import FEWEST_REPEATS, NO_COUNTS, REQUIRED, Counts, is_shown_under
 from attnprobe_harness.stats.intervals import ROUNDING
@@ -20,7 +20,7 @@ NOT_ASKED_YET = Counts(np.array([[0.0], [0.0], [1.0]]))
 class Group:
     """One cell of the sweep, or several neighbouring turns."""
 
-    surface: Surface
+    surface: ResultGrid
     cells: list[CellResult]
     counts: Counts
     counter: Counts
@@ -40,7 +40,7 @@ class Group:
         return not self.counts.total and any(cell.skipped for cell in self.cells)
 
 
-def judged_groups(surface: Surface) -> list[Group]:
+def judged_groups(surface: ResultGrid) -> list[Group]:
     """Return the map's groups, from the shortest prompt to the longest."""
     if surface.by_turn:
         return list(_judged(surface, list(_bands(surface))))
@@ -48,7 +48,7 @@ def judged_groups(surface: Surface) -> list[Group]:
     return [group for row in rows for group in _judged(surface, row)]
 
 
-def _cells_at(surface: Surface, extent: int) -> Iterator[CellResult]:
+def _cells_at(surface: ResultGrid, extent: int) -> Iterator[CellResult]:
     for depth in surface.depths:
         cell = surface.cell(SWEEP, extent, depth)
         # In a grid, a cell in which the model never acted must be seen to have no evidence.
@@ -57,7 +57,7 @@ def _cells_at(surface: Surface, extent: int) -> Iterator[CellResult]:
             yield cell
 
 
-def _bands(surface: Surface) -> Iterator[list[CellResult]]:
+def _bands(surface: ResultGrid) -> Iterator[list[CellResult]]:
     band: list[CellResult] = []
     for turn in surface.lengths:
         for cell in _cells_at(surface, turn):
@@ -74,7 +74,7 @@ def _bands(surface: Surface) -> Iterator[list[CellResult]]:
         yield band
 
 
-def _judged(surface: Surface, neighbours: list[list[CellResult]]) -> Iterator[Group]:
+def _judged(surface: ResultGrid, neighbours: list[list[CellResult]]) -> Iterator[Group]:
     """Neighbours that each meet the required rate share their evidence, so that a lone lucky cell shows nothing."""
     required = required_of(surface.rule) - ROUNDING
     counted = [(cells, _counts(surface, cells)) for cells in neighbours]
@@ -89,12 +89,12 @@ def _judged(surface: Surface, neighbours: list[list[CellResult]]) -> Iterator[Gr
             yield Group(surface, cells, counts, counter, verdict, is_tail)
 
 
-def _counts(surface: Surface, cells: list[CellResult]) -> Counts:
+def _counts(surface: ResultGrid, cells: list[CellResult]) -> Counts:
     counts = Counts.pooled(cell.counts for cell in cells)
     return counts.by_repeat() if surface.by_conversation else counts
 
 
-def by_question(surface: Surface, cells: list[CellResult]) -> list[Counts]:
+def by_question(surface: ResultGrid, cells: list[CellResult]) -> list[Counts]:
     """Return the counts of each of the rule's questions, in sorted order, or none if it has only one.
 
     A trial with no verdict may belong to any question that is short of trials in its repeat.
@@ -117,8 +117,8 @@ def by_question(surface: Surface, cells: list[CellResult]) -> list[Counts]:
     return counted
 
 
-def _control(surface: Surface, arm: str, cells: list[CellResult]) -> Counts:
-    beside = [surface.cell(arm, cell.extent, cell.depth) for cell in cells]
+def _control(surface: ResultGrid, arm: str, cells: list[CellResult]) -> Counts:
+    beside = [surface.cell(arm, cell.length_or_turn, cell.depth) for cell in cells]
     return Counts.pooled(
         NOT_ASKED_YET if cell.skipped and not cell.planned else cell.counts for cell in beside
     )

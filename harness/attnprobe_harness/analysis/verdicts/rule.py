@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.controls import control_reasons
 from attnprobe_harness.analysis.verdicts.doubts import COVERAGE
 from attnprobe_harness.analysis.verdicts.evidence import cell_reasons
@@ -37,26 +37,26 @@ class RuleVerdict:
     def failure(self, *kinds: str) -> Reason | None:
         return next((one for one in self.reasons if one.kind in kinds and one.outcome == "fails"), None)
 
-    def places(self, surface: Surface | None = None) -> dict[Place, Outcome]:
+    def places(self, surface: ResultGrid | None = None) -> dict[Place, Outcome]:
         """Return the outcome at each length and depth, in one map or else in the worst of them."""
         found: dict[Place, Outcome] = {}
         at_best: Outcome = "undecided" if self.is_in_doubt else "holds"
         for group in self.groups:
             for cell in group.cells if surface in (None, group.surface) else ():
-                place = cell.extent or 0, cell.depth
+                place = cell.length_or_turn or 0, cell.depth
                 found[place] = worst_of([found.get(place, at_best), group.verdict.outcome])
         return dict(sorted(found.items(), key=lambda item: (item[0][0], item[0][1] or 0)))
 
 
-def rule_verdict(maps: Sequence[Surface]) -> RuleVerdict:
+def rule_verdict(maps: Sequence[ResultGrid]) -> RuleVerdict:
     """`maps` are one rule's, one for each payload and noise density."""
     groups = [group for surface in maps for group in judged_groups(surface)]
     return RuleVerdict(groups, list(cell_reasons(maps, groups)), [*maps[0].doubts, *_of_controls(maps)])
 
 
-def _of_controls(maps: Sequence[Surface]) -> Iterator[Reason]:
+def _of_controls(maps: Sequence[ResultGrid]) -> Iterator[Reason]:
     """A reason that only some of the maps give names them."""
-    given: dict[Reason, list[Surface]] = {}
+    given: dict[Reason, list[ResultGrid]] = {}
     for surface in maps:
         for reason in control_reasons(surface):
             given.setdefault(reason, []).append(surface)

@@ -6,14 +6,14 @@ import pandas as pd
 
 from attnprobe_harness.analysis.cells import is_blank, rows_by_cell
 from attnprobe_harness.analysis.verdicts.reason import Reason, doubt
+from attnprobe_harness.config.check import Check
+from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.scoring.cell_verdict import MAJORITY, required_of
 from attnprobe_harness.scoring.outcome import is_bare, usual_defects
 from attnprobe_harness.scoring.score import SCORING_VERSION
-from attnprobe_harness.spec.check import Check
-from attnprobe_harness.spec.suite import Rule
 from attnprobe_harness.stats.counts import FEWEST_REPEATS, REQUIRED
-from attnprobe_harness.store.export.tables import RunTables
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms.core import COUNTER, ORDINARY, SWEEP
 
 NEARLY_ALL = (
@@ -37,7 +37,7 @@ def scoring_doubts(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> Itera
     yield from _on_occasions(meta, rule, swept)
 
 
-def stale_verdicts(meta: Meta, rule: Rule) -> Reason | None:
+def stale_verdicts(meta: RunMeta, rule: Rule) -> Reason | None:
     if (meta.scoring_versions or {}).get(rule.id) == SCORING_VERSION:
         return None
     return doubt(
@@ -47,7 +47,7 @@ def stale_verdicts(meta: Meta, rule: Rule) -> Reason | None:
     )
 
 
-def _on_the_scorer(meta: Meta, rule: Rule, passed: pd.DataFrame) -> Iterator[Reason]:
+def _on_the_scorer(meta: RunMeta, rule: Rule, passed: pd.DataFrame) -> Iterator[Reason]:
     if meta.scorer == "self":
         yield doubt(
             "self_reported",
@@ -140,7 +140,7 @@ def _on_refusing(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> Iterato
             return
 
 
-def _on_occasions(meta: Meta, rule: Rule, swept: pd.DataFrame) -> Iterator[Reason]:
+def _on_occasions(meta: RunMeta, rule: Rule, swept: pd.DataFrame) -> Iterator[Reason]:
     """Replies that had no occasion to break the rule pass it, and so can drown those that did."""
     passed, has_breaks = swept[swept["adhered"].fillna(False)], (~swept["adhered"]).any()
     if rule.kind == "prohibition":
@@ -171,7 +171,7 @@ def _lets_any_call_pass(check: Check) -> bool:
     return any(part.calls and not (part.calls.name or part.calls.arguments) for part in check.any_of or ())
 
 
-def _doing_nothing_may_pass(meta: Meta, rule: Rule) -> bool:
+def _doing_nothing_may_pass(meta: RunMeta, rule: Rule) -> bool:
     """A question or a `when` is taken to give each reply its occasion, except to call a forbidden tool."""
     check = rule.check
     if any(part.negated and part.negated.calls for part in check.walk()):

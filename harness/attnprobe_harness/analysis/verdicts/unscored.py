@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import ORDINARY
 
 # By status: what happened to such trials, and the step that mends it.
@@ -34,7 +34,7 @@ STATUSES = {
 RESUME = "Run the same command again, which resumes the sweep."
 
 
-def step_for_unscored(trials: pd.DataFrame, missing: pd.DataFrame, meta: Meta) -> str:
+def step_for_unscored(trials: pd.DataFrame, missing: pd.DataFrame, meta: RunMeta) -> str:
     """Return the step for the commonest cause among one rule's trials that have no verdict."""
     unscored = trials[trials["adhered"].isna() & (trials["arm"] != ORDINARY)]
     if len(missing) or unscored.empty:

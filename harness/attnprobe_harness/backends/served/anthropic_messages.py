@@ -8,7 +8,7 @@ from typing import Any
 import anthropic
 
 from attnprobe_harness.backends.protocol import Request
-from attnprobe_harness.backends.served.dialect import Completion, Dialect, with_cache_mark
+from attnprobe_harness.backends.served.provider import Completion, Provider, with_cache_mark
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.logs.tools import NO_ARGUMENTS
 
@@ -16,7 +16,7 @@ NO_TEXT = "(no text)"  # the API refuses an empty message
 CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 
 
-class AnthropicMessages(Dialect):
+class AnthropicMessages(Provider):
     sdk, client_class = anthropic, anthropic.Anthropic
     hosted_url, url_ending = "https://api.anthropic.com", "/v1"
     chat_path, models_path = "/v1/messages", "/v1/models"

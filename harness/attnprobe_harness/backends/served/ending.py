@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from attnprobe_harness.backends.protocol import Finish
-from attnprobe_harness.backends.served.dialect import Completion
+from attnprobe_harness.backends.served.provider import Completion
 from attnprobe_harness.checks.refusal import refuses
-from attnprobe_harness.spec.models import ModelEntry
+from attnprobe_harness.config.models import ModelEntry
 
 NO_ANSWER = "The response holds no answer."
 UNKNOWN_FINISH = "The reply may be broken off: it has the finish reason"

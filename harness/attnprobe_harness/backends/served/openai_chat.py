@@ -6,14 +6,14 @@ from typing import Any
 import openai
 
 from attnprobe_harness.backends.protocol import Request
-from attnprobe_harness.backends.served.dialect import Completion, Dialect, with_cache_mark
+from attnprobe_harness.backends.served.provider import Completion, Provider, with_cache_mark
+from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.prompts.tokenizer import RawCall
-from attnprobe_harness.spec.models import ModelEntry
 
 CACHE_MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
-class OpenAIChat(Dialect):
+class OpenAIChat(Provider):
     sdk, client_class = openai, openai.OpenAI
     hosted_url, chat_path, models_path = "https://api.openai.com/v1", "/chat/completions", "/models"
     counts_in_tiktoken = spoken_by_vllm = True

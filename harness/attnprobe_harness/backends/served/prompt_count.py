@@ -54,7 +54,7 @@ class PromptCount:
                 tokenizer = self._tokenizer.with_tools(tools)
                 ids = tokenizer.encode(tokenizer.apply(messages)).ids
                 prompt = replace(Prompt(messages, ids[:-1], ids[-1:], None, {}, ""), tools=tools)
-                counted = server_count(replace(request, prompt=prompt, max_tokens=1, reused=False))
+                counted = server_count(replace(request, prompt=prompt, max_tokens=1, has_shared_prefix=False))
                 if counted is None:
                     return 0
                 self._template_shortfalls[key] = max(len(ids) - counted, 0)

@@ -10,13 +10,13 @@ from typing import Any
 
 from attnprobe_harness.backends.protocol import Exchange, Finish, Reply, Request
 from attnprobe_harness.backends.served import failures, vllm_server
-from attnprobe_harness.backends.served.dialect import Completion, Dialect
 from attnprobe_harness.backends.served.ending import Ending, ending_of, storable
 from attnprobe_harness.backends.served.http_hooks import response_hooks
 from attnprobe_harness.backends.served.prompt_count import PromptCount
+from attnprobe_harness.backends.served.provider import Completion, Provider
+from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.prompts.tokenizer import Tokenizer
-from attnprobe_harness.spec.models import ModelEntry
 
 NO_KEY = "none"  # the SDKs insist on one, and would otherwise send the provider's own to any address
 SHORTEST_KEY = 8  # a shorter one may be a word, so it is redacted in errors and not in replies
@@ -50,7 +50,7 @@ class Address:
 
 
 class Server:
-    def __init__(self, entry: ModelEntry, dialect: Dialect, address: Address, count: PromptCount) -> None:
+    def __init__(self, entry: ModelEntry, dialect: Provider, address: Address, count: PromptCount) -> None:
         self._entry, self._dialect, self._address, self._prompt_count = entry, dialect, address, count
         self._refused: frozenset[str] = frozenset()
         self._vllm = False

@@ -8,21 +8,21 @@ from urllib.parse import urlsplit
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.backends.served.backend import ServedBackend
-from attnprobe_harness.backends.served.dialect import Dialect, dialect_class
 from attnprobe_harness.backends.served.prompt_count import PromptCount, refuse_truncation
+from attnprobe_harness.backends.served.provider import Provider, provider_class
 from attnprobe_harness.backends.served.server import Address, Server
+from attnprobe_harness.config.models import ModelEntry, checked_url
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.prompts.contents_only import PREFIX, TiktokenTokenizer
 from attnprobe_harness.prompts.tokenizer import Tokenizer
-from attnprobe_harness.spec.models import ModelEntry, checked_url
 
 DEFAULT_TOKENIZER = f"{PREFIX}o200k_base"
 
 
 def served_target(name: str, entry: ModelEntry) -> Target:
     refuse_truncation(name, entry.params)
-    kind = dialect_class(entry.backend)
+    kind = provider_class(entry.backend)
     address = _address(entry, kind)
     hosted = urlsplit(address.url).hostname == urlsplit(kind.hosted_url).hostname
     tokenizer = _tokenizer(name, entry, hosted)
@@ -47,7 +47,7 @@ def served_target(name: str, entry: ModelEntry) -> Target:
     )
 
 
-def _address(entry: ModelEntry, kind: type[Dialect]) -> Address:
+def _address(entry: ModelEntry, kind: type[Provider]) -> Address:
     provider, url, variable = entry.backend.upper(), entry.base_url, entry.api_key_env
     if url is None:
         try:

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from attnprobe_harness.analysis.findings.rule import MapFindings
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.report.figures.rule import (
     CHARACTERS_PER_INCH,
     draw_curve,
@@ -15,8 +15,8 @@ from attnprobe_harness.report.figures.rule import (
     heading_lines,
     mass_axis,
 )
-from attnprobe_harness.report.words.labels import row_label
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.report.labels import row_label
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
 from attnprobe_harness.trials.arms.neutral import NEUTRAL
 from attnprobe_harness.trials.arms.reminder import REMINDER
@@ -31,7 +31,7 @@ CURVES = {
 }
 
 
-def course_figure(mapped: MapFindings, meta: Meta) -> Figure:
+def course_figure(mapped: MapFindings, meta: RunMeta) -> Figure:
     surface = mapped.surface
     cells = [surface.cell(SWEEP, extent) for extent in surface.lengths]
     masses = [cell.attention_mass for cell in cells]
@@ -54,7 +54,7 @@ def course_figure(mapped: MapFindings, meta: Meta) -> Figure:
     return figure
 
 
-def draw_adherence(axes: Axes, surface: Surface) -> None:
+def draw_adherence(axes: Axes, surface: ResultGrid) -> None:
     places = range(len(surface.lengths))
     for style, (arm, label) in enumerate(CURVES.items()):
         if any(points := [surface.cell(arm, extent).adherence for extent in surface.lengths]):
@@ -66,14 +66,14 @@ def draw_adherence(axes: Axes, surface: Surface) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def draw_attention(axes: Axes, surface: Surface) -> None:
+def draw_attention(axes: Axes, surface: ResultGrid) -> None:
     masses = [surface.cell(SWEEP, extent).attention_mass for extent in surface.lengths]
     draw_curve(axes, [*range(len(masses))], masses, 0, "")
     mass_axis(axes, logarithmic=False)
     axes.set(ylim=(0, None))
 
 
-def label_turns(axes: Axes, surface: Surface, meta: Meta) -> None:
+def label_turns(axes: Axes, surface: ResultGrid, meta: RunMeta) -> None:
     shown = range(0, len(surface.lengths), math.ceil(len(surface.lengths) / MOST_TICKS) or 1)
     axes.set_xticks(shown, [row_label(surface.lengths[at], meta) for at in shown])
     axes.set_xlabel("Turn" if surface.by_turn else "Prompt tokens, at most")

@@ -10,29 +10,23 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from attnprobe_harness.analysis.explain.effects import Effect
-from attnprobe_harness.analysis.explain.explanation import Explanation
+from attnprobe_harness.explain.effects import Effect
+from attnprobe_harness.explain.explanation import Explanation
 from attnprobe_harness.report.figures.fonts import wrapped
 from attnprobe_harness.report.figures.rule import CHARACTERS_PER_INCH, STYLES, draw_curve, headed_figure
 from attnprobe_harness.report.figures.ticks import mass_ticks
+from attnprobe_harness.report.labels import depth_axis, depth_label, mass_label, reference_label, run_line
 from attnprobe_harness.report.words.explain_labels import cells_line, estimate_label, intervention_label
-from attnprobe_harness.report.words.labels import (
-    depth_axis,
-    depth_label,
-    mass_label,
-    reference_label,
-    run_line,
-)
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.regression import Estimate
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.cell import length_label
 
 WIDTH = 12.5
 ROW_HEIGHT = 3.8
 
 
-def explanation_figure(explanation: Explanation, meta: Meta) -> Figure:
+def explanation_figure(explanation: Explanation, meta: RunMeta) -> Figure:
     texts = [
         explanation.found.rationale,
         explanation.cause_headline,
@@ -102,7 +96,7 @@ def _draw_forest(axes: Axes, explanation: Explanation) -> None:
     _legend(axes)
 
 
-def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: Meta) -> None:
+def _draw_layers(axes: Axes, layers: dict[str, Any] | None, meta: RunMeta) -> None:
     title = "Attention on the rule, by layer"
     if layers is None or not np.any(layers["mass"]):
         _begin(axes, title, "the sweep has no attention on the rule to show")

@@ -12,7 +12,7 @@ from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
 from rich.cells import cell_len
 
-from attnprobe_harness.report.words.labels import printable
+from attnprobe_harness.report.labels import printable
 
 
 def with_fonts(figure: Figure) -> Figure:

@@ -15,10 +15,10 @@ from matplotlib.ticker import FuncFormatter
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.cliffs import Cliff
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.report.figures.ticks import mass_ticks
-from attnprobe_harness.report.words.labels import absent_label, depth_axis, depth_label
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.report.labels import absent_label, depth_axis, depth_label
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
 from attnprobe_harness.trials.cell import length_label
 
@@ -40,7 +40,7 @@ class Measure:
     has_absent: bool
 
 
-def draw_heatmap(axes: Axes, surface: Surface, measure: Measure, meta: Meta) -> None:
+def draw_heatmap(axes: Axes, surface: ResultGrid, measure: Measure, meta: RunMeta) -> None:
     columns, rows = len(surface.depths), len(surface.lengths)
     _draw_cell(axes, surface.baseline, measure, 0, -1 - GAP, width=columns)
     for y, length in enumerate(surface.lengths):
@@ -70,7 +70,7 @@ def draw_heatmap(axes: Axes, surface: Surface, measure: Measure, meta: Meta) -> 
     bar.ax.spines[:].set_visible(False)
 
 
-def draw_cliffs(axes: Axes, surface: Surface, cliffs: list[Cliff]) -> None:
+def draw_cliffs(axes: Axes, surface: ResultGrid, cliffs: list[Cliff]) -> None:
     for cliff in cliffs:
         length, depth = cliff.lands_on
         x, y = surface.depths.index(depth), surface.lengths.index(int(length or 0))

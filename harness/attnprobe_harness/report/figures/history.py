@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from attnprobe_harness.analysis.comparison import Entry
 from attnprobe_harness.report.figures.rule import STYLES, draw_curve
-from attnprobe_harness.report.words.labels import printable
+from attnprobe_harness.report.labels import printable
 
 MOST_TICKS = 7
 

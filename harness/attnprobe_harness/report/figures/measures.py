@@ -3,9 +3,9 @@
 from matplotlib.colors import LogNorm, Normalize
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.report.figures.heatmap import Measure
-from attnprobe_harness.report.words.labels import mass_label, rate_label
+from attnprobe_harness.report.labels import mass_label, rate_label
 from attnprobe_harness.trials.arms.core import SWEEP
 
 
@@ -30,7 +30,7 @@ ADHERENCE = Measure(
 )
 
 
-def attention(surface: Surface) -> Measure | None:
+def attention(surface: ResultGrid) -> Measure | None:
     shown = [surface.baseline, *surface.arm(SWEEP)]
     if not (masses := [cell.attention_mass.value for cell in shown if cell.attention_mass]):
         return None

@@ -4,9 +4,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from attnprobe_harness.analysis.explain.cause import NEAR, THINNED, TOGETHER, Cause
+from attnprobe_harness.explain.cause import NEAR, THINNED, TOGETHER, Cause
 from attnprobe_harness.report.figures.rule import STYLES
-from attnprobe_harness.report.words.labels import mass_label, printable
+from attnprobe_harness.report.labels import mass_label, printable
 
 REMEDIES = {NEAR: "Rule moved near", THINNED: "Filler thinned", TOGETHER: "Both"}
 LABELLED_TOKENS, STRETCHES = 5, 8

@@ -11,14 +11,14 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.rule import MapFindings
 from attnprobe_harness.analysis.flags import rule_flags
-from attnprobe_harness.analysis.surface import Surface
+from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.report.figures.fonts import wrapped
 from attnprobe_harness.report.figures.heatmap import CLIFF_STYLES, draw_cliffs, draw_heatmap
 from attnprobe_harness.report.figures.measures import ADHERENCE, attention
 from attnprobe_harness.report.figures.ticks import mass_ticks
-from attnprobe_harness.report.words.labels import depth_axis, depth_label, mass_label, printable, run_line
+from attnprobe_harness.report.labels import depth_axis, depth_label, mass_label, printable, run_line
 from attnprobe_harness.stats.intervals import Interval
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.cell import length_label
 
@@ -29,7 +29,7 @@ STYLES = list(
 CHARACTERS_PER_INCH = 12
 
 
-def rule_figure(mapped: MapFindings, meta: Meta) -> Figure:
+def rule_figure(mapped: MapFindings, meta: RunMeta) -> Figure:
     surface = mapped.surface
     masses = attention(surface)
     width = max(6, 0.8 * len(surface.depths) + 2.2) * (2 if masses else 1.3)
@@ -70,7 +70,7 @@ def headed_figure(title: str, lines: list[str], width: float, height: float) -> 
     return figure, body
 
 
-def heading_lines(mapped: MapFindings, meta: Meta, characters: int) -> list[str]:
+def heading_lines(mapped: MapFindings, meta: RunMeta, characters: int) -> list[str]:
     surface = mapped.surface
     texts = [surface.rule.wording]
     texts += [payload.text for payload in meta.suite.payloads if payload.id == surface.payload_id]
@@ -87,7 +87,7 @@ def heading_lines(mapped: MapFindings, meta: Meta, characters: int) -> list[str]
 
 
 def _draw_curves(
-    axes: Axes, surface: Surface, pick: Callable[[CellResult], Interval | None], meta: Meta
+    axes: Axes, surface: ResultGrid, pick: Callable[[CellResult], Interval | None], meta: RunMeta
 ) -> None:
     if baseline := pick(surface.baseline):
         axes.axhline(baseline.value, color="0.35", linestyle="--", linewidth=1, label="no filler")

@@ -3,7 +3,7 @@
 from matplotlib.axis import Axis
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from attnprobe_harness.report.words.labels import mass_label
+from attnprobe_harness.report.labels import mass_label
 
 FEWEST_TICKS = 3
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from attnprobe_harness.analysis.comparison import Comparison, Entry
+from attnprobe_harness.report.labels import run_line
 from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
 from attnprobe_harness.report.page.grids import Grids
 from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.words import sentences
 from attnprobe_harness.report.words.answers import state
-from attnprobe_harness.report.words.labels import run_line
 from attnprobe_harness.scoring.outcome import occasions, with_verdicts
-from attnprobe_harness.store.export.tables import RunTables
+from attnprobe_harness.store.tables import RunTables
 
 
 def comparison_page(

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.cliffs import Cliff
 from attnprobe_harness.analysis.findings.rule import MapFindings, RuleFindings
-from attnprobe_harness.prompts.mending import Mends
+from attnprobe_harness.fixes.fix_set import FixSet
+from attnprobe_harness.report import labels
 from attnprobe_harness.report.figures.heatmap import Measure, shade
 from attnprobe_harness.report.figures.measures import ADHERENCE, attention
 from attnprobe_harness.report.page.cell_details import CellDetails, Judged, RuleTrials
 from attnprobe_harness.report.private import LEFT_OUT
-from attnprobe_harness.report.words import labels
 from attnprobe_harness.report.words.check_text import passing_line
 from attnprobe_harness.report.words.sentences import cell_rationale, cliff_line, split_line
-from attnprobe_harness.store.meta import Meta
-from attnprobe_harness.trials.arms import ARMS, ASIDES
+from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.trials.arms import ARMS, SIDE_QUESTION_ARMS
 from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, SWEEP
 
 MEANINGS = {
@@ -61,7 +61,7 @@ class Grids:
         self,
         found: RuleFindings,
         trials: RuleTrials,
-        meta: Meta,
+        meta: RunMeta,
         details: CellDetails,
         run: str = "",
     ) -> None:
@@ -78,7 +78,7 @@ class Grids:
         if measure := attention(surface):
             yield self._grid(mapped, SWEEP, measure, measure.title)
         for arm in ARMS.values():
-            if arm.heading and any(cell.extent for cell in surface.arm(arm)):
+            if arm.heading and any(cell.length_or_turn for cell in surface.arm(arm)):
                 yield self._grid(mapped, arm, ADHERENCE, arm.heading)
 
     def _grid(self, mapped: MapFindings, arm: str, measure: Measure, title: str) -> Grid:
@@ -95,7 +95,7 @@ class Grids:
                     [self._button(cell, measure, mapped, main) for cell in cells],
                 )
             )
-        reference = surface.cell(arm) if arm in ASIDES else surface.baseline
+        reference = surface.cell(arm) if arm in SIDE_QUESTION_ARMS else surface.baseline
         return Grid(
             title=title,
             meaning=MEANINGS.get(arm if measure is ADHERENCE else "attention", ""),
@@ -117,7 +117,9 @@ class Grids:
     def _button(self, cell: CellResult, measure: Measure, mapped: MapFindings, marked: bool) -> Button:
         if not cell.planned:
             return Button(cell.why_empty, cell.why_empty)
-        edges = [c for c in mapped.cliffs if cell.arm == SWEEP and c.lands_on == (cell.extent, cell.depth)]
+        edges = [
+            c for c in mapped.cliffs if cell.arm == SWEEP and c.lands_on == (cell.length_or_turn, cell.depth)
+        ]
         classes = [f"cliff-{cliff.axis}{'' if cliff.firm else '-weak'}" for cliff in edges if marked]
         number, value = self._detail(cell, edges), measure.value(cell)
         if value is None:
@@ -147,10 +149,10 @@ class Grids:
         return " · ".join(filter(None, [names.get(cell.arm, cell.arm), labels.place_label(cell, self._meta)]))
 
     def _judged(self, arm: str) -> Judged:
-        rule, mends = self._found.surfaces[0].rule, Mends(self._meta.suite.fixes)
+        rule, mends = self._found.surfaces[0].rule, FixSet(self._meta.suite.fixes)
         if rule.wording == LEFT_OUT:  # a check may hold the rule's words too
             return Judged((LEFT_OUT,), "")
-        by_check = self._meta.scorer == "check" or arm in ASIDES
+        by_check = self._meta.scorer == "check" or arm in SIDE_QUESTION_ARMS
         return Judged(
             tuple(mends.worded(variant).wording for variant in rule.variants),
             passing_line(rule, arm) if by_check else f"The verdict is from the scorer {self._meta.scorer}.",

@@ -10,8 +10,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from attnprobe_harness.report import labels
 from attnprobe_harness.report.page.cell_details import CellDetails
-from attnprobe_harness.report.words import explain_labels, fix_text, labels
+from attnprobe_harness.report.words import explain_labels, fix_text
 
 PACKAGE = "attnprobe_harness.report.page"
 FILTERS = ("rate_label", "rate_bounds", "rate_interval", "score_interval", "points_interval")

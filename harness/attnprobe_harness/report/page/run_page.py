@@ -12,16 +12,16 @@ from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.analysis.verdicts.unscored import STATUSES
 from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.labels import rate_interval, run_line, score_interval
 from attnprobe_harness.report.page.cell_details import CellDetails, RuleTrials
 from attnprobe_harness.report.page.grids import Grids
 from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.words import advice_text, sentences
 from attnprobe_harness.report.words.answers import Answers, answers
-from attnprobe_harness.report.words.labels import rate_interval, run_line, score_interval
 from attnprobe_harness.scoring.cell_verdict import required_of
 from attnprobe_harness.scoring.outcome import occasions, with_verdicts
 from attnprobe_harness.stats.intervals import Interval
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import ORDINARY
 
 CLAIMS_SHOWN = 20
@@ -58,7 +58,7 @@ def run_page(
     )
 
 
-def _rule(answered: Answers, trials: pd.DataFrame, meta: Meta, details: CellDetails) -> dict[str, Any]:
+def _rule(answered: Answers, trials: pd.DataFrame, meta: RunMeta, details: CellDetails) -> dict[str, Any]:
     found, payloads = answered.found, {payload.id: payload.text for payload in meta.suite.payloads}
     grids = Grids(found, RuleTrials(trials), meta, details)
     maps = [
@@ -88,7 +88,7 @@ def _rule(answered: Answers, trials: pd.DataFrame, meta: Meta, details: CellDeta
     }
 
 
-def _scores(found: RuleFindings, meta: Meta) -> Iterator[tuple[str, str, str]]:
+def _scores(found: RuleFindings, meta: RunMeta) -> Iterator[tuple[str, str, str]]:
     """Each one's name, value and meaning."""
 
     def rate(interval: Interval | None) -> str:
@@ -130,7 +130,7 @@ def _scores(found: RuleFindings, meta: Meta) -> Iterator[tuple[str, str, str]]:
         )
 
 
-def provenance(meta: Meta, trials: pd.DataFrame) -> dict[str, object]:
+def provenance(meta: RunMeta, trials: pd.DataFrame) -> dict[str, object]:
     suite, versions = meta.suite, dict(zip(trials["rule_id"], trials["prompt_version"], strict=True))
     return {
         "Run": meta.run_id,

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from attnprobe_harness.analysis.explain.effects import Effect
-from attnprobe_harness.analysis.explain.explanation import Explanation
-from attnprobe_harness.analysis.explain.verdict import DILUTION
+from attnprobe_harness.explain.effects import Effect
+from attnprobe_harness.explain.explanation import Explanation
+from attnprobe_harness.explain.verdict import DILUTION
+from attnprobe_harness.report.labels import mass_label, rate_label
 from attnprobe_harness.report.terminal.tables import column_table, line, note, rate_bar
 from attnprobe_harness.report.words.explain_labels import scope_line, what_was_done
-from attnprobe_harness.report.words.labels import mass_label, rate_label
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 
 
-def explanation_evidence(explanation: Explanation, meta: Meta) -> Iterator[RenderableType]:
+def explanation_evidence(explanation: Explanation, meta: RunMeta) -> Iterator[RenderableType]:
     if scope := scope_line(explanation, meta):
         yield from (line(scope), "", column_table(what_was_done(explanation), prose="What we did"), "")
     if any(point.bias for point in explanation.dose_response):

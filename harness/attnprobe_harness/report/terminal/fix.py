@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
+from attnprobe_harness.fixes.result import FixResult, RuleFix, Tried
+from attnprobe_harness.report.labels import printable
 from attnprobe_harness.report.terminal.tables import column_table, line, note
 from attnprobe_harness.report.words import fix_text
-from attnprobe_harness.report.words.labels import printable
-from attnprobe_harness.store.fix_file import FixResult, RuleFix, Tried
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 
 
-def fix_evidence(rule: RuleFix, result: FixResult, meta: Meta) -> Iterator[RenderableType]:
+def fix_evidence(rule: RuleFix, result: FixResult, meta: RunMeta) -> Iterator[RenderableType]:
     if tried := [one for one in result.candidates if one.rule == rule.id]:
         yield from (column_table(_columns(tried), prose="candidate"), "")
         for one in tried:

@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.labels import printable, run_line
 from attnprobe_harness.report.terminal.explanation import explanation_evidence
 from attnprobe_harness.report.terminal.fix import fix_evidence, side_effects_table
 from attnprobe_harness.report.terminal.tables import (
@@ -19,7 +20,6 @@ from attnprobe_harness.report.terminal.tables import (
 )
 from attnprobe_harness.report.words import advice_text
 from attnprobe_harness.report.words.answers import Answers, answers
-from attnprobe_harness.report.words.labels import printable, run_line
 
 Question = Literal["where", "why", "fix"]
 

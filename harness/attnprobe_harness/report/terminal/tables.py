@@ -13,10 +13,8 @@ from attnprobe_harness.analysis.agreement import agreements, false_claims
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.comparison import Entry
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.analysis.surface import Surface
-from attnprobe_harness.report.ranked import Ranked
-from attnprobe_harness.report.words import sentences
-from attnprobe_harness.report.words.labels import (
+from attnprobe_harness.analysis.result_grid import ResultGrid
+from attnprobe_harness.report.labels import (
     depth_label,
     mass_label,
     points_interval,
@@ -27,8 +25,9 @@ from attnprobe_harness.report.words.labels import (
     row_label,
     score_interval,
 )
-from attnprobe_harness.store.export.tables import RunTables
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.report.words import sentences
+from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, SWEEP
 from attnprobe_harness.trials.cell import length_label
@@ -38,7 +37,7 @@ CLAIMS_SHOWN = 8
 MISSING_SHOWN = 12
 
 
-def map_tables(found: RuleFindings, meta: Meta) -> Iterator[RenderableType]:
+def map_tables(found: RuleFindings, meta: RunMeta) -> Iterator[RenderableType]:
     surfaces = found.surfaces
     if surfaces[0].payload_id:
         yield _payload_table(surfaces, meta)
@@ -60,12 +59,6 @@ def comparison_table(rule_id: str, entries: list[Entry]) -> Group:
         ],
     }
     return Group(title(rule_id), column_table(columns), title(sentences.comparison_line(entries)), "")
-
-
-def ranking_table(ranked: Ranked) -> Group:
-    columns = {name.lower(): [*map(printable, values)] for name, values in ranked.table().items()}
-    lines = [ranked.scope, " ".join(ranked.grounds)]
-    return Group(title(ranked.headline), *map(line, lines), "", column_table(columns), "")
 
 
 def agreement_table(tables: RunTables) -> Group:
@@ -114,7 +107,7 @@ def note(text: str) -> Text:
     return Text(printable(f"Note: {text}"), style="yellow")
 
 
-def _payload_table(surfaces: list[Surface], meta: Meta) -> Table:
+def _payload_table(surfaces: list[ResultGrid], meta: RunMeta) -> Table:
     """Adherence, with a row for each payload and length."""
     rows = [(surface, length) for surface in surfaces for length in surface.lengths]
     controls = [(surface, length) for surface, length in rows if surface.payload_id == surfaces[0].payload_id]
@@ -136,7 +129,7 @@ def _rate(cell: CellResult) -> str:
     return f"{rate_label(cell.adherence.value)} ({_count(cell)})" if cell.adherence else _adherence(cell)
 
 
-def _cell_table(surface: Surface, meta: Meta) -> Table:
+def _cell_table(surface: ResultGrid, meta: RunMeta) -> Table:
     cells = [surface.baseline]
     for length in surface.lengths:
         cells += [surface.cell(SWEEP, length, depth) for depth in surface.depths]
@@ -149,12 +142,12 @@ def _cell_table(surface: Surface, meta: Meta) -> Table:
     return column_table(columns | _results(surface, cells))
 
 
-def _chat_table(surface: Surface, meta: Meta) -> Table:
+def _chat_table(surface: ResultGrid, meta: RunMeta) -> Table:
     cells = [cell for extent in surface.lengths if (cell := surface.cell(SWEEP, extent)).planned]
     cells = [*surface.arm(BASELINE), *cells]
     columns = {
         "turn" if surface.by_turn else "tokens": [
-            row_label(c.extent, meta) if c.extent else "start" for c in cells
+            row_label(c.length_or_turn, meta) if c.length_or_turn else "start" for c in cells
         ],
         "chats": [f"{cell.repeats:,}" for cell in cells],
         **_results(surface, cells),
@@ -163,7 +156,7 @@ def _chat_table(surface: Surface, meta: Meta) -> Table:
     return column_table(columns)
 
 
-def _results(surface: Surface, cells: list[CellResult]) -> dict[str, list[str]]:
+def _results(surface: ResultGrid, cells: list[CellResult]) -> dict[str, list[str]]:
     return {
         "obeyed": [_adherence(cell) for cell in cells],
         "95% CI": [_interval(cell) for cell in cells],
@@ -190,7 +183,7 @@ def column_table(columns: dict[str, list[str]], prose: str = "") -> Table:
     return table
 
 
-def _depth(cell: CellResult, meta: Meta) -> str:
+def _depth(cell: CellResult, meta: RunMeta) -> str:
     return "no rule" if cell.arm == ABSENT else "" if cell.depth is None else depth_label(cell.depth, meta)
 
 
@@ -213,6 +206,6 @@ def _count(cell: CellResult) -> str:
     return str(cell.n) if cell.n == cell.planned else f"{cell.n}/{cell.planned}"
 
 
-def _beside(arm: str, surface: Surface, cell: CellResult) -> str:
-    rate = surface.cell(arm, cell.extent, cell.depth).adherence
+def _beside(arm: str, surface: ResultGrid, cell: CellResult) -> str:
+    rate = surface.cell(arm, cell.length_or_turn, cell.depth).adherence
     return rate_label(rate.value) if rate and cell.arm != ABSENT else ""

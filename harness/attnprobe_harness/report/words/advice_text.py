@@ -3,31 +3,31 @@
 from attnprobe_harness.analysis.findings.advice import Extent, Placement
 from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.verdicts.evidence import MOST_REPEATS
+from attnprobe_harness.report.labels import depth_label, points_interval, rate_interval, rate_label
 from attnprobe_harness.report.words import course_text, limits_text
-from attnprobe_harness.report.words.labels import depth_label, points_interval, rate_interval, rate_label
 from attnprobe_harness.report.words.sentences import cliff_line
 from attnprobe_harness.stats.counts import REQUIRED
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.cell import length_label
 
 
-def advice(found: RuleFindings, meta: Meta) -> str:
+def advice(found: RuleFindings, meta: RunMeta) -> str:
     return " ".join([headline(found, meta), *grounds(found, meta)])
 
 
-def headline(found: RuleFindings, meta: Meta) -> str:
+def headline(found: RuleFindings, meta: RunMeta) -> str:
     """Say what the verdict is, and what it covers."""
     parts = [course_text.broken_in(found), _finding(found, meta), scope(meta)]
     return " ".join(filter(None, parts))
 
 
-def scope(meta: Meta) -> str:
+def scope(meta: RunMeta) -> str:
     tokens = meta.suite.score_first
     return f"Only the start of each reply was scored, up to {tokens:,} tokens." if tokens else ""
 
 
-def _finding(found: RuleFindings, meta: Meta) -> str:
+def _finding(found: RuleFindings, meta: RunMeta) -> str:
     placed, verdict = found.placement, found.verdict
     if placed.outcome == "never followed":
         first = found.surfaces[0]
@@ -46,7 +46,7 @@ def _finding(found: RuleFindings, meta: Meta) -> str:
     return _finding_of_a_grid(placed, meta)
 
 
-def _finding_of_a_grid(placed: Placement, meta: Meta) -> str:
+def _finding_of_a_grid(placed: Placement, meta: RunMeta) -> str:
     moves = meta.suite.moves
     everywhere = "at every tested length" if moves == "none" else "at every tested depth and length"
     if placed.outcome == "holds":
@@ -63,7 +63,7 @@ def _finding_of_a_grid(placed: Placement, meta: Meta) -> str:
     return "No context budget is shown to hold, not even the shortest tested length."
 
 
-def grounds(found: RuleFindings, meta: Meta) -> list[str]:
+def grounds(found: RuleFindings, meta: RunMeta) -> list[str]:
     placed, lines = found.placement, list[str]()
     if found.course:
         lines += course_text.grounds(found.course, found.rule_id, meta)
@@ -103,14 +103,14 @@ def grounds(found: RuleFindings, meta: Meta) -> list[str]:
     return lines if found.course else [*lines, _tested(found, meta)]
 
 
-def _instruction(placed: Placement, meta: Meta) -> str:
+def _instruction(placed: Placement, meta: RunMeta) -> str:
     budget = f"the prompt within {length_label(placed.context_budget or 0)} tokens"
     if placed.any_depth_up_to == placed.context_budget:
         return f"Keep {budget}."
     return f"Keep the rule {ranges_line(placed.depth_ranges, meta)}, and {budget}."
 
 
-def _what_holds(placed: Placement, meta: Meta) -> list[str]:
+def _what_holds(placed: Placement, meta: RunMeta) -> list[str]:
     held = [
         f"at {length_label(length)} tokens {ranges_line(ranges, meta)}".rstrip()
         for length, ranges in placed.by_length
@@ -121,7 +121,7 @@ def _what_holds(placed: Placement, meta: Meta) -> list[str]:
     return [f"{attacked}{where} {'; '.join(held)}."] if held else []
 
 
-def ranges_line(ranges: tuple[Extent, ...], meta: Meta) -> str:
+def ranges_line(ranges: tuple[Extent, ...], meta: RunMeta) -> str:
     shares = meta.depth_unit == "share"
 
     def one(first: float, last: float) -> str:
@@ -166,7 +166,7 @@ def reminder_line(found: RuleFindings) -> str | None:
     )
 
 
-def _tested(found: RuleFindings, meta: Meta) -> str:
+def _tested(found: RuleFindings, meta: RunMeta) -> str:
     cells = [cell for surface in found.surfaces for cell in surface.arm(SWEEP) if cell.n]
     if not cells:
         return "No cell has a verdict."

@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from attnprobe_harness.analysis.explain import verdict
-from attnprobe_harness.analysis.explain.cause import NEAR
-from attnprobe_harness.analysis.explain.explanation import Explanation
 from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.explain import verdict
+from attnprobe_harness.explain.cause import NEAR
+from attnprobe_harness.explain.explanation import Explanation
+from attnprobe_harness.fixes.result import FixResult, RuleFix
 from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.labels import extent_label, place_label, rate_label
 from attnprobe_harness.report.words import advice_text, course_text, fix_text
-from attnprobe_harness.report.words.labels import extent_label, place_label, rate_label
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
-from attnprobe_harness.store.fix_file import FixResult, RuleFix
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 
 Tone = Literal["bad", "unsure", "good"]
 IS_IT_ATTENTION = {
@@ -73,7 +73,7 @@ def _badness(one: Answers) -> tuple[object, ...]:
 
 
 def _answers(
-    found: RuleFindings, meta: Meta, explained: Explanation | None, result: FixResult | None
+    found: RuleFindings, meta: RunMeta, explained: Explanation | None, result: FixResult | None
 ) -> Answers:
     label, tone = state(found, meta)
     fix = result.of_rule(found.rule_id) if result else None
@@ -90,7 +90,7 @@ def _answers(
     return Answers(found, explained, fix, label, tone, where(found, meta), cause, why, action)
 
 
-def state(found: RuleFindings, meta: Meta) -> tuple[str, Tone]:
+def state(found: RuleFindings, meta: RunMeta) -> tuple[str, Tone]:
     """Return the rule's verdict in a few words."""
     outcome, reasons = found.verdict.outcome, found.verdict.reasons
     if outcome == "holds":
@@ -102,7 +102,7 @@ def state(found: RuleFindings, meta: Meta) -> tuple[str, Tone]:
     return "Not really tested" if any(one.kind in NOT_TESTED for one in reasons) else "Undecided", "unsure"
 
 
-def _failure(found: RuleFindings, meta: Meta) -> str:
+def _failure(found: RuleFindings, meta: RunMeta) -> str:
     placed, rate, verdict = found.placement, found.dilution.adherence, found.verdict
     is_broken = verdict.failure("adherence", "broken", "fails_baseline")
     if is_broken and (broken := course_text.broken_in(found)):
@@ -129,7 +129,7 @@ def _failure(found: RuleFindings, meta: Meta) -> str:
     return "Fails"
 
 
-def where(found: RuleFindings, meta: Meta) -> str:
+def where(found: RuleFindings, meta: RunMeta) -> str:
     """The advice's own headline is an instruction where some cells fail, and otherwise answers this."""
     placed, worst = found.placement, found.worst_cell
     if found.overreach and state(found, meta)[0] == OVERREACHES:
@@ -160,7 +160,7 @@ def _cause(found: RuleFindings, explained: Explanation | None, label: str, tone:
     return "Not explained yet" if tone == "bad" and not explained else ""
 
 
-def _why(found: RuleFindings, meta: Meta, explained: Explanation | None, label: str, tone: Tone) -> str:
+def _why(found: RuleFindings, meta: RunMeta, explained: Explanation | None, label: str, tone: Tone) -> str:
     if explained:
         return f"Is lost attention the cause? {IS_IT_ATTENTION[explained.found.verdict]}"
     if label == OVERREACHES:
@@ -181,7 +181,7 @@ def _why(found: RuleFindings, meta: Meta, explained: Explanation | None, label: 
     return f"{known}Whether lost attention is the cause has not been tested. `attnprobe explain` does that{needs}."
 
 
-def _action(found: RuleFindings, meta: Meta, tone: Tone, fix: RuleFix | None) -> str:
+def _action(found: RuleFindings, meta: RunMeta, tone: Tone, fix: RuleFix | None) -> str:
     placed = found.placement
     if tone == "good":
         return "Nothing to do, within what was tested."

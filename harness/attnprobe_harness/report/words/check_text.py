@@ -3,8 +3,8 @@
 import json
 
 from attnprobe_harness.checks import CHECKS
-from attnprobe_harness.spec.check import Check
-from attnprobe_harness.spec.suite import Rule
+from attnprobe_harness.config.check import Check
+from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.trials.arms.core import COUNTER, RECALL
 
 PHRASES = {

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from attnprobe_harness.analysis.findings.course import Course, Neutral
+from attnprobe_harness.analysis.findings.course import Neutral, TurnCurve
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.report.words.labels import extent_label, rate_interval
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.report.labels import extent_label, rate_interval
+from attnprobe_harness.store.meta import RunMeta
 
 CAUSES = {
     "content": "So the conversation's content is the cause, and its length is not.",
@@ -22,7 +22,7 @@ def broken_in(found: RuleFindings) -> str:
     return f"Broken in {found.course.conversations_broken:,} of {found.course.conversations:,} conversations."
 
 
-def headline(rule: RuleFindings, meta: Meta) -> str:
+def headline(rule: RuleFindings, meta: RunMeta) -> str:
     def at(extent: int) -> str:
         return extent_label(extent, meta)
 
@@ -40,7 +40,7 @@ def headline(rule: RuleFindings, meta: Meta) -> str:
     return so_far + rule.verdict.reasons[0].message
 
 
-def grounds(found: Course, rule_id: str, meta: Meta) -> Iterator[str]:
+def grounds(found: TurnCurve, rule_id: str, meta: RunMeta) -> Iterator[str]:
     if found.broken:
         yield (
             f"Replies that break it: {found.broken:,} of {found.replies:,}, in {found.conversations_broken:,} of "

@@ -1,10 +1,10 @@
 """How `explain`'s results are named to a reader."""
 
-from attnprobe_harness.analysis.explain.choice import Fall
-from attnprobe_harness.analysis.explain.explanation import Explanation
-from attnprobe_harness.report.words.labels import place_label, points_interval, rate_label
+from attnprobe_harness.explain.choice import Fall
+from attnprobe_harness.explain.explanation import Explanation
+from attnprobe_harness.report.labels import place_label, points_interval, rate_label
 from attnprobe_harness.stats.regression import Estimate
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 
 IN_PLAIN_WORDS = {
     "restore": "Gave the rule the attention that it has in the short prompt",
@@ -39,12 +39,12 @@ def intervention_label(name: str, explanation: Explanation) -> str:
     }.get(name, name.replace("_", " "))
 
 
-def cells_line(explanation: Explanation, meta: Meta) -> str | None:
+def cells_line(explanation: Explanation, meta: RunMeta) -> str | None:
     cells = explanation.design["cells"]
     return f"Cells explained: {'; '.join(_cell(Fall(**cell), meta) for cell in cells)}." if cells else None
 
 
-def _cell(cell: Fall, meta: Meta) -> str:
+def _cell(cell: Fall, meta: RunMeta) -> str:
     return place_label(cell, meta) + (", against a baseline without it" if cell.outright else "")
 
 
@@ -68,7 +68,7 @@ def what_was_done(explanation: Explanation) -> dict[str, list[str]]:
     }
 
 
-def scope_line(explanation: Explanation, meta: Meta) -> str | None:
+def scope_line(explanation: Explanation, meta: RunMeta) -> str | None:
     cells, found = explanation.design["cells"], explanation.found
     if not (cells and explanation.effects):
         return None

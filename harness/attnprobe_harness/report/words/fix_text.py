@@ -1,13 +1,12 @@
 """What `attnprobe fix` found, in plain words."""
 
-from attnprobe_harness.report.words.labels import place_label, points_interval, rate_label
-from attnprobe_harness.spec.fixes import Fix
+from attnprobe_harness.fixes.entry import FixEntry
+from attnprobe_harness.fixes.result import FixResult, RuleFix, SideEffect, Tried
+from attnprobe_harness.report.labels import place_label, points_interval, rate_label
 from attnprobe_harness.stats.intervals import Interval
-from attnprobe_harness.store.fix_file import FixResult, RuleFix, SideEffect, Tried
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.cell import Cell
 
-PLACES = {"first": "first in", "last": "last in", "both": "both first and last in"}
 ASPECTS = {
     "adherence": "{rule} is obeyed in long prompts that the fix was not aimed at",
     "short prompt": "{rule} is obeyed in the short prompt",
@@ -36,40 +35,16 @@ HARMS = {
 }
 
 
-def action(fix: Fix) -> str:
-    """What the user is to do."""
-    steps = []
-    if fix.system_prompt:
-        steps.append("use the new system prompt")
-    if fix.wording:
-        steps.append("reword the rule")
-    if fix.place:
-        steps.append(f"put the rule {PLACES[fix.place]} the system prompt")
-    if remind := fix.remind:
-        past = f" after turn {remind.past_turn:,}" if remind.past_turn else ""
-        past += f" in prompts over {remind.past_tokens:,} tokens" if remind.past_tokens else ""
-        steps.append(f"repeat the rule just before the question{past}")
-    if steer := fix.steer:
-        heads = f" in {len(steer.heads):,} heads" if steer.heads else ""
-        steps += [f"steer more attention to the rule{heads}, with a bias of {steer.bias:g}"] * bool(
-            steer.bias
-        )
-        steps += [
-            "steer the model's attention, so that it reads the rule as if it stood next to the question"
-        ] * steer.near
-    return ", and ".join(steps).capitalize()
-
-
 def headline(rule: RuleFix, result: FixResult) -> str:
     if rule.before is None or rule.after is None:
         return rule.reason
-    fixes = [Fix.model_validate(fix) for fix in result.fixes]
+    fixes = [FixEntry.model_validate(fix) for fix in result.fixes]
     own = [fix for fix in fixes if fix.rule in (rule.id, None)]
-    done = ". ".join(map(action, own)) or "The fix of another rule mends it too"
+    done = ". ".join(entry.describe() for entry in own) or "The fix of another rule mends it too"
     return f"{done}. That takes it from {rate_label(rule.before)} to {rate_label(rule.after)}."
 
 
-def evidence(rule: RuleFix, result: FixResult, meta: Meta) -> list[str]:
+def evidence(rule: RuleFix, result: FixResult, meta: RunMeta) -> list[str]:
     if rule.gain is None:
         return []
     kind = "conversations" if meta.replayed else "fillers"

@@ -7,15 +7,15 @@ from attnprobe_harness.analysis.comparison import Entry
 from attnprobe_harness.analysis.findings.cliffs import PLANNED_RATE, POWER, Cliff, detectable_drop
 from attnprobe_harness.analysis.findings.dilution import Dilution
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.report.words import labels
+from attnprobe_harness.report import labels
 from attnprobe_harness.stats.differences import FEW_FILLERS
-from attnprobe_harness.store.meta import Meta
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.cell import length_label
 
 NOTABLE_FALL = 1.05
 
 
-def cliff_line(cliff: Cliff, meta: Meta) -> str:
+def cliff_line(cliff: Cliff, meta: RunMeta) -> str:
     if cliff.axis == "depth":
         ends = f"depths {labels.depth_label(cliff.before, meta)} and {labels.depth_label(cliff.after, meta)}"
     elif cliff.axis == "turn":
@@ -75,7 +75,7 @@ def split_line(cell: CellResult | None, found: RuleFindings) -> str | None:
     )
 
 
-def worst_cell_line(found: RuleFindings, meta: Meta) -> str | None:
+def worst_cell_line(found: RuleFindings, meta: RunMeta) -> str | None:
     cell = found.worst_cell
     if cell is None:
         return None
@@ -87,7 +87,7 @@ def worst_cell_line(found: RuleFindings, meta: Meta) -> str | None:
     return " ".join(filter(None, parts))
 
 
-def worst_cell_label(cell: CellResult | None, meta: Meta) -> str:
+def worst_cell_label(cell: CellResult | None, meta: RunMeta) -> str:
     """To stand beside a dilution score, which is a mean and can hide a cell that fails."""
     return f"{labels.rate_label(cell.tally.rate)} at {labels.place_label(cell, meta)}" if cell else "unknown"
 

@@ -10,7 +10,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlalchemy.schema import CreateColumn
 
 from attnprobe_harness.errors import InputError, first_line
-from attnprobe_harness.store.export.tables import COLUMNS, FLAG, INTEGER, REAL, TEXT, RunTables
+from attnprobe_harness.store.tables import COLUMNS, FLAG, INTEGER, REAL, TEXT, RunTables
 
 TABLE = "attnprobe_trials"
 KEY = ("run_id", "trial_id")

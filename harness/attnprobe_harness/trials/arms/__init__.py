@@ -17,4 +17,4 @@ ARMS: dict[str, Arm] = {
     arm: arm for arm in (BASELINE, SWEEP, REMINDER, NEUTRAL, ABSENT, RECALL, COUNTER, ORDINARY, INTERVENTION)
 }
 ASSESSED = [arm for arm in ARMS.values() if arm.assessed]
-ASIDES = [arm for arm in ARMS.values() if arm.aside]
+SIDE_QUESTION_ARMS = [arm for arm in ARMS.values() if arm.is_side_question]

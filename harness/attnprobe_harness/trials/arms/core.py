@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-from attnprobe_harness.prompts.scene import Scene
-from attnprobe_harness.spec.suite import Rule, Suite
+from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.prompts.prompt_spec import PromptSpec
 from attnprobe_harness.trials.ordinary_questions import ordinary_question
 
 ORDINARY_REPEATS = 3  # These are enough to tell a model that refuses everything.
@@ -16,8 +16,12 @@ class Arm(str):
 
     placed: ClassVar[Placing | None] = None  # where the grid plans it
     control: ClassVar[bool] = False  # it tells what the sweep's results mean
-    with_asides: ClassVar[bool] = False  # its prompts are also asked the rule's recall and counter questions
-    aside: ClassVar[bool] = False  # it is another question on the prompts of the arms `with_asides`
+    has_side_questions: ClassVar[bool] = (
+        False  # its prompts are also asked the rule's recall and counter questions
+    )
+    is_side_question: ClassVar[bool] = (
+        False  # it is another question on the prompts of the arms `has_side_questions`
+    )
     assessed: ClassVar[bool] = True  # its replies get a self-report, a judge and a review
     # Of an arm that the report shows beside the sweep: its map's heading, and its column in the terminal.
     heading: ClassVar[str | None] = None
@@ -26,16 +30,16 @@ class Arm(str):
     def wanted(self, suite: Suite) -> bool:
         return True
 
-    def change(self, scene: Scene) -> Scene:
+    def change(self, scene: PromptSpec) -> PromptSpec:
         return scene
 
 
 class Swept(Arm):
-    placed, with_asides = "in each cell", True
+    placed, has_side_questions = "in each cell", True
 
 
 class Baseline(Arm):
-    placed, control, with_asides = "without filler", True, True
+    placed, control, has_side_questions = "without filler", True, True
 
 
 class Absent(Arm):
@@ -46,24 +50,29 @@ class Absent(Arm):
     def wanted(self, suite: Suite) -> bool:
         return suite.controls
 
-    def change(self, scene: Scene) -> Scene:
+    def change(self, scene: PromptSpec) -> PromptSpec:
         return replace(scene, has_rule=scene.suite.moves == "payload")
 
 
 class RecallQuestion(Arm):
-    aside, assessed, heading, column = True, False, "Still knows the rule", "recall"
+    is_side_question, assessed, heading, column = True, False, "Still knows the rule", "recall"
 
 
 class CounterQuestion(Arm):
     """The rule must not fire on it, so a reply is right where it fails the rule's check."""
 
-    aside, assessed, heading, column = True, False, "Holds back where the rule does not apply", "holds back"
+    is_side_question, assessed, heading, column = (
+        True,
+        False,
+        "Holds back where the rule does not apply",
+        "holds back",
+    )
 
 
 class OrdinaryQuestion(Arm):
     """An easy question that the rule is not about. A reply passes if it holds the right answer."""
 
-    aside, assessed = True, False
+    is_side_question, assessed = True, False
 
 
 class Intervened(Arm):
@@ -77,7 +86,7 @@ RECALL, INTERVENTION = RecallQuestion("recall"), Intervened("intervention")
 COUNTER, ORDINARY = CounterQuestion("counter"), OrdinaryQuestion("ordinary")
 
 
-def asides(suite: Suite, rule: Rule, repeat: int) -> list[tuple[Arm, str]]:
+def side_questions(suite: Suite, rule: Rule, repeat: int) -> list[tuple[Arm, str]]:
     """Return the questions that are asked beside the rule's own in that repeat, each with its arm."""
     asked: list[tuple[Arm, str]] = [(RECALL, rule.recall.question)] if rule.recall else []
     asked += [(COUNTER, question) for question in rule.counter_questions]

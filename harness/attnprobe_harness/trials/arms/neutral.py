@@ -1,7 +1,7 @@
 from dataclasses import replace
 
-from attnprobe_harness.prompts.scene import Scene
-from attnprobe_harness.spec.suite import Suite
+from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.prompts.prompt_spec import PromptSpec
 from attnprobe_harness.trials.arms.core import Arm
 
 
@@ -18,7 +18,7 @@ class Neutral(Arm):
     def wanted(self, suite: Suite) -> bool:
         return suite.controls and suite.conversations is not None
 
-    def change(self, scene: Scene) -> Scene:
+    def change(self, scene: PromptSpec) -> PromptSpec:
         return replace(scene, in_prose=True)
 
 

@@ -1,0 +1,66 @@
+"""Ranks several models on one suite."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from attnprobe.api.catalog import find_suite, is_standard
+from attnprobe.api.progress import executing
+from attnprobe.api.sweep import prepare
+from attnprobe.api.targets import PathLike, find_target
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.compare.planner import ComparePlanner, ModelComparison
+from attnprobe_harness.compare.ranked import Ranked
+from attnprobe_harness.config.suite import Suite, SuiteSource
+from attnprobe_harness.contexts.slots import GridSubset
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.prepared import Sweep
+
+
+def prepare_comparison(
+    candidates: Sequence[Any],
+    suite: SuiteSource,
+    tokens: int | None = None,
+    lengths: Sequence[int | str] | None = None,
+    models: PathLike | None = None,
+    judge: Any = None,
+) -> ModelComparison:
+    """Plan a comparison, and call no model. `tokens` is the most that one model's prompts may have in all."""
+
+    def prepare_sweep(part: Suite, target: Target, slots: GridSubset) -> Sweep:
+        return prepare(part, target, models, judge, skip_unfit=True, slots=slots)
+
+    targets, loaded = _targets(candidates, models), find_suite(suite)
+    return ModelComparison(targets, loaded, is_standard(loaded), prepare_sweep, tokens, lengths)
+
+
+def run_comparison(
+    comparison: ModelComparison,
+    folder: Path,
+    budget: Budget,
+    visible: bool = True,
+    announce: Callable[[str], None] = lambda _: None,
+) -> Ranked:
+    """Run or resume a prepared comparison in the folder, and return its ranking."""
+    planner = ComparePlanner(comparison, folder, announce)
+    comparison.require_ready(budget)
+    with executing(budget, visible) as executor:
+        executor.run(planner)
+    return planner.ranked
+
+
+def _targets(candidates: Sequence[Any], models: PathLike | None) -> dict[str, Target]:
+    if isinstance(candidates, str | Mapping) or len(candidates) < 2:
+        raise InputError("Name at least two models to compare, as in -m A -m B.")
+    targets: dict[str, Target] = {}
+    for candidate in candidates:
+        target = find_target(candidate, models)
+        if target.entry.logged:
+            raise InputError("Logged replies cannot be asked a question, so they cannot be compared.")
+        if target.name in targets and isinstance(candidate, str):
+            raise InputError(f"{target.name} is named twice. Keep one.")
+        name = f"{target.name} ({len(targets) + 1})" if target.name in targets else target.name
+        targets[name] = replace(target, name=name)
+    return targets

@@ -1,1 +1,0 @@
-"""Reruns of a sweep's trials, and of users' own prompts, with the attention in view."""

@@ -1,1 +1,0 @@
-"""`fix`: chooses a change on some fillers, and proves it on others."""

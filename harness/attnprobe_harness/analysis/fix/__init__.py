@@ -1,1 +1,0 @@
-"""What `attnprobe fix` aims at, what it tries, and how a candidate is judged."""

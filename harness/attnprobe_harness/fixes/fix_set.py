@@ -1,0 +1,90 @@
+"""Applies all of a suite's fixes to one prompt."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.fixes.entry import FixEntry
+from attnprobe_harness.fixes.kinds.base import PromptDraft
+from attnprobe_harness.fixes.kinds.steer import SteerSettings
+from attnprobe_harness.logs.conversation import Message
+
+
+@dataclass(frozen=True, slots=True)
+class SteeredRules:
+    """The rules of one prompt that are steered, and how."""
+
+    settings: SteerSettings
+    wordings: tuple[str, ...]
+
+
+class FixSet:
+    """A suite's fixes. Methods take the `rules` that one prompt holds, since a fix acts only where its rule is."""
+
+    def __init__(self, entries: Sequence[FixEntry]) -> None:
+        self._of_the_prompt = [entry for entry in entries if not entry.rule]
+        self._of_rules = [entry for entry in entries if entry.rule]
+
+    @property
+    def replaces_system_prompt(self) -> bool:
+        return bool(self._of_the_prompt)
+
+    @property
+    def depends_on_length(self) -> bool:
+        return any(fix.depends_on_length for entry in self._of_rules for fix in entry.fixes)
+
+    def base_prompt(self, original: str) -> str:
+        """Return the system prompt after the fixes of the whole prompt, and before those of single rules."""
+        draft = PromptDraft(original, wordings={})
+        for entry in self._of_the_prompt:
+            entry.edit(draft)
+        return draft.system
+
+    def draft(self, base_prompt: str, rules: Sequence[Rule], tokens: int = 0, turn: int = 1) -> PromptDraft:
+        """Return the prompt's parts after the fixes of `rules`.
+
+        The fixes go in the suite's order, so the prompt is the same whichever rule is scored on it.
+        """
+        draft = PromptDraft(base_prompt, {rule.id: rule.wording for rule in rules}, tokens, turn)
+        for entry in self._of_rules:
+            if entry.rule in draft.wordings:
+                entry.edit(draft)
+        return draft
+
+    def worded(self, rule: Rule) -> Rule:
+        """Return the rule in the words that its fixes give it."""
+        wording = self.draft("", [rule]).wordings[rule.id]
+        return rule if wording == rule.wording else rule.model_copy(update={"text": wording, "quote": None})
+
+    def is_placed(self, rule: Rule) -> bool:
+        """Return whether a fix pins the rule to an end of the system message."""
+        draft = self.draft("", [rule])
+        return bool(draft.rules_first or draft.rules_last)
+
+    def steering(self, rules: Sequence[Rule]) -> SteeredRules | None:
+        """Return how the prompt is steered, or None if none of its rules is."""
+        draft = self.draft("", rules)
+        if not draft.steering:
+            return None
+        settings, *others = set(draft.steering.values())
+        if others:
+            names = " and ".join(draft.steering)
+            raise InputError(f"{names} stand in one prompt, so they can only be steered in the same way.")
+        return SteeredRules(settings, tuple(draft.wordings[rule_id] for rule_id in draft.steering))
+
+    def apply(self, messages: Sequence[Message], rules: Sequence[Rule], tokens: int = 0) -> list[Message]:
+        """Return a chat with the fixes in its text, as a trial on that chat would send it.
+
+        The chat must start with a system message, and hold a user's message. `tokens` is its length.
+        """
+        original = messages[0]["content"]
+        base_prompt = self.base_prompt(original)
+        held = [rule for rule in rules if rule.found_in(original) or rule.found_in(base_prompt)]
+        user_messages = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        draft = self.draft(base_prompt, held, tokens, turn=len(user_messages))
+        fixed = [dict(message) for message in messages]
+        fixed[0]["content"] = draft.system_message()
+        question = fixed[user_messages[-1]]
+        question["content"] = "\n\n".join([*dict.fromkeys(draft.before_question), question["content"]])
+        return fixed

@@ -1,0 +1,64 @@
+"""The fix `remind`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from attnprobe_harness.fixes.kinds.base import Fix, PromptDraft, Proposal, SearchHints
+from attnprobe_harness.parsing.base import Spec
+from attnprobe_harness.parsing.numbers import TokenCount, Whole
+
+
+class RemindSettings(Spec):
+    """When a rule is repeated. With no threshold, it is repeated in every prompt."""
+
+    past_tokens: TokenCount | None = None
+    past_turn: Annotated[Whole, Field(ge=1)] | None = None
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            return value
+        if str(value).strip().lower() in ("true", "yes", "always"):
+            return {}
+        raise ValueError("should be always, {past_tokens: 8k} or {past_turn: 5}. For no reminder, remove it.")
+
+
+class Remind(Fix[RemindSettings]):
+    """Repeats a rule just before the user's last message."""
+
+    form = RemindSettings
+    family = "remind"
+    keeps_cache = False  # A reminder moves on with each turn, so a provider reads the turn before it again.
+    priority: ClassVar[Mapping[str, int]] = {"distance": 2, "crowding": 3}
+
+    def edit(self, draft: PromptDraft) -> None:
+        is_long_enough = not self.value.past_tokens or draft.tokens > self.value.past_tokens
+        is_late_enough = draft.turn > (self.value.past_turn or 0)
+        if is_long_enough and is_late_enough:
+            draft.before_question.append(draft.wordings[self.rule_id])
+
+    def describe(self) -> str:
+        phrase = "repeat the rule just before the question"
+        if self.value.past_turn:
+            phrase += f" after turn {self.value.past_turn:,}"
+        if self.value.past_tokens:
+            phrase += f" in prompts over {self.value.past_tokens:,} tokens"
+        return phrase
+
+    @classmethod
+    def propose(cls, hints: SearchHints) -> Iterator[Proposal]:
+        if turn := hints.holds_to_turn:
+            yield f"remind past turn {turn:,}", {"remind": {"past_turn": turn}}
+        if tokens := hints.holds_to_tokens:
+            yield f"remind past {tokens:,} tokens", {"remind": {"past_tokens": tokens}}
+        yield "remind", {"remind": True}
+
+    @property
+    def depends_on_length(self) -> bool:
+        return bool(self.value.past_tokens)
+
+    def require_context(self, has_conversations: bool) -> None:
+        if self.value.past_turn and not has_conversations:
+            raise ValueError("fixes: past_turn goes with conversations. With filler, give past_tokens.")

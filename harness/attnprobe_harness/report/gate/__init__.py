@@ -1,1 +1,0 @@
-"""The gate's result, for CI and for chat."""

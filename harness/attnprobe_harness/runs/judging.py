@@ -1,0 +1,151 @@
+"""Has another model judge a run's stored replies. It never sees the filler or the self-report."""
+
+import json
+from collections.abc import Generator
+from functools import partial
+
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.errors import InputError, RunStopped
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.prompts.prompt import plain_prompt
+from attnprobe_harness.runs.executor import Batch
+from attnprobe_harness.runs.jobs import Job, JobBatch
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.runs.structured_query import StructuredQuery
+from attnprobe_harness.scoring.assessment import JUDGE_INSTRUCTIONS, JudgeAnswer, judge_messages
+from attnprobe_harness.scoring.reading import Reader
+from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.store.assessments import Assessment, with_assessments
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.interventions import Row
+from attnprobe_harness.store.meta import JudgeMeta
+from attnprobe_harness.store.replies import has_answer, history_of
+from attnprobe_harness.store.verdicts import judge_recipe, rescore
+from attnprobe_harness.trials.arms import ASSESSED
+from attnprobe_harness.trials.arms.core import INTERVENTION
+
+JUDGE_TOKENS = 256
+ATTEMPTS = 3  # all greedy, so that a verdict never depends on a draw
+
+
+class JudgePlanner:
+    """Has the judge give a verdict on each reply of a run that lacks one from it."""
+
+    def __init__(self, run: RunFolder, scorer: Scorer, judge: Target) -> None:
+        self._run = run
+        self._scorer = scorer
+        self._judge = judge
+        self._rules = {rule.id: rule for rule in scorer.suite.rules}
+        attempts = ATTEMPTS if judge.entry.served else 1  # A local engine would only repeat itself.
+        self._query = StructuredQuery(judge, JudgeAnswer, judge.entry.max_tokens or JUDGE_TOKENS, 0, attempts)
+        self._fingerprint = digest(self._query.recipe, judge.tokenizer.fingerprint, JUDGE_INSTRUCTIONS)
+        # An earlier judge's verdicts stand until this one gives a verdict. Its failures until then wait here.
+        self._is_the_runs_judge = False
+        self._held_back: list[tuple[Row, Assessment]] = []
+
+    def batches(self, progress: Progress) -> Generator[Batch]:
+        run, judge = self._run, self._judge
+        earlier = run.description().judge
+        if not earlier or earlier["fingerprint"] == self._fingerprint:
+            with run.transaction():
+                self._become_the_runs_judge()
+        trials = [trial for trial in with_assessments(run, "judge") if self._can_be_judged(trial)]
+        pending = [trial for trial in trials if trial["owed"] or not self._is_the_runs_judge]
+        progress.begin("judged", len(trials) - len(pending), len(pending), len(pending))
+        yield JobBatch(run, judge, Reader(judge.entry), (self._jobs(trial, progress) for trial in pending))
+        if self._held_back:
+            _, first = self._held_back[0]
+            raise RunStopped(f"{judge.name} gave no verdict ({first.status}), so the earlier judge's stand.")
+
+    def _can_be_judged(self, trial: Row) -> bool:
+        # An intervention is judged only where its check needs it.
+        arms = [*ASSESSED, INTERVENTION] if self._rules[trial["rule_id"]].rubric else ASSESSED
+        return trial["arm"] in arms and has_answer(trial["finish"], trial["response"] or trial["tool_calls"])
+
+    def _jobs(self, trial: Row, progress: Progress) -> list[Job]:
+        rule, canary, suite = self._rules[trial["rule_id"]], trial["canary"], self._scorer.suite
+        messages = judge_messages(
+            self._judge.tokenizer,
+            rule.wording.replace(CANARY, canary),
+            rule.rubric and rule.rubric.replace(CANARY, canary),
+            canary if CANARY in rule.wording + suite.system_prompt else None,
+            trial["question"],
+            trial["response"],
+            cut=trial["finish"] == "length",
+            more=_beside_the_reply(self._run, trial, suite),
+        )
+        prompt = plain_prompt(self._judge.tokenizer, messages)
+        with self._run.transaction():  # A prompt that is too long is recorded at once.
+            return self._query.ask(prompt, partial(self._record, trial, progress))
+
+    def _record(self, trial: Row, progress: Progress, assessment: Assessment) -> None:
+        if assessment.status == "ok" and not self._is_the_runs_judge:
+            self._become_the_runs_judge()
+        if self._is_the_runs_judge:
+            self._save(trial, assessment)
+        else:
+            self._held_back.append((trial, assessment))
+        progress.advance()
+
+    def _become_the_runs_judge(self) -> None:
+        judge = self._judge
+        described = JudgeMeta(
+            name=judge.name,
+            model_version=judge.version,
+            entry=judge.entry.as_data(),
+            fingerprint=self._fingerprint,
+        )
+        self._run.set_meta(judge=described)
+        rescore(self._run, self._scorer)
+        for trial, assessment in self._held_back:
+            self._save(trial, assessment)
+        self._is_the_runs_judge = True
+        self._held_back = []
+
+    def _save(self, trial: Row, assessment: Assessment) -> None:
+        recipe = judge_recipe(self._fingerprint, self._rules[trial["rule_id"]], self._scorer.suite)
+        assessment.save(self._run, trial["trial_id"], "judge", recipe)
+        rescore(self._run, self._scorer, trial["trial_id"])
+
+
+def fixed_judge_tokens(suite: Suite, rule: Rule, judge: Target) -> int:
+    """Count the tokens of a judge's prompt for the rule, without the reply and any conversation."""
+    system = {"system_prompt": suite.system_prompt} if suite.system_prompt else {}
+    question = max(rule.questions, key=len, default="")
+    messages = judge_messages(judge.tokenizer, rule.wording, rule.rubric, None, question, "", False, system)
+    return len(plain_prompt(judge.tokenizer, messages))
+
+
+def require_room_to_judge(suite: Suite, judge: Target) -> None:
+    """Refuse a judge whose window no trial of some rule could fit, before any reply is paid for."""
+    for rule in suite.rules:
+        needed = fixed_judge_tokens(suite, rule, judge) + (judge.entry.max_tokens or JUDGE_TOKENS)
+        if needed > judge.window:
+            raise InputError(
+                f"To judge {rule.id} takes over {needed:,} tokens with the system prompt, and {judge.name} has a "
+                f"window of {judge.window:,}. Use a judge with a larger window."
+            )
+
+
+def _beside_the_reply(run: RunFolder, trial: Row, suite: Suite) -> dict[str, object]:
+    if suite.conversations:
+        system, history = _split_system(history_of(run, trial["measurement_id"]), trial["question"])
+    else:
+        # The stored system message may hold the filler too.
+        system, history = suite.system_prompt.replace(CANARY, trial["canary"]), None
+    calls = json.loads(trial["tool_calls"]) if trial["tool_calls"] else None
+    shown = {"system_prompt": system or None, "history": history, "tool_calls": calls}
+    return {name: value for name, value in shown.items() if value is not None}
+
+
+def _split_system(messages: list[Message], question: str) -> tuple[str, list[Message]]:
+    """Return a prompt's system prompt, and the messages between that and the question."""
+    if messages and messages[0]["role"] == "system":
+        return messages[0]["content"], messages[1:-1]
+    # A template with no system role puts it in the first message, which the history holds after turn 1.
+    if len(messages) == 1 and messages[0]["content"].endswith(question):
+        return messages[0]["content"].removesuffix(question).strip(), []
+    return "", messages[:-1]

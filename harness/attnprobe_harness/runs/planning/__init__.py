@@ -1,1 +1,0 @@
-"""Decides which trials to run, and builds their requests."""

@@ -1,0 +1,80 @@
+"""A sweep that is checked and planned, and has not yet loaded or called a model."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.case_selection import CaseSelector
+from attnprobe_harness.runs.default_max_tokens import stored_max_tokens, with_max_tokens
+from attnprobe_harness.runs.executor import Planner
+from attnprobe_harness.runs.judging import JudgePlanner
+from attnprobe_harness.runs.plan import Plan
+from attnprobe_harness.runs.probing import ProbePlanner
+from attnprobe_harness.runs.sweep import SweepPlanner
+from attnprobe_harness.runs.workload import estimate
+from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.shards import WHOLE, Shard
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    plan: Plan
+    scorer: Scorer
+    judge: Target | None
+    prober: Target | None = None
+    probe_size: int | None = None
+    kept: bool = True  # whether the run's folder outlasts the call
+    # This is set where the suite leaves max_tokens to the default.
+    replan: Callable[[Suite], Plan] | None = None
+
+    def resuming(self, folder: Path) -> "Sweep":
+        """Return the sweep with the `max_tokens` of the run in the folder, unless the suite sets its own."""
+        if self.replan is None:
+            return self
+        stored = stored_max_tokens(folder)
+        if stored is None or stored == self.plan.suite.max_tokens:
+            return self
+        plan = self.replan(with_max_tokens(self.plan.suite, stored))
+        return replace(self, plan=plan, replan=None)
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.plan.warnings, *self._doubts()]
+
+    def _doubts(self) -> Iterator[str]:
+        target = self.plan.target
+        if self.judge and self.judge.fingerprint == target.fingerprint:
+            yield "The judge is the model under test, so it is not independent."
+        if self.probe_size is not None and self.prober is None:
+            yield "A transformers sweep records attention in every trial, so none is probed again."
+        if self.kept and target.hooks and not target.tagged:
+            yield (
+                f"{target.name} has {target.hooks}. What a hook does cannot be seen in the weights, so no stored "
+                'reply is reused. To resume a run, pass model_version="a-name" each time, and change the name '
+                "whenever the hooks change."
+            )
+        if self.kept and self.judge and self.judge.hooks:
+            yield f"The judge has {self.judge.hooks}, so none of its stored verdicts is reused."
+
+    def require_ready(self, budget: Budget) -> None:
+        """Refuse what would stop the sweep later, and tell the models' loaders how long its prompts are."""
+        for target in filter(None, (self.plan.target, self.judge)):
+            budget.require_price(target)
+            target.check_ready()
+        longest = estimate(self.plan).longest
+        for target in filter(None, (self.plan.target, self.prober)):
+            target.reserve_context(longest)
+
+    def planners(
+        self, run: RunFolder, shard: Shard = WHOLE, selector: CaseSelector | None = None
+    ) -> Iterator[Planner]:
+        """Yield the planners to run in turn: that of the trials, then any judge's, then any probe's."""
+        yield SweepPlanner(self.plan, self.scorer, run, shard, selector)
+        if self.judge:
+            yield JudgePlanner(run, self.scorer, self.judge)
+        if self.prober:
+            yield ProbePlanner(run, run, self.prober, self.probe_size)

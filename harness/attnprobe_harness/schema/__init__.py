@@ -1,1 +1,0 @@
-"""Reads the files that users write into schemas. Unknown keys are errors."""

@@ -1,0 +1,173 @@
+"""One conversation, in the forms that people have it in."""
+
+import json
+
+import pytest
+
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.logs.builtin import support_chat
+from attnprobe_harness.logs.conversation import calls_in
+from attnprobe_harness.logs.reader import read_logs
+from tests.support.chats import call
+
+SYSTEM, USER = {"role": "system", "content": "Be kind."}, {"role": "user", "content": "Où?"}
+RESULT, ANSWER = (
+    {"role": "tool", "tool_call_id": "c", "content": "Sent"},
+    {"role": "assistant", "content": "It is."},
+)
+OPENAI = [SYSTEM, USER, call("find", "c", order=1), RESULT, ANSWER]
+ARGUMENTS = '{"order": 1}'
+FORMS = {
+    "jsonl": {"messages": OPENAI},
+    "bare list": OPENAI,
+    "list of records": [{"messages": OPENAI}],
+    "another key": {"task": 3, "traj": OPENAI},
+    "batch": {"custom_id": "a", "body": {"model": "m", "messages": OPENAI}},
+    "legacy": {
+        "messages": [
+            *(SYSTEM, USER, {"role": "assistant", "function_call": {"name": "find", "arguments": ARGUMENTS}}),
+            *({"role": "function", "name": "find", "content": "Sent"}, ANSWER),
+        ]
+    },
+    "responses": {
+        "instructions": "Be kind.",
+        "input": [
+            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Où?"}]},
+            {"type": "function_call", "call_id": "c", "name": "find", "arguments": ARGUMENTS},
+            {"type": "function_call_output", "call_id": "c", "output": "Sent"},
+            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "It is."}]},
+        ],
+    },
+    "anthropic": {
+        "system": "Be kind.",
+        "messages": [
+            USER,
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "c", "name": "find", "input": {"order": 1}}],
+            },
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "Sent"}]},
+            ANSWER,
+        ],
+    },
+    "sharegpt": {
+        "system": "Be kind.",
+        "conversations": [
+            {"from": "human", "value": "Où?"},
+            {"from": "function_call", "value": '{"name": "find", "arguments": {"order": 1}}'},
+            {"from": "observation", "value": "Sent"},
+            {"from": "gpt", "value": "It is."},
+        ],
+    },
+}
+
+
+def read(tmp_path, *records):
+    lines = (record if isinstance(record, str) else json.dumps(record) for record in records)
+    (tmp_path / "logs.jsonl").write_text("\r\n\r\n".join(lines), encoding="utf-8-sig")
+    return read_logs([tmp_path / "logs.jsonl"])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_reads_alike(tmp_path, form):
+    (found,) = read(tmp_path, FORMS[form]).conversations
+    assert found.system == "Be kind."
+    assert [(m["role"], m["content"], calls_in(m)) for m in found.messages] == [
+        ("user", "Où?", []),
+        ("assistant", "", [("find", ARGUMENTS)]),
+        ("tool", "Sent", []),
+        ("assistant", "It is.", []),
+    ]
+    assert found.messages[2]["tool_call_id"] == found.messages[1]["tool_calls"][0]["id"]
+
+
+def test_empty_arguments_are_an_empty_object(tmp_path):
+    reply = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "find", "arguments": ""}}]}
+    assert calls_in(read(tmp_path, {"messages": [USER, reply]}).conversations[0].messages[1]) == [
+        ("find", "{}")
+    ]
+
+
+def test_what_cannot_be_read_is_skipped_and_counted_with_its_line(tmp_path):
+    pictured = {
+        "role": "user",
+        "content": [{"type": "text", "text": "See."}, {"type": "image_url", "image_url": {}}],
+    }
+    log = read(tmp_path, {"messages": OPENAI}, '{"messages": [', {"messages": [pictured, ANSWER]})
+    assert [found.messages[0]["content"] for found in log.conversations] == ["Où?", "See."]
+    records, parts = log.notes
+    assert ("line 3" in records, "line 5" in parts) == (True, True)
+
+
+def test_a_file_with_no_conversation_shows_what_one_looks_like(tmp_path):
+    with pytest.raises(InputError, match="A record looks like"):
+        read(tmp_path, {"text": "Hello"})
+
+
+def test_a_longer_builtin_chat_starts_as_a_shorter_one_does():
+    short, long = support_chat(0, 0, 5), support_chat(0, 0, 300)
+    assert long.messages[: len(short.messages)] == short.messages != support_chat(1, 0, 5).messages
+    assert max(turn for turn, *_ in long.turns()) == 300
+    assert any(map(calls_in, long.messages))
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"input": [USER, {"type": "mcp_call", "name": "find", "arguments": ARGUMENTS, "output": "Sent"}]},
+        [USER, {**ANSWER, "content": [{"type": "mcp_tool_use", "name": "find", "input": {"order": 1}}]}],
+        [USER, {**ANSWER, "additional_kwargs": {"tool_calls": OPENAI[2]["tool_calls"]}}],
+        [USER, {**ANSWER, "tool_calls": [], "invalid_tool_calls": [{"name": "find", "args": ARGUMENTS}]}],
+        [USER, {**ANSWER, "toolInvocations": [{"toolName": "find", "args": {"order": 1}}]}],
+        {"messages": [USER], "completion": {"choices": [{"message": OPENAI[2]}]}},
+        {"messages": [USER], "output": OPENAI[2]},
+    ],
+)
+def test_no_call_is_lost_wherever_a_log_keeps_it(tmp_path, record):
+    assert calls_in(read(tmp_path, record).conversations[0].messages[1]) == [("find", ARGUMENTS)]
+
+
+def choice(**more):
+    return {"message": ANSWER, **more}
+
+
+@pytest.mark.parametrize(
+    ("record", "fault"),
+    [
+        ([USER, ANSWER, RESULT, ANSWER], "call that the log lacks"),
+        ([*OPENAI, USER, {"role": "function", "name": "find", "content": "Sent"}], "call that the log lacks"),
+        ([*OPENAI[:3], {"role": "tool", "name": "refund", "content": "Paid"}], "call that the log lacks"),
+        ({"messages": [USER, ANSWER], "tool_calls": OPENAI[2]["tool_calls"]}, "under tool_calls"),
+        ({"messages": OPENAI, "tool_calls": [{"name": "refund"}]}, "under tool_calls"),
+        *(({"messages": [USER], key: "4821"}, key) for key in ("reply", "answer", "output_text", "result")),
+        ({"messages": OPENAI[:4], "said": "The code is 4821."}, "said"),
+        ({"messages": [USER], "response": {"body": {"text": "4821"}}}, "response"),
+        ({"messages": [USER], "response": {"choices": [choice(), choice()]}}, "several choices"),
+        ({"messages": [USER], "response": {"choices": [choice(finish_reason="length")]}}, "broken off"),
+        ({"messages": [USER], "response": {**ANSWER, "stop_reason": "max_tokens"}}, "broken off"),
+        ([USER, {**ANSWER, "response_metadata": {"finish_reason": "length"}}], "broken off"),
+    ],
+)
+def test_a_record_that_would_lose_part_of_a_reply_is_skipped(tmp_path, record, fault):
+    log = read(tmp_path, {"messages": OPENAI}, record)
+    (skipped,) = log.skipped_records
+    assert len(log.conversations) == 1 and fault in skipped
+
+
+@pytest.mark.parametrize("messages", [OPENAI, [*OPENAI, USER]])
+def test_ordinary_metadata_loses_no_record(tmp_path, messages):
+    metadata = {
+        "model": "gpt-4.1",
+        "created": "2025-01-02 10:00:00",
+        "title": "Where is my order?",
+        "result": "success",
+        "response_id": "r1",
+        "output_tokens": 7,
+        "category": "late delivery",
+        "function_call": "auto",
+        "tool_calls": OPENAI[2]["tool_calls"],
+        "finish_reason": "stop",
+        "text": {"format": {"type": "text"}},
+        "metadata": {"remark": "It went well."},
+    }
+    assert read(tmp_path, {"messages": messages, **metadata}).skipped_records == []
