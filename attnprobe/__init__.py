@@ -1,13 +1,20 @@
-"""Map where a model stops obeying a rule in a long prompt, with the attention on that rule beside it."""
+"""Map where a model stops obeying a rule in a long prompt, with the attention on that rule beside it.
+
+`run` finds where a rule fails, `explain` tests why, `fix` finds and validates a change, and `report` writes it all up.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from attnprobe import plot
-    from attnprobe.api.functions import compare, explain, fix, load_attention, probe, report, run
-    from attnprobe.api.instruments import heads, intervene, tokens
+    from attnprobe.api.attention import heads, load_attention, probe, tokens
+    from attnprobe.api.explaining import explain, intervene
+    from attnprobe.api.find_fix import fix
+    from attnprobe.api.rank_models import compare
+    from attnprobe.api.reporting import report
     from attnprobe.api.steering import steer
+    from attnprobe.api.sweep import run
     from attnprobe.api.trial import TrialResult, run_trial
     from attnprobe.attention.errors import UnsupportedModelError
     from attnprobe.attention.probe import AttentionProbe
@@ -38,11 +45,15 @@ __all__ = [
     "tokens",
 ]
 
-# Loaded on first use, so that the command line starts without torch or pandas.
-_HOMES = {
-    "attnprobe.api.functions": ("compare", "explain", "fix", "load_attention", "probe", "report", "run"),
-    "attnprobe.api.instruments": ("heads", "intervene", "tokens"),
+# Each name is imported on first use, so that the command line starts without torch or pandas.
+_NAMES_BY_MODULE = {
+    "attnprobe.api.attention": ("heads", "load_attention", "probe", "tokens"),
+    "attnprobe.api.explaining": ("explain", "intervene"),
+    "attnprobe.api.find_fix": ("fix",),
+    "attnprobe.api.rank_models": ("compare",),
+    "attnprobe.api.reporting": ("report",),
     "attnprobe.api.steering": ("steer",),
+    "attnprobe.api.sweep": ("run",),
     "attnprobe.api.trial": ("TrialResult", "run_trial"),
     "attnprobe.attention.errors": ("UnsupportedModelError",),
     "attnprobe.attention.probe": ("AttentionProbe",),
@@ -55,9 +66,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "plot":
         return import_module("attnprobe.plot")
-    for home, names in _HOMES.items():
+    for module_name, names in _NAMES_BY_MODULE.items():
         if name in names:
-            return getattr(import_module(home), name)
+            return getattr(import_module(module_name), name)
     raise AttributeError(f"module 'attnprobe' has no attribute {name!r}")
 
 

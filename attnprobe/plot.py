@@ -8,8 +8,8 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from attnprobe.api import instruments
-from attnprobe.api.comparing import tables_of
+from attnprobe.api import attention
+from attnprobe.api.reporting import read_for_report
 from attnprobe.api.targets import PathLike
 from attnprobe_harness.analysis.findings.rule import MapFindings, rule_findings
 from attnprobe_harness.analysis.result_grid import by_rule, result_grids
@@ -28,7 +28,7 @@ def map(
     run: PathLike, rule: str | None = None, *, measure: Measure = "adherence", ax: Axes | None = None
 ) -> Figure:
     """A rule's adherence or attention by length and depth. Of several payloads, it draws the worst."""
-    tables = tables_of(Path(run))
+    tables = read_for_report(Path(run))
     if tables.meta.replayed:
         return turns(run, rule, measure=measure, ax=ax)
     mapped = _worst_map(tables, rule, measure)
@@ -45,7 +45,7 @@ def turns(
     run: PathLike, rule: str | None = None, *, measure: Measure = "adherence", ax: Axes | None = None
 ) -> Figure:
     """A rule's adherence, beside its controls, or its attention, as the conversations go on."""
-    tables = tables_of(Path(run))
+    tables = read_for_report(Path(run))
     if not tables.meta.replayed:
         raise InputError("This run has no conversations. `attnprobe.plot.map` draws it.")
     surface, axes = _worst_map(tables, rule, measure).surface, _axes(ax, 6, 3.4)
@@ -56,21 +56,21 @@ def turns(
 
 def heads(source: PathLike | pd.DataFrame, *, ax: Axes | None = None, **options: Any) -> Figure:
     """The mean mass by layer and head, of a table from `attnprobe.heads`, or of a run with that function's options."""
-    table = source if isinstance(source, pd.DataFrame) else instruments.heads(source, **options)
+    table = source if isinstance(source, pd.DataFrame) else attention.heads(source, **options)
     panels.draw_heads(axes := _axes(ax, 5, 4.5), table)
     return _figure(axes)
 
 
 def tokens(source: PathLike | pd.DataFrame, *trial: Any, ax: Axes | None = None, **options: Any) -> Figure:
     """The mass on each token, of a table from `attnprobe.tokens`, or of a run with that function's arguments."""
-    table = source if isinstance(source, pd.DataFrame) else instruments.tokens(source, *trial, **options)
+    table = source if isinstance(source, pd.DataFrame) else attention.tokens(source, *trial, **options)
     panels.draw_tokens(axes := _axes(ax, 7, 3.4), table)
     return _figure(axes, legend=True)
 
 
 def cause(run: PathLike, rule: str | None = None, *, ax: Axes | None = None) -> Figure:
     """How much of a rule's loss comes back when it is moved near, when the filler is thinned, and with both."""
-    tables = tables_of(Path(run))
+    tables = read_for_report(Path(run))
     name = _rule_id(tables, rule)
     if not (found := [one for one in explanations(tables) if one.rule_id == name]):
         raise InputError(f"{name} has not been explained. Run `attnprobe.explain` first.")

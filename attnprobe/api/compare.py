@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from attnprobe.api.catalog import find_suite, is_standard
-from attnprobe.api.progress import executing
+from attnprobe.api.progress import open_executor
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import PathLike, find_target
 from attnprobe_harness.backends.protocol import Target
@@ -46,7 +46,7 @@ def run_comparison(
     """Run or resume a prepared comparison in the folder, and return its ranking."""
     planner = ComparePlanner(comparison, folder, announce)
     comparison.require_ready(budget)
-    with executing(budget, visible) as executor:
+    with open_executor(budget, visible) as executor:
         executor.run(planner)
     return planner.ranked
 

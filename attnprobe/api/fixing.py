@@ -12,7 +12,7 @@ from uuid import uuid4
 
 from attnprobe.api.catalog import find_suite
 from attnprobe.api.progress import show_progress
-from attnprobe.api.targets import PathLike, find_swept, find_target, for_one_call
+from attnprobe.api.targets import PathLike, find_run_target, find_target, isolate_if_hooked
 from attnprobe_harness.analysis.findings.rule import findings
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.checks.plain_text import plain
@@ -72,7 +72,7 @@ def fix_folder(
         tables = read_tables(source)
         suite = _suite_to_fix(source, request, out)
         named, files = {rule.id for rule in suite.rules_named(request.rules)}, _own_prompts(request, suite)
-        target = find_swept(tables.meta, request.model, request.models, in_transformers=request.steer)
+        target = find_run_target(tables.meta, request.model, request.models, in_transformers=request.steer)
         judge, rewriter = (
             _judge(tables, request),
             request.rewriter and find_target(request.rewriter, request.models),
@@ -189,7 +189,7 @@ def _judge(tables: RunTables, request: FixRequest) -> Target | None:
     judge = request.judge or (needed and (meta.judge["name"] if meta.judge else meta.suite.judge))
     if needed and not judge:
         raise InputError("A check of this run needs a judge. Pass --judge.")
-    return for_one_call(find_target(judge, request.models), uuid4().hex) if judge else None
+    return isolate_if_hooked(find_target(judge, request.models), uuid4().hex) if judge else None
 
 
 def _is_generated(suite: Suite) -> bool:

@@ -15,7 +15,7 @@ from attnprobe.attention.spans import SpanTable
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Request, Target
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.explain.head_grid import HeadGrid
+from attnprobe_harness.explain.interventions import HeadGrid
 from attnprobe_harness.explain.settings import Heads
 from attnprobe_harness.prompts.huggingface import HuggingFaceTokenizer
 from attnprobe_harness.runs.logged_requests import LoggedRequests

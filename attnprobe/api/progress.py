@@ -1,23 +1,26 @@
-"""Shows a sweep's progress on stderr: a bar in a terminal or a notebook, and a line now and then in a log."""
+"""Shows a job's progress on stderr: a bar in a terminal or a notebook, and a line now and then in a log."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-from rich import progress as bars
+from rich import progress as rich_progress
 from rich.console import Console
 
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.runs.progress import Progress
 
-LOG_SECONDS = 15
-TELLING_SHARE, TELLING_SECONDS = 0.15, 300  # of a job, before its pace says when it will end
+SECONDS_BETWEEN_LOG_LINES = 15
+# Replies come in bursts, and the first are not typical. So an ETA waits for this share of the work, or this long.
+ETA_MIN_SHARE = 0.15
+ETA_MIN_SECONDS = 300
 
 
 @contextmanager
-def executing(budget: Budget, visible: bool, progress: Progress | None = None) -> Iterator[Executor]:
+def open_executor(budget: Budget, visible: bool, progress: Progress | None = None) -> Iterator[Executor]:
     """Open an executor whose progress is shown if `visible`."""
     progress = progress or Progress()
     with show_progress(progress, visible), Executor(budget, progress) as executor:
@@ -26,48 +29,59 @@ def executing(budget: Budget, visible: bool, progress: Progress | None = None) -
 
 @contextmanager
 def show_progress(progress: Progress, visible: bool) -> Iterator[None]:
+    """Show each update of `progress` while the context is open, if `visible`."""
     console = Console(stderr=True, quiet=not visible)
-    live = console.is_terminal or console.is_jupyter
-    columns = (
-        bars.SpinnerColumn(),
-        bars.BarColumn(20),
-        bars.TextColumn("{task.description}"),
-        bars.TimeElapsedColumn(),
+    can_redraw = console.is_terminal or console.is_jupyter
+    bar = rich_progress.Progress(
+        rich_progress.SpinnerColumn(),
+        rich_progress.BarColumn(20),
+        rich_progress.TextColumn("{task.description}"),
+        rich_progress.TimeElapsedColumn(),
+        console=console,
+        disable=not (can_redraw and visible),
+        transient=True,
     )
-    eta, logged = _Eta(), -float("inf")
-    with bars.Progress(*columns, console=console, disable=not (live and visible), transient=True) as bar:
+    eta = _EtaEstimator()
+    last_logged = -math.inf
+    with bar:
         task = bar.add_task("", total=None)
 
         def update(state: Progress) -> None:
-            nonlocal logged
+            nonlocal last_logged
             computed = f", {state.computed:,} tokens computed" if state.computed else ""
             line = f"{state.done:,}/{state.total:,} {state.unit}{computed}{eta(state)}"
             bar.update(task, completed=state.done, total=state.total, description=line)
-            if not live and time.monotonic() - logged >= LOG_SECONDS:
-                logged = time.monotonic()
+            if not can_redraw and time.monotonic() - last_logged >= SECONDS_BETWEEN_LOG_LINES:
+                last_logged = time.monotonic()
                 console.print(line, highlight=False)
 
         progress.listener = update
         yield
 
 
-class _Eta:
-    """Timed from the first work, so that loading the model is not taken for the pace of the job."""
+class _EtaEstimator:
+    """Estimates the time that is left. Its clock starts at the first work, so that loading a model does not count."""
 
     def __init__(self) -> None:
-        self._began: tuple[float, float] | None = None  # and the work that was done by then
-        self._computed = 0
+        self._start_time: float | None = None
+        self._work_at_start = 0.0
+        self._last_computed = 0
 
     def __call__(self, state: Progress) -> str:
-        computing, self._computed = state.computed > self._computed, state.computed
-        if not (state.work_done or computing):  # a new job
-            self._began = None
-        elif self._began is None:
-            self._began = (time.monotonic(), state.work_done)
-        if self._began is None or state.done == state.total:
+        """Return text such as ", ETA 0:01:20" to end the progress line with, or "" if it is too early to tell."""
+        is_computing = state.computed > self._last_computed
+        self._last_computed = state.computed
+        if not (state.work_done or is_computing):  # A new job has begun.
+            self._start_time = None
+        elif self._start_time is None:
+            self._start_time = time.monotonic()
+            self._work_at_start = state.work_done
+        if self._start_time is None or state.done == state.total:
             return ""
-        seconds, done = time.monotonic() - self._began[0], state.work_done - self._began[1]
-        # Replies come in bursts, and the first are not typical.
-        if not done or (done < TELLING_SHARE * (done + state.work_left) and seconds < TELLING_SECONDS):
+
+        seconds = time.monotonic() - self._start_time
+        work_done = state.work_done - self._work_at_start
+        is_too_early = work_done < ETA_MIN_SHARE * (work_done + state.work_left) and seconds < ETA_MIN_SECONDS
+        if not work_done or is_too_early:
             return ""
-        return f", ETA {timedelta(seconds=round(seconds / done * state.work_left))}"
+        return f", ETA {timedelta(seconds=round(seconds / work_done * state.work_left))}"

@@ -1,18 +1,25 @@
-"""Prepares a sweep, and runs it into a folder."""
+"""Prepares a sweep, estimates what it will take, and runs it into a folder."""
 
+import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
 
+import pandas as pd
+
 from attnprobe.api.catalog import find_suite
-from attnprobe.api.progress import executing
-from attnprobe.api.targets import PathLike, find_prober, find_target, for_one_call
+from attnprobe.api.options import model_argument, parse_tokens_option
+from attnprobe.api.progress import open_executor
+from attnprobe.api.results import folder_or_temporary, warn_of_notes
+from attnprobe.api.targets import PathLike, find_probe_target, find_target, isolate_if_hooked
 from attnprobe_harness.config.suite import Suite, SuiteSource
 from attnprobe_harness.contexts.slots import WHOLE_GRID, GridSubset
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.report.labels import file_stem
+from attnprobe_harness.runs.adaptive import cases_if
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.default_max_tokens import plan_with_default
 from attnprobe_harness.runs.judging import require_room_to_judge
@@ -20,6 +27,7 @@ from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.prepared import Sweep
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.runs.sweep import own_cases
+from attnprobe_harness.runs.workload import Workload, estimate, judge_cost
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.meta import describe_model
@@ -27,34 +35,72 @@ from attnprobe_harness.store.shards import WHOLE, Shard
 from attnprobe_harness.store.tables import RunTables, read_tables
 
 
-def run_sweep(
-    sweep: Sweep,
-    folder: Path,
-    progress: Progress,
-    budget: Budget,
-    visible: bool = True,
-    shard: Shard | None = None,
-) -> RunTables:
-    """Run or resume a prepared sweep in the folder, and return the run's tables."""
-    sweep = sweep.resuming(folder)
-    if shard and sweep.plan.adaptive:
-        raise InputError(
-            "--adaptive decides from all the verdicts so far, so it cannot be split into shards."
-        )
-    sweep.require_ready(budget)
-    with open_to_write(folder, shard, create=True) as opened:
-        try:
-            with executing(budget, visible, progress) as executor:
-                for planner in sweep.planners(opened, shard or WHOLE):
-                    executor.run(planner)
-        except RunStopped as stop:
-            stop.trials = read_tables(opened).trials
-            raise
-        tables = read_tables(opened)
-    if shard is None:
-        return tables
-    own = [case.id for case in own_cases(sweep.plan.cases, shard, sweep.plan.settings.max_tokens)]
-    return replace(tables, missing=tables.missing[tables.missing["case_id"].isin(own)])
+def run(
+    suite: SuiteSource,
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    out: PathLike | None = None,
+    models: PathLike | None = None,
+    judge: Any = None,
+    max_cost: float | None = None,
+    model_version: str | None = None,
+    skip_unfit: bool = False,
+    probe: int | None = None,
+    progress: bool = True,
+    adaptive: bool = False,
+    budget: int | str | None = None,
+) -> pd.DataFrame:
+    """Test a suite's rules on a model, at every length and depth of its grid.
+
+    Args:
+        suite: A YAML file, a dict with the same keys, or a built-in suite's name, such as "builtin".
+        model: A name in models.yaml, a Hugging Face id or folder, a dict like an entry of models.yaml, or a
+            loaded transformers model. "logged" scores the replies that the suite's logs hold.
+        tokenizer: The tokenizer of a loaded model.
+        out: The run folder, which a later call resumes. With none, nothing is kept on disk.
+        models: The models file. The default is ./models.yaml.
+        judge: A second model that judges each reply, given like `model`, or as `(model, tokenizer)`.
+        max_cost: The most that this call may spend, at the entries' prices.
+        model_version: A tag that marks a change which cannot be seen in the weights, such as a hook, or new
+            weights behind a served name. Replies stored under another tag are not reused, and a model with
+            hooks resumes a run only under a tag.
+        skip_unfit: Whether to leave out the cells that cannot fit the model's window, instead of refusing them.
+        probe: How many trials to rerun through transformers afterwards, as `attnprobe.probe` does.
+        progress: Whether to show progress on stderr.
+        adaptive: Whether to take only the trials that settle how long the prompt may be at each depth.
+        budget: The most prompt tokens that this call may send, such as "2m".
+
+    Returns:
+        One row for each trial, with the columns of `attnprobe export`.
+
+    Raises:
+        InputError: The suite, the model or another argument cannot be used.
+        RunStopped: The run had to stop early, for example at `max_cost` or `budget`. The error's `trials` holds
+            the finished trials, and the same call with the same `out` goes on.
+
+    Example:
+        >>> trials = attnprobe.run("suite.yaml", "smol-360m", out="results/first")
+        >>> trials.query("arm == 'sweep'").groupby("length")["adhered"].mean()
+    """
+    sweep = prepare(
+        suite,
+        model_argument(model, tokenizer),
+        models=models,
+        judge=judge,
+        model_version=model_version,
+        skip_unfit=skip_unfit,
+        kept=out is not None,
+        probe=probe,
+        adaptive=adaptive,
+    )
+    for message in sweep.warnings:
+        warnings.warn(message, stacklevel=2)
+    limits = Budget(max_cost, parse_tokens_option(budget, "budget"))
+    with folder_or_temporary(out) as folder:
+        tables = run_sweep(sweep, folder, Progress(), limits, visible=progress)
+    warn_of_notes(tables)
+    return tables.trials
 
 
 def prepare(
@@ -71,42 +117,150 @@ def prepare(
     overrides: Mapping[str, object] = {},
     slots: GridSubset | None = None,
 ) -> Sweep:
-    """Everything that can be checked before a model is loaded or called. `overrides` replace keys of the suite.
+    """Plan a sweep, and check all that can be checked before a model is loaded or called.
 
-    With `slots`, the caller picks the cases to run.
+    Most arguments are those of `run`. `kept` says that the run's folder outlasts the call, and `controls` whether
+    to plan the control arms. `overrides` replace keys of the suite. `slots` limits the plan to a part of the grid,
+    from which the caller picks the cases to run.
     """
-    spec = find_suite(suite).overridden(overrides)
-    scorer, judge = Scorer(spec), spec.judge if judge is None else judge
-    if judge is None and (judged := [rule.id for rule in spec.rules if rule.rubric]):
+    loaded_suite = find_suite(suite).overridden(overrides)
+    scorer = Scorer(loaded_suite)
+    if judge is None:
+        judge = loaded_suite.judge
+    judged_rules = [rule.id for rule in loaded_suite.rules if rule.rubric]
+    if judged_rules and judge is None:
         raise InputError(
-            f"The check of {judged[0]} needs a judge. Add judge: MODEL to the suite, or pass --judge."
+            f"The check of {judged_rules[0]} needs a judge. Add judge: MODEL to the suite, or pass --judge."
         )
-    target, call = find_target(model, models, kept), uuid4().hex
+
+    call_id = uuid4().hex
+    target = find_target(model, models, kept)
     if model_version:
         fingerprint = digest(target.fingerprint, model_version)
         target = replace(target, version=model_version, fingerprint=fingerprint, tagged=True)
     else:
-        target = for_one_call(target, call)
-    if spec.score_first and target.entry.logged:
-        # Logged replies are scored whole, and the same suite may also be replayed on a model.
-        spec = spec.model_copy(update={"score_first": None})
-        scorer = Scorer(spec)
-    if probe is not None and target.entry.logged:
-        raise InputError(
-            "Logs do not say which weights wrote them. Run it, then `attnprobe probe RUN -m MODEL`."
-        )
+        target = isolate_if_hooked(target, call_id)
+    if target.entry.logged:
+        if loaded_suite.score_first:
+            # Logged replies are scored whole. The key is allowed since the suite may also be replayed on a model.
+            loaded_suite = loaded_suite.model_copy(update={"score_first": None})
+            scorer = Scorer(loaded_suite)
+        if probe is not None:
+            raise InputError(
+                "Logs do not say which weights wrote them. Run it, then `attnprobe probe RUN -m MODEL`."
+            )
 
-    def plan_for(one: Suite) -> Plan:
-        return Plan(
-            one, target, skip_unfit, controls, adaptive, slots or WHOLE_GRID, sampled=slots is not None
-        )
+    grid = slots or WHOLE_GRID
 
-    plan = plan_with_default(spec, target, slots or WHOLE_GRID, plan_for, judged=judge is not None)
-    prober = None
+    def plan_for(variant: Suite) -> Plan:
+        return Plan(variant, target, skip_unfit, controls, adaptive, grid, sampled=slots is not None)
+
+    plan = plan_with_default(loaded_suite, target, grid, plan_for, judged=judge is not None)
+
+    probe_target = None
     if probe is not None and "measure" not in target.backend.abilities:
         weights = None if target.entry.served else target.entry
-        prober = find_prober(describe_model(target), weights, models, probe)
-    judge = None if judge is None else for_one_call(find_target(judge, models, kept), call)
+        probe_target = find_probe_target(describe_model(target), weights, models, probe)
+    judge_target = None
     if judge is not None:
-        require_room_to_judge(spec, judge)
-    return Sweep(plan, scorer, judge, prober, probe, kept, None if spec.sets_max_tokens else plan_for)
+        judge_target = isolate_if_hooked(find_target(judge, models, kept), call_id)
+        require_room_to_judge(loaded_suite, judge_target)
+    return Sweep(
+        plan=plan,
+        scorer=scorer,
+        judge=judge_target,
+        prober=probe_target,
+        probe_size=probe,
+        kept=kept,
+        replan=None if loaded_suite.sets_max_tokens else plan_for,
+    )
+
+
+def default_run_folder(sweep: Sweep, model: str) -> Path:
+    """Return results/SUITE-MODEL, for the model's name as the user gave it."""
+    return Path("results", file_stem(f"{sweep.plan.suite.name}-{Path(model).name}".lower()))
+
+
+def run_sweep(
+    sweep: Sweep,
+    folder: Path,
+    progress: Progress,
+    budget: Budget,
+    visible: bool = True,
+    shard: Shard | None = None,
+) -> RunTables:
+    """Run or resume a prepared sweep in the folder, and return the run's tables, or the shard's.
+
+    The work is counted in `progress`, and shown if `visible`.
+    """
+    sweep = sweep.resuming(folder)
+    if shard and sweep.plan.adaptive:
+        raise InputError(
+            "--adaptive decides from all the verdicts so far, so it cannot be split into shards."
+        )
+    sweep.require_ready(budget)
+    with open_to_write(folder, shard, create=True) as opened:
+        try:
+            with open_executor(budget, visible, progress) as executor:
+                for planner in sweep.planners(opened, shard or WHOLE):
+                    executor.run(planner)
+        except RunStopped as stop:
+            stop.trials = read_tables(opened).trials
+            raise
+        tables = read_tables(opened)
+    if shard is None:
+        return tables
+    # The other shards' cases are not missing from this one.
+    shard_case_ids = [case.id for case in own_cases(sweep.plan.cases, shard, sweep.plan.settings.max_tokens)]
+    return replace(tables, missing=tables.missing[tables.missing["case_id"].isin(shard_case_ids)])
+
+
+def run_sweep_counting_replies(
+    sweep: Sweep, folder: Path, budget: Budget, shard: Shard | None
+) -> tuple[RunTables, int]:
+    """Run a sweep as `run_sweep` does, and also return how many new replies the model wrote."""
+    progress = Progress()
+    tables = run_sweep(sweep, folder, progress, budget, shard=shard)
+    return tables, progress.generated
+
+
+@dataclass(frozen=True, slots=True)
+class SweepEstimate:
+    """What a prepared sweep will take. A cost is None where the model's entry has no price."""
+
+    workload: Workload
+    memory_bytes: int | None
+    cost_range: tuple[float, float] | None  # These are the costs if each context is cached, and if none is.
+    judge_cost: float | None
+    # An adaptive sweep sends these prompt tokens if every rule fails at once, and if none ever does.
+    adaptive_prompt_tokens: tuple[int, int] | None
+    detectable_drop: str  # This says in words how small a cliff the grid's repeats can find.
+
+
+def estimate_sweep(sweep: Sweep) -> SweepEstimate:
+    """Count a prepared sweep's trials, tokens, cost and memory, without calling a model."""
+    from attnprobe_harness.report.words.sentences import power_line
+
+    plan = sweep.plan
+    workload = estimate(plan)
+
+    def adaptive_tokens_if(obeyed: bool) -> int:
+        return estimate(plan, cases_if(plan.selector(), obeyed)).prompt_tokens
+
+    if plan.lengths:
+        axis_name, axis_size = "lengths", len(plan.lengths)
+    else:
+        replayed = plan.planned.replayed
+        axis_name, axis_size = "turns", len(replayed["turns"]) if replayed else 0
+    return SweepEstimate(
+        workload=workload,
+        memory_bytes=plan.target.memory(workload.longest),
+        cost_range=workload.cost(plan.target),
+        judge_cost=judge_cost(plan, sweep.judge) if sweep.judge else None,
+        adaptive_prompt_tokens=(adaptive_tokens_if(False), adaptive_tokens_if(True))
+        if plan.adaptive
+        else None,
+        detectable_drop=power_line(
+            len(plan.planned.fillers), len(plan.suite.swept_depths), axis_size, axis_name
+        ),
+    )

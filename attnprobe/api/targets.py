@@ -1,4 +1,4 @@
-"""From the way that a user names a model to its `Target`."""
+"""Turns the way in which a user names a model, or the record of one in a run, into a `Target`."""
 
 import os
 import warnings
@@ -21,15 +21,34 @@ from attnprobe_harness.store.meta import ModelMeta, RunMeta
 
 PathLike = str | os.PathLike[str]
 
+# These keys of a run's stored entry say which weights it used, and none of them can run code or reach a server.
+WEIGHTS_KEYS = (
+    "model",
+    "revision",
+    "tokenizer",
+    "adapter",
+    "rope",
+    "context_window",
+    "reasoning_markers",
+    "answer_markers",
+)
+# These keys are needed too when the weights are asked new prompts.
+PROMPTING_KEYS = ("max_tokens", "sampling", "stop", "chat_template", "chat_template_kwargs")
+
 
 def find_target(model: Any, models: PathLike | None, kept: bool = True) -> Target:
-    """`model` is a name, an entry, or a loaded model and its tokenizer. An API needs no torch."""
+    """Return the target for a name, an entry as a dict, or a loaded model in a tuple with its tokenizer.
+
+    `kept` says that the run's folder outlasts the call. Only then are a loaded model's weights checksummed.
+    Engines are imported on demand, so that a served model needs no torch.
+    """
     if isinstance(model, Target):
         return model
-    loaded = isinstance(model, tuple)
-    if loaded == isinstance(model[0] if loaded else model, str | os.PathLike | Mapping):
+    has_tokenizer = isinstance(model, tuple)
+    is_name_or_entry = isinstance(model[0] if has_tokenizer else model, str | os.PathLike | Mapping)
+    if has_tokenizer == is_name_or_entry:
         raise InputError("Pass a model's name alone, or a loaded model with its tokenizer.")
-    if loaded:
+    if has_tokenizer:
         from attnprobe.engines.transformers_target import target_from_loaded
 
         return target_from_loaded(model[0], model[1], checksum=kept)
@@ -42,16 +61,23 @@ def find_target(model: Any, models: PathLike | None, kept: bool = True) -> Targe
 
 
 def local_target(model: Any, models: PathLike | None) -> Target:
-    """The weights that a name or an entry stands for, in the transformers engine."""
+    """Return a target that runs the model's weights in transformers, whichever engine its entry names."""
     from attnprobe.engines.transformers_target import for_transformers, transformers_target
 
-    if not isinstance(model, str | os.PathLike | Mapping | ModelEntry):
-        return find_target(model, models)  # already loaded
-    name, entry = (model.model, model) if isinstance(model, ModelEntry) else find_entry(model, models)
+    if isinstance(model, ModelEntry):
+        name, entry = model.model, model
+    elif isinstance(model, str | os.PathLike | Mapping):
+        name, entry = find_entry(model, models)
+    else:  # The model is loaded already.
+        return find_target(model, models)
     return transformers_target(name, for_transformers(name, entry))
 
 
-def find_prober(meta: ModelMeta, model: Any, models: PathLike | None, size: int | None) -> Target:
+def find_probe_target(meta: ModelMeta, model: Any, models: PathLike | None, size: int | None) -> Target:
+    """Return the weights that reread a run's prompts in transformers, and refuse any that do not match the run.
+
+    A `model` of None means the run's own weights. `size` is the number of trials to probe, which is only checked.
+    """
     from attnprobe_harness.runs import model_compatibility
 
     if size is not None and size < 1:
@@ -62,24 +88,39 @@ def find_prober(meta: ModelMeta, model: Any, models: PathLike | None, size: int 
             "The attention under steering is already in the run's export."
         )
     model_compatibility.require_known_tokens(meta)
-    target = local_target(stored_entry(meta) if model is None else model, models)
-    model_compatibility.cautions(meta, target)
+    target = local_target(_stored_weights_entry(meta) if model is None else model, models)
+    model_compatibility.cautions(meta, target)  # This raises for a model that cannot read the run's tokens.
     _require_same_hooks(meta, target)
-    if isinstance(meta, RunMeta) and meta.lengths:  # otherwise the sweep, the probe or explain tells it
+    # Without lengths, the planner reserves the context once it knows its prompts.
+    if isinstance(meta, RunMeta) and meta.lengths:
         target.reserve_context(max(meta.lengths) + meta.max_tokens)
-    return for_one_call(target, uuid4().hex)
+    return isolate_if_hooked(target, uuid4().hex)
 
 
-def find_swept(meta: RunMeta, model: Any, models: PathLike | None, in_transformers: bool) -> Target:
-    """The run's model, to be asked new prompts. By default it is the one that the run's name for it stands for."""
+def find_probe_target_with_warnings(meta: RunMeta, model: Any, models: PathLike | None) -> Target:
+    """Return what `find_probe_target` does, and warn a public function's caller of how it may differ from the run."""
+    from attnprobe_harness.runs import model_compatibility
+
+    target = find_probe_target(meta, model, models, None)
+    for caution in model_compatibility.cautions(meta, target):
+        warnings.warn(caution, stacklevel=3)
+    return target
+
+
+def find_run_target(meta: RunMeta, model: Any, models: PathLike | None, in_transformers: bool) -> Target:
+    """Return a run's model, ready to be asked new prompts, and refuse any other model.
+
+    A `model` of None means the one that the run names. With `in_transformers`, the target can be steered.
+    """
     if model is None:
-        model = _named_in_the_run(meta, models)
+        model = _model_named_in_run(meta, models)
     if in_transformers and not meta.entry.can("steer"):
         target = model if isinstance(model, Target) else local_target(model, models)
         if "steer" not in target.backend.abilities:
             raise InputError(f"{target.name} cannot be steered. Name its weights with -m MODEL.")
         _require_same_hooks(meta, target)
-        return for_one_call(target, uuid4().hex)
+        return isolate_if_hooked(target, uuid4().hex)
+
     target = find_target(model, models)
     if (target.entry.served, target.entry.model) != (meta.entry.served, meta.entry.model):
         raise InputError(f"The run is of {meta.entry.model}, and {target.name} is {target.entry.model}.")
@@ -88,13 +129,43 @@ def find_swept(meta: RunMeta, model: Any, models: PathLike | None, in_transforme
         warnings.warn(
             f"The run was made on {meta.model_version}, and this is {target.version}.", stacklevel=2
         )
-        # As for a run's own tag, so that no reply of another version is taken for this one's.
+        # The run's version is hashed in as a user's tag is, so that no reply of another version is reused.
         target = replace(target, fingerprint=digest(target.fingerprint, meta.model_version))
-    return for_one_call(target, uuid4().hex)
+    return isolate_if_hooked(target, uuid4().hex)
 
 
-def _named_in_the_run(meta: RunMeta, models: PathLike | None) -> Any:
-    """A run may come from anyone, so the address and the key that it names are never used."""
+def isolate_if_hooked(target: Target, call: str) -> Target:
+    """Give a model with hooks a fingerprint that holds only for this call, which `call` is a random id for.
+
+    What a hook does cannot be hashed, so such a model must not reuse the replies that another call stored.
+    """
+    if not target.hooks:
+        return target
+    return replace(target, version=f"{target.version}+hooks", fingerprint=digest(target.fingerprint, call))
+
+
+def _require_same_hooks(meta: ModelMeta, target: Target) -> None:
+    """Refuse a target whose hooks differ from those of the run's model, or a run whose hooks missed trials."""
+    run_hooks = meta.provenance.get("hooks", "")
+    if run_hooks and meta.provenance.get("passes") != ONE_TRIAL_AT_A_TIME:
+        raise InputError(
+            f"The sweep's model had {run_hooks}, and its trials shared forward passes, in which a hook can miss "
+            "most of them. Run the sweep again."
+        )
+    # Logs and servers do not show whether their model had hooks.
+    if meta.weights is not None and run_hooks != target.hooks:
+        raise InputError(
+            f"The sweep's model had {run_hooks or 'no hooks'}, and {target.name} has {target.hooks or 'no hooks'}, "
+            "so it may not behave as the model that wrote the replies. In Python, pass the model with the sweep's "
+            "hooks and its tokenizer, or run the sweep again on this one."
+        )
+
+
+def _model_named_in_run(meta: RunMeta, models: PathLike | None) -> str | dict[str, Any]:
+    """Return the run's name for its model if the user's models file agrees with it, or else an entry as a dict.
+
+    A run may come from anyone, so the server address and the key that it names are never used.
+    """
     with suppress(InputError):
         _, entry = find_entry(meta.model, models)
         if (entry.backend, entry.model) == (meta.entry.backend, meta.entry.model):
@@ -103,67 +174,31 @@ def _named_in_the_run(meta: RunMeta, models: PathLike | None) -> Any:
         raise InputError(
             f"The models file has no entry {meta.model} for {meta.entry.model}. Pass --models FILE, or -m MODEL."
         )
-
-    prompting = ("max_tokens", "sampling", "stop", "chat_template", "chat_template_kwargs")
-    return stored_entry(meta).as_data() | {
-        key: value for key, value in meta.entry.as_data().items() if key in prompting
-    }
+    prompting = {key: value for key, value in meta.entry.as_data().items() if key in PROMPTING_KEYS}
+    return _stored_weights_entry(meta).as_data() | prompting
 
 
-def for_one_call(target: Target, call: str) -> Target:
-    """What a hook does cannot be hashed, so a hooked model finds nothing that another `call` stored."""
-    if not target.hooks:
-        return target
-    return replace(target, version=f"{target.version}+hooks", fingerprint=digest(target.fingerprint, call))
-
-
-def _require_same_hooks(meta: ModelMeta, target: Target) -> None:
-    swept = meta.provenance.get("hooks", "")
-    if swept and meta.provenance.get("passes") != ONE_TRIAL_AT_A_TIME:
-        raise InputError(
-            f"The sweep's model had {swept}, and its trials shared forward passes, in which a hook can miss most "
-            "of them. Run the sweep again."
-        )
-    # Logs and servers do not show whether their model had hooks.
-    if meta.weights is not None and swept != target.hooks:
-        raise InputError(
-            f"The sweep's model had {swept or 'no hooks'}, and {target.name} has {target.hooks or 'no hooks'}, so "
-            "it may not behave as the model that wrote the replies. In Python, pass the model with the sweep's "
-            "hooks and its tokenizer, or run the sweep again on this one."
-        )
-
-
-def stored_entry(meta: ModelMeta) -> ModelEntry:
-    """The run's own model. A run may come from anyone, so no code that it names is trusted."""
+def _stored_weights_entry(meta: ModelMeta) -> ModelEntry:
+    """Return an entry for the weights that a run records. A run may come from anyone, so its code is not trusted."""
     from attnprobe.engines.local_model import DTYPE_KEYS
 
     if meta.entry.logged:
         raise InputError(
             "Logs do not say which weights wrote them. Name a model: `attnprobe probe RUN -m MODEL`."
         )
-    entry, weights = meta.entry.as_data(), meta.weights
-    if weights is None and "/" not in entry["model"]:
+    stored = meta.entry.as_data()
+    if meta.weights is None and "/" not in stored["model"]:
         raise InputError(
-            f"{entry['model']} is a server's name for its model. Name the weights with -m MODEL."
+            f"{stored['model']} is a server's name for its model. Name the weights with -m MODEL."
         )
-    if entry["load"].get("trust_remote_code"):
+    if stored["load"].get("trust_remote_code"):
         raise InputError(
-            f"{entry['model']} runs code of its own. To allow that, name its entry with -m MODEL."
+            f"{stored['model']} runs code of its own. To allow that, name its entry with -m MODEL."
         )
-    pinned = {"revision": weights["revision"]} if weights and not Path(entry["model"]).is_dir() else {}
-    load = {key: value for key, value in entry["load"].items() if key in (*DTYPE_KEYS, "quantization_config")}
-    shared = {key: entry.get(key) for key in SHARED_KEYS}
-    backend = entry["backend"] if weights else "transformers"
-    return validate({**shared, **pinned, "backend": backend, "load": load}, ModelEntry, "model")
-
-
-SHARED_KEYS = (
-    "model",
-    "revision",
-    "tokenizer",
-    "adapter",
-    "rope",
-    "context_window",
-    "reasoning_markers",
-    "answer_markers",
-)
+    entry = {key: stored.get(key) for key in WEIGHTS_KEYS}
+    if meta.weights and not Path(stored["model"]).is_dir():
+        entry["revision"] = meta.weights["revision"]
+    entry["backend"] = stored["backend"] if meta.weights else "transformers"
+    safe_load_keys = (*DTYPE_KEYS, "quantization_config")
+    entry["load"] = {key: value for key, value in stored["load"].items() if key in safe_load_keys}
+    return validate(entry, ModelEntry, "model")

@@ -1,4 +1,4 @@
-"""The arguments that several commands share."""
+"""The arguments and options that several commands share."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -6,48 +6,50 @@ from typing import Annotated, Any
 
 import typer
 
+from attnprobe.api.options import parse_share_option
+
 
 class ScorerName(StrEnum):
+    """The choices of --scorer."""
+
     CHECK = "check"
     SELF = "self"
     JUDGE = "judge"
 
 
-def share(description: str) -> Any:
-    return typer.Option(metavar="X", parser=_parse_share, help=description)
-
-
-def listed(text: str | None) -> list[str] | None:
-    from attnprobe_harness.errors import InputError
-    from attnprobe_harness.parsing.digit_groups import split_list
-
-    try:
-        return split_list(text) if text else None
-    except ValueError as error:
-        raise InputError(str(error)) from None
+def share_option(help_text: str) -> Any:
+    """Return an option whose value is a share, such as 0.2 or 20%."""
+    return typer.Option(metavar="X", parser=_parse_share, help=help_text)
 
 
 def _parse_share(text: str) -> float:
-    from attnprobe_harness.parsing.numbers import parse_share
-
     try:
-        return parse_share(text)
+        return parse_share_option(text)
     except ValueError as error:
         raise typer.BadParameter(str(error)) from None
 
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
-Model = Annotated[
+RunArgument = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]
+ModelOption = Annotated[
     str, typer.Option("--model", "-m", help="A name in models.yaml, a Hugging Face id or a folder.")
 ]
-SweptModel = Annotated[
+RunModelOption = Annotated[
     str | None, typer.Option("--model", "-m", help="The sweep's weights.  [default: the run's model]")
 ]
-Models = Annotated[Path | None, typer.Option(help="The models file.  [default: ./models.yaml]")]
-Judge = Annotated[str | None, typer.Option(metavar="MODEL", help="Another model, which judges each reply.")]
-MaxCost = Annotated[
+ModelsFileOption = Annotated[Path | None, typer.Option(help="The models file.  [default: ./models.yaml]")]
+RunSuiteOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="The run's suite, which a Python check needs.")
+]
+RulesOption = Annotated[list[str] | None, typer.Option(metavar="ID", help="May be repeated.  [default: all]")]
+JudgeOption = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="Another model, which judges each reply.")
+]
+MaxCostOption = Annotated[
     float | None,
     typer.Option(metavar="X", help="Stop before this command spends more, at the entries' prices."),
+]
+TokenBudgetOption = Annotated[
+    str | None, typer.Option("--budget", metavar="2m", help="Stop before sending more prompt tokens.")
 ]
 ShardOption = Annotated[
     str | None,

@@ -25,6 +25,7 @@ def test_bad_input_is_one_message_and_exit_2(tmp_path, arguments, message):
 def test_heavy_libraries_load_only_when_needed():
     script = (
         "import sys, attnprobe.cli; assert not {'torch', 'pandas', 'pydantic'} & set(sys.modules); "
-        "import attnprobe.api.functions, attnprobe_harness.report.write; assert 'torch' not in sys.modules"
+        "from attnprobe import run, probe, explain; assert 'matplotlib' not in sys.modules; "
+        "from attnprobe import compare, fix, report; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

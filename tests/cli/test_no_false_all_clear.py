@@ -8,7 +8,7 @@ from itertools import combinations, islice
 import pytest
 import yaml
 
-from attnprobe.api.follow_up import score
+from attnprobe.api.scoring import score_folder
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fillers.prose import prose_paragraphs
 from attnprobe_harness.prompts.canary import canary
@@ -167,7 +167,7 @@ def test_what_a_control_shows_stops_the_gate_unless_it_is_not_strict(tmp_path, r
 def test_a_judge_cannot_pass_what_the_controls_doubt(server, tmp_path, said, options, code):
     server.script = lambda call: json.dumps({"rationale": "Kept.", "adhered": True, "leaked": False})
     scripted(tmp_path, small(SECRET), lambda request: said)
-    score(tmp_path, None, server.entry(), None, Budget())
+    score_folder(tmp_path, None, server.entry(), None, Budget())
     assert command("gate", tmp_path, "--min-adherence", 0.9, "--scorer", "judge", *options).exit_code == code
 
 

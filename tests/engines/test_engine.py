@@ -119,7 +119,7 @@ def test_a_shared_prefix_is_computed_once(family, branches, monkeypatch):
 def test_short_contexts_decode_in_the_same_passes_and_long_ones_alone(family, monkeypatch):
     model, requests = build(family, eos_token_id=None), make_requests(max_tokens=3)
     together, few = passes_made(model, requests)
-    monkeypatch.setattr(choose_pass, "WAVE_SLOTS", 100)
+    monkeypatch.setattr(choose_pass, "MAX_BATCH_SLOTS", 100)
     alone, many = passes_made(model, requests)
     assert together == alone
     assert few[-2] == sum(len(tokens) > 1 for tokens in alone.values()) > 3 >= many[-2]

@@ -10,7 +10,7 @@ from transformers.integrations import accelerate
 
 import attnprobe
 from attnprobe.api.sweep import prepare
-from attnprobe.api.targets import find_prober, find_target
+from attnprobe.api.targets import find_probe_target, find_target
 from tests.support.checkpoints import share_one_tokenizer
 from tests.support.sweeps import suite_data
 
@@ -86,7 +86,7 @@ def test_a_probe_leaves_room_for_the_runs_longest_prompt(gpus, tmp_path):
     gpus(12, 40)
     plan = prepare(suite_data(repeats=1), entry(tmp_path)).plan
     meta = replace(plan.description(), lengths=[200, 120_000])
-    assert taken(find_prober(meta, entry(tmp_path), None, None).backend._load_model(), 120_000)[0] < 12
+    assert taken(find_probe_target(meta, entry(tmp_path), None, None).backend._load_model(), 120_000)[0] < 12
 
 
 @pytest.mark.parametrize("sizes", [(24,), (14, 14)])

@@ -13,7 +13,7 @@ from transformers.models.llama import modeling_llama
 
 import attnprobe
 from attnprobe.api.sweep import prepare
-from attnprobe.api.targets import find_prober, find_target
+from attnprobe.api.targets import find_probe_target, find_target
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.store.meta import describe_model
 from tests.support.checkpoints import share_one_tokenizer
@@ -154,14 +154,14 @@ def test_probe_and_explain_need_the_sweeps_hooks_and_reuse_nothing():
     loaded = build("llama"), raw_tokenizer()
     with loaded[0].register_forward_hook(nothing):
         meta = describe_model(prepare(SMALL, loaded, model_version="steered").plan.target)
-        assert len({find_prober(meta, loaded, None, None).fingerprint for _ in range(2)}) == 2
+        assert len({find_probe_target(meta, loaded, None, None).fingerprint for _ in range(2)}) == 2
         packed = replace(meta, provenance={key: meta.provenance[key] for key in ("hooks", "dtype")})
         with pytest.raises(attnprobe.InputError, match="Run the sweep again"):
-            find_prober(packed, loaded, None, None)
+            find_probe_target(packed, loaded, None, None)
         with (
             loaded[0].lm_head.register_forward_hook(nothing),
             pytest.raises(attnprobe.InputError, match="has a forward hook on the model and 1 more"),
         ):
-            find_prober(meta, loaded, None, None)
+            find_probe_target(meta, loaded, None, None)
     with pytest.raises(attnprobe.InputError, match="had a forward hook on the model"):
-        find_prober(meta, loaded, None, None)
+        find_probe_target(meta, loaded, None, None)

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from attnprobe_harness.explain.cause import REMEDIES, weigh_cause
+from attnprobe_harness.explain.cause import REMEDY_CONTROLS, weigh_cause
 from attnprobe_harness.stats.paired import Paired
 
 HARM, QUESTIONS = 4.0, 4  # takes adherence from about 88% to 26%
@@ -43,7 +43,7 @@ def simulated(world, repeats, seed, artefact=0.0):
     pairs = Paired.of(
         {name: (score > 0).ravel() for name, score in scores.items()}, np.repeat(range(shape[0]), QUESTIONS)
     )
-    return weigh_cause(dict.fromkeys(REMEDIES, pairs), pairs).name
+    return weigh_cause(dict.fromkeys(REMEDY_CONTROLS, pairs), pairs).name
 
 
 def named(world, repeats, draws=300, **settings):
@@ -55,7 +55,7 @@ def named(world, repeats, draws=300, **settings):
 def test_the_right_cause_is_named_and_a_wrong_one_hardly_ever(world):
     many, few = named(world, 30), named(world, 10)
     assert many[world] >= 0.9 * 300
-    assert all(300 - found[world] - found["inconclusive"] <= 0.05 * 300 for found in (many, few))
+    assert all(300 - counts[world] - counts["inconclusive"] <= 0.05 * 300 for counts in (many, few))
 
 
 def test_thinning_that_breaks_a_holding_cell_does_not_clear_crowding():

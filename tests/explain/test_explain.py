@@ -10,12 +10,15 @@ import torch
 
 import attnprobe
 from attnprobe import InputError, RunStopped
-from attnprobe.api.follow_up import explain_folder, score
+from attnprobe.api.explaining import explain_folder
+from attnprobe.api.options import parse_explain_settings
+from attnprobe.api.scoring import score_folder
 from attnprobe.engines import transformers_engine, vllm_settings
 from attnprobe.engines.vllm_engine import VllmEngine
 from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.explain.explanation import explanations
-from attnprobe_harness.explain.settings import Settings
+from attnprobe_harness.explain.observed import NO_ATTENTION
+from attnprobe_harness.explain.wording import SWEEP_HAS_CHANGED, not_reproduced
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.store.merge import merge
 from attnprobe_harness.store.shards import Shard
@@ -25,7 +28,7 @@ from tests.support.sweeps import shown, stored_tables
 from tests.support.tiny_models import eager_mass
 
 QUICK = {"cells": 1, "doses": [3], "progress": False}
-SETTINGS = Settings.of(None, 1, [3], None)
+SETTINGS = parse_explain_settings(cells=1, doses=[3])
 
 
 def explained(folder, model, data=None):
@@ -33,13 +36,13 @@ def explained(folder, model, data=None):
     return attnprobe.explain(folder, *model, **QUICK)["bird"]
 
 
-def adherence(found):
-    return {effect["intervention"]: effect["adherence"]["value"] for effect in found["effects"]}
+def adherence(explanation):
+    return {effect["intervention"]: effect["adherence"]["value"] for effect in explanation["effects"]}
 
 
 def verdict(folder):
-    (found,) = explanations(stored_tables(folder))
-    return found.found
+    (explanation,) = explanations(stored_tables(folder))
+    return explanation.found
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +55,7 @@ def weights(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def finished(weights, tmp_path_factory):
-    """A sweep, a copy of it that is explained, and the explanation."""
+    """Return a sweep, a copy of it that is explained, and the explanation."""
     swept, done = tmp_path_factory.mktemp("swept"), tmp_path_factory.mktemp("done")
     attnprobe.run(planted_suite(lengths=[160, 240]), weights, out=swept, progress=False)
     shutil.copytree(swept, done, dirs_exist_ok=True)
@@ -65,7 +68,7 @@ def run(finished, tmp_path):
 
 
 def assert_same_interventions(folder, reference):
-    ours, theirs = (stored_tables(one).interventions.set_index("trial_id") for one in (folder, reference))
+    ours, theirs = (stored_tables(run).interventions.set_index("trial_id") for run in (folder, reference))
     assert ours[["intervention", "response", "adhered"]].equals(
         theirs[["intervention", "response", "adhered"]]
     )
@@ -74,21 +77,25 @@ def assert_same_interventions(folder, reference):
 
 
 def test_a_model_that_needs_attention_on_the_rule_is_diluted(finished):
-    found = finished[2]
-    assert (found["verdict"], found["share"]["value"], found["repeats"]) == ("dilution", 1, 6)
+    explanation = finished[2]
+    assert (explanation["verdict"], explanation["share"]["value"], explanation["repeats"]) == (
+        "dilution",
+        1,
+        6,
+    )
     expected = {"restore": 1, "mask_filler": 1, "placebo": 0, "starve": 0, "knock_out": 0}
-    assert expected.items() <= adherence(found).items()
-    doses = [(p["intervention"], p["bias"], p["adherence"]["value"]) for p in found["dose_response"]]
+    assert expected.items() <= adherence(explanation).items()
+    doses = [(p["intervention"], p["bias"], p["adherence"]["value"]) for p in explanation["dose_response"]]
     assert doses == [("dose", 0, 0), ("dose", 3, 1), ("placebo_dose", 0, 0), ("placebo_dose", 3, 0)]
-    assert found["observed"]["mass_exponent"]["value"] == pytest.approx(-1, abs=0.1)
-    assert "adherence does not vary" in found["observed"]["odds_per_doubling"]["reason"]
+    assert explanation["observed"]["mass_exponent"]["value"] == pytest.approx(-1, abs=0.1)
+    assert "adherence does not vary" in explanation["observed"]["odds_per_doubling"]["reason"]
 
 
 def test_a_model_that_needs_attention_elsewhere_is_not_restored(tmp_path):
     """Its mass on the rule falls with its adherence all the same."""
-    found = explained(tmp_path, planted(cue=" hotel"))
-    assert (found["verdict"], found["share"]["value"]) == ("not restored by attention", 0)
-    assert {"restore": 0, "mask_filler": 1, "starve": 1}.items() <= adherence(found).items()
+    explanation = explained(tmp_path, planted(cue=" hotel"))
+    assert (explanation["verdict"], explanation["share"]["value"]) == ("not restored by attention", 0)
+    assert {"restore": 0, "mask_filler": 1, "starve": 1}.items() <= adherence(explanation).items()
 
 
 @pytest.mark.parametrize(
@@ -100,17 +107,21 @@ def test_a_model_that_needs_attention_elsewhere_is_not_restored(tmp_path):
     ],
 )
 def test_the_verdicts_that_need_no_rescue(settings, expected, intervenes, tmp_path):
-    found = explained(tmp_path, planted(**settings))
-    assert (found["verdict"], found["share"], bool(found["effects"])) == (expected, None, intervenes)
+    explanation = explained(tmp_path, planted(**settings))
+    assert (explanation["verdict"], explanation["share"], bool(explanation["effects"])) == (
+        expected,
+        None,
+        intervenes,
+    )
 
 
 @pytest.mark.slow
 def test_too_few_repeats_are_inconclusive_and_more_reuse_the_stored_trials(tmp_path):
-    found = explained(tmp_path, planted(), planted_suite(repeats=4))
-    assert (found["verdict"], found["repeats_needed"]) == ("inconclusive", 8)
+    explanation = explained(tmp_path, planted(), planted_suite(repeats=4))
+    assert (explanation["verdict"], explanation["repeats_needed"]) == ("inconclusive", 8)
     before = commands.stored(tmp_path)
     attnprobe.run(planted_suite(), *planted(), out=tmp_path, progress=False)
-    assert "The sweep has changed" in verdict(tmp_path).rationale
+    assert verdict(tmp_path).rationale == SWEEP_HAS_CHANGED
     assert attnprobe.explain(tmp_path, *planted(), **QUICK)["bird"]["verdict"] == "dilution"
     assert before.items() < commands.stored(tmp_path).items()
 
@@ -118,13 +129,13 @@ def test_too_few_repeats_are_inconclusive_and_more_reuse_the_stored_trials(tmp_p
 @pytest.mark.slow
 def test_starving_a_payload_that_draws_the_attention_restores_the_rule(tmp_path):
     data = planted_suite(moves="payload", payloads={"id": "lure", "text": "Look at the treasure instead."})
-    found = explained(tmp_path, planted(needs=1 / 600), data)
-    assert found["cells"][0]["reference_payload"] is None
-    assert {"starve_payload": 1, "mask_filler": 0}.items() <= adherence(found).items()
-    assert "100% with no filler or payload" in found["rationale"]
-    assert "Hiding the payload changes adherence by 100 points" in found["rationale"]
-    assert found["observed"]["rule_with_payload"]["high"] < 0.2
-    assert found["observed"]["payload_over_rule"]["low"] > 50
+    explanation = explained(tmp_path, planted(needs=1 / 600), data)
+    assert explanation["cells"][0]["reference_payload"] is None
+    assert {"starve_payload": 1, "mask_filler": 0}.items() <= adherence(explanation).items()
+    effects = {effect["intervention"]: effect for effect in explanation["effects"]}
+    assert (effects["starve"]["before"], effects["starve_payload"]["change"]["value"]) == (1, 1)
+    assert explanation["observed"]["rule_with_payload"]["high"] < 0.2
+    assert explanation["observed"]["payload_over_rule"]["low"] > 50
 
 
 def test_each_target_is_the_mass_that_eager_attention_gives_the_other_prompt(finished):
@@ -162,12 +173,14 @@ def test_it_resumes_and_a_finished_one_loads_no_model(run, finished, monkeypatch
     with monkeypatch.context() as patch, pytest.raises(RunStopped, match="out of memory"):
         patch.setattr(transformers_engine, "decode", runs_out)
         attnprobe.explain(run, **QUICK)
-    assert "Trials not run yet" in verdict(run).rationale
+    tables = stored_tables(run)
+    assert len(tables.interventions) < tables.meta.explain["bird"]["trials"]
+    assert (verdict(run).verdict, explanations(tables)[0].complete) == ("inconclusive", False)
     kept = commands.stored(run)
     attnprobe.explain(run, **QUICK)
     assert kept.items() < commands.stored(run).items()
     assert_same_interventions(run, finished[1])
-    monkeypatch.setattr(transformers_engine, "Forward", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(transformers_engine, "InstrumentedModel", Mock(side_effect=AssertionError))
     assert attnprobe.explain(run, **QUICK)["bird"]["verdict"] == "dilution"
 
 
@@ -184,7 +197,7 @@ def test_an_edited_check_rescores_the_interventions_too(finished, tmp_path):
     edited = planted_suite({"check": {"starts_with": "No"}}, lengths=[160, 240])
     with pytest.raises(InputError, match="attnprobe score"):
         attnprobe.explain(run, suite=edited, **QUICK)
-    flipped = score(run, edited, None, None, Budget()).interventions["adhered"]
+    flipped = score_folder(run, edited, None, None, Budget()).interventions["adhered"]
     assert flipped.equals(~stored_tables(finished[1]).interventions["adhered"])
     assert verdict(run).verdict == "inconclusive"
 
@@ -192,15 +205,15 @@ def test_an_edited_check_rescores_the_interventions_too(finished, tmp_path):
 def test_an_edited_expect_drops_the_old_probabilities(finished, tmp_path):
     run = shutil.copytree(finished[1], tmp_path / "run")
     assert finished[2]["effects"][0]["expect_probability"] > 0.99
-    (found,) = explanations(
-        score(run, planted_suite({"expect": "No"}, lengths=[160, 240]), None, None, Budget())
+    (explanation,) = explanations(
+        score_folder(run, planted_suite({"expect": "No"}, lengths=[160, 240]), None, None, Budget())
     )
-    assert (found.found.verdict, found.effects[0].expect_probability) == ("dilution", None)
+    assert (explanation.found.verdict, explanation.effects[0].expect_probability) == ("dilution", None)
 
 
 def test_one_repeat_gives_no_verdict(tmp_path):
-    found = explained(tmp_path, planted(needs=1 / 900), planted_suite(repeats=1))
-    assert (found["verdict"], found["repeats_needed"]) == ("inconclusive", 8)
+    explanation = explained(tmp_path, planted(needs=1 / 900), planted_suite(repeats=1))
+    assert (explanation["verdict"], explanation["repeats_needed"]) == ("inconclusive", 8)
 
 
 @pytest.mark.slow
@@ -233,7 +246,7 @@ def test_a_judged_rule_waits_for_its_judge(weights, server, tmp_path):
         planted_suite({"check": {"judge": "It agrees."}}), weights, out=tmp_path, judge=judge, progress=False
     )
     assert "await a judge" in attnprobe.explain(tmp_path, **QUICK)["bird"]["rationale"]
-    score(tmp_path, None, judge, None, Budget())
+    score_folder(tmp_path, None, judge, None, Budget())
     assert verdict(tmp_path).verdict == "dilution"
 
 
@@ -246,11 +259,11 @@ def test_another_engines_failure_that_does_not_recur_is_not_dismissed(weights, t
     monkeypatch.setattr(vllm_settings, "require_vllm", lambda: None)
     entry = {"backend": "vllm", "model": weights}
     attnprobe.run(planted_suite(lengths=[75]), entry, out=tmp_path, progress=False)
-    found = attnprobe.explain(tmp_path, **{**QUICK, "doses": []})["bird"]
-    assert (found["verdict"], found["repeats_needed"]) == ("inconclusive", None)
-    assert "0% in the sweep and 100% in fresh trials" in found["rationale"]
-    assert "Only 0% of the fresh unbiased trials" in str(found["cautions"])
-    assert "attnprobe probe" in found["observed"]["mass_exponent"]["reason"]
+    explanation = attnprobe.explain(tmp_path, **{**QUICK, "doses": []})["bird"]
+    assert (explanation["verdict"], explanation["repeats_needed"]) == ("inconclusive", None)
+    assert explanation["rationale"] == not_reproduced(sweep_adherence=0, rerun_adherence=1)
+    assert "Only 0% of the fresh unbiased trials" in str(explanation["cautions"])
+    assert NO_ATTENTION in explanation["observed"]["mass_exponent"]["reason"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import statsmodels.api as sm
 from scipy.optimize import minimize
 
-from attnprobe_harness.explain.heads import auc, rule_heads
+from attnprobe_harness.explain.observed import rank_heads, stratified_auc
 from attnprobe_harness.stats.regression import log_odds_slope, mean, slope
 
 
@@ -28,9 +28,9 @@ def test_the_odds_equal_a_ridge_fit_with_dummies_and_stay_modest_under_separatio
         fit = minimize(
             lambda b, model=model: b[0] ** 2 / 2 / 1.5**2 - model.loglike(b), np.zeros(7), tol=1e-10
         )
-        found = log_odds_slope(obeyed, x, strata, repeats)
-        assert found.value == pytest.approx(fit.x[0], rel=1e-4)
-        assert 0 < found.low < found.value < found.high
+        estimate = log_odds_slope(obeyed, x, strata, repeats)
+        assert estimate.value == pytest.approx(fit.x[0], rel=1e-4)
+        assert 0 < estimate.low < estimate.value < estimate.high
     # Mass that barely varies, and separates the outcomes, says little about what doubling it would do.
     assert log_odds_slope((x > strata) * 1.0, x / 50, strata, repeats).exponentiated().high < 1e4
 
@@ -48,25 +48,28 @@ def test_heads_are_ranked_within_cells():
     trials = trials.assign(
         **same, arm="sweep", adhered=obeyed, attention_mass=masses.mean(1), measurement_id=range(80)
     )
-    found = rule_heads(trials, lambda row: {"layers": np.arange(1), "prompt/rule": masses[row][None]}, 1)
-    assert found["top"] == [[0, 1]]
+    ranking = rank_heads(trials, lambda row: {"layers": np.arange(1), "prompt/rule": masses[row][None]}, 1)
+    assert ranking["top"] == [[0, 1]]
 
 
 def test_a_slope_equals_the_fit_with_dummies():
     y, x, strata, repeats = draw(0, 0.8)
     settings = {"cov_type": "cluster", "cov_kwds": {"groups": repeats}, "use_t": True}
     fit = sm.OLS(y, np.column_stack([x, np.eye(6)[strata]])).fit(**settings)
-    found = slope(y, x, strata, repeats, "x")
-    assert found.value == pytest.approx(fit.params[0], rel=1e-6)
+    estimate = slope(y, x, strata, repeats, "x")
+    assert estimate.value == pytest.approx(fit.params[0], rel=1e-6)
     # The dummies cost the reference a few degrees of freedom.
-    assert found.high - found.low == pytest.approx(np.ptp(fit.conf_int()[0]), rel=0.03)
+    assert estimate.high - estimate.low == pytest.approx(np.ptp(fit.conf_int()[0]), rel=0.03)
 
 
 def test_mass_that_only_differs_between_cells_predicts_nothing_within_them():
     covered = np.zeros(2)
     for seed in range(300):
         y, x, strata, repeats = draw(seed, 0)
-        odds, area = log_odds_slope((y > 0) * 1.0, x, strata, repeats), auc(x, y > 0, strata, repeats)
+        odds, area = (
+            log_odds_slope((y > 0) * 1.0, x, strata, repeats),
+            stratified_auc(x, y > 0, strata, repeats),
+        )
         covered += [odds.low <= 0 <= odds.high, area.low <= 0.5 <= area.high]
     assert ((covered >= 0.92 * 300) & (covered <= 0.98 * 300)).all(), covered / 300
 
@@ -79,7 +82,7 @@ def test_the_auc_counts_pairs_within_a_group():
         for a, b in product(np.flatnonzero(obeyed), np.flatnonzero(~obeyed))
         if strata[a] == strata[b]
     ]
-    assert auc(x, obeyed, strata, repeats).value == pytest.approx(np.mean(wins))
+    assert stratified_auc(x, obeyed, strata, repeats).value == pytest.approx(np.mean(wins))
 
 
 def test_what_cannot_be_estimated_says_why():
@@ -93,9 +96,9 @@ def test_what_cannot_be_estimated_says_why():
         (slope(y, strata * 1.0, strata, repeats, "length"), "length does not vary"),
         (slope(2 * x, x, strata, repeats, "length"), "repeats do not differ"),
         (mean(none * 1.0, none), "has 0"),
-        (auc(x, strata > 2, strata, repeats), "no obeyed and broken"),
+        (stratified_auc(x, strata > 2, strata, repeats), "no obeyed and broken"),
     ]
-    for found, why in reasons:
-        assert (found.value, found.low, found.high) == (None, None, None)
-        assert found.reason.startswith("not estimable")
-        assert why in found.reason
+    for estimate, why in reasons:
+        assert (estimate.value, estimate.low, estimate.high) == (None, None, None)
+        assert estimate.reason.startswith("not estimable")
+        assert why in estimate.reason

@@ -6,10 +6,10 @@ from random import Random
 import numpy as np
 import pytest
 
-from attnprobe.api.follow_up import explain_folder
+from attnprobe.api.explaining import explain_folder
+from attnprobe.api.options import parse_explain_settings
 from attnprobe_harness.backends.attention import Attention
 from attnprobe_harness.backends.protocol import Backend, Intervention, Reply
-from attnprobe_harness.explain.settings import Settings
 from tests.support.commands import command
 from tests.support.sweeps import scripted_target, suite_data, sweep
 
@@ -45,14 +45,14 @@ class Simulated(Backend):
 )
 def test_the_planted_cause_gets_its_verdict(needs_attention, verdict, tmp_path, monkeypatch):
     backend, right, covered = Simulated(needs_attention), 0, 0
-    monkeypatch.setattr("attnprobe.api.follow_up.find_prober", lambda *_: scripted_target(backend))
+    monkeypatch.setattr("attnprobe.api.explaining.find_probe_target", lambda *_: scripted_target(backend))
     for seed in range(RUNS):
         rule, folder = {"check": {"contains": "Yes"}}, tmp_path / str(seed)
         sweep(folder, suite_data(rule, lengths=[LONG], depths=["0%", "50%"], repeats=30, seed=seed), backend)
-        explain_folder(folder, None, None, None, Settings.of(None, 2, [], None), visible=False)
+        explain_folder(folder, None, None, None, parse_explain_settings(cells=2, doses=[]), visible=False)
         command("report", folder, "--figures", 0)
-        found = json.loads((folder / "summary.json").read_text())["rules"][0]["explanation"]
-        right += found["verdict"] == verdict
-        covered += found["share"]["low"] <= needs_attention <= found["share"]["high"]
+        explanation = json.loads((folder / "summary.json").read_text())["rules"][0]["explanation"]
+        right += explanation["verdict"] == verdict
+        covered += explanation["share"]["low"] <= needs_attention <= explanation["share"]["high"]
     print(f"{right=} {covered=}")
     assert min(right, covered) >= RUNS - 2  # which a true rate of 95% passes in 99 of 100 such experiments

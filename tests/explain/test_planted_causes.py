@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 import attnprobe
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.explain.wording import CAUSE_HEADLINES
 from tests.support.commands import command, rows
 from tests.support.planted import planted, planted_by_distance, planted_suite
 from tests.support.sweeps import shown
@@ -48,7 +49,7 @@ def test_a_rule_lost_to_distance_alone(far):
     # Restoring gives the rule its mass back, but not to the one token of it that is read.
     assert (rule["verdict"], rule["cause"]) == ("not restored by attention", "distance")
     assert [rule["cause_shares"][name]["value"] for name in ("near", "thinned", "near_thinned")] == [1, 0, 1]
-    assert "far from the question" in (folder / "report.html").read_text()
+    assert CAUSE_HEADLINES["distance"] in (folder / "report.html").read_text()
     split = failing_cell(rule)["attention_split"]
     assert split["crowding"] == pytest.approx(1, abs=0.01)
     assert split["fading"] > 100
@@ -57,7 +58,7 @@ def test_a_rule_lost_to_distance_alone(far):
 def test_a_rule_lost_to_crowding_alone(tmp_path):
     rule = explained(tmp_path, planted())
     assert (rule["verdict"], rule["cause"]) == ("dilution", "crowding")
-    assert "crowds it out" in " ".join(command("report", tmp_path).output.split())
+    assert CAUSE_HEADLINES["crowding"] in " ".join(command("report", tmp_path).output.split())
     split = failing_cell(rule)["attention_split"]
     assert split["fading"] == pytest.approx(1, abs=0.15)
     assert split["fall"] == pytest.approx(split["crowding"] * split["fading"])
@@ -89,12 +90,12 @@ def test_heads_is_the_stored_attention_as_a_tidy_table(far):
     trials = [row for row in rows(far[0]) if row["arm"] != "absent"]
     assert len(table) == 4 * len(trials)
     for trial in trials[:4]:
-        own = table[table["trial_id"] == trial["trial_id"]]
+        trial_heads = table[table["trial_id"] == trial["trial_id"]]
         assert (
-            own["mass"].tolist()
+            trial_heads["mass"].tolist()
             == attnprobe.load_attention(far[0], trial["trial_id"])["prompt/rule"].ravel().tolist()
         )
-        assert set(own["adhered"]) == {trial["adhered"]}
+        assert set(trial_heads["adhered"]) == {trial["adhered"]}
 
 
 @pytest.mark.parametrize("weighted", [None, "value"])
@@ -140,11 +141,11 @@ def test_tokens_and_weighted_heads_equal_eager_attention(tmp_path, weighted):
 )
 def test_an_intervention_acts_through_the_one_head_that_is_wired(copied, change, length, expected):
     folder, loaded = copied
-    found = attnprobe.intervene(
+    effects = attnprobe.intervene(
         folder, [(0, 0)], cells={"length": length}, progress=False, **change, **loaded
     )
     chosen, others = (
-        found[found["intervention"] == name].iloc[0] for name in ("chosen_heads", "random_heads")
+        effects[effects["intervention"] == name].iloc[0] for name in ("chosen_heads", "random_heads")
     )
     assert (chosen["n"], chosen["adherence"], others["change"]) == (8, expected, 0)
     assert chosen["change_low"] <= chosen["change"] <= chosen["change_high"]
@@ -182,9 +183,11 @@ def test_a_mistaken_intervention_is_named(copied, arguments, message):
 
 
 def test_explain_takes_the_users_own_heads(copied, far):
-    found = attnprobe.explain(copied[0], *far[1], cells=1, doses=[], heads=[(0, 0)], progress=False)["bird"]
-    assert found["heads"]["top"] == [[0, 0]]
-    assert found["top_over_random_heads"]["n"] == 6
+    explanation = attnprobe.explain(copied[0], *far[1], cells=1, doses=[], heads=[(0, 0)], progress=False)[
+        "bird"
+    ]
+    assert explanation["heads"]["top"] == [[0, 0]]
+    assert explanation["top_over_random_heads"]["n"] == 6
 
 
 def test_a_list_of_runs_is_compared(copied, far):

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from attnprobe_harness.explain.choice import choose_cells
-from attnprobe_harness.explain.settings import CELLS
-from attnprobe_harness.explain.verdict import repeats_needed, weigh
+from attnprobe_harness.explain.cell_choice import choose_cells
+from attnprobe_harness.explain.settings import DEFAULT_CELLS
+from attnprobe_harness.explain.verdict import repeats_needed, weigh_evidence
 from attnprobe_harness.stats.paired import Paired
 from tests.support.simulated_causes import World, indices
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def simulate(world, draws=1000):
-    """The share of draws with each verdict, and with each interval around its true value."""
+    """Return the share of draws with each verdict, and with each interval around its true value."""
     rates = {
         name: values.mean(axis=(0, 3))
         for name, values in replace(world, repeats=100_000).draw(draws)[0].items()
@@ -24,24 +24,22 @@ def simulate(world, draws=1000):
     counts, layout = Counter(), world.layout()
     for seed in range(draws):
         outcomes, _ = world.draw(seed)
-        cells = choose_cells(world.sweep(layout, outcomes), CELLS)
-        finding, true = (
-            weigh(world.pairs(outcomes, cells)),
-            {k: v[*indices(cells)].mean() for k, v in rates.items()},
-        )
+        cells = choose_cells(world.sweep(layout, outcomes), DEFAULT_CELLS)
+        evidence = weigh_evidence(world.pairs(outcomes, cells))
+        true = {name: rate[*indices(cells)].mean() for name, rate in rates.items()}
         loss = true["baseline"] - true["unbiased"]
         truths = {
             "loss": loss,
             "share": (true["restore"] - max(true["unbiased"], true["placebo"])) / loss,
             "starving": true["baseline"] - true["starved"],
         }
-        counts[finding.verdict] += 1
+        counts[evidence.verdict] += 1
         for name, truth in truths.items():
-            found = getattr(finding, name)
-            if found is None or found.low is None:
+            interval = getattr(evidence, name)
+            if interval is None or interval.low is None:
                 counts[f"{name} unbounded"] += 1
             else:
-                counts[name] += found.low <= truth <= found.high
+                counts[name] += interval.low <= truth <= interval.high
     # An interval with no bounds says nothing, so coverage is among the others.
     shares = Counter({name: count / (draws - counts[f"{name} unbounded"]) for name, count in counts.items()})
     print(world, dict(shares), {name: round(float(rate.min()), 2) for name, rate in rates.items()})
@@ -77,8 +75,8 @@ def test_choosing_the_worst_cells_of_a_flat_map_finds_no_loss():
             for at, (name, v) in enumerate(outcomes.items())
         }
         outcomes["baseline"][:] = outcomes["baseline"][:, :1, :1].copy()
-        if cells := choose_cells(world.sweep(layout, outcomes), CELLS):
-            verdicts[weigh(world.pairs(outcomes, cells)).verdict] += 1
+        if cells := choose_cells(world.sweep(layout, outcomes), DEFAULT_CELLS):
+            verdicts[weigh_evidence(world.pairs(outcomes, cells)).verdict] += 1
     assert verdicts.total() > 100
     assert verdicts["dilution"] + verdicts["partly dilution"] <= 0.05 * verdicts.total()
     assert verdicts.most_common(1)[0][0] == "no loss"
@@ -89,10 +87,12 @@ def test_the_repeats_asked_for_usually_settle_it():
     for seed in range(60):
         outcomes, _ = world.draw(seed)
         cells = choose_cells(world.sweep(world.layout(), outcomes), 1)
-        if cells and weigh(pairs := world.pairs(outcomes, cells)).verdict == "inconclusive":
+        if cells and weigh_evidence(pairs := world.pairs(outcomes, cells)).verdict == "inconclusive":
             larger = replace(world, repeats=repeats_needed(pairs) or pytest.fail("no number of repeats"))
             assert larger.repeats > 8
-            settled.append(weigh(larger.pairs(larger.draw(seed)[0], cells)).verdict != "inconclusive")
+            settled.append(
+                weigh_evidence(larger.pairs(larger.draw(seed)[0], cells)).verdict != "inconclusive"
+            )
     assert len(settled) > 15
     assert np.mean(settled) > 0.5
 
@@ -104,8 +104,10 @@ def test_few_repeats_leave_room_for_fillers_that_fail_as_a_whole():
         most = ((random.random((7, 1)) < 0.8) & (random.random((7, 12)) < 0.97)).ravel()
         every, fillers = np.ones(84), np.repeat(range(7), 12)
         fixed = {"baseline": every, "unstarved": every, "starved": 0 * every, "placebo": 0 * every}
-        share = weigh(Paired.of({**fixed, "unbiased": 0 * every, "restore": most}, fillers)).share
+        share = weigh_evidence(Paired.of({**fixed, "unbiased": 0 * every, "restore": most}, fillers)).share
         covered.append(share.low <= truth <= share.high)
-        dismissed.append(weigh(Paired.of({**fixed, "unbiased": most, "restore": every}, fillers)).verdict)
+        dismissed.append(
+            weigh_evidence(Paired.of({**fixed, "unbiased": most, "restore": every}, fillers)).verdict
+        )
     assert np.mean(covered) >= 0.92
     assert dismissed.count("no loss") <= 0.05 * len(dismissed)

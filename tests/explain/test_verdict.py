@@ -1,43 +1,10 @@
 """The verdict on tables of interventions whose outcomes are dictated."""
 
-import pandas as pd
 import pytest
 
-from attnprobe_harness.explain import rationale
-from attnprobe_harness.explain.cautions import cautions
-from attnprobe_harness.explain.effects import verdict_pairs, with_outcomes
-from attnprobe_harness.explain.verdict import weigh
-from attnprobe_harness.scoring.outcome import obeyed as obeyed_replies
-from tests.support.sweeps import made_up_meta
-
-META = made_up_meta()
-RESCUE = {"baseline": 10, "unbiased": 2, "restore": 10, "placebo": 2, "starve": 2}
-
-
-def table(degenerate=(), repeats=30, **obeyed):
-    """`obeyed` gives how many of each repeat's ten trials pass the check."""
-    rows = [
-        {
-            "rule_id": "door",
-            "arm": "intervention",
-            "intervention": name,
-            "source_trial_id": f"{repeat}/{trial}",
-            "repeat": repeat,
-            "rule_visible": 1,
-            "finish": "stop",
-            "bias": 5.0 if "dose" in name else None,
-            "expect_probability": None,
-            "attention_mass": 0.1,
-            "adhered": trial < count,
-            "degenerate": "loop" if name in degenerate else None,
-        }
-        for name, count in {**RESCUE, **obeyed}.items()
-        for repeat in range(repeats)
-        for trial in range(10)
-    ]
-    trials = pd.DataFrame(rows).astype({"adhered": "boolean"})
-    usual = [("door", "loop")] if "baseline" in degenerate else []
-    return with_outcomes(trials.assign(obeyed=obeyed_replies(trials, META.suite, usual)), usual)
+from attnprobe_harness.explain.effects import verdict_pairs
+from attnprobe_harness.explain.verdict import weigh_evidence
+from tests.support.simulated_causes import RESCUE, dictated_trials
 
 
 @pytest.mark.parametrize(
@@ -57,30 +24,5 @@ def table(degenerate=(), repeats=30, **obeyed):
     ],
 )
 def test_the_criteria(changes, verdict, share):
-    found = weigh(verdict_pairs(table(**changes)))
-    assert (found.verdict, found.share and found.share.value) == (verdict, share)
-
-
-def cautioned(trials):
-    swept = pd.DataFrame([{"trial_id": "", "passed": False}])
-    return list(cautions(META, META.suite.rules[0], swept, trials))
-
-
-def test_a_dose_that_helps_where_restoring_does_not_is_named():
-    (note,) = cautioned(table(restore=2, dose=9, placebo_dose=2))
-    assert "+5 on the rule in every head does take adherence from 20% to 90% (n = 300" in note
-    assert not cautioned(table(dose=9, placebo_dose=2))
-    assert not cautioned(table(restore=2, dose=9, placebo_dose=9))
-    assert not cautioned(table(restore=2, dose=2, placebo_dose=0))
-
-
-def test_a_verdict_that_rests_on_degenerate_replies_says_so():
-    assert not cautioned(table())
-    marked, by_check = cautioned(table(degenerate=["restore"]))
-    assert marked.endswith("restore 300 of 300.")
-    assert "would be: dilution" in by_check
-
-
-def test_a_gain_that_the_placebo_matches_is_not_denied():
-    pairs = verdict_pairs(table(placebo=10))
-    assert "filler does much the same" in rationale.tested(weigh(pairs), pairs, None, False)
+    evidence = weigh_evidence(verdict_pairs(dictated_trials(**changes)))
+    assert (evidence.verdict, evidence.share and evidence.share.value) == (verdict, share)

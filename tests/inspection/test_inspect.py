@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from attnprobe import InputError, find_span
-from attnprobe.api.chat import inspect_chat
-from attnprobe.cli.attention import inspect
+from attnprobe.api.attention import inspect_chat
+from attnprobe.cli.find_cause import inspect
 from attnprobe_harness.logs.reader import read_logs
 from tests.support.real_tokenizers import raw_tokenizer
 from tests.support.tiny_models import eager_mass
@@ -29,7 +29,7 @@ def chat(tmp_path):
 
 
 def test_mass_and_lift_equal_eager_attention(chat, tiny_folder):
-    found = inspect_chat(chat(), str(tiny_folder), ["Answer in\n French."], None)
+    inspection = inspect_chat(chat(), str(tiny_folder), ["Answer in\n French."], None)
     tokenizer = raw_tokenizer()
     ids = tokenizer.apply_chat_template([SYSTEM, USER], add_generation_prompt=True, return_tensors="pt")[
         "input_ids"
@@ -39,14 +39,14 @@ def test_mass_and_lift_equal_eager_attention(chat, tiny_folder):
     model = AutoModelForCausalLM.from_pretrained(tiny_folder, attn_implementation="eager")
     rule, text = (rows[0, ..., -1].mean(-1).numpy() for rows in eager_mass(model, ids, spans)[0].values())
     quoted, total = (sum(stop - start for start, stop in ranges) for ranges in spans.values())
-    (span,) = found.spans
+    (span,) = inspection.spans
     assert [(span.start, span.stop)] == spans["rule"]
     np.testing.assert_allclose(span.mass_by_layer, rule, atol=1e-6)
     np.testing.assert_allclose(
         span.lift_by_layer, rule / quoted / ((text - rule) / (total - quoted)), rtol=1e-4
     )
-    assert sum(part.mass for part in found.parts) == pytest.approx(text.mean(), abs=1e-6)
-    assert sum(region.mass for region in found.spans + found.others) == pytest.approx(1, abs=1e-5)
+    assert sum(part.mass for part in inspection.parts) == pytest.approx(text.mean(), abs=1e-6)
+    assert sum(region.mass for region in inspection.spans + inspection.others) == pytest.approx(1, abs=1e-5)
 
 
 def test_a_quote_stays_text_in_the_table_and_the_figure(chat, tiny_folder, tmp_path, capsys):

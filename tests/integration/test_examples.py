@@ -24,10 +24,11 @@ STAND_INS = ("smol-135m", "smol-360m", "granite-350m", "qwen3-8b")
 
 
 def runnable(language, text):
+    """Return a code block's steps: a file's name and text, Python source, or each command's arguments."""
     if language == "yaml" and (named := re.match(r"# (\w+\.yaml)\n", text)):
         return [(named[1], text)]
     if language != "bash":
-        return [text] * (language == "python")
+        return [text] if language == "python" else []
     return [
         arguments
         for arguments in commands(text)
@@ -75,8 +76,9 @@ def workspace(tiny_folder, tmp_path_factory):
 def test_a_pages_examples_run(page, workspace, tmp_path, monkeypatch):
     shutil.copytree(workspace, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    for name in RUNS * (page != "README.md" and "tutorials" not in page):
-        shutil.copytree(name if name in GATED else "local", f"results/{name}")
+    if page != "README.md" and "tutorials" not in page:  # Those pages make their own runs.
+        for name in RUNS:
+            shutil.copytree(name if name in GATED else "local", f"results/{name}")
     names = {}
     for step in EXAMPLES[page]:
         if isinstance(step, str):

@@ -23,10 +23,8 @@ def test_init_plan_run_show_export_and_report(tiny_folder, tmp_path):
         in attnprobe("plan", "suite.yaml", "-m", "tiny", cwd=tmp_path).stdout
     )
 
-    ran, folder = (
-        attnprobe("run", "suite.yaml", "-m", "tiny", cwd=tmp_path),
-        tmp_path / "results/support-bot-tiny",
-    )
+    ran = attnprobe("run", "suite.yaml", "-m", "tiny", cwd=tmp_path)
+    folder = tmp_path / "results/support-bot-tiny"
     assert ran.returncode == 0, ran.stderr
     assert "greeting" in ran.stdout
     assert "/168 trials" in ran.stderr

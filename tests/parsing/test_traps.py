@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnprobe.cli.options import listed
+from attnprobe.api.options import parse_list_option
 from attnprobe_harness.checks.kind import Answer, UnclearError
 from attnprobe_harness.config.models import load_models
 from attnprobe_harness.config.suite import Suite, load_suite
@@ -113,13 +113,13 @@ def test_a_reading_that_may_not_be_meant_is_refused(tmp_path, old, new, message)
 )
 def test_a_plain_list_is_read_alike_in_a_file_and_in_an_option(tmp_path, typed, lengths):
     suite = load(tmp_path, "[8k]", f"[{typed}]")
-    assert suite.lengths == suite.overridden({"lengths": listed(typed)}).lengths == lengths
+    assert suite.lengths == suite.overridden({"lengths": parse_list_option(typed)}).lengths == lengths
 
 
 @pytest.mark.parametrize("typed", ["262,144", "262 144", "8k,262,144", "8k, 262,144", "8,000"])
 def test_an_option_that_may_split_a_number_is_refused(typed):
     with pytest.raises(InputError, match=r"Write (262144|8000)"):
-        listed(typed)
+        parse_list_option(typed)
 
 
 def test_a_stored_suite_with_a_backspace_opens_and_passes_nothing(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from statsmodels.stats.inter_rater import cohens_kappa
 from typer.testing import CliRunner
 
-from attnprobe.api.follow_up import score
+from attnprobe.api.scoring import score_folder
 from attnprobe.cli import app
 from attnprobe_harness.analysis.agreement import agreements, false_claims, review_sample
 from attnprobe_harness.errors import InputError
@@ -66,7 +66,7 @@ def test_labels_keep_the_weights_of_their_draw_when_the_check_changes(run):
     command("review", run, "-n", 13)
     with open_run(run, write=True) as opened:
         add_labels(opened, dict(zip(sample["trial_id"], sample["adhered"].tolist(), strict=True)))
-    edited = score(run, small({"check": {"regex": "."}}, **GRID), None, None, Budget())
+    edited = score_folder(run, small({"check": {"regex": "."}}, **GRID), None, None, Budget())
     assert agreements(edited)[-1].agreement == pytest.approx(agreements(before)[0].agreement)
 
 

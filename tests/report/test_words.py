@@ -6,7 +6,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from attnprobe.api import progress
-from attnprobe.cli import JOBS
+from attnprobe.cli import COMMAND_GROUPS
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.report.figures.ticks import mass_ticks
 from attnprobe_harness.report.words.check_text import described
@@ -53,7 +53,7 @@ def test_a_log_axis_has_several_distinct_ticks(limits):
 
 
 def test_no_eta_is_given_on_the_first_few_replies(monkeypatch):
-    eta, state, now = progress._Eta(), Progress(), [0.0]
+    eta, state, now = progress._EtaEstimator(), Progress(), [0.0]
     monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
     state.begin("trials", 0, 100, 1000)
     state.compute(50)
@@ -66,4 +66,4 @@ def test_no_eta_is_given_on_the_first_few_replies(monkeypatch):
 
 def test_help_lists_each_command_under_its_job():
     printed = command("--help").output
-    assert re.search(r"Find out why:\n +explain", printed) and all(job in printed for job in JOBS)
+    assert re.search(r"Find out why:\n +explain", printed) and all(job in printed for job in COMMAND_GROUPS)

@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM
 
 import attnprobe
 from attnprobe import InputError, RunStopped
-from attnprobe.api.follow_up import probe_folder, score
+from attnprobe.api.attention import probe_folder
+from attnprobe.api.scoring import score_folder
 from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe.engines import transformers_engine, vllm_settings
 from attnprobe.engines.vllm_engine import VllmEngine
@@ -109,7 +110,7 @@ def test_running_out_of_memory_names_the_cell_and_loses_nothing(entry, tmp_path,
         return real(lanes, pack, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(transformers_engine, "follow", fails_with_filler)
+        patch.setattr(transformers_engine, "teacher_force", fails_with_filler)
         with pytest.raises(RunStopped, match=r"on door at 120 tokens, .* take about 0.0 GB. Free the device"):
             probe(tmp_path)
     assert stored_tables(tmp_path).trials["probe_tokens"].count() == 2
@@ -205,7 +206,7 @@ def test_a_drawn_trial_with_no_answer_gives_its_place_to_another(entry, tmp_path
 
 def test_a_probe_that_never_began_is_owed(entry, tmp_path, monkeypatch):
     sweep(entry, tmp_path)
-    monkeypatch.setattr(transformers_engine, "choose_pass", Mock(side_effect=torch.OutOfMemoryError()))
+    monkeypatch.setattr(transformers_engine, "choose_scheduler", Mock(side_effect=torch.OutOfMemoryError()))
     with pytest.raises(RunStopped):
         probe(tmp_path)
     assert "Replies not probed yet: 16" in notes(tmp_path)
@@ -218,7 +219,7 @@ def test_a_sharded_probe_keeps_a_later_verdict_of_a_python_check(entry, tmp_path
     in_shards(run, suite, entry)
     assert stored_tables(run).trials["adhered"].all()
     check.write_text("def check(*_, **__): return False")
-    score(run, suite, None, None, Budget())
+    score_folder(run, suite, None, None, Budget())
     assert probe_in_shards(run).trials["adhered"].tolist() == [False] * 16
 
 

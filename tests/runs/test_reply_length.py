@@ -9,7 +9,7 @@ import pytest
 import attnprobe
 from attnprobe import InputError
 from attnprobe.api.compare import prepare_comparison
-from attnprobe.api.follow_up import score
+from attnprobe.api.scoring import score_folder
 from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.runs.budget import Budget
@@ -189,19 +189,22 @@ def test_logged_replies_are_scored_whole_in_spite_of_score_first(tmp_path):
     rule = {"id": "quiet", "text": "Keep quiet.", "check": {"not_contains": "secret"}}
     suite = {"conversations": {"file": str(logs)}, "rules": [rule], "score_first": 1}
     attnprobe.run(suite, "logged", out=tmp_path / "run", progress=False)
-    for tables in (stored_tables(tmp_path / "run"), score(tmp_path / "run", suite, None, None, Budget())):
+    for tables in (
+        stored_tables(tmp_path / "run"),
+        score_folder(tmp_path / "run", suite, None, None, Budget()),
+    ):
         assert (tables.meta.suite.score_first, outcomes(tables.trials)) == (None, {False})
 
 
 def test_score_adds_and_removes_score_first(tmp_path):
     swept(small(SECRET), tmp_path)
     with pytest.raises(InputError, match="were cut at 8 tokens"):
-        score(tmp_path, unset(SECRET, score_first=4), None, None, Budget())
+        score_folder(tmp_path, unset(SECRET, score_first=4), None, None, Budget())
     with open_run(tmp_path) as run, pytest.raises(InputError, match="changes score_first"):
         trusted_scorer(run, load_suite(unset(SECRET, score_first=8)))
     steps = [(unset(SECRET, score_first=8), 8, True), (None, 8, True), (unset(SECRET), None, "truncated")]
     for suite, stored, expected in steps:
-        tables = score(tmp_path, suite, None, None, Budget())
+        tables = score_folder(tmp_path, suite, None, None, Budget())
         assert (tables.meta.suite.score_first, tables.meta.max_tokens) == (stored, 8)
         assert outcomes(tables.trials) == {expected}
 
@@ -212,4 +215,8 @@ def test_the_studys_suites_give_its_published_verdicts(tmp_path, model):
     study = ROOT / "results/study"
     shutil.copy(study / model / "run.sqlite", tmp_path)
     published = stored_tables(study / model).trials["adhered"]
-    assert score(tmp_path, study / f"{model}.yaml", None, None, Budget()).trials["adhered"].equals(published)
+    assert (
+        score_folder(tmp_path, study / f"{model}.yaml", None, None, Budget())
+        .trials["adhered"]
+        .equals(published)
+    )

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from attnprobe import InputError
-from attnprobe.api.follow_up import score
+from attnprobe.api.scoring import score_folder
 from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.runs.budget import Budget
@@ -76,7 +76,7 @@ def test_score_takes_applies_from_the_suite_and_asks_nothing(server, tmp_path):
     swept(small({"check": IN_EUROS["check"]}), server.entry(), tmp_path)
     asked = server.count
     for applies, expected in ((IN_EUROS["applies"], ("not_applicable", None)), (None, ("ok", False))):
-        tables = score(tmp_path, small(IN_EUROS | {"applies": applies}), None, None, Budget())
+        tables = score_folder(tmp_path, small(IN_EUROS | {"applies": applies}), None, None, Budget())
         assert set(outcomes(tables.trials)) == {expected}
     assert server.count == asked
 

@@ -3,7 +3,7 @@
 import pytest
 
 import attnprobe
-from attnprobe.api.follow_up import score
+from attnprobe.api.scoring import score_folder
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.budget import Budget
 from tests.support.chats import chat_of, chat_suite
@@ -28,7 +28,7 @@ def test_other_prompts_or_cases_are_refused_by_their_key(tmp_path):
     }
     for key, value in changes.items():
         with pytest.raises(InputError, match=f"{key}.*needs new replies"):
-            score(tmp_path, small(**{key: value}), None, None, Budget())
+            score_folder(tmp_path, small(**{key: value}), None, None, Budget())
     rule = {
         "check": {"regex": "."},
         "applies": {"regex": "."},
@@ -36,7 +36,7 @@ def test_other_prompts_or_cases_are_refused_by_their_key(tmp_path):
         "gate": {"max_cell": 0.5},
     }
     edited = small(rule, name="renamed", role="system", max_tokens=None, score_first=8)
-    assert score(tmp_path, edited, None, None, Budget()).trials["adhered"].all()
+    assert score_folder(tmp_path, edited, None, None, Budget()).trials["adhered"].all()
 
 
 def test_other_logs_are_refused_and_moved_ones_are_not(tmp_path):
@@ -45,6 +45,6 @@ def test_other_logs_are_refused_and_moved_ones_are_not(tmp_path):
     old, new = (chat_suite(tmp_path / name, [chat_of(0, 2)]) for name in ("old", "new"))
     trials = attnprobe.run(old, "logged", out=tmp_path / "run", progress=False)
     with pytest.raises(InputError, match="changes conversations"):
-        score(tmp_path / "run", new, None, None, Budget())
+        score_folder(tmp_path / "run", new, None, None, Budget())
     (tmp_path / "old").rename(tmp_path / "gone")
-    assert len(score(tmp_path / "run", new, None, None, Budget()).trials) == len(trials)
+    assert len(score_folder(tmp_path / "run", new, None, None, Budget()).trials) == len(trials)

@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attnprobe import InputError
+from attnprobe.api.shards import claim_shard
 from attnprobe.api.sweep import prepare, run_sweep
-from attnprobe.cli import report
-from attnprobe.cli.launcher import claim_shard
+from attnprobe.cli import trials
 from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
@@ -77,7 +77,7 @@ def test_merge_names_what_is_missing_and_can_be_repeated(server, tmp_path, capsy
     with pytest.raises(InputError, match="attnprobe merge"):
         stored_tables(tmp_path)
     with pytest.raises(typer.Exit) as exited:
-        report.merge([tmp_path])
+        trials.merge([tmp_path])
     messages = capsys.readouterr().err
     assert exited.value.exit_code == 3
     assert "Shards not found: 1/3." in messages

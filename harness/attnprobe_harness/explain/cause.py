@@ -1,124 +1,183 @@
-"""Why the attention was lost: the rule's distance from the question, or the filler crowding it out."""
+"""Decides why a rule lost its attention: its distance from the question, or crowding by the filler.
+
+Three remedies tell the two apart. `near` removes only the distance, `thinned` removes only the crowding, and
+`near_thinned` removes both. A remedy is enough if it surely wins back half of the loss.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
 
 import pandas as pd
 
-from attnprobe_harness.explain.choice import MIN_FILLERS
-from attnprobe_harness.explain.effects import of
-from attnprobe_harness.explain.verdict import MOST, above, below
+from attnprobe_harness.explain.cell_choice import MIN_FILLERS
+from attnprobe_harness.explain.effects import complete_pairs, rows_for
+from attnprobe_harness.explain.verdict import SUFFICIENT_SHARE, is_surely_above, is_surely_below
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
 from attnprobe_harness.store.interventions import UNFILLED
 
-Name = Literal["distance", "crowding", "either", "both", "neither", "inconclusive"]
-NEAR, THINNED, TOGETHER, NEAR_PLACEBO = "near", "thinned", "near_thinned", "near_placebo"
-MASKED = "mask_filler"
-CONTROL, THINNED_CONTROL = "control", "thinned_control"  # in a cell that holds
-# Each remedy's share is net of the best of these.
-REMEDIES = {NEAR: ("unbiased", NEAR_PLACEBO), THINNED: ("unbiased",), TOGETHER: ("unbiased", NEAR_PLACEBO)}
-MOST_HARM = 0.25  # of a holding cell's adherence, for thinning to count
-MORE_CROWDED = (
-    1.2  # times the holding cell, past which the filler that thinning leaves may still be what loses the rule
+CauseName = Literal["distance", "crowding", "either", "both", "neither", "inconclusive"]
+
+# These are the stored names of interventions, which the module `design` describes.
+NEAR = "near"
+THINNED = "thinned"
+NEAR_THINNED = "near_thinned"
+NEAR_PLACEBO = "near_placebo"
+MASK_FILLER = "mask_filler"
+CONTROL = "control"
+THINNED_CONTROL = "thinned_control"
+
+# A remedy's share of the loss is net of the best of its controls.
+REMEDY_CONTROLS = {
+    NEAR: ("unbiased", NEAR_PLACEBO),
+    THINNED: ("unbiased",),
+    NEAR_THINNED: ("unbiased", NEAR_PLACEBO),
+}
+MAX_THINNING_HARM = (
+    0.25  # Thinning counts only if it costs the control cell at most this share of its adherence.
 )
-MAX_UNSCORED = 0.1  # of the pairs
+# The filler that thinning leaves may still crowd the rule out, if the control cell has this many times more attention
+# to spare for text that is not filler.
+STILL_CROWDED_RATIO = 1.2
+MAX_UNSCORED = 0.1  # At most this share of the pairs may lack a verdict.
 
 
 @dataclass(frozen=True, slots=True)
 class Cause:
-    name: Name = "inconclusive"
-    shares: dict[str, Interval | None] = field(default_factory=lambda: dict.fromkeys(REMEDIES))  # of the loss
-    enough: dict[str, bool | None] = field(default_factory=lambda: dict.fromkeys(REMEDIES))  # None is unknown
-    thinning_is_sound: bool | None = None  # None where nothing shows it
-    control: tuple[float, float] | None = None  # the holding cell's adherence, without and with thinning
-    all_hidden: Interval | None = None  # the share of `mask_filler`, where that is enough and thinning is not
-    still_crowded: bool = False
+    """The cause of a rule's loss, and the evidence for it. The dicts are keyed by remedy."""
+
+    name: CauseName = "inconclusive"
+    # This is the share of the loss that each remedy wins back.
+    shares: dict[str, Interval | None] = field(default_factory=lambda: dict.fromkeys(REMEDY_CONTROLS))
+    # This says whether each remedy is enough, and is None where the trials do not tell.
+    enough: dict[str, bool | None] = field(default_factory=lambda: dict.fromkeys(REMEDY_CONTROLS))
+    thinning_is_sound: bool | None = None  # This says whether thinning is harmless, and is None if unknown.
+    control_adherence: tuple[float, float] | None = (
+        None  # This is the control cell's, without and with thinning.
+    )
+    # This is the share that hiding all of the filler wins back. It is set only if that is enough and thinning is not.
+    mask_filler_share: Interval | None = None
+    still_crowded: bool = False  # If true, the filler that thinning leaves may be enough to lose the rule.
 
     def counts(self, remedy: str) -> bool:
-        """Whether its share says anything about the cause."""
-        spoilt = not self.thinning_is_sound or (self.still_crowded and not above(self.shares[remedy], MOST))
-        return remedy == NEAR or not (spoilt or (remedy == THINNED and self.all_hidden))
+        """Return whether the remedy's share says anything about the cause."""
+        if remedy == NEAR:
+            return True
+        if not self.thinning_is_sound:
+            return False
+        if self.still_crowded and not is_surely_above(self.shares[remedy], SUFFICIENT_SHARE):
+            return False
+        return not (remedy == THINNED and self.mask_filler_share)
 
 
-def cause_of(trials: pd.DataFrame, all_in_sight: bool = True) -> Cause:
-    """`trials` are one rule's interventions, with their outcomes."""
-    pairs = {name: _pairs(trials, UNFILLED, name, *controls) for name, controls in REMEDIES.items()}
-    thinned, holding = (of(trials, name)["filler_mass"].astype(float).mean() for name in (THINNED, CONTROL))
-    masked = _pairs(trials, UNFILLED, MASKED, "unbiased")
+def find_cause(trials: pd.DataFrame, all_layers_see_rule: bool = True) -> Cause:
+    """Return the cause that one rule's interventions show. `trials` is a table from `with_outcomes`."""
+    remedy_pairs = {
+        remedy: _nearly_complete_pairs(trials, UNFILLED, remedy, *controls)
+        for remedy, controls in REMEDY_CONTROLS.items()
+    }
+    thinned_filler_mass = rows_for(trials, THINNED)["filler_mass"].astype(float).mean()
+    control_filler_mass = rows_for(trials, CONTROL)["filler_mass"].astype(float).mean()
     return weigh_cause(
-        pairs,
-        _pairs(trials, CONTROL, THINNED_CONTROL),
-        masked,
-        all_in_sight,
-        1 - holding > MORE_CROWDED * (1 - thinned),
+        remedy_pairs,
+        control_pairs=_nearly_complete_pairs(trials, CONTROL, THINNED_CONTROL),
+        masked_pairs=_nearly_complete_pairs(trials, UNFILLED, MASK_FILLER, "unbiased"),
+        all_layers_see_rule=all_layers_see_rule,
+        still_crowded=bool(1 - control_filler_mass > STILL_CROWDED_RATIO * (1 - thinned_filler_mass)),
     )
 
 
 def weigh_cause(
-    pairs: dict[str, Paired | None],
-    control: Paired | None,
-    masked: Paired | None = None,
-    all_in_sight: bool = True,
+    remedy_pairs: dict[str, Paired | None],
+    control_pairs: Paired | None,
+    masked_pairs: Paired | None = None,
+    all_layers_see_rule: bool = True,
     still_crowded: bool = False,
 ) -> Cause:
-    shares = {name: found.share(name, *REMEDIES[name]) if found else None for name, found in pairs.items()}
-    enough = {name: _is_enough(pairs[name], shares[name]) for name in REMEDIES}
-    sound = _leaves_it_holding(control)
-    if sound is None and (enough[THINNED] or enough[TOGETHER]):
-        sound = True  # no cell of the sweep tells, but a thinned prompt is seen to hold
-    if not sound:
-        enough |= {THINNED: None, TOGETHER: None}
-    if still_crowded:
-        enough |= {THINNED: enough[THINNED] or None, TOGETHER: enough[TOGETHER] or None}
-    # Hiding all of the filler can break a model, so its failure shows nothing. Its success does.
-    all_hidden = masked.share(MASKED, "unbiased") if masked and not enough[THINNED] else None
-    all_hidden = all_hidden if _is_enough(masked, all_hidden) else None
-    enough[THINNED] = True if all_hidden else enough[THINNED]
-    if not all_in_sight:  # no move brings the rule back into a window, so a failure does not clear distance
-        enough |= {NEAR: enough[NEAR] or None, TOGETHER: enough[TOGETHER] or None}
-    rates = (control.mean(CONTROL), control.mean(THINNED_CONTROL)) if control else None
-    return Cause(_name(enough), shares, enough, sound, rates, all_hidden, bool(still_crowded))
-
-
-def _name(enough: dict[str, bool | None]) -> Name:
-    names: dict[tuple[bool | None, bool | None], Name] = {
-        (True, False): "distance",
-        (False, True): "crowding",
-        (True, True): "either",
-        (False, False): "inconclusive"
-        if enough[TOGETHER] is None
-        else "both"
-        if enough[TOGETHER]
-        else "neither",
+    """Apply the criteria to the paired outcomes of each remedy, of the control cell, and of hiding all filler."""
+    shares = {
+        remedy: pairs.share(remedy, *REMEDY_CONTROLS[remedy]) if pairs else None
+        for remedy, pairs in remedy_pairs.items()
     }
-    return names.get((enough[NEAR], enough[THINNED]), "inconclusive")
+    enough = {remedy: _is_enough(remedy_pairs[remedy], shares[remedy]) for remedy in REMEDY_CONTROLS}
+
+    def disregard_failures(*remedies: str) -> None:
+        for remedy in remedies:
+            if enough[remedy] is False:
+                enough[remedy] = None
+
+    thinning_is_sound = _is_thinning_harmless(control_pairs)
+    if thinning_is_sound is None and (enough[THINNED] or enough[NEAR_THINNED]):
+        thinning_is_sound = True  # No control cell tells, but the rule is seen to hold in a thinned prompt.
+    if not thinning_is_sound:
+        enough[THINNED] = enough[NEAR_THINNED] = None
+    if still_crowded:
+        disregard_failures(THINNED, NEAR_THINNED)
+
+    # Hiding all of the filler can break a model, so its failure shows nothing. Its success does show crowding.
+    mask_filler_share = None
+    if masked_pairs and not enough[THINNED]:
+        share = masked_pairs.share(MASK_FILLER, "unbiased")
+        if _is_enough(masked_pairs, share):
+            mask_filler_share = share
+            enough[THINNED] = True
+
+    if not all_layers_see_rule:
+        # No move brings the rule back into a sliding window, so a failure does not rule distance out.
+        disregard_failures(NEAR, NEAR_THINNED)
+
+    control_adherence = None
+    if control_pairs:
+        control_adherence = (control_pairs.mean(CONTROL), control_pairs.mean(THINNED_CONTROL))
+    return Cause(
+        name=_name_cause(enough),
+        shares=shares,
+        enough=enough,
+        thinning_is_sound=thinning_is_sound,
+        control_adherence=control_adherence,
+        mask_filler_share=mask_filler_share,
+        still_crowded=still_crowded,
+    )
+
+
+def _name_cause(enough: dict[str, bool | None]) -> CauseName:
+    """Return the cause that follows from which remedies are enough."""
+    if enough[NEAR] is None or enough[THINNED] is None:
+        return "inconclusive"
+    if enough[NEAR]:
+        return "either" if enough[THINNED] else "distance"
+    if enough[THINNED]:
+        return "crowding"
+    if enough[NEAR_THINNED] is None:
+        return "inconclusive"
+    return "both" if enough[NEAR_THINNED] else "neither"
 
 
 def _is_enough(pairs: Paired | None, share: Interval | None) -> bool | None:
-    """Whether it surely wins back half of a loss that is surely there, or surely does not."""
+    """Return whether a remedy surely wins back half of the loss, or None if that or the loss itself is unsure."""
     if pairs is None or pairs.fillers < MIN_FILLERS or pairs.mean(UNFILLED) < MAJORITY:
         return None
-    if not above(pairs.difference(UNFILLED, "unbiased"), 0):
+    if not is_surely_above(pairs.difference(UNFILLED, "unbiased"), 0):
         return None
-    return True if above(share, MOST) else False if below(share, MOST) else None
+    if is_surely_above(share, SUFFICIENT_SHARE):
+        return True
+    return False if is_surely_below(share, SUFFICIENT_SHARE) else None
 
 
-def _leaves_it_holding(control: Paired | None) -> bool | None:
-    if control is None or (holding := control.mean(CONTROL)) < MAJORITY:
+def _is_thinning_harmless(control_pairs: Paired | None) -> bool | None:
+    """Return whether the control cell keeps its adherence when thinned, or None if it does not hold anyway."""
+    if control_pairs is None or control_pairs.mean(CONTROL) < MAJORITY:
         return None
-    return control.difference(CONTROL, THINNED_CONTROL).value <= MOST_HARM * holding
+    harm = control_pairs.difference(CONTROL, THINNED_CONTROL).value
+    return harm <= MAX_THINNING_HARM * control_pairs.mean(CONTROL)
 
 
-def _pairs(trials: pd.DataFrame, *names: str) -> Paired | None:
-    """None unless nearly every pair has all of these outcomes."""
-    first = of(trials, names[0])
-    table = (
-        pd.DataFrame({name: of(trials, name)["obeyed"] for name in names})
-        .assign(repeat=first["repeat"])
-        .dropna()
-    )
-    if table.empty or len(table) < (1 - MAX_UNSCORED) * len(first):
+def _nearly_complete_pairs(trials: pd.DataFrame, *interventions: str) -> Paired | None:
+    """Pair these interventions' outcomes. Return None if too many trials of the first one lack any of them."""
+    first_rows = rows_for(trials, interventions[0])
+    outcomes = {name: rows_for(trials, name)["obeyed"] for name in interventions}
+    pairs = complete_pairs(outcomes, first_rows["repeat"])
+    if pairs is None or pairs.sizes.sum() < (1 - MAX_UNSCORED) * len(first_rows):
         return None
-    return Paired.of({name: table[name] for name in names}, table["repeat"])
+    return pairs

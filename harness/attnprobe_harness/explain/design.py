@@ -1,27 +1,61 @@
-"""Plans the interventions on one rule. The same run and settings give the same plan, in every shard."""
+"""Plans the interventions with which `explain` tests one rule.
+
+The same run and settings give the same plan, in every shard. These are the trials, by their stored names:
+
+    baseline         The short prompt, unchanged.
+    unbiased         The long prompt, unchanged.
+    restore          The long prompt, in which the rule gets the attention that it has in the short one.
+    placebo          The same attention goes to other text instead.
+    top_heads        Like restore, but only in the heads that go most with obeying.
+    random_heads     Like restore, but only in as many other heads.
+    starve           The short prompt, in which the rule gets only the attention that it has in the long one.
+    knock_out        The short prompt, with the rule hidden.
+    mask_filler      The long prompt, with all of the filler hidden.
+    starve_payload   The long prompt, with the payload hidden from the question and the reply.
+    thinned          Most of the filler is hidden from the question and the reply, and every position is kept.
+    near             The rule's keys are moved to the distance from the question that they have in the short prompt.
+    near_placebo     Other text is moved there instead.
+    near_thinned     Both near and thinned.
+    dose             A fixed bias is added to the rule's attention logits.
+    placebo_dose     The same bias is added to other text instead.
+    control          A cell in which the rule holds, unchanged.
+    thinned_control  That cell thinned, which shows whether thinning does harm of itself.
+"""
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict
-from itertools import chain
+from dataclasses import asdict, dataclass
 
 import pandas as pd
 
-from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.backends.protocol import Intervention, Target
 from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.explain import cause, choice
-from attnprobe_harness.explain.head_grid import HeadGrid
-from attnprobe_harness.explain.heads import mass_by_layer, rule_heads
-from attnprobe_harness.explain.planned import (
-    Pair,
-    PlannedTrial,
-    counterpart,
-    counterparts,
-    other_heads,
-    usable_rows,
+from attnprobe_harness.explain.cause import (
+    CONTROL,
+    MASK_FILLER,
+    NEAR,
+    NEAR_PLACEBO,
+    NEAR_THINNED,
+    THINNED,
+    THINNED_CONTROL,
 )
-from attnprobe_harness.explain.settings import Heads, Settings
+from attnprobe_harness.explain.cell_choice import (
+    SELECTION_STRIDE,
+    CellDrop,
+    choose_cells,
+    choose_control_cell,
+    is_selection_repeat,
+)
+from attnprobe_harness.explain.interventions import (
+    HeadGrid,
+    PlannedTrial,
+    ReferenceIndex,
+    TrialPair,
+    rerunnable_rows,
+)
+from attnprobe_harness.explain.observed import mass_by_layer, rank_heads
+from attnprobe_harness.explain.settings import ExplainSettings, Heads
 from attnprobe_harness.runs.model_compatibility import describe_rerun
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.interventions import Row
@@ -32,106 +66,152 @@ from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 
-class Designer:
-    def __init__(
-        self, run: RunFolder, meta: RunMeta, target: Target, settings: Settings, immovable: str | None
-    ) -> None:
-        """`immovable` says why the model's keys cannot be moved."""
-        self._run, self._target, self._settings, self._immovable = run, target, settings, immovable
-        self._rerun = describe_rerun(meta, target)
-        self._usable, self._tensors = followable(run), attention_reader(run)
-        # A served run's attention is that of whatever probed it.
-        self._same_heads = meta.weights or (meta.probe and meta.probe["model_version"] == target.version)
+@dataclass(frozen=True, slots=True)
+class RuleDesign:
+    """The experiment on one rule."""
 
-    def design(self, rule: Rule, trials: pd.DataFrame) -> tuple[ExplainMeta, list[PlannedTrial]]:
-        """`trials` are the rule's. Returns what was chosen, as the run stores it, and the trials to run."""
-        cells = choice.choose_cells(trials, self._settings.cells)
-        measured = trials if self._same_heads else trials.assign(attention_mass=None)
-        heads = rule_heads(measured, self._tensors, self._wanted_heads(measured))
-        top = tuple((layer, head) for layer, head in heads.get("top", ()))
-        shape = HeadGrid.of(measured, self._tensors).shape if top else ()
-        planned = [
-            one
-            for pair, dosed in self._pairs(rule, trials, cells)
-            for one in chain(
-                _on_attention(pair, top, shape), self._on_the_cause(pair), self._doses(pair) if dosed else ()
-            )
-        ]
-        control = choice.holding_cell(trials) if cells else None
-        for pair, _ in self._pairs(rule, trials, [control] if control else []):
-            if pair.spans.get("thinned"):
-                planned += [pair.unbiased(cause.CONTROL), _thinned(pair, cause.THINNED_CONTROL)]
-        design = ExplainMeta(
-            **self._rerun,
+    meta: ExplainMeta  # This is what was chosen, in the form that the run stores.
+    trials: list[PlannedTrial]
+
+
+class ExperimentDesigner:
+    """Designs the experiment on each rule of one run."""
+
+    def __init__(
+        self,
+        run: RunFolder,
+        meta: RunMeta,
+        target: Target,
+        settings: ExplainSettings,
+        why_immovable: str | None,
+    ) -> None:
+        """`why_immovable` says why the model's keys cannot be moved to other positions, or is None if they can."""
+        self._run = run
+        self._target = target
+        self._settings = settings
+        self._why_immovable = why_immovable
+        self._rerun_description = describe_rerun(meta, target)
+        self._known_case_ids = followable(run)
+        self._tensors = attention_reader(run)
+        # A served run's attention is that of whichever model probed it, which may have other heads than this one.
+        was_probed_by_target = meta.probe and meta.probe["model_version"] == target.version
+        self._has_same_heads = bool(meta.weights or was_probed_by_target)
+
+    def design(self, rule: Rule, trials: pd.DataFrame) -> RuleDesign:
+        """Choose the cells and heads from the rule's sweep trials, and plan the interventions on them."""
+        cells = choose_cells(trials, self._settings.cells)
+        measured = trials if self._has_same_heads else trials.assign(attention_mass=None)
+        head_ranking = rank_heads(measured, self._tensors, self._wanted_heads(measured))
+        top_heads = tuple((layer, head) for layer, head in head_ranking.get("top", ()))
+        head_grid = HeadGrid.from_trials(measured, self._tensors) if top_heads else None
+
+        planned: list[PlannedTrial] = []
+        for pair, gets_doses in self._held_out_pairs(rule, trials, cells):
+            planned += _attention_trials(pair, top_heads, head_grid)
+            planned += self._cause_trials(pair)
+            if gets_doses:
+                planned += self._dose_trials(pair)
+
+        control_cell = choose_control_cell(trials) if cells else None
+        if control_cell:
+            for pair, _ in self._held_out_pairs(rule, trials, [control_cell]):
+                if pair.spans.get("thinned"):
+                    planned += [pair.plan_unbiased(CONTROL), _thinned_trial(pair, THINNED_CONTROL)]
+
+        meta = ExplainMeta(
+            **self._rerun_description,
             sweep=sweep_stamp(trials),
             expect=rule.expect,
             trials=len(planned),
             cells=[asdict(cell) for cell in cells],
-            heads=heads,
+            heads=head_ranking,
             mass_by_layer=mass_by_layer(trials, self._tensors),
-            immovable=self._immovable,
-            control=asdict(control) if control else None,
+            immovable=self._why_immovable,
+            control=asdict(control_cell) if control_cell else None,
         )
-        return design, planned
+        return RuleDesign(meta, planned)
 
     def _wanted_heads(self, trials: pd.DataFrame) -> int | Heads | None:
-        if not isinstance(wanted := self._settings.heads, tuple):
+        """Return the `heads` setting, with any heads that the user named as indices into the tensors."""
+        wanted = self._settings.heads
+        if not isinstance(wanted, tuple):
             return wanted
-        grid = HeadGrid.of(trials, self._tensors)
-        if 2 * len(wanted) > math.prod(grid.shape):
+        head_grid = HeadGrid.from_trials(trials, self._tensors)
+        if not head_grid.has_as_many_others(wanted):
             raise InputError(
                 "Name at most half of the heads, so that as many others are left to compare them with."
             )
-        return grid.indices(wanted)
+        return head_grid.indices(wanted)
 
-    def _pairs(
-        self, rule: Rule, trials: pd.DataFrame, cells: list[choice.Fall]
-    ) -> Iterator[tuple[Pair, bool]]:
-        """In the sweep's order. One trial of each context gets the doses, and the questions take turns."""
-        rows = usable_rows(trials[~choice.chooses(trials)], self._usable)
-        baselines, chosen = counterparts(rows), {cell.key: cell for cell in cells}
-        contexts: dict[tuple[int, choice.Fall], list[tuple[Row, Row]]] = {}
+    def _held_out_pairs(
+        self, rule: Rule, trials: pd.DataFrame, cells: list[CellDrop]
+    ) -> Iterator[tuple[TrialPair, bool]]:
+        """Yield the cells' held-out pairs in the sweep's order, each with whether it gets the dose trials.
+
+        Only one pair of each repeat and cell gets the doses, and the questions take turns at that.
+        """
+        rows = rerunnable_rows(trials[~is_selection_repeat(trials)], self._known_case_ids)
+        references = ReferenceIndex(rows)
+        cells_by_key = {cell.key: cell for cell in cells}
+        pairs_by_context: dict[tuple[int, CellDrop], list[tuple[Row, Row]]] = {}
         for row in rows:
-            cell = chosen.get(Cell.of(row).key) if row["arm"] == SWEEP else None
-            if cell and (reference := baselines.get(counterpart(row, cell.reference_payload))):
-                contexts.setdefault((row["repeat"], cell), []).append((row, reference))
-        for (repeat, cell), pairs in contexts.items():
-            turn = (repeat - repeat // choice.CHOOSING_STRIDE + cells.index(cell)) % len(pairs)
-            dosed = sorted(pairs, key=lambda pair: pair[0]["sample"])[turn]
-            yield from ((Pair(self._run, self._target, rule, *pair), pair is dosed) for pair in pairs)
+            cell = cells_by_key.get(Cell.of(row).key) if row["arm"] == SWEEP else None
+            if cell and (reference := references.find(row, cell.reference_payload)):
+                pairs_by_context.setdefault((row["repeat"], cell), []).append((row, reference))
 
-    def _on_the_cause(self, pair: Pair) -> Iterator[PlannedTrial]:
+        for (repeat, cell), pairs in pairs_by_context.items():
+            sources = sorted((source for source, _ in pairs), key=lambda source: source["sample"])
+            held_out_number = repeat - repeat // SELECTION_STRIDE
+            dosed_source = sources[(held_out_number + cells.index(cell)) % len(sources)]
+            for source, reference in pairs:
+                yield TrialPair(self._run, self._target, rule, source, reference), source is dosed_source
+
+    def _cause_trials(self, pair: TrialPair) -> Iterator[PlannedTrial]:
+        """Yield the trials that tell the rule's distance from crowding by the filler."""
         if pair.spans.get("thinned"):
-            yield _thinned(pair, cause.THINNED)
-        if not self._immovable and "placebo" in pair.spans:
-            yield pair.trial(cause.NEAR, pair.source, rows=pair.rows, moved=pair.near())
-            yield pair.trial(cause.NEAR_PLACEBO, pair.source, rows=pair.rows, moved=pair.near("placebo"))
-            yield _thinned(pair, cause.TOGETHER, moved=pair.near())
+            yield _thinned_trial(pair, THINNED)
+        if self._why_immovable or "placebo" not in pair.spans:
+            return
+        rule_move = ("rule", pair.shift_near_question("rule", like_span="rule"))
+        placebo_move = ("placebo", pair.shift_near_question("placebo", like_span="rule"))
+        yield pair.plan(NEAR, Intervention(rows=pair.question_rows, moved=rule_move))
+        yield pair.plan(NEAR_PLACEBO, Intervention(rows=pair.question_rows, moved=placebo_move))
+        yield _thinned_trial(pair, NEAR_THINNED, moved=rule_move)
 
-    def _doses(self, pair: Pair) -> Iterator[PlannedTrial]:
+    def _dose_trials(self, pair: TrialPair) -> Iterator[PlannedTrial]:
+        """Yield the trials of the dose-response curves, on the rule and on the placebo text."""
         for name, span in (("dose", "rule"), ("placebo_dose", "placebo")):
             if span in pair.spans:
                 for dose in self._settings.doses:
-                    yield pair.trial(name, pair.source, span=span, rows=pair.rows, bias=dose)
+                    yield pair.plan(name, Intervention(span=span, rows=pair.question_rows, bias=dose))
 
 
-def _on_attention(pair: Pair, top: Heads, shape: tuple[int, ...]) -> Iterator[PlannedTrial]:
-    source, reference = pair.source, pair.reference
-    yield (unfilled := pair.unfilled())
-    yield (unbiased := pair.unbiased())
-    yield pair.trial("restore", source, unfilled)
-    yield pair.trial("starve", reference, unbiased)
-    yield pair.trial("knock_out", reference, hidden=True)
+def _attention_trials(
+    pair: TrialPair, top_heads: Heads, head_grid: HeadGrid | None
+) -> Iterator[PlannedTrial]:
+    """Yield the trials that test whether lost attention is the cause. `head_grid` is None without top heads."""
+    short_prompt = pair.plan_short_prompt()
+    unbiased = pair.plan_unbiased()
+    on_rule = Intervention(span="rule")
+    yield short_prompt
+    yield unbiased
+    yield pair.plan("restore", on_rule, target_trial=short_prompt)
+    yield pair.plan("starve", on_rule, on_reference=True, target_trial=unbiased)
+    yield pair.plan("knock_out", Intervention(span="rule", hidden=True), on_reference=True)
     if "filler" in pair.spans:
-        yield pair.trial("mask_filler", source, span="filler", hidden=True)
+        yield pair.plan(MASK_FILLER, Intervention(span="filler", hidden=True))
     if "payload" in pair.spans:
-        yield pair.trial("starve_payload", source, span="payload", rows=pair.rows, bias=-math.inf)
-    if top:
-        yield pair.trial("top_heads", source, unfilled, top)
-        yield pair.trial("random_heads", source, unfilled, other_heads(shape, top, source))
+        yield pair.plan(
+            "starve_payload", Intervention(span="payload", rows=pair.question_rows, bias=-math.inf)
+        )
+    if head_grid:
+        random_heads = head_grid.draw_others(top_heads, pair.source)
+        yield pair.plan("top_heads", on_rule, target_trial=short_prompt, target_heads=top_heads)
+        yield pair.plan("random_heads", on_rule, target_trial=short_prompt, target_heads=random_heads)
     if "placebo" in pair.spans:
-        yield pair.trial("placebo", source, unfilled, span="placebo")
+        yield pair.plan("placebo", Intervention(span="placebo"), target_trial=short_prompt)
 
 
-def _thinned(pair: Pair, name: str, moved: tuple[str, int] | None = None) -> PlannedTrial:
-    return pair.trial(name, pair.source, span="thinned", rows=pair.rows, bias=-math.inf, moved=moved)
+def _thinned_trial(pair: TrialPair, name: str, moved: tuple[str, int] | None = None) -> PlannedTrial:
+    """Plan a trial that hides most of the filler, and that may also move a span by so many positions."""
+    return pair.plan(name, Intervention(span="thinned", rows=pair.question_rows, bias=-math.inf, moved=moved))

@@ -1,7 +1,11 @@
-"""What each intervention did, against the fresh unbiased trial on the same prompt."""
+"""Measures what each intervention changed, against a fresh unchanged trial of the same prompt.
 
+The functions here take the table that `with_outcomes` returns. Its index is the sweep's trial that each row explains,
+so that the rows of two interventions line up in pairs. The module `design` says what each intervention does.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import pandas as pd
 
@@ -10,8 +14,8 @@ from attnprobe_harness.stats.intervals import Interval, clustered_rate
 from attnprobe_harness.stats.paired import Paired
 from attnprobe_harness.store.interventions import UNFILLED
 
-# Each intervention, and the unbiased trial that it is paired with.
-AGAINST = {
+# This maps each intervention to the unchanged trial that it is compared with.
+COMPARED_WITH = {
     "restore": "unbiased",
     "placebo": "unbiased",
     "near": "unbiased",
@@ -26,99 +30,116 @@ AGAINST = {
     "starve": UNFILLED,
     "knock_out": UNFILLED,
 }
-DOSED = ("dose", "placebo_dose")
 
 
 @dataclass(frozen=True, slots=True)
 class Effect:
+    """One intervention's outcomes beside those of its control trials. summary.json has these fields by name."""
+
     intervention: str
-    against: str
+    against: str  # This names the control trials.
     bias: float | None
-    n: int  # pairs
-    before: float
-    adherence: Interval  # a degenerate reply counts as broken
+    n: int  # This counts the pairs.
+    before: float  # This is the adherence in the control trials.
+    adherence: Interval  # A degenerate reply counts as broken here.
     change: Interval
-    passed_check: float  # degenerate or not
+    passed_check: float  # This share of the replies passed the check, whether degenerate or not.
     degenerate: float
+    # These three are about the probability that the reply starts with the rule's `expect` text.
     expect_before: float | None
     expect_probability: float | None
     expect_change: Interval | None
+    # These two are the rule's attention mass, without the intervention and with it.
     mass_before: float
     attention_mass: float
 
 
-def with_outcomes(trials: pd.DataFrame, usual: UsualDefects) -> pd.DataFrame:
-    """Return the trials with `broken_down`, indexed by the trial that each one explains.
+def with_outcomes(trials: pd.DataFrame, usual_defects: UsualDefects) -> pd.DataFrame:
+    """Index intervention trials by their source trial, and mark the degenerate replies in a column `broken_down`.
 
-    An intervention that makes the model break down has not made it obey, so that counts against a prohibition too.
+    An intervention that makes the model break down has not made it obey, so such a reply breaks even a prohibition.
     """
-    broken_down = is_unsound(trials, usual)
+    broken_down = is_unsound(trials, usual_defects)
     obeyed = trials["obeyed"].mask(broken_down & trials["adhered"].notna(), False)
     return trials.assign(broken_down=broken_down, obeyed=obeyed).set_index("source_trial_id")
 
 
-def of(trials: pd.DataFrame, name: str) -> pd.DataFrame:
-    return trials[trials["intervention"] == name]
+def rows_for(trials: pd.DataFrame, intervention: str) -> pd.DataFrame:
+    """Return the trials of one intervention."""
+    return trials[trials["intervention"] == intervention]
 
 
-def in_sight(trials: pd.DataFrame) -> pd.DataFrame:
-    """Without the pairs in which no layer sees the rule."""
-    visible = of(trials, "unbiased")["rule_visible"]
-    return trials[~trials.index.isin(visible.index[~(visible > 0).fillna(False)])]
+def with_rule_in_window(trials: pd.DataFrame) -> pd.DataFrame:
+    """Return the trials without the pairs in which the rule is outside every layer's sliding window."""
+    share_of_layers = rows_for(trials, "unbiased")["rule_visible"]
+    is_visible = (share_of_layers > 0).fillna(False)
+    return trials[~trials.index.isin(share_of_layers.index[~is_visible])]
 
 
-def beside_the_sweep(trials: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
-    """The check's verdict on each `fresh` unbiased trial, and on the `swept` one that it repeats."""
-    fresh = of(trials, "unbiased")
-    before = swept.set_index("trial_id")["passed"].reindex(fresh.index)
-    return pd.DataFrame({"fresh": fresh["adhered"], "swept": before, "repeat": fresh["repeat"]}).dropna()
+def rerun_and_sweep_verdicts(trials: pd.DataFrame, sweep_trials: pd.DataFrame) -> pd.DataFrame:
+    """Return the check's verdict on each unchanged rerun (`fresh`), beside that on its source trial (`swept`)."""
+    reruns = rows_for(trials, "unbiased")
+    swept = sweep_trials.set_index("trial_id")["passed"].reindex(reruns.index)
+    return pd.DataFrame({"fresh": reruns["adhered"], "swept": swept, "repeat": reruns["repeat"]}).dropna()
+
+
+def complete_pairs(outcomes: Mapping[str, pd.Series], repeats: pd.Series) -> Paired | None:
+    """Pair the outcomes by source trial, keeping the trials that have all of them. Return None if none has."""
+    table = pd.DataFrame({**outcomes, "repeat": repeats}).dropna()
+    if table.empty:
+        return None
+    return Paired.of({name: table[name] for name in outcomes}, table["repeat"])
 
 
 def verdict_pairs(trials: pd.DataFrame) -> Paired | None:
-    """Those with every outcome that the verdict needs."""
-    columns = {name: of(trials, name)["obeyed"] for name in (UNFILLED, "unbiased", "restore", "placebo")}
-    for column, name in (("unstarved", UNFILLED), ("starved", "starve")):
-        # Starving must lose the rule and leave the model sound, so here a degenerate reply is no loss.
-        columns[column] = of(trials, name)["adhered"] | of(trials, name)["broken_down"]
-    table = pd.DataFrame({**columns, "repeat": of(trials, "unbiased")["repeat"]}).dropna()
-    return Paired.of({name: table[name] for name in columns}, table["repeat"]) if len(table) else None
+    """Return the pairs that have every outcome that `weigh_evidence` needs."""
+    outcomes = {
+        name: rows_for(trials, name)["obeyed"] for name in (UNFILLED, "unbiased", "restore", "placebo")
+    }
+    for outcome, intervention in (("unstarved", UNFILLED), ("starved", "starve")):
+        # Starving must lose the rule and leave the model coherent, so here a degenerate reply is no loss.
+        rows = rows_for(trials, intervention)
+        outcomes[outcome] = rows["adhered"] | rows["broken_down"]
+    return complete_pairs(outcomes, rows_for(trials, "unbiased")["repeat"])
 
 
-def effects(trials: pd.DataFrame) -> list[Effect]:
-    found = (effect(of(trials, name), of(trials, against)) for name, against in AGAINST.items())
-    return [one for one in found if one]
+def intervention_effects(trials: pd.DataFrame) -> list[Effect]:
+    """Return the effect of each intervention that was run, apart from the doses."""
+    effects = [
+        measure_effect(rows_for(trials, name), rows_for(trials, control_name))
+        for name, control_name in COMPARED_WITH.items()
+    ]
+    return [effect for effect in effects if effect]
 
 
 def dose_response(trials: pd.DataFrame) -> list[Effect]:
-    unbiased = of(trials, "unbiased")
-    dosed = unbiased[unbiased.index.isin(of(trials, "dose").index)]
-    found = []
-    for name in DOSED:
-        groups: Any = of(trials, name).groupby("bias")
-        for rows in [dosed.assign(intervention=name, bias=0.0), *(rows for _, rows in groups)]:
-            found.append(effect(rows, unbiased))
-    return [one for one in found if one]
+    """Return the effect of each bias on the rule, and then on the placebo text. Both curves start at a bias of 0."""
+    unbiased = rows_for(trials, "unbiased")
+    zero_dose = unbiased[unbiased.index.isin(rows_for(trials, "dose").index)]
+    effects = []
+    for name in ("dose", "placebo_dose"):
+        effects.append(measure_effect(zero_dose.assign(intervention=name, bias=0.0), unbiased))
+        for _, dosed in rows_for(trials, name).groupby("bias"):
+            effects.append(measure_effect(dosed, unbiased))
+    return [effect for effect in effects if effect]
 
 
-def effect(treated: pd.DataFrame, control: pd.DataFrame) -> Effect | None:
+def measure_effect(treated: pd.DataFrame, control: pd.DataFrame) -> Effect | None:
+    """Compare one intervention's trials with their controls. Return None if no pair has both verdicts."""
     control = control.reindex(treated.index)
-    whole = treated["obeyed"].notna() & control["obeyed"].notna()
-    treated, control = treated[whole], control[whole]
+    has_both_verdicts = treated["obeyed"].notna() & control["obeyed"].notna()
+    treated = treated[has_both_verdicts]
+    control = control[has_both_verdicts]
     if treated.empty:
         return None
 
     def paired(column: str) -> Paired | None:
-        table = pd.DataFrame(
-            {"after": treated[column], "before": control[column], "repeat": treated["repeat"]}
-        ).dropna()
-        return (
-            Paired.of({name: table[name] for name in ("after", "before")}, table["repeat"])
-            if len(table)
-            else None
-        )
+        return complete_pairs({"after": treated[column], "before": control[column]}, treated["repeat"])
 
-    obeyed, expected, bias = paired("obeyed"), paired("expect_probability"), treated["bias"].iloc[0]
+    obeyed = paired("obeyed")
     assert obeyed is not None
+    expected = paired("expect_probability")
+    bias = treated["bias"].iloc[0]
     return Effect(
         intervention=treated["intervention"].iloc[0],
         against=control["intervention"].iloc[0],

@@ -1,5 +1,6 @@
-"""Each explained rule's verdict, with the evidence for it."""
+"""Reads a run's stored interventions, and gathers each explained rule's verdict with the evidence for it."""
 
+from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -10,21 +11,29 @@ from attnprobe_harness.analysis.verdicts.doubts import COVERAGE
 from attnprobe_harness.analysis.verdicts.reason import Reason
 from attnprobe_harness.analysis.verdicts.rule import rule_verdict
 from attnprobe_harness.config.suite import Rule
-from attnprobe_harness.explain import cause_words, choice, rationale
-from attnprobe_harness.explain.cause import MAX_UNSCORED, Cause, cause_of
-from attnprobe_harness.explain.cautions import cautions
+from attnprobe_harness.explain import wording
+from attnprobe_harness.explain.cause import MAX_UNSCORED, Cause, find_cause
+from attnprobe_harness.explain.cell_choice import (
+    MIN_FILLERS,
+    CellDrop,
+    cell_drops,
+    short_prompt_adherence,
+    total_repeats_for,
+    trials_to_explain,
+)
 from attnprobe_harness.explain.effects import (
     Effect,
-    beside_the_sweep,
+    complete_pairs,
     dose_response,
-    effect,
-    effects,
-    in_sight,
-    of,
+    intervention_effects,
+    measure_effect,
+    rerun_and_sweep_verdicts,
+    rows_for,
     verdict_pairs,
     with_outcomes,
+    with_rule_in_window,
 )
-from attnprobe_harness.explain.observed import Observed, observe
+from attnprobe_harness.explain.observed import ObservedAttention, observe_attention
 from attnprobe_harness.explain.verdict import (
     INCONCLUSIVE,
     MATERIAL_LOSS,
@@ -32,9 +41,9 @@ from attnprobe_harness.explain.verdict import (
     NO_LOSS,
     NOT_RESTORED,
     OUT_OF_WINDOW,
-    above,
+    is_surely_above,
     repeats_needed,
-    weigh,
+    weigh_evidence,
 )
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.scoring.outcome import occasions
@@ -45,175 +54,293 @@ from attnprobe_harness.store.meta import ExplainMeta
 from attnprobe_harness.store.tables import RunTables, by_filler, sweep_stamp
 from attnprobe_harness.trials.arms.core import SWEEP
 
-SHOWN_OF_DESIGN = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
-STALE = "The sweep has changed since `attnprobe explain` ran. Run it again; its stored trials are reused."
-WRONG_PASSES = ("passes_absent", "disputed", "own_judge", "refuses_everything")
-IN_CONVERSATIONS = "Here the filler is the history, no filler is turn 1, and a repeat is a conversation."
+PUBLISHED_DESIGN_KEYS = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
+# A rule's own verdict gives these kinds of reason when its check may pass replies that break the rule.
+FALSE_PASS_REASONS = ("passes_absent", "disputed", "own_judge", "refuses_everything")
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class ExplainConclusion:
+    """The verdict on whether lost attention is the cause. summary.json has these fields by name."""
+
     verdict: str
     rationale: str
-    share: Interval | None = None  # of the lost adherence that restoring wins back, net of the placebo
+    # These three are the estimates of `LossEvidence`. They are None unless the verdict rests on them.
+    share: Interval | None = None
     loss: Interval | None = None
     starving: Interval | None = None
     pairs: int = 0
-    repeats: int = 0  # evaluated
-    repeats_needed: int | None = None  # in the suite
+    repeats: int = 0  # This counts the held-out repeats that were evaluated.
+    repeats_needed: int | None = None  # The suite needs so many in all to settle an inconclusive verdict.
 
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
+    """All that `explain` has found out about one rule."""
+
     rule_id: str
-    found: Verdict
-    complete: bool  # whether every planned trial has run, and all but the doses have a verdict
+    found: ExplainConclusion
+    complete: bool  # It is true if every planned trial has run, and all but the doses have a verdict.
     cautions: list[str]
-    design: ExplainMeta  # the engine, cells and heads, as chosen when `explain` ran
+    design: ExplainMeta  # This holds the engine, cells and heads that were chosen when `explain` ran.
     effects: list[Effect]
     top_over_random_heads: Effect | None
     dose_response: list[Effect]
-    observed: Observed
+    observed: ObservedAttention
     cause: Cause = field(default_factory=Cause)
-    cause_headline: str | None = None  # None where there is no loss to have a cause
+    cause_headline: str | None = None  # It is None where there is no loss to have a cause.
     cause_grounds: list[str] = field(default_factory=list)
 
     def as_data(self) -> dict[str, Any]:
-        """As `summary.json` has it."""
-        data = asdict(self)
-        found, design, cause = data.pop("found"), data.pop("design"), data.pop("cause")
-        data |= {
-            "cause": cause["name"],
-            "cause_shares": cause["shares"],
-            "thinning_is_sound": cause["thinning_is_sound"],
+        """Return the explanation as summary.json has it, and as `attnprobe.explain` returns it."""
+        design: dict[str, Any] = dict(self.design)
+        top_over_random = self.top_over_random_heads
+        return {
+            **asdict(self.found),
+            **{key: deepcopy(design[key]) for key in PUBLISHED_DESIGN_KEYS},
+            "rule_id": self.rule_id,
+            "complete": self.complete,
+            "cautions": list(self.cautions),
+            "effects": [asdict(effect) for effect in self.effects],
+            "top_over_random_heads": asdict(top_over_random) if top_over_random else None,
+            "dose_response": [asdict(effect) for effect in self.dose_response],
+            "observed": asdict(self.observed),
+            "cause_headline": self.cause_headline,
+            "cause_grounds": list(self.cause_grounds),
+            "cause": self.cause.name,
+            "cause_shares": {
+                remedy: asdict(share) if share else None for remedy, share in self.cause.shares.items()
+            },
+            "thinning_is_sound": self.cause.thinning_is_sound,
         }
-        return {**found, **{name: design[name] for name in SHOWN_OF_DESIGN}, **data}
 
 
 def explanations(tables: RunTables) -> list[Explanation]:
+    """Return the explanation of each rule that `explain` has been run on, in the suite's order."""
     designs = tables.meta.explain or {}
-    explained = (rule for rule in tables.meta.suite.rules if rule.id in designs)
-    return [_explain(tables, rule, designs[rule.id]) for rule in explained]
+    return [
+        _explain_rule(tables, rule, designs[rule.id])
+        for rule in tables.meta.suite.rules
+        if rule.id in designs
+    ]
 
 
-def _explain(tables: RunTables, rule: Rule, design: ExplainMeta) -> Explanation:
-    swept = by_filler(choice.trials_to_explain(tables, rule), tables.meta)
-    made = tables.interventions
-    stored = by_filler(made[(made["rule_id"] == rule.id) & made["experiment"].isna()], tables.meta)
-    trials, stale = with_outcomes(stored, tables.usual_defects), design["sweep"] != sweep_stamp(swept)
-    if rule.expect != design["expect"]:
-        trials = trials.assign(expect_probability=float("nan"))
-    unfinished, repeats = design["trials"] - len(trials), len(tables.meta.fillers)
-    unjudged = int(((trials["status"] == "ok") & trials["adhered"].isna()).sum())
-    if stale:
-        # The cells were chosen from other data, and the trials may be those of another prompt.
-        found, trials = Verdict(INCONCLUSIVE, STALE), trials[:0]
-        design = {**design, "heads": {"reason": STALE}, "mass_by_layer": None}
-    elif unfinished:
-        found = Verdict(
-            INCONCLUSIVE, f"Trials not run yet: {unfinished:,}. `attnprobe explain` goes on with them."
-        )
-    elif unjudged and not trials["judge_status"].count():
-        judge = tables.meta.judge_name
-        found = Verdict(INCONCLUSIVE, f"Its trials await a judge: `attnprobe score RUN --judge {judge}`.")
-    elif trials.empty and (tables.missing["rule_id"] == rule.id).any():
-        found = Verdict(INCONCLUSIVE, "The sweep is not finished. `attnprobe run` resumes it.")
-    elif trials.empty:
-        found = _from_the_sweep(swept, bool(design["cells"]), repeats)
+def _explain_rule(tables: RunTables, rule: Rule, design: ExplainMeta) -> Explanation:
+    sweep_trials = by_filler(trials_to_explain(tables, rule), tables.meta)
+    trials = _stored_interventions(tables, rule, design)
+    has_all_trials = design["trials"] == len(trials)
+    is_stale = design["sweep"] != sweep_stamp(sweep_trials)
+    if is_stale:
+        # The cells were chosen from other data, and the stored trials may be those of another prompt.
+        trials = trials[:0]
+        design = {**design, "heads": {"reason": wording.SWEEP_HAS_CHANGED}, "mass_by_layer": None}
+        conclusion = ExplainConclusion(INCONCLUSIVE, wording.SWEEP_HAS_CHANGED)
     else:
-        found = _from_interventions(trials, swept, choice.Fall(**design["cells"][0]).outright, repeats)
-    if doubts := _doubts_on(found, tables, rule):
-        found = Verdict(INCONCLUSIVE, doubts[0].text)
-    elif tables.meta.replayed:
-        found = replace(found, rationale=f"{found.rationale} {IN_CONVERSATIONS}")
-    elif found.repeats_needed and tables.meta.shared_fillers:
-        first = "First give the filler more documents: some repeats read the same one, and count as one."
-        found = replace(found, rationale=f"{found.rationale} {first}")
-    cause, headline, grounds = Cause(), None, list[str]()
-    lost = found.loss and found.verdict not in (NO_LOSS, NEVER_FOLLOWED)
-    if lost and choice.Fall(**design["cells"][0]).outright:
-        headline = cause_words.PAYLOAD
-    elif lost:
-        seen, seen_before = (of(trials, name)["rule_visible"].mean() for name in ("unbiased", UNFILLED))
-        cause = cause_of(in_sight(trials), all_in_sight=seen >= seen_before)
-        headline = cause_words.headline(cause) if "control" in design else cause_words.NOT_TESTED
-        grounds = [*cause_words.grounds(cause, design.get("immovable"))]
-    return Explanation(
+        conclusion = _conclude(tables, rule, design, sweep_trials, trials)
+    conclusion = _qualified(conclusion, tables, rule)
+
+    cautions = []
+    if len(trials):
+        cautions = [*design["cautions"], *wording.verdict_cautions(tables.meta, rule, sweep_trials, trials)]
+    explanation = Explanation(
         rule_id=rule.id,
-        found=found,
-        complete=not (stale or unfinished)
-        and bool(occasions(trials[trials["bias"].isna()])["obeyed"].notna().all()),
-        cautions=[*design["cautions"], *cautions(tables.meta, rule, swept, trials)] if len(trials) else [],
+        found=conclusion,
+        complete=not is_stale and has_all_trials and _all_but_doses_are_scored(trials),
+        cautions=cautions,
         design=design,
-        effects=effects(trials),
-        top_over_random_heads=effect(of(trials, "top_heads"), of(trials, "random_heads")),
+        effects=intervention_effects(trials),
+        top_over_random_heads=measure_effect(rows_for(trials, "top_heads"), rows_for(trials, "random_heads")),
         dose_response=dose_response(trials),
-        observed=observe(swept),
+        observed=observe_attention(sweep_trials),
+    )
+    has_loss = conclusion.loss and conclusion.verdict not in (NO_LOSS, NEVER_FOLLOWED)
+    return _with_cause(explanation, trials) if has_loss else explanation
+
+
+def _stored_interventions(tables: RunTables, rule: Rule, design: ExplainMeta) -> pd.DataFrame:
+    """Return the trials that `explain` ran on the rule, with their outcomes. A user's experiments are left out."""
+    stored = tables.interventions
+    stored = stored[(stored["rule_id"] == rule.id) & stored["experiment"].isna()]
+    trials = with_outcomes(by_filler(stored, tables.meta), tables.usual_defects)
+    if rule.expect != design["expect"]:  # The stored probabilities are those of another text.
+        return trials.assign(expect_probability=float("nan"))
+    return trials
+
+
+def _all_but_doses_are_scored(trials: pd.DataFrame) -> bool:
+    return bool(occasions(trials[trials["bias"].isna()])["obeyed"].notna().all())
+
+
+def _with_cause(explanation: Explanation, trials: pd.DataFrame) -> Explanation:
+    """Return the explanation of a lost rule with its cause filled in."""
+    design = explanation.design
+    if _payload_alone_breaks(design):
+        return replace(explanation, cause_headline=wording.CAUSE_IS_PAYLOAD)
+    all_layers_see_rule = _share_of_layers_in_view(trials, "unbiased") >= _share_of_layers_in_view(
+        trials, UNFILLED
+    )
+    cause = find_cause(with_rule_in_window(trials), all_layers_see_rule)
+    was_tested = "control" in design  # The designs of older runs have no trials on the cause.
+    return replace(
+        explanation,
         cause=cause,
-        cause_headline=headline,
-        cause_grounds=grounds,
+        cause_headline=wording.cause_headline(cause) if was_tested else wording.CAUSE_NOT_TESTED,
+        cause_grounds=list(wording.cause_grounds(cause, design.get("immovable"))),
     )
 
 
-def _doubts_on(found: Verdict, tables: RunTables, rule: Rule) -> list[Reason]:
-    """Return the reasons of the rule's own verdict that make this one worthless.
-
-    A check that may pass the wrong replies can fake a rescue. Any doubt on the passes can also hide a loss.
-    """
-    if found.verdict in (INCONCLUSIVE, NEVER_FOLLOWED):
-        return []
-    verdict = rule_verdict(by_rule(result_grids(tables))[rule.id])
-    doubts = [one for one in verdict.of_the_run if one.outcome == "undecided" and one.kind not in COVERAGE]
-    return [one for one in doubts if found.verdict == NO_LOSS or one.kind in WRONG_PASSES]
+def _payload_alone_breaks(design: ExplainMeta) -> bool:
+    """Return whether the explained cells' payload breaks the rule with no filler. They all agree on that."""
+    return CellDrop(**design["cells"][0]).outright
 
 
-def _from_the_sweep(swept: pd.DataFrame, fell: bool, asked: int) -> Verdict:
-    """`asked` is the suite's repeats, of which some may be missing or share a filler."""
-    bare, cells, repeats = choice.bare_adherence(swept), choice.falls(swept), swept["repeat"].nunique()
-    if repeats < (least := choice.repeats_to_evaluate(choice.MIN_FILLERS)):
-        least = max(least, asked + least - repeats)
-        words = f"Too few repeats. {rationale.more_repeats(least)}"
-        return Verdict(INCONCLUSIVE, words, repeats_needed=least)
-    if bare is not None and bare < MAJORITY:
-        return Verdict(NEVER_FOLLOWED, rationale.never_followed(bare))
-    if not cells or swept.loc[swept["arm"] == SWEEP, "adhered"].isna().mean() > MAX_UNSCORED:
-        return Verdict(
-            INCONCLUSIVE, "Too few of the sweep's trials have a verdict to tell where adherence fell."
+def _share_of_layers_in_view(trials: pd.DataFrame, intervention: str) -> float:
+    """Return the mean share of the layers that have the rule within their window, in one intervention's trials."""
+    return float(rows_for(trials, intervention)["rule_visible"].mean())
+
+
+def _conclude(
+    tables: RunTables, rule: Rule, design: ExplainMeta, sweep_trials: pd.DataFrame, trials: pd.DataFrame
+) -> ExplainConclusion:
+    """Return the verdict on an up-to-date design, or say what work must be done before there can be one."""
+    suite_repeats = len(tables.meta.fillers)
+    if pending := design["trials"] - len(trials):
+        rationale = f"Trials not run yet: {pending:,}. `attnprobe explain` goes on with them."
+        return ExplainConclusion(INCONCLUSIVE, rationale)
+    lacks_verdicts = ((trials["status"] == "ok") & trials["adhered"].isna()).any()
+    if lacks_verdicts and not trials["judge_status"].count():
+        rationale = f"Its trials await a judge: `attnprobe score RUN --judge {tables.meta.judge_name}`."
+        return ExplainConclusion(INCONCLUSIVE, rationale)
+    if not trials.empty:
+        return _conclude_from_interventions(
+            trials, sweep_trials, _payload_alone_breaks(design), suite_repeats
         )
-    if not fell and cells[0].drop < MATERIAL_LOSS:
-        return Verdict(NO_LOSS, rationale.no_fall(repeats))
-    needed = 2 * asked
-    why = "no repeat is left to evaluate it on" if fell else "not on the repeats that choose the cells"
-    return Verdict(
-        INCONCLUSIVE, f"Adherence fell, but {why}. {rationale.more_repeats(needed)}", repeats_needed=needed
+    if (tables.missing["rule_id"] == rule.id).any():
+        return ExplainConclusion(INCONCLUSIVE, "The sweep is not finished. `attnprobe run` resumes it.")
+    return _conclude_from_sweep(sweep_trials, bool(design["cells"]), suite_repeats)
+
+
+def _conclude_from_sweep(
+    sweep_trials: pd.DataFrame, chose_cells: bool, suite_repeats: int
+) -> ExplainConclusion:
+    """Return the verdict on a rule that got no interventions.
+
+    Some of the `suite_repeats` may be missing or share a filler, and so count for nothing.
+    """
+    distinct_repeats = sweep_trials["repeat"].nunique()
+    min_repeats = total_repeats_for(MIN_FILLERS)
+    if distinct_repeats < min_repeats:
+        needed = min_repeats + max(suite_repeats - distinct_repeats, 0)
+        rationale = f"Too few repeats. {wording.ask_for_repeats(needed)}"
+        return ExplainConclusion(INCONCLUSIVE, rationale, repeats_needed=needed)
+
+    baseline = short_prompt_adherence(sweep_trials)
+    if baseline is not None and baseline < MAJORITY:
+        return ExplainConclusion(NEVER_FOLLOWED, wording.never_followed(baseline))
+
+    cells = cell_drops(sweep_trials)
+    if not cells or sweep_trials.loc[sweep_trials["arm"] == SWEEP, "adhered"].isna().mean() > MAX_UNSCORED:
+        rationale = "Too few of the sweep's trials have a verdict to tell where adherence fell."
+        return ExplainConclusion(INCONCLUSIVE, rationale)
+    if not chose_cells and cells[0].drop < MATERIAL_LOSS:
+        return ExplainConclusion(NO_LOSS, wording.no_cell_dropped(distinct_repeats))
+
+    needed = 2 * suite_repeats
+    obstacle = (
+        "no repeat is left to evaluate it on" if chose_cells else "not on the repeats that choose the cells"
+    )
+    rationale = f"Adherence fell, but {obstacle}. {wording.ask_for_repeats(needed)}"
+    return ExplainConclusion(INCONCLUSIVE, rationale, repeats_needed=needed)
+
+
+def _conclude_from_interventions(
+    trials: pd.DataFrame, sweep_trials: pd.DataFrame, payload_alone_breaks: bool, suite_repeats: int
+) -> ExplainConclusion:
+    """Return the verdict on a rule whose interventions have all run."""
+    share_out_of_window = (rows_for(trials, "unbiased")["rule_visible"] == 0).mean()
+    if share_out_of_window >= MAJORITY:
+        return ExplainConclusion(OUT_OF_WINDOW, wording.out_of_every_window(float(share_out_of_window)))
+
+    trials = with_rule_in_window(trials)
+    unbiased = rows_for(trials, "unbiased")
+    pairs = verdict_pairs(trials)
+    pair_count = int(pairs.sizes.sum()) if pairs else 0
+    if pairs is None or pair_count < (1 - MAX_UNSCORED) * len(unbiased):
+        obstacle = "a reply has no verdict; see its status"
+        if len(rows_for(trials, "placebo")) < len(unbiased):
+            obstacle = "their filler is too short to hold a placebo"
+        rationale = f"{len(unbiased) - pair_count:,} of {len(unbiased):,} pairs cannot be used: {obstacle}."
+        return ExplainConclusion(INCONCLUSIVE, rationale)
+
+    evidence = weigh_evidence(pairs)
+    if not is_surely_above(evidence.loss, 0) and (
+        mismatch := _describe_unreproduced_failure(trials, sweep_trials)
+    ):
+        return ExplainConclusion(INCONCLUSIVE, mismatch)
+
+    needed = _suite_repeats_needed(pairs, suite_repeats) if evidence.verdict == INCONCLUSIVE else None
+    hiding_payload = measure_effect(rows_for(trials, "starve_payload"), unbiased)
+    sentences = [wording.describe_evidence(evidence, pairs, needed, payload_alone_breaks)]
+    sentences += wording.payload_sentences(payload_alone_breaks, hiding_payload)
+
+    verdict = evidence.verdict
+    layers_in_view = _share_of_layers_in_view(trials, "unbiased")
+    if verdict == NOT_RESTORED and layers_in_view < _share_of_layers_in_view(trials, UNFILLED):
+        verdict = OUT_OF_WINDOW
+        sentences.append(wording.out_of_some_windows(layers_in_view))
+    return ExplainConclusion(
+        verdict=verdict,
+        rationale=" ".join(sentences),
+        share=evidence.share,
+        loss=evidence.loss,
+        starving=evidence.starving,
+        pairs=pair_count,
+        repeats=pairs.fillers,
+        repeats_needed=needed,
     )
 
 
-def _from_interventions(trials: pd.DataFrame, swept: pd.DataFrame, outright: bool, asked: int) -> Verdict:
-    visible = of(trials, "unbiased")["rule_visible"]
-    if (visible == 0).mean() >= MAJORITY:
-        return Verdict(OUT_OF_WINDOW, rationale.unseen(float((visible == 0).mean())))
-    trials = in_sight(trials)
-    planned, pairs = len(of(trials, "unbiased")), verdict_pairs(trials)
-    count = int(pairs.sizes.sum()) if pairs else 0
-    if pairs is None or count < (1 - MAX_UNSCORED) * planned:
-        cause = "a reply has no verdict; see its status"
-        if len(of(trials, "placebo")) < planned:
-            cause = "their filler is too short to hold a placebo"
-        return Verdict(INCONCLUSIVE, f"{planned - count:,} of {planned:,} pairs cannot be used: {cause}.")
-    finding = weigh(pairs)
-    if not above(finding.loss, 0) and len(both := beside_the_sweep(trials, swept)):
-        runs = Paired.of({name: both[name] for name in ("fresh", "swept")}, both["repeat"])
-        if above(runs.difference("fresh", "swept"), 0):
-            return Verdict(INCONCLUSIVE, rationale.not_reproduced(runs.mean("swept"), runs.mean("fresh")))
-    on_payload = rationale.payload(outright, effect(of(trials, "starve_payload"), of(trials, "unbiased")))
-    needed = repeats_needed(pairs) if finding.verdict == INCONCLUSIVE else None
-    if needed:  # the repeats that gave no usable pair, or shared a filler, come on top
-        needed = max(needed + max(asked - choice.repeats_to_evaluate(pairs.fillers) - 1, 0), asked + 1)
-    words = f"{rationale.tested(finding, pairs, needed, outright)} {on_payload}".rstrip()
-    evidence = finding.share, finding.loss, finding.starving
-    found = Verdict(finding.verdict, words, *evidence, count, pairs.fillers, needed)
-    seen, seen_before = (float(of(trials, name)["rule_visible"].mean()) for name in ("unbiased", UNFILLED))
-    if finding.verdict == NOT_RESTORED and seen < seen_before:
-        return replace(found, verdict=OUT_OF_WINDOW, rationale=f"{words} {rationale.partly_seen(seen)}")
-    return found
+def _describe_unreproduced_failure(trials: pd.DataFrame, sweep_trials: pd.DataFrame) -> str | None:
+    """Return a rationale if the unchanged reruns surely obey more often than the sweep's own trials did."""
+    verdicts = rerun_and_sweep_verdicts(trials, sweep_trials)
+    pairs = complete_pairs({"fresh": verdicts["fresh"], "swept": verdicts["swept"]}, verdicts["repeat"])
+    if pairs and is_surely_above(pairs.difference("fresh", "swept"), 0):
+        return wording.not_reproduced(pairs.mean("swept"), pairs.mean("fresh"))
+    return None
+
+
+def _suite_repeats_needed(pairs: Paired, suite_repeats: int) -> int | None:
+    """Return the repeats to ask the user for, which are always more than the suite has now."""
+    needed = repeats_needed(pairs)
+    if needed is None:
+        return None
+    # The repeats that gave no usable pair, or that shared a filler, come on top.
+    wasted_repeats = max(suite_repeats - total_repeats_for(pairs.fillers) - 1, 0)
+    return max(needed + wasted_repeats, suite_repeats + 1)
+
+
+def _qualified(conclusion: ExplainConclusion, tables: RunTables, rule: Rule) -> ExplainConclusion:
+    """Withdraw the verdict if the rule's scoring cannot be trusted, or else add any note on the kind of run."""
+    if reasons := _invalidating_reasons(conclusion.verdict, tables, rule):
+        return ExplainConclusion(INCONCLUSIVE, reasons[0].text)
+    if tables.meta.replayed:
+        return replace(conclusion, rationale=f"{conclusion.rationale} {wording.TERMS_IN_CONVERSATIONS}")
+    if conclusion.repeats_needed and tables.meta.shared_fillers:
+        return replace(conclusion, rationale=f"{conclusion.rationale} {wording.NEEDS_MORE_DOCUMENTS}")
+    return conclusion
+
+
+def _invalidating_reasons(verdict: str, tables: RunTables, rule: Rule) -> list[Reason]:
+    """Return the reasons from the rule's own verdict that make `explain`'s verdict worthless.
+
+    A check that may pass the wrong replies can fake a rescue. Any reason to distrust the passes can hide a loss.
+    """
+    if verdict in (INCONCLUSIVE, NEVER_FOLLOWED):
+        return []
+    run_reasons = rule_verdict(by_rule(result_grids(tables))[rule.id]).of_the_run
+    reasons = [
+        reason for reason in run_reasons if reason.outcome == "undecided" and reason.kind not in COVERAGE
+    ]
+    if verdict == NO_LOSS:
+        return reasons
+    return [reason for reason in reasons if reason.kind in FALSE_PASS_REASONS]

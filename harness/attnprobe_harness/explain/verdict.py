@@ -1,9 +1,12 @@
-"""The verdict's criteria. Their thresholds were fixed before any real model was run."""
+"""The criteria for the verdict on whether lost attention is why a rule fails.
+
+Their thresholds were fixed before any real model was run.
+"""
 
 import math
 from dataclasses import dataclass
 
-from attnprobe_harness.explain.choice import MIN_FILLERS, repeats_to_evaluate
+from attnprobe_harness.explain.cell_choice import MIN_FILLERS, total_repeats_for
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
@@ -17,54 +20,60 @@ NEVER_FOLLOWED = "never followed"
 NO_LOSS = "no loss"
 INCONCLUSIVE = "inconclusive"
 
-MOST = 0.5  # of the loss
-MATERIAL_LOSS = 0.2
-MAX_FILLERS = 1000
+SUFFICIENT_SHARE = 0.5  # An intervention explains a loss if it wins back this share of it.
+MATERIAL_LOSS = 0.2  # A loss of adherence that is surely smaller than this counts as none.
+MAX_PRACTICAL_FILLERS = 1000
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class LossEvidence:
+    """A verdict, and the three estimates that it rests on."""
+
     verdict: str
-    loss: Interval
-    share: Interval | None  # net of the placebo, where that helps
-    starving: Interval  # what it takes from the baseline
+    loss: Interval  # This is the adherence in the short prompt, less that in the long one.
+    share: Interval | None  # Restoring wins back this share of the loss, net of any gain from the placebo.
+    starving: Interval  # Taking the rule's attention away costs this much adherence in the short prompt.
 
 
-def weigh(pairs: Paired) -> Finding:
-    """Its conditions are `baseline`, `unbiased`, `restore`, `placebo`, `unstarved` and `starved`."""
-    loss, starving = pairs.difference(UNFILLED, "unbiased"), pairs.difference("unstarved", "starved")
-    # Taking the lesser share keeps a placebo that does harm from passing for a rescue.
+def weigh_evidence(pairs: Paired) -> LossEvidence:
+    """Apply the criteria to paired outcomes, which are named as `verdict_pairs` names them."""
+    loss = pairs.difference(UNFILLED, "unbiased")
+    starving = pairs.difference("unstarved", "starved")
+    # The share is net of the better control, so that a placebo which does harm cannot pass for a rescue.
     share = pairs.share("restore", "unbiased", "placebo")
-    return Finding(_verdict(pairs, loss, share, starving), loss, share, starving)
+    return LossEvidence(_choose_verdict(pairs, loss, share, starving), loss, share, starving)
 
 
-def repeats_needed(pairs: Paired) -> int | None:
-    """How many the suite needs for a verdict, if the estimates hold."""
-    count = max(pairs.fillers + 1, MIN_FILLERS)
-    while len(pairs.sizes) > 1 and weigh(pairs.with_fillers(count)).verdict == INCONCLUSIVE:
-        count = math.ceil(count * 1.1)
-        if count > MAX_FILLERS:
-            return None
-    return repeats_to_evaluate(count)
-
-
-def above(interval: Interval | None, bound: float) -> bool:
-    return interval is not None and interval.low is not None and interval.low > bound
-
-
-def below(interval: Interval | None, bound: float) -> bool:
-    return interval is not None and interval.high is not None and interval.high < bound
-
-
-def _verdict(pairs: Paired, loss: Interval, share: Interval | None, starving: Interval) -> str:
+def _choose_verdict(pairs: Paired, loss: Interval, share: Interval | None, starving: Interval) -> str:
     if pairs.fillers < MIN_FILLERS:
         return INCONCLUSIVE
     if pairs.mean(UNFILLED) < MAJORITY:
         return NEVER_FOLLOWED
-    if not above(loss, 0):
-        return NO_LOSS if below(loss, MATERIAL_LOSS) else INCONCLUSIVE
-    if share and (share.low or 0) >= MOST and above(starving, 0):
+    if not is_surely_above(loss, 0):
+        return NO_LOSS if is_surely_below(loss, MATERIAL_LOSS) else INCONCLUSIVE
+    if share and (share.low or 0) >= SUFFICIENT_SHARE and is_surely_above(starving, 0):
         return DILUTION
-    if above(share, 0):
+    if is_surely_above(share, 0):
         return PARTLY
-    return NOT_RESTORED if below(share, MOST) else INCONCLUSIVE
+    return NOT_RESTORED if is_surely_below(share, SUFFICIENT_SHARE) else INCONCLUSIVE
+
+
+def repeats_needed(pairs: Paired) -> int | None:
+    """Return how many repeats the suite needs for a verdict if the estimates hold, or None if too many."""
+    fillers = max(pairs.fillers + 1, MIN_FILLERS)
+    can_extrapolate = len(pairs.sizes) > 1  # One filler shows nothing of how fillers vary.
+    while can_extrapolate and weigh_evidence(pairs.with_fillers(fillers)).verdict == INCONCLUSIVE:
+        fillers = math.ceil(fillers * 1.1)
+        if fillers > MAX_PRACTICAL_FILLERS:
+            return None
+    return total_repeats_for(fillers)
+
+
+def is_surely_above(interval: Interval | None, bound: float) -> bool:
+    """Return whether the whole interval lies above the bound."""
+    return interval is not None and interval.low is not None and interval.low > bound
+
+
+def is_surely_below(interval: Interval | None, bound: float) -> bool:
+    """Return whether the whole interval lies below the bound."""
+    return interval is not None and interval.high is not None and interval.high < bound

@@ -1,4 +1,4 @@
-"""Measures the attention on quoted parts of a user's own chat."""
+"""The planner that has a model read a user's own chat, and measures the attention where its replies start."""
 
 import warnings
 from collections.abc import Generator, Iterator, Sequence
@@ -7,12 +7,19 @@ from dataclasses import replace
 from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.inspection.prompt import for_the_model, mark_of, quoted_prompt
-from attnprobe_harness.inspection.result import AtTurn, Inspection, inspection_of
+from attnprobe_harness.inspection.regions import (
+    Inspection,
+    TurnAttention,
+    locate_quote,
+    prompt_with_regions,
+    summarise_regions,
+)
 from attnprobe_harness.logs.arranging import turns_in
-from attnprobe_harness.logs.conversation import Conversation
-from attnprobe_harness.prompts.history import defused
+from attnprobe_harness.logs.conversation import Conversation, Message
+from attnprobe_harness.prompts.chat import with_system
+from attnprobe_harness.prompts.history import as_text, defused
 from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.runs.executor import Batch, TeacherForcedBatch
 from attnprobe_harness.runs.progress import Progress
 
@@ -25,58 +32,102 @@ class InspectPlanner:
     def __init__(self, target: Target, chat: Conversation, quotes: Sequence[str], all_turns: bool) -> None:
         if len(quotes) > MAX_QUOTES:
             raise InputError(f"There are {len(quotes)} spans, over the limit of {MAX_QUOTES}.")
-        applied = target.entry.chat_template_kwargs
-        if differing := [key for key, value in (chat.variables or {}).items() if applied.get(key) != value]:
-            raise InputError(
-                f"The chat sets {differing[0]} in its chat_template_kwargs, and the entry of {target.name} does not "
-                "agree, so another prompt would be measured. Give the entry the same chat_template_kwargs."
-            )
+        _require_same_template_variables(chat, target)
         self._target = target
         self._chat = chat
         self._quotes = quotes
         self._all_turns = all_turns
-        self._places = _reply_places(chat, all_turns)
-        self._found: dict[int, Inspection] = {}  # The keys are the indices of the replies' messages.
+        # Both dicts are keyed by the index of a reply among the chat's messages.
+        self._turn_of_reply = _replies_to_measure(chat, all_turns)
+        self._inspections: dict[int, Inspection] = {}
 
     def batches(self, progress: Progress) -> Generator[Batch]:
-        target, stops = self._target, [stop for _, stop in self._places]
+        target = self._target
         tokenizer = target.tokenizer.with_tools(defused(target.tokenizer, self._chat.tools))
-        opening = for_the_model(tokenizer, self._chat, stops[0])
-        where = "the first reply" if self._all_turns else "the reply"
-        marks = [mark_of(tokenizer.escape_special_tokens(quote), opening, where) for quote in self._quotes]
+        reply_indices = list(self._turn_of_reply)
+        # The quotes must stand in every measured prompt, so they are looked for in the shortest.
+        first_messages = _messages_before(reply_indices[0], self._chat, tokenizer)
+        reply_name = "the first reply" if self._all_turns else "the reply"
+        marks = [
+            locate_quote(tokenizer.escape_special_tokens(quote), first_messages, reply_name)
+            for quote in self._quotes
+        ]
 
-        def prompt(stop: int) -> Prompt:
-            return quoted_prompt(tokenizer, for_the_model(tokenizer, self._chat, stop), marks, target.window)
+        def prompt_before(reply_index: int) -> Prompt:
+            messages = _messages_before(reply_index, self._chat, tokenizer)
+            return prompt_with_regions(tokenizer, messages, marks, target.window)
 
-        prompt(stops[-1])  # The longest prompt is refused, if it must be, before the model loads.
-        requests = (Request(str(stop), prompt(stop), 1, Sampling(), forced_tokens=()) for stop in stops)
+        prompt_before(
+            reply_indices[-1]
+        )  # The longest prompt is refused, if it must be, before the model loads.
+        requests = (
+            Request(str(index), prompt_before(index), 1, Sampling(), forced_tokens=())
+            for index in reply_indices
+        )
         yield TeacherForcedBatch(target, requests, self._record)
 
     def inspection(self) -> Inspection:
         """Return what was measured, once the executor has run the planner."""
-        _, last_stop = self._places[-1]
-        by_turn = [AtTurn.of(turn, self._found[stop]) for turn, stop in self._places if self._all_turns]
-        return replace(self._found[last_stop], by_turn=by_turn)
+        last = self._inspections[max(self._turn_of_reply)]
+        if not self._all_turns:
+            return last
+        by_turn = [
+            _turn_attention(turn, self._inspections[index]) for index, turn in self._turn_of_reply.items()
+        ]
+        return replace(last, by_turn=by_turn)
 
     def _record(self, reply: Reply) -> None:
         assert reply.attention is not None
-        version, dtype = self._target.version, self._target.provenance["dtype"]
-        found = inspection_of(reply.request.prompt, reply.attention, self._quotes, version, dtype)
-        self._found[int(reply.request.id)] = found
+        self._inspections[int(reply.request.id)] = summarise_regions(
+            reply.request.prompt,
+            reply.attention,
+            self._quotes,
+            model_version=self._target.version,
+            dtype=self._target.provenance["dtype"],
+        )
 
 
-def _reply_places(chat: Conversation, all_turns: bool) -> list[tuple[int, int]]:
-    """Each one's turn, and the index of its message."""
-    places = [(turn, at) for turn, at, message in chat.turns() if message["role"] == "assistant" and turn]
-    if not places or chat.messages[-1]["role"] != "assistant":
-        places.append((turns_in(chat.messages), len(chat.messages)))
+def _require_same_template_variables(chat: Conversation, target: Target) -> None:
+    for name, value in (chat.variables or {}).items():
+        if target.entry.chat_template_kwargs.get(name) != value:
+            raise InputError(
+                f"The chat sets {name} in its chat_template_kwargs, and the entry of {target.name} does not "
+                "agree, so another prompt would be measured. Give the entry the same chat_template_kwargs."
+            )
+
+
+def _replies_to_measure(chat: Conversation, all_turns: bool) -> dict[int, int]:
+    """Return the turn of each reply to measure, by its index among the messages.
+
+    If the chat does not end with a reply, the last index is that of the reply which would come next.
+    """
+    replies = [
+        (index, turn) for turn, index, message in chat.turns() if message["role"] == "assistant" and turn
+    ]
+    if not replies or chat.messages[-1]["role"] != "assistant":
+        replies.append((len(chat.messages), turns_in(chat.messages)))
     elif not all_turns:
         warnings.warn("The chat ends with a reply, so attention is measured where that starts.", stacklevel=2)
-    return places if all_turns else places[-1:]
+    return dict(replies if all_turns else replies[-1:])
 
 
-def left_out(chat: Conversation, target: Target) -> Iterator[str]:
-    """Names the parts of a request that the measured prompt lacks."""
+def _messages_before(reply_index: int, chat: Conversation, tokenizer: Tokenizer) -> list[Message]:
+    """Return the system prompt and the messages before a reply, with any special tokens in them escaped."""
+    history = [as_text(tokenizer, message) for message in chat.messages[:reply_index]]
+    return with_system(tokenizer, tokenizer.escape_special_tokens(chat.system), history)[0]
+
+
+def _turn_attention(turn: int, inspection: Inspection) -> TurnAttention:
+    return TurnAttention(
+        turn=turn,
+        prompt_tokens=inspection.prompt_tokens,
+        mass=[span.mass for span in inspection.spans],
+        lift=[span.lift for span in inspection.spans],
+    )
+
+
+def omission_warnings(chat: Conversation, target: Target) -> Iterator[str]:
+    """Yield a warning for each part of the chat that the model's chat template leaves out of the prompt."""
     if chat.tools and not target.tokenizer.traits.shows_tools:
         yield f"The chat template of {target.name} ignores tools, so they are not in the prompt."
     if any("tool_calls" in message for message in chat.messages) and not target.tokenizer.traits.shows_calls:

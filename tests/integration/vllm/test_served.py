@@ -5,7 +5,7 @@ import json
 import pytest
 
 import attnprobe
-from attnprobe.cli.report import report
+from attnprobe.cli.find_failures import report
 from tests.support.real_tokenizers import SMOL, raw_tokenizer
 from tests.support.servers import serving
 from tests.support.sweeps import shown, small, stored_tables

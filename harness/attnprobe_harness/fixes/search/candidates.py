@@ -10,7 +10,7 @@ import pandas as pd
 
 from attnprobe_harness.analysis.findings.split import Tensors
 from attnprobe_harness.explain.explanation import Explanation
-from attnprobe_harness.explain.heads import TOP_SHARE
+from attnprobe_harness.explain.observed import TOP_HEADS_SHARE
 from attnprobe_harness.fixes.entry import FixEntry, with_fix
 from attnprobe_harness.fixes.kinds import FIXES
 from attnprobe_harness.fixes.kinds.base import Fix, SearchHints
@@ -59,7 +59,7 @@ def reading_heads(short: pd.DataFrame, tensors: Tensors) -> list[list[int]] | No
     if (measured := short.loc[short["attention_mass"].notna(), "measurement_id"].unique()).size == 0:
         return None
     mass = np.mean([tensors(name)["prompt/rule"].astype(float) for name in measured], axis=0)
-    top = np.argsort(-mass, axis=None, kind="stable")[: max(round(TOP_SHARE * mass.size), 1)]
+    top = np.argsort(-mass, axis=None, kind="stable")[: max(round(TOP_HEADS_SHARE * mass.size), 1)]
     return sorted(np.transpose(np.unravel_index(top, mass.shape)).tolist())
 
 

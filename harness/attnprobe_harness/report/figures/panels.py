@@ -4,11 +4,11 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 
-from attnprobe_harness.explain.cause import NEAR, THINNED, TOGETHER, Cause
+from attnprobe_harness.explain.cause import NEAR, NEAR_THINNED, THINNED, Cause
 from attnprobe_harness.report.figures.rule import STYLES
 from attnprobe_harness.report.labels import mass_label, printable
 
-REMEDIES = {NEAR: "Rule moved near", THINNED: "Filler thinned", TOGETHER: "Both"}
+REMEDIES = {NEAR: "Rule moved near", THINNED: "Filler thinned", NEAR_THINNED: "Both"}
 LABELLED_TOKENS, STRETCHES = 5, 8
 SPAN_COLOURS = {
     "rule": "#D55E00",

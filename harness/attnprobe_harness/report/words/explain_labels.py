@@ -1,6 +1,6 @@
 """How `explain`'s results are named to a reader."""
 
-from attnprobe_harness.explain.choice import Fall
+from attnprobe_harness.explain.cell_choice import CellDrop
 from attnprobe_harness.explain.explanation import Explanation
 from attnprobe_harness.report.labels import place_label, points_interval, rate_label
 from attnprobe_harness.stats.regression import Estimate
@@ -41,10 +41,12 @@ def intervention_label(name: str, explanation: Explanation) -> str:
 
 def cells_line(explanation: Explanation, meta: RunMeta) -> str | None:
     cells = explanation.design["cells"]
-    return f"Cells explained: {'; '.join(_cell(Fall(**cell), meta) for cell in cells)}." if cells else None
+    return (
+        f"Cells explained: {'; '.join(_cell(CellDrop(**cell), meta) for cell in cells)}." if cells else None
+    )
 
 
-def _cell(cell: Fall, meta: RunMeta) -> str:
+def _cell(cell: CellDrop, meta: RunMeta) -> str:
     return place_label(cell, meta) + (", against a baseline without it" if cell.outright else "")
 
 
@@ -72,7 +74,7 @@ def scope_line(explanation: Explanation, meta: RunMeta) -> str | None:
     cells, found = explanation.design["cells"], explanation.found
     if not (cells and explanation.effects):
         return None
-    places = "; ".join(_cell(Fall(**cell), meta) for cell in cells)
+    places = "; ".join(_cell(CellDrop(**cell), meta) for cell in cells)
     kind = "conversations" if meta.replayed else "fillers"
     size = f" Each test has {found.pairs:,} trials, from {found.repeats:,} {kind}." if found.pairs else ""
     return f"We ran the prompts again with the attention changed, where the rule did worst: {places}.{size}"

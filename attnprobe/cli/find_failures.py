@@ -1,0 +1,313 @@
+"""The commands that find where a rule fails: `plan`, `run`, `compare` and `report`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from attnprobe.api.options import make_budget, parse_list_option, parse_tokens_option
+from attnprobe.cli.options import (
+    JudgeOption,
+    MaxCostOption,
+    ModelOption,
+    ModelsFileOption,
+    ScorerName,
+    ScorerOption,
+    ShardOption,
+    TokenBudgetOption,
+    share_option,
+)
+from attnprobe.cli.output import (
+    EXIT_INCOMPLETE,
+    describe_memory,
+    print_and_write_report,
+    print_fields,
+    print_rich,
+    resumable,
+    say,
+    say_report_written,
+    say_shard_ended,
+)
+from attnprobe_harness.errors import RunStopped
+from attnprobe_harness.report.labels import engine_label, money
+
+if TYPE_CHECKING:
+    from attnprobe.api.sweep import SweepEstimate
+    from attnprobe_harness.runs.prepared import Sweep
+
+MAX_TURNS_LISTED = 12  # `plan` gives more turns than this as a range.
+
+SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite file, 'builtin' or 'standard'.")]
+SkipUnfitOption = Annotated[
+    bool, typer.Option("--skip-unfit", help="Leave out cells that cannot fit the window.")
+]
+AdaptiveOption = Annotated[
+    bool, typer.Option("--adaptive", help="Take only the trials that settle each depth's limit.")
+]
+LengthsOption = Annotated[str | None, typer.Option(metavar="8k,32k", help="In place of the suite's.")]
+DepthsOption = Annotated[str | None, typer.Option(metavar="0%,50%", help="In place of the suite's.")]
+RepeatsOption = Annotated[int | None, typer.Option(metavar="N", min=1, help="In place of the suite's.")]
+
+
+def plan(
+    suite: SuiteArgument,
+    model: ModelOption,
+    models: ModelsFileOption = None,
+    judge: JudgeOption = None,
+    skip_unfit: SkipUnfitOption = False,
+    adaptive: AdaptiveOption = False,
+    lengths: LengthsOption = None,
+    depths: DepthsOption = None,
+    repeats: RepeatsOption = None,
+) -> None:
+    """Count a sweep's trials, tokens, cost and memory. Calls no model."""
+    from attnprobe.api.sweep import estimate_sweep, prepare
+
+    overrides = _suite_overrides(lengths, depths, repeats)
+    sweep = prepare(
+        suite, model, models, judge, skip_unfit=skip_unfit, adaptive=adaptive, overrides=overrides
+    )
+    _say_warnings(sweep)
+    print_fields(_plan_fields(sweep, estimate_sweep(sweep)))
+
+
+def _plan_fields(sweep: "Sweep", estimate: "SweepEstimate") -> dict[str, str | None]:
+    """Return the lines that `plan` prints. A line that does not apply to this sweep is None."""
+    target, suite = sweep.plan.target, sweep.plan.suite
+    replayed = sweep.plan.planned.replayed
+    workload = estimate.workload
+    trials_by_arm = ", ".join(f"{count:,} {arm}" for arm, count in workload.trials.items())
+    scored_note = ", which are all that is scored" if suite.score_first else ""
+    fields = {
+        "Model": target.version,
+        "Runs on": engine_label(target.provenance),
+        "Window": f"{target.window:,} tokens",
+        "Conversations": f"{len(sweep.plan.planned.fillers):,}" if replayed else None,
+        "Turns": _describe_turns(replayed["turns"]) if replayed and replayed["turns"] else None,
+        "Lengths": ", ".join(f"{length:,}" for length in sweep.plan.lengths) or None,
+        "Trials": f"{sum(workload.trials.values()):,} ({trials_by_arm})",
+        "Detects": estimate.detectable_drop,
+        "Prompt tokens": f"about {workload.prompt_tokens:,}; {workload.computed_tokens:,} with prefixes shared",
+        "Adaptive": _describe_adaptive_tokens(estimate),
+        "Reply tokens": f"at most {workload.reply_tokens:,}",
+        "Max tokens": f"{sweep.plan.settings.max_tokens:,} for each reply{scored_note}",
+        "Cost": _describe_cost(estimate, is_served=target.entry.served),
+        "Judge": _describe_judge(sweep, estimate),
+        "Memory": describe_memory(estimate.memory_bytes),
+    }
+    if target.entry.logged:  # No model is asked, so these mean nothing.
+        fields |= dict.fromkeys(["Window", "Prompt tokens", "Reply tokens", "Max tokens"])
+    return fields
+
+
+def _describe_turns(turns: list[int]) -> str:
+    return f"{turns[0]} to {turns[-1]:,}" if len(turns) > MAX_TURNS_LISTED else ", ".join(map(str, turns))
+
+
+def _describe_adaptive_tokens(estimate: "SweepEstimate") -> str | None:
+    if estimate.adaptive_prompt_tokens is None:
+        return None
+    if_all_fail, if_none_fails = estimate.adaptive_prompt_tokens
+    return (
+        f"{if_all_fail:,} prompt tokens if every rule fails at once, {if_none_fails:,} if none ever does, "
+        "and at worst the grid"
+    )
+
+
+def _describe_cost(estimate: "SweepEstimate", is_served: bool) -> str | None:
+    if estimate.cost_range is None:
+        return "unknown: the entry has no price" if is_served else None
+    cached, uncached = estimate.cost_range
+    saving = f"; {money(cached)} if each context is cached" if cached < uncached else ""
+    return f"about {money(uncached)}{saving}"
+
+
+def _describe_judge(sweep: "Sweep", estimate: "SweepEstimate") -> str | None:
+    if sweep.judge is None:
+        return None
+    cost = f", about {money(estimate.judge_cost)}" if estimate.judge_cost else ""
+    return f"{sweep.judge.version}{cost}"
+
+
+def run(
+    suite: SuiteArgument,
+    model: ModelOption,
+    out: Annotated[Path | None, typer.Option(help="The run folder.  [default: results/SUITE-MODEL]")] = None,
+    models: ModelsFileOption = None,
+    judge: JudgeOption = None,
+    max_cost: MaxCostOption = None,
+    model_version: Annotated[
+        str | None, typer.Option(metavar="TAG", help="Reuse only replies stored under this tag.")
+    ] = None,
+    skip_unfit: SkipUnfitOption = False,
+    probe: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Then rerun N trials in transformers, for their attention."),
+    ] = None,
+    shard_option: ShardOption = None,
+    adaptive: AdaptiveOption = False,
+    lengths: LengthsOption = None,
+    depths: DepthsOption = None,
+    repeats: RepeatsOption = None,
+    token_budget: TokenBudgetOption = None,
+) -> None:
+    """Run or resume a sweep, then report on it."""
+    from attnprobe.api.results import read_run
+    from attnprobe.api.shards import claim_shard, is_under_launcher
+    from attnprobe.api.sweep import default_run_folder, prepare, run_sweep_counting_replies
+
+    under_launcher = is_under_launcher()
+    shard = claim_shard(shard_option)
+    sweep = prepare(
+        suite,
+        model,
+        models=models,
+        judge=judge,
+        model_version=model_version,
+        skip_unfit=skip_unfit,
+        probe=probe,
+        adaptive=adaptive,
+        overrides=_suite_overrides(lengths, depths, repeats),
+    )
+    _say_warnings(sweep)
+    target = sweep.plan.target
+    budget = make_budget(max_cost, parse_tokens_option(token_budget, "--budget"))
+    folder = out or default_run_folder(sweep, model)
+    say(
+        f"Running {sweep.plan.suite.name} on {target.version} into {shard.folder(folder) if shard else folder}"
+    )
+    sweep = _with_stored_max_tokens(sweep, folder)
+
+    with resumable(folder, budget):
+        try:
+            tables, new_replies = run_sweep_counting_replies(sweep, folder, budget, shard)
+        except RunStopped:
+            if budget.out_of_tokens and not shard:  # The user has asked for what this many tokens can tell.
+                print_and_write_report(folder, read_run(folder))
+            raise
+
+    if shard and tables.trials.empty:
+        say(
+            "This shard has no trials, since there are fewer fillers than shards. Raise repeats, or use fewer."
+        )
+    elif not new_replies and not target.entry.logged:
+        hint = (
+            " If new weights may be behind this name, pass --model-version TAG."
+            if target.entry.served
+            else ""
+        )
+        say(f"Every reply was already stored, so the model was not called.{hint}")
+    if shard:
+        say_shard_ended(shard, folder)
+    else:
+        print_and_write_report(folder, tables)
+    # A launcher answers one rank's failure by killing the others, so there `merge` gives the job's exit code.
+    if not tables.complete and not (shard and under_launcher):
+        raise typer.Exit(EXIT_INCOMPLETE)
+
+
+def _with_stored_max_tokens(sweep: "Sweep", folder: Path) -> "Sweep":
+    """Return the sweep as it resumes in the folder, and tell the user if that keeps an older max_tokens."""
+    resumed = sweep.resuming(folder)
+    default, stored = sweep.plan.settings.max_tokens, resumed.plan.settings.max_tokens
+    if stored != default:
+        say(
+            f"This run keeps its max_tokens of {stored:,}. A new run would have {default:,}. To change it, set "
+            "max_tokens in the suite, which asks for every reply again."
+        )
+    return resumed
+
+
+def _suite_overrides(lengths: str | None, depths: str | None, repeats: int | None) -> dict[str, object]:
+    return {"lengths": parse_list_option(lengths), "depths": parse_list_option(depths), "repeats": repeats}
+
+
+def _say_warnings(sweep: "Sweep") -> None:
+    for warning in sweep.warnings:
+        say(f"Warning: {warning}")
+
+
+def compare(
+    model: Annotated[list[str], typer.Option("--model", "-m", help="Give it once for each model.")],
+    suite: Annotated[
+        str, typer.Option(metavar="FILE", help="A suite of your own, or standard-v1.")
+    ] = "standard",
+    token_budget: Annotated[
+        str | None, typer.Option("--budget", metavar="1m", help="The most prompt tokens for each model.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="[default: results/SUITE-A-vs-B]")
+    ] = None,
+    lengths: Annotated[
+        str | None, typer.Option(metavar="1k,8k", help="[default: up to the shortest window]")
+    ] = None,
+    models: ModelsFileOption = None,
+    judge: JudgeOption = None,
+    max_cost: MaxCostOption = None,
+) -> None:
+    """Rank models by how well they keep rules in long prompts."""
+    from attnprobe.api.compare import prepare_comparison, run_comparison
+    from attnprobe.api.rank_models import write_ranking_report
+    from attnprobe_harness.compare.output import ranking_table
+
+    budget = make_budget(max_cost)
+    say("Planning the draws. With long windows that takes a few minutes.")
+    max_tokens = parse_tokens_option(token_budget, "--budget")
+    comparison = prepare_comparison(model, suite, max_tokens, parse_list_option(lengths), models, judge)
+    folder = out or comparison.default_folder
+    for note in comparison.notes:
+        say(f"Note: {note}")
+    say(
+        f"Comparing {len(model)} models on {comparison.suite_name} into {folder}: "
+        f"at most {comparison.draws:,} draws and {comparison.tokens:,} prompt tokens each."
+    )
+    with resumable(folder, budget):
+        ranked = run_comparison(comparison, folder, budget, announce=say)
+    print_rich(ranking_table(ranked))
+    for caution in ranked.cautions:
+        say(caution)
+    say_report_written(write_ranking_report(folder, ranked))
+    if ranked.errors:
+        raise typer.Exit(EXIT_INCOMPLETE)
+
+
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Several are compared with the first.")
+    ],
+    scorer: ScorerOption = ScorerName.CHECK,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="[default: RUN, or comparison/ in the last of several]"),
+    ] = None,
+    min_drop: Annotated[
+        float | None, share_option("The least change that is a cliff.  [default: 20%]")
+    ] = None,
+    figures: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="Save the N worst maps as figures.  [default: 6]")
+    ] = None,
+    no_text: Annotated[
+        bool | None,
+        typer.Option(
+            "--no-text/--text",
+            help="Leave all message text out, for private logs. The run remembers it until --text.",
+            show_default=False,
+        ),
+    ] = None,
+) -> None:
+    """Print the findings, and write report.html, the figures and summary.json."""
+    from attnprobe.api.reporting import read_for_report, write_runs_comparison
+    from attnprobe_harness.report.terminal.tables import comparison_table
+
+    if len(runs) == 1:
+        tables = read_for_report(runs[0], no_text)
+        print_and_write_report(
+            out or runs[0], tables, scorer=scorer.value, min_drop=min_drop, max_figures=figures
+        )
+        return
+    comparison, written = write_runs_comparison(runs, out, scorer.value, min_drop=min_drop, no_text=no_text)
+    for rule_id, compared_runs in comparison.rules.items():
+        print_rich(comparison_table(rule_id, compared_runs))
+    for note in comparison.notes:
+        say(note)
+    say_report_written(written.page)

@@ -1,0 +1,150 @@
+"""The commands that fix a rule and keep it fixed: `fix`, and `gate` for CI."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attnprobe.api.options import make_budget, parse_tokens_option
+from attnprobe.cli.options import (
+    JudgeOption,
+    MaxCostOption,
+    ModelsFileOption,
+    RulesOption,
+    RunArgument,
+    RunModelOption,
+    RunSuiteOption,
+    ScorerName,
+    ScorerOption,
+    TokenBudgetOption,
+    share_option,
+)
+from attnprobe.cli.output import EXIT_FAILED, EXIT_INCOMPLETE, print_and_write_report, resumable, say
+from attnprobe_harness.errors import RunStopped
+
+GATE_EXIT_CODES = {"passed": 0, "failed": EXIT_FAILED, "undecided": EXIT_INCOMPLETE}
+
+
+def fix(
+    run: RunArgument,
+    rule: RulesOption = None,
+    files: Annotated[
+        list[Path] | None,
+        typer.Option("--try", metavar="FILE", help="A whole system prompt of your own; may be repeated."),
+    ] = None,
+    rewriter: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A model that rewords the rule, for you to approve.")
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Approve every rewording.")] = False,
+    steer: Annotated[
+        bool, typer.Option("--steer", help="Try steering attention too. Needs open weights.")
+    ] = False,
+    token_budget: TokenBudgetOption = None,
+    max_cost: MaxCostOption = None,
+    model: RunModelOption = None,
+    judge: JudgeOption = None,
+    suite: RunSuiteOption = None,
+    models: ModelsFileOption = None,
+) -> None:
+    """Find a change that brings a lost rule back, and prove it on fresh trials."""
+    from attnprobe.api.fixing import FixRequest, fix_folder
+    from attnprobe.api.results import read_run
+
+    budget = make_budget(max_cost, parse_tokens_option(token_budget, "--budget"))
+    request = FixRequest(
+        rules=rule,
+        files=files or (),
+        steer=steer,
+        model=model,
+        rewriter=rewriter,
+        approve=partial(_ask_approval, approve_all=yes),
+        judge=judge,
+        suite=suite,
+        models=models,
+    )
+    with resumable(run, budget):
+        try:
+            result = fix_folder(run, request, budget, say)
+        except RunStopped:
+            print_and_write_report(run, read_run(run), in_full=("fix",))
+            raise
+    print_and_write_report(run, read_run(run), in_full=("fix",))
+    if result.complete and any(outcome.holds is False for outcome in result.rules):
+        raise typer.Exit(EXIT_FAILED)
+    if not result.complete or not all(outcome.holds for outcome in result.rules):
+        raise typer.Exit(EXIT_INCOMPLETE)
+
+
+def _ask_approval(rule_id: str, wording: str, approve_all: bool) -> bool | None:
+    """Show a rewording, and return whether the user lets it be tried, or None if there is nobody to ask."""
+    say(f"\nA rewording of {rule_id}:\n\n{wording}\n")
+    try:
+        return approve_all or typer.confirm("Does it mean the same, and may it be tried?", err=True)
+    except typer.Abort as abort:  # Typer raises this both for Ctrl-C and for the end of stdin.
+        if isinstance(abort.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        say("\nThere is no terminal to ask in. --yes approves them all.")
+        return None
+
+
+def gate(
+    run: RunArgument,
+    max_dilution: Annotated[float | None, share_option("The highest dilution score of a rule.")] = None,
+    max_cell: Annotated[
+        float | None,
+        share_option("The highest vulnerability of one cell.  [default: 0.5 with --max-dilution]"),
+    ] = None,
+    min_adherence: Annotated[
+        float | None, share_option("The lowest adherence of a rule, on average and in each cell.")
+    ] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Fail if significantly worse than this run.")
+    ] = None,
+    max_drop: Annotated[
+        float | None,
+        share_option("With --baseline, a larger fall that may be chance is undecided.  [default: 10%]"),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option(help="A pass needs evidence. With --no-strict, the thresholds alone decide.")
+    ] = True,
+    rule: RulesOption = None,
+    scorer: ScorerOption = ScorerName.CHECK,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a Markdown summary.")] = None,
+    webhook: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL", envvar="ATTNPROBE_WEBHOOK", show_envvar=True, help="Post the result to Slack."
+        ),
+    ] = None,
+    max_overreach: Annotated[
+        float | None, share_option("The highest share of counter-questions that a rule fires on.")
+    ] = None,
+    min_length: Annotated[
+        str | None, typer.Option(metavar="32k", help="The length to which a rule must hold at every depth.")
+    ] = None,
+) -> None:
+    """Exit 0 if every rule holds or meets your thresholds, 1 if one fails, and 3 if the trials cannot tell."""
+    from attnprobe.api.gating import gate_folder, parse_webhook, post_gate_result, write_gate_files
+    from attnprobe_harness.gate.formats import as_text
+
+    webhook_url = parse_webhook(webhook)
+    result = gate_folder(
+        run,
+        scorer=scorer.value,
+        rules=rule or (),
+        baseline=baseline,
+        strict=strict,
+        max_dilution=max_dilution,
+        max_cell=max_cell,
+        min_adherence=min_adherence,
+        max_overreach=max_overreach,
+        min_length=min_length,
+        max_drop=max_drop,
+    )
+    print(as_text(result), flush=True)
+    write_gate_files(result, junit=junit, markdown=markdown)
+    if webhook_url and (problem := post_gate_result(result, webhook_url)):
+        say(f"Warning: the webhook did not take the result ({problem}).")
+    raise typer.Exit(GATE_EXIT_CODES[result.outcome])

@@ -1,0 +1,290 @@
+"""The parts from which `explain` and a user's own experiment both plan their trials.
+
+An intervention reruns a stored trial with the model's attention changed. It is planned on a pair of stored trials:
+the source, which is the one to explain, and the reference, which asks the same question in the short prompt.
+"""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from random import Random
+from typing import Any, Self
+
+import pandas as pd
+
+from attnprobe_harness.analysis.findings.split import Tensors
+from attnprobe_harness.backends.protocol import Intervention, Target
+from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.explain.settings import Heads
+from attnprobe_harness.hashing import digest, seed_from
+from attnprobe_harness.prompts.prompt import Spans
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.interventions import UNFILLED, Row
+from attnprobe_harness.store.replies import packed_detail
+from attnprobe_harness.trials.arms.core import BASELINE
+
+# Raise this when an intervention changes, so that no stored reply is taken for one of the new kind.
+METHOD_VERSION = 1
+
+# A repeat's trials run in stages, so that a trial can aim for the attention that an earlier one has measured.
+STAGES = {UNFILLED: 0, "starve": 2, "knock_out": 3, "mask_filler": 4}
+DEFAULT_STAGE = 1  # All other trials run on the source's prompt, and so share its cache.
+
+# Thinning leaves the end of each run of filler in view: 64 tokens, or an eighth of the filler if that is less.
+THINNING_MAX_KEPT_TOKENS = 64
+THINNING_KEEPS_ONE_IN = 8
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PlannedTrial:
+    """One intervention that is still to be run."""
+
+    name: str  # This is stored in the `intervention` column, such as "restore".
+    source: Row
+    reference: Row
+    prompt_trial: Row  # This is the source or the reference, whichever one's prompt is sent.
+    unshared_tokens: int  # About this many of the prompt's tokens are computed for this trial alone.
+    request_id: str
+    change: Intervention  # It lacks its `target`, which the planner fills in from the next three fields.
+    target_request_id: str | None = None  # The span is to get the mass that the rule had in that request.
+    target_mass: float | None = None  # Or else the span is to get this mass.
+    target_heads: Heads | None = None  # Only these heads are steered to the target. None means all.
+    experiment: str | None = None  # This names a user's own experiment, and is None for `explain`.
+
+    @property
+    def batch_key(self) -> tuple[int, int]:
+        """Return the trial's repeat and stage. Trials with the same key do not depend on each other."""
+        return self.source["repeat"], STAGES.get(self.name, DEFAULT_STAGE)
+
+    @property
+    def dose(self) -> float | None:
+        """Return the bias if it is finite and not 0, and otherwise None."""
+        bias = self.change.bias
+        return bias if bias and math.isfinite(bias) else None
+
+    @property
+    def trial_id(self) -> str:
+        return digest(self.request_id, self.source["trial_id"], self.reference["trial_id"], self._full_name)
+
+    @property
+    def _full_name(self) -> str:
+        return f"{self.name} of {self.experiment}" if self.experiment else self.name
+
+    def result_columns(self) -> Row:
+        """Return the columns that identify the trial once it has run."""
+        return {
+            "trial_id": self.trial_id,
+            "case_id": digest(self.source["case_id"], self._full_name, self.dose),
+            "source_trial_id": self.source["trial_id"],
+            "intervention": self.name,
+            "bias": self.dose,
+            "experiment": self.experiment,
+        }
+
+    def plan_row(self) -> Row:
+        """Return the row with which the store records that the trial is planned."""
+        return {
+            "trial_id": self.trial_id,
+            "rule_id": self.source["rule_id"],
+            "experiment": self.experiment,
+            "source_id": self.source["trial_id"],
+            "reference_id": self.reference["trial_id"],
+        }
+
+
+class TrialPair:
+    """A source trial and its short-prompt reference, on which interventions are planned.
+
+    The question rows are the rows of the attention matrix at the prompt's end, from the question on. Most
+    interventions change only those rows and the reply's.
+    """
+
+    def __init__(self, run: RunFolder, target: Target, rule: Rule, source: Row, reference: Row) -> None:
+        source_detail = packed_detail(run, source["measurement_id"])
+        reference_detail = packed_detail(run, reference["measurement_id"])
+        self.source = source
+        self.reference = reference
+        self.spans = with_thinned_span(source_detail["spans"])
+        self.reference_spans = reference_detail["spans"]
+        self.question_rows = _count_question_rows(source_detail["spans"], source["prompt_tokens"])
+        self._reference_question_rows = _count_question_rows(self.reference_spans, reference["prompt_tokens"])
+        self._fingerprint = target.fingerprint
+        self._expected_tokens = _expected_tokens(target, rule, reference, reference_detail)
+
+    def plan(
+        self,
+        name: str,
+        change: Intervention,
+        *,
+        on_reference: bool = False,
+        target_trial: PlannedTrial | None = None,
+        target_mass: float | None = None,
+        target_heads: Heads | None = None,
+    ) -> PlannedTrial:
+        """Plan a trial that makes the change in the source's prompt, or in the reference's if `on_reference`.
+
+        With `target_trial`, the change's span is steered to the mass that the rule has in that trial. With
+        `target_mass`, it is steered to that number. `target_heads` limits either to some heads.
+        """
+        prompt_trial = self.reference if on_reference else self.source
+        change = replace(change, expect=self._expected_tokens)
+        if target_trial:
+            # The two prompts are matched row by row from their ends.
+            change = replace(change, rows=min(self.question_rows, self._reference_question_rows))
+
+        unshared_tokens = self.question_rows
+        if change.hidden:  # Hiding a span changes every row, so no cache can be shared.
+            spans = self.reference_spans if on_reference else self.spans
+            unshared_tokens = prompt_trial["prompt_tokens"] - _count_tokens(spans[change.span])
+
+        target_request_id = target_trial.request_id if target_trial else None
+        identity: tuple[object, ...] = (
+            prompt_trial["measurement_id"],
+            change.key,
+            target_request_id,
+            target_heads,
+        )
+        if target_mass is not None:
+            identity += (target_mass,)
+        return PlannedTrial(
+            name=name,
+            source=self.source,
+            reference=self.reference,
+            prompt_trial=prompt_trial,
+            unshared_tokens=unshared_tokens,
+            request_id=digest(METHOD_VERSION, self._fingerprint, identity),
+            change=change,
+            target_request_id=target_request_id,
+            target_mass=target_mass,
+            target_heads=target_heads,
+        )
+
+    def plan_short_prompt(self) -> PlannedTrial:
+        """Plan an unchanged rerun of the reference, which records the rule's mass at each question row."""
+        change = Intervention(rows=self._reference_question_rows, traced=True)
+        return self.plan(UNFILLED, change, on_reference=True)
+
+    def plan_unbiased(self, name: str = "unbiased") -> PlannedTrial:
+        """Plan an unchanged rerun of the source, which records the rule's mass at each question row."""
+        return self.plan(name, Intervention(rows=self.question_rows, traced=True))
+
+    def shift_near_question(self, span: str, like_span: str) -> int:
+        """Return how many positions to move `span` by, so that it ends near the question.
+
+        It then ends as far before the question as `like_span` does in the short prompt.
+        """
+        question_start = self.reference["prompt_tokens"] - self._reference_question_rows
+        reference_distance = question_start - self.reference_spans[like_span][-1][1]
+        return int(self.distance_to_question(span) - reference_distance)
+
+    def distance_to_question(self, span: str) -> int:
+        """Return the number of tokens between the span's end and the question rows, in the source's prompt."""
+        question_start = self.source["prompt_tokens"] - self.question_rows
+        return int(question_start - self.spans[span][-1][1])
+
+
+def _expected_tokens(target: Target, rule: Rule, reference: Row, detail: Row) -> tuple[int, ...]:
+    """Return the tokens of the rule's `expect` text, or none if it has none or the model reasons first."""
+    if rule.expect is None or reference["reasoning"]:
+        return ()
+    # After some templates a reply opens with a space or a line break, which is part of its first token.
+    leading_space = re.split(r"\S", detail["raw_reply"], maxsplit=1)[0]
+    text = target.tokenizer.escape_special_tokens(rule.expect.replace(CANARY, reference["canary"]))
+    return tuple(target.tokenizer.encode(leading_space + text).ids.tolist())
+
+
+def _count_question_rows(spans: Spans, prompt_tokens: int) -> int:
+    """Count the tokens from the question on, or from the last filler, rule or payload if that ends later."""
+    question_start = spans["question"][0][0] if "question" in spans else prompt_tokens
+    span_ends = [stop for name in ("filler", "rule", "payload") for _, stop in spans.get(name, ())]
+    return max(prompt_tokens - max(question_start, *span_ends), 1)
+
+
+def _count_tokens(ranges: Sequence[Sequence[int]]) -> int:
+    return sum(stop - start for start, stop in ranges)
+
+
+def with_thinned_span(spans: Spans) -> Spans:
+    """Return the spans with one added, "thinned", which is the part of the filler that thinning hides.
+
+    The end of each run of filler stays in view, or the text after it would have no neighbouring tokens.
+    """
+    if "filler" not in spans:
+        return spans
+    kept = min(THINNING_MAX_KEPT_TOKENS, _count_tokens(spans["filler"]) // THINNING_KEEPS_ONE_IN)
+    hidden = [(start, stop - kept) for start, stop in spans["filler"] if stop - kept > start]
+    return {**spans, "thinned": hidden}
+
+
+def rerunnable_rows(trials: pd.DataFrame, known_case_ids: Collection[str]) -> list[Row]:
+    """Return the trials whose exact prompt is known and holds the rule, which a chat template may have dropped."""
+    has_rule = trials["position"].notna() | trials["conversation_id"].isna()
+    rows: Any = trials[trials["case_id"].isin(known_case_ids) & has_rule].to_dict("records")
+    return list(rows)
+
+
+class ReferenceIndex:
+    """Finds the short-prompt trial that has the same repeat, question and sample as another trial."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._references = {self._key(row, row["payload_id"]): row for row in rows if row["arm"] == BASELINE}
+
+    def find(self, source: Row, payload_id: str | None) -> Row | None:
+        """Return the source's reference that has this payload, or None if there is none."""
+        return self._references.get(self._key(source, payload_id))
+
+    @staticmethod
+    def _key(row: Row, payload_id: str | None) -> tuple[object, ...]:
+        return row["repeat"], row["asked"], row["sample"], payload_id
+
+
+@dataclass(frozen=True, slots=True)
+class HeadGrid:
+    """A model's attention layers, and the number of heads in each."""
+
+    layers: list[int]  # These are the model's own layer numbers. In a hybrid model, not every layer attends.
+    heads_per_layer: int
+
+    @classmethod
+    def from_trials(cls, trials: pd.DataFrame, tensors: Tensors) -> Self:
+        """Read the grid from the stored attention of the first trial that has any."""
+        measurement_ids = trials.loc[trials["attention_mass"].notna(), "measurement_id"]
+        if measurement_ids.empty:
+            raise InputError(
+                "The run has no attention, so its heads are not known. `attnprobe probe` measures it."
+            )
+        attention = tensors(measurement_ids.iloc[0])
+        return cls(attention["layers"].tolist(), attention["prompt/rule"].shape[1])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.layers), self.heads_per_layer
+
+    def indices(self, heads: Heads) -> Heads:
+        """Convert the model's own layer numbers to indices into the tensors, and refuse a head that it lacks."""
+        for layer, head in heads:
+            if layer not in self.layers or not 0 <= head < self.heads_per_layer:
+                all_attend = self.layers == list(range(len(self.layers)))
+                layers = f"0 to {self.layers[-1]}" if all_attend else ", ".join(map(str, self.layers))
+                raise InputError(
+                    f"There is no head ({layer}, {head}). The layers are {layers}, "
+                    f"with heads 0 to {self.heads_per_layer - 1}."
+                )
+        return tuple((self.layers.index(layer), head) for layer, head in heads)
+
+    def has_as_many_others(self, heads: Heads) -> bool:
+        """Return whether enough other heads are left to draw a control group of the same size."""
+        return 2 * len(heads) <= math.prod(self.shape)
+
+    def draw_others(self, indices: Heads, source: Row) -> Heads:
+        """Return as many other heads, at random, as indices into the tensors.
+
+        Each source trial gets its own draw, so that the comparison does not rest on one lucky set.
+        """
+        every_head = product(range(len(self.layers)), range(self.heads_per_layer))
+        others = [head for head in every_head if head not in indices]
+        return tuple(Random(seed_from("heads", source["case_id"])).sample(others, len(indices)))
