@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from attnprobe.attention.errors import UnsupportedModelError
     from attnprobe.attention.probe import AttentionProbe
     from attnprobe.attention.spans import find_span
-    from attnprobe.engines.weights.resident import keep_loaded
+    from attnprobe.engines.weights.model_cache import keep_loaded
     from attnprobe_harness.errors import InputError, RunStopped
 
 __all__ = [
@@ -58,7 +58,7 @@ _NAMES_BY_MODULE = {
     "attnprobe.attention.errors": ("UnsupportedModelError",),
     "attnprobe.attention.probe": ("AttentionProbe",),
     "attnprobe.attention.spans": ("find_span",),
-    "attnprobe.engines.weights.resident": ("keep_loaded",),
+    "attnprobe.engines.weights.model_cache": ("keep_loaded",),
     "attnprobe_harness.errors": ("InputError", "RunStopped"),
 }
 

@@ -163,7 +163,7 @@ def intervene(
         >>> effects = attnprobe.intervene("results/first", [(7, 3)], bias=-math.inf, cells={"arm": "baseline"})
         >>> effects[["intervention", "before", "adherence"]]
     """
-    from attnprobe.attention.rotation import ImmovableError
+    from attnprobe.attention.rope import ImmovableError
 
     chosen_heads = None if heads is None else parse_heads(heads)
     custom = CustomIntervention(span=span, heads=chosen_heads, bias=bias, target=target, near=near)

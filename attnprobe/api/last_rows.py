@@ -1,8 +1,8 @@
-"""Reads what a run did not store of the attention where a reply starts: by token, or weighted by value."""
+"""Runs stored prompts again to read what a run does not keep: the last row's attention by token, or by value."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import pandas as pd
@@ -12,12 +12,10 @@ from torch import Tensor
 
 from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.spans import SpanTable
-from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Request, Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.explain.interventions import HeadGrid
 from attnprobe_harness.explain.settings import Heads
-from attnprobe_harness.prompts.huggingface import HuggingFaceTokenizer
 from attnprobe_harness.runs.logged_requests import LoggedRequests
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.probes import drawn_slots, followable
@@ -26,56 +24,92 @@ from attnprobe_harness.store.requests import requests_to_follow
 # Where spans overlap, a token takes the name of the later one here.
 SPAN_ORDER = ("filler", "payload", "question", "sink", "rule")
 
+LayerReader = Callable[[Request, LayerCall], Tensor]
+
+
+@runtime_checkable
+class LastRowBackend(Protocol):
+    """A backend that can show each layer's attention call for a prompt's last row."""
+
+    def last_rows(
+        self, requests: Iterable[Request], read: LayerReader
+    ) -> Iterator[tuple[Request, dict[int, Tensor]]]:
+        """Yield each request with what `read` returned for each layer."""
+
+    def close(self) -> None:
+        """Let go of the model."""
+
+
+@runtime_checkable
+class TokenDecoder(Protocol):
+    """A tokenizer that can spell a single token."""
+
+    def decode(self, token: int, /) -> str:
+        """Return the token's text."""
+
 
 def span_masses(
     run: RunFolder, target: Target, case_ids: Collection[str], span: str
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """By measurement, as `load_attention` would give them, but weighted by value."""
+    """Yield each measurement's id and its mass on `span`, as `load_attention` would, but weighted by value."""
 
     def read(request: Request, call: LayerCall) -> Tensor:
         members = SpanTable({span: request.prompt.spans[span]}).members(call.mask.keys, call.key.device)
         rows = call.query.shape[2]
         return call.span_mass(slice(rows - 1, rows), members, by_value=True)[0, :, 0, 0].cpu()
 
-    requests = (request for request in _requests(run, target, case_ids) if span in request.prompt.spans)
-    for request, layers in _last_rows(target, requests, read):
-        yield (
-            request.id,
-            {"layers": np.array([*layers]), f"prompt/{span}": torch.stack([*layers.values()]).numpy()},
-        )
+    requests = (
+        request for request in _stored_requests(run, target, case_ids) if span in request.prompt.spans
+    )
+    for request, by_layer in _read_last_rows(target, requests, read):
+        masses = torch.stack(list(by_layer.values())).numpy()
+        yield request.id, {"layers": np.array(list(by_layer)), f"prompt/{span}": masses}
 
 
 def token_table(
     run: RunFolder, target: Target, case_id: str, heads: Heads | None, by_value: bool
 ) -> pd.DataFrame:
-    if not (requests := list(_requests(run, target, [case_id]))):
+    """Return one row for each token of a trial's prompt, with the mean attention that the last row pays to it.
+
+    The mean is over `heads`, which are (layer, head) pairs, or over all heads.
+    """
+    tokenizer = target.tokenizer
+    if not isinstance(tokenizer, TokenDecoder):
+        raise _needs_local_weights(target)
+    requests = list(_stored_requests(run, target, [case_id]))
+    if not requests:
         raise InputError(
             "This trial's prompt cannot be read again: it has no reply, or does not fit the model."
         )
-    width = 0
+    heads_per_layer = 0
 
     def read(_: Request, call: LayerCall) -> Tensor:
-        nonlocal width
-        rows, width = call.last_row(by_value)[0], call.query.shape[1]
-        chosen = [head for head in range(width) if heads is None or (call.layer, head) in heads]
-        return rows[chosen].sum(dim=0).cpu()  # so that a layer leaves one number a token
+        nonlocal heads_per_layer
+        heads_per_layer = call.query.shape[1]
+        chosen = [head for head in range(heads_per_layer) if heads is None or (call.layer, head) in heads]
+        # The heads are summed here, so that a layer leaves only one number for each token.
+        return call.last_row(by_value)[0][chosen].sum(dim=0).cpu()
 
-    ((request, layers),) = _last_rows(target, iter(requests), read)
-    count = len(HeadGrid([*layers], width).indices(heads)) if heads else len(layers) * width
-    ids, tokenizer = request.prompt.token_ids, target.tokenizer
-    assert isinstance(tokenizer, HuggingFaceTokenizer)
+    ((request, by_layer),) = _read_last_rows(target, requests, read)
+    if heads:
+        head_count = len(HeadGrid(list(by_layer), heads_per_layer).indices(heads))
+    else:
+        head_count = len(by_layer) * heads_per_layer
+    ids = request.prompt.token_ids
+    mean_mass = sum(by_layer.values(), torch.zeros(len(ids))) / head_count
     return pd.DataFrame(
         {
             "position": np.arange(len(ids)),
             "token_id": ids,
             "text": pd.Series(ids).map({token: tokenizer.decode(token) for token in set(ids.tolist())}),
             "span": _span_names(request),
-            "mass": (sum(layers.values(), torch.zeros(len(ids))) / count).numpy().astype(float),
+            "mass": mean_mass.numpy().astype(float),
         }
     )
 
 
 def _span_names(request: Request) -> NDArray[Any]:
+    """Return the name of the span that each of the prompt's tokens is in, or "other"."""
     names = np.full(len(request.prompt), "other", dtype=object)
     for name in SPAN_ORDER:
         for start, stop in request.prompt.spans.get(name, ()):
@@ -83,7 +117,8 @@ def _span_names(request: Request) -> NDArray[Any]:
     return names
 
 
-def _requests(run: RunFolder, target: Target, case_ids: Collection[str]) -> Iterator[Request]:
+def _stored_requests(run: RunFolder, target: Target, case_ids: Collection[str]) -> Iterator[Request]:
+    """Rebuild the requests of those of the cases that have a stored reply."""
     replies = followable(run)
     slots = {
         replies[slot.case_id]: slot
@@ -95,9 +130,15 @@ def _requests(run: RunFolder, target: Target, case_ids: Collection[str]) -> Iter
     return requests_to_follow(run, slots, target.tokenizer)
 
 
-def _last_rows(
-    target: Target, requests: Iterator[Request], read: Callable[[Request, LayerCall], Tensor]
+def _read_last_rows(
+    target: Target, requests: Iterable[Request], read: LayerReader
 ) -> Iterator[tuple[Request, dict[int, Tensor]]]:
-    assert isinstance(target.backend, TransformersEngine)
-    with closing(target.backend):
-        yield from target.backend.last_rows(requests, read)
+    backend = target.backend
+    if not isinstance(backend, LastRowBackend):
+        raise _needs_local_weights(target)
+    with closing(backend):
+        yield from backend.last_rows(requests, read)
+
+
+def _needs_local_weights(target: Target) -> InputError:
+    return InputError(f"{target.name} shows no attention. Name a model with local weights.")

@@ -31,7 +31,7 @@ def run_demo(model: str, folder: Path, use_builtin_models: bool, announce: Calla
     from attnprobe.api.explaining import explain_folder
     from attnprobe.api.fixing import FixRequest, fix_folder
     from attnprobe.api.sweep import prepare, run_sweep
-    from attnprobe.engines.weights.resident import keep_loaded
+    from attnprobe.engines.weights.model_cache import keep_loaded
     from attnprobe_harness.explain.settings import ExplainSettings
     from attnprobe_harness.fixes.search.aims import Effort
     from attnprobe_harness.runs.budget import Budget

@@ -1,88 +1,100 @@
-"""`attnprobe.steer`: applies a fix's steering to a user's own `generate` calls, by the code that proved it."""
+"""`attnprobe.steer`, which applies a steering fix to a user's own `generate` calls by the code that validated it."""
 
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache, wraps
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from attnprobe.api.targets import PathLike
 from attnprobe.attention.intercept import intercept, require_stock_attention
 from attnprobe.attention.layer import LayerCall
+from attnprobe.attention.rope import KeyRotation
 from attnprobe.attention.spans import span_at
-from attnprobe.engines.passes.forward import Forward
-from attnprobe.engines.passes.steerer import Steer as Steering
-from attnprobe.engines.passes.steerer import Steerer
-from attnprobe_harness.backends.protocol import Request
+from attnprobe.engines.passes.interventions import steering_for
 from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.contexts.requests import intervention, require_heads
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.kinds.steer import SteerSettings
 from attnprobe_harness.fixes.result import FIX_FILE, FIX_FOLDER, Steered, load_fix
 from attnprobe_harness.parsing.quoting import pattern_of
-from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.prompts.prompt import Spans
 from attnprobe_harness.prompts.steered import STEERED, first_copies, merged
 
-CODE = r"\w+(?:[-./@]\w+)*"
+# At either end of a rule, a canary matches only this, so that it does not run on into the chat template's text.
+CANARY_AT_EDGE = r"\w+(?:[-./@]\w+)*"
 
 
 @contextmanager
 def steer(model: Any, tokenizer: Any, fix: PathLike) -> Iterator[None]:
-    """Within the block, each `model.generate` call attends to the fixed rules as `attnprobe fix --steer` proved.
+    """Steer the model's attention in each `model.generate` call, as `attnprobe fix --steer` validated it.
 
-    model: a loaded transformers model. No server or API can be steered.
-    fix: the folder RUN/fix.
+    Each call must pass one prompt as `input_ids`, and the prompt must hold a steered rule word for word.
 
-    Each call takes one prompt, as `input_ids`, which must hold a steered rule in its own words.
+    Args:
+        model: A loaded transformers model. No server or API can be steered.
+        tokenizer: The model's tokenizer, which is used to find the rules in each prompt.
+        fix: The folder RUN/fix that `attnprobe fix` wrote, or its fix.json, or RUN itself.
+
+    Returns:
+        A context manager. Leaving its block restores `model.generate`.
+
+    Raises:
+        InputError: The fix does not steer, or a call has several prompts or none of the steered rules.
+
+    Example:
+        >>> with attnprobe.steer(model, tokenizer, "runs/smol/fix"):
+        ...     output = model.generate(input_ids, max_new_tokens=100)
     """
-    places = (Path(fix), Path(fix, FIX_FILE), Path(fix, FIX_FOLDER, FIX_FILE))
-    if (file := next((place for place in places if place.is_file()), None)) is None:
-        raise InputError(f"{fix} has no {FIX_FILE}. Name the folder that `attnprobe fix` wrote, RUN/fix.")
-    if not (result := load_fix(file)).steering:
+    result = load_fix(_find_fix_file(fix))
+    if not result.steering:
         raise InputError(f"The fix in {fix} does not steer. Apply its prompt.md, or its remind.py.")
-    if (name := model.config.name_or_path) and Path(name).name != Path(result.model).name:
+    name = model.config.name_or_path
+    if name and Path(name).name != Path(result.model).name:
         warnings.warn(f"The steering was proven on {result.model}, and this model is {name}.", stacklevel=3)
     require_stock_attention(model)
-    forward, generate, shadowed = Forward(model), model.generate, vars(model).get("generate")
+    get_rotation = cache(partial(KeyRotation, model))
+    generate = model.generate
+    instance_generate = vars(model).get("generate")  # The user may have replaced the method already.
 
     @wraps(generate)
-    def steered(*arguments: Any, **settings: Any) -> Any:
-        ids = arguments[0] if arguments else settings.get("input_ids", settings.get("inputs"))
-        request = _request(
-            _one_prompt(ids), tokenizer, result.steering, model.config.get_text_config(decoder=True)
-        )
-        with intercept(model, forward.attend):
-            steerer = Steerer([request], request.prompt.spans, forward.rotation)
+    def steered_generate(*args: Any, **kwargs: Any) -> Any:
+        ids = _single_prompt(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")))
+        spans, settings = _find_steered_rules(ids, tokenizer, result.steering)
+        require_heads(settings, model.config.get_text_config(decoder=True).to_dict())
+        change = intervention(settings, spans, len(ids))
+        assert change is not None  # It is None only for a prompt without the rule.
+        steering = steering_for([change], [len(ids)], spans, get_rotation)
 
-            @lru_cache(maxsize=1)
-            def for_pass(queries: range) -> Steering | None:
-                return steerer.for_pass([0] * len(queries), queries)
+        def attend(call: LayerCall) -> Tensor:
+            steering.edit_single_sequence(call)
+            return call.output()
 
-            def watch(call: LayerCall) -> None:
-                if change := for_pass(call.mask.queries):
-                    change(call)
+        with intercept(model, attend):
+            return generate(*args, **kwargs)
 
-            forward.watcher = watch
-            try:
-                return generate(*arguments, **settings)
-            finally:
-                forward.watcher = None
-
-    model.generate = steered
+    model.generate = steered_generate
     try:
         yield
     finally:
         del model.generate
-        if shadowed:
-            model.generate = shadowed
+        if instance_generate:
+            model.generate = instance_generate
 
 
-def _one_prompt(ids: Any) -> list[int]:
+def _find_fix_file(fix: PathLike) -> Path:
+    for path in (Path(fix), Path(fix, FIX_FILE), Path(fix, FIX_FOLDER, FIX_FILE)):
+        if path.is_file():
+            return path
+    raise InputError(f"{fix} has no {FIX_FILE}. Name the folder that `attnprobe fix` wrote, RUN/fix.")
+
+
+def _single_prompt(ids: Any) -> list[int]:
+    """Return the prompt of a `generate` call. A batch is accepted only if its rows are all the same."""
     if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or not (ids == ids[:1]).all():
         raise InputError(
             "Steering takes one prompt a call, as input_ids. Call generate once for each prompt."
@@ -90,26 +102,29 @@ def _one_prompt(ids: Any) -> list[int]:
     return ids[0].tolist()
 
 
-def _pattern(wording: str) -> str:
-    """The canary is any code. At an end of the rule it must not run on into the chat template's own text."""
-    pattern, canary = pattern_of(wording), pattern_of(CANARY)
+def _rule_pattern(wording: str) -> str:
+    """Return a regular expression for a rule's wording, in which the canary placeholder matches any code."""
+    pattern = pattern_of(wording)
+    canary = pattern_of(CANARY)
+    start = CANARY_AT_EDGE if pattern.startswith(canary) else ""
+    end = CANARY_AT_EDGE if pattern.endswith(canary) else ""
     middle = pattern.removeprefix(canary).removesuffix(canary).replace(canary, r"\S+?")
-    return CODE * pattern.startswith(canary) + middle + CODE * pattern.endswith(canary)
+    return start + middle + end
 
 
-def _request(ids: list[int], tokenizer: Any, steering: Sequence[Steered], config: Any) -> Request:
-    text, found, settings = tokenizer.decode(ids, clean_up_tokenization_spaces=False), [], set()
-    for rule in steering:
-        if match := next(first_copies(map(_pattern, rule.wordings), text), None):
-            found.append(span_at(tokenizer, ids, match.start(), match[0]))
+def _find_steered_rules(
+    ids: list[int], tokenizer: Any, rules: Sequence[Steered]
+) -> tuple[Spans, SteerSettings]:
+    """Return the tokens of the steered rules that the prompt holds, as one span, and the settings they share."""
+    text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    ranges = []
+    settings = set()
+    for rule in rules:
+        if match := next(first_copies(map(_rule_pattern, rule.wordings), text), None):
+            ranges.append(span_at(tokenizer, ids, match.start(), match[0]))
             settings.add(SteerSettings.model_validate(rule.settings))
-    if not found:
-        raise InputError(
-            f"The prompt does not hold the rule that is to be steered: {steering[0].wordings[0]}"
-        )
+    if not ranges:
+        raise InputError(f"The prompt does not hold the rule that is to be steered: {rules[0].wordings[0]}")
     if len(settings) > 1:
         raise InputError("The prompt holds rules that were proven apart, each with steering of its own.")
-    require_heads(chosen := settings.pop(), config.to_dict())
-    spans, tokens = {STEERED: merged(found)}, np.array(ids, np.int32)
-    prompt = Prompt([], tokens[:-1], tokens[-1:], None, spans, "")
-    return Request("", prompt, 0, Sampling(), intervention=intervention(chosen, spans, len(ids)))
+    return {STEERED: merged(ranges)}, settings.pop()

@@ -1,4 +1,4 @@
-"""A mask that is a rule rather than a matrix, so that only a bounded block of it ever exists."""
+"""An attention mask that is kept as a function, so that only a bounded block of the matrix ever exists."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,62 +11,66 @@ from transformers.masking_utils import sdpa_mask
 
 from attnprobe.attention.errors import UnsupportedModelError
 
-# (batch, head, query slot, key slot) -> may attend. The arguments broadcast.
+# Given (batch, head, query slot, key slot), it says whether the query may attend. The arguments broadcast.
 MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-# Every layer of a pass asks for the same blocks; this many mask elements are kept for them.
-KEPT_ELEMENTS = 1 << 25
-ROW_ALIGNMENT = 16  # a GPU's kernel copies a mask whose rows do not start at such a multiple
+# Every layer of a pass asks for the same blocks, so up to this many mask elements are cached.
+MAX_CACHED_ELEMENTS = 1 << 25
+ROW_ALIGNMENT = 16  # A GPU's kernel copies a mask whose rows do not start at a multiple of this.
 
 
-class _Canvas:
-    """One buffer for the blocks that are too large to keep, which differ only in their last columns."""
+class _BlockBuffer:
+    """One reused buffer for the mask blocks that are too large to cache. They differ only in their last columns."""
 
     def __init__(self, like: Tensor, batch: int, rows: int, keys: int) -> None:
         self._buffer = like.new_zeros(batch, 1, rows, keys + -keys % ROW_ALIGNMENT)[..., :keys]
-        self._painted = keys  # the columns before this one are all 0
+        self._first_dirty_column = keys  # The columns before this one are all 0.
 
     def fits(self, like: Tensor, rows: int, keys: int) -> bool:
         buffer = self._buffer
         return buffer.device == like.device and buffer.shape[2] >= rows and buffer.shape[3] == keys
 
-    def paint(self, hidden: Tensor) -> Tensor:
-        """The block whose last columns are -inf where `hidden` is true."""
-        self._buffer[..., self._painted :] = 0
-        self._painted = self._buffer.shape[3] - hidden.shape[3]
+    def fill(self, hidden: Tensor) -> Tensor:
+        """Return the block whose last columns are -inf where `hidden` is true, and which is 0 elsewhere."""
+        self._buffer[..., self._first_dirty_column :] = 0
+        self._first_dirty_column = self._buffer.shape[3] - hidden.shape[3]
         block = self._buffer[:, :, : hidden.shape[2]]
-        block[..., self._painted :].masked_fill_(hidden, -torch.inf)
+        block[..., self._first_dirty_column :].masked_fill_(hidden, -torch.inf)
         return block
 
 
 @dataclass(eq=False)
 class LazyMask:
-    """Which keys each query of one forward pass may see. A slot is an index into the whole sequence."""
+    """Says which keys each query of one forward pass may see.
+
+    A slot is a token's index among all the tokens that were fed to the KV cache. `queries` and `keys` are the
+    slots of the layer's query and key tensors, and a `rows` argument is a slice of the queries.
+    """
 
     rule: MaskRule
     batch: int
     queries: range
     keys: range
     padding: Tensor | None
-    causal: bool  # no query sees a later slot, and none sees further back than `window`
+    causal: bool  # If true, no query sees a later slot, and none sees further back than `window`.
     window: int | None
     use_vmap: bool
     device: torch.device | str
     model_name: str
-    _kept: dict[tuple[Any, ...], Tensor] = field(default_factory=dict, init=False)
-    _corners: dict[tuple[int, int], Tensor] = field(default_factory=dict, init=False)
-    _canvases: dict[torch.dtype, _Canvas] = field(default_factory=dict, init=False)
+    _cached_blocks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict, init=False)
+    _cached_last_columns: dict[tuple[int, int], Tensor] = field(default_factory=dict, init=False)
+    _buffers: dict[torch.dtype, _BlockBuffer] = field(default_factory=dict, init=False)
 
-    ndim = 4  # tells transformers that this mask is already prepared
+    ndim = 4  # This tells transformers that the mask is already prepared.
 
     @property
-    def plain(self) -> bool:
-        """Whether a kernel's own causal mask says it all."""
+    def is_plain_causal(self) -> bool:
+        """Whether a kernel's built-in causal mask is enough, with no padding and no window in effect."""
         windowed = self.window is not None and self.queries.stop > self.window
         return self.causal and self.padding is None and not windowed
 
-    def reach(self, rows: slice) -> slice:
-        """The keys that these query rows could see, as indices into the layer's keys."""
+    def reachable_keys(self, rows: slice) -> slice:
+        """Return the slice of the layer's keys outside which these rows can see nothing."""
         if not self.causal:
             return slice(0, len(self.keys))
         queries = self.queries[rows]
@@ -74,28 +78,30 @@ class LazyMask:
         return slice(max(first - self.keys.start, 0), min(queries.stop - self.keys.start, len(self.keys)))
 
     def additive(self, rows: slice, like: Tensor, repeat: int = 1, sink_key: bool = False) -> Tensor:
-        """0 or -inf, [batch, 1, repeat × rows, reach(rows)], with the dtype and device of `like`.
+        """Return a block of 0 and -inf, [batch, 1, repeat × rows, reachable keys], of `like`'s dtype and device.
 
         `sink_key` puts a column of 0 first. The next call may overwrite the block.
         """
-        name = (rows.start, rows.stop, like.dtype, like.device, repeat, sink_key)
-        if name in self._kept:
-            return self._kept[name]
-        height, width = repeat * len(self.queries[rows]), len(self.keys[self.reach(rows)]) + sink_key
-        if _has_room(self._kept, self.batch * height * width):
+        cache_key = (rows.start, rows.stop, like.dtype, like.device, repeat, sink_key)
+        if cache_key in self._cached_blocks:
+            return self._cached_blocks[cache_key]
+        height = repeat * len(self.queries[rows])
+        width = len(self.keys[self.reachable_keys(rows)]) + int(sink_key)
+        if _fits_in_cache(self._cached_blocks, self.batch * height * width):
             hidden = pad(self._hidden(rows), (int(sink_key), 0)).to(like.device)
             block = like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf).repeat(1, 1, repeat, 1)
-            self._kept[name] = block
+            self._cached_blocks[cache_key] = block
             return block
-        canvas = self._canvases.get(like.dtype)
+        buffer = self._buffers.get(like.dtype)
         # A backward pass reads each block again, so there they cannot share a buffer.
-        if canvas is None or not canvas.fits(like, height, width) or torch.is_grad_enabled():
-            canvas = self._canvases[like.dtype] = _Canvas(like, self.batch, height, width)
-        return canvas.paint(self._corner(rows).to(like.device).repeat(1, 1, repeat, 1))
+        if buffer is None or not buffer.fits(like, height, width) or torch.is_grad_enabled():
+            buffer = self._buffers[like.dtype] = _BlockBuffer(like, self.batch, height, width)
+        return buffer.fill(self._hidden_last_columns(rows).to(like.device).repeat(1, 1, repeat, 1))
 
     def _hidden(self, rows: slice) -> Tensor:
-        """True where a row may not see a key, [batch, 1, rows, reach(rows)]."""
-        queries, keys = self.queries[rows], self.keys[self.reach(rows)]
+        """Return [batch, 1, rows, reachable keys], which is true where a row may not see a key."""
+        queries = self.queries[rows]
+        keys = self.keys[self.reachable_keys(rows)]
         return ~sdpa_mask(
             batch_size=self.batch,
             q_length=len(queries),
@@ -109,32 +115,33 @@ class LazyMask:
             device=self.device,
         )
 
-    def _corner(self, rows: slice) -> Tensor:
-        """`_hidden` from its first column that hides anything. Behind a long context, little is left."""
-        name = (rows.start, rows.stop)
-        if name in self._corners:
-            return self._corners[name]
+    def _hidden_last_columns(self, rows: slice) -> Tensor:
+        """Return `_hidden` from its first column that hides anything. After a long context, that is little."""
+        cache_key = (rows.start, rows.stop)
+        if cache_key in self._cached_last_columns:
+            return self._cached_last_columns[cache_key]
         hidden = self._hidden(rows)
-        hiding = hidden.flatten(0, 2).any(dim=0).nonzero()
-        corner = hidden[..., int(hiding[0]) if len(hiding) else hidden.shape[3] :].clone()
-        if _has_room(self._corners, corner.numel()):
-            self._corners[name] = corner
-        return corner
+        hiding_columns = hidden.flatten(0, 2).any(dim=0).nonzero()
+        first_column = int(hiding_columns[0]) if len(hiding_columns) else hidden.shape[3]
+        columns = hidden[..., first_column:].clone()
+        if _fits_in_cache(self._cached_last_columns, columns.numel()):
+            self._cached_last_columns[cache_key] = columns
+        return columns
 
-    def branched(self, positions: Tensor, owners: Tensor) -> "LazyMask":
-        """The mask for several continuations packed behind one context.
+    def for_packed_sequences(self, positions: Tensor, sequences: Tensor) -> "LazyMask":
+        """Return the mask for several sequences that are packed after one shared prefix in the same cache.
 
-        `positions` gives each slot's place in its own sequence and `owners` its branch, -1 for the context.
+        For each slot, `sequences` gives its sequence, or -1 for the prefix, and `positions` its place in it.
         """
 
         def rule(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            related = (owners[key] < 0) | (owners[key] == owners[query])
-            return self.rule(batch, head, positions[query], positions[key]) & related
+            in_own_sequence = (sequences[key] < 0) | (sequences[key] == sequences[query])
+            return self.rule(batch, head, positions[query], positions[key]) & in_own_sequence
 
         return replace(self, rule=rule, causal=False)
 
     def to(self, *args: object, **kwargs: object) -> Self:
-        """Blocks are made for each layer's device, so there is nothing to move."""
+        """Return the mask itself. Blocks are made on each layer's device, so there is nothing to move."""
         return self
 
     contiguous = to
@@ -146,18 +153,19 @@ class LazyMask:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
-        """A patched attention forward may hand the mask to torch, whose own error would not name the cause."""
+        """Refuse a patched forward that hands the mask to torch, whose own error would not name the cause."""
         raise UnsupportedModelError(
             "This model cannot be measured: it applies the attention mask in code of its own, which bypasses "
             "transformers' AttentionInterface."
         )
 
+    # A model that treats the mask as a tensor is refused.
     __getitem__ = __add__ = __radd__ = __and__ = __invert__ = size = _refuse
     dtype = shape = property(_refuse)
 
 
-def _has_room(kept: dict[Any, Tensor], elements: int) -> bool:
-    return elements + sum(block.numel() for block in kept.values()) <= KEPT_ELEMENTS
+def _fits_in_cache(cache: dict[Any, Tensor], elements: int) -> bool:
+    return elements + sum(block.numel() for block in cache.values()) <= MAX_CACHED_ELEMENTS
 
 
 def make_mask(
@@ -176,7 +184,7 @@ def make_mask(
     device: torch.device | str = "cpu",
     **_: object,
 ) -> LazyMask:
-    """The function registered with transformers' `AttentionMaskInterface`."""
+    """Build the mask of a forward pass. This is the function that transformers' mask interface calls."""
     if isinstance(attention_mask, LazyMask):
         return attention_mask
     first_query, first_key = int(q_offset), int(kv_offset)

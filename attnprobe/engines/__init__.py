@@ -1,1 +1,1 @@
-"""Engines that hold the weights, as backends of the harness."""
+"""The backends that hold a model's weights in this process: transformers and vLLM."""

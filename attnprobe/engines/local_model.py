@@ -1,4 +1,4 @@
-"""What every local engine knows of a model before it is loaded."""
+"""What every local engine knows of a model before it is loaded, and the `Target` that is made from it."""
 
 import platform
 from collections.abc import Collection
@@ -12,21 +12,22 @@ from attnprobe.attention.rope import depends_on_length, why_immovable
 from attnprobe.engines import vllm_settings
 from attnprobe.engines.weights.adapter import check_adapter
 from attnprobe.engines.weights.checkpoint import Checkpoint, usable_window
-from attnprobe.engines.weights.hardware import best_device, choose_dtype, device_name
+from attnprobe.engines.weights.hardware import best_device, choose_dtype, device_name, stored_dtype
 from attnprobe.engines.weights.memory import memory_needed
-from attnprobe.engines.weights.stored_dtype import stored_dtype
 from attnprobe_harness.backends.protocol import Backend, Target, Weights
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.prompts.huggingface import HuggingFaceTokenizer, load_tokenizer
 
-# These move the work about and leave the model the same, so changing them loses no stored reply.
+# These settings only move the work between devices, so changing them loses no stored reply.
 PLACEMENT_KEYS = ("device_map", "max_memory", "offload_folder", *vllm_settings.PLACEMENT_KEYS)
 DTYPE_KEYS = ("dtype", "torch_dtype")
 
 
 @dataclass(frozen=True, slots=True)
 class LocalModel:
+    """A model's config and tokenizer, with the device and the dtype that it will run on."""
+
     name: str
     entry: ModelEntry
     config: Any
@@ -38,18 +39,26 @@ class LocalModel:
 
     @classmethod
     def of(cls, name: str, checkpoint: Checkpoint, devices: Collection[str] = ("cuda", "mps")) -> Self:
-        """`devices` are those besides the CPU that the engine can use."""
+        """Describe a checkpoint for an engine that can use the CPU and these other `devices`."""
         check_adapter(checkpoint)
-        entry, device = checkpoint.entry, best_device()
+        entry = checkpoint.entry
+        device = best_device()
         if entry.load.get("device_map") == "cpu" or device not in devices:
             device = "cpu"
-        tokenizer, dtype = load_tokenizer(entry, checkpoint.commit), _dtype_for(checkpoint, device)
         return cls(
-            name, entry, checkpoint.config, tokenizer, checkpoint.version, checkpoint.weights, device, dtype
+            name=name,
+            entry=entry,
+            config=checkpoint.config,
+            tokenizer=load_tokenizer(entry, checkpoint.commit),
+            version=checkpoint.version,
+            weights=checkpoint.weights,
+            device=device,
+            dtype=_dtype_for(checkpoint, device),
         )
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def load_settings(self) -> dict[str, Any]:
+        """The entry's `load` settings, without the dtype, which is already resolved."""
         return {key: value for key, value in self.entry.load.items() if key not in DTYPE_KEYS}
 
     @property
@@ -58,17 +67,20 @@ class LocalModel:
 
     @property
     def fingerprint(self) -> str:
-        changes = {key: value for key, value in self.settings.items() if key not in PLACEMENT_KEYS}
+        """A hash of all that changes the model's reply to the same request."""
+        changes = {key: value for key, value in self.load_settings.items() if key not in PLACEMENT_KEYS}
         identity = [self.weights["revision"], self.weights["adapter"], self.entry.rope, changes]
         return digest(self.entry.backend, identity, str(self.dtype))
 
-    def memory(self, tokens: int) -> int | None:
+    def estimate_memory(self, tokens: int) -> int | None:
+        """Return the bytes of the unquantised weights and a KV cache of this length, if that is known."""
         return memory_needed(self.config, self.dtype, self.entry.trust_remote_code, tokens)
 
     def target(self, engine: Backend, **provenance: str) -> Target:
+        """Return the target that runs this model on `engine`. `provenance` adds to what the run records."""
         window, warnings = usable_window(self.name, self.entry, self.config)
-        placement = HuggingFaceTokenizer(self.tokenizer, self.entry)
-        if placement.stop and self.entry.chat_template is None:
+        tokenizer = HuggingFaceTokenizer(self.tokenizer, self.entry)
+        if tokenizer.stop and self.entry.chat_template is None:
             warnings.append(
                 f"{self.name} has no chat template, so its prompts are written as a plain transcript."
             )
@@ -79,11 +91,11 @@ class LocalModel:
             entry=self.entry,
             version=self.version,
             fingerprint=self.fingerprint,
-            tokenizer=placement,
+            tokenizer=tokenizer,
             window=window,
             backend=engine,
             provenance={**machine, "python": platform.python_version(), **libraries, **provenance},
-            memory=self.memory,
+            memory=self.estimate_memory,
             warnings=tuple(warnings),
             weights=self.weights,
             why_immovable=why_immovable(self.weights["rope"]),
@@ -94,6 +106,8 @@ class LocalModel:
 def _dtype_for(checkpoint: Checkpoint, device: str) -> torch.dtype:
     load = checkpoint.entry.load
     requested = load.get("torch_dtype", load.get("dtype"))
-    # On a CPU float32 is always safe, and another dtype would part a run there from its stored replies.
-    searched = requested in (None, "auto") and device != "cpu"
-    return choose_dtype(requested, stored_dtype(checkpoint) if searched else checkpoint.config.dtype, device)
+    # A CPU does not look in the weights for a dtype. float32 is always safe there, and another dtype would change
+    # the fingerprint of a run whose replies are already stored.
+    reads_weights = requested in (None, "auto") and device != "cpu"
+    stored = stored_dtype(checkpoint) if reads_weights else checkpoint.config.dtype
+    return choose_dtype(requested, stored, device)

@@ -1,16 +1,23 @@
-"""Where a reply ends and what it says, the same way for every local engine."""
+"""Decides where a reply ends and what its text is, in the same way for every local engine."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
 
 
 def end_tokens(generation_config: Any, tokenizer: Any) -> set[int]:
+    """Return the ids that end a reply: those of the generation config, and the tokenizer's own."""
     declared = getattr(generation_config, "eos_token_id", None)
     return {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None}
 
 
-def reply_text(tokenizer: Any, tokens: Sequence[int], ends: Collection[int], stops: Sequence[str]) -> str:
-    """Other special tokens stay, since they may be what marks the reasoning."""
-    kept = [token for token in tokens if token not in ends]
+def reply_text(
+    tokenizer: Any, tokens: Sequence[int], end_ids: Collection[int] = (), stops: Sequence[str] = ()
+) -> str:
+    """Decode a reply without its end tokens, and cut it at the first stop string.
+
+    Other special tokens stay, since they may be what marks the reasoning.
+    """
+    kept = [token for token in tokens if token not in end_ids]
     text: str = tokenizer.decode(kept, clean_up_tokenization_spaces=False)
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
+    first_stop = min((text.index(stop) for stop in stops if stop in text), default=None)
+    return text[:first_stop]

@@ -1,4 +1,4 @@
-"""The transformers backend: generates replies and records their attention in the same passes."""
+"""The transformers backend, which generates replies and records their attention in the same passes."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -12,27 +12,32 @@ import torch
 from attnprobe.attention.errors import UnsupportedModelError
 from attnprobe.attention.intercept import intercept
 from attnprobe.attention.layer import LayerCall
-from attnprobe.attention.rotation import ImmovableError
-from attnprobe.engines.decoding.branch import Branch
-from attnprobe.engines.decoding.decode import decode, follow
-from attnprobe.engines.decoding.json_guide import JsonGuide
-from attnprobe.engines.out_of_memory import Memory, advice, place
-from attnprobe.engines.passes.choose_pass import choose_pass
-from attnprobe.engines.passes.forward import Forward
-from attnprobe.engines.passes.lanes import Lanes, Pack, Wave
-from attnprobe.engines.passes.whole import WholePass
+from attnprobe.attention.rope import ImmovableError
+from attnprobe.engines.decoding import NewBuilder, ReplyBuilder, decode, teacher_force
+from attnprobe.engines.passes.forward import InstrumentedModel
+from attnprobe.engines.passes.runners import FullPromptRunner
+from attnprobe.engines.passes.scheduler import BatchScheduler, DecodeBatch, PrefixGroup
+from attnprobe.engines.passes.self_check import choose_scheduler
 from attnprobe.engines.reply_text import end_tokens
+from attnprobe.engines.token_choice import JsonConstraint, constraint_vocabulary
 from attnprobe.engines.weights.hardware import release_memory
+from attnprobe.engines.weights.memory import MemoryEstimator, describe_request, out_of_memory_advice
 from attnprobe_harness.backends.protocol import Backend, Reply, Request
 from attnprobe_harness.config.backends import ENGINES
 from attnprobe_harness.errors import RunStopped
 from attnprobe_harness.scoring.reasoning import Splitter
 
-Read = TypeVar("Read")
-Brancher = Callable[[Request], Branch]
+ReadResult = TypeVar("ReadResult")
+
+MEMORY_REMEDIES = (
+    "Free the device or give the process more GPUs, set load: {dtype: bfloat16} or a "
+    "quantization_config, or take the longest lengths out of the suite."
+)
 
 
 class TransformersEngine(Backend):
+    """Answers requests with a transformers model, which it loads for the first of them."""
+
     abilities = ENGINES["transformers"].abilities
     unsupported_errors = (UnsupportedModelError,)
 
@@ -40,161 +45,186 @@ class TransformersEngine(Backend):
         self,
         load_model: Callable[[], Any],
         tokenizer: Any,
-        memory: Memory = lambda _: None,
-        expect: Callable[[int], None] = lambda _: None,
+        estimate_memory: MemoryEstimator = lambda _: None,
+        reserve_context: Callable[[int], None] = lambda _: None,
         splitter: Splitter | None = None,
         hooked: bool = False,
     ) -> None:
-        """`expect` is told the first request's length in tokens, before the model is loaded.
+        """Make the engine. `reserve_context` is told the first request's length, before the model is loaded.
 
         A `hooked` model runs one trial at a time, in the passes that `generate` would make. A hook may read any
-        row of a pass or count the passes, so no trial run could show that a faster path suits it.
+        row of a pass or count the passes, so no self-check could show that a faster runner suits it.
         """
         self._load_model = load_model
         self._tokenizer = tokenizer
-        self._memory = memory
-        self._expect = expect
+        self._estimate_memory = estimate_memory
+        self._reserve_context = reserve_context
         self._hooked = hooked
         self._splitter = splitter or Splitter()
-        self._forward: Forward | None = None
-        self._lanes: Lanes | None = None
-        self._listener: Callable[[int], None] = lambda _: None
+        self._model: InstrumentedModel | None = None
+        self._scheduler: BatchScheduler | None = None
+        self._work_listener: Callable[[int], None] = lambda _: None
 
     def report_work(self, listener: Callable[[int], None]) -> None:
-        self._listener = listener
+        self._work_listener = listener
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
         requests = iter(requests)
         if (first := next(requests, None)) is None:
-            return  # a finished run loads no model
-        with self._attached(first) as (lanes, branch):
-            for wave in lanes.waves(chain([first], requests), first.next_context):
-                yield from self._answer(lanes, branch, wave)
+            return  # A finished run loads no model.
+        with self._intercepted(first) as (model, scheduler):
+            new_builder = self._builder_factory(model)
+            for batch in scheduler.batches(chain([first], requests), first.next_context):
+                yield from self._answer(scheduler, batch, new_builder)
                 while follow_ups:
-                    later = _gathered([follow_ups.popleft() for _ in range(len(follow_ups))])
-                    for more in lanes.waves(later, wave[-1].upcoming):
-                        yield from self._answer(lanes, branch, more)
+                    pending = _grouped_by_context([follow_ups.popleft() for _ in range(len(follow_ups))])
+                    for follow_up_batch in scheduler.batches(pending, batch[-1].next_context):
+                        yield from self._answer(scheduler, follow_up_batch, new_builder)
 
     def last_rows(
-        self, requests: Iterable[Request], read: Callable[[Request, LayerCall], Read]
-    ) -> Iterator[tuple[Request, dict[int, Read]]]:
-        """By layer, what `read` makes of the call that ends each prompt. Prompts that start alike share a cache."""
+        self, requests: Iterable[Request], read: Callable[[Request, LayerCall], ReadResult]
+    ) -> Iterator[tuple[Request, dict[int, ReadResult]]]:
+        """Run each prompt, and yield by layer what `read` returns for the call that holds its last row.
+
+        Nothing is generated. Prompts that start alike share a cache.
+        """
         requests = iter(requests)
         if (first := next(requests, None)) is None:
             return
-        with self._attached(first) as (lanes, _):
+        with self._intercepted(first) as (model, scheduler):
             for request in chain([first], requests):
-                yield request, self._last_row(lanes, request, read)
-
-    @torch.inference_mode()
-    def _last_row(
-        self, lanes: Lanes, request: Request, read: Callable[[Request, LayerCall], Read]
-    ) -> dict[int, Read]:
-        found: dict[int, Read] = {}
-
-        def watch(call: LayerCall) -> None:
-            if call.mask.queries.stop == len(request.prompt):
-                found[call.layer] = read(request, call)
-
-        assert self._forward is not None
-        self._forward.watcher = watch
-        try:
-            with self._within_memory(request):
-                lanes.start([Pack([request], None)])
-        finally:
-            self._forward.watcher = None
-        return found
+                yield request, self._read_last_row(model, scheduler, request, read)
 
     def why_immovable(self, request: Request) -> str | None:
-        """Only the loaded model can tell for sure. `request` is one that is about to be asked."""
-        with self._attached(request):
-            assert self._forward is not None
+        with self._intercepted(request) as (model, _):
             try:
-                self._forward.rotation()
+                model.key_rotation()
             except ImmovableError as error:
                 return error.cause
         return None
 
     def close(self) -> None:
-        self._forward = self._lanes = None
+        self._model = None
+        self._scheduler = None
 
-    def _answer(self, lanes: Lanes, branch: Brancher, wave: Wave) -> Iterator[Reply]:
-        for following, packs in groupby(wave, lambda pack: pack.requests[0].forced_tokens is not None):
-            if not following:
-                yield from self._decode(lanes, branch, list(packs))
+    @torch.inference_mode()
+    def _read_last_row(
+        self,
+        model: InstrumentedModel,
+        scheduler: BatchScheduler,
+        request: Request,
+        read: Callable[[Request, LayerCall], ReadResult],
+    ) -> dict[int, ReadResult]:
+        by_layer: dict[int, ReadResult] = {}
+
+        def observe(call: LayerCall) -> None:
+            if call.mask.queries.stop == len(request.prompt):
+                by_layer[call.layer] = read(request, call)
+
+        model.observer = observe
+        try:
+            with self._stop_if_out_of_memory(request):
+                scheduler.start([PrefixGroup([request], next_context=None)])
+        finally:
+            model.observer = None
+        return by_layer
+
+    def _answer(
+        self, scheduler: BatchScheduler, batch: DecodeBatch, new_builder: NewBuilder
+    ) -> Iterator[Reply]:
+        """Yield a batch's replies. Groups that generate run together, and teacher-forced ones run one by one."""
+        for is_teacher_forced, groups in groupby(batch, lambda group: group.is_teacher_forced):
+            if not is_teacher_forced:
+                yield from self._decode(scheduler, list(groups), new_builder)
                 continue
-            for pack in packs:
-                with self._within_memory(pack.requests[0]):
-                    replies = follow(lanes, pack, [*map(branch, pack.requests)])
+            for group in groups:
+                with self._stop_if_out_of_memory(group.requests[0]):
+                    builders = [new_builder(request) for request in group.requests]
+                    replies = teacher_force(scheduler, group, builders)
                 yield from replies
 
-    def _decode(self, lanes: Lanes, branch: Brancher, wave: Wave) -> Iterator[Reply]:
-        unanswered = {id(request): request for pack in wave for request in pack.requests}
+    def _decode(
+        self, scheduler: BatchScheduler, batch: DecodeBatch, new_builder: NewBuilder
+    ) -> Iterator[Reply]:
+        """Generate a batch's replies. If several groups run out of memory together, retry them one at a time."""
+        unanswered = {id(request): request for group in batch for request in group.requests}
         try:
-            with self._within_memory(wave[0].requests[0]):
-                for reply in decode(lanes, wave, branch):
+            with self._stop_if_out_of_memory(batch[0].requests[0]):
+                for reply in decode(scheduler, batch, new_builder):
                     del unanswered[id(reply.request)]
                     yield reply
         except RunStopped:
-            if len(wave) == 1:
+            if len(batch) == 1:
                 raise
-            lanes.narrow()
+            scheduler.stop_batching()
         else:
             return
-        release_memory()  # outside the handler, whose traceback holds the wave's caches
-        for alone in lanes.waves(unanswered.values(), wave[-1].upcoming):
-            yield from self._decode(lanes, branch, alone)
+        release_memory()  # This is outside the handler, whose traceback holds the batch's caches.
+        for single_group in scheduler.batches(unanswered.values(), batch[-1].next_context):
+            yield from self._decode(scheduler, single_group, new_builder)
 
-    def _brancher(self, model: Any) -> Brancher:
-        ends = end_tokens(model.generation_config, self._tokenizer)
-        vocabulary = cache(partial(JsonGuide.vocabulary, self._tokenizer, ends))
+    def _builder_factory(self, model: InstrumentedModel) -> NewBuilder:
+        """Return the function that starts a request's reply."""
+        end_ids = end_tokens(model.model.generation_config, self._tokenizer)
+        get_vocabulary = cache(partial(constraint_vocabulary, self._tokenizer, end_ids))
 
-        def branch(request: Request) -> Branch:
-            guide = JsonGuide(vocabulary(), request.schema) if request.schema else None
-            return Branch(request, self._tokenizer, ends, guide, self._splitter)
+        def new_builder(request: Request) -> ReplyBuilder:
+            constraint = JsonConstraint(get_vocabulary(), request.schema) if request.schema else None
+            return ReplyBuilder(request, self._tokenizer, end_ids, constraint, self._splitter)
 
-        return branch
-
-    @contextmanager
-    def _attached(self, first: Request) -> Iterator[tuple[Lanes, Brancher]]:
-        """The weights and the caches outlast this, and the hooks on the model do not."""
-        if self._forward is None:
-            self._expect(len(first.prompt) + first.max_tokens)
-            with self._within_memory(first, "while loading the model for"):
-                self._forward = Forward(self._load_model())
-        forward = self._forward
-        forward.on_pass = self._listener
-        with _evaluating(forward.model), intercept(forward.model, forward.attend):
-            if self._lanes is None:
-                with self._within_memory(first), torch.inference_mode():
-                    self._lanes = Lanes(forward, WholePass(forward)) if self._hooked else choose_pass(forward)
-            yield self._lanes, self._brancher(forward.model)
+        return new_builder
 
     @contextmanager
-    def _within_memory(self, request: Request, when: str = "on") -> Iterator[None]:
+    def _intercepted(self, first: Request) -> Iterator[tuple[InstrumentedModel, BatchScheduler]]:
+        """Load the model if need be, and intercept its attention. The weights and caches outlast the block."""
+        if self._model is None:
+            self._reserve_context(len(first.prompt) + first.max_tokens)
+            with self._stop_if_out_of_memory(first, when="while loading the model for"):
+                self._model = InstrumentedModel(self._load_model())
+        model = self._model
+        model.on_pass = self._work_listener
+        with _eval_mode(model.model), intercept(model.model, model.attend):
+            if self._scheduler is None:
+                with self._stop_if_out_of_memory(first), torch.inference_mode():
+                    if self._hooked:
+                        self._scheduler = BatchScheduler(model, FullPromptRunner(model))
+                    else:
+                        self._scheduler = choose_scheduler(model)
+            yield model, self._scheduler
+
+    @contextmanager
+    def _stop_if_out_of_memory(self, request: Request, when: str = "on") -> Iterator[None]:
+        """Turn an out-of-memory error into a `RunStopped` that names the request and says what to do."""
         try:
             yield
         except RuntimeError as error:
-            # MPS and the CPU raise a plain RuntimeError.
-            if not any(
-                words in str(error) for words in ("out of memory", "can't allocate memory")
-            ) and not isinstance(error, torch.OutOfMemoryError):
+            if not _is_out_of_memory(error):
                 raise
-            remedies = advice("transformers", self._memory, len(request.prompt) + request.max_tokens)
-            raise RunStopped(f"The device ran out of memory {when} {place(request)}. {remedies}") from None
+            tokens = len(request.prompt) + request.max_tokens
+            advice = out_of_memory_advice(self._estimate_memory, tokens, MEMORY_REMEDIES)
+            raise RunStopped(
+                f"The device ran out of memory {when} {describe_request(request)}. {advice}"
+            ) from None
 
 
-def _gathered(requests: Sequence[Request]) -> list[Request]:
-    """The replies of a wave's contexts end in any order, and their follow-ups with them."""
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    # MPS and the CPU raise a plain RuntimeError.
+    return "out of memory" in str(error) or "can't allocate memory" in str(error)
+
+
+def _grouped_by_context(requests: Sequence[Request]) -> list[Request]:
+    """Put the requests of each context next to each other. A batch's follow-ups arrive in any order."""
     by_context = defaultdict(list)
     for request in requests:
         by_context[id(request.prompt.context)].append(request)
-    return [request for alike in by_context.values() for request in alike]
+    return list(chain.from_iterable(by_context.values()))
 
 
 @contextmanager
-def _evaluating(model: Any) -> Iterator[None]:
-    """A user's own model is left in the mode that it came in."""
+def _eval_mode(model: Any) -> Iterator[None]:
+    """Run the block in evaluation mode, and then leave a user's own model in the mode that it came in."""
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:

@@ -9,8 +9,8 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from attnprobe.attention import layer, mask
-from attnprobe.attention.bias import KeyBias
 from attnprobe.attention.layer import LayerCall
+from attnprobe.attention.logit_edits import KeyBias
 from attnprobe.attention.mask import LazyMask
 
 SCALING = 0.3
@@ -49,7 +49,7 @@ def with_questions(call, sizes):
     context = call.mask.queries.start
     positions = torch.cat([torch.arange(context), *(context + torch.arange(size) for size in sizes)])
     owners = torch.repeat_interleave(torch.arange(-1, len(sizes)), torch.tensor([context, *sizes]))
-    return replace(call, mask=call.mask.branched(positions, owners))
+    return replace(call, mask=call.mask.for_packed_sequences(positions, owners))
 
 
 def written_out(call):
@@ -90,7 +90,7 @@ def test_half_precision_does_not_round_a_sink(dtype):
 
 @pytest.mark.parametrize("sinks", [None, SINKS])
 def test_a_question_mask_too_large_to_keep_is_still_built_once_a_pass(sinks, monkeypatch):
-    monkeypatch.setattr(mask, "KEPT_ELEMENTS", 1000)
+    monkeypatch.setattr(mask, "MAX_CACHED_ELEMENTS", 1000)
     monkeypatch.setattr(layer, "MAX_BLOCK_ROWS", 16)
     call = with_questions(make_call(21, 600, sinks=sinks), [6, 2, 13])
     expected, rule, asked = written_out(call), call.mask.rule, []
@@ -106,7 +106,7 @@ def test_a_question_mask_too_large_to_keep_is_still_built_once_a_pass(sinks, mon
 
 
 def test_masks_that_are_not_kept_leave_gradients_right(monkeypatch):
-    monkeypatch.setattr(mask, "KEPT_ELEMENTS", 0)
+    monkeypatch.setattr(mask, "MAX_CACHED_ELEMENTS", 0)
     call = with_questions(make_call(21, 60, sinks=SINKS.clone()), [6, 2, 13])
     with torch.enable_grad():
         inputs = call.query.requires_grad_(), call.sinks.requires_grad_()

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Gemma3TextConfig
 import attnprobe
 from attnprobe.api.sweep import prepare
 from attnprobe.engines.weights import hardware
-from attnprobe.engines.weights.rope import apply_rope, trained_window
+from attnprobe.engines.weights.checkpoint import apply_rope, trained_window
 from attnprobe_harness.store.folder import open_run
 from attnprobe_harness.store.tables import read_trial
 from tests.support.real_tokenizers import SMOL, raw_tokenizer

@@ -65,6 +65,6 @@ def test_a_batch_is_bounded_by_requests_and_by_unshared_tokens(monkeypatch):
 
     monkeypatch.setattr(vllm_engine, "BATCH_REQUESTS", 7)
     monkeypatch.setattr(vllm_engine, "BATCH_TOKENS", 150)
-    trunk = np.arange(100)
-    requests = [*asked(trunk, 2), *asked(trunk[:90], 2), *asked(trunk + 1, 2), *asked(trunk + 2, 9)]
+    prefix = np.arange(100)
+    requests = [*asked(prefix, 2), *asked(prefix[:90], 2), *asked(prefix + 1, 2), *asked(prefix + 2, 9)]
     assert [len(batch) for batch in vllm_engine.batches(requests)] == [6, 7, 2]

@@ -37,6 +37,15 @@ def test_a_bias_in_generate_equals_eager_attention_with_that_mask(tmp_path):
     assert torch.equal(generated(model, ids).logits[0], plain) and "generate" not in vars(model)
 
 
+def test_a_prefill_in_chunks_is_steered_in_every_chunk(tmp_path):
+    model, ids = build("llama", len(raw_tokenizer())), chat_ids()
+    with attnprobe.steer(model, raw_tokenizer(), fix_folder(tmp_path, {"bias": 3})):
+        whole = generated(model, ids, 1).logits[0]
+        settings = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+        chunked = model.generate(ids, prefill_chunk_size=ids.shape[1] - 2, **settings).logits[0]
+    torch.testing.assert_close(chunked, whole, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("settings", SETTINGS, ids=json.dumps)
 def test_a_trial_has_the_reply_that_steer_gives_in_use_whichever_rule_it_is_for(tmp_path, settings):
     model, tokenizer = build("llama", len(raw_tokenizer())), raw_tokenizer()

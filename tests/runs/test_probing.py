@@ -102,7 +102,7 @@ def test_a_sample_is_weighted_and_a_larger_one_adds_to_it(entry, tmp_path):
 
 def test_running_out_of_memory_names_the_cell_and_loses_nothing(entry, tmp_path, monkeypatch):
     sweep(entry, tmp_path)
-    real = transformers_engine.follow
+    real = transformers_engine.teacher_force
 
     def fails_with_filler(lanes, pack, *rest):
         if len(pack.requests[0].prompt) > 100:

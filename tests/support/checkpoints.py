@@ -39,11 +39,12 @@ IMAGE_TEXT = {
 
 
 def share_one_tokenizer(monkeypatch):
-    """So that a folder needs no tokenizer files."""
+    """Give every model the same tokenizer, so that a folder needs no tokenizer files."""
     monkeypatch.setattr(local_model, "load_tokenizer", lambda *_: raw_tokenizer())
 
 
 def image_text_model(model_type):
+    """Build a small random image-text model whose vocabulary fits the shared tokenizer."""
     text, vision = IMAGE_TEXT[model_type]
     size = len(raw_tokenizer())
     text = {**SHAPE, **text, "vocab_size": size, "eos_token_id": 2}
@@ -63,6 +64,6 @@ def save(model, folder, **options):
 
 
 def edit_json(file, **changes):
-    """A value of None removes its key."""
+    """Change keys of a JSON file. A value of None removes its key."""
     data = {**json.loads(file.read_text()), **changes}
     file.write_text(json.dumps({key: value for key, value in data.items() if value is not None}))

@@ -31,11 +31,11 @@ class Numbers:
 
 
 def make_requests(forks=(3, 20, 18, 33, 5), length=40, max_tokens=WINDOW + 3, sampling=GREEDY):
-    """Contexts that leave one trunk at `forks`, each with three questions."""
+    """Return three questions on each of several contexts, which leave one shared prefix at `forks`."""
     random = np.random.default_rng(1)
-    trunk, requests = random.integers(3, 97, length), []
+    prefix, requests = random.integers(3, 97, length), []
     for fork in forks:
-        context = np.concatenate([trunk[:fork], random.integers(3, 97, length - fork)]).astype(np.int32)
+        context = np.concatenate([prefix[:fork], random.integers(3, 97, length - fork)]).astype(np.int32)
         for size in (4, 1, 9):
             spans = {"rule": [(fork, fork + 4)], "question": [(length - 1, length + size)], "sink": [(0, 1)]}
             prompt = Prompt([], context, random.integers(3, 97, size).astype(np.int32), fork, spans, "")
@@ -44,6 +44,7 @@ def make_requests(forks=(3, 20, 18, 33, 5), length=40, max_tokens=WINDOW + 3, sa
 
 
 def replies(model, requests, tokenizer=None, **settings):
+    """Run the requests on a fresh engine, and return the replies by request id."""
     engine = TransformersEngine(lambda: model, tokenizer or Numbers(), **settings)
     return {reply.request.id: reply for reply in engine.generate(requests, deque())}
 
@@ -59,6 +60,7 @@ def assert_mass(recorded, expected):
 
 
 def assert_replies_equal_the_references(model, requests):
+    """Check the engine's tokens against `generate`, and its mass against eager attention."""
     found = replies(model, requests)
     for request in requests:
         reply, ids = found[request.id], as_tensor(request.prompt.token_ids)
@@ -71,20 +73,21 @@ def assert_replies_equal_the_references(model, requests):
         assert_mass(reply.attention.reply, during if len(reply.token_ids) > 1 else {})
 
 
-def followed(model, requests):
+def teacher_forced(model, requests):
+    """Return the replies with every request teacher-forced, on no tokens if it gives none."""
     return replies(
         model, [replace(request, forced_tokens=request.forced_tokens or ()) for request in requests]
     )
 
 
-def assert_following_equals_eager_attention(model):
+def assert_teacher_forcing_equals_eager_attention(model):
     random, requests = np.random.default_rng(2), make_requests(forks=(20, 3))
     own = replies(model, requests)
     for at, size in enumerate([WINDOW + 3, 1, 7, 2, 0, 9]):
         # It starts as the model would, goes its own way, and has an end token in the middle.
         given = [*own[str(at)].token_ids[:3], *random.integers(3, 97, 3), 2, *random.integers(3, 97, 9)]
         requests[at] = replace(requests[at], forced_tokens=tuple(map(int, given[:size])))
-    found = followed(model, requests)
+    found = teacher_forced(model, requests)
     for request in requests:
         result, last = found[request.id], len(request.prompt) - 1
         ids = as_tensor([*request.prompt.token_ids, *request.forced_tokens[:-1]])
@@ -99,6 +102,7 @@ def assert_following_equals_eager_attention(model):
 
 
 def passes_made(model, requests):
+    """Return each reply's tokens by request id, and the number of rows in each forward pass."""
     sizes = []
     with model.get_input_embeddings().register_forward_hook(lambda _, ids, out: sizes.append(ids[0].numel())):
         return {name: reply.token_ids for name, reply in replies(model, requests).items()}, sizes
@@ -107,8 +111,8 @@ def passes_made(model, requests):
 EXPECT = (11, 12, 13)
 
 
-def intervened(layers):
-    """Plain, hidden and plain again on overlapping contexts, so that a wrongly reused prefix shows."""
+def requests_with_interventions(layers):
+    """Return requests that hide nothing, a span, and nothing again, so that a wrongly reused prefix shows."""
     random, requests = np.random.default_rng(0), []
     for index, request in enumerate(make_requests(forks=(33, 34, 20, 35), max_tokens=4)):
         fork, rows = request.prompt.position, len(request.prompt.tail)
@@ -138,6 +142,7 @@ def intervened(layers):
 
 
 def probe_for(model, request):
+    """Return the `AttentionProbe` that applies the request's intervention to its whole prompt."""
     plan, length = request.intervention, len(request.prompt)
     settings = {"bias": {plan.span: plan.bias}, "bias_from": length - plan.rows}
     if plan.heads:
@@ -154,6 +159,7 @@ def probe_for(model, request):
 
 
 def assert_interventions_equal_the_probe(model, requests):
+    """Check interventions that share a cache against the probe on each prompt alone."""
     found = replies(model, requests)
     for request in requests:
         reply, ids, plan = found[request.id], request.prompt.token_ids.tolist(), request.intervention
@@ -170,8 +176,8 @@ def assert_interventions_equal_the_probe(model, requests):
         assert reply.expect_probability == pytest.approx(chances[range(3), EXPECT].prod().item(), rel=1e-3)
 
 
-def moving():
-    """Branches of one pack that move other spans, or none, or that bias some heads alone."""
+def requests_with_moved_keys():
+    """Return requests of one prefix group that move different spans, or none, or that bias only some heads."""
     requests = []
     for request in make_requests(forks=(9, 20), max_tokens=4):
         fork, rows = request.prompt.position, len(request.prompt.tail)

@@ -24,9 +24,9 @@ def planted_suite(rule=None, **settings):
 
 @torch.no_grad()
 def planted(cue=" parrot", needs=1 / 100, family="llama", **settings):
-    """It says Yes when head 0 gives the token `cue` more mass than `needs`, and otherwise No.
+    """Return a model and its tokenizer. It says Yes when head 0 gives the token `cue` more mass than `needs`.
 
-    Attention is nearly even, except that the token " treasure" draws almost all of it.
+    Otherwise it says No. Attention is nearly even, except that the token " treasure" draws almost all of it.
     """
     tokenizer = raw_tokenizer()
     (cued,), (lure,), (yes,), (no,) = map(tokenizer.encode, (cue, " treasure", "Yes", "No"))
@@ -49,7 +49,7 @@ def planted(cue=" parrot", needs=1 / 100, family="llama", **settings):
 
 @torch.no_grad()
 def planted_by_distance():
-    """It says Yes when " parrot" is within about 60 tokens. The filler draws no attention, however long."""
+    """Return a model that says Yes when " parrot" is within about 60 tokens, however much filler there is."""
     model, tokenizer = planted(needs=1 / 2)
     embedding, attention = model.model.embed_tokens.weight, model.model.layers[0].self_attn
     query, key = attention.q_proj.weight.zero_(), attention.k_proj.weight.zero_()

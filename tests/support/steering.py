@@ -6,6 +6,7 @@ from tests.support.real_tokenizers import raw_tokenizer
 
 
 def fix_folder(folder, settings, wording=AHOY):
+    """Write a fix that steers the rule with this wording, and return its folder."""
     steering = [Steered("format", [wording], settings)]
     write_fix(folder, FixResult([], [], [], [], steering, "", [], True, "tiny", "tiny@1", ""))
     return folder
@@ -19,6 +20,7 @@ def chat_ids(system=f"You work here. {AHOY} Be kind.", question="So then, " * 30
 
 
 def generated(model, ids, count=4):
+    """Return the greedy output of `generate`, with its logits."""
     return model.generate(
         ids, max_new_tokens=count, do_sample=False, output_logits=True, return_dict_in_generate=True
     )

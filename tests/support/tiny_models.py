@@ -93,7 +93,7 @@ SHARED_KEYS = {
 
 
 def around_attention(kind):
-    """A recurrent layer on each side, so that what attention does reaches a state."""
+    """Return settings with a recurrent layer on each side of attention, so that its output reaches a state."""
     return {**SHAPE, "num_hidden_layers": 4, "layer_types": [kind, "full_attention"] * 2}
 
 
@@ -197,7 +197,7 @@ def tokens(length, batch=1, seed=0):
 
 @torch.no_grad()
 def eager_mass(model, ids, spans, **inputs):
-    """The independent reference: per span [batch, layers, heads, positions], and the logits."""
+    """Return eager attention's mass by span, as [batch, layers, heads, positions], and its logits."""
     output = model(ids, output_attentions=True, use_cache=False, **inputs)
     weights = torch.stack([layer for layer in output.attentions if layer is not None], dim=1).cpu()
     mass = {
@@ -209,7 +209,7 @@ def eager_mass(model, ids, spans, **inputs):
 
 @contextmanager
 def masked(model, mask):
-    """Adds `mask`, [layers, heads, queries, keys], to the mask that each layer's eager attention is given."""
+    """Add `mask`, [layers, heads, queries, keys], to the mask that each layer's eager attention is given."""
 
     def add(module, args, kwargs):
         own = mask[layers.index(module)].to(DEVICE)

@@ -1,1 +1,1 @@
-"""Describes and loads a checkpoint, and makes room for it."""
+"""Describes a checkpoint, chooses its device and dtype, and loads it with memory left for the KV cache."""

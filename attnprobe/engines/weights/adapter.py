@@ -6,23 +6,22 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from attnprobe.engines.weights.architecture import empty_model
-from attnprobe.engines.weights.checkpoint import Checkpoint
-from attnprobe.engines.weights.revision import stored_file
+from attnprobe.engines.weights.checkpoint import Checkpoint, stored_file
+from attnprobe.engines.weights.memory import empty_model
 from attnprobe_harness.errors import InputError, first_line
 
-PREFIX = "base_model.model."  # what peft puts before a module's name
+PEFT_PREFIX = "base_model.model."  # peft puts this before a module's name.
 
 
 def check_adapter(checkpoint: Checkpoint) -> None:
-    """Tries it on a model with no weights, so that nothing large is downloaded first."""
+    """Refuse the entry's adapter unless it fits. It is tried on an empty model, so nothing large is downloaded."""
     entry = checkpoint.entry
     if not entry.adapter:
         return
     # vLLM always builds the whole of an image-text model, where the modules have longer names.
-    whole = entry.backend == "vllm"
-    model = empty_model(checkpoint.config, torch.float32, entry.trust_remote_code, whole)
-    if model is not None and (cause := _misfit(model, entry.adapter, whole)):
+    for_vllm = entry.backend == "vllm"
+    model = empty_model(checkpoint.config, torch.float32, entry.trust_remote_code, with_vision=for_vllm)
+    if model is not None and (cause := _why_incompatible(model, entry.adapter, for_vllm)):
         raise InputError(
             f"The adapter {entry.adapter} does not fit {entry.model}: {cause}. Name the model that it was "
             f"trained on. If this is that model, save the adapter again from a {type(model).__name__}, or "
@@ -30,7 +29,8 @@ def check_adapter(checkpoint: Checkpoint) -> None:
         )
 
 
-def _misfit(model: Any, adapter: str, for_vllm: bool) -> str | None:
+def _why_incompatible(model: Any, adapter: str, for_vllm: bool) -> str | None:
+    """Return why the adapter does not fit the model, or None if it does."""
     modules = dict(model.named_modules())
     decoder = next((name for name, module in modules.items() if module is model.get_decoder()), "")
     try:
@@ -42,7 +42,7 @@ def _misfit(model: Any, adapter: str, for_vllm: bool) -> str | None:
         missing, unexpected = _load_into(model, adapter)
     except KeyError as error:
         return f"it lacks {error}, which its adapter_config.json asks for"
-    except RuntimeError as error:  # its first line is only a heading
+    except RuntimeError as error:  # Its first line is only a heading.
         return str(error).splitlines()[-1].strip().rstrip(".")
     except (TypeError, ValueError, ImportError) as error:
         # vLLM adapts some kinds of module that peft cannot.
@@ -63,21 +63,22 @@ def _misfit(model: Any, adapter: str, for_vllm: bool) -> str | None:
 
 
 def _load_into(model: Any, adapter: str) -> tuple[list[str], list[str]]:
-    """The missing and the unexpected keys, after peft has renamed what it can."""
+    """Load the adapter into an empty model, and return the missing and the unexpected keys."""
     from peft import PeftConfig, PeftModel
 
     config = PeftConfig.from_pretrained(adapter)
-    if config.is_prompt_learning:  # which names no modules
+    if config.is_prompt_learning:  # Such an adapter names no modules.
         return [], []
     if hasattr(config, "init_lora_weights"):
-        config.init_lora_weights = True  # other ways read the model's weights
-    renamed = getattr(model, "_checkpoint_conversion_mapping", None)
-    with warnings.catch_warnings(action="ignore"):  # that nothing is copied to the meta device
+        config.init_lora_weights = True  # Other ways to initialise it read the model's weights.
+    key_mapping = getattr(model, "_checkpoint_conversion_mapping", None)
+    with warnings.catch_warnings(action="ignore"):  # torch warns that nothing is copied to the meta device.
         with torch.device("meta"):
             adapted = PeftModel(model, config)
-        result = adapted.load_adapter(adapter, "default", torch_device="cpu", key_mapping=renamed)
+        result = adapted.load_adapter(adapter, "default", torch_device="cpu", key_mapping=key_mapping)
     return result.missing_keys, result.unexpected_keys
 
 
 def _module_of(key: str) -> str:
-    return key.removeprefix(PREFIX).partition(".lora_")[0]
+    """Return the name of the model's module that an adapter's weight belongs to."""
+    return key.removeprefix(PEFT_PREFIX).partition(".lora_")[0]

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import attnprobe
-from attnprobe.attention.hooks import find_hooks
 from attnprobe.attention.intercept import drops_rows_in_generate, require_stock_attention
+from attnprobe.attention.user_code import find_hooks
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Intervention
 from tests.support.checkpoints import share_one_tokenizer
@@ -17,10 +17,10 @@ from tests.support.engine_references import (
     EXPECT,
     Numbers,
     as_tensor,
-    intervened,
     make_requests,
-    moving,
     probe_for,
+    requests_with_interventions,
+    requests_with_moved_keys,
 )
 from tests.support.real_tokenizers import raw_tokenizer
 from tests.support.sweeps import shown, small
@@ -97,7 +97,7 @@ def test_a_hook_is_refused_where_generate_would_give_it_other_rows(monkeypatch):
     assert not drops_rows_in_generate(model)
 
 
-def test_following_a_reply_measures_what_the_probe_does_in_generate():
+def test_teacher_forcing_a_reply_measures_what_the_probe_does_in_generate():
     model, requests = hooked(build("llama")), make_requests(forks=(20,), max_tokens=5)
     for request in requests:
         with attnprobe.AttentionProbe(model, request.prompt.spans) as probe:
@@ -112,7 +112,7 @@ def test_following_a_reply_measures_what_the_probe_does_in_generate():
 @torch.no_grad()
 def test_interventions_equal_the_probe_in_generate():
     model = hooked(build("llama", eos_token_id=None))
-    for requests in (intervened(2)[::2], moving()[:4]):
+    for requests in (requests_with_interventions(2)[::2], requests_with_moved_keys()[:4]):
         found = answers(model, requests)
         for request in requests:
             ids, reply = request.prompt.token_ids.tolist(), found[request.id]

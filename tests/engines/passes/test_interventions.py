@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.engine_references import (
     assert_interventions_equal_the_probe,
-    intervened,
-    moving,
+    requests_with_interventions,
+    requests_with_moved_keys,
 )
 from tests.support.tiny_models import FAMILIES, build
 
@@ -13,10 +13,10 @@ pytestmark = pytest.mark.usefixtures("small_chunks")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_branch_gets_its_own_intervention_and_no_other(family):
-    assert_interventions_equal_the_probe(build(family), intervened(2))
+def test_each_sequence_gets_its_own_intervention_and_no_other(family):
+    assert_interventions_equal_the_probe(build(family), requests_with_interventions(2))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
-def test_each_branch_reads_its_own_moved_keys(family):
-    assert_interventions_equal_the_probe(build(family), moving())
+def test_each_sequence_reads_its_own_moved_keys(family):
+    assert_interventions_equal_the_probe(build(family), requests_with_moved_keys())

@@ -44,7 +44,7 @@ def gpus(monkeypatch, tmp_path):
             return model, {"missing_keys": []}
 
         monkeypatch.setattr(accelerate, "accelerate_max_memory", free)
-        monkeypatch.setattr("attnprobe.engines.weights.gpu_room.get_max_memory", free)
+        monkeypatch.setattr("attnprobe.engines.weights.loader.get_max_memory", free)
         monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", place)
 
     return use

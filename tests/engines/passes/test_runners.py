@@ -8,17 +8,17 @@ import torch
 from torch.testing import assert_close
 
 from attnprobe import AttentionProbe
-from attnprobe.engines.passes import hybrid_cache, packed
-from attnprobe.engines.passes.choose_pass import SlowPathWarning
+from attnprobe.engines.passes import kv_cache, runners
+from attnprobe.engines.passes.self_check import SlowPathWarning
 from attnprobe_harness.backends.protocol import Intervention
 from tests.support.engine_references import (
-    assert_following_equals_eager_attention,
     assert_interventions_equal_the_probe,
     assert_replies_equal_the_references,
-    intervened,
+    assert_teacher_forcing_equals_eager_attention,
     make_requests,
     passes_made,
     replies,
+    requests_with_interventions,
 )
 from tests.support.tiny_models import (
     ATTENTION_ONLY,
@@ -61,17 +61,17 @@ def test_long_replies_on_many_contexts_equal_the_references(family):
 
 
 @families("hybrid")
-def test_following_a_given_reply_equals_eager_attention(family, monkeypatch):
-    monkeypatch.setattr(packed.PackedPass, "stride", 5)
-    monkeypatch.setattr("attnprobe.engines.passes.hybrid.HybridPass.stride", 5)
-    assert_following_equals_eager_attention(build(family))
+def test_teacher_forcing_a_given_reply_equals_eager_attention(family, monkeypatch):
+    monkeypatch.setattr(runners.PackedRunner, "max_forced_tokens", 5)
+    monkeypatch.setattr("attnprobe.engines.passes.runners.HybridRunner.max_forced_tokens", 5)
+    assert_teacher_forcing_equals_eager_attention(build(family))
 
 
 @families("gemma4", "hybrid")
 def test_each_question_gets_its_own_intervention(family):
     model = build(family)
     layers = eager_mass(model, tokens(40), SPANS)[0]["early"].shape[1]
-    assert_interventions_equal_the_probe(model, intervened(layers))
+    assert_interventions_equal_the_probe(model, requests_with_interventions(layers))
 
 
 @families("falcon_h1", among=HYBRIDS)
@@ -153,7 +153,7 @@ def test_hiding_the_rule_from_a_hybrid_keeps_what_comes_before_it():
 
 @families("hybrid", among=["hybrid", "falcon_h1"])
 def test_a_hybrids_keys_stay_in_place_and_its_snapshots_are_few(family, monkeypatch):
-    places, snapshots, update = set(), [], hybrid_cache.HybridCache.update
+    places, snapshots, update = set(), [], kv_cache.HybridCache.update
 
     def watched(self, keys, values, layer, *args, **kwargs):
         keys, values = update(self, keys, values, layer, *args, **kwargs)
@@ -162,16 +162,16 @@ def test_a_hybrids_keys_stay_in_place_and_its_snapshots_are_few(family, monkeypa
             snapshots.append(len(self._snapshots))
         return keys, values
 
-    monkeypatch.setattr(hybrid_cache.HybridCache, "update", watched)
+    monkeypatch.setattr(kv_cache.HybridCache, "update", watched)
     replies(build(family), make_requests(forks=(10, 20, 30, 40, 45), length=50, max_tokens=2))
     assert len(places) == len({layer for layer, _ in places}) > 0
-    assert max(snapshots) == 1 + hybrid_cache.MAX_SNAPSHOTS
+    assert max(snapshots) == 1 + kv_cache.MAX_SNAPSHOTS
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_5"])
 def test_the_largest_tensor_grows_no_faster_than_the_context(family, monkeypatch):
-    monkeypatch.setattr(packed, "PREFILL_CHUNK", {DEVICE: 128})
+    monkeypatch.setattr(runners, "PREFILL_CHUNK", {DEVICE: 128})
 
     def largest(length):
         plain, hidden, _ = make_requests(forks=(20,), length=length, max_tokens=2)

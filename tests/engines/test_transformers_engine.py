@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from attnprobe import AttentionProbe, UnsupportedModelError
-from attnprobe.engines.decoding.sampler import next_token
-from attnprobe.engines.passes import choose_pass, forward, lanes, packed, products
-from attnprobe.engines.passes.choose_pass import SlowPathWarning
+from attnprobe.engines.passes import cpu_matmul, forward, runners, scheduler, self_check
+from attnprobe.engines.passes.self_check import SlowPathWarning
+from attnprobe.engines.token_choice import next_token
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Intervention, Request
 from attnprobe_harness.config.models import ModelEntry
@@ -26,13 +26,13 @@ from tests.support.engine_references import (
     GREEDY,
     Numbers,
     as_tensor,
-    assert_following_equals_eager_attention,
     assert_mass,
     assert_replies_equal_the_references,
-    followed,
+    assert_teacher_forcing_equals_eager_attention,
     make_requests,
     passes_made,
     replies,
+    teacher_forced,
 )
 from tests.support.tiny_models import DEVICE, FAMILIES, UNSHARABLE, build, build_type, eager_mass
 
@@ -42,18 +42,18 @@ pytestmark = pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.filterwarnings("error", category=SlowPathWarning)
 def test_packed_replies_and_attention_equal_the_references(family, monkeypatch):
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: False)
+    monkeypatch.setattr(cpu_matmul, "onednn_is_faster", lambda: False)
     assert_replies_equal_the_references(build(family), make_requests())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.skipif(DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.filterwarnings("error", category=SlowPathWarning)
-def test_products_on_onednn_equal_the_references(family, monkeypatch):
-    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
-    monkeypatch.setattr(products, "LEAST_WEIGHTS", 0)
-    calls, real = [], products.on_onednn
-    monkeypatch.setattr(products, "on_onednn", lambda *args: calls.append(1) or real(*args))
+def test_matmul_on_onednn_equal_the_references(family, monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(cpu_matmul, "MIN_ONEDNN_WEIGHTS", 0)
+    calls, real = [], cpu_matmul.onednn_linear
+    monkeypatch.setattr(cpu_matmul, "onednn_linear", lambda *args: calls.append(1) or real(*args))
     model = build(family)
     for name, bias in model.named_parameters():
         if name.endswith("bias"):  # they start at zero, which would hide a lost one
@@ -79,16 +79,18 @@ def test_a_model_that_cannot_share_a_prefix_still_equals_the_references(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_following_a_given_reply_equals_eager_attention(family, monkeypatch):
-    monkeypatch.setattr(packed.PackedPass, "stride", 5)
-    assert_following_equals_eager_attention(build(family))
+def test_teacher_forcing_a_given_reply_equals_eager_attention(family, monkeypatch):
+    monkeypatch.setattr(runners.PackedRunner, "max_forced_tokens", 5)
+    assert_teacher_forcing_equals_eager_attention(build(family))
 
 
 @pytest.mark.parametrize("family", ["dynamic_rope", "longrope"])
-def test_following_a_models_own_reply_agrees_where_rope_changes_with_length(family):
+def test_teacher_forcing_a_models_own_reply_agrees_where_rope_changes_with_length(family):
     requests = make_requests(forks=(20,))
     own = replies(build(family), requests)
-    found = followed(build(family), [replace(r, forced_tokens=tuple(own[r.id].token_ids)) for r in requests])
+    found = teacher_forced(
+        build(family), [replace(r, forced_tokens=tuple(own[r.id].token_ids)) for r in requests]
+    )
     for request_id, reply in own.items():
         assert found[request_id].matching_tokens == len(reply.token_ids)
         assert_mass(found[request_id].attention.reply, reply.attention.reply)
@@ -104,22 +106,22 @@ def test_a_model_that_ignores_position_ids_is_caught_by_trying():
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "mistral"])
-@pytest.mark.parametrize("branches", [2, 64])
-def test_a_shared_prefix_is_computed_once(family, branches, monkeypatch):
-    monkeypatch.setattr(packed, "MAX_BRANCHES", branches)
-    monkeypatch.setattr(products.Products, "spare_rows", lambda *_: 0)
+@pytest.mark.parametrize("sequences", [2, 64])
+def test_a_shared_prefix_is_computed_once(family, sequences, monkeypatch):
+    monkeypatch.setattr(runners, "MAX_PACKED_SEQUENCES", sequences)
+    monkeypatch.setattr(cpu_matmul.CpuMatmul, "padding_rows", lambda *_: 0)
     model, fed = build(family), []
     model.get_input_embeddings().register_forward_hook(lambda _, inputs, out: fed.append(inputs[0].numel()))
     replies(model, make_requests(forks=(5, 40, 70), length=80, max_tokens=1))
-    self_check, contexts, questions = 12 + 36, 80 + (80 - 5) + (80 - 40), 3 * 14
-    assert sum(fed) == self_check + contexts + questions
+    checks, contexts, questions = 12 + 36, 80 + (80 - 5) + (80 - 40), 3 * 14
+    assert sum(fed) == checks + contexts + questions
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_short_contexts_decode_in_the_same_passes_and_long_ones_alone(family, monkeypatch):
     model, requests = build(family, eos_token_id=None), make_requests(max_tokens=3)
     together, few = passes_made(model, requests)
-    monkeypatch.setattr(choose_pass, "MAX_BATCH_SLOTS", 100)
+    monkeypatch.setattr(self_check, "MAX_BATCH_SLOTS", 100)
     alone, many = passes_made(model, requests)
     assert together == alone
     assert few[-2] == sum(len(tokens) > 1 for tokens in alone.values()) > 3 >= many[-2]
@@ -156,21 +158,21 @@ def test_the_host_waits_no_more_often_for_more_layers(family):
     assert waits(2) == waits(5) > 0
 
 
-def test_a_waves_questions_fit_one_bounded_pass(monkeypatch):
-    monkeypatch.setattr(lanes, "WAVE_ROWS", 14)  # one context's
+def test_a_decode_batchs_questions_fit_one_bounded_pass(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_BATCH_QUESTION_ROWS", 14)  # one context's
     assert passes_made(build("llama", eos_token_id=None), make_requests(max_tokens=1))[1].count(14) == 5
 
 
-def test_a_wave_that_runs_out_of_memory_is_run_again_on_one_cache(monkeypatch):
+def test_a_decode_batch_that_runs_out_of_memory_is_run_again_on_one_cache(monkeypatch):
     model, requests = build("gemma3"), make_requests()
-    expected, real = passes_made(model, requests)[0], forward.Forward.measure_together
+    expected, real = passes_made(model, requests)[0], forward.InstrumentedModel.measure_together
 
     def too_wide(self, parts):
         if len(parts) > 2:
             raise torch.OutOfMemoryError
         return real(self, parts)
 
-    monkeypatch.setattr(forward.Forward, "measure_together", too_wide)
+    monkeypatch.setattr(forward.InstrumentedModel, "measure_together", too_wide)
     assert passes_made(model, requests)[0] == expected
 
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import attnprobe
 from attnprobe.api.targets import find_target
 from attnprobe.engines import local_model
-from attnprobe.engines.weights import hardware, stored_dtype
+from attnprobe.engines.weights import hardware
 from attnprobe_harness.store.folder import open_run
 from attnprobe_harness.store.tables import read_trial
 from tests.support.checkpoints import edit_json, image_text_model, save, share_one_tokenizer
@@ -79,11 +79,11 @@ def test_the_hub_is_asked_for_the_header_of_weights_that_are_not_downloaded(dtyp
         asked.append((*place, revision))
         return SimpleNamespace(parameter_count={"F16": 90, "F32": 9})
 
-    monkeypatch.setattr(stored_dtype, "parse_safetensors_file_metadata", header)
-    monkeypatch.setattr(stored_dtype, "_first_file", lambda *_: "model.safetensors")
+    monkeypatch.setattr(hardware, "parse_safetensors_file_metadata", header)
+    monkeypatch.setattr(hardware, "_first_weights_file", lambda *_: "model.safetensors")
     entry = SimpleNamespace(model="made-up/model")
     checkpoint = SimpleNamespace(entry=entry, commit="0" * 40, config=AutoConfig.for_model("llama"))
-    assert stored_dtype.stored_dtype(checkpoint) == F16
+    assert hardware.stored_dtype(checkpoint) == F16
     assert asked == [("made-up/model", "model.safetensors", "0" * 40)]
 
 

@@ -99,6 +99,16 @@ def test_a_target_equals_eager_and_the_reply_keeps_the_last_bias(family):
         assert_close(torch.stack(output.logits, dim=1), model(whole).logits[:, 39:], atol=1e-4, rtol=0)
 
 
+def test_a_bias_a_target_for_all_rows_and_a_target_by_row_hold_together():
+    model, ids = build("llama"), tokens(40, batch=2)
+    by_row = torch.rand(2, 2, 4, 2, generator=torch.Generator().manual_seed(0)) / 2
+    settings = {"bias": {"wide": 1.5}, "target": {"late": by_row, "early": 0.3}, "bias_from": 34}
+    with AttentionProbe(model, SPANS, rows=6, prompt_length=40, **settings) as probe:
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1, prefill_chunk_size=13)
+    assert_close(probe.mass["early"], torch.full((2, 2, 4, 6), 0.3), atol=1e-5, rtol=0)
+    assert_close(probe.mass["late"][..., -2:], by_row, atol=1e-5, rtol=0)
+
+
 def test_one_probes_mass_is_anothers_target():
     model = build("hybrid")
     with AttentionProbe(model, {"rule": (2, 6)}, rows=4) as short:
