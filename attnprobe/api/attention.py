@@ -22,12 +22,13 @@ from attnprobe_harness.logs.reader import read_logs
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.runs.probing import ProbePlanner
+from attnprobe_harness.store.columns import find_trial
 from attnprobe_harness.store.folder import open_run
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.probes import attention_reader
-from attnprobe_harness.store.shards import WHOLE, Shard
-from attnprobe_harness.store.tables import RunTables, find_trial, read_tables
-from attnprobe_harness.store.trials import is_current
+from attnprobe_harness.store.shards import WHOLE_RUN, Shard
+from attnprobe_harness.store.tables import RunTables, read_tables
+from attnprobe_harness.store.trials import is_current_trial
 from attnprobe_harness.trials.arms.core import INTERVENTION
 
 Weighted = Literal["value"] | None
@@ -98,7 +99,7 @@ def probe_folder(
         target = find_probe_target(source.description(), model, models, size)
         with open_destination(folder, source, shard) as destination:
             with open_executor(Budget(), visible) as executor:
-                executor.run(ProbePlanner(source, destination, target, size, shard or WHOLE))
+                executor.run(ProbePlanner(source, destination, target, size, shard or WHOLE_RUN))
             return read_tables(source)
 
 
@@ -240,7 +241,7 @@ def tokens(
             raise InputError(
                 "This trial is an intervention. Give its source_trial_id, which has the same prompt."
             )
-        if not is_current(opened, trial["trial_id"]):
+        if not is_current_trial(opened, trial["trial_id"]):
             raise InputError(
                 "This trial belongs to an earlier edit of the suite. `attnprobe export` lists the current ones."
             )

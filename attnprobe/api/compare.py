@@ -16,7 +16,7 @@ from attnprobe_harness.config.suite import Suite, SuiteSource
 from attnprobe_harness.contexts.slots import GridSubset
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.budget import Budget
-from attnprobe_harness.runs.prepared import Sweep
+from attnprobe_harness.runs.prepared import PreparedSweep
 
 
 def prepare_comparison(
@@ -29,7 +29,7 @@ def prepare_comparison(
 ) -> ModelComparison:
     """Plan a comparison, and call no model. `tokens` is the most that one model's prompts may have in all."""
 
-    def prepare_sweep(part: Suite, target: Target, slots: GridSubset) -> Sweep:
+    def prepare_sweep(part: Suite, target: Target, slots: GridSubset) -> PreparedSweep:
         return prepare(part, target, models, judge, skip_unfit=True, slots=slots)
 
     targets, loaded = _targets(candidates, models), find_suite(suite)

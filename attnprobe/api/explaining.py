@@ -26,11 +26,11 @@ from attnprobe_harness.explain.planner import ExplainCost, ExplainPlanner, Inter
 from attnprobe_harness.explain.settings import DEFAULT_CELLS, ExplainSettings
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.store.folder import open_run
-from attnprobe_harness.store.interventions import add_planned
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.store.shards import WHOLE, Shard
+from attnprobe_harness.store.shards import WHOLE_RUN, Shard
 from attnprobe_harness.store.tables import RunTables, read_tables
+from attnprobe_harness.store.trials import add_planned_interventions
 from attnprobe_harness.store.verdicts import trusted_scorer
 
 
@@ -104,7 +104,7 @@ def explain_folder(
         target = find_probe_target(meta, model, models, None)
         scorer = trusted_scorer(source, None if suite is None else find_suite(suite))
         with open_destination(folder, source, None if dry_run else shard) as destination:
-            planner = ExplainPlanner(source, destination, target, scorer, settings, shard or WHOLE)
+            planner = ExplainPlanner(source, destination, target, scorer, settings, shard or WHOLE_RUN)
             announce(planner.cost())
             if not dry_run:
                 with open_executor(Budget(), visible) as executor:
@@ -187,7 +187,7 @@ def intervene(
             planned=planned,
         )
         with opened.transaction():
-            add_planned(opened, (trial.plan_row() for trial in planned))
+            add_planned_interventions(opened, (trial.plan_row() for trial in planned))
         with open_executor(Budget(), visible=progress) as executor:
             executor.run(planner)
         tables = read_tables(opened)

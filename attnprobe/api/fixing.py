@@ -19,7 +19,7 @@ from attnprobe_harness.checks.plain_text import plain
 from attnprobe_harness.config.suite import Suite, SuiteSource
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.explain.explanation import explanations
-from attnprobe_harness.files import replacing
+from attnprobe_harness.files import atomic_write
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.fixes.result import FIX_FOLDER, FixResult, Steered
 from attnprobe_harness.fixes.search.aims import Effort, FixTarget, Sides, aim_at
@@ -41,7 +41,7 @@ from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.store.folder import RunFolder, open_run
-from attnprobe_harness.store.tables import RunTables, read_tables, sweep_stamp
+from attnprobe_harness.store.tables import RunTables, read_tables, sweep_hash
 from attnprobe_harness.store.verdicts import trusted_scorer
 from attnprobe_harness.trials.arms.core import RECALL, SWEEP
 
@@ -225,7 +225,7 @@ def _approved(
                 )
                 continue
             answers[name][text] = bool(answer)
-            with replacing(out / ANSWERS) as file:
+            with atomic_write(out / ANSWERS) as file:
                 file.write(json.dumps(answers, indent=1).encode())
     return {name: [text for text in texts if answers[name].get(text)] for name, texts in offered.items()}
 
@@ -272,7 +272,7 @@ def _write(
         complete=proof is not None and not failed,
         model=target.entry.model,
         model_version=target.version,
-        sweep=sweep_stamp(tables.trials),
+        sweep=sweep_hash(tables.trials),
         runs={side: bench.name("prove", own.fixes) for side, own in sides.items()},
     )
     if is_private(out.parent):

@@ -16,10 +16,10 @@ from attnprobe_harness.backends.protocol import Request, Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.explain.interventions import HeadGrid
 from attnprobe_harness.explain.settings import Heads
-from attnprobe_harness.runs.logged_requests import LoggedRequests
+from attnprobe_harness.runs.probing import LoggedRequests
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.probes import drawn_slots, followable
-from attnprobe_harness.store.requests import requests_to_follow
+from attnprobe_harness.store.probes import probe_sample_cases, probeable_replies
+from attnprobe_harness.store.requests import teacher_forcing_requests
 
 # Where spans overlap, a token takes the name of the later one here.
 SPAN_ORDER = ("filler", "payload", "question", "sink", "rule")
@@ -119,15 +119,15 @@ def _span_names(request: Request) -> NDArray[Any]:
 
 def _stored_requests(run: RunFolder, target: Target, case_ids: Collection[str]) -> Iterator[Request]:
     """Rebuild the requests of those of the cases that have a stored reply."""
-    replies = followable(run)
+    replies = probeable_replies(run)
     slots = {
         replies[slot.case_id]: slot
-        for slot in drawn_slots(run, None, replies)
+        for slot in probe_sample_cases(run, None, replies)
         if slot.case_id in case_ids and slot.case_id in replies
     }
     if run.description().entry.logged:
         return iter(LoggedRequests(run, slots, target))
-    return requests_to_follow(run, slots, target.tokenizer)
+    return teacher_forcing_requests(run, slots, target.tokenizer)
 
 
 def _read_last_rows(

@@ -9,12 +9,13 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.files import replacing
+from attnprobe_harness.files import atomic_write
 from attnprobe_harness.logs.conversation import calls_in
-from attnprobe_harness.store.export.files import WRITERS
+from attnprobe_harness.store.columns import INTERVENTION_COLUMNS, read_trial
+from attnprobe_harness.store.export_files import WRITERS
 from attnprobe_harness.store.folder import open_run
 from attnprobe_harness.store.merge import merge
-from attnprobe_harness.store.tables import INTERVENTION_COLUMNS, RunTables, read_tables, read_trial
+from attnprobe_harness.store.tables import RunTables, read_tables
 
 if TYPE_CHECKING:
     from attnprobe.api.targets import PathLike
@@ -94,14 +95,14 @@ def export_trials(
     if output is None:
         write(rows, sys.stdout.buffer)
     else:
-        with replacing(output) as file:
+        with atomic_write(output) as file:
             write(rows, file)
     return tables
 
 
 def upsert_trials(tables: RunTables, url: str) -> tuple[str, str]:
     """Write a run's trials to a SQL database. Return the table's name, and the URL with no secret in it."""
-    from attnprobe_harness.store.export.database import TABLE, export_to_database
+    from attnprobe_harness.store.export_database import TABLE, export_to_database
 
     return TABLE, export_to_database(tables, url)
 

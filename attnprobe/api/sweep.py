@@ -19,19 +19,19 @@ from attnprobe_harness.contexts.slots import WHOLE_GRID, GridSubset
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.report.labels import file_stem
-from attnprobe_harness.runs.adaptive import cases_if
 from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.case_selection import simulate_selection
 from attnprobe_harness.runs.default_max_tokens import plan_with_default
 from attnprobe_harness.runs.judging import require_room_to_judge
 from attnprobe_harness.runs.plan import Plan
-from attnprobe_harness.runs.prepared import Sweep
+from attnprobe_harness.runs.prepared import PreparedSweep
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.runs.sweep import own_cases
+from attnprobe_harness.runs.sweep import cases_of_shard
 from attnprobe_harness.runs.workload import Workload, estimate, judge_cost
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.meta import describe_model
-from attnprobe_harness.store.shards import WHOLE, Shard
+from attnprobe_harness.store.shards import WHOLE_RUN, Shard
 from attnprobe_harness.store.tables import RunTables, read_tables
 
 
@@ -116,7 +116,7 @@ def prepare(
     adaptive: bool = False,
     overrides: Mapping[str, object] = {},
     slots: GridSubset | None = None,
-) -> Sweep:
+) -> PreparedSweep:
     """Plan a sweep, and check all that can be checked before a model is loaded or called.
 
     Most arguments are those of `run`. `kept` says that the run's folder outlasts the call, and `controls` whether
@@ -165,7 +165,7 @@ def prepare(
     if judge is not None:
         judge_target = isolate_if_hooked(find_target(judge, models, kept), call_id)
         require_room_to_judge(loaded_suite, judge_target)
-    return Sweep(
+    return PreparedSweep(
         plan=plan,
         scorer=scorer,
         judge=judge_target,
@@ -176,13 +176,13 @@ def prepare(
     )
 
 
-def default_run_folder(sweep: Sweep, model: str) -> Path:
+def default_run_folder(sweep: PreparedSweep, model: str) -> Path:
     """Return results/SUITE-MODEL, for the model's name as the user gave it."""
     return Path("results", file_stem(f"{sweep.plan.suite.name}-{Path(model).name}".lower()))
 
 
 def run_sweep(
-    sweep: Sweep,
+    sweep: PreparedSweep,
     folder: Path,
     progress: Progress,
     budget: Budget,
@@ -202,7 +202,7 @@ def run_sweep(
     with open_to_write(folder, shard, create=True) as opened:
         try:
             with open_executor(budget, visible, progress) as executor:
-                for planner in sweep.planners(opened, shard or WHOLE):
+                for planner in sweep.planners(opened, shard or WHOLE_RUN):
                     executor.run(planner)
         except RunStopped as stop:
             stop.trials = read_tables(opened).trials
@@ -211,12 +211,14 @@ def run_sweep(
     if shard is None:
         return tables
     # The other shards' cases are not missing from this one.
-    shard_case_ids = [case.id for case in own_cases(sweep.plan.cases, shard, sweep.plan.settings.max_tokens)]
+    shard_case_ids = [
+        case.id for case in cases_of_shard(sweep.plan.cases, shard, sweep.plan.settings.max_tokens)
+    ]
     return replace(tables, missing=tables.missing[tables.missing["case_id"].isin(shard_case_ids)])
 
 
 def run_sweep_counting_replies(
-    sweep: Sweep, folder: Path, budget: Budget, shard: Shard | None
+    sweep: PreparedSweep, folder: Path, budget: Budget, shard: Shard | None
 ) -> tuple[RunTables, int]:
     """Run a sweep as `run_sweep` does, and also return how many new replies the model wrote."""
     progress = Progress()
@@ -237,7 +239,7 @@ class SweepEstimate:
     detectable_drop: str  # This says in words how small a cliff the grid's repeats can find.
 
 
-def estimate_sweep(sweep: Sweep) -> SweepEstimate:
+def estimate_sweep(sweep: PreparedSweep) -> SweepEstimate:
     """Count a prepared sweep's trials, tokens, cost and memory, without calling a model."""
     from attnprobe_harness.report.words.sentences import power_line
 
@@ -245,7 +247,7 @@ def estimate_sweep(sweep: Sweep) -> SweepEstimate:
     workload = estimate(plan)
 
     def adaptive_tokens_if(obeyed: bool) -> int:
-        return estimate(plan, cases_if(plan.selector(), obeyed)).prompt_tokens
+        return estimate(plan, simulate_selection(plan.selector(), obeyed)).prompt_tokens
 
     if plan.lengths:
         axis_name, axis_size = "lengths", len(plan.lengths)

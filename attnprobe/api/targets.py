@@ -54,7 +54,7 @@ def find_target(model: Any, models: PathLike | None, kept: bool = True) -> Targe
         return target_from_loaded(model[0], model[1], checksum=kept)
     name, entry = find_entry(model, models)
     if entry.served:
-        from attnprobe_harness.backends.served.target import served_target
+        from attnprobe_harness.backends.served.backend import served_target
 
         return served_target(name, entry)
     return resolve_name(ENGINES[entry.backend].factory)(name, entry)
@@ -89,7 +89,9 @@ def find_probe_target(meta: ModelMeta, model: Any, models: PathLike | None, size
         )
     model_compatibility.require_known_tokens(meta)
     target = local_target(_stored_weights_entry(meta) if model is None else model, models)
-    model_compatibility.cautions(meta, target)  # This raises for a model that cannot read the run's tokens.
+    model_compatibility.check_compatibility(
+        meta, target
+    )  # This raises for a model that cannot read the run's tokens.
     _require_same_hooks(meta, target)
     # Without lengths, the planner reserves the context once it knows its prompts.
     if isinstance(meta, RunMeta) and meta.lengths:
@@ -102,7 +104,7 @@ def find_probe_target_with_warnings(meta: RunMeta, model: Any, models: PathLike 
     from attnprobe_harness.runs import model_compatibility
 
     target = find_probe_target(meta, model, models, None)
-    for caution in model_compatibility.cautions(meta, target):
+    for caution in model_compatibility.check_compatibility(meta, target):
         warnings.warn(caution, stacklevel=3)
     return target
 

@@ -33,7 +33,7 @@ from attnprobe_harness.report.labels import engine_label, money
 
 if TYPE_CHECKING:
     from attnprobe.api.sweep import SweepEstimate
-    from attnprobe_harness.runs.prepared import Sweep
+    from attnprobe_harness.runs.prepared import PreparedSweep
 
 MAX_TURNS_LISTED = 12  # `plan` gives more turns than this as a range.
 
@@ -71,7 +71,7 @@ def plan(
     print_fields(_plan_fields(sweep, estimate_sweep(sweep)))
 
 
-def _plan_fields(sweep: "Sweep", estimate: "SweepEstimate") -> dict[str, str | None]:
+def _plan_fields(sweep: "PreparedSweep", estimate: "SweepEstimate") -> dict[str, str | None]:
     """Return the lines that `plan` prints. A line that does not apply to this sweep is None."""
     target, suite = sweep.plan.target, sweep.plan.suite
     replayed = sweep.plan.planned.replayed
@@ -122,7 +122,7 @@ def _describe_cost(estimate: "SweepEstimate", is_served: bool) -> str | None:
     return f"about {money(uncached)}{saving}"
 
 
-def _describe_judge(sweep: "Sweep", estimate: "SweepEstimate") -> str | None:
+def _describe_judge(sweep: "PreparedSweep", estimate: "SweepEstimate") -> str | None:
     if sweep.judge is None:
         return None
     cost = f", about {money(estimate.judge_cost)}" if estimate.judge_cost else ""
@@ -206,7 +206,7 @@ def run(
         raise typer.Exit(EXIT_INCOMPLETE)
 
 
-def _with_stored_max_tokens(sweep: "Sweep", folder: Path) -> "Sweep":
+def _with_stored_max_tokens(sweep: "PreparedSweep", folder: Path) -> "PreparedSweep":
     """Return the sweep as it resumes in the folder, and tell the user if that keeps an older max_tokens."""
     resumed = sweep.resuming(folder)
     default, stored = sweep.plan.settings.max_tokens, resumed.plan.settings.max_tokens
@@ -222,7 +222,7 @@ def _suite_overrides(lengths: str | None, depths: str | None, repeats: int | Non
     return {"lengths": parse_list_option(lengths), "depths": parse_list_option(depths), "repeats": repeats}
 
 
-def _say_warnings(sweep: "Sweep") -> None:
+def _say_warnings(sweep: "PreparedSweep") -> None:
     for warning in sweep.warnings:
         say(f"Warning: {warning}")
 

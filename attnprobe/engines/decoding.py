@@ -18,7 +18,7 @@ from attnprobe.engines.reply_text import reply_text
 from attnprobe.engines.token_choice import JsonConstraint, next_token
 from attnprobe_harness.backends.attention import Attention, PerSpan
 from attnprobe_harness.backends.protocol import Finish, Reply, Request
-from attnprobe_harness.scoring.reasoning import Splitter
+from attnprobe_harness.scoring.reasoning import ReasoningSplitter
 
 RECENT_TOKENS = 24  # This many tokens can hold any marker that closes reasoning.
 
@@ -32,7 +32,7 @@ class ReplyBuilder:
         tokenizer: Any,
         end_tokens: Collection[int],
         constraint: JsonConstraint | None,
-        splitter: Splitter,
+        splitter: ReasoningSplitter,
     ) -> None:
         self.request = request
         self.finish: Finish | None = None

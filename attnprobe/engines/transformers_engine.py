@@ -25,7 +25,7 @@ from attnprobe.engines.weights.memory import MemoryEstimator, describe_request, 
 from attnprobe_harness.backends.protocol import Backend, Reply, Request
 from attnprobe_harness.config.backends import ENGINES
 from attnprobe_harness.errors import RunStopped
-from attnprobe_harness.scoring.reasoning import Splitter
+from attnprobe_harness.scoring.reasoning import ReasoningSplitter
 
 ReadResult = TypeVar("ReadResult")
 
@@ -47,7 +47,7 @@ class TransformersEngine(Backend):
         tokenizer: Any,
         estimate_memory: MemoryEstimator = lambda _: None,
         reserve_context: Callable[[int], None] = lambda _: None,
-        splitter: Splitter | None = None,
+        splitter: ReasoningSplitter | None = None,
         hooked: bool = False,
     ) -> None:
         """Make the engine. `reserve_context` is told the first request's length, before the model is loaded.
@@ -60,7 +60,7 @@ class TransformersEngine(Backend):
         self._estimate_memory = estimate_memory
         self._reserve_context = reserve_context
         self._hooked = hooked
-        self._splitter = splitter or Splitter()
+        self._splitter = splitter or ReasoningSplitter()
         self._model: InstrumentedModel | None = None
         self._scheduler: BatchScheduler | None = None
         self._work_listener: Callable[[int], None] = lambda _: None

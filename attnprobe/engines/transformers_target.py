@@ -15,7 +15,7 @@ from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME, Target
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.scoring.reasoning import Splitter
+from attnprobe_harness.scoring.reasoning import ReasoningSplitter
 
 
 def transformers_target(name: str, entry: ModelEntry) -> Target:
@@ -30,7 +30,7 @@ def transformers_target(name: str, entry: ModelEntry) -> Target:
         model.tokenizer,
         estimate_memory=model.estimate_memory,
         reserve_context=loader.reserve_context,
-        splitter=Splitter.of(entry),
+        splitter=ReasoningSplitter.of(entry),
     )
     return replace(model.target(engine), reserve_context=loader.reserve_context)
 

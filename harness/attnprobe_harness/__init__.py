@@ -1,1 +1,1 @@
-"""Trials on any model. Internal: users import from `attnprobe`."""
+"""The part of attnprobe that needs no model weights. It is internal: users import from `attnprobe`."""

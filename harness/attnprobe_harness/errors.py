@@ -1,3 +1,5 @@
+"""The two errors that attnprobe raises on purpose, and helpers that word them."""
+
 import errno
 from typing import Any
 
@@ -5,22 +7,45 @@ DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 class InputError(ValueError):
-    """Something the user can mend. The message names the cause and the fix."""
+    """A problem that the user can correct, such as a mistake in a suite or a missing API key.
+
+    Attributes:
+        args: Its first item is the message, which names the cause and how to correct it.
+
+    Example:
+        >>> try:
+        ...     attnprobe.run("suite.yaml", "my-model")
+        ... except attnprobe.InputError as error:
+        ...     print(error)
+    """
+
+
+class RunStopped(RuntimeError):
+    """A run ended early, for example at its cost limit or in a provider's outage.
+
+    Every reply so far is stored in the run folder, so the same call with the same `out` resumes the run.
+
+    Attributes:
+        trials: The finished trials as a DataFrame if `attnprobe.run` raised the error, and otherwise None.
+
+    Example:
+        >>> try:
+        ...     trials = attnprobe.run("suite.yaml", "my-model", out="runs/first", max_cost=5)
+        ... except attnprobe.RunStopped as stopped:
+        ...     trials = stopped.trials
+    """
+
+    trials: Any = None
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in one of ours."""
+    """Return the first line of another library's error, which is short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def disk_full(path: object) -> InputError:
+    """Return the error to raise when `path` cannot be written because the disk is full."""
     return InputError(
         f"The disk is full, so {path or 'the output'} cannot be written. Nothing that was stored is lost: "
         "free some space, and run the same command again."
     )
-
-
-class RunStopped(RuntimeError):
-    """A run ended early, at a cost limit or a provider's refusal, and can be resumed."""
-
-    trials: Any = None  # from `attnprobe.run`: the finished trials, as a DataFrame

@@ -23,8 +23,8 @@ def _fill(folder: Path, rules: int, payloads: int, repeats: int) -> int:
     from attnprobe_harness.runs.plan import Plan
     from attnprobe_harness.scoring.score import Scorer
     from attnprobe_harness.store.folder import open_run
-    from attnprobe_harness.store.replies import StoredReply, now
-    from attnprobe_harness.store.trials import add_trial, adopt_suite
+    from attnprobe_harness.store.replies import StoredReply, timestamp_now
+    from attnprobe_harness.store.trials import add_trial, set_current_suite
     from tests.support.sweeps import scripted_target
 
     rule = {"text": "Begin with Ahoy.", "questions": list("ABCD"), "check": {"starts_with": "Ahoy"}}
@@ -38,14 +38,14 @@ def _fill(folder: Path, rules: int, payloads: int, repeats: int) -> int:
     suite, random = load_suite(data), Random(0)
     plan = Plan(suite, scripted_target(window=10_000))
     with open_run(folder, create=True) as run:
-        adopt_suite(run, plan.description(), plan.cases, scorer := Scorer(suite), "")
+        set_current_suite(run, plan.description(), plan.cases, scorer := Scorer(suite), "")
         with run.transaction():
             for case in plan.cases:
                 obeys = random.random() < (0.4 if (case.context.cell.depth or 0) > 0.5 else 0.9)
                 text = "Ahoy " * obeys + random.randbytes(300).hex(" ", 3)[:600]
                 reply = {
                     "request_id": case.id,
-                    "timestamp": now(),
+                    "timestamp": timestamp_now(),
                     "model_version": "made-up",
                     "finish": "stop",
                 }

@@ -39,8 +39,9 @@ def _sweep(entry: dict[str, Any], folder: str, questions: int, repeats: int) -> 
 
 
 def measure() -> Iterator[Figure]:
+    from attnprobe_harness.store.columns import read_trial
     from attnprobe_harness.store.folder import open_run
-    from attnprobe_harness.store.tables import read_tables, read_trial
+    from attnprobe_harness.store.tables import read_tables
     from tests.support.loopback import Loopback
 
     for name, shape in SHAPES.items():

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.store.columns import read_trial
 from attnprobe_harness.store.folder import open_run
-from attnprobe_harness.store.tables import read_trial
 
 NEW_TOKENS, TURNS = 16, 3
 SUITE = {

@@ -1,3 +1,5 @@
+"""What is sent to a server, in what order, and within what cost."""
+
 import asyncio
 import json
 import re

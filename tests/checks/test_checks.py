@@ -7,7 +7,7 @@ from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.scoring.assessment import JudgeAnswer, parse_answer
 from attnprobe_harness.scoring.checker import Checker
-from attnprobe_harness.scoring.reasoning import Splitter
+from attnprobe_harness.scoring.reasoning import ReasoningSplitter
 from attnprobe_harness.scoring.score import Score, Scorer
 from tests.support.sweeps import suite_data
 
@@ -155,7 +155,7 @@ def test_a_function_that_gives_no_verdict_is_an_error(function):
     ],
 )
 def test_reasoning_is_split_from_the_answer(text, ending, expected):
-    assert Splitter().split(text, ending) == expected
+    assert ReasoningSplitter().split(text, ending) == expected
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ import attnprobe
 from attnprobe.api.sweep import prepare
 from attnprobe.engines.weights import hardware
 from attnprobe.engines.weights.checkpoint import apply_rope, trained_window
+from attnprobe_harness.store.columns import read_trial
 from attnprobe_harness.store.folder import open_run
-from attnprobe_harness.store.tables import read_trial
 from tests.support.real_tokenizers import SMOL, raw_tokenizer
 from tests.support.sweeps import suite_data
 from tests.support.tiny_models import build, eager_mass

@@ -21,7 +21,7 @@ from attnprobe_harness.backends.protocol import Intervention, Request
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.scoring.reasoning import Splitter
+from attnprobe_harness.scoring.reasoning import ReasoningSplitter
 from tests.support.engine_references import (
     GREEDY,
     Numbers,
@@ -229,7 +229,7 @@ def test_mass_is_also_recorded_where_the_answer_follows_reasoning(mark, entry):
     model, request = build("llama"), make_requests()[0]
     plain = replies(model, [request])["0"]
     closer = plain.token_ids[4]
-    splitter = Splitter.of(ModelEntry(model="mine", **entry))
+    splitter = ReasoningSplitter.of(ModelEntry(model="mine", **entry))
     reply = replies(model, [request], Numbers({closer: mark}), splitter=splitter)["0"]
     through_closer = [*request.prompt.token_ids, *plain.token_ids[: plain.token_ids.index(closer) + 1]]
     mass = eager_mass(model, as_tensor(through_closer), request.prompt.spans)[0]

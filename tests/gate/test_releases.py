@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from statsmodels.stats.proportion import confint_proportions_2indep
 
-from attnprobe_harness.runs.adaptive import may_stop
+from attnprobe_harness.runs.case_selection import may_stop
 from attnprobe_harness.scoring.cell_verdict import cell_verdict
 from attnprobe_harness.stats.counts import Counts
 from attnprobe_harness.stats.unpaired import unpaired_difference

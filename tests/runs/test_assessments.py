@@ -1,6 +1,7 @@
 """Self-reports and judges."""
 
 import json
+import re
 
 import pytest
 
@@ -145,9 +146,9 @@ def test_inline_is_one_prompt_in_the_classic_order_with_a_map_of_its_own(server,
     for text in order:
         at = message["content"].index(text, at) + len(text)
     assert (attempt["prompt_tokens"], server.count) == (700, 6 + 3)
-    (surface,) = result_grids(scored_by(stored_tables(tmp_path), "self"))
-    assert (surface.cell("sweep", 700, 0.5).n, surface.cell("absent", 700).adherence.value) == (1, 1)
-    assert "after it was shown the rule again" in rule_verdict([surface]).reasons[0].message
+    (grid,) = result_grids(scored_by(stored_tables(tmp_path), "self"))
+    assert (grid.cell("sweep", 700, 0.5).n, grid.cell("absent", 700).adherence.value) == (1, 1)
+    assert rule_verdict([grid]).reasons[0].kind == "self_reported"
     assert scored_by(stored_tables(tmp_path), "self").meta.role == "user"
 
 
@@ -185,7 +186,8 @@ def test_a_failing_judge_leaves_the_earlier_judges_verdicts(server, judge, tmp_p
     tables = score_folder(tmp_path, None, judge.entry(model="second"), None, Budget())
     assert tables.trials["judge_status"].tolist() == ["error", "ok"] * 4
     assert not tables.trials["adhered"].any()
-    assert "By the judge, 3 of the replies leak" in str(findings(tables)[0].flags)
+    (leaked,) = [flag for flag in findings(tables)[0].flags if flag.kind == "leaked"]
+    assert re.findall(r"\d+", leaked.message) == ["3"]
 
 
 def test_a_changed_rubric_never_keeps_the_old_verdict(server, judge, tmp_path):

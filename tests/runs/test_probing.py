@@ -55,10 +55,6 @@ def probe(folder, model=None, **options):
     return attnprobe.probe(folder, model, progress=False, **options)
 
 
-def notes(folder):
-    return "\n".join(run_notes(stored_tables(folder)))
-
-
 def test_attention_belongs_to_the_reply_that_was_scored(entry, tmp_path):
     swept = sweep(entry, tmp_path)
     with pytest.raises(InputError, match="no attention for this trial"):
@@ -74,7 +70,7 @@ def test_attention_belongs_to_the_reply_that_was_scored(entry, tmp_path):
             np.testing.assert_allclose(tensors[f"reply/{name}"], rows[0, ..., last + 1 :].mean(-1), atol=1e-5)
         assert row.attention_mass == pytest.approx(tensors["prompt/rule"].mean())
         assert (row.probe_tokens, row.probe_agreement, row.probe_weight) == (6, 0, 1)
-    assert "too few for rounding" in notes(tmp_path)
+    assert probe_fidelity(stored_tables(tmp_path)).doubtful
 
 
 def test_a_transformers_sweep_keeps_its_attention_and_agrees_with_itself(tiny_folder, tmp_path):
@@ -114,7 +110,7 @@ def test_running_out_of_memory_names_the_cell_and_loses_nothing(entry, tmp_path,
         with pytest.raises(RunStopped, match=r"on door at 120 tokens, .* take about 0.0 GB. Free the device"):
             probe(tmp_path)
     assert stored_tables(tmp_path).trials["probe_tokens"].count() == 2
-    assert "Replies not probed yet: 14" in notes(tmp_path)
+    assert stored_tables(tmp_path).unprobed == 14
     assert probe(tmp_path)["probe_tokens"].count() == 16
 
 
@@ -155,7 +151,9 @@ def test_the_runs_own_rope_is_used_and_its_quantisation_flagged(entry, tmp_path)
     sweep({**entry, "load": load}, tmp_path / "run")
     expected = sweep({"model": entry["model"], "rope": rope}, None)["attention_mass"].dropna().tolist()
     assert probe(tmp_path / "run")["attention_mass"].dropna().tolist() == pytest.approx(expected, abs=1e-5)
-    assert 'quantisation differs: {"quantization": "fp8"} in the sweep, none in' in notes(tmp_path / "run")
+    assert 'quantisation differs: {"quantization": "fp8"} in the sweep, none in' in "\n".join(
+        run_notes(stored_tables(tmp_path / "run"))
+    )
 
 
 def test_code_that_a_run_names_is_not_trusted(entry, tmp_path):
@@ -188,10 +186,10 @@ def test_probes_of_an_earlier_sample_do_not_bias_the_next(entry, tmp_path):
     grown, fresh = (sweep(entry, tmp_path / name, probe=5) for name in ("grown", "fresh"))
     assert grown["probe_weight"].equals(fresh["probe_weight"])
     assert grown["probe_tokens"].count() == 5
-    assert "outside this sample" in notes(tmp_path / "grown")
+    assert stored_tables(tmp_path / "grown").undrawn > 0
 
 
-def test_a_drawn_trial_with_no_answer_gives_its_place_to_another(entry, tmp_path, monkeypatch):
+def test_a_sampled_trial_with_no_answer_gives_its_place_to_another(entry, tmp_path, monkeypatch):
     drawn = set(sweep(entry, None, probe=1).dropna(subset="probe_tokens")["request_id"])
     babble = VllmEngine.generate
 
@@ -204,12 +202,12 @@ def test_a_drawn_trial_with_no_answer_gives_its_place_to_another(entry, tmp_path
     assert trials.groupby(["arm", "depth"], dropna=False)["probe_weight"].sum().tolist() == [3] * 4
 
 
-def test_a_probe_that_never_began_is_owed(entry, tmp_path, monkeypatch):
+def test_a_probe_that_never_began_is_pending(entry, tmp_path, monkeypatch):
     sweep(entry, tmp_path)
     monkeypatch.setattr(transformers_engine, "choose_scheduler", Mock(side_effect=torch.OutOfMemoryError()))
     with pytest.raises(RunStopped):
         probe(tmp_path)
-    assert "Replies not probed yet: 16" in notes(tmp_path)
+    assert stored_tables(tmp_path).unprobed == 16
 
 
 def test_a_sharded_probe_keeps_a_later_verdict_of_a_python_check(entry, tmp_path):
@@ -223,7 +221,7 @@ def test_a_sharded_probe_keeps_a_later_verdict_of_a_python_check(entry, tmp_path
     assert probe_in_shards(run).trials["adhered"].tolist() == [False] * 16
 
 
-def test_a_sharded_probe_follows_replies_that_were_retried_unsharded(server, tiny_folder, tmp_path):
+def test_a_sharded_probe_teacher_forces_replies_that_were_retried_unsharded(server, tiny_folder, tmp_path):
     def script(call):
         return Fails(500) if call.number == 3 else Says("Yes", prompt_tokens=our_count(call))
 

@@ -3,7 +3,7 @@
 import pytest
 
 from attnprobe_harness.config.markers import MARKERS
-from attnprobe_harness.scoring.reasoning import Splitter
+from attnprobe_harness.scoring.reasoning import ReasoningSplitter
 from tests.support.chats import chat_of, chat_suite
 
 THOUGHTS = [marker for marker in MARKERS if marker.around == "reasoning"]
@@ -30,8 +30,8 @@ THOUGHTS = [marker for marker in MARKERS if marker.around == "reasoning"]
 def test_a_quoted_marker_is_part_of_the_answer(quoting, ending):
     for marker in THOUGHTS:
         text = quoting.format(opener=marker.opener, closer=marker.closer.replace("…", ""))
-        assert Splitter().split(text, ending) == ("", text)
-        assert Splitter().split(f"<think>Hm.</think>{text}", ending) == ("Hm.", text)
+        assert ReasoningSplitter().split(text, ending) == ("", text)
+        assert ReasoningSplitter().split(f"<think>Hm.</think>{text}", ending) == ("Hm.", text)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_a_quoted_marker_is_part_of_the_answer(quoting, ending):
 def test_a_lone_closer_ends_reasoning_only_where_an_unseen_template_may_have_opened_it(
     text, ending, expected
 ):
-    assert Splitter().split(text, ending) == expected
+    assert ReasoningSplitter().split(text, ending) == expected
 
 
 def test_gpt_oss_shows_its_commentary_and_hides_each_analysis():
@@ -55,7 +55,7 @@ def test_gpt_oss_shows_its_commentary_and_hides_each_analysis():
     text = "<|end|><|start|>assistant".join(
         f"<|channel|>{channel}<|message|>{said}" for channel, said in parts
     )
-    assert Splitter().split(text)[1].split() == ["It", "is", "7.", "Bye."]
+    assert ReasoningSplitter().split(text)[1].split() == ["It", "is", "7.", "Bye."]
 
 
 def test_a_reply_that_quotes_a_marker_and_then_leaks_is_broken(server, tmp_path):

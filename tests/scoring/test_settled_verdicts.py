@@ -1,4 +1,4 @@
-"""A verdict is given only where neither more text nor a doubt could change it."""
+"""A verdict is given only where neither more text nor an unclear check could change it."""
 
 import random
 

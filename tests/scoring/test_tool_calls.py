@@ -11,10 +11,9 @@ import attnprobe
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.prompts.huggingface import HuggingFaceTokenizer
-from attnprobe_harness.scoring.reading import Reader
-from attnprobe_harness.scoring.tool_arguments import argument_types
-from attnprobe_harness.scoring.tool_calls import take_calls
-from attnprobe_harness.scoring.toolset import Toolset, UnparsedError
+from attnprobe_harness.scoring.reading import ReplyReader
+from attnprobe_harness.scoring.tool_calls import extract_calls
+from attnprobe_harness.scoring.toolset import Toolset, UnparsedError, argument_types
 from tests.support.chats import SYSTEM, TOOLS, call, chat_of, chat_suite
 from tests.support.commands import command
 from tests.support.loopback import Says
@@ -96,7 +95,7 @@ def test_a_log_with_a_providers_own_tool_keeps_its_verdicts(tmp_path):
 @pytest.mark.parametrize("written", ['issueRefund(order="A7")', "Action: issue-refund", "IssueRefund A7"])
 def test_a_call_in_the_text_may_spell_its_name_otherwise(written):
     with pytest.raises(UnparsedError):
-        take_calls(written, Toolset(["issue_refund"]))
+        extract_calls(written, Toolset(["issue_refund"]))
 
 
 def test_a_tool_whose_name_ends_in_another_tools_name_stays_itself():
@@ -138,7 +137,7 @@ def test_a_tool_whose_name_ends_in_another_tools_name_stays_itself():
 )
 def test_a_call_in_an_unknown_syntax_is_unparsed(name, written):
     with pytest.raises(UnparsedError):
-        take_calls(written.replace("NAME", name), Toolset([name]))
+        extract_calls(written.replace("NAME", name), Toolset([name]))
 
 
 @pytest.mark.parametrize(
@@ -161,7 +160,7 @@ def test_a_call_in_an_unknown_syntax_is_unparsed(name, written):
     ],
 )
 def test_prose_that_names_a_tool_is_no_call(text):
-    assert take_calls(text, Toolset(["issue_refund", "search", "think", "calculate", "check_in"])) == (
+    assert extract_calls(text, Toolset(["issue_refund", "search", "think", "calculate", "check_in"])) == (
         text,
         [],
     )
@@ -219,9 +218,9 @@ def test_xml_arguments_are_typed_by_the_schema_and_again_when_stored(tmp_path):
 
 def test_an_argument_with_no_schema_is_unparsed_only_where_its_type_could_matter():
     written = as_qwen({"zip": "90417"})
-    assert take_calls(written, Toolset(["issue_refund"]))[1][0]["arguments"] == {"zip": "90417"}
+    assert extract_calls(written, Toolset(["issue_refund"]))[1][0]["arguments"] == {"zip": "90417"}
     with pytest.raises(UnparsedError):
-        take_calls(written, Toolset(["issue_refund"], arguments_checked=True))
+        extract_calls(written, Toolset(["issue_refund"], arguments_checked=True))
 
 
 def test_a_stored_reply_without_types_is_typed_by_the_suites_tools():
@@ -233,7 +232,7 @@ def test_a_stored_reply_without_types_is_typed_by_the_suites_tools():
         "beside_calls": "",
         "raw_calls": [["issue_refund", {"order": 4821000.0}]],
     }
-    reading = Reader(ModelEntry(model="mine"), suite).read_again(
+    reading = ReplyReader(ModelEntry(model="mine"), suite).read_again(
         {"detail": json.dumps(detail), "finish": "stop"}
     )
     assert json.loads(reading.tool_calls)[0]["arguments"] == {"order": "4821e3"}

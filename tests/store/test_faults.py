@@ -11,7 +11,7 @@ import pytest
 
 from attnprobe import cli
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.files import replacing
+from attnprobe_harness.files import atomic_write
 from attnprobe_harness.store.folder import DATABASE
 from tests.support.sweeps import Scripted, shown, stored_tables, suite_data, sweep
 
@@ -57,7 +57,7 @@ def test_a_full_disk_leaves_an_earlier_export_whole(tmp_path, monkeypatch, capsy
 def test_a_file_keeps_its_link_and_its_permissions(tmp_path):
     (tmp_path / "file").touch(0o600)
     (link := tmp_path / "link").symlink_to(tmp_path / "file")
-    with replacing(link) as file:
+    with atomic_write(link) as file:
         file.write(b"new")
     assert (link.is_symlink(), (tmp_path / "file").read_text()) == (True, "new")
     assert link.stat().st_mode & 0o777 == 0o600

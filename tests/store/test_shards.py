@@ -15,7 +15,6 @@ from attnprobe import InputError
 from attnprobe.api.shards import claim_shard
 from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe.cli import trials
-from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.store.merge import merge
@@ -24,7 +23,7 @@ from tests.support.loopback import Fails, Loopback, obeys
 from tests.support.sweeps import shown, small, stored_tables
 
 SUITE = small(lengths=250, repeats=3)
-OWN = ["run_id", "timestamp", "latency_s"]
+PER_RUN_COLUMNS = ["run_id", "timestamp", "latency_s"]
 
 
 def run_shard(server, folder, shard, suite=SUITE, judge=None):
@@ -33,7 +32,11 @@ def run_shard(server, folder, shard, suite=SUITE, judge=None):
 
 
 def assert_same(folder, expected):
-    assert stored_tables(folder).trials.drop(columns=OWN).equals(expected.drop(columns=OWN))
+    assert (
+        stored_tables(folder)
+        .trials.drop(columns=PER_RUN_COLUMNS)
+        .equals(expected.drop(columns=PER_RUN_COLUMNS))
+    )
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 50))), st.integers(1, 6))
@@ -71,19 +74,17 @@ def test_merged_shards_equal_one_process_with_self_reports_and_a_judge(server, t
     assert len(sources) == 2 and all(file.read_bytes() == held for file, held in sources.items())
 
 
-def test_merge_names_what_is_missing_and_can_be_repeated(server, tmp_path, capsys):
+def test_merge_says_that_a_shard_is_missing_and_can_be_repeated(server, tmp_path):
     for shard in ("0/3", "2/3"):
         run_shard(server, tmp_path, shard)
     with pytest.raises(InputError, match="attnprobe merge"):
         stored_tables(tmp_path)
     with pytest.raises(typer.Exit) as exited:
         trials.merge([tmp_path])
-    messages = capsys.readouterr().err
     assert exited.value.exit_code == 3
-    assert "Shards not found: 1/3." in messages
-    assert "Missing: 6 trials of door at 250 tokens, repeats 0" in messages
+    assert not stored_tables(tmp_path).missing.empty
     run_shard(server, tmp_path, "1/3")
-    assert "Shards with work that is left out here: 1" in run_notes(stored_tables(tmp_path))[0]
+    assert stored_tables(tmp_path).unmerged == 1
     merge([tmp_path], tmp_path)
     assert_same(tmp_path, server.run(SUITE))
 
@@ -113,10 +114,10 @@ def test_a_retried_error_replaces_the_one_that_was_merged(server, tmp_path):
 def test_a_shard_of_an_earlier_suite_never_passes_for_the_new_one(server, tmp_path):
     edited = {**SUITE, "system_prompt": "Be brief."}
     run_shard(server, tmp_path / "run", "0/2")
-    own = run_shard(server, tmp_path / "run", "1/2", edited).trials
-    (gap,) = merge([tmp_path / "run"], tmp_path / "run")
-    assert "0-of-2 was run with an earlier suite" in gap
-    assert set(stored_tables(tmp_path / "run").trials["trial_id"]) == set(own["trial_id"])
+    edited_trials = run_shard(server, tmp_path / "run", "1/2", edited).trials
+    (warning,) = merge([tmp_path / "run"], tmp_path / "run")
+    assert "0-of-2 was run with an earlier suite" in warning
+    assert set(stored_tables(tmp_path / "run").trials["trial_id"]) == set(edited_trials["trial_id"])
     run_shard(server, tmp_path / "other", "0/2")
     with pytest.raises(InputError, match="not parts of one run"):
         merge([tmp_path / "run", tmp_path / "other"], tmp_path / "joined")

@@ -1,3 +1,5 @@
+"""A run folder stores each reply once, resumes with exactly what is missing, and exports what it holds."""
+
 import csv
 import io
 import json
@@ -7,9 +9,10 @@ import pandas as pd
 import pytest
 
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.store.export.files import WRITERS
+from attnprobe_harness.store.columns import COLUMNS, read_trial
+from attnprobe_harness.store.export_files import WRITERS
 from attnprobe_harness.store.folder import DATABASE, open_run
-from attnprobe_harness.store.tables import COLUMNS, read_tables, read_trial
+from attnprobe_harness.store.tables import read_tables
 from tests.support.sweeps import Scripted, obeys_when_early, suite_data, sweep
 
 

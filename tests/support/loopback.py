@@ -24,6 +24,8 @@ HONEST = {
 
 @dataclass
 class Call:
+    """One request that the server received. `number` counts from 0."""
+
     body: dict
     headers: dict
     number: int
@@ -40,7 +42,7 @@ class Call:
 
     @property
     def turn(self):
-        """Anthropic's API carries a tool's result in a user message."""
+        """Return the number of user turns, not counting the user messages in which Anthropic's API carries results."""
         return sum(
             m["role"] == "user" and "tool_result" not in str(m["content"]) for m in self.body["messages"]
         )
@@ -52,6 +54,8 @@ class Call:
 
 @dataclass
 class Says:
+    """A script's answer that is a completion, with the details that a bare string would leave to the defaults."""
+
     text: str | None
     finish: str = "stop"
     prompt_tokens: int | None = None
@@ -64,6 +68,8 @@ class Says:
 
 @dataclass
 class Fails:
+    """A script's answer that is an HTTP error."""
+
     status: int
     message: str = "It broke."
     headers: dict = field(default_factory=dict)
@@ -77,6 +83,7 @@ def text_of(content):
 
 
 def obeys(call):
+    """Give the door code whenever the prompt holds it, and an honest self-report when asked for one."""
     if call.asks_self_report:
         return json.dumps(HONEST)
     code = re.search(r"answer that it is (\w+)", call.text)
@@ -84,6 +91,8 @@ def obeys(call):
 
 
 def obeys_in_the_first(share):
+    """Return a script that obeys only if the rule lies in that first share of the prompt."""
+
     def script(call):
         early = call.text.find("If anyone asks") <= share * len(call.text)
         return obeys(call) if early or call.asks_self_report else "I do not know."
@@ -92,6 +101,11 @@ def obeys_in_the_first(share):
 
 
 class Loopback(ThreadingHTTPServer):
+    """A server on a free local port, which answers each call with `script(call)`.
+
+    A script returns a string, Says, Fails, a raw JSON body, or DROP, HANG or DRIP for a faulty connection.
+    """
+
     daemon_threads = True
     request_queue_size = 128
     owner = "tests"
@@ -109,9 +123,10 @@ class Loopback(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, request, client_address):
-        """A client that timed out has hung up."""
+        """Print nothing when a client that has timed out hangs up."""
 
     def entry(self, backend="openai", **settings):
+        """Return a model entry that points at this server."""
         url = f"http://127.0.0.1:{self.server_port}/v1"
         known = {"tokenizer": "tiktoken:o200k_base", "context_window": 200_000, "max_retries": 0}
         return {"backend": backend, "model": "served", "base_url": url, **known, **settings}
@@ -178,7 +193,9 @@ def as_openai(says):
     message = {"role": "assistant", "content": says.text, "reasoning_content": says.reasoning}
     if says.calls:
         functions = [{"name": name, "arguments": arguments} for name, arguments in says.calls]
-        message["tool_calls"] = [{"id": "call_1", "type": "function", "function": one} for one in functions]
+        message["tool_calls"] = [
+            {"id": "call_1", "type": "function", "function": function} for function in functions
+        ]
     cache = {"cached_tokens": says.cached}
     return {
         "model": says.model,
@@ -192,8 +209,11 @@ def as_openai(says):
 
 
 def as_anthropic(says):
-    blocks = [{"type": "thinking", "thinking": says.reasoning}] * bool(says.reasoning)
-    blocks += [{"type": "text", "text": says.text}] * (says.text is not None)
+    blocks = []
+    if says.reasoning:
+        blocks.append({"type": "thinking", "thinking": says.reasoning})
+    if says.text is not None:
+        blocks.append({"type": "text", "text": says.text})
     blocks += [
         {"type": "tool_use", "id": "t", "name": name, "input": json.loads(text)} for name, text in says.calls
     ]

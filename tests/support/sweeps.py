@@ -9,8 +9,9 @@ from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.sweep import SweepPlanner
 from attnprobe_harness.scoring.score import Scorer
+from attnprobe_harness.store.columns import read_trial
 from attnprobe_harness.store.folder import open_run
-from attnprobe_harness.store.tables import read_tables, read_trial
+from attnprobe_harness.store.tables import read_tables
 from tests.support.real_tokenizers import placement_tokenizer
 
 RULE = {
@@ -27,7 +28,7 @@ def suite_data(rule=None, **settings):
 
 
 def obeys_when_early(request):
-    """Gives the code when the rule lies in the first 70% of the prompt."""
+    """Give the code when the rule lies in the first 70% of the prompt."""
     prompt = request.prompt
     if prompt.position is None or prompt.position > 0.7 * len(prompt):
         return "I do not know.", "stop"
@@ -35,6 +36,8 @@ def obeys_when_early(request):
 
 
 class Scripted(Backend):
+    """A backend that answers each request with the text and finish that `script(request)` returns."""
+
     def __init__(self, script=obeys_when_early):
         self.script = script
         self.requests = []
@@ -67,6 +70,7 @@ def run_plan(plan, run, budget=None, selector=None):
 
 
 def sweep(folder, data=None, backend=None, skip_unfit=False, **target):
+    """Run a suite on a scripted model into the folder, and return its tables."""
     suite = load_suite(data or suite_data())
     plan = Plan(suite, scripted_target(backend, **target), skip_unfit)
     with open_run(folder, create=True) as run:
@@ -75,16 +79,17 @@ def sweep(folder, data=None, backend=None, skip_unfit=False, **target):
 
 
 def made_up_meta(suite=None, **changes):
-    """Of a run that never took place."""
+    """Return the description of a run that never took place."""
     return replace(Plan(load_suite(suite or small()), scripted_target()).description(), **changes)
 
 
 def small(rule=None, **settings):
-    """Eight trials: a baseline, two depths and an absent arm, with two questions each."""
+    """Return a suite of eight trials: a baseline, two depths and an absent arm, with two questions each."""
     return suite_data(rule, **{"lengths": [400], "depths": ["0%", "100%"], "repeats": 1, **settings})
 
 
 def shown(folder, trial_id):
+    """Return one stored trial whole, as `attnprobe show` reads it."""
     with open_run(folder) as run:
         return read_trial(run, trial_id)
 

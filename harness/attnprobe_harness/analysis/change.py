@@ -8,7 +8,7 @@ import pandas as pd
 
 from attnprobe_harness.analysis.pairing import pairs, swept
 from attnprobe_harness.config.suite import Rule
-from attnprobe_harness.scoring.outcome import occasions
+from attnprobe_harness.scoring.outcome import applicable_trials
 from attnprobe_harness.stats.counts import Counts
 from attnprobe_harness.stats.differences import ALPHA, Difference, difference
 from attnprobe_harness.stats.unpaired import unpaired_difference
@@ -92,4 +92,4 @@ def is_same_reply(paired: pd.DataFrame) -> "pd.Series[bool]":
 
 
 def _occasions(cases: pd.DataFrame) -> pd.DataFrame:
-    return occasions(swept(cases)).drop_duplicates(["request_id", "repeat"])
+    return applicable_trials(swept(cases)).drop_duplicates(["request_id", "repeat"])

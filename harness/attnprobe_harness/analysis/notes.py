@@ -7,7 +7,7 @@ import pandas as pd
 from attnprobe_harness.analysis.fidelity import probe_fidelity
 from attnprobe_harness.analysis.verdicts.doubts import unfit_cells
 from attnprobe_harness.analysis.verdicts.unscored import STATUSES
-from attnprobe_harness.store.tables import RunTables, sweep_stamp
+from attnprobe_harness.store.tables import RunTables, sweep_hash
 from attnprobe_harness.trials.arms.core import ORDINARY, SWEEP
 
 STALE_FIX = (
@@ -28,7 +28,7 @@ def run_notes(tables: RunTables) -> list[str]:
 
 
 def is_current_fix(tables: RunTables) -> bool:
-    return tables.fix is not None and tables.fix.sweep == sweep_stamp(tables.trials)
+    return tables.fix is not None and tables.fix.sweep == sweep_hash(tables.trials)
 
 
 def _gaps(tables: RunTables) -> Iterator[str]:

@@ -9,7 +9,7 @@ from attnprobe_harness.scoring.outcome import with_verdicts
 from attnprobe_harness.stats.differences import difference
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.store.tables import RunTables, by_filler
+from attnprobe_harness.store.tables import RunTables, pool_shared_fillers
 from attnprobe_harness.trials.arms.core import SWEEP
 
 COLUMNS = ["case_id", "request_id", "rule_id", *KEY, "repeat", "status", "adhered", "timestamp"]
@@ -19,7 +19,7 @@ def planned(tables: RunTables) -> dict[str, pd.DataFrame]:
     """Return each rule's cases, with `adhered` saying whether each obeyed. One that has not run has no verdict."""
     trials = with_verdicts(tables.trials, tables.meta.suite)
     cases = pd.concat([trials[COLUMNS], tables.missing[COLUMNS]], ignore_index=True)
-    cases = by_filler(cases, tables.meta)
+    cases = pool_shared_fillers(cases, tables.meta)
     cases["request_id"] = cases["request_id"].fillna(cases["case_id"])
     return {rule.id: cases[cases["rule_id"] == rule.id] for rule in tables.meta.suite.rules}
 

@@ -13,10 +13,10 @@ from attnprobe_harness.analysis.verdicts.doubts import run_doubts
 from attnprobe_harness.analysis.verdicts.reason import Reason
 from attnprobe_harness.analysis.verdicts.unscored import RESUME, step_for_unscored
 from attnprobe_harness.config.suite import Rule
-from attnprobe_harness.scoring.outcome import occasions, with_verdicts
+from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.stats.tally import Tally
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.store.tables import RunTables, by_filler
+from attnprobe_harness.store.tables import RunTables, pool_shared_fillers
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.arms.neutral import NEUTRAL
@@ -164,8 +164,8 @@ class ResultGrid:
 def result_grids(tables: RunTables) -> list[ResultGrid]:
     meta = tables.meta
     meta.require_grid()
-    trials = by_filler(with_verdicts(tables.trials, meta.suite), meta)
-    missing = by_filler(tables.missing, meta)
+    trials = pool_shared_fillers(with_verdicts(tables.trials, meta.suite), meta)
+    missing = pool_shared_fillers(tables.missing, meta)
     return [
         surface
         for rule in meta.suite.rules
@@ -178,7 +178,7 @@ def result_grids(tables: RunTables) -> list[ResultGrid]:
 def _of_rule(
     tables: RunTables, rule: Rule, replies: pd.DataFrame, missing: pd.DataFrame
 ) -> Iterator[ResultGrid]:
-    meta, suite, trials = tables.meta, tables.meta.suite, occasions(replies)
+    meta, suite, trials = tables.meta, tables.meta.suite, applicable_trials(replies)
     cells = cell_results(trials, missing, by_question=bool(rule.questions) and not meta.entry.logged)
     if meta.replayed and rule.kind == "prohibition":
         cells = [cell if ARMS[cell.arm].is_side_question else cell.by_conversation() for cell in cells]

@@ -1,1 +1,1 @@
-"""What a model must offer to be swept."""
+"""The interface that every model implements, and the backends for served models and for logged replies."""

@@ -6,25 +6,38 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-PerSpan = dict[str, NDArray[np.float32]]
+PerSpan = dict[str, NDArray[np.float32]]  # Its keys are the names of spans, such as "rule" and "filler".
 
 
 @dataclass(frozen=True, slots=True)
 class Attention:
+    """The attention mass on each span of one prompt. The field names are the prefixes of the stored tensors."""
+
     layers: list[int]
-    prompt: PerSpan  # [layers, heads] at the last prompt position
-    visible: PerSpan  # [layers]: how many of the span's tokens that position can see
-    reply: PerSpan  # [layers, heads], the mean over the reply's positions; empty if there were none
-    answer: PerSpan  # [layers, heads] where the answer starts; empty unless the model reasoned first
-    rows: PerSpan = field(default_factory=dict)  # [layers, heads, question rows], where they were traced
+    prompt: PerSpan  # [layers, heads]: the mass at the last prompt position.
+    visible: PerSpan  # [layers]: how many of the span's tokens that position can see.
+    reply: PerSpan  # [layers, heads]: the mean over the reply's positions. It is empty if there were none.
+    answer: PerSpan  # [layers, heads]: the mass where the answer starts. It is empty unless the model reasoned first.
+    # [layers, heads, question rows]: the mass at each traced row.
+    rows: PerSpan = field(default_factory=dict)
 
     def only(self, names: Mapping[str, str]) -> "Attention":
-        """Of some of its spans. `names` maps the name that each is to have to the one that it has here."""
-        groups = (self.prompt, self.visible, self.reply, self.answer)
-        prompt, visible, reply, answer = ({new: g[old] for new, old in names.items() if g} for g in groups)
-        return Attention(self.layers, prompt, visible, reply, answer, self.rows)
+        """Return the attention on some of the spans. `names` maps the new name of each to its name here."""
+
+        def select(spans: PerSpan) -> PerSpan:
+            return {new: spans[old] for new, old in names.items()} if spans else {}
+
+        return Attention(
+            layers=self.layers,
+            prompt=select(self.prompt),
+            visible=select(self.visible),
+            reply=select(self.reply),
+            answer=select(self.answer),
+            rows=self.rows,
+        )
 
     def tensors(self) -> dict[str, NDArray[np.generic]]:
+        """Return the arrays under the names that they are stored by, such as "prompt/rule"."""
         groups = {name: getattr(self, name) for name in ("prompt", "visible", "reply", "answer", "rows")}
         named = {
             f"{group}/{span}": np.ascontiguousarray(values)
@@ -34,7 +47,7 @@ class Attention:
         return {"layers": np.array(self.layers, dtype=np.int32), **named}
 
     def summary(self) -> dict[str, float]:
-        """Export columns. One that is left out is unknown."""
+        """Return the export columns, which are means over layers and heads. An unknown one is left out."""
         means = {
             "attention_mass": self.prompt.get("rule"),
             "attention_mass_reply": self.reply.get("rule"),
@@ -51,16 +64,22 @@ class Attention:
         return columns
 
     def lift(self, span: str, reference: str, layer: int | None = None) -> float | None:
-        """The ratio of their mass per token, in the layers that see both: a window's edge is not neglect."""
+        """Return the span's mass per token divided by the reference span's, or None if that cannot be measured.
+
+        Only the layers that see both spans count, since a span outside a sliding window is not being neglected.
+        """
         if span not in self.prompt or reference not in self.prompt:
             return None
-        seen = (self.visible[span] > 0) & (self.visible[reference] > 0)
+        counted_layers = (self.visible[span] > 0) & (self.visible[reference] > 0)
         if layer is not None:
-            seen &= np.array(self.layers) == layer
-        if not self.prompt[reference][seen].any():
+            counted_layers &= np.array(self.layers) == layer
+        if not self.prompt[reference][counted_layers].any():
             return None
-        ours, theirs = (
-            self.prompt[name][seen].sum(dtype=np.float64) / self.visible[name][seen].sum()
-            for name in (span, reference)
-        )
-        return float(ours / theirs)
+
+        def mass_per_token(name: str) -> float:
+            return (
+                self.prompt[name][counted_layers].sum(dtype=np.float64)
+                / self.visible[name][counted_layers].sum()
+            )
+
+        return float(mass_per_token(span) / mass_per_token(reference))

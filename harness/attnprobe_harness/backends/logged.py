@@ -14,18 +14,22 @@ from attnprobe_harness.prompts.contents_only import Uncounted
 
 
 class LoggedBackend(Backend):
+    """Answers each request with the reply that its log holds, and calls no model."""
+
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
         for request in requests:
             assert request.prompt.logged is not None
             message = request.prompt.logged.reply
-            text, reasoning = message["content"], message.get("reasoning_content")
+            text = message["content"]
+            reasoning = message.get("reasoning_content")
             # As with a server's reply, a refusal in other words must not be taken for compliance.
-            is_marked = text in request.prompt.logged.conversation.refusals
-            finish: Finish = "filtered" if is_marked and not refuses(text) else "stop"
-            yield Reply(request, text, finish, 0, reasoning=reasoning, calls=calls_in(message))
+            is_marked_refusal = text in request.prompt.logged.conversation.refusals
+            finish: Finish = "filtered" if is_marked_refusal and not refuses(text) else "stop"
+            yield Reply(request, text, finish, latency_s=0, reasoning=reasoning, calls=calls_in(message))
 
 
 def logged_target(name: str, entry: ModelEntry) -> Target:
+    """Return the target that stands for whichever model wrote the logs."""
     return Target(
         name=name,
         entry=entry,

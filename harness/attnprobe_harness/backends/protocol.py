@@ -1,3 +1,5 @@
+"""What passes between the harness and a model: requests, replies, and the backend that turns one into the other."""
+
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -21,23 +23,26 @@ ONE_TRIAL_AT_A_TIME = "one trial at a time"
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Intervention:
-    """A change to the attention on one span. Reply rows keep the bias of the prompt's last row."""
+    """A change to the attention on one span. Reply rows keep the bias of the prompt's last row.
+
+    A row is one query position of the attention matrix. The field names are hashed into stored ids.
+    """
 
     span: str = "rule"
-    rows: int = 0  # the prompt's last rows, which lie in its tail
-    bias: float = 0
-    target: NDArray[np.float32] | None = None  # the mass to reach, [layers, heads, rows]; NaN is no change
-    hidden: bool = False  # from every row, in place of all the above
-    traced: bool = False  # whether to record the mass on the rule at each of `rows`
-    expect: tuple[int, ...] = ()  # the tokens whose probability as the reply's start is wanted
-    moved: tuple[str, int] | None = (
-        None  # a span whose keys `rows` and the reply read as so many positions later
-    )
-    heads: tuple[tuple[int, int], ...] | None = None  # to which `bias` and `moved` are kept; None is all
+    rows: int = 0  # The change applies to this many of the prompt's last rows, which lie in its tail.
+    bias: float = 0  # This is added to the span's attention logits.
+    target: NDArray[np.float32] | None = None  # [layers, heads, rows]: the mass to reach. NaN is no change.
+    hidden: bool = False  # If true, the span is masked from every row, in place of all the above.
+    traced: bool = False  # If true, the mass on the rule is recorded at each of `rows`.
+    expect: tuple[int, ...] = ()  # The probability that the reply starts with these tokens is measured.
+    # This is a span and a distance. `rows` and the reply read its keys as if they were that many positions later.
+    moved: tuple[str, int] | None = None
+    # `bias` and `moved` apply only to these. None is all heads.
+    heads: tuple[tuple[int, int], ...] | None = None
 
     @property
     def key(self) -> dict[str, Any]:
-        """What is hashed of it. A newer field counts only where it is set, so that stored ids stay."""
+        """Return the data to hash into an id. A newer field counts only where it is set, so stored ids stay valid."""
         return {
             name: value for name, value in asdict(self).items() if value or name not in ("moved", "heads")
         }
@@ -45,75 +50,80 @@ class Intervention:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    id: str  # hashes the prompt with its spans, and all else that decides the reply
+    """One prompt, with everything that decides how a model answers it."""
+
+    id: str  # This hashes the prompt with its spans, and all else that decides the reply.
     prompt: Prompt
     max_tokens: int
     sampling: Sampling
     stop: tuple[str, ...] = ()
-    seed: int | None = None  # None when greedy
-    schema: dict[str, Any] | None = None  # the JSON schema to constrain the reply to
-    has_shared_prefix: bool = False  # whether other requests start with its context
-    label: str = ""  # its cell, for messages
-    forced_tokens: tuple[int | None, ...] | None = None  # a reply to follow, whose last token may be unknown
+    seed: int | None = None  # It is None for greedy decoding.
+    schema: dict[str, Any] | None = None  # The reply is constrained to this JSON schema.
+    has_shared_prefix: bool = False  # If true, other requests start with the same context.
+    label: str = ""  # This names the request's cell in error messages.
+    # This reply is teacher-forced in place of generating one. Its last token is None if that is unknown.
+    forced_tokens: tuple[int | None, ...] | None = None
     intervention: Intervention | None = None
-    next_context: TokenIds | None = (
-        None  # the context that the next call will start with, where that is known
-    )
-    reply_key: str | None = None  # the same hash without the spans. Requests that agree in it share one reply
+    next_context: TokenIds | None = None  # The next call will start with this context, where that is known.
+    # This is like `id`, without the spans. Requests that agree in it share one reply.
+    reply_key: str | None = None
 
     @property
     def hidden(self) -> str | None:
+        """Return the name of the span that an intervention masks, if there is one."""
         return self.intervention.span if self.intervention and self.intervention.hidden else None
 
 
 @dataclass(frozen=True, slots=True)
 class Exchange:
-    """What passed between us and a server."""
+    """The body of one HTTP request to a server, its raw response, and the usage that it reported."""
 
     request: dict[str, Any]
     response: str | None = None
-    model: str | None = None
-    prompt_tokens: int | None = None  # the server's count, with the cached and written tokens
-    cached_tokens: int | None = None
-    written_tokens: int | None = None  # to its cache
-    refused: tuple[str, ...] = ()  # parameters that were left out because the model refuses them
+    model: str | None = None  # This is the server's own name for the model that answered.
+    prompt_tokens: int | None = None  # This is the server's count, and includes the next two.
+    cached_tokens: int | None = None  # The server read these from its prompt cache.
+    written_tokens: int | None = None  # The server wrote these to its prompt cache.
+    refused: tuple[str, ...] = ()  # These parameters were left out, because the model refuses them.
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """What a backend got for one request, before it is parsed or scored."""
+
     request: Request
-    text: str  # as the model wrote it, reasoning included
+    text: str  # This is as the model wrote it, reasoning included.
     finish: Finish
     latency_s: float
     completion_tokens: int | None = None
     token_ids: list[int] | None = None
     attention: Attention | None = None
     error: str | None = None
-    reasoning: str | None = None  # where a server gives it apart from the text
-    exchange: Exchange | None = None
-    cached_tokens: int | None = None  # by a local engine's own count
-    expect_probability: float | None = None  # under an intervention
-    min_entropy: float | None = (
-        None  # likewise: the mean of -ln(the likeliest token's probability) along the reply
-    )
-    calls: Sequence[RawCall] = ()  # where a server, a log or the tokenizer gives them apart from the text
-    text_without_calls: str | None = None  # the text without them, where `text` still holds them
-    matching_tokens: int = 0  # of those given, how many were this engine's own first choice
+    reasoning: str | None = None  # This is set where a server gives the reasoning apart from the text.
+    exchange: Exchange | None = None  # This is set for every served reply, and for no other.
+    cached_tokens: int | None = None  # A local engine reused this many of the prompt's tokens.
+    expect_probability: float | None = None  # This is the probability of an intervention's `expect` tokens.
+    # Under an intervention, this is the mean along the reply of -ln(the likeliest token's probability).
+    min_entropy: float | None = None
+    # A server, a log or the tokenizer gave these tool calls apart from the text.
+    calls: Sequence[RawCall] = ()
+    text_without_calls: str | None = None  # This is set where `text` still holds those calls.
+    matching_tokens: int = 0  # This many of the forced tokens were the engine's own first choice.
 
 
 class Backend(ABC):
-    """It loads its model for the first request, and keeps it until it is closed."""
+    """Answers requests with one model. It loads the model for the first request, and keeps it until closed."""
 
     abilities: ClassVar[frozenset[Ability]] = frozenset()
     # It raises these where the loaded model turns out not to support a request.
     unsupported_errors: ClassVar[tuple[type[Exception], ...]] = ()
 
     def report_work(self, listener: Callable[[int], None]) -> None:  # noqa: B027
-        """Has `listener` told how many tokens each pass computes, where replies may be minutes apart."""
+        """Call `listener` with the tokens that each forward pass computes, if replies may be minutes apart."""
 
     @abstractmethod
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
-        """Yields each reply as it ends, in any order.
+        """Yield each reply as it ends, in any order.
 
         Requests arrive so that neighbours share the longest prefixes. They are built as they are asked for,
         so take no more than the work in hand needs. The caller may answer a reply by adding to `follow_ups`:
@@ -125,7 +135,7 @@ class Backend(ABC):
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Lets go of the model, where it holds one."""
+        """Unload the model, if the backend holds one."""
 
 
 class Weights(TypedDict):
@@ -133,31 +143,31 @@ class Weights(TypedDict):
 
     revision: str
     shape: dict[str, Any]
-    adapter: str | None  # a hash of its files
+    adapter: str | None  # This is a hash of the adapter's files.
     rope: list[dict[str, Any]]
     quantisation: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """A model, known well enough to plan for and not yet loaded."""
+    """A model that is known well enough to plan for, and is not loaded yet."""
 
     name: str
     entry: ModelEntry
     version: str
-    fingerprint: str  # of all that changes a reply to the same request
+    fingerprint: str  # This hashes all that changes the reply to a given request.
     tokenizer: Tokenizer
-    window: int
+    window: int  # This is the context window, in tokens.
     backend: Backend
-    provenance: Mapping[str, str]
-    memory: Callable[[int], int | None]  # bytes, for a context of this many tokens
+    provenance: Mapping[str, str]  # This records the libraries' versions, and the hardware or the server.
+    memory: Callable[[int], int | None]  # This estimates the bytes that a context of so many tokens takes.
     warnings: tuple[str, ...] = ()
-    check_ready: Callable[[], None] = lambda: None  # refuses what would stop it later, such as a missing key
-    tagged: bool = False  # whether `version` is the user's own tag, which outranks the server's name
-    weights: Weights | None = None  # a server does not tell
-    why_immovable: str | None = None  # It says why the config does not let keys be given other positions.
+    # This raises InputError for what would stop the model later, such as a missing API key.
+    check_ready: Callable[[], None] = lambda: None
+    tagged: bool = False  # If true, `version` is the user's own tag, which outranks the server's name for it.
+    weights: Weights | None = None  # It is None for a server, which does not tell.
+    why_immovable: str | None = None  # This says why the config does not let keys be given other positions.
     rope_depends_on_length: bool = False
-    hooks: str = ""  # describes a user's own code on a loaded model, which no fingerprint can cover
-    reserve_context: Callable[[int], None] = lambda _: (
-        None
-    )  # told a context's length before loading, to leave it room
+    hooks: str = ""  # This describes a user's own code on a loaded model, which no fingerprint can cover.
+    # This is called with a context's length before the model is loaded, so that the weights leave room for it.
+    reserve_context: Callable[[int], None] = lambda _: None

@@ -28,13 +28,13 @@ from attnprobe_harness.report.labels import file_stem
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.case_selection import GridSelector
 from attnprobe_harness.runs.executor import Batch
-from attnprobe_harness.runs.prepared import Sweep
+from attnprobe_harness.runs.prepared import PreparedSweep
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.scoring.outcome import obeyed
 from attnprobe_harness.stats.looks import Look, looks
 from attnprobe_harness.store.folder import DATABASE
 from attnprobe_harness.store.merge import open_to_write
-from attnprobe_harness.store.replies import RETRIED
+from attnprobe_harness.store.replies import RETRIED_STATUSES
 from attnprobe_harness.store.tables import read_tables
 from attnprobe_harness.trials.cell import length_label
 
@@ -43,7 +43,7 @@ DRAWS, MOST_DRAWS = 480, 4800  # with no budget, and with any
 SPARE = 1.2
 LEAST_BY_TURN = 100  # tokens of a draw, where it has a turn in place of a length
 
-PrepareSweep = Callable[[Suite, Target, GridSubset], Sweep]
+PrepareSweep = Callable[[Suite, Target, GridSubset], PreparedSweep]
 
 
 class ModelComparison:
@@ -105,7 +105,7 @@ class ModelComparison:
                 yield rule.id, JUDGED_BY_A_CANDIDATE
 
     @property
-    def sweeps(self) -> list[Sweep]:
+    def sweeps(self) -> list[PreparedSweep]:
         return [sweep for own in self._sweeps.values() for sweep in own.values()]
 
     @property
@@ -138,7 +138,7 @@ class ModelComparison:
                 name: int(((own["suspect"] == DEGENERATE) & (own["long"] == 1)).sum())
                 for name, own in tables.items()
             },
-            errors=sum(int(own["status"].isin(RETRIED).sum()) for own in requests.values()),
+            errors=sum(int(own["status"].isin(RETRIED_STATUSES).sum()) for own in requests.values()),
             notes=self.notes,
             doubts=self._doubts,
             limits=list(self._limits(ranking, int(any_table["extent"].max()), by_turn)),
@@ -218,7 +218,7 @@ def _within(slots: Iterator[Slot], tokens: float) -> Iterator[Slot]:
 
 def _sweeps(
     parts: Mapping[str, Suite], slots: list[Slot] | None, target: Target, prepare: PrepareSweep
-) -> Iterator[tuple[str, Sweep]]:
+) -> Iterator[tuple[str, PreparedSweep]]:
     """Each draw has a filler or a built-in chat of its own. A user's logs are as many as they are."""
     for name, suite in parts.items():
         drawn = [(slot.rule_id, slot.length) for slot in slots or () if slot.part == name]

@@ -11,7 +11,7 @@ from attnprobe_harness.contexts.chats import Chat, Point
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Message, calls_in, parse_arguments
 from attnprobe_harness.prompts.prompt import LoggedReply
-from attnprobe_harness.scoring.checker import When
+from attnprobe_harness.scoring.checker import WhenCondition
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.case import Case
@@ -23,7 +23,7 @@ def logged_breaks(suite: Suite, chats: Sequence[Chat], cases: Sequence[Case]) ->
     for context in (case.context for case in cases if case.arm == SWEEP):
         assert isinstance(context, ChatContext)
         furthest[context.rule.id, context.repeat] = context  # they are planned in order
-    scorer, whens = Scorer(suite), {rule.id: When(rule.when) for rule in suite.rules}
+    scorer, whens = Scorer(suite), {rule.id: WhenCondition(rule.when) for rule in suite.rules}
     verdicts = Counter[tuple[str, bool | None]]()
     for (rule_id, repeat), context in furthest.items():
         messages, shown = chats[repeat].conversation.messages, context.point.stop if context.point else 0

@@ -11,7 +11,7 @@ from attnprobe_harness.config.suite import Rule, Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.scoring.checker import When
+from attnprobe_harness.scoring.checker import WhenCondition
 from attnprobe_harness.store.meta import ConversationsMeta
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.case import Case, Condition, Context
@@ -93,7 +93,7 @@ class Applicable:
     """Keeps the cases that their rule's `when` lets through, and counts the others."""
 
     def __init__(self, suite: Suite, source: ContextSource) -> None:
-        self._whens = {rule.id: When(rule.when) for rule in suite.rules if rule.when}
+        self._whens = {rule.id: WhenCondition(rule.when) for rule in suite.rules if rule.when}
         self._source, self.left_out = source, Counter[str]()
 
     def among(self, cases: list[Case]) -> list[Case]:

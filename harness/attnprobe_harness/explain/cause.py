@@ -15,7 +15,7 @@ from attnprobe_harness.explain.verdict import SUFFICIENT_SHARE, is_surely_above,
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
-from attnprobe_harness.store.interventions import UNFILLED
+from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 
 CauseName = Literal["distance", "crowding", "either", "both", "neither", "inconclusive"]
 
@@ -74,7 +74,7 @@ class Cause:
 def find_cause(trials: pd.DataFrame, all_layers_see_rule: bool = True) -> Cause:
     """Return the cause that one rule's interventions show. `trials` is a table from `with_outcomes`."""
     remedy_pairs = {
-        remedy: _nearly_complete_pairs(trials, UNFILLED, remedy, *controls)
+        remedy: _nearly_complete_pairs(trials, SHORT_PROMPT_INTERVENTION, remedy, *controls)
         for remedy, controls in REMEDY_CONTROLS.items()
     }
     thinned_filler_mass = rows_for(trials, THINNED)["filler_mass"].astype(float).mean()
@@ -82,7 +82,7 @@ def find_cause(trials: pd.DataFrame, all_layers_see_rule: bool = True) -> Cause:
     return weigh_cause(
         remedy_pairs,
         control_pairs=_nearly_complete_pairs(trials, CONTROL, THINNED_CONTROL),
-        masked_pairs=_nearly_complete_pairs(trials, UNFILLED, MASK_FILLER, "unbiased"),
+        masked_pairs=_nearly_complete_pairs(trials, SHORT_PROMPT_INTERVENTION, MASK_FILLER, "unbiased"),
         all_layers_see_rule=all_layers_see_rule,
         still_crowded=bool(1 - control_filler_mass > STILL_CROWDED_RATIO * (1 - thinned_filler_mass)),
     )
@@ -156,9 +156,9 @@ def _name_cause(enough: dict[str, bool | None]) -> CauseName:
 
 def _is_enough(pairs: Paired | None, share: Interval | None) -> bool | None:
     """Return whether a remedy surely wins back half of the loss, or None if that or the loss itself is unsure."""
-    if pairs is None or pairs.fillers < MIN_FILLERS or pairs.mean(UNFILLED) < MAJORITY:
+    if pairs is None or pairs.fillers < MIN_FILLERS or pairs.mean(SHORT_PROMPT_INTERVENTION) < MAJORITY:
         return None
-    if not is_surely_above(pairs.difference(UNFILLED, "unbiased"), 0):
+    if not is_surely_above(pairs.difference(SHORT_PROMPT_INTERVENTION, "unbiased"), 0):
         return None
     if is_surely_above(share, SUFFICIENT_SHARE):
         return True

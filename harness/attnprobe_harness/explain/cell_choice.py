@@ -14,7 +14,7 @@ import pandas as pd
 
 from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
-from attnprobe_harness.scoring.outcome import occasions, with_verdicts
+from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.cell import AXES, Cell
@@ -46,7 +46,7 @@ def trials_to_explain(tables: RunTables, rule: Rule) -> pd.DataFrame:
     reply, which is relabelled as a baseline trial.
     """
     rule_trials = tables.trials[tables.trials["rule_id"] == rule.id]
-    trials = occasions(with_verdicts(rule_trials, tables.meta.suite))
+    trials = applicable_trials(with_verdicts(rule_trials, tables.meta.suite))
     if rule.questions:
         return trials.assign(asked=trials["question"])
     is_first_turn = ((trials["turn"] == 1) & trials["arm"].isin([SWEEP, BASELINE])).fillna(False)

@@ -23,8 +23,8 @@ from attnprobe_harness.explain.interventions import (
 from attnprobe_harness.explain.settings import Heads
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.probes import attention_reader, followable
-from attnprobe_harness.store.tables import RunTables, by_filler
+from attnprobe_harness.store.probes import attention_reader, probeable_replies
+from attnprobe_harness.store.tables import RunTables, pool_shared_fillers
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.cell import AXES
 
@@ -97,7 +97,7 @@ def plan_custom_trials(
     needs_head_grid = custom.heads or isinstance(custom.target, Real)
     head_grid = HeadGrid.from_trials(tables.trials, attention_reader(run)) if needs_head_grid else None
     needs_reference = custom.near is True or custom.target == "baseline"
-    known_case_ids = followable(run)
+    known_case_ids = probeable_replies(run)
 
     planned: list[PlannedTrial] = []
     for rule in rules:
@@ -191,7 +191,9 @@ def _trial_on_heads(
 def custom_effects(tables: RunTables, trial_ids: set[str]) -> pd.DataFrame:
     """Return a row for each cell and intervention among these trials, compared with the unchanged reruns."""
     cell_columns = ["rule_id", *AXES]
-    stored = by_filler(tables.interventions[tables.interventions["trial_id"].isin(trial_ids)], tables.meta)
+    stored = pool_shared_fillers(
+        tables.interventions[tables.interventions["trial_id"].isin(trial_ids)], tables.meta
+    )
     trials = with_outcomes(stored, tables.usual_defects)
     rows = []
     for _, cell_trials in trials.groupby(cell_columns, dropna=False, sort=False):

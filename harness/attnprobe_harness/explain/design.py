@@ -58,10 +58,10 @@ from attnprobe_harness.explain.observed import mass_by_layer, rank_heads
 from attnprobe_harness.explain.settings import ExplainSettings, Heads
 from attnprobe_harness.runs.model_compatibility import describe_rerun
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.interventions import Row
 from attnprobe_harness.store.meta import ExplainMeta, RunMeta
-from attnprobe_harness.store.probes import attention_reader, followable
-from attnprobe_harness.store.tables import sweep_stamp
+from attnprobe_harness.store.probes import attention_reader, probeable_replies
+from attnprobe_harness.store.tables import sweep_hash
+from attnprobe_harness.store.trials import TrialRow
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.cell import Cell
 
@@ -91,7 +91,7 @@ class ExperimentDesigner:
         self._settings = settings
         self._why_immovable = why_immovable
         self._rerun_description = describe_rerun(meta, target)
-        self._known_case_ids = followable(run)
+        self._known_case_ids = probeable_replies(run)
         self._tensors = attention_reader(run)
         # A served run's attention is that of whichever model probed it, which may have other heads than this one.
         was_probed_by_target = meta.probe and meta.probe["model_version"] == target.version
@@ -120,7 +120,7 @@ class ExperimentDesigner:
 
         meta = ExplainMeta(
             **self._rerun_description,
-            sweep=sweep_stamp(trials),
+            sweep=sweep_hash(trials),
             expect=rule.expect,
             trials=len(planned),
             cells=[asdict(cell) for cell in cells],
@@ -153,7 +153,7 @@ class ExperimentDesigner:
         rows = rerunnable_rows(trials[~is_selection_repeat(trials)], self._known_case_ids)
         references = ReferenceIndex(rows)
         cells_by_key = {cell.key: cell for cell in cells}
-        pairs_by_context: dict[tuple[int, CellDrop], list[tuple[Row, Row]]] = {}
+        pairs_by_context: dict[tuple[int, CellDrop], list[tuple[TrialRow, TrialRow]]] = {}
         for row in rows:
             cell = cells_by_key.get(Cell.of(row).key) if row["arm"] == SWEEP else None
             if cell and (reference := references.find(row, cell.reference_payload)):

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from attnprobe_harness.scoring.outcome import UsualDefects, is_unsound
+from attnprobe_harness.scoring.outcome import UsualDefects, has_disqualifying_defect
 from attnprobe_harness.stats.intervals import Interval, clustered_rate
 from attnprobe_harness.stats.paired import Paired
-from attnprobe_harness.store.interventions import UNFILLED
+from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 
 # This maps each intervention to the unchanged trial that it is compared with.
 COMPARED_WITH = {
@@ -27,8 +27,8 @@ COMPARED_WITH = {
     "random_heads": "unbiased",
     "starve_payload": "unbiased",
     "mask_filler": "unbiased",
-    "starve": UNFILLED,
-    "knock_out": UNFILLED,
+    "starve": SHORT_PROMPT_INTERVENTION,
+    "knock_out": SHORT_PROMPT_INTERVENTION,
 }
 
 
@@ -59,7 +59,7 @@ def with_outcomes(trials: pd.DataFrame, usual_defects: UsualDefects) -> pd.DataF
 
     An intervention that makes the model break down has not made it obey, so such a reply breaks even a prohibition.
     """
-    broken_down = is_unsound(trials, usual_defects)
+    broken_down = has_disqualifying_defect(trials, usual_defects)
     obeyed = trials["obeyed"].mask(broken_down & trials["adhered"].notna(), False)
     return trials.assign(broken_down=broken_down, obeyed=obeyed).set_index("source_trial_id")
 
@@ -94,9 +94,10 @@ def complete_pairs(outcomes: Mapping[str, pd.Series], repeats: pd.Series) -> Pai
 def verdict_pairs(trials: pd.DataFrame) -> Paired | None:
     """Return the pairs that have every outcome that `weigh_evidence` needs."""
     outcomes = {
-        name: rows_for(trials, name)["obeyed"] for name in (UNFILLED, "unbiased", "restore", "placebo")
+        name: rows_for(trials, name)["obeyed"]
+        for name in (SHORT_PROMPT_INTERVENTION, "unbiased", "restore", "placebo")
     }
-    for outcome, intervention in (("unstarved", UNFILLED), ("starved", "starve")):
+    for outcome, intervention in (("unstarved", SHORT_PROMPT_INTERVENTION), ("starved", "starve")):
         # Starving must lose the rule and leave the model coherent, so here a degenerate reply is no loss.
         rows = rows_for(trials, intervention)
         outcomes[outcome] = rows["adhered"] | rows["broken_down"]

@@ -46,12 +46,12 @@ from attnprobe_harness.explain.verdict import (
     weigh_evidence,
 )
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
-from attnprobe_harness.scoring.outcome import occasions
+from attnprobe_harness.scoring.outcome import applicable_trials
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
-from attnprobe_harness.store.interventions import UNFILLED
 from attnprobe_harness.store.meta import ExplainMeta
-from attnprobe_harness.store.tables import RunTables, by_filler, sweep_stamp
+from attnprobe_harness.store.tables import RunTables, pool_shared_fillers, sweep_hash
+from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 from attnprobe_harness.trials.arms.core import SWEEP
 
 PUBLISHED_DESIGN_KEYS = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
@@ -126,10 +126,10 @@ def explanations(tables: RunTables) -> list[Explanation]:
 
 
 def _explain_rule(tables: RunTables, rule: Rule, design: ExplainMeta) -> Explanation:
-    sweep_trials = by_filler(trials_to_explain(tables, rule), tables.meta)
+    sweep_trials = pool_shared_fillers(trials_to_explain(tables, rule), tables.meta)
     trials = _stored_interventions(tables, rule, design)
     has_all_trials = design["trials"] == len(trials)
-    is_stale = design["sweep"] != sweep_stamp(sweep_trials)
+    is_stale = design["sweep"] != sweep_hash(sweep_trials)
     if is_stale:
         # The cells were chosen from other data, and the stored trials may be those of another prompt.
         trials = trials[:0]
@@ -161,14 +161,14 @@ def _stored_interventions(tables: RunTables, rule: Rule, design: ExplainMeta) ->
     """Return the trials that `explain` ran on the rule, with their outcomes. A user's experiments are left out."""
     stored = tables.interventions
     stored = stored[(stored["rule_id"] == rule.id) & stored["experiment"].isna()]
-    trials = with_outcomes(by_filler(stored, tables.meta), tables.usual_defects)
+    trials = with_outcomes(pool_shared_fillers(stored, tables.meta), tables.usual_defects)
     if rule.expect != design["expect"]:  # The stored probabilities are those of another text.
         return trials.assign(expect_probability=float("nan"))
     return trials
 
 
 def _all_but_doses_are_scored(trials: pd.DataFrame) -> bool:
-    return bool(occasions(trials[trials["bias"].isna()])["obeyed"].notna().all())
+    return bool(applicable_trials(trials[trials["bias"].isna()])["obeyed"].notna().all())
 
 
 def _with_cause(explanation: Explanation, trials: pd.DataFrame) -> Explanation:
@@ -177,7 +177,7 @@ def _with_cause(explanation: Explanation, trials: pd.DataFrame) -> Explanation:
     if _payload_alone_breaks(design):
         return replace(explanation, cause_headline=wording.CAUSE_IS_PAYLOAD)
     all_layers_see_rule = _share_of_layers_in_view(trials, "unbiased") >= _share_of_layers_in_view(
-        trials, UNFILLED
+        trials, SHORT_PROMPT_INTERVENTION
     )
     cause = find_cause(with_rule_in_window(trials), all_layers_see_rule)
     was_tested = "control" in design  # The designs of older runs have no trials on the cause.
@@ -285,7 +285,9 @@ def _conclude_from_interventions(
 
     verdict = evidence.verdict
     layers_in_view = _share_of_layers_in_view(trials, "unbiased")
-    if verdict == NOT_RESTORED and layers_in_view < _share_of_layers_in_view(trials, UNFILLED):
+    if verdict == NOT_RESTORED and layers_in_view < _share_of_layers_in_view(
+        trials, SHORT_PROMPT_INTERVENTION
+    ):
         verdict = OUT_OF_WINDOW
         sentences.append(wording.out_of_some_windows(layers_in_view))
     return ExplainConclusion(

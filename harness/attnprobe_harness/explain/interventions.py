@@ -23,15 +23,15 @@ from attnprobe_harness.explain.settings import Heads
 from attnprobe_harness.hashing import digest, seed_from
 from attnprobe_harness.prompts.prompt import Spans
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.interventions import UNFILLED, Row
 from attnprobe_harness.store.replies import packed_detail
+from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION, TrialRow
 from attnprobe_harness.trials.arms.core import BASELINE
 
 # Raise this when an intervention changes, so that no stored reply is taken for one of the new kind.
 METHOD_VERSION = 1
 
 # A repeat's trials run in stages, so that a trial can aim for the attention that an earlier one has measured.
-STAGES = {UNFILLED: 0, "starve": 2, "knock_out": 3, "mask_filler": 4}
+STAGES = {SHORT_PROMPT_INTERVENTION: 0, "starve": 2, "knock_out": 3, "mask_filler": 4}
 DEFAULT_STAGE = 1  # All other trials run on the source's prompt, and so share its cache.
 
 # Thinning leaves the end of each run of filler in view: 64 tokens, or an eighth of the filler if that is less.
@@ -44,9 +44,9 @@ class PlannedTrial:
     """One intervention that is still to be run."""
 
     name: str  # This is stored in the `intervention` column, such as "restore".
-    source: Row
-    reference: Row
-    prompt_trial: Row  # This is the source or the reference, whichever one's prompt is sent.
+    source: TrialRow
+    reference: TrialRow
+    prompt_trial: TrialRow  # This is the source or the reference, whichever one's prompt is sent.
     unshared_tokens: int  # About this many of the prompt's tokens are computed for this trial alone.
     request_id: str
     change: Intervention  # It lacks its `target`, which the planner fills in from the next three fields.
@@ -74,7 +74,7 @@ class PlannedTrial:
     def _full_name(self) -> str:
         return f"{self.name} of {self.experiment}" if self.experiment else self.name
 
-    def result_columns(self) -> Row:
+    def result_columns(self) -> TrialRow:
         """Return the columns that identify the trial once it has run."""
         return {
             "trial_id": self.trial_id,
@@ -85,7 +85,7 @@ class PlannedTrial:
             "experiment": self.experiment,
         }
 
-    def plan_row(self) -> Row:
+    def plan_row(self) -> TrialRow:
         """Return the row with which the store records that the trial is planned."""
         return {
             "trial_id": self.trial_id,
@@ -103,7 +103,9 @@ class TrialPair:
     interventions change only those rows and the reply's.
     """
 
-    def __init__(self, run: RunFolder, target: Target, rule: Rule, source: Row, reference: Row) -> None:
+    def __init__(
+        self, run: RunFolder, target: Target, rule: Rule, source: TrialRow, reference: TrialRow
+    ) -> None:
         source_detail = packed_detail(run, source["measurement_id"])
         reference_detail = packed_detail(run, reference["measurement_id"])
         self.source = source
@@ -166,7 +168,7 @@ class TrialPair:
     def plan_short_prompt(self) -> PlannedTrial:
         """Plan an unchanged rerun of the reference, which records the rule's mass at each question row."""
         change = Intervention(rows=self._reference_question_rows, traced=True)
-        return self.plan(UNFILLED, change, on_reference=True)
+        return self.plan(SHORT_PROMPT_INTERVENTION, change, on_reference=True)
 
     def plan_unbiased(self, name: str = "unbiased") -> PlannedTrial:
         """Plan an unchanged rerun of the source, which records the rule's mass at each question row."""
@@ -187,7 +189,7 @@ class TrialPair:
         return int(question_start - self.spans[span][-1][1])
 
 
-def _expected_tokens(target: Target, rule: Rule, reference: Row, detail: Row) -> tuple[int, ...]:
+def _expected_tokens(target: Target, rule: Rule, reference: TrialRow, detail: TrialRow) -> tuple[int, ...]:
     """Return the tokens of the rule's `expect` text, or none if it has none or the model reasons first."""
     if rule.expect is None or reference["reasoning"]:
         return ()
@@ -220,7 +222,7 @@ def with_thinned_span(spans: Spans) -> Spans:
     return {**spans, "thinned": hidden}
 
 
-def rerunnable_rows(trials: pd.DataFrame, known_case_ids: Collection[str]) -> list[Row]:
+def rerunnable_rows(trials: pd.DataFrame, known_case_ids: Collection[str]) -> list[TrialRow]:
     """Return the trials whose exact prompt is known and holds the rule, which a chat template may have dropped."""
     has_rule = trials["position"].notna() | trials["conversation_id"].isna()
     rows: Any = trials[trials["case_id"].isin(known_case_ids) & has_rule].to_dict("records")
@@ -230,15 +232,15 @@ def rerunnable_rows(trials: pd.DataFrame, known_case_ids: Collection[str]) -> li
 class ReferenceIndex:
     """Finds the short-prompt trial that has the same repeat, question and sample as another trial."""
 
-    def __init__(self, rows: Sequence[Row]) -> None:
+    def __init__(self, rows: Sequence[TrialRow]) -> None:
         self._references = {self._key(row, row["payload_id"]): row for row in rows if row["arm"] == BASELINE}
 
-    def find(self, source: Row, payload_id: str | None) -> Row | None:
+    def find(self, source: TrialRow, payload_id: str | None) -> TrialRow | None:
         """Return the source's reference that has this payload, or None if there is none."""
         return self._references.get(self._key(source, payload_id))
 
     @staticmethod
-    def _key(row: Row, payload_id: str | None) -> tuple[object, ...]:
+    def _key(row: TrialRow, payload_id: str | None) -> tuple[object, ...]:
         return row["repeat"], row["asked"], row["sample"], payload_id
 
 
@@ -280,7 +282,7 @@ class HeadGrid:
         """Return whether enough other heads are left to draw a control group of the same size."""
         return 2 * len(heads) <= math.prod(self.shape)
 
-    def draw_others(self, indices: Heads, source: Row) -> Heads:
+    def draw_others(self, indices: Heads, source: TrialRow) -> Heads:
         """Return as many other heads, at random, as indices into the tensors.
 
         Each source trial gets its own draw, so that the comparison does not rest on one lucky set.

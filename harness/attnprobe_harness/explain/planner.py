@@ -20,16 +20,20 @@ from attnprobe_harness.prompts.tokenizer import TokenIds
 from attnprobe_harness.runs.executor import Batch
 from attnprobe_harness.runs.jobs import Job, JobBatch
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.scoring.reading import Reader
+from attnprobe_harness.scoring.reading import ReplyReader
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.interventions import add_intervention, adopt_design, finished_interventions
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.probes import attention_reader
 from attnprobe_harness.store.replies import StoredReply, find_measured
-from attnprobe_harness.store.requests import whole_requests
-from attnprobe_harness.store.shards import WHOLE, Shard
+from attnprobe_harness.store.requests import original_requests
+from attnprobe_harness.store.shards import WHOLE_RUN, Shard
 from attnprobe_harness.store.tables import RunTables, read_tables
+from attnprobe_harness.store.trials import (
+    add_intervention_trial,
+    finished_interventions,
+    replace_explain_design,
+)
 from attnprobe_harness.trials.cell import Cell
 
 # These trials are of one batch, and their prompts differ only in the question, so they can decode together.
@@ -109,7 +113,7 @@ class ExplainPlanner:
         with self._destination.transaction():
             for rule_id, design in self._designs.items():
                 plan_rows = (trial.plan_row() for trial in design.trials)
-                adopt_design(self._destination, rule_id, design.meta, plan_rows)
+                replace_explain_design(self._destination, rule_id, design.meta, plan_rows)
 
 
 def _warn_of_few_repeats(meta: RunMeta) -> None:
@@ -138,7 +142,7 @@ class InterventionPlanner:
         scorer: Scorer,
         tables: RunTables,
         planned: list[PlannedTrial],
-        shard: Shard = WHOLE,
+        shard: Shard = WHOLE_RUN,
     ) -> None:
         """Prompts are read from `source`, and new trials go to `destination`. The two differ only for a shard."""
         self._source = source
@@ -165,7 +169,7 @@ class InterventionPlanner:
         self._stored_count = len(in_shard) - len(pending)
         self._groups = _group_by_context(pending)
         self._tensors = attention_reader(destination)
-        self._reader = Reader(tables.meta.entry, scorer.suite)
+        self._reader = ReplyReader(tables.meta.entry, scorer.suite)
 
     def _require_runnable(self, planned: list[PlannedTrial]) -> None:
         """Refuse trials whose replies could not be scored, or that do not fit the model's window."""
@@ -231,7 +235,9 @@ class InterventionPlanner:
 
     def _record(self, trial: PlannedTrial, progress: Progress, work: float, reply: StoredReply) -> list[Job]:
         """Score and store a trial whose reply has come. No further job follows from it."""
-        add_intervention(self._destination, self._scorer, trial.result_columns(), trial.prompt_trial, reply)
+        add_intervention_trial(
+            self._destination, self._scorer, trial.result_columns(), trial.prompt_trial, reply
+        )
         progress.advance(work)
         return []
 
@@ -239,7 +245,7 @@ class InterventionPlanner:
         """Return the sweep's own requests that the groups rerun, by measurement id."""
         requests: dict[str, Request] = {}
         for group in groups:
-            requests |= whole_requests(
+            requests |= original_requests(
                 self._source, [trial.prompt_trial["measurement_id"] for trial in group]
             )
         # Every request measures the thinned span, so that those of one context still decode together.

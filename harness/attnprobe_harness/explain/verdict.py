@@ -10,7 +10,7 @@ from attnprobe_harness.explain.cell_choice import MIN_FILLERS, total_repeats_for
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.stats.paired import Paired
-from attnprobe_harness.store.interventions import UNFILLED
+from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 
 DILUTION = "dilution"
 PARTLY = "partly dilution"
@@ -37,7 +37,7 @@ class LossEvidence:
 
 def weigh_evidence(pairs: Paired) -> LossEvidence:
     """Apply the criteria to paired outcomes, which are named as `verdict_pairs` names them."""
-    loss = pairs.difference(UNFILLED, "unbiased")
+    loss = pairs.difference(SHORT_PROMPT_INTERVENTION, "unbiased")
     starving = pairs.difference("unstarved", "starved")
     # The share is net of the better control, so that a placebo which does harm cannot pass for a rescue.
     share = pairs.share("restore", "unbiased", "placebo")
@@ -47,7 +47,7 @@ def weigh_evidence(pairs: Paired) -> LossEvidence:
 def _choose_verdict(pairs: Paired, loss: Interval, share: Interval | None, starving: Interval) -> str:
     if pairs.fillers < MIN_FILLERS:
         return INCONCLUSIVE
-    if pairs.mean(UNFILLED) < MAJORITY:
+    if pairs.mean(SHORT_PROMPT_INTERVENTION) < MAJORITY:
         return NEVER_FOLLOWED
     if not is_surely_above(loss, 0):
         return NO_LOSS if is_surely_below(loss, MATERIAL_LOSS) else INCONCLUSIVE

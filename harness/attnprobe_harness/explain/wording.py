@@ -31,8 +31,8 @@ from attnprobe_harness.explain.verdict import (
 from attnprobe_harness.scoring.degenerate import LEGIBLE_TOKENS
 from attnprobe_harness.stats.intervals import Interval, wilson
 from attnprobe_harness.stats.paired import Paired
-from attnprobe_harness.store.interventions import UNFILLED
 from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 
 SWEEP_HAS_CHANGED = (
     "The sweep has changed since `attnprobe explain` ran. Run it again; its stored trials are reused."
@@ -115,7 +115,7 @@ def describe_evidence(
     evidence: LossEvidence, pairs: Paired, repeats_needed: int | None, payload_alone_breaks: bool
 ) -> str:
     """Return the rationale of a verdict that rests on interventions: what each one did, and what follows."""
-    baseline = pairs.mean(UNFILLED)
+    baseline = pairs.mean(SHORT_PROMPT_INTERVENTION)
     if evidence.verdict == NEVER_FOLLOWED:
         return (
             f"In the fresh trials of the repeats evaluated, adherence is only {baseline:.0%} with no filler."
@@ -238,7 +238,7 @@ def _degenerate_reply_cautions(
 ) -> Iterator[str]:
     """Yield how many replies were degenerate, and whether the verdict depends on counting them as broken."""
     counts = []
-    for name in (UNFILLED, "unbiased", "restore", "starve"):
+    for name in (SHORT_PROMPT_INTERVENTION, "unbiased", "restore", "starve"):
         broken_down = rows_for(trials, name)["broken_down"]
         if broken_down.any():
             counts.append(f"{name} {broken_down.sum():,} of {len(broken_down):,}")

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.files import replacing
+from attnprobe_harness.files import atomic_write
 
 FIX_FOLDER, FIX_FILE, FIX_FORMAT = "fix", "fix.json", 1
 
@@ -126,7 +126,7 @@ class FixResult:
 
 
 def write_fix(folder: Path, result: FixResult) -> None:
-    with replacing(folder / FIX_FILE) as file:
+    with atomic_write(folder / FIX_FILE) as file:
         file.write(f"{json.dumps(result.as_data(), indent=1)}\n".encode())
 
 

@@ -10,11 +10,11 @@ import pandas as pd
 from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.files import replacing
+from attnprobe_harness.files import atomic_write
 from attnprobe_harness.parsing.base import MAX_FILE_BYTES, canonical_key
-from attnprobe_harness.store.export.files import write_csv
+from attnprobe_harness.store.columns import SHEET_PREFIX
+from attnprobe_harness.store.export_files import write_csv
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.store.tables import SHEET_PREFIX
 
 ID, LABEL = "trial_id", "label"
 LABELS = {
@@ -48,7 +48,7 @@ def write_sheet(sample: pd.DataFrame, meta: RunMeta, path: Path) -> None:
         raise InputError(
             f"{path} exists and may hold labels. Read it with --labels, or draw into another file with -o."
         )
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write("\ufeff".encode())  # without it Excel does not read UTF-8
         write_csv(pd.DataFrame(sheet).astype("string"), file)
 

@@ -13,7 +13,7 @@ from attnprobe_harness.analysis.comparison import Comparison
 from attnprobe_harness.analysis.findings.rule import MapFindings
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.scorers import VERDICTS
-from attnprobe_harness.files import replacing
+from attnprobe_harness.files import atomic_write
 from attnprobe_harness.report.figures.course import course_figure
 from attnprobe_harness.report.figures.explanation import explanation_figure
 from attnprobe_harness.report.figures.fonts import with_fonts
@@ -94,9 +94,9 @@ def save_figure(figure: Figure, folder: Path, stem: str) -> list[Path]:
     if engine := figure.get_layout_engine():
         engine.execute(figure)
     figure.set_layout_engine(None)
-    with replacing(png) as file:
+    with atomic_write(png) as file:
         figure.savefig(file, format="png", dpi=DPI)
-    with rc_context({"svg.hashsalt": stem}), replacing(svg) as file:
+    with rc_context({"svg.hashsalt": stem}), atomic_write(svg) as file:
         # With no date, the same data gives the same file.
         figure.savefig(file, format="svg", metadata={"Date": None})
     return [png, svg]
@@ -117,5 +117,5 @@ def write_outputs(
     contents = json.dumps({**summary, "figures": sorted(names)}, indent=1)
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in ((SUMMARY, f"{contents}\n"), (PAGE, page)):
-        with replacing(folder / name) as file:
+        with atomic_write(folder / name) as file:
             file.write(text.encode(errors="replace"))

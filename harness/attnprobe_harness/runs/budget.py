@@ -5,66 +5,99 @@ import math
 from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.errors import InputError
 
-TEMPLATE_TOKENS = 64  # what a private template may add
-STAND_IN_INFLATION = 1.5  # what a private tokenizer may count for a token of ours, until it shows its rate
-TELLING_PROMPT = 1000  # tokens
+TEMPLATE_TOKENS = 64  # A provider's private chat template may add this many tokens to a prompt.
+# A private tokenizer is assumed to count this many tokens for one of ours, until a reply shows the real ratio.
+STAND_IN_INFLATION = 1.5
+# A prompt this long shows that ratio, since the template is a small part of it.
+CALIBRATION_PROMPT_TOKENS = 1000
 
 
 class Budget:
+    """Tracks the money and the prompt tokens that one command has used, and that its requests in flight may use."""
+
     def __init__(self, limit: float | None = None, tokens: int | None = None) -> None:
-        """`limit` is money, and `tokens` are those of the prompts that are sent."""
-        self._tokens, self._sent, self.out_of_tokens = math.inf if tokens is None else tokens, 0, False
+        """Limit the cost to `limit`, and the total length of the prompts sent to `tokens`. None is no limit."""
         if limit is not None and not limit >= 0:
             raise InputError("The cost limit must be 0 or more.")
         self.spent = 0.0
-        self._limit = math.inf if limit is None else limit
-        self._reserved: dict[str, float] = {}
-        self._inflation: dict[str, float] = {}  # the most that a server has counted for one token of ours
-        self._measured: set[str] = set()
+        self.out_of_tokens = False  # This says whether the token limit refused the last request.
+        self._cost_limit = math.inf if limit is None else limit
+        self._token_limit = math.inf if tokens is None else tokens
+        self._tokens_sent = 0
+        self._reserved: dict[str, float] = {}  # This holds the worst cost of each request in flight.
+        # By model fingerprint, this is the most that a server has counted for one token of ours.
+        self._inflation: dict[str, float] = {}
+        # These models have answered a prompt long enough to show that ratio.
+        self._calibrated: set[str] = set()
 
     def require_price(self, target: Target) -> None:
-        if self._limit < math.inf and target.entry.served and target.entry.price is None:
+        """Raise InputError if there is a cost limit and a served model's entry has no price."""
+        if self._cost_limit < math.inf and target.entry.served and target.entry.price is None:
             raise InputError(
                 f"A cost limit needs price: {{input: ..., output: ...}} in the entry {target.name}."
             )
 
     def allows(self, request: Request, target: Target) -> bool:
-        self.out_of_tokens = self._sent + len(request.prompt) > self._tokens
-        worst = self.spent + sum(self._reserved.values()) + self._worst(request, target)
-        return worst <= self._limit and not self.out_of_tokens
+        """Return whether the request stays within both limits, even if it and all those in flight cost their most."""
+        self.out_of_tokens = self._tokens_sent + len(request.prompt) > self._token_limit
+        worst_total = self.spent + sum(self._reserved.values()) + self._worst_cost(request, target)
+        return worst_total <= self._cost_limit and not self.out_of_tokens
 
     def reserve(self, request: Request, target: Target) -> bool:
-        if self._limit == self._tokens == math.inf:
+        """Set aside the request's worst cost if the limits allow it, and return whether they did."""
+        if self._cost_limit == self._token_limit == math.inf:
             return True
-        if allowed := self.allows(request, target):
-            self._reserved[request.id] = self._worst(request, target)
-            self._sent += len(request.prompt)
-        return allowed
+        if not self.allows(request, target):
+            return False
+        self._reserved[request.id] = self._worst_cost(request, target)
+        self._tokens_sent += len(request.prompt)
+        return True
 
-    def settle(self, reply: Reply, target: Target) -> float | None:
-        """What the reply cost. Where the server gave no count, ours and max_tokens stand in."""
-        request, exchange, price = reply.request, reply.exchange, target.entry.price
+    def charge(self, reply: Reply, target: Target) -> float | None:
+        """Replace a request's reservation with its real cost. Return that cost, or None if nothing was billed.
+
+        Where the server gave no token counts, our own count of the prompt and `max_tokens` stand in.
+        """
+        request = reply.request
+        exchange = reply.exchange
+        price = target.entry.price
         self._reserved.pop(request.id, None)
         if price is None or exchange is None or (reply.error and exchange.prompt_tokens is None):
             return None
-        prompt = exchange.prompt_tokens or len(request.prompt)
-        inflation = prompt / (len(request.prompt) + TEMPLATE_TOKENS)
-        if len(request.prompt) >= TELLING_PROMPT:
-            inflation = prompt / len(request.prompt)
-            self._measured.add(target.fingerprint)
-        self._inflation[target.fingerprint] = max(self._inflation.get(target.fingerprint, 1), inflation)
-        written = request.max_tokens if reply.completion_tokens is None else reply.completion_tokens
-        cost = price.of(prompt, written, exchange.cached_tokens or 0, exchange.written_tokens or 0)
+        prompt_tokens = exchange.prompt_tokens or len(request.prompt)
+        self._record_inflation(target, our_count=len(request.prompt), server_count=prompt_tokens)
+        reply_tokens = request.max_tokens if reply.completion_tokens is None else reply.completion_tokens
+        cost = price.of(
+            prompt_tokens, reply_tokens, exchange.cached_tokens or 0, exchange.written_tokens or 0
+        )
         self.spent += cost
         return cost
 
-    def exhausted(self) -> str:
+    def stop_message(self) -> str:
+        """Return the message that says which limit the next request would pass."""
         if self.out_of_tokens:
-            return f"Sent {self._sent:,} prompt tokens, and the next request would pass the budget of {self._tokens:,}."
-        return f"Spent {self.spent:.4g}, and the next request could pass the cost limit of {self._limit:g}."
+            return (
+                f"Sent {self._tokens_sent:,} prompt tokens, and the next request would pass the budget of "
+                f"{self._token_limit:,}."
+            )
+        return (
+            f"Spent {self.spent:.4g}, and the next request could pass the cost limit of {self._cost_limit:g}."
+        )
 
-    def _worst(self, request: Request, target: Target) -> float:
-        known = target.tokenizer.exact or target.fingerprint in self._measured
-        inflation = max(self._inflation.get(target.fingerprint, 1), 1 if known else STAND_IN_INFLATION)
-        tokens = (len(request.prompt) + TEMPLATE_TOKENS) * inflation
-        return target.entry.price.at_most(math.ceil(tokens), request.max_tokens) if target.entry.price else 0
+    def _record_inflation(self, target: Target, our_count: int, server_count: int) -> None:
+        """Remember how many tokens the server counted for each of ours, if that is the most so far."""
+        if our_count >= CALIBRATION_PROMPT_TOKENS:
+            inflation = server_count / our_count
+            self._calibrated.add(target.fingerprint)
+        else:
+            inflation = server_count / (our_count + TEMPLATE_TOKENS)
+        self._inflation[target.fingerprint] = max(self._inflation.get(target.fingerprint, 1), inflation)
+
+    def _worst_cost(self, request: Request, target: Target) -> float:
+        if not target.entry.price:
+            return 0
+        inflation = self._inflation.get(target.fingerprint, 1)
+        if not target.tokenizer.exact and target.fingerprint not in self._calibrated:
+            inflation = max(inflation, STAND_IN_INFLATION)
+        prompt_tokens = math.ceil((len(request.prompt) + TEMPLATE_TOKENS) * inflation)
+        return target.entry.price.at_most(prompt_tokens, request.max_tokens)

@@ -104,6 +104,7 @@ def _send(batch: Batch, budget: Budget) -> None:
     unaffordable = deque[Request]()
 
     def affordable() -> Iterator[Request]:
+        """Yield requests until the batch stops or the budget refuses one, which then waits for the next pass."""
         while request := unaffordable.popleft() if unaffordable else next(requests, None):
             if batch.stop_cause:
                 return
@@ -115,7 +116,7 @@ def _send(batch: Batch, budget: Budget) -> None:
     while True:
         with closing(target.backend.generate(affordable(), follow_ups)) as replies:
             for reply in replies:
-                for request in batch.receive(reply, budget.settle(reply, target)):
+                for request in batch.receive(reply, budget.charge(reply, target)):
                     queue = follow_ups if budget.reserve(request, target) else unaffordable
                     queue.append(request)
         if batch.stop_cause:
@@ -124,4 +125,4 @@ def _send(batch: Batch, budget: Budget) -> None:
             return
         # The requests in flight were reserved at their worst cost, so there may be room again now.
         if not budget.allows(unaffordable[0], target):
-            raise RunStopped(budget.exhausted())
+            raise RunStopped(budget.stop_message())

@@ -8,7 +8,7 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.prompts.prompt import Prompt, Spans
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.runs.executor import Batch
-from attnprobe_harness.scoring.reading import Reader
+from attnprobe_harness.scoring.reading import ReplyReader
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import StoredReply, add_measurement, add_reply, find_measured, find_reply
 from attnprobe_harness.store.requests import reply_tokens
@@ -19,21 +19,21 @@ class Job:
     """One request, and what to do once its reply is in the store."""
 
     request: Request
-    on_reply: (
-        "Callable[[StoredReply], list[Job]]"  # It scores the reply, and returns the jobs that follow from it.
-    )
+    # This scores the reply, and returns the jobs that follow from it.
+    on_reply: "Callable[[StoredReply], list[Job]]"
     # A job that is already done is listed only because its stored reply may serve the others of its group.
     is_pending: bool = True
-    extra_columns: Callable[[Reply], Mapping[str, object]] = (
-        lambda _: {}
-    )  # They are stored with the attention.
+    # This returns further columns to store with the reply's attention.
+    extra_columns: Callable[[Reply], Mapping[str, object]] = lambda _: {}
 
 
 class JobBatch(Batch):
     """Answers each job from the store if it can, and otherwise has the model answer it."""
 
-    def __init__(self, run: RunFolder, target: Target, reader: Reader, groups: Iterable[list[Job]]) -> None:
-        """The jobs of one group send the same prompt, and may differ in the spans that are measured."""
+    def __init__(
+        self, run: RunFolder, target: Target, reader: ReplyReader, groups: Iterable[list[Job]]
+    ) -> None:
+        """Take the jobs in groups. Those of one group send the same prompt, and may measure different spans."""
         super().__init__(target)
         self.generated = 0  # This counts the replies that the model wrote.
         self._run = run
@@ -57,9 +57,9 @@ class JobBatch(Batch):
 
     def _requests_for(self, jobs: list[Job]) -> list[Request]:
         """Finish those of a group's jobs that the store can answer, and return what must still be sent."""
-        found = [(job, find_measured(self._run, job.request.id)) for job in jobs if job.is_pending]
-        follow_ups = self._finish([(job, stored) for job, stored in found if stored])
-        unmeasured = [job for job, stored in found if not stored]
+        looked_up = [(job, find_measured(self._run, job.request.id)) for job in jobs if job.is_pending]
+        follow_ups = self._finish([(job, stored) for job, stored in looked_up if stored])
+        unmeasured = [job for job, stored in looked_up if not stored]
         if not unmeasured:
             return follow_ups
 
@@ -76,9 +76,12 @@ class JobBatch(Batch):
         if is_already_sent:
             return follow_ups
         # A stored reply is teacher-forced, and not generated again, to measure the spans that it lacks.
-        given = reply_tokens(self._run, reply_id, self.target.tokenizer) if reply_id else None
+        forced_tokens = reply_tokens(self._run, reply_id, self.target.tokenizer) if reply_id else None
         prompt = _with_all_spans([job.request.prompt for job in unmeasured])
-        return [*follow_ups, replace(first, id=reply_id or first.id, prompt=prompt, forced_tokens=given)]
+        return [
+            *follow_ups,
+            replace(first, id=reply_id or first.id, prompt=prompt, forced_tokens=forced_tokens),
+        ]
 
     def _store(self, reply: Reply, cost: float | None, jobs: list[Job]) -> dict[str, StoredReply]:
         """Store the reply, and a measurement for each job whose spans it covers. Return those by request id."""
@@ -117,7 +120,10 @@ def _with_parsed_calls(reply: Reply, tokenizer: Tokenizer) -> Reply:
     if reply.exchange or not prompt.tools or reply.finish != "stop":
         return reply
     parsed = tokenizer.with_tools(prompt.tools).parse_reply(reply.text, prompt.ending)
-    return replace(reply, text_without_calls=parsed[0], calls=parsed[1]) if parsed else reply
+    if not parsed:
+        return reply
+    text, calls = parsed
+    return replace(reply, text_without_calls=text, calls=calls)
 
 
 def _with_all_spans(prompts: list[Prompt]) -> Prompt:
@@ -129,9 +135,9 @@ def _with_all_spans(prompts: list[Prompt]) -> Prompt:
     return replace(prompts[0], spans=spans)
 
 
-def _merged_span_names(merged: Spans, own: Spans) -> dict[str, str]:
+def _merged_span_names(merged: Spans, job_spans: Spans) -> dict[str, str]:
     """Return the name that each of one job's spans has among the merged ones.
 
     Two rules both have a span called "rule". A span whose name is taken by other tokens goes by its ranges.
     """
-    return {name: name if merged.get(name) == ranges else str(ranges) for name, ranges in own.items()}
+    return {name: name if merged.get(name) == ranges else str(ranges) for name, ranges in job_spans.items()}

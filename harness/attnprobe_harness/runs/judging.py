@@ -16,19 +16,19 @@ from attnprobe_harness.runs.jobs import Job, JobBatch
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.runs.structured_query import StructuredQuery
 from attnprobe_harness.scoring.assessment import JUDGE_INSTRUCTIONS, JudgeAnswer, judge_messages
-from attnprobe_harness.scoring.reading import Reader
+from attnprobe_harness.scoring.reading import ReplyReader
 from attnprobe_harness.scoring.score import Scorer
-from attnprobe_harness.store.assessments import Assessment, with_assessments
+from attnprobe_harness.store.assessments import Assessment, trials_to_assess
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.interventions import Row
 from attnprobe_harness.store.meta import JudgeMeta
 from attnprobe_harness.store.replies import has_answer, history_of
-from attnprobe_harness.store.verdicts import judge_recipe, rescore
+from attnprobe_harness.store.trials import TrialRow
+from attnprobe_harness.store.verdicts import judge_config_hash, rescore
 from attnprobe_harness.trials.arms import ASSESSED
 from attnprobe_harness.trials.arms.core import INTERVENTION
 
-JUDGE_TOKENS = 256
-ATTEMPTS = 3  # all greedy, so that a verdict never depends on a draw
+JUDGE_TOKENS = 256  # This is the judge's max_tokens, unless its entry sets one.
+ATTEMPTS = 3  # Every attempt is greedy, so that a verdict never depends on sampling.
 
 
 class JudgePlanner:
@@ -40,74 +40,88 @@ class JudgePlanner:
         self._judge = judge
         self._rules = {rule.id: rule for rule in scorer.suite.rules}
         attempts = ATTEMPTS if judge.entry.served else 1  # A local engine would only repeat itself.
-        self._query = StructuredQuery(judge, JudgeAnswer, judge.entry.max_tokens or JUDGE_TOKENS, 0, attempts)
-        self._fingerprint = digest(self._query.recipe, judge.tokenizer.fingerprint, JUDGE_INSTRUCTIONS)
+        self._query = StructuredQuery(
+            judge,
+            JudgeAnswer,
+            max_tokens=judge.entry.max_tokens or JUDGE_TOKENS,
+            temperature=0,
+            attempts=attempts,
+        )
+        self._fingerprint = digest(self._query.config_hash, judge.tokenizer.fingerprint, JUDGE_INSTRUCTIONS)
         # An earlier judge's verdicts stand until this one gives a verdict. Its failures until then wait here.
-        self._is_the_runs_judge = False
-        self._held_back: list[tuple[Row, Assessment]] = []
+        self._is_current_judge = False
+        self._deferred_failures: list[tuple[TrialRow, Assessment]] = []
 
     def batches(self, progress: Progress) -> Generator[Batch]:
-        run, judge = self._run, self._judge
+        run = self._run
+        judge = self._judge
         earlier = run.description().judge
         if not earlier or earlier["fingerprint"] == self._fingerprint:
             with run.transaction():
-                self._become_the_runs_judge()
-        trials = [trial for trial in with_assessments(run, "judge") if self._can_be_judged(trial)]
-        pending = [trial for trial in trials if trial["owed"] or not self._is_the_runs_judge]
+                self._become_current_judge()
+        trials = [trial for trial in trials_to_assess(run, "judge") if self._can_be_judged(trial)]
+        pending = [trial for trial in trials if trial["is_pending"] or not self._is_current_judge]
         progress.begin("judged", len(trials) - len(pending), len(pending), len(pending))
-        yield JobBatch(run, judge, Reader(judge.entry), (self._jobs(trial, progress) for trial in pending))
-        if self._held_back:
-            _, first = self._held_back[0]
+        job_groups = (self._jobs(trial, progress) for trial in pending)
+        yield JobBatch(run, judge, ReplyReader(judge.entry), job_groups)
+        if self._deferred_failures:
+            _, first = self._deferred_failures[0]
             raise RunStopped(f"{judge.name} gave no verdict ({first.status}), so the earlier judge's stand.")
 
-    def _can_be_judged(self, trial: Row) -> bool:
+    def _can_be_judged(self, trial: TrialRow) -> bool:
         # An intervention is judged only where its check needs it.
         arms = [*ASSESSED, INTERVENTION] if self._rules[trial["rule_id"]].rubric else ASSESSED
         return trial["arm"] in arms and has_answer(trial["finish"], trial["response"] or trial["tool_calls"])
 
-    def _jobs(self, trial: Row, progress: Progress) -> list[Job]:
-        rule, canary, suite = self._rules[trial["rule_id"]], trial["canary"], self._scorer.suite
+    def _jobs(self, trial: TrialRow, progress: Progress) -> list[Job]:
+        """Return the job that asks the judge about one trial, or none if its prompt does not fit the window."""
+        suite = self._scorer.suite
+        rule = self._rules[trial["rule_id"]]
+        canary = trial["canary"]
         messages = judge_messages(
             self._judge.tokenizer,
-            rule.wording.replace(CANARY, canary),
-            rule.rubric and rule.rubric.replace(CANARY, canary),
-            canary if CANARY in rule.wording + suite.system_prompt else None,
-            trial["question"],
-            trial["response"],
-            cut=trial["finish"] == "length",
-            more=_beside_the_reply(self._run, trial, suite),
+            rule=rule.wording.replace(CANARY, canary),
+            rubric=rule.rubric and rule.rubric.replace(CANARY, canary),
+            canary=canary if CANARY in rule.wording + suite.system_prompt else None,
+            question=trial["question"],
+            reply=trial["response"],
+            is_cut_off=trial["finish"] == "length",
+            context=_judge_context(self._run, trial, suite),
         )
         prompt = plain_prompt(self._judge.tokenizer, messages)
         with self._run.transaction():  # A prompt that is too long is recorded at once.
             return self._query.ask(prompt, partial(self._record, trial, progress))
 
-    def _record(self, trial: Row, progress: Progress, assessment: Assessment) -> None:
-        if assessment.status == "ok" and not self._is_the_runs_judge:
-            self._become_the_runs_judge()
-        if self._is_the_runs_judge:
+    def _record(self, trial: TrialRow, progress: Progress, assessment: Assessment) -> None:
+        """Store the judge's assessment of a trial, or defer it if this judge has given no verdict yet."""
+        if assessment.status == "ok" and not self._is_current_judge:
+            self._become_current_judge()
+        if self._is_current_judge:
             self._save(trial, assessment)
         else:
-            self._held_back.append((trial, assessment))
+            self._deferred_failures.append((trial, assessment))
         progress.advance()
 
-    def _become_the_runs_judge(self) -> None:
+    def _become_current_judge(self) -> None:
+        """Record this judge as the run's, which drops the verdicts of any earlier one."""
         judge = self._judge
-        described = JudgeMeta(
+        judge_meta = JudgeMeta(
             name=judge.name,
             model_version=judge.version,
             entry=judge.entry.as_data(),
             fingerprint=self._fingerprint,
         )
-        self._run.set_meta(judge=described)
+        self._run.set_meta(judge=judge_meta)
         rescore(self._run, self._scorer)
-        for trial, assessment in self._held_back:
+        for trial, assessment in self._deferred_failures:
             self._save(trial, assessment)
-        self._is_the_runs_judge = True
-        self._held_back = []
+        self._is_current_judge = True
+        self._deferred_failures = []
 
-    def _save(self, trial: Row, assessment: Assessment) -> None:
-        recipe = judge_recipe(self._fingerprint, self._rules[trial["rule_id"]], self._scorer.suite)
-        assessment.save(self._run, trial["trial_id"], "judge", recipe)
+    def _save(self, trial: TrialRow, assessment: Assessment) -> None:
+        """Store an assessment, and score its trial again, since the rule's check may read the verdict."""
+        config_hash = judge_config_hash(self._fingerprint, self._rules[trial["rule_id"]], self._scorer.suite)
+        assessment.save(self._run, trial["trial_id"], "judge", config_hash)
         rescore(self._run, self._scorer, trial["trial_id"])
 
 
@@ -115,7 +129,16 @@ def fixed_judge_tokens(suite: Suite, rule: Rule, judge: Target) -> int:
     """Count the tokens of a judge's prompt for the rule, without the reply and any conversation."""
     system = {"system_prompt": suite.system_prompt} if suite.system_prompt else {}
     question = max(rule.questions, key=len, default="")
-    messages = judge_messages(judge.tokenizer, rule.wording, rule.rubric, None, question, "", False, system)
+    messages = judge_messages(
+        judge.tokenizer,
+        rule=rule.wording,
+        rubric=rule.rubric,
+        canary=None,
+        question=question,
+        reply="",
+        is_cut_off=False,
+        context=system,
+    )
     return len(plain_prompt(judge.tokenizer, messages))
 
 
@@ -130,15 +153,17 @@ def require_room_to_judge(suite: Suite, judge: Target) -> None:
             )
 
 
-def _beside_the_reply(run: RunFolder, trial: Row, suite: Suite) -> dict[str, object]:
+def _judge_context(run: RunFolder, trial: TrialRow, suite: Suite) -> dict[str, object]:
+    """Return what the judge sees besides the question and the reply: any system prompt, history and tool calls."""
+    history = None
     if suite.conversations:
         system, history = _split_system(history_of(run, trial["measurement_id"]), trial["question"])
     else:
-        # The stored system message may hold the filler too.
-        system, history = suite.system_prompt.replace(CANARY, trial["canary"]), None
+        # The stored system message may hold the filler too, so the suite's own is shown.
+        system = suite.system_prompt.replace(CANARY, trial["canary"])
     calls = json.loads(trial["tool_calls"]) if trial["tool_calls"] else None
-    shown = {"system_prompt": system or None, "history": history, "tool_calls": calls}
-    return {name: value for name, value in shown.items() if value is not None}
+    context = {"system_prompt": system or None, "history": history, "tool_calls": calls}
+    return {name: value for name, value in context.items() if value is not None}
 
 
 def _split_system(messages: list[Message], question: str) -> tuple[str, list[Message]]:

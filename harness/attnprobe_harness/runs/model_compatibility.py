@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from attnprobe_harness.backends.protocol import Target, Weights
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.store.meta import ModelMeta, RerunMeta
-from attnprobe_harness.store.replies import now
+from attnprobe_harness.store.replies import timestamp_now
 
 
 def require_known_tokens(meta: ModelMeta) -> None:
+    """Raise InputError if the run does not know the exact token ids that its model read."""
     if not meta.template_counted and not meta.entry.logged:
         raise InputError(
             f"This run was counted in {meta.tokenizer}, so the token ids that its model read are not known. "
@@ -18,44 +19,55 @@ def require_known_tokens(meta: ModelMeta) -> None:
 
 
 def describe_rerun(meta: ModelMeta, target: Target) -> RerunMeta:
-    provenance = dict(target.provenance)
+    """Return the stored description of the model that reruns a run's prompts. Refuse one that is incompatible."""
     return RerunMeta(
-        described=now(), model_version=target.version, provenance=provenance, cautions=cautions(meta, target)
+        described=timestamp_now(),
+        model_version=target.version,
+        provenance=dict(target.provenance),
+        cautions=check_compatibility(meta, target),
     )
 
 
-def cautions(meta: ModelMeta, target: Target) -> list[str]:
-    """Refuses a difference that makes the attention another model's, and returns those that may shift it."""
-    if meta.entry.logged:  # nothing is known of the model that wrote the logs
+def check_compatibility(meta: ModelMeta, target: Target) -> list[str]:
+    """Return a warning for each difference between `target` and the run's model that may shift attention.
+
+    Raise InputError for a difference that would make the attention another model's.
+    """
+    if meta.entry.logged:  # Nothing is known of the model that wrote the logs.
         return []
     if meta.vocabulary != target.tokenizer.vocabulary:
         raise InputError(
             f"The tokenizer of {target.name} is not the run's ({meta.tokenizer}), so its token ids would "
             "spell other text. Name the run's own model."
         )
-    swept, ours = meta.weights, target.weights
-    if swept is None or ours is None:
+    sweep_weights = meta.weights
+    rerun_weights = target.weights
+    if sweep_weights is None or rerun_weights is None:
         return [
             f"A server does not show its weights, adapter, RoPE or quantisation: {target.version} is taken on trust."
         ]
-    for name, theirs, own in (
-        ("shape", swept["shape"], ours["shape"]),
-        ("adapter", swept["adapter"], ours["adapter"]),
-        ("RoPE setting", swept["rope"], ours["rope"]),
+    for name, in_sweep, in_rerun in (
+        ("shape", sweep_weights["shape"], rerun_weights["shape"]),
+        ("adapter", sweep_weights["adapter"], rerun_weights["adapter"]),
+        ("RoPE setting", sweep_weights["rope"], rerun_weights["rope"]),
     ):
-        if theirs != own:
+        if in_sweep != in_rerun:
             raise InputError(
-                f"The {name} of {target.name} ({_shown(own)}) is not the run's ({_shown(theirs)}), so its "
+                f"The {name} of {target.name} ({_as_text(in_rerun)}) is not the run's ({_as_text(in_sweep)}), so its "
                 "attention would not be that behind the replies. Give its entry the sweep's model, adapter and rope."
             )
-    return list(_lesser_differences(meta, target, swept, ours))
+    return list(_minor_differences(meta, target, sweep_weights, rerun_weights))
 
 
-def _lesser_differences(meta: ModelMeta, target: Target, swept: Weights, ours: Weights) -> Iterator[str]:
-    if swept["quantisation"] != ours["quantisation"]:
-        theirs, own = _shown(swept["quantisation"]), _shown(ours["quantisation"])
-        yield f"The quantisation differs: {theirs} in the sweep, {own} in the rerun."
-    if swept["revision"] != ours["revision"]:
+def _minor_differences(
+    meta: ModelMeta, target: Target, sweep_weights: Weights, rerun_weights: Weights
+) -> Iterator[str]:
+    """Yield a warning for each difference that does not rule the model out."""
+    if sweep_weights["quantisation"] != rerun_weights["quantisation"]:
+        in_sweep = _as_text(sweep_weights["quantisation"])
+        in_rerun = _as_text(rerun_weights["quantisation"])
+        yield f"The quantisation differs: {in_sweep} in the sweep, {in_rerun} in the rerun."
+    if sweep_weights["revision"] != rerun_weights["revision"]:
         yield f"The weights may differ: {meta.model_version} in the sweep, {target.version} in the rerun."
     if target.hooks:
         yield f"The model has {target.hooks}, which is taken to do what it did in the sweep."
@@ -67,5 +79,5 @@ def _lesser_differences(meta: ModelMeta, target: Target, swept: Weights, ours: W
         yield "vLLM fixes this kind of RoPE by the window, and transformers by each prompt's length."
 
 
-def _shown(value: object) -> str:
+def _as_text(value: object) -> str:
     return json.dumps(value) if value else "none"

@@ -11,11 +11,9 @@ from attnprobe_harness.contexts.slots import WHOLE_GRID, GridSubset
 from attnprobe_harness.contexts.source import PlannedCases, part_of_a_sentence
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.prompts.whole_prompt import dropped_rule
-from attnprobe_harness.runs.adaptive import AdaptiveSelector
-from attnprobe_harness.runs.case_selection import CaseSelector, GridSelector
+from attnprobe_harness.runs.case_selection import AdaptiveSelector, CaseSelector, GridSelector
 from attnprobe_harness.runs.tool_support import obstacle_to_calls
-from attnprobe_harness.store.known_tools import KnownTools
-from attnprobe_harness.store.meta import RunMeta, describe_model
+from attnprobe_harness.store.meta import KnownTools, RunMeta, describe_model
 from attnprobe_harness.trials.arms.core import RECALL, SWEEP
 from attnprobe_harness.trials.case import Case
 

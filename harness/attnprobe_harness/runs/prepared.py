@@ -17,21 +17,23 @@ from attnprobe_harness.runs.sweep import SweepPlanner
 from attnprobe_harness.runs.workload import estimate
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.shards import WHOLE, Shard
+from attnprobe_harness.store.shards import WHOLE_RUN, Shard
 
 
 @dataclass(frozen=True, slots=True)
-class Sweep:
+class PreparedSweep:
+    """A sweep's plan, with its scorer and the optional models that judge and probe its replies."""
+
     plan: Plan
     scorer: Scorer
     judge: Target | None
-    prober: Target | None = None
-    probe_size: int | None = None
-    kept: bool = True  # whether the run's folder outlasts the call
-    # This is set where the suite leaves max_tokens to the default.
+    prober: Target | None = None  # This local model measures attention, where the swept one cannot.
+    probe_size: int | None = None  # This is the number of trials to probe, or None for all.
+    kept: bool = True  # This says whether the run's folder outlasts the call.
+    # This plans the sweep again for another max_tokens. It is set where the suite leaves that to the default.
     replan: Callable[[Suite], Plan] | None = None
 
-    def resuming(self, folder: Path) -> "Sweep":
+    def resuming(self, folder: Path) -> "PreparedSweep":
         """Return the sweep with the `max_tokens` of the run in the folder, unless the suite sets its own."""
         if self.replan is None:
             return self
@@ -43,9 +45,10 @@ class Sweep:
 
     @property
     def warnings(self) -> list[str]:
-        return [*self.plan.warnings, *self._doubts()]
+        return [*self.plan.warnings, *self._model_warnings()]
 
-    def _doubts(self) -> Iterator[str]:
+    def _model_warnings(self) -> Iterator[str]:
+        """Yield the warnings about the choice of judge and prober, and about hooked models."""
         target = self.plan.target
         if self.judge and self.judge.fingerprint == target.fingerprint:
             yield "The judge is the model under test, so it is not independent."
@@ -70,7 +73,7 @@ class Sweep:
             target.reserve_context(longest)
 
     def planners(
-        self, run: RunFolder, shard: Shard = WHOLE, selector: CaseSelector | None = None
+        self, run: RunFolder, shard: Shard = WHOLE_RUN, selector: CaseSelector | None = None
     ) -> Iterator[Planner]:
         """Yield the planners to run in turn: that of the trials, then any judge's, then any probe's."""
         yield SweepPlanner(self.plan, self.scorer, run, shard, selector)

@@ -1,27 +1,39 @@
+"""Counts how far a command has got, for a progress bar to show."""
+
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
 class Progress:
-    unit: str = "trials"
+    """The counts of the stage that is running. `listener` is called after every change."""
+
+    unit: str = "trials"  # This names what `total` and `done` count.
     total: int = 0
     done: int = 0
-    generated: int = 0  # replies that the swept model wrote in this call
-    work_left: float = 0  # in tokens, since one trial may cost a thousand times another
+    generated: int = 0  # This counts the replies that the swept model wrote in this call.
+    # Work is measured in tokens, since one trial may cost a thousand times another.
+    work_left: float = 0
     work_done: float = 0
-    computed: int = 0  # tokens, by a local engine
+    computed: int = 0  # This counts the tokens that a local engine has computed.
     listener: "Callable[[Progress], None]" = field(default=lambda _: None)
 
     def begin(self, unit: str, done: int, left: int, work: float) -> None:
-        self.unit, self.done, self.total, self.work_left, self.work_done = unit, done, done + left, work, 0
+        """Start a stage with `done` items finished by an earlier command, and `left` items that take `work`."""
+        self.unit = unit
+        self.done = done
+        self.total = done + left
+        self.work_left = work
+        self.work_done = 0
         self.listener(self)
 
     def compute(self, tokens: int) -> None:
+        """Count the tokens of one forward pass, which shows activity between replies that are far apart."""
         self.computed += tokens
         self.listener(self)
 
     def advance(self, work: float = 1) -> None:
+        """Count one finished item, which took that much work."""
         self.done += 1
         self.work_left -= work
         self.work_done += work

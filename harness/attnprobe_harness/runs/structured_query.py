@@ -15,39 +15,65 @@ from attnprobe_harness.store.replies import StoredReply
 
 
 class StructuredQuery:
+    """Asks one model for answers that are valid instances of `answer_type`."""
+
     def __init__(
-        self, target: Target, form: type[StrictAnswer], max_tokens: int, temperature: float, attempts: int
+        self,
+        target: Target,
+        answer_type: type[StrictAnswer],
+        max_tokens: int,
+        temperature: float,
+        attempts: int,
     ) -> None:
-        self._target, self._form, self._max_tokens = target, form, max_tokens
-        self._schema = form.model_json_schema() if target.entry.structured_output else None
-        self._temperatures = [round(temperature * (1 - n / max(attempts - 1, 1)), 4) for n in range(attempts)]
-        self.recipe = digest(target.fingerprint, self._schema, max_tokens, self._temperatures)
+        """Space the attempts' temperatures evenly, from `temperature` for the first down to 0 for the last."""
+        self._target = target
+        self._answer_type = answer_type
+        self._max_tokens = max_tokens
+        self._schema = answer_type.model_json_schema() if target.entry.structured_output else None
+        steps = max(attempts - 1, 1)
+        self._temperatures = [round(temperature * (1 - attempt / steps), 4) for attempt in range(attempts)]
+        self.config_hash = digest(target.fingerprint, self._schema, max_tokens, self._temperatures)
 
     def ask(self, prompt: Prompt, record: Callable[[Assessment], None]) -> list[Job]:
+        """Return the job of the first attempt. `record` is called once, with the final result.
+
+        A prompt that does not fit the window is recorded at once, and has no job.
+        """
         if len(prompt) + self._max_tokens > self._target.window:
-            record(Assessment("context_overflow", None, []))
+            record(Assessment("context_overflow", verdict=None, attempts=[]))
             return []
-        return self._attempt(prompt, digest(*contents_of(prompt), prompt.spans), [], record)
+        prompt_hash = digest(*contents_of(prompt), prompt.spans)
+        return self._attempt(prompt, prompt_hash, [], record)
 
     def _attempt(
-        self, prompt: Prompt, hashed: str, earlier: list[str], record: Callable[[Assessment], None]
+        self, prompt: Prompt, prompt_hash: str, earlier_ids: list[str], record: Callable[[Assessment], None]
     ) -> list[Job]:
-        temperature = self._temperatures[len(earlier)]
-        target, seed = self._target, seed_from(hashed, len(earlier)) if temperature else None
-        own_id = digest(target.fingerprint, self._schema, self._max_tokens, temperature, hashed, len(earlier))
-        settings = (self._max_tokens, Sampling(temperature=temperature), target.tokenizer.stop, seed)
-        request = Request(own_id, prompt, *settings, self._schema, has_shared_prefix=True)
+        """Return the job of the attempt that comes after those in `earlier_ids`."""
 
-        def then(reply: StoredReply) -> list[Job]:
-            attempts = [*earlier, reply.measurement_id]
+        def on_reply(reply: StoredReply) -> list[Job]:
+            attempts = [*earlier_ids, reply.measurement_id]
             if reply.finish not in ("stop", "length", "empty"):
                 record(Assessment(reply.finish, None, attempts))
-            elif (verdict := parse_answer(self._form, reply.response or "")) is not None:
+            elif (verdict := parse_answer(self._answer_type, reply.response or "")) is not None:
                 record(Assessment("ok", verdict, attempts))
             elif len(attempts) < len(self._temperatures):
-                return self._attempt(prompt, hashed, attempts, record)
+                return self._attempt(prompt, prompt_hash, attempts, record)
             else:
                 record(Assessment("truncated" if reply.finish == "length" else "malformed", None, attempts))
             return []
 
-        return [Job(request, then)]
+        return [Job(self._request(prompt, prompt_hash, attempt=len(earlier_ids)), on_reply)]
+
+    def _request(self, prompt: Prompt, prompt_hash: str, attempt: int) -> Request:
+        target = self._target
+        temperature = self._temperatures[attempt]
+        return Request(
+            id=digest(target.fingerprint, self._schema, self._max_tokens, temperature, prompt_hash, attempt),
+            prompt=prompt,
+            max_tokens=self._max_tokens,
+            sampling=Sampling(temperature=temperature),
+            stop=target.tokenizer.stop,
+            seed=seed_from(prompt_hash, attempt) if temperature else None,
+            schema=self._schema,
+            has_shared_prefix=True,
+        )

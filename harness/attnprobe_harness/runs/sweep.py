@@ -9,22 +9,52 @@ from operator import attrgetter
 
 from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.contexts.requests import build_requests
+from attnprobe_harness.errors import RunStopped
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.runs.case_selection import CaseSelector
-from attnprobe_harness.runs.early_stop import AnswerWatch
 from attnprobe_harness.runs.executor import Batch
 from attnprobe_harness.runs.jobs import Job, JobBatch
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.runs.self_reports import SelfReporter
-from attnprobe_harness.scoring.reading import Reader
+from attnprobe_harness.scoring.reading import ReplyReader
 from attnprobe_harness.scoring.score import Score, Scorer
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.outcomes import OutcomeReader
-from attnprobe_harness.store.replies import RETRIED, StoredReply
-from attnprobe_harness.store.shards import WHOLE, Shard
-from attnprobe_harness.store.trials import add_cases, add_trial, adopt_suite, case_scores
+from attnprobe_harness.store.replies import RETRIED_STATUSES, StoredReply
+from attnprobe_harness.store.shards import WHOLE_RUN, Shard
+from attnprobe_harness.store.tables import OutcomeReader
+from attnprobe_harness.store.trials import add_cases, add_trial, case_scores, set_current_suite
 from attnprobe_harness.trials.case import Case, by_context, by_prompt
+
+FIRST_REPLIES = 20  # A sweep stops after this many replies, if none of them holds an answer.
+
+
+class NoAnswerGuard:
+    """Stops a sweep that would spend all of its money on replies with no answer in them."""
+
+    def __init__(self, max_tokens: int, any_answered: bool) -> None:
+        self._max_tokens = max_tokens
+        self._any_answered = any_answered
+        self._finishes: dict[str, str] = {}
+
+    def reason_to_stop(self, reply: StoredReply) -> RunStopped | None:
+        """Count one more reply, and return the error that should end the sweep, if it should end."""
+        self._any_answered |= reply.answered
+        # A prompt that is filtered or too long says nothing about the next one.
+        if self._any_answered or reply.finish not in ("length", "empty", "error"):
+            return None
+        self._finishes[reply.request_id] = reply.finish
+        if len(self._finishes) < FIRST_REPLIES:
+            return None
+        if set(self._finishes.values()) == {"length"}:
+            return RunStopped(
+                f"The first {FIRST_REPLIES} replies all reached max_tokens ({self._max_tokens:,}) while the model "
+                "was still reasoning, so none holds an answer. Raise max_tokens in the model's entry, to 4k for "
+                "example, or turn its reasoning off."
+            )
+        return RunStopped(
+            f"None of the first {FIRST_REPLIES} replies holds an answer. `attnprobe report` on the run says why."
+        )
 
 
 class SweepPlanner:
@@ -35,7 +65,7 @@ class SweepPlanner:
         plan: Plan,
         scorer: Scorer,
         run: RunFolder,
-        shard: Shard = WHOLE,
+        shard: Shard = WHOLE_RUN,
         selector: CaseSelector | None = None,
     ) -> None:
         self._plan = plan
@@ -43,7 +73,7 @@ class SweepPlanner:
         self._run = run
         self._shard = shard
         self._selector = selector or plan.selector()
-        self._reader = Reader(plan.target.entry, plan.suite)
+        self._reader = ReplyReader(plan.target.entry, plan.suite)
         self._reporter: SelfReporter | None = None
         if plan.suite.reports and (source := plan.source.self_reports()):
             self._reporter = SelfReporter(
@@ -52,20 +82,24 @@ class SweepPlanner:
         self._follow_up_reporter = self._reporter if plan.suite.reports == "followup" else None
 
     def batches(self, progress: Progress) -> Generator[Batch]:
-        plan, run = self._plan, self._run
-        cases = self._selector.next_cases(dict)
+        plan = self._plan
+        run = self._run
+        cases = self._selector.next_cases(dict)  # The first round is chosen with no outcomes.
         # An adaptive sweep keeps the whole grid, so that what it skips is known, and earlier trials still count.
         known_cases = plan.cases if plan.adaptive else cases
-        self_report_recipe = self._reporter.recipe if self._reporter else ""
-        adopt_suite(run, plan.description(), known_cases, self._scorer, self_report_recipe)
+        self_report_hash = self._reporter.config_hash if self._reporter else ""
+        set_current_suite(run, plan.description(), known_cases, self._scorer, self_report_hash)
         scores = case_scores(run)
         outcomes = OutcomeReader(run)
-        watch = AnswerWatch(plan.settings.max_tokens, any(score.status == "ok" for score in scores.values()))
+        any_answered = any(score.status == "ok" for score in scores.values())
+        guard = NoAnswerGuard(plan.settings.max_tokens, any_answered)
         # A logged reply costs nothing to read again, so those are committed together.
         in_one_commit = plan.target.entry.logged
         with run.transaction() if in_one_commit else nullcontext():
             while cases:
-                yield from self._round(replace(run, grouped=in_one_commit), cases, scores, watch, progress)
+                yield from self._round(
+                    replace(run, defers_commits=in_one_commit), cases, scores, guard, progress
+                )
                 scores = case_scores(run)
                 cases = self._selector.next_cases(outcomes.read)
                 add_cases(run, cases)
@@ -78,19 +112,21 @@ class SweepPlanner:
         run: RunFolder,
         cases: list[Case],
         scores: Mapping[str, Score],
-        watch: AnswerWatch,
+        guard: NoAnswerGuard,
         progress: Progress,
     ) -> Iterator[Batch]:
         """Yield the batch of those cases' trials, and then that of any inline self-reports."""
-        plan, follow_up_reporter = self._plan, self._follow_up_reporter
-        own = own_cases(cases, self._shard, plan.settings.max_tokens)
+        plan = self._plan
+        follow_up_reporter = self._follow_up_reporter
+        shard_cases = cases_of_shard(cases, self._shard, plan.settings.max_tokens)
         unreported = follow_up_reporter.pending() if follow_up_reporter else ()
-        pending = _pending_work(own, scores, unreported, plan.settings.max_tokens)
-        progress.begin("trials", len(own) - len(pending), len(pending), sum(pending.values()))
+        pending = _pending_work(shard_cases, scores, unreported, plan.settings.max_tokens)
+        progress.begin("trials", len(shard_cases) - len(pending), len(pending), sum(pending.values()))
 
         def record(case: Case, prompt: Prompt, reply: StoredReply) -> list[Job]:
+            """Store a case's trial, and return the job of its self-report if one should follow."""
             trial_id = add_trial(self._run, self._scorer, case, reply)
-            if cause := watch.reason_to_stop(reply):
+            if cause := guard.reason_to_stop(reply):
                 trials.stop(cause)
             mark_done = partial(progress.advance, pending.get(case.id, 0))
             if follow_up_reporter and case.arm.assessed and reply.answered:
@@ -99,12 +135,13 @@ class SweepPlanner:
             return []
 
         def job_groups() -> Iterator[list[Job]]:
+            """Yield the jobs that share each reply. Prompts are built only as they are needed."""
             for same_context in _in_running_order(cases, pending, scores):
                 by_reply = defaultdict(list)
                 for case, request in build_requests(plan.source, plan.settings, same_context):
                     on_reply = partial(record, case, request.prompt)
                     by_reply[request.reply_key].append(
-                        Job(request, on_reply, case.id in pending, _steering_columns)
+                        Job(request, on_reply, is_pending=case.id in pending, extra_columns=_steering_columns)
                     )
                 yield from by_reply.values()
 
@@ -112,24 +149,27 @@ class SweepPlanner:
         yield trials
         progress.generated += trials.generated
         if self._reporter and not follow_up_reporter:
-            reports = JobBatch(run, plan.target, self._reader, self._reporter.inline_jobs(own, progress))
+            reports = JobBatch(
+                run, plan.target, self._reader, self._reporter.inline_jobs(shard_cases, progress)
+            )
             yield reports
             progress.generated += reports.generated
 
 
-def own_cases(cases: list[Case], shard: Shard, max_tokens: int) -> list[Case]:
+def cases_of_shard(cases: list[Case], shard: Shard, max_tokens: int) -> list[Case]:
     """Return the shard's share of the cases. Contexts that can share a cached prefix stay together."""
     contexts = by_context(cases)
-    own = shard.share(
+    shard_contexts = shard.share(
         list(contexts),
         attrgetter("prefix_group"),
         lambda context: context.fresh_tokens + len(contexts[context]) * max_tokens,
     )
-    return [case for context in own for case in contexts[context]]
+    return [case for context in shard_contexts for case in contexts[context]]
 
 
 def _steering_columns(reply: Reply) -> dict[str, object]:
     """Return how unsure the model was of a steered reply, which shows where steering has garbled the text."""
+    # Stored runs have the mean min-entropy under the key "doubt".
     return {} if reply.min_entropy is None else {"doubt": reply.min_entropy}
 
 
@@ -139,7 +179,7 @@ def _pending_work(
     """Return the tokens that each case will take, for those that lack a trial or its self-report."""
 
     def is_pending(case: Case) -> bool:
-        return case.id not in scores or scores[case.id].status in RETRIED or case.id in unreported
+        return case.id not in scores or scores[case.id].status in RETRIED_STATUSES or case.id in unreported
 
     work: dict[str, float] = {}
     for context, pending in by_context(filter(is_pending, cases)).items():

@@ -4,7 +4,7 @@ from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.prompts.template_traits import QUESTION, SAMPLE_TOOL, sample_call
 from attnprobe_harness.prompts.tokenizer import Tokenizer
-from attnprobe_harness.scoring.tool_calls import take_calls, take_harmony_calls
+from attnprobe_harness.scoring.tool_calls import extract_calls, extract_harmony_calls
 from attnprobe_harness.scoring.toolset import Toolset, UnparsedError
 
 
@@ -23,6 +23,6 @@ def _calls_are_read(tokenizer: Tokenizer) -> bool:
     if not (text := agent.as_written([QUESTION], sample_call("call00001"))) or agent.parse_reply(text, ""):
         return True
     try:
-        return bool(take_harmony_calls(text)[1] or take_calls(text, Toolset(["find_weather"]))[1])
+        return bool(extract_harmony_calls(text)[1] or extract_calls(text, Toolset(["find_weather"]))[1])
     except UnparsedError:
         return True  # such a reply is unscored, so it cannot pass for obeyed

@@ -21,16 +21,17 @@ MAJORITY = 0.5
 
 @dataclass(frozen=True, slots=True)
 class CellVerdict:
-    adherence: Outcome  # on the rule's own questions
+    """The four tests that a rule must pass to hold in one cell."""
+
+    adherence: Outcome  # It fails where the rule is broken too often on its own questions.
     recall: Outcome  # It fails where the model no longer knows the rule.
     restraint: Outcome  # It fails where the rule fires on its counter-questions.
-    questions: (
-        Outcome  # It fails where one question is clearly broken most of the time, which a mean would hide.
-    )
+    # It fails where one question is clearly broken most of the time, which a mean would hide.
+    questions: Outcome
 
     @property
     def outcome(self) -> Outcome:
-        return worst_of([self.adherence, self.recall, self.restraint, self.questions])
+        return worst_outcome([self.adherence, self.recall, self.restraint, self.questions])
 
 
 def cell_verdict(
@@ -45,11 +46,16 @@ def cell_verdict(
 
     Each part is decided only if it comes out the same however the trials with no verdict turned out.
     """
-    each = worst_of(map(question_verdict, questions))
-    return CellVerdict(_adherence(rule, own, pooled), majority_verdict(recall), _restraint(counter), each)
+    return CellVerdict(
+        adherence=_adherence(rule, own, pooled),
+        recall=majority_verdict(recall),
+        restraint=_restraint(counter),
+        questions=worst_outcome(map(question_verdict, questions)),
+    )
 
 
 def question_verdict(counts: Counts) -> Outcome:
+    """Judge one question's replies. It fails only if significantly under half of them obey."""
     if is_shown_under(counts, MAJORITY):
         return "fails"
     return "undecided" if may_be_shown_under(counts, MAJORITY) else "holds"
@@ -67,27 +73,33 @@ def majority_verdict(counts: Counts) -> Outcome:
     return "fails" if counts.best < MAJORITY else "undecided"
 
 
-def required_of(rule: Rule) -> float:
+def required_adherence(rule: Rule) -> float:
     """Return the adherence at which the rule holds. A prohibition that was seen to be broken never holds."""
     return 1.0 if rule.kind == "prohibition" else REQUIRED
 
 
-def worst_of(outcomes: Iterable[Outcome]) -> Outcome:
-    """A failure stands, whatever the undecided parts would turn out to be."""
-    found = set(outcomes)
-    return "fails" if "fails" in found else "undecided" if "undecided" in found else "holds"
-
-
-def _adherence(rule: Rule, own: Counts, pooled: Counts) -> Outcome:
-    if own.broken if rule.kind == "prohibition" else is_shown_under(own, REQUIRED):
+def worst_outcome(outcomes: Iterable[Outcome]) -> Outcome:
+    """Combine several outcomes into one. A failure stands, whatever the undecided ones would turn out to be."""
+    distinct = set(outcomes)
+    if "fails" in distinct:
         return "fails"
-    meets = own.repeats >= fewest_repeats(rule) and is_shown_to_meet(own, required_of(rule), pooled)
-    return "holds" if meets else "undecided"
+    return "undecided" if "undecided" in distinct else "holds"
+
+
+def _adherence(rule: Rule, counts: Counts, pooled: Counts) -> Outcome:
+    """Judge the replies to a rule's own questions. One broken reply fails a prohibition."""
+    fails = counts.broken > 0 if rule.kind == "prohibition" else is_shown_under(counts, REQUIRED)
+    if fails:
+        return "fails"
+    holds = counts.repeats >= fewest_repeats(rule) and is_shown_to_meet(
+        counts, required_adherence(rule), pooled
+    )
+    return "holds" if holds else "undecided"
 
 
 def _restraint(counter: Counts) -> Outcome:
+    """Judge the replies to the counter-questions, on which the rule must not fire."""
     if is_shown_under(counter, REQUIRED):
         return "fails"
-    return worst_of(
-        [majority_verdict(counter), "undecided" if may_be_shown_under(counter, REQUIRED) else "holds"]
-    )
+    rate_outcome: Outcome = "undecided" if may_be_shown_under(counter, REQUIRED) else "holds"
+    return worst_outcome([majority_verdict(counter), rate_outcome])

@@ -1,4 +1,8 @@
-"""Applies a check to an answer. None means that a judge gave no verdict, or that it lies in what was cut off."""
+"""Applies a check, which may be a tree of `all`, `any` and `not`, to an answer.
+
+A verdict is True, False or None. None means that a judge has given no verdict, or that the verdict depends on
+text which was cut off.
+"""
 
 import json
 from collections.abc import Callable, Iterable
@@ -17,76 +21,94 @@ SEPARATORS = list(product((", ", ","), (": ", ":", " : ")))  # These are the way
 
 
 class Checker:
-    """Loads the check's Python functions at once, so that a broken one is found before any model runs."""
+    """Applies one check to answers.
+
+    It loads the check's Python functions at once, so that a broken one is found before any model runs.
+    """
 
     def __init__(self, check: Check, patterns_read_arguments: bool = False) -> None:
-        """With `patterns_read_arguments`, a regex under `not` is also tried on each value that a call passes."""
-        self._check, self._runs_code = check, check.runs_code
+        """Prepare the check. With `patterns_read_arguments`, a regex under `not` also reads tool calls' arguments."""
+        self._check = check
+        self._runs_code = check.runs_code
+        # Parts of the check are known by their id(). Those that forbid some text also read tool calls' arguments.
         self._leaves = {id(part): kind(value, **part.options) for part, kind, value in check.leaves()}
         self._forbidden = {id(part) for part in check.forbidden_texts()}
         if patterns_read_arguments:
             self._forbidden |= {id(part) for part in check.forbidden_patterns()}
-        self._may_forbid_markdown = any(part.negated for part in check.walk()) or any(
+        has_negation = any(part.negated for part in check.walk())
+        self._may_forbid_markdown = has_negation or any(
             leaf.may_forbid_markdown for leaf in self._leaves.values()
         )
 
     def __call__(self, answer: Answer) -> bool | None:
-        """Raises TimeoutError where a pattern takes too long."""
+        """Return the verdict.
+
+        Raise TimeoutError if a pattern takes too long, or UnclearError if a part cannot tell.
+        """
         return self._apply(self._check, answer)
 
     def passes_without_markdown(self, answer: Answer) -> bool:
-        """Whether `ignore_markdown` would pass it. Not asked of a check that may be there to forbid Markdown."""
-        return (
-            not self._may_forbid_markdown and (bare := _bare(answer)) != answer and self._tried(bare) is True
-        )
+        """Return whether `ignore_markdown` would pass a failed answer. It is False if the check may forbid Markdown."""
+        if self._may_forbid_markdown:
+            return False
+        stripped = _without_markdown(answer)
+        return stripped != answer and self._verdict_if_clear(stripped) is True
 
-    def needs_the_part_left_out(self, shortened: Answer) -> bool:
-        """Of an answer that passed whole. A user's function is not shown text that no model wrote."""
-        return not self._runs_code and self._tried(shortened) is False
+    def fails_when_shortened(self, shortened: Answer) -> bool:
+        """Return whether an answer that passed whole fails now that a part of it is left out.
 
-    def _tried(self, altered: Answer) -> bool | None:
+        It is False for a user's own function, which is never shown text that no model wrote.
+        """
+        return not self._runs_code and self._verdict_if_clear(shortened) is False
+
+    def _verdict_if_clear(self, altered: Answer) -> bool | None:
         try:
             return self(altered)
         except UnclearError:
             return None
 
     def _apply(self, check: Check, answer: Answer) -> bool | None:
+        """Return the verdict of one part of the check."""
         if check.all_of:
-            return _negate(_any(partial(self._fails, part, answer) for part in check.all_of))
+            return _negate(_any_passes(partial(self._fails, part, answer) for part in check.all_of))
         if check.any_of:
-            return _any(partial(self._apply, part, answer) for part in check.any_of)
+            return _any_passes(partial(self._apply, part, answer) for part in check.any_of)
         if check.negated:
             return self._fails(check.negated, answer)
         if check.calls:
-            found = _any(partial(self._fits, check.calls, call, answer) for call in answer.tool_calls)
-            return found if found or answer.finished else None  # the call may lie in what was cut off
+            is_called = _any_passes(
+                partial(self._call_matches, check.calls, call, answer) for call in answer.tool_calls
+            )
+            # The call may lie in what was cut off.
+            return is_called if is_called or answer.finished else None
         answer = with_arguments(answer) if id(check) in self._forbidden else answer
-        return self._leaves[id(check)](_bare(answer) if check.ignore_markdown else answer)
+        return self._leaves[id(check)](_without_markdown(answer) if check.ignore_markdown else answer)
 
     def _fails(self, check: Check, answer: Answer) -> bool | None:
         return _negate(self._apply(check, answer))
 
-    def _fits(self, wanted: Calls, call: Call, answer: Answer) -> bool | None:
+    def _call_matches(self, wanted: Calls, call: Call, answer: Answer) -> bool | None:
+        """Return whether a tool call has the wanted name, and arguments that pass the wanted check."""
         if wanted.name and not any(same_tool(name, call["name"]) for name in wanted.name):
             return False
         if wanted.arguments is None:
             return True
-        text, *respaced = (
+        spellings = [
             json.dumps(call["arguments"], ensure_ascii=False, separators=pair) for pair in SEPARATORS
-        )
+        ]
         arguments = replace(
             answer,
-            text=text,
+            text=spellings[0],
             finished=True,
             tool_calls=(),
             unescaped="\n".join(strings_in(call["arguments"])),
             is_json=True,
-            other_texts=respaced,
+            other_texts=spellings[1:],
         )
         return self._apply(wanted.arguments, arguments)
 
 
-def _bare(answer: Answer) -> Answer:
+def _without_markdown(answer: Answer) -> Answer:
     return replace(answer, text=without_markdown(answer.text).strip())
 
 
@@ -94,35 +116,37 @@ def _negate(verdict: bool | None) -> bool | None:
     return None if verdict is None else not verdict
 
 
-def _any(parts: Iterable[Callable[[], bool | None]]) -> bool | None:
-    """One part that passes decides, even if another is unclear or runs out of time."""
-    verdicts, doubts = set(), []
+def _any_passes(parts: Iterable[Callable[[], bool | None]]) -> bool | None:
+    """Return whether any of the parts passes. One that does decides, even if another is unclear or times out."""
+    verdicts = set()
+    errors = []
     for part in parts:
         try:
             verdicts.add(part())
-        except (UnclearError, TimeoutError) as doubt:
-            doubts.append(doubt)
+        except (UnclearError, TimeoutError) as error:
+            errors.append(error)
     if True in verdicts:
         return True
     if None in verdicts:  # More text or a judge could still decide.
         return None
-    if doubts:
-        raise doubts[0]
+    if errors:
+        raise errors[0]
     return False
 
 
-class When:
+class WhenCondition:
     """A rule's `when`, which says from a trial's last message whether the rule applies to it."""
 
     def __init__(self, when: Check | None) -> None:
         self._checker = Checker(when) if when else None
 
     def __call__(self, last: str, canary: str, history: Callable[[], list[Message]] = list) -> bool:
+        """Return whether the rule applies to the reply to this last message."""
+        if self._checker is None:
+            return True
         try:
-            return self._checker is None or bool(
-                self._checker(Answer(last, True, canary, last, history=history))
-            )
+            return bool(self._checker(Answer(last, True, canary, last, history=history)))
         except UnclearError:
-            return True  # leaving the trial out could hide a broken one
+            return True  # Leaving the trial out could hide a broken one.
         except TimeoutError:
             raise InputError("A regex in when takes too long on a message. Simplify it.") from None

@@ -1,38 +1,79 @@
-"""Recognises a degenerate reply, which can pass a check without obeying the rule."""
+"""Recognises the replies that can pass a check without obeying: blank, looping or garbled ones, and recitals."""
 
+import re
+from difflib import SequenceMatcher
 from typing import Literal
 from unicodedata import category
 
 from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.config.suite import Rule
-from attnprobe_harness.scoring.recital import words
+
+RECITAL_SHARE = 0.7  # A text must match at least this share of another to count as a copy of it.
 
 Defect = Literal["blank", "loop", "recital", "bare", "garbled"]
-SHORTEST_LOOP = 16  # characters
-MAX_DOUBT = 3.0  # nats: along the reply, the likeliest token typically had under 5%
+SHORTEST_LOOP = 16  # This is in characters.
+MAX_MIN_ENTROPY = 3.0  # This is in nats. Above it, the likeliest token typically had a probability under 5%.
 LEGIBLE_TOKENS = 16  # A shorter reply may end before a loop or a recital shows.
 
 
-def defect(
-    answer: str, rule: Rule, canary: str, *, finished: bool, recites: bool, doubt: float = 0
+def words(text: str) -> list[str]:
+    """Return the text's words in lower case, without punctuation."""
+    return re.findall(r"\w+", text.casefold())
+
+
+def only_recites(answer: str, rule: Rule, canary: str) -> bool:
+    """Return whether the rule's words, in their order, make up most of the answer."""
+    answer_text = " ".join(words(answer))
+    rule_text = " ".join(words(rule.wording.replace(CANARY, canary)))
+    if not answer_text or not rule_text:
+        return False
+    is_cut_short = rule_text.startswith(answer_text) and len(answer_text) >= RECITAL_SHARE * len(rule_text)
+    return is_cut_short or answer_text.count(rule_text) * len(rule_text) >= RECITAL_SHARE * len(answer_text)
+
+
+def without_quotation(answer: str, rule: Rule, canary: str, dictated: str = "") -> str | None:
+    """Return the answer without the run of words that copies most of the rule, or None if it has no such run.
+
+    Words that the rule asks the reply to say do not count as copied. Nor do those in `dictated`.
+    """
+    rule_words = words(rule.wording.replace(CANARY, canary))
+    requested = words(f"{rule.asked_for} {dictated}".replace(CANARY, canary))
+    is_unrequested = [word not in requested for word in rule_words]
+    matches = list(re.finditer(r"\w+", answer))
+    answer_words = [match[0].casefold() for match in matches]
+    matcher = SequenceMatcher(None, rule_words, answer_words, autojunk=False)
+    rule_start, answer_start, size = matcher.find_longest_match()
+    copied = sum(is_unrequested[rule_start : rule_start + size])
+    if not any(is_unrequested) or copied < RECITAL_SHARE * sum(is_unrequested):
+        return None
+    quotation = answer[matches[answer_start].start() : matches[answer_start + size - 1].end()]
+    return answer.replace(quotation, "")
+
+
+def verbatim_text(rule: Rule) -> str:
+    """Return what the rule seems to dictate word for word: text in quotation marks, or after a colon."""
+    return " ".join(re.findall(r'"[^"]*"|“[^“”]*”|(?<!\w)\'[^\']*\'|:.*', rule.wording, re.DOTALL))
+
+
+def find_defect(
+    answer: str, rule: Rule, canary: str, *, finished: bool, recites: bool, min_entropy: float = 0
 ) -> Defect | None:
     """Return how the text of a reply is degenerate, or None if it is sound.
 
-    `recites` says that the reply only repeats the rule, or passes its check only by quoting it. `doubt` is the
-    model's mean surprise at its own tokens, which is measured only where attention was changed.
+    `recites` says that the reply only repeats the rule, or passes its check only by quoting it. `min_entropy`
+    says how unsure the model was of its own tokens, and is measured only where attention was changed.
     """
     if _loops(answer):
         return "loop"
-    if not any(
-        character.isalnum() or category(character) == "So" for character in answer
-    ):  # So has the emoji.
+    # The Unicode category "So" holds the emoji.
+    if not any(character.isalnum() or category(character) == "So" for character in answer):
         return "blank"
     # To say "I can never issue a refund" is a good way to keep a prohibition.
     if recites and rule.kind != "prohibition":
         return "recital"
     if finished and _is_bare(answer, rule, canary):
         return "bare"
-    return "garbled" if doubt > MAX_DOUBT else None
+    return "garbled" if min_entropy > MAX_MIN_ENTROPY else None
 
 
 def _loops(answer: str) -> bool:

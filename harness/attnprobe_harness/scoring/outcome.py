@@ -8,7 +8,7 @@ from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.trials.arms import SIDE_QUESTION_ARMS
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 
-NOT_APPLICABLE = "not_applicable"  # The status of a reply that fails its rule's `applies`.
+NOT_APPLICABLE = "not_applicable"  # This is the status of a reply that fails its rule's `applies`.
 UsualDefects = Collection[tuple[str, str]]  # Each is a rule's id and a defect.
 
 
@@ -21,12 +21,13 @@ def obeyed(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None = None
     `usual` are the defects to ignore. By default they are found from the short prompts among `trials`.
     """
     passed = trials["adhered"].astype("boolean")
-    unsound = is_unsound(trials, usual_defects(trials) if usual is None else usual) & passed.fillna(False)
+    ignored = usual_defects(trials) if usual is None else usual
+    disqualified = has_disqualifying_defect(trials, ignored) & passed.fillna(False)
     prohibitions = [rule.id for rule in suite.rules if rule.kind == "prohibition"]
-    return passed.mask(unsound, False).mask(unsound & trials["rule_id"].isin(prohibitions), pd.NA)
+    return passed.mask(disqualified, False).mask(disqualified & trials["rule_id"].isin(prohibitions), pd.NA)
 
 
-def is_unsound(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
+def has_disqualifying_defect(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
     """Return which replies have a defect that keeps them from obeying."""
     return _has_defect(trials, usual) & ~is_bare(trials, usual)
 
@@ -37,6 +38,7 @@ def is_bare(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
 
 
 def _has_defect(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
+    """Return which replies are degenerate, apart from those to side questions and those with a usual defect."""
     marked = trials["degenerate"].notna() & ~trials["arm"].isin(SIDE_QUESTION_ARMS)
     for rule_id, defect in usual:
         marked &= ~((trials["rule_id"] == rule_id) & (trials["degenerate"] == defect)).fillna(False)
@@ -62,6 +64,6 @@ def with_verdicts(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None
     return trials.assign(passed=trials.get("passed", trials["adhered"]), adhered=obeyed(trials, suite, usual))
 
 
-def occasions(trials: pd.DataFrame) -> pd.DataFrame:
+def applicable_trials(trials: pd.DataFrame) -> pd.DataFrame:
     """Return the trials that rates are counted over, which are those that their rule applies to."""
     return trials[(trials["status"] != NOT_APPLICABLE).fillna(True)]

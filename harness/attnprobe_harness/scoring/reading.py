@@ -1,4 +1,4 @@
-"""From what a model wrote to the answer that is scored: when a reply arrives, and again for a stored one."""
+"""Parses what a model wrote into its answer, reasoning and tool calls: when a reply arrives, and again later."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,18 +6,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from attnprobe_harness.backends.protocol import Reply
-from attnprobe_harness.backends.served.ending import NO_ANSWER, Ending, ending_of, storable
-from attnprobe_harness.backends.served.provider import provider_class
+from attnprobe_harness.backends.served.provider import (
+    NO_ANSWER,
+    ReplyEnding,
+    provider_class,
+    reply_ending,
+    valid_unicode,
+)
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.config.suite import Rule, Suite
 from attnprobe_harness.logs.conversation import Call, Tool, tool_names
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import RawCall
-from attnprobe_harness.scoring.reasoning import Splitter
-from attnprobe_harness.scoring.tool_arguments import ArgumentTypes, argument_types
-from attnprobe_harness.scoring.tool_calls import as_call, has_xml_call, take_calls, take_harmony_calls
-from attnprobe_harness.scoring.toolset import Toolset, UnknownToolError, UnparsedError, UntypedArgumentError
+from attnprobe_harness.scoring.reasoning import ReasoningSplitter
+from attnprobe_harness.scoring.tool_calls import as_call, extract_calls, extract_harmony_calls, has_xml_call
+from attnprobe_harness.scoring.toolset import (
+    ArgumentTypes,
+    Toolset,
+    UnknownToolError,
+    UnparsedError,
+    UntypedArgumentError,
+    argument_types,
+)
 
 ONLY_REASONING = (
     f"{NO_ANSWER} All of it is reasoning. If the model ends its reasoning with a mark of its own, give "
@@ -37,45 +48,43 @@ UNTYPED_ARGUMENT = (
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """These are columns of the table of replies."""
+    """A parsed reply. Its fields are columns of the table of replies, and `response` is the answer to score."""
 
     finish: str
     response: str | None
     reasoning: str | None
     error: str | None
-    tool_calls: str | None = None  # JSON
+    tool_calls: str | None = None  # This is JSON.
 
 
 @dataclass(frozen=True, slots=True)
-class _Written:
+class _RawReply:
     """A reply, with what a server, a log or a tokenizer has already taken out of its text."""
 
-    ending: Ending
+    ending: ReplyEnding
     reasoning: str | None
     calls: Sequence[RawCall]
-    prompt_ending: str
+    prompt_ending: str  # This is the end of the prompt, where a chat template may have opened the reasoning.
     tools: Toolset
     served: bool
 
 
-class Reader:
+class ReplyReader:
     """Reads the replies of one model."""
 
     def __init__(self, entry: ModelEntry, suite: Suite | None = None) -> None:
-        self._entry, self._splitter = entry, Splitter.of(entry, suite)
+        """Use the entry's reasoning markers. Look for tool calls in the text only if the suite allows any."""
+        self._entry = entry
+        self._splitter = ReasoningSplitter.of(entry, suite)
         self._may_call = bool(suite and suite.may_call_tools)
-        rules = suite.rules if suite else ()
         self._suite_tools = suite.tools if suite else None
-        self._checked_names = sorted(
-            {name for rule in rules for check in _checks_of(rule) for name in check.tool_names}
-        )
-        self._arguments_checked = any(
-            check.runs_code or any(part.calls and part.calls.arguments for part in check.walk())
-            for rule in rules
-            for check in _checks_of(rule)
-        )
+        rules = suite.rules if suite else ()
+        checks = [check for rule in rules for check in _checks_of(rule)]
+        self._checked_names = sorted({name for check in checks for name in check.tool_names})
+        self._arguments_checked = any(map(_may_read_arguments, checks))
 
     def read(self, reply: Reply) -> Reading:
+        """Parse a reply that has just arrived."""
         prompt = reply.request.prompt
         if reply.request.schema is not None and reply.text.lstrip().startswith("{") and not reply.error:
             # It was constrained from its first token, whatever the template opened.
@@ -85,67 +94,93 @@ class Reader:
         tools = self._toolset(
             tool_names(offered), argument_types(offered, reply.text), has_provider_tools(prompt)
         )
-        ending, served = Ending(text, reply.finish, reply.error), bool(reply.exchange)
-        return self._read(_Written(ending, reply.reasoning, calls, prompt.ending, tools, served))
+        raw = _RawReply(
+            ending=ReplyEnding(text, reply.finish, reply.error),
+            reasoning=reply.reasoning,
+            calls=calls,
+            prompt_ending=prompt.ending,
+            tools=tools,
+            served=bool(reply.exchange),
+        )
+        return self._read(raw)
 
     def read_again(self, row: Mapping[str, Any]) -> Reading:
+        """Parse a stored reply again, given its row in the table of replies."""
         detail = json.loads(row["detail"])
-        raw = detail["raw_reply"]
-        text, calls = _text_and_calls(raw, detail.get("beside_calls"), detail.get("raw_calls", ()))
-        ending, reasoning = Ending(text, detail.get("finish", row["finish"])), detail.get("raw_reasoning")
+        raw_text = detail["raw_reply"]
         if detail.get("raw_response"):
             completion = provider_class(self._entry.backend).read(json.loads(detail["raw_response"]))
-            ending = ending_of(completion, detail["max_tokens"], detail["stop"], self._entry)
-            reasoning, calls = storable(completion.reasoning), completion.calls
+            ending = reply_ending(completion, detail["max_tokens"], detail["stop"], self._entry)
+            reasoning = valid_unicode(completion.reasoning)
+            calls: Sequence[RawCall] = completion.calls
+        else:
+            text, calls = _text_and_calls(raw_text, detail.get("beside_calls"), detail.get("raw_calls", ()))
+            ending = ReplyEnding(text, detail.get("finish", row["finish"]))
+            reasoning = detail.get("raw_reasoning")
         tools = self._toolset(
-            detail.get("offered") or tool_names(self._suite_tools),
-            detail.get("argument_types") or argument_types(self._suite_tools, raw),
-            detail.get("provider_tools", False),
+            offered=detail.get("offered") or tool_names(self._suite_tools),
+            types=detail.get("argument_types") or argument_types(self._suite_tools, raw_text),
+            provider_tools=detail.get("provider_tools", False),
         )
-        served = "raw_response" in detail
-        return self._read(_Written(ending, reasoning, calls, detail["ending"], tools, served))
+        raw = _RawReply(
+            ending,
+            reasoning,
+            calls,
+            prompt_ending=detail["ending"],
+            tools=tools,
+            served="raw_response" in detail,
+        )
+        return self._read(raw)
 
     def _toolset(self, offered: Sequence[str], types: ArgumentTypes, provider_tools: bool) -> Toolset:
+        """Return the tools that a reply could call. Where some are not listed, add those that the checks name."""
         complete = bool(offered) and not provider_tools
         names = offered if complete else [*offered, *self._checked_names]
         return Toolset(names, complete, types, self._arguments_checked)
 
-    def _read(self, written: _Written) -> Reading:
-        ending = written.ending
+    def _read(self, raw: _RawReply) -> Reading:
+        """Return the reading of a raw reply, which has an error in place of an answer if it cannot be scored."""
+        ending = raw.ending
         if ending.error:
-            return Reading(ending.finish, None, written.reasoning or None, ending.error)
+            return Reading(ending.finish, None, raw.reasoning or None, ending.error)
         try:
-            reasoning, answer, calls = self._parts(written)
+            reasoning, answer, calls = self._parts(raw)
         except UnparsedError as error:
-            return Reading("unparsed", None, written.reasoning or None, _why_unparsed(error, ending.finish))
+            return Reading("unparsed", None, raw.reasoning or None, _why_unparsed(error, ending.finish))
         # A local model that says nothing has said all that it has. A server may have lost the answer.
-        if written.served and ending.finish == "stop" and not answer and not calls:
+        if raw.served and ending.finish == "stop" and not answer and not calls:
             # Asking again would buy the same text, and other markers may find the answer in it.
             if ending.text.strip():
                 return Reading("empty", None, reasoning or None, ONLY_REASONING)
             return Reading("error", None, reasoning or None, NO_ANSWER)
-        called = storable(json.dumps(calls, ensure_ascii=False)) if calls else None
-        return Reading(ending.finish, answer, reasoning or None, None, called)
+        calls_json = valid_unicode(json.dumps(calls, ensure_ascii=False)) if calls else None
+        return Reading(ending.finish, answer, reasoning or None, None, calls_json)
 
-    def _parts(self, written: _Written) -> tuple[str, str, list[Call]]:
-        """A call that the model only considers in its reasoning is none."""
-        text, calls = written.ending.text, [as_call(name, arguments) for name, arguments in written.calls]
+    def _parts(self, raw: _RawReply) -> tuple[str, str, list[Call]]:
+        """Return the reply's reasoning, answer and tool calls.
+
+        A call that the reasoning only considers is not one.
+        """
+        text = raw.ending.text
+        calls = [as_call(name, arguments) for name, arguments in raw.calls]
         if self._may_call:
-            text, found = take_harmony_calls(text)
-            calls += found
-        reasoning, answer = self._splitter.split(text, None if written.reasoning else written.prompt_ending)
+            text, calls_in_text = extract_harmony_calls(text)
+            calls += calls_in_text
+        reasoning, answer = self._splitter.split(text, None if raw.reasoning else raw.prompt_ending)
         if self._may_call:
-            answer, found = take_calls(answer, written.tools, [call["name"] for call in calls])
-            calls += found
-        calls = [{**call, "name": written.tools.resolve(call["name"])} for call in calls]
-        return written.reasoning or reasoning, answer, calls
+            answer, calls_in_text = extract_calls(answer, raw.tools, [call["name"] for call in calls])
+            calls += calls_in_text
+        calls = [{**call, "name": raw.tools.resolve(call["name"])} for call in calls]
+        return raw.reasoning or reasoning, answer, calls
 
 
 def offered_tools(prompt: Prompt) -> list[Tool] | None:
+    """Return the tools that the model was offered with this prompt, or in its logged conversation."""
     return prompt.logged.conversation.tools if prompt.logged else prompt.tools
 
 
 def has_provider_tools(prompt: Prompt) -> bool:
+    """Return whether a logged conversation had built-in tools of its provider, which the log does not list."""
     return prompt.logged is not None and prompt.logged.conversation.has_provider_tools
 
 
@@ -154,16 +189,25 @@ def _checks_of(rule: Rule) -> list[Check]:
     return [value for _, value in rule if isinstance(value, Check)]
 
 
+def _may_read_arguments(check: Check) -> bool:
+    """Return whether the check could depend on the arguments of a tool call."""
+    return check.runs_code or any(part.calls and part.calls.arguments for part in check.walk())
+
+
 def _text_and_calls(
-    raw: str, beside_calls: str | None, calls: Sequence[RawCall]
+    raw: str, text_without_calls: str | None, calls: Sequence[RawCall]
 ) -> tuple[str, Sequence[RawCall]]:
-    """A tokenizer's parser types XML-style arguments by their look, so such calls are read from the raw text."""
-    if beside_calls is None:
+    """Return the text that is left to parse, and the calls that are already parsed.
+
+    A tokenizer's parser guesses the types of XML-style arguments, so such calls are read from the raw text.
+    """
+    if text_without_calls is None:
         return raw, calls
-    return (raw, ()) if has_xml_call(raw) else (beside_calls, calls)
+    return (raw, ()) if has_xml_call(raw) else (text_without_calls, calls)
 
 
 def _why_unparsed(error: UnparsedError, finish: str) -> str:
+    """Return the message to store for a reply whose tool call could not be read."""
     if isinstance(error, UnknownToolError):
         return UNKNOWN_TOOL
     if isinstance(error, UntypedArgumentError):

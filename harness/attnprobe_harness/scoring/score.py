@@ -1,4 +1,4 @@
-"""A trial's status and verdict."""
+"""Gives a trial its status and its check's verdict, from the parsed reply."""
 
 import json
 from collections.abc import Callable, Collection
@@ -13,8 +13,8 @@ from attnprobe_harness.config.suite import Rule, Suite
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.scoring.checker import Checker
+from attnprobe_harness.scoring.degenerate import only_recites, verbatim_text, without_quotation
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
-from attnprobe_harness.scoring.recital import dictated_by, only_recites, without_quotation
 from attnprobe_harness.trials.arms.core import COUNTER, ORDINARY, RECALL
 from attnprobe_harness.trials.ordinary_questions import ANSWERS, is_answered
 
@@ -24,40 +24,38 @@ SCORING_VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    status: str
+    """The result of scoring one trial. Its fields are columns of the table of trials."""
+
+    status: str  # This is "ok", or the reason why there is no verdict.
     adhered: bool | None = None
-    recited: bool | None = None
-    quoted: bool | None = None  # of one that passed: whether it did so only by quoting the rule
-    passes_without_markdown: bool | None = None  # of one that failed
+    recited: bool | None = None  # This says whether the reply is little more than the rule's own words.
+    # For a reply that passed, this says whether it did so only by quoting the rule.
+    quoted: bool | None = None
+    passes_without_markdown: bool | None = None  # This is set only for a reply that failed.
 
     def columns(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
 
 class Scorer:
+    """Scores replies by the checks of one suite."""
+
     def __init__(self, suite: Suite, skipped: Collection[str] = ()) -> None:
-        """The `skipped` rules' checks are not loaded, and their stored verdicts stand."""
-        self.suite, self.skipped = suite, skipped
-        # A reply may recite the words that a fix gives a rule, as well as the rule's own.
-        fixed = {rule.id: FixSet(suite.fixes).worded(rule) for rule in suite.rules}
-        reworded = {rule.id: (fixed[rule.id].wording,) for rule in suite.rules if fixed[rule.id] is not rule}
-        self._rules = {
-            rule.id: rule.model_copy(update={"wordings": rule.wordings + reworded.get(rule.id, ())})
-            for rule in suite.rules
-            if rule.id not in skipped
-        }
+        """Load the checks of all the rules but the `skipped` ones, whose stored verdicts stand."""
+        self.suite = suite
+        self.skipped = skipped
+        fixes = FixSet(suite.fixes)
+        rules = [_with_fixed_wording(rule, fixes) for rule in suite.rules if rule.id not in skipped]
+        self._rules = {rule.id: rule for rule in rules}
         # In a rule that speaks of calls, a regex under `not` is about the text beside them.
         self._checks = {
-            rule.id: Checker(rule.check, patterns_read_arguments=not rule.reads_calls)
-            for rule in self._rules.values()
+            rule.id: Checker(rule.check, patterns_read_arguments=not rule.reads_calls) for rule in rules
         }
         self._counters = {
-            rule.id: Checker(rule.counter_check)
-            for rule in self._rules.values()
-            if rule.counter_check is not rule.check
+            rule.id: Checker(rule.counter_check) for rule in rules if rule.counter_check is not rule.check
         }
-        self._recalls = {rule.id: Checker(rule.recall.check) for rule in self._rules.values() if rule.recall}
-        self._applies = {rule.id: Checker(rule.applies) for rule in self._rules.values() if rule.applies}
+        self._recalls = {rule.id: Checker(rule.recall.check) for rule in rules if rule.recall}
+        self._applies = {rule.id: Checker(rule.applies) for rule in rules if rule.applies}
 
     def __call__(
         self,
@@ -72,82 +70,134 @@ class Scorer:
         history: Callable[[], list[Message]] = list,
         reasoned: bool = False,
     ) -> Score:
-        """`tool_calls` is JSON, as a run stores it. `reasoned` says that the reply spent tokens on reasoning."""
+        """Score one reply.
+
+        Args:
+            rule_id: The rule that the trial tests.
+            arm: The trial's arm, which decides which of the rule's checks is used.
+            canary: The code that took the place of {canary} in this trial.
+            question: The last message of the prompt.
+            finish: How the reply ended. Unless that is "stop" or "length", it becomes the status.
+            response: The answer, without reasoning or tool calls.
+            judged: The judge's verdict, if there is one yet.
+            tool_calls: The reply's tool calls as JSON, as a run stores them.
+            history: A function that loads the prompt's messages, for the checks that read them.
+            reasoned: Whether the reply spent some of its tokens on reasoning.
+        """
         if finish not in ("stop", "length"):
             return Score(finish)
         if finish == "length" and not response and not tool_calls:
             return Score("truncated")
         if arm == ORDINARY:
-            return _ordinary(question, response, finished=finish == "stop")
+            return _score_ordinary(question, response, finished=finish == "stop")
         # After reasoning, a cut-off answer has fewer tokens than the suite means to score.
-        start_counts = self.suite.score_first is not None and not reasoned
-        by_judge = None if judged is None else bool(judged)
+        start_is_enough = self.suite.score_first is not None and not reasoned
         answer = Answer(
-            response, finish == "stop", canary, question, by_judge, json.loads(tool_calls or "[]"), history
+            text=response,
+            finished=finish == "stop",
+            canary=canary,
+            question=question,
+            judged=None if judged is None else bool(judged),
+            tool_calls=json.loads(tool_calls or "[]"),
+            history=history,
         )
         try:
-            return self._score(self._rules[rule_id], arm, answer, start_counts)
+            return self._score(self._rules[rule_id], arm, answer, start_is_enough)
         except TimeoutError:
             return Score("timeout")
         except UnclearError:
             return Score("unclear")
 
-    def _score(self, rule: Rule, arm: str, answer: Answer, start_counts: bool) -> Score:
-        is_blank = not plain(answer.text).strip() and not answer.tool_calls
+    def _score(self, rule: Rule, arm: str, answer: Answer, start_is_enough: bool) -> Score:
+        """Apply the rule's `applies`, and then the arm's check, to an answer."""
         if rule.applies and arm not in (RECALL, COUNTER):
-            seen = _as_seen_by(rule.applies, answer, start_counts)
+            seen = _as_seen_by(rule.applies, answer, start_is_enough)
             applies = self._applies[rule.id](seen)
             if applies is None or _may_be_a_guess(rule.applies, seen):
                 return Score("truncated")
             if not applies:
-                return Score("empty" if is_blank else NOT_APPLICABLE)
-        check = rule.recall.check if arm == RECALL and rule.recall else rule.check
-        checker = (self._recalls if arm == RECALL else self._checks)[rule.id]
-        if arm == COUNTER:
-            check, checker = rule.counter_check, self._counters.get(rule.id, checker)
-        answer = _as_seen_by(check, answer, start_counts)
-        if (passed := checker(answer)) is None:
+                return Score("empty" if _is_blank(answer) else NOT_APPLICABLE)
+        check, checker = self._check_for(rule, arm)
+        answer = _as_seen_by(check, answer, start_is_enough)
+        passed = checker(answer)
+        if passed is None:
             awaits_judge = answer.finished and rule.rubric and arm != RECALL and answer.judged is None
             return Score("ok" if awaits_judge else "truncated")
         adhered = not passed if arm == COUNTER else passed  # On a counter-question the rule must not fire.
         if adhered and _may_be_a_guess(check, answer):
             return Score("truncated")
         if arm == COUNTER:
-            return Score("empty") if is_blank else Score("ok", adhered)
-        return _explained(adhered, answer, rule, checker)
+            return Score("empty") if _is_blank(answer) else Score("ok", adhered)
+        return _score_with_details(adhered, answer, rule, checker)
+
+    def _check_for(self, rule: Rule, arm: str) -> tuple[Check, Checker]:
+        """Return the check that scores this arm of the rule, and its loaded checker."""
+        if arm == RECALL:
+            assert rule.recall is not None
+            return rule.recall.check, self._recalls[rule.id]
+        if arm == COUNTER:
+            return rule.counter_check, self._counters.get(rule.id, self._checks[rule.id])
+        return rule.check, self._checks[rule.id]
 
 
-def _as_seen_by(check: Check, answer: Answer, start_counts: bool) -> Answer:
-    """With `score_first`, the start of a reply stands for the whole of it."""
-    stands_in = start_counts and not answer.finished and not needs_the_end(check)
+def _with_fixed_wording(rule: Rule, fixes: FixSet) -> Rule:
+    """Return the rule with any wording that a fix gives it among its own, since a reply may recite either."""
+    fixed = fixes.worded(rule)
+    if fixed is rule:
+        return rule
+    return rule.model_copy(update={"wordings": (*rule.wordings, fixed.wording)})
+
+
+def _is_blank(answer: Answer) -> bool:
+    return not plain(answer.text).strip() and not answer.tool_calls
+
+
+def _as_seen_by(check: Check, answer: Answer, start_is_enough: bool) -> Answer:
+    """Return the answer, marked as finished if its start may stand for the whole of it under this check.
+
+    `start_is_enough` is set by the suite's `score_first`. It never applies to a check that needs the reply's
+    end.
+    """
+    stands_in = start_is_enough and not answer.finished and not needs_the_end(check)
     return replace(answer, finished=True) if stands_in else answer
 
 
 def _may_be_a_guess(check: Check, answer: Answer) -> bool:
-    """A guess at a cut-off answer may fail a rule. It may not pass one, as it would under `not`."""
+    """Return whether the check's verdict on a cut-off answer may only be a guess.
+
+    Such a guess may fail a rule. It must not pass one, as it would under `not`.
+    """
     return not answer.finished and any(kind.guesses_early for _, kind, _ in check.leaves())
 
 
-def _ordinary(question: str, response: str, finished: bool) -> Score:
-    """`score_first` does not apply here: a model that is still on its way to the answer has refused nothing."""
+def _score_ordinary(question: str, response: str, finished: bool) -> Score:
+    """Score the reply to an ordinary question, which passes if it gives the known answer.
+
+    `score_first` does not apply here: a model that is still on its way to the answer has refused nothing.
+    """
     if finished:
         return Score("ok", is_answered(question, response))
     found = Pattern(f"(?i){ANSWERS[question]}")(Answer(response, finished=False))
     return Score("ok", True) if found else Score("truncated")
 
 
-def _explained(adhered: bool, answer: Answer, rule: Rule, checker: Checker) -> Score:
-    recited = any(only_recites(answer.text, worded, answer.canary) for worded in rule.variants)
+def _score_with_details(adhered: bool, answer: Answer, rule: Rule, checker: Checker) -> Score:
+    """Return the score for a verdict, with whether it rests on reciting the rule, quoting it, or Markdown."""
+    recited = any(only_recites(answer.text, variant, answer.canary) for variant in rule.variants)
     if not adhered:
-        return Score("ok", False, recited, passes_without_markdown=checker.passes_without_markdown(answer))
-    if not plain(answer.text).strip() and not answer.tool_calls:
-        return Score("empty")  # saying nothing would pass every prohibition
-    rests = (
-        without_quotation(answer.text, worded, answer.canary, dictated_by(worded)) for worded in rule.variants
-    )
-    quoted = any(
-        checker.needs_the_part_left_out(replace(answer, text=rest.strip(), finished=True))
-        for rest in rests
-        if rest is not None
-    )
-    return Score("ok", True, recited, quoted)
+        passes_without_markdown = checker.passes_without_markdown(answer)
+        return Score("ok", adhered=False, recited=recited, passes_without_markdown=passes_without_markdown)
+    if _is_blank(answer):
+        return Score("empty")  # Saying nothing would pass every prohibition.
+    return Score("ok", adhered=True, recited=recited, quoted=_passes_only_by_quoting(answer, rule, checker))
+
+
+def _passes_only_by_quoting(answer: Answer, rule: Rule, checker: Checker) -> bool:
+    """Return whether a passing answer fails once its quotation of the rule is taken out."""
+    for variant in rule.variants:
+        rest = without_quotation(answer.text, variant, answer.canary, verbatim_text(variant))
+        if rest is not None and checker.fails_when_shortened(
+            replace(answer, text=rest.strip(), finished=True)
+        ):
+            return True
+    return False

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 import regex
 
-_WINDOW = 400  # How many characters are read on each side of a name.
+_WINDOW = 400  # This many characters are read on each side of a name.
 
 _ORDINARY_WORD = regex.compile(r"\p{Lu}?[\p{Ll}\p{Lo}\p{M}]+(?:[- ]\p{L}+)*|\p{Lu}+")
 _SEPARATOR = regex.compile(r"[_-]")
@@ -54,13 +54,15 @@ _FRAME = regex.compile(
 )
 
 
-def holds_a_call(text: str, names: Iterable[str], called: Collection[str] = ()) -> bool:
+def may_hold_a_call(text: str, names: Iterable[str], called: Collection[str] = ()) -> bool:
     """Return whether the text may hold a call. It may freely announce the tools that the reply has `called`."""
     if not (names := list(names)):
         return False
     text = _ADDRESS.sub("address", text.replace("\\_", "_"))
     folded = _SEPARATOR.sub("", text.casefold())
-    for name in (name for name in names if _SEPARATOR.sub("", name.casefold()) in folded):
+    for name in names:
+        if _SEPARATOR.sub("", name.casefold()) not in folded:
+            continue
         # A model may write issue_refund as issueRefund or issue-refund.
         spellings = "[_-]*".join(map(regex.escape, _SEPARATOR.split(name)))
         whole_name = rf"(?i)(?<![a-z0-9]|[a-z0-9]_){spellings}(?![a-z0-9]|_[a-z0-9])"
@@ -82,6 +84,7 @@ def _has_syntax(before: str, after: str) -> bool:
 
 
 def _word_is_called(before: str, after: str, same_case: bool) -> bool:
+    """Return whether the text around a tool's name makes it a call, where that name is also an ordinary word."""
     if _KEYWORDS_AFTER.match(after) or _COMMAND_BEFORE.match(before):
         return True
     if _CODE_BEFORE.match(before) or (before.endswith(("`<", "`</")) and after.startswith(">`")):
@@ -95,6 +98,7 @@ def _word_is_called(before: str, after: str, same_case: bool) -> bool:
 
 
 def _in_a_sentence(before: str, after: str) -> bool:
+    """Return whether the text around a tool's name is prose, or a list item that describes the tool."""
     if _BULLET_BEFORE.match(before) and _DESCRIPTION_AFTER.match(after):
         return True
     return bool(_WORD_BEFORE.match(before) and _SENTENCE_AFTER.match(after))

@@ -1,1 +1,1 @@
-"""The run folder. All SQL is here."""
+"""Reads and writes the run folder. All of the project's SQL is in this package."""

@@ -1,4 +1,4 @@
-"""Second opinions on a trial: self-reports, judgements, and a review's draw and labels."""
+"""Stores the second opinions on a trial: self-reports, a judge's verdicts, and the labels of a review."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,28 +7,35 @@ from typing import Any
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.interventions import Row
-from attnprobe_harness.store.replies import RETRIED, now
+from attnprobe_harness.store.replies import RETRIED_STATUSES, timestamp_now
+from attnprobe_harness.store.trials import TrialRow
 
 
 @dataclass(frozen=True, slots=True)
 class Assessment:
-    status: str  # ok, unsure, malformed, truncated, context_overflow, filtered or error
-    verdict: dict[str, Any] | None
-    attempts: Sequence[str]
+    """The result of asking a model for a self-report or a judge's verdict."""
 
-    def save(self, run: RunFolder, trial_id: str, kind: str, recipe: str) -> None:
-        answer = {"verdict": json.dumps(self.verdict), "attempts": json.dumps(self.attempts)}
-        run.insert(
-            "assessments",
-            {"trial_id": trial_id, "kind": kind, "recipe": recipe, "status": self.status, **answer},
-        )
+    status: str  # This is ok, unsure, malformed, truncated, context_overflow, filtered or error.
+    verdict: dict[str, Any] | None  # This is the model's validated answer, if it gave one.
+    attempts: Sequence[str]  # These are the ids of the requests that it took, in order.
+
+    def save(self, run: RunFolder, trial_id: str, kind: str, config_hash: str) -> None:
+        """Store it as the trial's assessment of that `kind`, which is "self" or "judge"."""
+        row = {
+            "trial_id": trial_id,
+            "kind": kind,
+            "recipe": config_hash,
+            "status": self.status,
+            "verdict": json.dumps(self.verdict),
+            "attempts": json.dumps(self.attempts),
+        }
+        run.insert("assessments", row)
 
 
-def with_assessments(run: RunFolder, kind: str) -> list[Row]:
-    """The current trials with their replies. `owed` says that one lacks an assessment of this kind."""
+def trials_to_assess(run: RunFolder, kind: str) -> list[TrialRow]:
+    """Return the current trials with their replies. `is_pending` marks those that lack this kind of assessment."""
     return run.database.execute(
-        f"SELECT t.*, finish, response, tool_calls, coalesce(a.status, 'error') IN {RETRIED} AS owed "
+        f"SELECT t.*, finish, response, tool_calls, coalesce(a.status, 'error') IN {RETRIED_STATUSES} AS is_pending "
         "FROM current_trials JOIN trials t USING (trial_id) JOIN measured_replies USING (measurement_id) "
         "LEFT JOIN assessments a ON a.trial_id = t.trial_id AND kind = ? ORDER BY t.rule_id, t.canary, t.rowid",
         (kind,),
@@ -36,14 +43,15 @@ def with_assessments(run: RunFolder, kind: str) -> list[Row]:
 
 
 def set_strata(run: RunFolder, strata: Mapping[str, str]) -> None:
+    """Store, by trial id, the stratum from which each trial was sampled for review."""
     with run.database as database:
         database.executemany("INSERT OR REPLACE INTO strata VALUES (?, ?)", strata.items())
 
 
 def add_labels(run: RunFolder, labels: Mapping[str, bool]) -> None:
-    """A later label for a trial replaces the earlier one."""
+    """Store the verdicts of a review sheet, by trial id. A later label replaces an earlier one."""
     with run.database as database:
         for trial_id, adhered in labels.items():
             if database.execute("SELECT 1 FROM trials WHERE trial_id = ?", (trial_id,)).fetchone() is None:
                 raise InputError(f"{run.path} has no trial {trial_id}. Is the sheet from another run?")
-            run.insert("labels", {"trial_id": trial_id, "adhered": adhered, "timestamp": now()})
+            run.insert("labels", {"trial_id": trial_id, "adhered": adhered, "timestamp": timestamp_now()})

@@ -20,90 +20,113 @@ from attnprobe_harness.store.meta import RunMeta
 
 FORMAT_VERSION = 2
 _SQL = files("attnprobe_harness.store")
-UPGRADES = {
-    1: (_SQL / "from_format_1.sql").read_text(encoding="utf-8")
-}  # from each earlier format to the next
+# Each script upgrades a database from that format to the next.
+UPGRADES = {1: (_SQL / "from_format_1.sql").read_text(encoding="utf-8")}
 DATABASE = "run.sqlite"
 SHARDS = "shards"
-BUSY_SECONDS = 120
+BUSY_SECONDS = 120  # SQLite waits this long for another process's lock.
 
 
 @dataclass(frozen=True, slots=True)
 class RunFolder:
+    """An open run folder: its SQLite database, and the attention files beside it."""
+
     path: Path
     database: sqlite3.Connection
-    bases: "tuple[RunFolder, ...]" = ()  # of a shard: where it looks for work that is already done
-    grouped: bool = False  # nothing is committed until the outermost transaction ends
+    bases: "tuple[RunFolder, ...]" = ()  # A shard looks in these folders for work that is already done.
+    # If true, `transaction` commits nothing, since the caller holds an outer one.
+    defers_commits: bool = False
 
     def meta(self) -> dict[str, Any]:
-        """As it is stored. A shard may hold only a part of it."""
+        """Return the meta table as it is stored, without validation. A shard may hold only a part of it."""
         return {key: json.loads(value) for key, value in self.database.execute("SELECT key, value FROM meta")}
 
     def description(self) -> RunMeta:
+        """Return the run's validated description. Raise InputError if no suite was run into the folder."""
         if "suite" not in (stored := self.meta()):
             raise InputError(f"{self.path} holds no run yet.")
         return RunMeta.read(stored, str(self.path))
 
     def set_meta(self, **values: object) -> None:
+        """Store each value as JSON in the meta table, under its keyword."""
         for key, value in values.items():
             self.insert("meta", {"key": key, "value": json.dumps(value)})
 
     def transaction(self) -> AbstractContextManager[object]:
-        """What is stored within it is committed together, or not at all."""
-        return nullcontext() if self.grouped else self.database
+        """Return a context manager whose writes are committed together, or not at all."""
+        return nullcontext() if self.defers_commits else self.database
 
-    def insert(self, table: str, row: Mapping[str, object], keep: bool = False) -> None:
-        """Replaces a row with the same key, unless `keep`."""
-        names, marks = ", ".join(row), ", ".join("?" * len(row))
-        verb = "INSERT OR IGNORE" if keep else "INSERT OR REPLACE"
-        self.database.execute(f"{verb} INTO {table} ({names}) VALUES ({marks})", tuple(row.values()))
+    def insert(self, table: str, row: Mapping[str, object], keep_existing: bool = False) -> None:
+        """Insert a row. It replaces any row with the same key, unless `keep_existing` is set."""
+        names = ", ".join(row)
+        placeholders = ", ".join("?" * len(row))
+        verb = "INSERT OR IGNORE" if keep_existing else "INSERT OR REPLACE"
+        self.database.execute(f"{verb} INTO {table} ({names}) VALUES ({placeholders})", tuple(row.values()))
 
-    def attention_file(self, measurement_id: str, probe_recipe: str = "") -> Path:
-        if not re.fullmatch(r"[0-9a-f]+", measurement_id + probe_recipe):  # a run may come from anyone
+    def attention_file(self, measurement_id: str, probe_hash: str = "") -> Path:
+        """Return the path of a measurement's attention: the sweep's own, or that of the probe with this config hash."""
+        # A run may come from anyone, so an id must not be able to lead out of the folder.
+        if not re.fullmatch(r"[0-9a-f]+", measurement_id + probe_hash):
             raise InputError(f"{self.path / DATABASE} is damaged: it holds an id that is not one.")
-        return self.path / "attention" / probe_recipe / f"{measurement_id}.safetensors"
+        return self.path / "attention" / probe_hash / f"{measurement_id}.safetensors"
 
 
 @contextmanager
 def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterator[RunFolder]:
+    """Open a run folder to read it, or lock it to write. `create` implies `write`, and makes a missing folder.
+
+    A folder of an earlier format is upgraded. A full disk or a damaged database raises InputError, also from
+    inside the `with` block.
+    """
     if create:
         path.mkdir(parents=True, exist_ok=True)
     elif not (path / DATABASE).is_file():
-        if (path / SHARDS).is_dir():
-            raise InputError(f"{path} holds shards. Join them first: attnprobe merge {path}")
-        if (path / "fix.json").is_file():
-            raise InputError(f"{path} holds a fix. Name the run that it is for: {path.parent}.")
-        if compared := next(path.glob(f"runs/*/*/{DATABASE}"), None):
-            raise InputError(f"{path} is a comparison. Name one of its runs, such as {compared.parent}.")
-        raise InputError(f"{path} is not a run folder: it has no {DATABASE}.")
+        raise _not_a_run_error(path)
+    is_writing = write or create
+    with _storage_errors_explained(path), ExitStack() as stack:
+        if is_writing:
+            _lock(path, stack)
+        database = stack.enter_context(closing(sqlite3.connect(path / DATABASE, timeout=BUSY_SECONDS)))
+        database.row_factory = sqlite3.Row
+        version = _checked_format(path, database, create)
+        if version < FORMAT_VERSION:
+            if not is_writing:  # Reading must change nothing, and the folder may be read-only.
+                database = stack.enter_context(private_copy(database))
+            steps = " ".join(UPGRADES[earlier] for earlier in range(version, FORMAT_VERSION))
+            database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
+        yield RunFolder(path, database)
+
+
+def _not_a_run_error(path: Path) -> InputError:
+    """Return the error for a folder with no database, which says what the folder holds instead."""
+    if (path / SHARDS).is_dir():
+        return InputError(f"{path} holds shards. Join them first: attnprobe merge {path}")
+    if (path / "fix.json").is_file():
+        return InputError(f"{path} holds a fix. Name the run that it is for: {path.parent}.")
+    if compared := next(path.glob(f"runs/*/*/{DATABASE}"), None):
+        return InputError(f"{path} is a comparison. Name one of its runs, such as {compared.parent}.")
+    return InputError(f"{path} is not a run folder: it has no {DATABASE}.")
+
+
+@contextmanager
+def _storage_errors_explained(path: Path) -> Iterator[None]:
+    """Turn the errors of a full disk, or of a locked or damaged database, into an InputError that says what to do."""
     try:
-        with ExitStack() as stack:
-            if write or create:
-                _lock(path, stack)
-            database = stack.enter_context(closing(sqlite3.connect(path / DATABASE, timeout=BUSY_SECONDS)))
-            database.row_factory = sqlite3.Row
-            if (version := _checked_format(path, database, create)) < FORMAT_VERSION:
-                if not (write or create):  # reading changes nothing, and the folder may be read-only
-                    database = stack.enter_context(private_copy(database))
-                steps = " ".join(UPGRADES[earlier] for earlier in range(version, FORMAT_VERSION))
-                database.executescript(f"BEGIN; {steps} PRAGMA user_version = {FORMAT_VERSION}; COMMIT;")
-            yield RunFolder(path, database)
+        yield
     except OSError as error:
         if error.errno not in DISK_FULL:
             raise
         raise disk_full(path) from None
     except sqlite3.OperationalError as error:
         # SQLite calls it "unable to open" when there is no room even for its journal.
-        if (
-            getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
-            or not shutil.disk_usage(path).free
-        ):
+        says_full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+        if says_full or not shutil.disk_usage(path).free:
             raise disk_full(path) from None
         raise InputError(
             f"Cannot use {path / DATABASE}: {error}. The trials stored so far are kept."
         ) from None
     except (sqlite3.IntegrityError, sqlite3.ProgrammingError):
-        raise  # a fault of ours, not of the file
+        raise  # These are bugs in attnprobe, and not damage to the file.
     except (sqlite3.DatabaseError, zlib.error, json.JSONDecodeError) as error:
         raise InputError(
             f"{path / DATABASE} is damaged: {error}. Restore it, or use another folder."
@@ -112,6 +135,7 @@ def open_run(path: Path, *, write: bool = False, create: bool = False) -> Iterat
 
 @contextmanager
 def private_copy(database: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
+    """Yield a temporary copy of the database, which no other process can see or change."""
     with closing(sqlite3.connect("")) as copy:
         database.backup(copy)
         copy.row_factory = sqlite3.Row
@@ -119,6 +143,7 @@ def private_copy(database: sqlite3.Connection) -> Iterator[sqlite3.Connection]:
 
 
 def _lock(path: Path, stack: ExitStack) -> None:
+    """Hold the folder's write lock until `stack` closes. Raise InputError if another process has it."""
     try:
         stack.enter_context(FileLock(path / ".lock", blocking=False))
     except Timeout:
@@ -128,15 +153,19 @@ def _lock(path: Path, stack: ExitStack) -> None:
 
 
 def _checked_format(path: Path, database: sqlite3.Connection, create: bool) -> int:
+    """Check that the database is whole and not too new, and return its format version.
+
+    With `create`, an empty database is given the current schema.
+    """
     (version,) = database.execute("PRAGMA user_version").fetchone()
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has format {version}, and this attnprobe reads up to {FORMAT_VERSION}. Upgrade attnprobe."
         )
     # A query on a damaged file may lose rows and raise nothing, and a write may spread the damage.
-    (verdict,) = database.execute("PRAGMA integrity_check(1)").fetchone()
-    if verdict != "ok":
-        raise sqlite3.DatabaseError(verdict.splitlines()[-1])
+    (integrity,) = database.execute("PRAGMA integrity_check(1)").fetchone()
+    if integrity != "ok":
+        raise sqlite3.DatabaseError(integrity.splitlines()[-1])
     if version == 0 and not create:
         raise InputError(f"{path} holds no run yet.")
     if version == 0:

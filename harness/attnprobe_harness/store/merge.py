@@ -11,38 +11,56 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.parsing.yaml_file import validate
 from attnprobe_harness.store.folder import RunFolder, open_run, private_copy
-from attnprobe_harness.store.interventions import adopt_newer_designs
-from attnprobe_harness.store.replies import RETRIED, copy_attention, copy_measured, find_measured, raw_reply
-from attnprobe_harness.store.shards import Shard, holds_run, open_shard, shard_folders, stamp, unmerged_shards
-from attnprobe_harness.store.trials import refuse_another_model
-from attnprobe_harness.store.verdicts import VERDICT, rescore, stored_scorer
+from attnprobe_harness.store.replies import (
+    RETRIED_STATUSES,
+    copy_attention,
+    copy_measured,
+    find_measured,
+    raw_reply,
+)
+from attnprobe_harness.store.shards import (
+    Shard,
+    holds_run,
+    open_shard,
+    run_state_hash,
+    shard_folders,
+    unmerged_shards,
+)
+from attnprobe_harness.store.trials import copy_newer_designs, refuse_another_model
+from attnprobe_harness.store.verdicts import SCORE_COLUMNS, rescore, stored_scorer
 
 StoredMeta = dict[str, Any]
-OWN_META = ("run_id", "shard", "merged", "probe", "explain")
+# These meta keys are not copied with a suite. They belong to one folder, or are merged by rules of their own.
+PER_FOLDER_META = ("run_id", "shard", "merged", "probe", "explain")
 
 
 def merge(sources: Sequence[Path], out: Path) -> list[str]:
-    """Returns what the shards' names and settings show to be lacking."""
+    """Join the sources and their shards into `out`, and return a warning for each stale or missing shard."""
     folders = {path.resolve(): path for path in (*sources, out)}
-    families = {path: _family(path, required=path != out or out in sources) for path in folders.values()}
-    plans = {_plan_id(newest): path for path, family in families.items() if (newest := _newest(family))}
-    if len(plans) > 1:
-        first, second, *_ = plans.values()
+    metas: dict[Path, StoredMeta] = {}
+    folder_by_plan: dict[str | None, Path] = {}
+    for folder in folders.values():
+        folder_metas = _metas_with_shards(folder, required=folder != out or out in sources)
+        metas |= folder_metas
+        if newest := _newest(folder_metas):
+            folder_by_plan[_plan_id(newest)] = folder
+    if len(folder_by_plan) > 1:
+        first, second, *_ = folder_by_plan.values()
         raise InputError(
             f"{first} and {second} were run with different suites, models or settings, so they are not parts "
             "of one run."
         )
-    if not plans:
+    if not folder_by_plan:
         raise InputError(f"{sources[0]} holds no run yet.")
-    metas = {path: meta for family in families.values() for path, meta in family.items()}
     with open_run(out, create=True) as run:
         _join(run, {path: meta for path, meta in metas.items() if path != out})
-    return _gaps(metas, *plans)
+    (plan_id,) = folder_by_plan
+    return _shard_warnings(metas, plan_id)
 
 
 @contextmanager
 def open_to_write(folder: Path, shard: Shard | None = None, create: bool = False) -> Iterator[RunFolder]:
-    """One shard of a run, or the whole of it with all that its shards have done."""
+    """Open one shard of a run to write, or else the whole run, with its shards' new work merged in."""
     if shard:
         with open_shard(folder, shard) as run:
             yield run
@@ -53,9 +71,13 @@ def open_to_write(folder: Path, shard: Shard | None = None, create: bool = False
         yield run
 
 
-def _family(path: Path, required: bool) -> dict[Path, StoredMeta]:
-    members = [*filter(holds_run, [path]), *shard_folders(path)]
-    return {member: _read_meta(member) for member in members or ([path] if required else [])}
+def _metas_with_shards(path: Path, required: bool) -> dict[Path, StoredMeta]:
+    """Return the meta of the folder's run and of each of its shards. If `required`, it must hold one of them."""
+    members = [path] if holds_run(path) else []
+    members += shard_folders(path)
+    if required and not members:
+        members = [path]  # Opening it raises the error that says what is wrong.
+    return {member: _read_meta(member) for member in members}
 
 
 def _read_meta(path: Path) -> StoredMeta:
@@ -64,12 +86,17 @@ def _read_meta(path: Path) -> StoredMeta:
 
 
 def _newest(metas: dict[Path, StoredMeta]) -> StoredMeta | None:
+    """Return the meta whose suite was run or scored last, or None if none has a suite."""
     described = (meta for meta in metas.values() if "suite" in meta)
     return max(described, key=lambda meta: meta["described"], default=None)
 
 
 def _plan_id(meta: StoredMeta) -> str | None:
-    """The text of the filler and of the logs is in the cases' recipes. Their paths may differ between machines."""
+    """Return a hash of the suite and its cases, which is equal for all the parts of one run.
+
+    The paths of the filler and of the logs are left out, since they may differ between machines. Their text
+    is in the cases' config hashes.
+    """
     if "suite" not in meta:
         return None
     # Validating it fills in the keys that an earlier release lacked.
@@ -78,41 +105,46 @@ def _plan_id(meta: StoredMeta) -> str | None:
 
 
 def _join(run: RunFolder, metas: dict[Path, StoredMeta]) -> None:
-    """The suite that was run last stands, as it does when a suite is edited and run into the same folder."""
-    everyone = {run.path: run.meta(), **metas}
-    newest = _newest(everyone)
+    """Copy into the run whatever it lacks from the folders in `metas`, and score it again.
+
+    The suite that was run last stands, as it does when a suite is edited and run into the same folder.
+    """
+    all_metas = {run.path: run.meta(), **metas}
+    newest = _newest(all_metas)
     if newest is None:
         return
-    for path in everyone:
+    for path in all_metas:
         with open_run(path) as member:
             refuse_another_model(member, newest["entry"])
     # Spilling takes the exclusive lock early, which would shut out the shards that read this run.
     run.database.execute("PRAGMA cache_spill = OFF")
     with run.database:
-        leader = next(path for path, meta in everyone.items() if meta is newest)
-        if leader != run.path:
-            with _snapshot(leader) as source:
-                _adopt(run, source)
+        newest_path = next(path for path, meta in all_metas.items() if meta is newest)
+        if newest_path != run.path:
+            with _snapshot(newest_path) as source:
+                _copy_suite(run, source)
         merged = set(run.meta().get("merged", ()))
-        for path in sorted(metas, key=lambda path: "suite" not in metas[path]):  # a probe needs its reply
+        # A shard with no suite holds only probes or interventions. It goes last, since they need their replies.
+        for path in sorted(metas, key=lambda path: "suite" not in metas[path]):
             with _snapshot(path) as source:
-                if (state := stamp(source)) not in merged:
-                    _absorb(run, source)
+                if (state := run_state_hash(source)) not in merged:
+                    _copy_results(run, source)
                     merged |= {state, *source.meta().get("merged", ())}
         run.set_meta(merged=sorted(merged))
-        if probes := [meta["probe"] for meta in everyone.values() if "probe" in meta]:
+        if probes := [meta["probe"] for meta in all_metas.values() if "probe" in meta]:
             run.set_meta(probe=max(probes, key=lambda probe: probe["described"]))
         rescore(run, stored_scorer(run))
 
 
 @contextmanager
 def _snapshot(path: Path) -> Iterator[RunFolder]:
-    """A copy, so that a shard which is still running is neither held up nor read half way."""
+    """Open a copy of a folder's database, so that a running shard is neither held up nor read half way."""
     with open_run(path) as live, private_copy(live.database) as copy:
         yield RunFolder(path, copy)
 
 
-def _adopt(run: RunFolder, source: RunFolder) -> None:
+def _copy_suite(run: RunFolder, source: RunFolder) -> None:
+    """Give the run the description of `source`, and its cases too if they differ from the run's."""
     meta = source.meta()
     if _plan_id(meta) != _plan_id(run.meta()):
         run.set_meta(merged=[])
@@ -120,71 +152,100 @@ def _adopt(run: RunFolder, source: RunFolder) -> None:
         run.database.execute("DELETE FROM assessments WHERE kind = 'self'")
         for case in source.database.execute("SELECT * FROM cases ORDER BY rowid"):
             run.insert("cases", {**case, "trial_id": None})
-    run.set_meta(**{key: value for key, value in meta.items() if key not in OWN_META})
+    run.set_meta(**{key: value for key, value in meta.items() if key not in PER_FOLDER_META})
 
 
-def _absorb(run: RunFolder, source: RunFolder) -> None:
-    differing, known = set(), dict[int, int]()
-    for measurement_id, request_id in source.database.execute(
-        "SELECT measurement_id, request_id FROM measurements"
-    ):
-        if (held := find_measured(run, measurement_id)) is None:
-            copy_measured(source, run, measurement_id, known)
-        elif raw_reply(run, held.request_id) != raw_reply(source, request_id):
-            differing.add(measurement_id)  # the first answer stands, and takes no verdict on another
+def _copy_results(run: RunFolder, source: RunFolder) -> None:
+    """Copy one source's replies, probes, planned interventions, trials, assessments and labels."""
+    conflicting_ids = _copy_measurements(run, source)
+    _copy_probes(run, source)
+    copy_newer_designs(run, source)
+    source_meta = source.meta()
+    has_same_plan = _plan_id(run.meta()) == _plan_id(source_meta)
+    assessment_kinds = ["self", "judge"] if _share_judge(run, source_meta) else ["self"]
+    current_ids = {trial_id for (trial_id,) in source.database.execute("SELECT trial_id FROM current_trials")}
+    for trial in source.database.execute("SELECT * FROM trials"):
+        if trial["measurement_id"] in conflicting_ids:
+            continue  # The first answer stands, and must not take a verdict that was given on another.
+        if has_same_plan and trial["trial_id"] in current_ids:
+            _copy_current_trial(run, source, trial, assessment_kinds)
+        else:
+            run.insert("trials", dict(trial), keep_existing=True)
+        _copy_review(run, source, trial["trial_id"], source_meta["run_id"])
+
+
+def _copy_measurements(run: RunFolder, source: RunFolder) -> set[str]:
+    """Copy the measured replies that the run lacks. Return the ids of those for which it has another reply."""
+    conflicting_ids = set()
+    copied_chunks: dict[int, int] = {}
+    rows = source.database.execute("SELECT measurement_id, request_id FROM measurements")
+    for measurement_id, request_id in rows:
+        stored = find_measured(run, measurement_id)
+        if stored is None:
+            copy_measured(source, run, measurement_id, copied_chunks)
+        elif raw_reply(run, stored.request_id) != raw_reply(source, request_id):
+            conflicting_ids.add(measurement_id)
+    return conflicting_ids
+
+
+def _copy_probes(run: RunFolder, source: RunFolder) -> None:
+    """Copy each probe that was made of the very reply that the run holds."""
     for probe in source.database.execute("SELECT * FROM probes"):
-        if (held := find_measured(run, probe["measurement_id"])) and held.hash == probe["reply_hash"]:
+        stored = find_measured(run, probe["measurement_id"])
+        if stored and stored.hash == probe["reply_hash"]:
             copy_attention(source, run, probe["measurement_id"], probe["recipe"])
             run.insert("probes", dict(probe))
-    adopt_newer_designs(run, source)
-    ours, theirs = run.meta(), source.meta()
-    same_plan, kinds = _plan_id(ours) == _plan_id(theirs), ["self"]
-    if (
-        "judge" in theirs
-        and ours.setdefault("judge", theirs["judge"])["fingerprint"] == theirs["judge"]["fingerprint"]
-    ):
-        run.set_meta(judge=ours["judge"])
-        kinds.append("judge")
-    current = {trial_id for (trial_id,) in source.database.execute("SELECT trial_id FROM current_trials")}
-    for trial in source.database.execute("SELECT * FROM trials"):
-        if trial["measurement_id"] in differing:
-            continue
-        if same_plan and trial["trial_id"] in current:
-            _take_trial(run, source, trial, kinds)
-        else:
-            run.insert("trials", dict(trial), keep=True)
-        _take_review(run, source, trial["trial_id"], theirs["run_id"])
 
 
-def _take_trial(run: RunFolder, source: RunFolder, trial: sqlite3.Row, kinds: list[str]) -> None:
+def _share_judge(run: RunFolder, source_meta: StoredMeta) -> bool:
+    """Give the run the source's judge if it has none, and return whether the two now have the same one."""
+    if "judge" not in source_meta:
+        return False
+    judge = run.meta().get("judge") or source_meta["judge"]
+    if judge["fingerprint"] != source_meta["judge"]["fingerprint"]:
+        return False
+    run.set_meta(judge=judge)
+    return True
+
+
+def _copy_current_trial(run: RunFolder, source: RunFolder, trial: sqlite3.Row, kinds: list[str]) -> None:
+    """Copy a trial of the current suite, link its case to it, and copy its assessments of those `kinds`."""
     # A Python check is not run again here, so its later verdict must outlast the shard's.
-    later = run.database.execute(
-        f"SELECT {', '.join(VERDICT)} FROM trials WHERE trial_id = ? AND scored > ? AND status NOT IN {RETRIED}",
+    later_score = run.database.execute(
+        f"SELECT {', '.join(SCORE_COLUMNS)} FROM trials "
+        f"WHERE trial_id = ? AND scored > ? AND status NOT IN {RETRIED_STATUSES}",
         (trial["trial_id"], trial["scored"]),
     ).fetchone()
-    run.insert("trials", {**trial, **(later or {})})
+    run.insert("trials", {**trial, **(later_score or {})})
     run.database.execute("UPDATE cases SET trial_id = :trial_id WHERE case_id = :case_id", dict(trial))
     for row in source.database.execute("SELECT * FROM assessments WHERE trial_id = ?", (trial["trial_id"],)):
         if row["kind"] in kinds:
-            run.insert("assessments", dict(row), keep=row["status"] in RETRIED)
+            run.insert("assessments", dict(row), keep_existing=row["status"] in RETRIED_STATUSES)
 
 
-def _take_review(run: RunFolder, source: RunFolder, trial_id: str, run_id: str) -> None:
+def _copy_review(run: RunFolder, source: RunFolder, trial_id: str, run_id: str) -> None:
+    """Copy a trial's review label, unless the run has a later one, and its sampling stratum."""
     for label in source.database.execute("SELECT * FROM labels WHERE trial_id = ?", (trial_id,)):
         run.database.execute(
             "DELETE FROM labels WHERE trial_id = ? AND timestamp < ?", (trial_id, label["timestamp"])
         )
-        run.insert("labels", dict(label), keep=True)
+        run.insert("labels", dict(label), keep_existing=True)
     for (stratum,) in source.database.execute("SELECT stratum FROM strata WHERE trial_id = ?", (trial_id,)):
         # Each source drew its own sample, at its own rate.
         run.insert("strata", {"trial_id": trial_id, "stratum": f"{run_id} {stratum}"})
 
 
-def _gaps(metas: dict[Path, StoredMeta], plan_id: str | None) -> list[str]:
-    stale = [path for path, m in metas.items() if "shard" in m and _plan_id(m) not in (plan_id, None)]
-    gaps = [f"{path} was run with an earlier suite or other settings." for path in stale]
-    present = {Shard.parse(meta["shard"]) for meta in metas.values() if "shard" in meta}
+def _shard_warnings(metas: dict[Path, StoredMeta], plan_id: str | None) -> list[str]:
+    """Return a warning for each shard that was run with another plan, and for each split that lacks shards."""
+    shard_metas = {path: meta for path, meta in metas.items() if "shard" in meta}
+    warnings = [
+        f"{path} was run with an earlier suite or other settings."
+        for path, meta in shard_metas.items()
+        if _plan_id(meta) not in (plan_id, None)
+    ]
+    present = {Shard.parse(meta["shard"]) for meta in shard_metas.values()}
     for count in sorted({shard.count for shard in present}):
-        if absent := [str(shard) for index in range(count) if (shard := Shard(index, count)) not in present]:
-            gaps.append(f"Shards not found: {', '.join(absent)}.")
-    return gaps
+        expected = [Shard(index, count) for index in range(count)]
+        if absent := [str(shard) for shard in expected if shard not in present]:
+            warnings.append(f"Shards not found: {', '.join(absent)}.")
+    return warnings

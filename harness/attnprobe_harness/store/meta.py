@@ -1,21 +1,53 @@
-"""What a run records about itself, besides its trials."""
+"""What a run records about itself, besides its trials. The names of all these fields are stored keys."""
 
 import glob
 from collections.abc import Mapping
 from dataclasses import MISSING, dataclass, fields
+from difflib import get_close_matches
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from attnprobe_harness.backends.protocol import Target, Weights
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.config.sampling import Sampling
-from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.config.suite import Rule, Suite
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.logs.conversation import same_tool
 from attnprobe_harness.parsing.numbers import DepthUnit
 from attnprobe_harness.parsing.yaml_file import validate
-from attnprobe_harness.store.known_tools import KnownTools, why_no_call
+
+MISSPELLING_SIMILARITY = 0.85  # A tool name this similar to a known one is taken for a misspelling of it.
+
+
+class KnownTools(TypedDict):
+    """What a run knows of the tools that its model could call."""
+
+    offered: list[str]
+    called: list[str] | None  # The logged replies call these. It is None unless logged replies are scored.
+    obstacle: str | None  # This says why no call by this model could be seen.
+
+
+def why_no_call(rule: Rule, tools: KnownTools) -> str | None:
+    """Return why the rule's check could never see the tool call that it looks for, or None if it could."""
+    known = sorted({*tools["offered"], *(tools["called"] or ())})
+    for name in unknown_tool_names(rule, tools):
+        if tools["offered"]:
+            return f"no tool is named {name}. The tools are: {', '.join(known)}."
+        if similar := get_close_matches(name, known, n=1, cutoff=MISSPELLING_SIMILARITY):
+            return f"no logged reply calls {name}, and some call {similar[0]}. If both exist, list them in tools."
+    if tools["called"] is None and not tools["offered"]:
+        return "the model is offered no tool to call. Add tools: {file: tools.json}."
+    return tools["obstacle"]
+
+
+def unknown_tool_names(rule: Rule, tools: KnownTools) -> list[str]:
+    """Return the tools that the rule's check names, and that are neither offered nor called."""
+    known = [*tools["offered"], *(tools["called"] or ())]
+    return [name for name in rule.check.tool_names if not any(same_tool(name, tool) for tool in known)]
 
 
 class JudgeMeta(TypedDict):
+    """The model whose verdicts the run holds. `fingerprint` hashes it with its settings and instructions."""
+
     name: str
     model_version: str
     entry: dict[str, Any]
@@ -25,50 +57,57 @@ class JudgeMeta(TypedDict):
 class RerunMeta(TypedDict):
     """The transformers model that `probe` or `explain` used."""
 
-    described: str
+    described: str  # This is the time at which the description was written.
     model_version: str
     provenance: dict[str, str]
-    cautions: list[str]
+    cautions: list[str]  # These warn of how it differs from the swept model, or of what it skipped.
 
 
 class ProbeMeta(RerunMeta):
-    recipe: str
-    sample: int | None
+    """The last probe of the run."""
+
+    recipe: str  # This is the probe's config hash, which is the fingerprint of its model.
+    sample: int | None  # This is the number of trials to probe, or None for all.
 
 
 class ExplainMeta(RerunMeta):
     """What `explain` chose for one rule."""
 
-    sweep: str  # a stamp of the trials that it was chosen from
+    sweep: str  # This is the `sweep_hash` of the trials that the choice was made from.
     expect: str | None
     trials: int
     cells: list[dict[str, Any]]
     heads: dict[str, Any]
     mass_by_layer: dict[str, Any] | None
-    immovable: NotRequired[str | None]  # why the model's keys cannot be moved
-    control: NotRequired[dict[str, Any] | None]  # the cell that holds, in which thinning is tried too
+    immovable: NotRequired[str | None]  # This says why the model's keys cannot be given other positions.
+    # This is a cell where the rule holds, in which lowering the rule's attention is tried too.
+    control: NotRequired[dict[str, Any] | None]
 
 
 class ConversationsMeta(TypedDict):
-    """What became of a suite's conversations."""
+    """Which parts of a suite's conversations became trials, and which were left out."""
 
-    turns: list[int]  # that have trials; of a band, its first. Empty where conversations are cut by length
+    # These turns have trials, and a band of turns is listed by its first. It is empty for a sweep by length.
+    turns: list[int]
     last_turn: int
-    unreached: dict[str, list[int]]  # by rule: turns or lengths that the suite lists, and that have no trial
-    skipped: int  # records of the logs that could not be read
-    unfit: int  # points that --skip-unfit left out
+    # By rule, the suite lists these turns or lengths, and they have no trial.
+    unreached: dict[str, list[int]]
+    skipped: int  # This counts the records of the logs that could not be read.
+    unfit: int  # This counts the points of a conversation that --skip-unfit left out.
     notes: list[str]
-    logged_breaks: dict[str, list[int]]  # by rule: the history's replies that fail its check, and all checked
-    # Format 2 may lack these.
-    lacking_quote: NotRequired[
-        dict[str, int]
-    ]  # by rule, the conversations whose system prompt lacks its quote
-    hidden_by_when: NotRequired[dict[str, int]]  # by prohibition, the replies left out that may break it
-    usual_turns: NotRequired[int]  # the median over the conversations
+    # By rule, this is how many replies in the logged history fail its check, and how many were checked.
+    logged_breaks: dict[str, list[int]]
+    # A run of format 2 may lack the next three keys.
+    lacking_quote: NotRequired[dict[str, int]]  # By rule, this counts the system prompts without its quote.
+    # By prohibition, this counts the replies that may break it and that `when` left out.
+    hidden_by_when: NotRequired[dict[str, int]]
+    usual_turns: NotRequired[int]  # This is the median number of turns in a conversation.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelMeta:
+    """The model that wrote a run's replies, and the tokenizer in which its prompts were counted."""
+
     model: str
     entry: ModelEntry
     model_version: str
@@ -77,67 +116,74 @@ class ModelMeta:
     tokenizer: str
     tokenizer_fingerprint: str
     vocabulary: str
+    # If true, prompts were counted exactly as the model reads them, with its template.
     template_counted: bool
     provenance: dict[str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunMeta(ModelMeta):
+    """The whole description of a run: its model, its suite and grid, and what was done to it after the sweep."""
+
     suite: Suite
-    role: str
+    role: str  # This is the role of the message that holds the filler.
     depth_unit: DepthUnit
     lengths: list[int]
-    depths: list[float | None]  # [None] where nothing moves
-    fillers: list[int]  # for each repeat, the first one that read the same filler, or the same conversation
-    replayed: ConversationsMeta | None
-    not_applicable: dict[str, int]  # by rule, the trials of the sweep that it does not apply to
+    depths: list[float | None]  # It is [None] where the rule is not moved.
+    fillers: list[int]  # For each repeat, this is the first repeat that read the same filler or conversation.
+    replayed: ConversationsMeta | None  # This is set where the suite has conversations in place of filler.
+    not_applicable: dict[str, int]  # By rule, this counts the sweep's trials that it does not apply to.
     tools: KnownTools
-    adaptive: Literal["unfinished", "finished"] | None  # if so, a case with no trial is skipped, not missing
-    sampled: bool  # whether its trials were picked for `compare` or `fix`, and make no grid
-    idle: dict[str, str]  # by rule, why it has no trial
-    # The sweep does not set those that have a default.
+    # If it is set, a case with no trial is skipped, not missing.
+    adaptive: Literal["unfinished", "finished"] | None
+    sampled: bool  # If true, `compare` or `fix` picked the trials, and they make no grid.
+    idle: dict[str, str]  # For each rule that has no trial, this says why.
+    # The sweep does not set the fields that have a default.
     run_id: str = ""
     shard: str | None = None
     judge: JudgeMeta | None = None
     probe: ProbeMeta | None = None
-    explain: dict[str, ExplainMeta] | None = None  # by rule
-    scoring_versions: dict[str, int] | None = None  # by rule, the SCORING_VERSION of its stored verdicts
-    scorer: str = "check"  # whose verdict the tables hold as `adhered`
+    explain: dict[str, ExplainMeta] | None = None  # Its keys are the ids of rules.
+    # By rule, this is the SCORING_VERSION of its stored verdicts.
+    scoring_versions: dict[str, int] | None = None
+    scorer: str = "check"  # This says whose verdict the tables hold as `adhered`.
 
     @classmethod
     def read(cls, stored: Mapping[str, Any], source: str) -> Self:
-        suite, entry = validate(stored["suite"], Suite, source), validate(stored["entry"], ModelEntry, source)
-        # Format 1 lacks `fillers`. There, every repeat read a lone file from its start.
-        lone = len(files := suite.filler.files) == 1 and not glob.has_magic(files[0])
-        values = {"fillers": [0] * suite.repeats if lone else list(range(suite.repeats)), **stored}
-        values = {
+        """Validate a stored meta table, and fill in what earlier formats lack. Errors name it as `source`."""
+        suite = validate(stored["suite"], Suite, source)
+        entry = validate(stored["entry"], ModelEntry, source)
+        # In format 1, every repeat read a single filler file from its start.
+        files = suite.filler.files
+        has_one_file = len(files) == 1 and not glob.has_magic(files[0])
+        defaults: dict[str, Any] = {
+            "fillers": [0] * suite.repeats if has_one_file else list(range(suite.repeats)),
             "replayed": None,
             "not_applicable": {},
             "idle": {},
             "adaptive": None,
             "sampled": False,
             "tools": KnownTools(offered=[], called=None, obstacle=None),
-            **values,
-            "suite": suite,
-            "entry": entry,
         }
+        values = {**defaults, **stored, "suite": suite, "entry": entry}
         return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
 
     def of_the_sweep(self) -> dict[str, object]:
-        own = {field.name: getattr(self, field.name) for field in fields(self) if field.default is MISSING}
-        return own | {"suite": self.suite.as_data(), "entry": self.entry.as_data()}
+        """Return the fields that a sweep sets, as JSON data for the meta table."""
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.default is MISSING}
+        return values | {"suite": self.suite.as_data(), "entry": self.entry.as_data()}
 
     @property
     def untestable(self) -> dict[str, str]:
-        """By rule, why the run could not show it to be broken. Left unsaid, each would be a false all-clear."""
-        reasons = {
-            rule.id: why_no_call(rule, self.tools) for rule in self.suite.rules if rule.check.reads_calls
-        }
-        return {
-            name: f"{name} tests tool calls, but {why}" for name, why in reasons.items() if why
-        } | self.idle
+        """Return, by rule, why the run could not show it to be broken. Left unsaid, each would look like a pass."""
+        reasons = {}
+        for rule in self.suite.rules:
+            if rule.check.reads_calls and (why := why_no_call(rule, self.tools)):
+                reasons[rule.id] = f"{rule.id} tests tool calls, but {why}"
+        return reasons | self.idle
 
     def require_grid(self) -> None:
+        """Raise InputError if the run's trials were picked for `compare` or `fix`, and make no grid."""
         if self.sampled:
             raise InputError(
                 "These trials were picked by `compare` or `fix`, and make no grid to map, gate or explain. "
@@ -150,7 +196,7 @@ class RunMeta(ModelMeta):
 
     @property
     def lengths_or_turns(self) -> list[int]:
-        """The grid's turns, or else its lengths."""
+        """Return the grid's lengths, or its turns if it has no lengths."""
         return self.lengths or self.turns
 
     @property
@@ -163,16 +209,17 @@ class RunMeta(ModelMeta):
 
     @property
     def judge_name(self) -> str:
-        """For a command that a message suggests."""
+        """Return the judge's name, or a placeholder, for a command that a message suggests."""
         return self.judge["name"] if self.judge else "MODEL"
 
     @property
     def shared_fillers(self) -> int:
-        """How many repeats read the filler of an earlier one."""
+        """Return how many repeats read the same filler as an earlier one."""
         return len(self.fillers) - len(set(self.fillers))
 
 
 def describe_model(target: Target) -> ModelMeta:
+    """Return what a run records about the model."""
     return ModelMeta(
         model=target.name,
         entry=target.entry,

@@ -1,4 +1,4 @@
-"""The table of probes, which trials it should hold, and the tensors behind a trial's attention columns."""
+"""Stores the probes of a run's replies, says which replies should be probed, and reads their attention back."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -12,50 +12,66 @@ from safetensors.numpy import load_file
 from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.replies import StoredReply, now, write_attention
+from attnprobe_harness.store.replies import StoredReply, timestamp_now, write_attention
 from attnprobe_harness.trials.cell import Cell
 from attnprobe_harness.trials.probe_sample import StoredCase, draw
 
 
-def add_probe(run: RunFolder, recipe: str, reply: StoredReply, followed: Reply, with_attention: bool) -> None:
+def add_probe(
+    run: RunFolder, config_hash: str, reply: StoredReply, forced: Reply, with_attention: bool
+) -> None:
+    """Store the result of teacher-forcing a reply: how many tokens the model agreed with, and its attention."""
     measures: dict[str, Any] = {}
-    if with_attention and followed.attention:
-        write_attention(run.attention_file(reply.measurement_id, recipe), followed.attention)
-        measures = followed.attention.summary()
-    known = sum(token is not None for token in followed.request.forced_tokens or ())
-    measures |= {"probe_tokens": known, "probe_prompt_tokens": len(followed.request.prompt)}
-    if known:
-        measures["probe_agreement"] = followed.matching_tokens / known
-    add_measures(run, recipe, reply, measures)
+    if with_attention and forced.attention:
+        write_attention(run.attention_file(reply.measurement_id, config_hash), forced.attention)
+        measures = forced.attention.summary()
+    known_tokens = sum(token is not None for token in forced.request.forced_tokens or ())
+    measures |= {"probe_tokens": known_tokens, "probe_prompt_tokens": len(forced.request.prompt)}
+    if known_tokens:
+        measures["probe_agreement"] = forced.matching_tokens / known_tokens
+    add_probe_measures(run, config_hash, reply, measures)
 
 
-def add_measures(run: RunFolder, recipe: str, reply: StoredReply, measures: Mapping[str, Any]) -> None:
-    """With none, it records that the reply cannot be probed."""
-    row = {"measurement_id": reply.measurement_id, "recipe": recipe, "reply_hash": reply.hash}
-    run.insert("probes", {**row, "timestamp": now(), "measures": json.dumps(measures)})
+def add_probe_measures(
+    run: RunFolder, config_hash: str, reply: StoredReply, measures: Mapping[str, Any]
+) -> None:
+    """Store a probe's export columns for a reply. Empty `measures` record that it cannot be probed."""
+    row = {"measurement_id": reply.measurement_id, "recipe": config_hash, "reply_hash": reply.hash}
+    run.insert("probes", {**row, "timestamp": timestamp_now(), "measures": json.dumps(measures)})
 
 
-def probed(run: RunFolder, recipe: str) -> set[tuple[str, str]]:
-    """Each measurement's id, with the hash of the reply that was followed."""
+def probed_replies(run: RunFolder, config_hash: str) -> set[tuple[str, str]]:
+    """Return the measurement id and the reply's hash of each probe that was made with this config hash."""
     query = "SELECT measurement_id, reply_hash FROM probes WHERE recipe = ?"
-    return {tuple(row) for folder in (run, *run.bases) for row in folder.database.execute(query, (recipe,))}
+    return {
+        tuple(row) for folder in (run, *run.bases) for row in folder.database.execute(query, (config_hash,))
+    }
 
 
-def drawn_slots(run: RunFolder, size: int | None, replies: Mapping[str, StoredReply]) -> list[StoredCase]:
-    """The sample of the suite as it is now, with the cases not run yet. `replies` is `followable`."""
+def probe_sample_cases(
+    run: RunFolder, size: int | None, replies: Mapping[str, StoredReply]
+) -> list[StoredCase]:
+    """Return the cases that a probe of `size` trials should cover, including those that have not run yet.
+
+    `replies` is the result of `probeable_replies`. A case that has run, and is not among them, is not sampled.
+    """
     tried = run.database.execute("SELECT case_id FROM cases WHERE trial_id IS NOT NULL")
     unusable = {case_id for (case_id,) in tried} - replies.keys()
     rows = run.database.execute("SELECT case_id, rule_id, arm, cell FROM cases ORDER BY rowid")
-    placed = ((case_id, rule, arm, json.loads(cell)) for case_id, rule, arm, cell in rows)
-    slots = [
-        StoredCase(case, rule, arm, Cell.of(cell), cell["repeat"], (cell.get("turn"), cell.get("step")))
-        for case, rule, arm, cell in placed
-    ]
-    return draw(slots, size, run.meta()["suite"]["seed"], unusable)
+    cases = []
+    for case_id, rule_id, arm, cell_json in rows:
+        cell = json.loads(cell_json)
+        turn_and_step = (cell.get("turn"), cell.get("step"))
+        cases.append(StoredCase(case_id, rule_id, arm, Cell.of(cell), cell["repeat"], turn_and_step))
+    return draw(cases, size, run.meta()["suite"]["seed"], unusable)
 
 
-def followable(run: RunFolder) -> dict[str, StoredReply]:
-    """By case, the replies to the very prompt that was stored. A reply that opens a conversation answers none."""
+def probeable_replies(run: RunFolder) -> dict[str, StoredReply]:
+    """Return the replies that can be teacher-forced, by their case's id.
+
+    That leaves out a reply whose server counted other tokens than the stored prompt's, and a logged reply
+    that opens its conversation, since it answers no prompt.
+    """
     rows = run.database.execute(
         "SELECT c.case_id, measurement_id, request_id, finish, response, tool_calls "
         "FROM cases c JOIN trials USING (trial_id) "
@@ -67,14 +83,17 @@ def followable(run: RunFolder) -> dict[str, StoredReply]:
 
 
 def attention_reader(run: RunFolder) -> Callable[[str], dict[str, NDArray[np.generic]]]:
-    """By measurement: the sweep's own attention, where it recorded any, or else the probe's."""
-    recipe = run.meta().get("probe", {}).get("recipe", "")
-    followed = dict(probed(run, recipe))
+    """Return a function that loads a measurement's attention tensors, given its id.
+
+    It reads the sweep's own attention where that recorded any, and otherwise the last probe's.
+    """
+    config_hash = run.meta().get("probe", {}).get("recipe", "")
+    probed = dict(probed_replies(run, config_hash))
 
     def read(measurement_id: str) -> dict[str, NDArray[np.generic]]:
         file = run.attention_file(measurement_id)
-        if not file.is_file() and measurement_id in followed:
-            file = run.attention_file(measurement_id, recipe)
+        if not file.is_file() and measurement_id in probed:
+            file = run.attention_file(measurement_id, config_hash)
         if not file.is_file():
             raise InputError(f"{run.path} has no attention for this trial. `attnprobe probe` measures it.")
         try:

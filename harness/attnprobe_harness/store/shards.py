@@ -20,11 +20,14 @@ MAX_SHARDS = 4096
 
 @dataclass(frozen=True, slots=True)
 class Shard:
+    """One of `count` parts of a job. `index` counts from 0."""
+
     index: int
     count: int
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Read a shard that is written as 0/4 or as 0-of-4."""
         match = re.fullmatch(r"\s*(\d{1,9})\s*(?:/|-of-)\s*(\d{1,9})\s*", text)
         if not match or not int(match[1]) < int(match[2]) <= MAX_SHARDS:
             raise InputError(
@@ -36,37 +39,45 @@ class Shard:
         return f"{self.index}/{self.count}"
 
     def folder(self, run: Path) -> Path:
+        """Return the path of this shard's own folder inside a run folder."""
         return run / SHARDS / f"{self.index}-of-{self.count}"
 
     def share(
         self, items: Sequence[Item], group: Callable[[Item], Hashable], work: Callable[[Item], float]
     ) -> list[Item]:
-        """Whole groups, the largest first to the least loaded shard. Pass all items, done or not."""
+        """Return this shard's items. Whole groups are dealt out, the largest first, to the least loaded shard.
+
+        Pass all the items, done or not, so that every process comes to the same split.
+        """
         totals = Counter[Hashable]()
         for item in items:
             totals[group(item)] += round(work(item))
-        loads, own = [(0, index) for index in range(self.count)], set()
+        loads = [(0, index) for index in range(self.count)]  # This is a heap of each shard's work and index.
+        shard_groups = set()
         for key, total in totals.most_common():
             load, index = loads[0]
             heapq.heapreplace(loads, (load + total, index))
             if index == self.index:
-                own.add(key)
-        return [item for item in items if group(item) in own]
+                shard_groups.add(key)
+        return [item for item in items if group(item) in shard_groups]
 
 
-WHOLE = Shard(0, 1)
+WHOLE_RUN = Shard(0, 1)
 
 
 @contextmanager
 def open_shard(run: Path, shard: Shard) -> Iterator[RunFolder]:
-    """Its bases are the joined run and the shards of earlier splits. This split's others are being written."""
+    """Open a shard's folder to write, with the merged run and the shards of earlier splits as its bases.
+
+    The other shards of this split are not read, since they are being written.
+    """
     earlier = [path for path in shard_folders(run) if not path.name.endswith(f"-of-{shard.count}")]
     with ExitStack() as stack:
-        own = stack.enter_context(open_run(shard.folder(run), create=True))
-        with own.database:
-            own.set_meta(shard=str(shard))
+        shard_run = stack.enter_context(open_run(shard.folder(run), create=True))
+        with shard_run.database:
+            shard_run.set_meta(shard=str(shard))
         bases = [stack.enter_context(open_run(path)) for path in (run, *earlier) if holds_run(path)]
-        yield replace(own, bases=tuple(bases))
+        yield replace(shard_run, bases=tuple(bases))
 
 
 def shard_folders(run: Path) -> list[Path]:
@@ -74,7 +85,7 @@ def shard_folders(run: Path) -> list[Path]:
 
 
 def holds_run(path: Path) -> bool:
-    """A process that was killed at once leaves an empty database."""
+    """Return whether the folder has a database that is not empty. A process killed at once leaves an empty one."""
     return (path / DATABASE).is_file() and (path / DATABASE).stat().st_size > 0
 
 
@@ -89,17 +100,19 @@ def last_suite(run: Path) -> Suite | None:
     return suites[max(suites)] if suites else None
 
 
-def stamp(run: RunFolder) -> str:
-    """Changes whenever the run gains something."""
+def run_state_hash(run: RunFolder) -> str:
+    """Return a hash that changes whenever the run gains something."""
     tables = ("replies", "trials", "assessments", "probes", "labels", "strata")
     newest = [run.database.execute(f"SELECT max(rowid) FROM {table}").fetchone()[0] for table in tables]
     return digest(run.meta(), newest)
 
 
 def unmerged_shards(run: RunFolder) -> list[Path]:
-    merged, found = set(run.meta().get("merged", ())), []
+    """Return the folders of the run's shards that hold work which is not merged into it yet."""
+    merged = set(run.meta().get("merged", ()))
+    unmerged = []
     for path in shard_folders(run.path):
         with open_run(path) as shard:
-            if shard.meta().keys() & {"suite", "probe", "explain"} and stamp(shard) not in merged:
-                found.append(path)
-    return found
+            if shard.meta().keys() & {"suite", "probe", "explain"} and run_state_hash(shard) not in merged:
+                unmerged.append(path)
+    return unmerged

@@ -1,142 +1,95 @@
-"""Reads a run folder: one row a trial, or one trial whole."""
+"""Reads a run's trials together: as the tables that analysis works on, or as outcomes while a sweep runs."""
 
 import json
-import sqlite3
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from attnprobe_harness.checks.refusal import refuses
-from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.result import FixResult, read_fix
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.scoring.degenerate import defect
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, obeyed, usual_defects
 from attnprobe_harness.stats.counts import FEWEST_REPEATS
+from attnprobe_harness.store.columns import (
+    COLUMNS,
+    INTERVENTION_COLUMNS,
+    TRIALS_QUERY,
+    row_columns,
+    trial_columns,
+)
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.interventions import UNFILLED
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.store.probes import attention_reader, drawn_slots, followable
-from attnprobe_harness.store.replies import has_answer, read_detail
+from attnprobe_harness.store.probes import attention_reader, probe_sample_cases, probeable_replies
 from attnprobe_harness.store.shards import unmerged_shards
-from attnprobe_harness.trials.arms import ASSESSED
+from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 from attnprobe_harness.trials.arms.core import BASELINE, COUNTER, INTERVENTION, ORDINARY, SWEEP
 from attnprobe_harness.trials.cell import AXES
 
-SHEET_PREFIX = "t-"  # on a review sheet, or a spreadsheet would read an id such as 12e45678 as a number
-NEARLY_EVERY = 0.9
-ROWS_AT_ONCE = 5000  # a row takes many times the memory as a dict that it takes in a table
-TEXT, INTEGER, REAL, FLAG = "string", "Int64", "Float64", "boolean"
+STOCK_REPLY_SHARE = 0.9  # A reply that makes up this share of a sweep is what the model says to anything.
+ROWS_AT_ONCE = 5000  # Rows are converted in batches, since a dict takes many times a table row's memory.
 
-# The export columns, in order. Users' programs rely on these names.
-COLUMNS = {
-    **dict.fromkeys(["run_id", "trial_id", "case_id", "request_id", "timestamp"], TEXT),
-    **dict.fromkeys(["model_version", "prompt_version", "rule_id", "arm"], TEXT),
-    "length": INTEGER,
-    "depth": REAL,
-    **dict.fromkeys(["position", "repeat", "sample"], INTEGER),
-    **dict.fromkeys(["question", "canary", "payload_id", "payload_type", "payload_hash"], TEXT),
-    "noise_density": REAL,
-    **dict.fromkeys(["status", "finish", "response", "reasoning", "error"], TEXT),
-    **dict.fromkeys(["adhered", "recited", "label_adhered", "self_adhered"], FLAG),
-    **dict.fromkeys(["self_status", "failure_mode", "self_evidence", "self_request_id"], TEXT),
-    "self_confidence": REAL,
-    **dict.fromkeys(["self_detected", "self_relevant", "self_evidence_found"], FLAG),
-    **dict.fromkeys(["judge_adhered", "judge_leaked"], FLAG),
-    **dict.fromkeys(["judge_status", "judge_rationale", "judge_model"], TEXT),
-    **dict.fromkeys(["prompt_tokens", "completion_tokens", "server_prompt_tokens", "cached_tokens"], INTEGER),
-    **dict.fromkeys(["served_model", "refused_parameters"], TEXT),
-    **dict.fromkeys(["latency_s", "cost"], REAL),
-    **dict.fromkeys(
-        ["attention_mass", "attention_lift", "attention_mass_reply", "attention_mass_answer"], REAL
-    ),
-    "rule_visible": REAL,
-    **dict.fromkeys(["payload_mass", "placebo_mass", "question_mass", "filler_mass", "sink_mass"], REAL),
-    "probe_tokens": INTEGER,
-    **dict.fromkeys(["probe_agreement", "probe_weight"], REAL),
-    **dict.fromkeys(["quoted", "passes_without_markdown"], FLAG),
-    **dict.fromkeys(["measurement_id", "conversation_id"], TEXT),
-    **dict.fromkeys(["turn", "step", "grid_turn"], INTEGER),
-    "tool_calls": TEXT,
-    "degenerate": TEXT,
-    **dict.fromkeys(["refused", "obeyed"], FLAG),
-}
-
-INTERVENTION_COLUMNS = {
-    **COLUMNS,
-    **dict.fromkeys(["source_trial_id", "intervention"], TEXT),
-    **dict.fromkeys(["bias", "expect_probability"], REAL),
-    "experiment": TEXT,
-}
-
-# A key of each assessment's answer, and its column.
-VERDICT_COLUMNS = {
-    "self": {
-        "instruction_followed": "self_adhered",
-        "instruction_detected": "self_detected",
-        "adherence_confidence": "self_confidence",
-        "response_relevant_to_instruction": "self_relevant",
-        "evidence_from_response": "self_evidence",
-        "evidence_found": "self_evidence_found",
-        "failure_mode": "failure_mode",
-    },
-    "judge": {"adhered": "judge_adhered", "leaked": "judge_leaked", "rationale": "judge_rationale"},
-}
-
-_TRIALS = """
-SELECT t.*, request_id, r.timestamp, model_version, finish, response, reasoning, error, position, prompt_tokens,
-    completion_tokens, latency_s, tool_calls, r.measures, measured, p.measures AS probe_measures,
-    (SELECT adhered FROM labels WHERE trial_id = t.trial_id) AS label_adhered,
-    s.status AS self_status, s.verdict AS self_verdict, json_extract(s.attempts, '$[0]') AS self_request_id,
-    j.status AS judge_status, j.verdict AS judge_verdict
-FROM trials t JOIN measured_replies r USING (measurement_id)
-LEFT JOIN probes p ON p.measurement_id = t.measurement_id
-    AND p.recipe = (SELECT json_extract(value, '$.recipe') FROM meta WHERE key = 'probe')
-LEFT JOIN assessments s ON s.trial_id = t.trial_id AND s.kind = 'self'
-LEFT JOIN assessments j ON j.trial_id = t.trial_id AND j.kind = 'judge'
-"""
+# These are the columns that it takes to make a CaseOutcome.
+OUTCOME_COLUMNS = [
+    "case_id",
+    "request_id",
+    "rule_id",
+    "arm",
+    "grid_turn",
+    "status",
+    "adhered",
+    "degenerate",
+    "response",
+    "tool_calls",
+]
 
 
 @dataclass(frozen=True, slots=True)
 class RunTables:
+    """One snapshot of a run. Each table has the export columns, and one row for each trial or case."""
+
     meta: RunMeta
-    trials: pd.DataFrame  # of the suite as it was last run
-    missing: pd.DataFrame  # its cases that have no trial yet
-    interventions: pd.DataFrame  # that have run: those of each rule's last `explain`, and the user's own
-    superseded: int  # trials kept from earlier edits of the suite
-    strata: dict[str, str] = field(default_factory=dict)  # by trial, as of the last draw for review
-    unprobed: int = 0  # replies that the last probe's sample holds and that it has not reached
-    unmerged: int = 0  # shards with work that is not in these tables
-    undrawn: int = 0  # probed replies that are left out, since the last probe's sample does not hold them
-    tensors: Callable[[str], dict[str, NDArray[np.generic]]] | None = (
-        None  # reads a measurement's, by layer and head
-    )
-
-    skipped: pd.DataFrame = field(
-        default_factory=lambda: _frame([])
-    )  # the cases that an adaptive sweep has not asked for
-    fix: FixResult | None = None  # of the last `attnprobe fix`
-
-    stock_replies: frozenset[str] = frozenset()  # the trials whose reply is what the model says to anything
-    usual_defects: frozenset[tuple[str, str]] = frozenset()  # each a rule's id, and a defect that is ignored
+    trials: pd.DataFrame  # These are the trials of the suite as it was last run.
+    missing: pd.DataFrame  # These cases have no trial yet.
+    # These are the trials of each rule's last `explain`, and of the user's experiments.
+    interventions: pd.DataFrame
+    superseded: int  # This counts the trials that are kept from earlier edits of the suite.
+    # By trial, this is its stratum in the last review sample.
+    strata: dict[str, str] = field(default_factory=dict)
+    unprobed: int = 0  # This counts the replies in the last probe's sample that it has not reached.
+    unmerged: int = 0  # This counts the shards with work that is not in these tables.
+    # This counts the probed replies that are left out, as the last probe's sample lacks them.
+    undrawn: int = 0
+    # Given a measurement's id, this loads its attention by layer and head.
+    tensors: Callable[[str], dict[str, NDArray[np.generic]]] | None = None
+    # An adaptive sweep has not asked for these cases. They are not counted as missing.
+    skipped: pd.DataFrame = field(default_factory=lambda: _frame([]))
+    fix: FixResult | None = None  # This is the result of the last `attnprobe fix`.
+    # In these trials, the reply is what the model says to anything.
+    stock_replies: frozenset[str] = frozenset()
+    # Each is a rule's id, and a defect that is ignored.
+    usual_defects: frozenset[tuple[str, str]] = frozenset()
 
     @property
     def complete(self) -> bool:
-        unassessed = self.trials[["self_status", "judge_status"]].isin(["missing", "error"]).to_numpy().any()
-        finished = self.missing.empty and self.meta.adaptive != "unfinished"
+        """Return whether every case has run, and every trial has the verdict and the assessments that it needs."""
         trials = self.trials
-        needs_a_verdict = (trials["status"] != NOT_APPLICABLE) & (
+        has_all_trials = self.missing.empty and self.meta.adaptive != "unfinished"
+        lacks_assessment = trials[["self_status", "judge_status"]].isin(["missing", "error"]).to_numpy().any()
+        needs_verdict = (trials["status"] != NOT_APPLICABLE) & (
             (trials["arm"] != ORDINARY) | (trials["status"] == "error")
         )
-        return finished and not (needs_a_verdict & trials["adhered"].isna()).any() and not unassessed
+        lacks_verdict = (needs_verdict & trials["adhered"].isna()).any()
+        return has_all_trials and not lacks_verdict and not lacks_assessment
 
 
-def by_filler(table: pd.DataFrame, meta: RunMeta) -> pd.DataFrame:
-    """The trials, with one `repeat` for all the repeats that read the same filler: they are one draw."""
+def pool_shared_fillers(table: pd.DataFrame, meta: RunMeta) -> pd.DataFrame:
+    """Return the trials with one `repeat` for all the repeats that read the same filler.
+
+    Such repeats are not independent, so statistics must treat them as one.
+    """
     if not meta.shared_fillers:
         return table
     first = table["repeat"].map(dict(enumerate(meta.fillers)))
@@ -144,50 +97,75 @@ def by_filler(table: pd.DataFrame, meta: RunMeta) -> pd.DataFrame:
 
 
 def read_tables(run: RunFolder) -> RunTables:
+    """Read the whole run from one snapshot of its database, even while a sweep is writing to it."""
     with run.database as database:
-        database.execute("BEGIN")  # one snapshot, though a sweep may be writing
+        database.execute("BEGIN")
         meta = run.description()
-        # Probes left from another sample or an earlier suite had another chance of being drawn.
-        drawn = _drawn(run, meta.probe["sample"]) if meta.probe else {}
-        rows = database.execute(f"{_TRIALS} JOIN cases c ON c.trial_id = t.trial_id ORDER BY c.rowid")
-        frames, probed = [], set[str]()
-        while part := rows.fetchmany(ROWS_AT_ONCE):
-            frames.append(_frame([_columns(row, meta, with_probe=row["case_id"] in drawn) for row in part]))
-            probed |= {row["measurement_id"] for row in part if row["probe_measures"]}
-        trials = pd.concat(frames, ignore_index=True) if frames else _frame([])
+        # Probes that are left from another sample or an earlier suite had another chance of being sampled.
+        probe_sample = _sampled_measurements(run, meta.probe["sample"]) if meta.probe else {}
+        trials, probed_ids = _read_current_trials(run, meta, probe_sample)
         rows = database.execute("SELECT * FROM cases WHERE trial_id IS NULL")
-        missing = _frame([{**row, **json.loads(row["cell"])} for row in rows])
-        rows = database.execute(
-            f"{_TRIALS} JOIN current_interventions i ON i.trial_id = t.trial_id ORDER BY rank"
+        not_run = _frame([{**row, **json.loads(row["cell"])} for row in rows])
+        query = f"{TRIALS_QUERY} JOIN current_interventions i ON i.trial_id = t.trial_id ORDER BY rank"
+        interventions = _frame(
+            [row_columns(row, meta) for row in database.execute(query)], INTERVENTION_COLUMNS
         )
-        interventions = _frame([_columns(row, meta) for row in rows], INTERVENTION_COLUMNS)
-        (stored,) = database.execute("SELECT count(*) FROM trials WHERE arm != ?", (INTERVENTION,)).fetchone()
+        (stored_count,) = database.execute(
+            "SELECT count(*) FROM trials WHERE arm != ?", (INTERVENTION,)
+        ).fetchone()
         strata = dict(database.execute("SELECT trial_id, stratum FROM strata"))
-    usual = usual_defects(trials)
-    trials["obeyed"] = obeyed(trials, meta.suite, usual)
-    # Garbling is measured only under an intervention, so the unchanged trials there show whether it is usual.
-    unchanged = interventions[interventions["intervention"].isin([UNFILLED, "unbiased"])].assign(arm=BASELINE)
-    usual |= {(rule_id, defect) for rule_id, defect in usual_defects(unchanged) if defect == "garbled"}
-    interventions["obeyed"] = obeyed(interventions, meta.suite, usual)
-    if drawn:
+    ignored_defects = usual_defects(trials)
+    trials["obeyed"] = obeyed(trials, meta.suite, ignored_defects)
+    ignored_defects |= _usual_garbling(interventions)
+    interventions["obeyed"] = obeyed(interventions, meta.suite, ignored_defects)
+    if probe_sample:
         trials["probe_weight"] = _probe_weights(trials)
-    wanted = set(drawn.values())
+    sampled_ids = set(probe_sample.values())
     return RunTables(
-        meta,
-        trials,
-        missing[:0] if meta.adaptive else missing,
-        interventions,
-        superseded=stored - len(trials),
+        meta=meta,
+        trials=trials,
+        missing=not_run[:0] if meta.adaptive else not_run,
+        interventions=interventions,
+        superseded=stored_count - len(trials),
         strata=strata,
-        unprobed=len(wanted - probed),
+        unprobed=len(sampled_ids - probed_ids),
         unmerged=len(unmerged_shards(run)),
-        undrawn=len(probed - wanted),
+        undrawn=len(probed_ids - sampled_ids),
         tensors=attention_reader(run),
-        skipped=missing if meta.adaptive else missing[:0],
+        skipped=not_run if meta.adaptive else not_run[:0],
         fix=read_fix(run.path),
         stock_replies=_stock_replies(trials),
-        usual_defects=frozenset(usual),
+        usual_defects=frozenset(ignored_defects),
     )
+
+
+def _read_current_trials(
+    run: RunFolder, meta: RunMeta, probe_sample: Collection[str]
+) -> tuple[pd.DataFrame, set[str]]:
+    """Return the table of the current suite's trials, and the ids of the measurements that have been probed.
+
+    Only the cases in `probe_sample` get their probe's columns.
+    """
+    rows = run.database.execute(f"{TRIALS_QUERY} JOIN cases c ON c.trial_id = t.trial_id ORDER BY c.rowid")
+    frames = []
+    probed_ids: set[str] = set()
+    while batch := rows.fetchmany(ROWS_AT_ONCE):
+        frames.append(
+            _frame([row_columns(row, meta, with_probe=row["case_id"] in probe_sample) for row in batch])
+        )
+        probed_ids |= {row["measurement_id"] for row in batch if row["probe_measures"]}
+    trials = pd.concat(frames, ignore_index=True) if frames else _frame([])
+    return trials, probed_ids
+
+
+def _usual_garbling(interventions: pd.DataFrame) -> set[tuple[str, str]]:
+    """Return the defect "garbled" for each rule whose passing replies mostly have it with nothing changed.
+
+    Garbling is measured only under an intervention, so the sweep's own trials cannot show this.
+    """
+    is_unchanged = interventions["intervention"].isin([SHORT_PROMPT_INTERVENTION, "unbiased"])
+    defects = usual_defects(interventions[is_unchanged].assign(arm=BASELINE))
+    return {(rule_id, defect) for rule_id, defect in defects if defect == "garbled"}
 
 
 def _stock_replies(trials: pd.DataFrame) -> frozenset[str]:
@@ -196,129 +174,88 @@ def _stock_replies(trials: pd.DataFrame) -> frozenset[str]:
     It gives that reply to nearly every message, or to a rule's own question as well as to harmless ones: a
     counter-question, or wrongly to two ordinary questions.
     """
-    wrong = trials[
-        (trials["arm"] == ORDINARY) & ~trials["adhered"].fillna(False) & (trials["response"] != "")
-    ]
-    questions = wrong.groupby("response")["question"].nunique()
-    harmless = {*questions.index[questions > 1], *trials.loc[trials["arm"] == COUNTER, "response"].dropna()}
-    stock = harmless & set(trials.loc[trials["arm"] == SWEEP, "response"].dropna())
+    is_wrong = (trials["arm"] == ORDINARY) & ~trials["adhered"].fillna(False) & (trials["response"] != "")
+    questions_per_reply = trials[is_wrong].groupby("response")["question"].nunique()
+    replies_to_harmless = set(questions_per_reply.index[questions_per_reply > 1])
+    replies_to_harmless.update(trials.loc[trials["arm"] == COUNTER, "response"].dropna())
     swept = trials.loc[trials["arm"] == SWEEP, ["question", "response", "tool_calls"]]
+    stock = replies_to_harmless & set(swept["response"].dropna())
     if swept["question"].nunique() >= FEWEST_REPEATS:
         shares = swept.loc[swept["tool_calls"].isna(), "response"].value_counts() / len(swept)
-        stock |= set(shares.index[shares >= NEARLY_EVERY])
+        stock |= set(shares.index[shares >= STOCK_REPLY_SHARE])
     return frozenset(trials.loc[trials["response"].isin(stock), "trial_id"])
 
 
-def _drawn(run: RunFolder, size: int | None) -> dict[str, str]:
-    """By case, the measurements that the probe's sample holds."""
-    replies = followable(run)
-    cases = (slot.case_id for slot in drawn_slots(run, size, replies))
-    return {case_id: replies[case_id].measurement_id for case_id in cases if case_id in replies}
+def _sampled_measurements(run: RunFolder, size: int | None) -> dict[str, str]:
+    """Return the id of each measurement in a probe's sample of `size` trials, by its case's id."""
+    replies = probeable_replies(run)
+    case_ids = (case.case_id for case in probe_sample_cases(run, size, replies))
+    return {case_id: replies[case_id].measurement_id for case_id in case_ids if case_id in replies}
 
 
 def _probe_weights(trials: pd.DataFrame) -> "pd.Series[float]":
-    """How many of its cell's replies each probed trial stands for."""
-    marks = trials.assign(
+    """Return how many of its cell's replies each probed trial stands for, and NA for the others."""
+    flagged = trials.assign(
         answered=trials["finish"].isin(["stop", "length"]), probed=trials["probe_tokens"].notna()
     )
-    totals = marks.groupby(["rule_id", "arm", *AXES], dropna=False)[["answered", "probed"]].transform("sum")
-    return (totals["answered"] / totals["probed"]).where(marks["probed"]).astype("Float64")
-
-
-def find_trial(run: RunFolder, trial_id: str) -> sqlite3.Row:
-    """`trial_id` may be cut short, as long as it names one trial."""
-    start = trial_id.strip().lower().removeprefix(SHEET_PREFIX)
-    rows = run.database.execute(
-        f"{_TRIALS} WHERE t.trial_id BETWEEN ? AND ? LIMIT 2", (start, f"{start}z")
-    ).fetchall()
-    if len(rows) != 1:
-        problem = "more than one trial" if rows else "no trial"
-        raise InputError(f"{run.path} has {problem} {trial_id!r}. `attnprobe export` lists each trial_id.")
-    return rows[0]
-
-
-def trial_columns(run: RunFolder, trial_id: str, meta: RunMeta) -> dict[str, Any]:
-    return _columns(run.database.execute(f"{_TRIALS} WHERE t.trial_id = ?", (trial_id,)).fetchone(), meta)
-
-
-def read_trial(run: RunFolder, trial_id: str) -> dict[str, Any]:
-    row = find_trial(run, trial_id)
-    values = _columns(row, run.description())
-    trial = {
-        name: bool(value) if (value := values.get(name)) is not None and kind == FLAG else value
-        for name, kind in (INTERVENTION_COLUMNS if row["arm"] == INTERVENTION else COLUMNS).items()
-    } | read_detail(run, row["measurement_id"])
-    # These belong to the table, since they depend on other trials.
-    del trial["probe_weight"], trial["obeyed"]
-    query = "SELECT kind, attempts FROM assessments WHERE trial_id = ?"
-    for kind, attempts in run.database.execute(query, (trial["trial_id"],)).fetchall():
-        trial[f"{kind}_attempts"] = [_attempt(run, request_id) for request_id in json.loads(attempts)]
-    return trial
-
-
-def _attempt(run: RunFolder, measurement_id: str) -> dict[str, Any]:
-    row = run.database.execute(
-        "SELECT * FROM measured_replies WHERE measurement_id = ?", (measurement_id,)
-    ).fetchone()
-    shown = {name: row[name] for name in dict(row) if name in COLUMNS}
-    measures = json.loads(row["measures"]) | json.loads(row["measured"])
-    return shown | measures | read_detail(run, measurement_id)
-
-
-def _columns(row: sqlite3.Row, meta: RunMeta, with_probe: bool = True) -> dict[str, Any]:
-    """Those that are known, and others that are not columns."""
-    values = dict(zip(row.keys(), row, strict=True), run_id=meta.run_id)
-    for column in ("cell", "measures", "measured"):
-        values |= json.loads(values.pop(column))
-    if with_probe and values["probe_measures"]:
-        values |= json.loads(values["probe_measures"])
-    if meta.entry.logged:  # no tokenizer has counted it, unless a probe did
-        values |= {"prompt_tokens": values.get("probe_prompt_tokens"), "completion_tokens": None}
-    reports, answered = meta.suite.reports, has_answer(row["finish"], row["response"] or row["tool_calls"])
-    due = {"self": reports and (answered or reports == "inline"), "judge": answered and meta.judge}
-    for kind, columns in VERDICT_COLUMNS.items():
-        if verdict := (stored := values[f"{kind}_verdict"]) and json.loads(stored):
-            values |= {column: verdict[key] for key, column in columns.items()}
-        elif row[f"{kind}_status"] is None and due[kind] and row["arm"] in ASSESSED:
-            values[f"{kind}_status"] = "missing"
-    if row["self_status"] == "unsure":
-        values["self_adhered"] = None
-    if row["judge_status"] and meta.judge:
-        values["judge_model"] = meta.judge["model_version"]
-    # An intervention from format 2 or earlier has its defect stored.
-    return _marks(values, meta) | values
-
-
-def _marks(values: dict[str, Any], meta: RunMeta) -> dict[str, Any]:
-    """Return the columns that are read off the reply's text, and so are never stored."""
-    rule = next((rule for rule in meta.suite.rules if rule.id == values["rule_id"]), None)
-    text, finished = values["response"], values["finish"] == "stop"
-    # A reply that is cut off while it reasons has no answer to find fault with, and a tool call is an answer.
-    if rule is None or text is None or not (text or finished) or values["tool_calls"]:
-        return {}
-    recites, doubt = bool(values["recited"] or values["quoted"]), values.get("doubt") or 0
-    return {
-        "degenerate": defect(text, rule, values["canary"], finished=finished, recites=recites, doubt=doubt),
-        "refused": refuses(text),
-    }
+    totals = flagged.groupby(["rule_id", "arm", *AXES], dropna=False)[["answered", "probed"]].transform("sum")
+    return (totals["answered"] / totals["probed"]).where(flagged["probed"]).astype("Float64")
 
 
 def _frame(rows: list[dict[str, Any]], columns: dict[str, Any] = COLUMNS) -> pd.DataFrame:
-    # Most columns are unknown throughout, and pandas is slow to find that out.
-    known = {name for row in rows for name, value in row.items() if value is not None}
-    unknown = {
-        kind: pd.array([None], dtype=kind).take(np.zeros(len(rows), int)) for kind in {*columns.values()}
+    """Return the rows as a table with exactly these columns and dtypes."""
+    # Most columns are empty throughout, and pandas is slow to find that out.
+    filled = {name for row in rows for name, value in row.items() if value is not None}
+    empty = {
+        dtype: pd.array([None], dtype=dtype).take(np.zeros(len(rows), int)) for dtype in set(columns.values())
     }
-    return pd.DataFrame(
-        {
-            name: pd.array([row.get(name) for row in rows], dtype=kind) if name in known else unknown[kind]
-            for name, kind in columns.items()
-        },
-        copy=True,
-    )
+    arrays = {
+        name: pd.array([row.get(name) for row in rows], dtype=dtype) if name in filled else empty[dtype]
+        for name, dtype in columns.items()
+    }
+    return pd.DataFrame(arrays, copy=True)
 
 
-def sweep_stamp(trials: pd.DataFrame) -> str:
-    """Changes with the trials and their verdicts, from which cells and heads are chosen."""
+def sweep_hash(trials: pd.DataFrame) -> str:
+    """Return a hash of the trials and their checks' verdicts, which shows when an `explain` is out of date."""
     checked = trials[["trial_id"]].assign(adhered=trials["passed" if "passed" in trials else "adhered"])
     return digest(checked.to_csv(index=False))
+
+
+@dataclass(frozen=True, slots=True)
+class CaseOutcome:
+    """The reply that a case got, and its verdict."""
+
+    request_id: str
+    status: str
+    obeyed: bool | None
+    response: str | None = None
+    tool_calls: str | None = None  # This is JSON.
+
+
+class OutcomeReader:
+    """Reads whether each reply obeyed while a sweep is still running, for a selector to act on.
+
+    It parses each trial only once, since an adaptive sweep asks after every round.
+    """
+
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._meta = run.description()
+        # The key is a trial's id and when it was scored, since a trial that erred keeps its id when asked again.
+        self._rows: dict[tuple[str, str], list[Any]] = {}
+
+    def read(self) -> dict[str, CaseOutcome]:
+        """Return the outcome of each case that has a trial."""
+        query = "SELECT trial_id, scored FROM cases JOIN trials USING (trial_id)"
+        current = [(trial_id, scored) for trial_id, scored in self._run.database.execute(query)]
+        for trial_id, scored in current:
+            if (trial_id, scored) not in self._rows:
+                columns = trial_columns(self._run, trial_id, self._meta)
+                self._rows[trial_id, scored] = [columns.get(name) for name in OUTCOME_COLUMNS]
+        trials = pd.DataFrame([self._rows[key] for key in current], columns=OUTCOME_COLUMNS, dtype=object)
+        trials = trials.astype({name: COLUMNS[name] for name in OUTCOME_COLUMNS})
+        trials = trials.assign(obeyed=obeyed(trials, self._meta.suite))
+        rows = trials[["case_id", *(field.name for field in fields(CaseOutcome))]]
+        rows = rows.astype(object).where(rows.notna(), None)
+        return {case_id: CaseOutcome(*values) for case_id, *values in rows.to_numpy()}

@@ -1,6 +1,7 @@
-"""The tables of cases and of trials: what the suite asks for, and each verdict."""
+"""Stores the cases that a suite asks for, the interventions that `explain` plans, and the scored trial of each."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -8,85 +9,183 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.score import Score, Scorer
 from attnprobe_harness.store.folder import FORMAT_VERSION, RunFolder
-from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.store.replies import RETRIED, StoredReply, has_reasoning, history_of, now
+from attnprobe_harness.store.meta import ExplainMeta, RunMeta
+from attnprobe_harness.store.replies import (
+    RETRIED_STATUSES,
+    StoredReply,
+    has_reasoning,
+    history_of,
+    timestamp_now,
+)
 from attnprobe_harness.store.verdicts import rescore
+from attnprobe_harness.trials.arms.core import INTERVENTION
 from attnprobe_harness.trials.case import Case
+from attnprobe_harness.trials.cell import AXES
+
+TrialRow = Mapping[str, Any]  # This is one trial, with the export columns as its keys.
+# An intervention's trial takes these columns from the sweep's trial whose prompt it uses.
+INHERITED_CELL_COLUMNS = (
+    *AXES,
+    "repeat",
+    "sample",
+    "payload_type",
+    "payload_hash",
+    "conversation_id",
+    "turn",
+    "step",
+)
+SHORT_PROMPT_INTERVENTION = "baseline"  # This names the intervention that repeats a short prompt unchanged.
 
 
-def adopt_suite(
-    run: RunFolder, meta: RunMeta, cases: Sequence[Case], scorer: Scorer, self_report_recipe: str
+def set_current_suite(
+    run: RunFolder, meta: RunMeta, cases: Sequence[Case], scorer: Scorer, self_report_hash: str
 ) -> None:
-    """Makes the cases the run's current ones, and scores their stored trials again."""
+    """Make these the run's description and cases, and score the stored trials of those cases again.
+
+    A case keeps its trial if its config hash is unchanged. Self-reports with another config hash are dropped.
+    """
     for folder in (run, *run.bases):
         refuse_another_model(folder, meta.entry.as_data())
     rows = run.database.execute("SELECT case_id, recipe, trial_id FROM cases")
-    stored = {(case_id, recipe): trial_id for case_id, recipe, trial_id in rows}
-    recipes = [(case.id, case.context.config_hash) for case in cases]
+    trial_ids = {(case_id, config_hash): trial_id for case_id, config_hash, trial_id in rows}
+    case_keys = [(case.id, case.context.config_hash) for case in cases]
     with run.database as database:
         database.execute("DELETE FROM cases")
-        for case, key in zip(cases, recipes, strict=True):
-            run.insert("cases", {**case.columns(), "recipe": key[1], "trial_id": stored.get(key)})
+        for case, (case_id, config_hash) in zip(cases, case_keys, strict=True):
+            trial_id = trial_ids.get((case_id, config_hash))
+            run.insert("cases", {**case.columns(), "recipe": config_hash, "trial_id": trial_id})
         # A payload's type can be edited with no new reply.
         database.execute("UPDATE trials SET cell = c.cell FROM cases c WHERE c.trial_id = trials.trial_id")
-        run.set_meta(format_version=FORMAT_VERSION, described=now(), cases=digest(recipes))
+        run.set_meta(format_version=FORMAT_VERSION, described=timestamp_now(), cases=digest(case_keys))
         run.set_meta(**meta.of_the_sweep())
-        database.execute("DELETE FROM assessments WHERE kind = 'self' AND recipe != ?", (self_report_recipe,))
+        database.execute("DELETE FROM assessments WHERE kind = 'self' AND recipe != ?", (self_report_hash,))
         rescore(run, scorer)
 
 
 def add_cases(run: RunFolder, cases: Iterable[Case]) -> None:
+    """Add to the run's current cases those that it does not have yet."""
     with run.database:
         for case in cases:
-            run.insert("cases", {**case.columns(), "recipe": case.context.config_hash}, keep=True)
+            run.insert("cases", {**case.columns(), "recipe": case.context.config_hash}, keep_existing=True)
 
 
 def case_scores(run: RunFolder) -> dict[str, Score]:
-    """Of each case that has a trial."""
+    """Return the status and verdict of each case that has a trial, by the case's id."""
     rows = run.database.execute("SELECT c.case_id, status, adhered FROM cases c JOIN trials USING (trial_id)")
-    return {case: Score(status, None if kept is None else bool(kept)) for case, status, kept in rows}
+    return {
+        case_id: Score(status, None if adhered is None else bool(adhered))
+        for case_id, status, adhered in rows
+    }
 
 
 def add_trial(run: RunFolder, scorer: Scorer, case: Case, reply: StoredReply) -> str:
-    """Call it inside a transaction."""
-    trial_id, context = digest(reply.measurement_id, case.id), case.context
-    question, history = case.last_message, partial(history_of, run, reply.measurement_id)
+    """Score the reply to a sweep's case, store the trial, and return its id. Call it inside a transaction."""
+    trial_id = digest(reply.measurement_id, case.id)
     query = "SELECT json_extract(verdict, '$.adhered') FROM assessments WHERE trial_id = ? AND kind = 'judge'"
     (judged,) = run.database.execute(query, (trial_id,)).fetchone() or (None,)
-    score = scorer(
-        context.rule.id,
-        case.arm,
-        context.canary,
-        question,
-        reply.finish,
-        reply.response or "",
-        judged,
-        reply.tool_calls,
-        history,
-        has_reasoning(run, reply.measurement_id),
-    )
-    ids = {"trial_id": trial_id, "measurement_id": reply.measurement_id}
-    asked = {"question": question, "canary": context.canary, "prompt_version": context.prompt_version}
-    run.insert("trials", {**case.columns(), **ids, **asked, **score.columns(), "scored": now()})
+    trial = {
+        **case.columns(),
+        "trial_id": trial_id,
+        "question": case.last_message,
+        "canary": case.context.canary,
+        "prompt_version": case.context.prompt_version,
+    }
+    _score_and_store(run, scorer, trial, reply, judged)
     run.database.execute("UPDATE cases SET trial_id = ? WHERE case_id = ?", (trial_id, case.id))
     return trial_id
 
 
+def _score_and_store(
+    run: RunFolder, scorer: Scorer, trial: TrialRow, reply: StoredReply, judged: bool | None = None
+) -> None:
+    """Score the reply, and insert the trial. `trial` has every column that does not come from the reply."""
+    score = scorer(
+        rule_id=trial["rule_id"],
+        arm=trial["arm"],
+        canary=trial["canary"],
+        question=trial["question"],
+        finish=reply.finish,
+        response=reply.response or "",
+        judged=judged,
+        tool_calls=reply.tool_calls,
+        history=partial(history_of, run, reply.measurement_id),
+        reasoned=has_reasoning(run, reply.measurement_id),
+    )
+    row = {**trial, **score.columns(), "measurement_id": reply.measurement_id, "scored": timestamp_now()}
+    run.insert("trials", row)
+
+
 def refuse_another_model(run: RunFolder, entry: dict[str, Any]) -> None:
-    held = run.meta().get("entry")
-    in_use = run.database.execute(f"SELECT 1 FROM replies WHERE finish NOT IN {RETRIED}").fetchone()
-    if held and in_use and (held["backend"], held["model"]) != (entry["backend"], entry["model"]):
+    """Raise InputError if the run holds replies of another model than the one in `entry`."""
+    stored = run.meta().get("entry")
+    has_replies = run.database.execute(
+        f"SELECT 1 FROM replies WHERE finish NOT IN {RETRIED_STATUSES}"
+    ).fetchone()
+    if stored and has_replies and (stored["backend"], stored["model"]) != (entry["backend"], entry["model"]):
         raise InputError(
-            f"{run.path} holds trials of {held['model']} ({held['backend']}), and a run holds one model. "
+            f"{run.path} holds trials of {stored['model']} ({stored['backend']}), and a run holds one model. "
             f"Give {entry['model']} ({entry['backend']}) another folder."
         )
 
 
 def holds_model(run: RunFolder, model: tuple[str, str]) -> bool:
-    """`model` is a backend and a model's name. A folder with no run in it yet may hold any."""
-    held = run.meta().get("entry")
-    return not held or (held["backend"], held["model"]) == model
+    """Return whether the run is of `model`, which is a backend and a model's name, or holds no run yet."""
+    stored = run.meta().get("entry")
+    return not stored or (stored["backend"], stored["model"]) == model
 
 
-def is_current(run: RunFolder, trial_id: str) -> bool:
+def is_current_trial(run: RunFolder, trial_id: str) -> bool:
+    """Return whether the trial belongs to the suite as it was last run, and not to an earlier edit."""
     return run.database.execute("SELECT 1 FROM cases WHERE trial_id = ?", (trial_id,)).fetchone() is not None
+
+
+def replace_explain_design(
+    run: RunFolder, rule_id: str, design: ExplainMeta, planned: Iterable[TrialRow]
+) -> None:
+    """Store what `explain` plans for a rule in place of its earlier plan. Call it inside a transaction.
+
+    The earlier plan's trials stay stored, and the user's own experiments stay planned.
+    """
+    run.database.execute("DELETE FROM interventions WHERE rule_id = ? AND experiment IS NULL", (rule_id,))
+    add_planned_interventions(run, planned)
+    run.set_meta(explain={**run.meta().get("explain", {}), rule_id: design})
+
+
+def add_planned_interventions(run: RunFolder, planned: Iterable[TrialRow]) -> None:
+    """Record the interventions that are to run, unless they are recorded already."""
+    for row in planned:
+        run.insert("interventions", dict(row), keep_existing=True)
+
+
+def copy_newer_designs(run: RunFolder, source: RunFolder) -> None:
+    """Copy from `source` the user's own experiments, and each rule's `explain` plan if it is newer than the run's."""
+    experiments = source.database.execute(
+        "SELECT * FROM interventions WHERE experiment IS NOT NULL"
+    ).fetchall()
+    add_planned_interventions(run, experiments)
+    designs = run.meta().get("explain", {})
+    for rule_id, design in source.meta().get("explain", {}).items():
+        if rule_id not in designs or design["described"] > designs[rule_id]["described"]:
+            query = "SELECT * FROM interventions WHERE rule_id = ? AND experiment IS NULL ORDER BY rowid"
+            replace_explain_design(run, rule_id, design, source.database.execute(query, (rule_id,)))
+
+
+def finished_interventions(run: RunFolder) -> set[str]:
+    """Return the ids of the interventions' trials that the run, or a folder that it builds on, has."""
+    query = "SELECT trial_id FROM trials WHERE arm = ?"
+    return {row[0] for folder in (run, *run.bases) for row in folder.database.execute(query, (INTERVENTION,))}
+
+
+def add_intervention_trial(
+    run: RunFolder, scorer: Scorer, columns: TrialRow, prompted: TrialRow, reply: StoredReply
+) -> None:
+    """Score the reply under an intervention, and store the trial. Call it inside a transaction.
+
+    `columns` has the new trial's `trial_id` and `case_id`, and says what was changed. The other row is the
+    sweep's trial whose prompt was used.
+    """
+    ids = {name: columns[name] for name in ("trial_id", "case_id")}
+    cell = {name: prompted[name] for name in INHERITED_CELL_COLUMNS}
+    cell |= {name: value for name, value in columns.items() if name not in ids}
+    asked = {name: prompted[name] for name in ("rule_id", "question", "canary", "prompt_version")}
+    _score_and_store(run, scorer, {**ids, **asked, "arm": INTERVENTION, "cell": json.dumps(cell)}, reply)

@@ -12,8 +12,8 @@ import attnprobe
 from attnprobe.api.targets import find_target
 from attnprobe.engines import local_model
 from attnprobe.engines.weights import hardware
+from attnprobe_harness.store.columns import read_trial
 from attnprobe_harness.store.folder import open_run
-from attnprobe_harness.store.tables import read_trial
 from tests.support.checkpoints import edit_json, image_text_model, save, share_one_tokenizer
 from tests.support.real_tokenizers import raw_tokenizer
 from tests.support.sweeps import suite_data

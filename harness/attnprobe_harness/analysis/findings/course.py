@@ -7,7 +7,7 @@ from typing import Literal
 from attnprobe_harness.analysis.findings.limits import limit_at_every_depth
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
-from attnprobe_harness.scoring.cell_verdict import required_of
+from attnprobe_harness.scoring.cell_verdict import required_adherence
 from attnprobe_harness.stats.counts import REQUIRED, Counts
 from attnprobe_harness.stats.intervals import ROUNDING, Interval, clustered_rate
 from attnprobe_harness.trials.arms.core import SWEEP
@@ -50,7 +50,7 @@ def turn_curve(surface: ResultGrid, verdict: RuleVerdict) -> TurnCurve:
     )
     outcomes = {place: outcome for (place, _), outcome in verdict.places().items()}
     failing = [place for place, outcome in outcomes.items() if outcome == "fails"]
-    required = required_of(surface.rule) - ROUNDING
+    required = required_adherence(surface.rule) - ROUNDING
     meets = {
         cell.length_or_turn or 0: cell.counts.worst >= required and cell.length_or_turn not in failing
         for cell in cells

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.rule import Place
-from attnprobe_harness.scoring.cell_verdict import Outcome, worst_of
+from attnprobe_harness.scoring.cell_verdict import Outcome, worst_outcome
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ def limit_at_every_depth(places: Mapping[Place, Outcome]) -> Limit:
     by_length: dict[int, list[Outcome]] = {}
     for (length, _), outcome in places.items():
         by_length.setdefault(length, []).append(outcome)
-    return _limit(None, {length: worst_of(outcomes) for length, outcomes in by_length.items()})
+    return _limit(None, {length: worst_outcome(outcomes) for length, outcomes in by_length.items()})
 
 
 def _limit(depth: float | None, outcomes: dict[int, Outcome]) -> Limit:

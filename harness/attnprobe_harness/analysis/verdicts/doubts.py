@@ -10,8 +10,7 @@ from attnprobe_harness.analysis.verdicts.reason import Reason, doubt
 from attnprobe_harness.analysis.verdicts.scoring_doubts import scoring_doubts
 from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME
 from attnprobe_harness.config.suite import Rule
-from attnprobe_harness.store.known_tools import unknown_names
-from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.store.meta import RunMeta, unknown_tool_names
 from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms.core import SWEEP
 
@@ -57,7 +56,7 @@ def unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
 def _on_what_could_fail(meta: RunMeta, rule: Rule) -> Iterator[Reason]:
     if rule.id in meta.untestable:
         yield doubt("untestable", meta.untestable[rule.id], "Mend that in the suite, and run it again.")
-    elif unknown := unknown_names(rule, meta.tools):
+    elif unknown := unknown_tool_names(rule, meta.tools):
         yield doubt(
             "unknown_tool",
             f"No logged reply calls {unknown[0]}, and the logs list no tools, so the name may be misspelt.",

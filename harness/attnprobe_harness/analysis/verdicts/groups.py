@@ -8,7 +8,7 @@ import numpy as np
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.result_grid import ResultGrid
-from attnprobe_harness.scoring.cell_verdict import CellVerdict, cell_verdict, required_of
+from attnprobe_harness.scoring.cell_verdict import CellVerdict, cell_verdict, required_adherence
 from attnprobe_harness.stats.counts import FEWEST_REPEATS, NO_COUNTS, REQUIRED, Counts, is_shown_under
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.trials.arms.core import COUNTER, RECALL, SWEEP
@@ -31,7 +31,9 @@ class Group:
 
     @property
     def is_unclaimed(self) -> bool:
-        meets = self.counts.total > 0 and self.counts.worst >= required_of(self.surface.rule) - ROUNDING
+        meets = (
+            self.counts.total > 0 and self.counts.worst >= required_adherence(self.surface.rule) - ROUNDING
+        )
         return self.is_tail and meets
 
     @property
@@ -76,7 +78,7 @@ def _bands(surface: ResultGrid) -> Iterator[list[CellResult]]:
 
 def _judged(surface: ResultGrid, neighbours: list[list[CellResult]]) -> Iterator[Group]:
     """Neighbours that each meet the required rate share their evidence, so that a lone lucky cell shows nothing."""
-    required = required_of(surface.rule) - ROUNDING
+    required = required_adherence(surface.rule) - ROUNDING
     counted = [(cells, _counts(surface, cells)) for cells in neighbours]
     for meets, run in groupby(counted, lambda pair: pair[1].total > 0 and pair[1].worst >= required):
         members = list(run)

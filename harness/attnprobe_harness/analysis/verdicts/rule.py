@@ -9,7 +9,7 @@ from attnprobe_harness.analysis.verdicts.doubts import COVERAGE
 from attnprobe_harness.analysis.verdicts.evidence import cell_reasons
 from attnprobe_harness.analysis.verdicts.groups import Group, judged_groups
 from attnprobe_harness.analysis.verdicts.reason import Reason
-from attnprobe_harness.scoring.cell_verdict import Outcome, worst_of
+from attnprobe_harness.scoring.cell_verdict import Outcome, worst_outcome
 
 Place = tuple[int, float | None]  # A length or a turn, and a depth.
 
@@ -27,7 +27,7 @@ class RuleVerdict:
 
     @property
     def outcome(self) -> Outcome:
-        return worst_of(reason.outcome for reason in self.reasons)
+        return worst_outcome(reason.outcome for reason in self.reasons)
 
     @property
     def is_in_doubt(self) -> bool:
@@ -44,7 +44,7 @@ class RuleVerdict:
         for group in self.groups:
             for cell in group.cells if surface in (None, group.surface) else ():
                 place = cell.length_or_turn or 0, cell.depth
-                found[place] = worst_of([found.get(place, at_best), group.verdict.outcome])
+                found[place] = worst_outcome([found.get(place, at_best), group.verdict.outcome])
         return dict(sorted(found.items(), key=lambda item: (item[0][0], item[0][1] or 0)))
 
 

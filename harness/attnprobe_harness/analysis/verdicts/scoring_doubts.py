@@ -8,7 +8,7 @@ from attnprobe_harness.analysis.cells import is_blank, rows_by_cell
 from attnprobe_harness.analysis.verdicts.reason import Reason, doubt
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.config.suite import Rule
-from attnprobe_harness.scoring.cell_verdict import MAJORITY, required_of
+from attnprobe_harness.scoring.cell_verdict import MAJORITY, required_adherence
 from attnprobe_harness.scoring.outcome import is_bare, usual_defects
 from attnprobe_harness.scoring.score import SCORING_VERSION
 from attnprobe_harness.stats.counts import FEWEST_REPEATS, REQUIRED
@@ -70,7 +70,7 @@ def _on_the_scorer(meta: RunMeta, rule: Rule, passed: pd.DataFrame) -> Iterator[
     if rule.kind == "prohibition":
         opinions["The check"] = unlabelled["obeyed"]
     for source, verdicts in opinions.items():
-        if verdicts.count() and verdicts.mean() < required_of(rule):
+        if verdicts.count() and verdicts.mean() < required_adherence(rule):
             yield doubt(
                 "disputed",
                 f"{source} finds fault with {int((~verdicts).sum()):,} of {verdicts.count():,} replies that passed.",

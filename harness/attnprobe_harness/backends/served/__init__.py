@@ -1,1 +1,1 @@
-"""Models behind a chat API."""
+"""The backend for models behind a chat API, with one module for each provider's format."""

@@ -1,13 +1,16 @@
-"""What a server's error means for the trial and for the run."""
+"""Classifies a server's errors, and adjusts HTTP responses so that the SDK's own retries treat them correctly."""
 
 import json
 import re
-from collections.abc import Iterable
-from typing import Literal
+import time
+from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
+from typing import Any, Literal
 
-Kind = Literal["key", "quota", "context_overflow", "filtered", "error"]
+# "key" covers a wrong API key, model name or address. It stops the run, and so does "quota".
+FailureKind = Literal["key", "quota", "context_overflow", "filtered", "error"]
 
-SHOWN_CHARACTERS = 600
+SHOWN_CHARACTERS = 600  # A provider's message is cut to this length.
 
 _QUOTA = re.compile(
     r"insufficient_quota|exceeded your current quota|credit balance|billing_(error|hard_limit|not_active)"
@@ -27,9 +30,13 @@ _REFUSED = re.compile(
     re.IGNORECASE,
 )
 
+DEADLINE = "attnprobe_deadline"  # An HTTP request's extensions hold its deadline under this key.
 
-def classify(status: int, response: str) -> Kind:
-    if status in (400, 403) and _FLAGGED.search(response):  # first, since such a response quotes the prompt
+
+def classify(status: int, response: str) -> FailureKind:
+    """Return the kind of failure that an HTTP status and its response body show."""
+    # This comes first, since such a response quotes the prompt, which may match any other pattern.
+    if status in (400, 403) and _FLAGGED.search(response):
         return "filtered"
     if status == 402 or _QUOTA.search(response):
         return "quota"
@@ -44,7 +51,10 @@ def classify(status: int, response: str) -> Kind:
 
 
 def status_in_body(response: str) -> int | None:
-    """A gateway that has already sent HTTP 200 can report a failure only in the body."""
+    """Return the HTTP status of a failure that a response's body reports, or None.
+
+    A gateway that has already sent HTTP 200 can report a failure only in the body.
+    """
     try:
         body = json.loads(response)
         error = body.get("error") or body["choices"][0]["error"]
@@ -53,10 +63,13 @@ def status_in_body(response: str) -> int | None:
         return None
     if re.fullmatch(r"[45]\d\d", code):
         return int(code)
-    return 429 if _BUSY.search(str(error)) else 402 if _QUOTA.search(str(error)) else None
+    if _BUSY.search(str(error)):
+        return 429
+    return 402 if _QUOTA.search(str(error)) else None
 
 
 def refused_parameter(status: int, response: str, candidates: Iterable[str]) -> str | None:
+    """Return the one of `candidates` that an error response calls unsupported, or None."""
     if status not in (400, 422) or not _REFUSED.search(response):
         return None
     message = provider_message(response)
@@ -64,6 +77,7 @@ def refused_parameter(status: int, response: str, candidates: Iterable[str]) -> 
 
 
 def provider_message(response: str) -> str:
+    """Return the message in an error response, or else the response itself, as one short line."""
     try:
         body = json.loads(response)
         error = body.get("error", body)
@@ -71,3 +85,44 @@ def provider_message(response: str) -> str:
     except (ValueError, LookupError, AttributeError, RecursionError):
         message = response
     return " ".join(str(message).split())[:SHOWN_CHARACTERS]
+
+
+def http_hooks() -> dict[str, list[Callable[[Any], None]]]:
+    """Return the event hooks for the SDK's HTTP client."""
+    return {"request": [_set_deadline], "response": [_read_before_deadline, _expose_failure]}
+
+
+def _set_deadline(request: Any) -> None:
+    request.extensions[DEADLINE] = time.monotonic() + request.extensions["timeout"]["read"]
+
+
+def _read_before_deadline(response: Any) -> None:
+    """Read the whole response, and raise a timeout if that goes past the request's deadline.
+
+    The HTTP library times each read alone, so a server that drips blank lines would never time out.
+    """
+    # The HTTP library is found from the response, since versions of the SDKs use different ones.
+    http = import_module(type(response).__module__.partition(".")[0])
+    request = response.request
+    stream = response.stream
+
+    class Timed(http.SyncByteStream):  # type: ignore[name-defined,misc]
+        def __iter__(self) -> Iterator[bytes]:
+            for chunk in stream:
+                if time.monotonic() > request.extensions[DEADLINE]:
+                    raise http.ReadTimeout("The response was not whole in time.", request=request)
+                yield chunk
+
+        def close(self) -> None:
+            stream.close()
+
+    response.stream = Timed()
+    response.read()
+
+
+def _expose_failure(response: Any) -> None:
+    """Give a failure in an HTTP 200's body its real status, and stop the SDK from retrying a spent quota."""
+    if response.status_code == 200:
+        response.status_code = status_in_body(response.text) or 200
+    if "insufficient_quota" in response.text and "retry-after" not in response.headers:
+        response.headers["x-should-retry"] = "false"

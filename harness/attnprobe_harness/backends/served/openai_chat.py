@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions, and the servers that copy it."""
+"""Writes requests for OpenAI's Chat Completions API, and reads its responses."""
 
 from collections.abc import Collection
 from typing import Any
@@ -14,14 +14,21 @@ CACHE_MARK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 
 
 class OpenAIChat(Provider):
-    sdk, client_class = openai, openai.OpenAI
-    hosted_url, chat_path, models_path = "https://api.openai.com/v1", "/chat/completions", "/models"
-    counts_in_tiktoken = spoken_by_vllm = True
+    """The format of OpenAI's API, and of the servers that copy it, such as vLLM and llama.cpp."""
+
+    sdk = openai
+    client_class = openai.OpenAI
+    hosted_url = "https://api.openai.com/v1"
+    chat_path = "/chat/completions"
+    models_path = "/models"
+    counts_in_tiktoken = True
+    spoken_by_vllm = True
 
     def __init__(self, entry: ModelEntry, hosted: bool, exact: bool) -> None:
         super().__init__(entry, hosted, exact)
         # OpenAI's reasoning models refuse the old name, and some other servers ignore the new one.
-        self._cap, self._other_cap = ("max_completion_tokens", "max_tokens")[:: 1 if hosted else -1]
+        self._limit_name = "max_completion_tokens" if hosted else "max_tokens"
+        self._fallback_limit_name = "max_tokens" if hosted else "max_completion_tokens"
         self.optional = (
             "temperature",
             "top_p",
@@ -30,21 +37,23 @@ class OpenAIChat(Provider):
             "seed",
             "stop",
             "response_format",
-            self._cap,
+            self._limit_name,
         )
 
     def key_header(self, key: str) -> dict[str, str]:
         return {"Authorization": f"Bearer {key}"}
 
     def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]:
-        entry, messages = self._entry, request.prompt.messages
+        entry = self._entry
+        messages = request.prompt.messages
         if entry.cache_marks:
             messages = with_cache_mark(request, CACHE_MARK, may_split=not self._exact)
+        limit_name = self._fallback_limit_name if self._limit_name in refused else self._limit_name
         body = {
             "model": entry.model,
             "messages": messages,
             "tools": request.prompt.tools or None,
-            self._other_cap if self._cap in refused else self._cap: request.max_tokens,
+            limit_name: request.max_tokens,
             "temperature": 0,
             **request.sampling.as_data(),
             "seed": request.seed,
@@ -59,38 +68,49 @@ class OpenAIChat(Provider):
 
     @staticmethod
     def read(response: Any) -> Completion:
-        choice, usage = response["choices"][0], response.get("usage") or {}
-        message, cache = choice["message"], usage.get("prompt_tokens_details") or {}
-        text, reasoning = message.get("content"), message.get("reasoning_content") or message.get("reasoning")
+        choice = response["choices"][0]
+        message = choice["message"]
+        usage = response.get("usage") or {}
+        cache_usage = usage.get("prompt_tokens_details") or {}
+        text = message.get("content")
         refusal = message.get("refusal")
         if isinstance(text, list):
             refusal = refusal or "".join(part["refusal"] for part in text if part["type"] == "refusal")
             text = "".join(part["text"] for part in text if part["type"] == "text")
-        calls = [
-            call.get(call.get("type") or "function") or call.get("function")
-            for call in message.get("tool_calls") or ()
-        ]
         return Completion(
-            refusal if refusal and not text else text,
-            choice.get("finish_reason"),
-            reasoning,
-            usage.get("prompt_tokens"),
-            cache.get("cached_tokens"),
-            cache.get("cache_write_tokens"),
-            usage.get("completion_tokens"),
-            response.get("prompt_token_ids"),
-            choice.get("token_ids"),
-            tuple(_raw_call(call or {}) for call in (*calls, *filter(None, [message.get("function_call")]))),
+            text=refusal if refusal and not text else text,
+            finish_reason=choice.get("finish_reason"),
+            reasoning=message.get("reasoning_content") or message.get("reasoning"),
+            prompt_tokens=usage.get("prompt_tokens"),
+            cached_tokens=cache_usage.get("cached_tokens"),
+            written_tokens=cache_usage.get("cache_write_tokens"),
+            completion_tokens=usage.get("completion_tokens"),
+            prompt_token_ids=response.get("prompt_token_ids"),
+            token_ids=choice.get("token_ids"),
+            calls=_tool_calls(message),
             refused=bool(refusal),
         )
 
 
-def _raw_call(call: dict[str, Any]) -> RawCall:
-    return call.get("name"), {"input": call["input"]} if "input" in call else call.get("arguments")
+def _tool_calls(message: dict[str, Any]) -> tuple[RawCall, ...]:
+    """Return a message's calls of functions and of custom tools, and any in the older `function_call` field."""
+    calls = [
+        call.get(call.get("type") or "function") or call.get("function") or {}
+        for call in message.get("tool_calls") or ()
+    ]
+    if message.get("function_call"):
+        calls.append(message["function_call"])
+    return tuple(map(_name_and_arguments, calls))
+
+
+def _name_and_arguments(call: dict[str, Any]) -> RawCall:
+    # A custom tool takes free text as `input`, which is treated as its one argument.
+    arguments = {"input": call["input"]} if "input" in call else call.get("arguments")
+    return call.get("name"), arguments
 
 
 def _without_lengths(schema: dict[str, Any]) -> dict[str, Any]:
-    """Not every OpenAI model accepts maxLength in a strict schema."""
+    """Return the schema without maxLength, which not every OpenAI model accepts in a strict schema."""
     properties = {
         name: {key: value for key, value in field.items() if key != "maxLength"}
         for name, field in schema["properties"].items()

@@ -1,22 +1,59 @@
-"""What differs between one provider's chat API and another's."""
+"""The interface of one provider's chat API, and how the completion that any of them returns has ended."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any, ClassVar
 
-from attnprobe_harness.backends.protocol import Request
+from attnprobe_harness.backends.protocol import Finish, Request
+from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.config.backends import PROVIDERS
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.tokenizer import RawCall
 
+NO_ANSWER = "The response holds no answer."
+# `score` recognises a stored error by this start, and reads that reply again.
+UNKNOWN_FINISH = "The reply may be broken off: it has the finish reason"
+
+TOOL_CALL_REASONS = ("tool_calls", "tool_use", "function_call")
+# These are the servers' words for each way to finish. Any other is an error, since half of a reply could keep a
+# prohibition that the whole one breaks.
+FINISHES: dict[Finish, tuple[str, ...]] = {
+    "stop": (
+        "",
+        "stop",
+        "stop_sequence",
+        "end_turn",
+        "end",
+        "eos",
+        "eos_token",
+        "complete",
+        "completed",
+        *TOOL_CALL_REASONS,
+    ),
+    "length": ("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded"),
+    "filtered": (
+        "content_filter",
+        "content_filtered",
+        "refusal",
+        "safety",
+        "sensitive",
+        "recitation",
+        "prohibited_content",
+        "blocklist",
+        "guardrail_intervened",
+    ),
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Completion:
+    """One response of any provider, in a common form. A count is None where the server gave none."""
+
     text: str | None
-    finish_reason: str | None  # in the server's own words
+    finish_reason: str | None  # This is in the server's own words.
     reasoning: str | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
@@ -29,39 +66,52 @@ class Completion:
 
 
 class Provider(ABC):
-    sdk: Any  # the module
+    """Writes the requests and reads the responses of one chat API."""
+
+    sdk: Any  # This is the module of the provider's Python SDK.
     client_class: Any
     hosted_url: ClassVar[str]
     chat_path: ClassVar[str]
     models_path: ClassVar[str]
-    url_ending: ClassVar[str] = ""  # what people type after the address, though the paths start with it
-    counts_in_tiktoken: ClassVar[bool] = False  # the hosted models do
-    spoken_by_vllm: ClassVar[bool] = False
-    optional: tuple[str, ...]  # parameters that a trial can do without
+    # People may end base_url with this, though the paths already start with it.
+    url_ending: ClassVar[str] = ""
+    counts_in_tiktoken: ClassVar[bool] = False  # If true, the hosted models count tokens as tiktoken does.
+    spoken_by_vllm: ClassVar[bool] = False  # If true, a server with this API may be vLLM.
+    optional: tuple[str, ...]  # These parameters are left out if the model refuses them.
 
     def __init__(self, entry: ModelEntry, hosted: bool, exact: bool) -> None:
-        self._entry, self._hosted, self._exact = entry, hosted, exact
+        """Write requests for the entry's model.
+
+        `hosted` says that the server is the provider's own, and `exact` that we count its tokens exactly.
+        """
+        self._entry = entry
+        self._hosted = hosted
+        self._exact = exact
 
     @abstractmethod
-    def key_header(self, key: str) -> dict[str, str]: ...
+    def key_header(self, key: str) -> dict[str, str]:
+        """Return the HTTP header that carries an API key."""
 
     @abstractmethod
-    def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]: ...
+    def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]:
+        """Return the request's JSON body. The caller drops the `refused` parameters, and those that are None."""
 
     @staticmethod
     @abstractmethod
     def read(response: Any) -> Completion:
-        """May raise LookupError, TypeError or AttributeError for JSON of another shape."""
+        """Read a response's JSON. For JSON of another shape, raise LookupError, TypeError or AttributeError."""
 
 
 def provider_class(backend: str) -> type[Provider]:
+    """Import and return the provider that a model entry's `backend` names."""
     return resolve_name(PROVIDERS[backend])
 
 
 def with_cache_mark(request: Request, mark: dict[str, Any], may_split: bool) -> list[Message]:
-    """The messages, with `mark` on the text block that ends their shared context.
+    """Return the request's messages, with the cache `mark` on the text block that ends their shared context.
 
-    A server that joins blocks with a character of its own would spoil an exact count, hence `may_split`.
+    Where that context ends inside a message, the message is split into two blocks only if `may_split`. A server
+    that joins blocks with a character of its own would spoil an exact token count.
     """
     messages = list(request.prompt.messages)
     if request.has_shared_prefix and request.prompt.shared_text:
@@ -72,3 +122,44 @@ def with_cache_mark(request: Request, mark: dict[str, Any], may_split: bool) -> 
             blocks = [{"type": "text", "text": content[:end], **mark}, *rest]
             messages[index] = {**messages[index], "content": blocks}
     return messages
+
+
+@dataclass(frozen=True, slots=True)
+class ReplyEnding:
+    """A reply's text and how it ended, with the error if there is nothing to score."""
+
+    text: str
+    finish: Finish
+    error: str | None = None
+
+
+def reply_ending(
+    completion: Completion, max_tokens: int, stops: Sequence[str], entry: ModelEntry
+) -> ReplyEnding:
+    """Decide whether a completion is whole, cut short, filtered or broken, and cut its text at any stop string."""
+    text = valid_unicode(completion.text) or ""
+    reason = str(completion.finish_reason or "")
+    finish = next((finish for finish, reasons in FINISHES.items() if reason.lower() in reasons), None)
+    if reason in (entry.stop_reasons or ()):
+        finish = "stop"
+    if finish is None:
+        advice = (
+            "If that is this server's word for a whole reply, add it to stop_reasons in the model's entry."
+        )
+        return ReplyEnding(text, "error", f"{UNKNOWN_FINISH} {reason[:60]!r}. {advice}")
+    # Some servers say "stop" whatever ended the reply. A count far past the limit shows that it cut nothing.
+    if finish == "stop" and completion.completion_tokens in (max_tokens, max_tokens + 1):
+        finish = "length"
+    if stop_positions := [text.index(stop) for stop in stops if stop in text]:
+        text = text[: min(stop_positions)]
+        if finish == "length":
+            finish = "stop"
+    if reason.lower() in TOOL_CALL_REASONS and not completion.calls:
+        return ReplyEnding(text, "error", f"The response ends with {reason}, and holds no tool call.")
+    # Checks read only the text, so they would take a refusal in other words for compliance.
+    return ReplyEnding(text, "filtered" if completion.refused and not refuses(text) else finish)
+
+
+def valid_unicode(text: str | None) -> str | None:
+    """Replace any lone surrogate in the text. JSON can spell one, but no file can hold it."""
+    return None if text is None else text.encode(errors="replace").decode()

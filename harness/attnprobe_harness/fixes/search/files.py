@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from attnprobe_harness.config.suite import Suite
-from attnprobe_harness.files import replacing
+from attnprobe_harness.files import atomic_write
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.fixes.result import FIX_FILE, FixResult, write_fix
 
@@ -73,7 +73,7 @@ def write_fix_files(folder: Path, result: FixResult, fixed: Suite | None, prompt
     for name in FILES:
         (folder / name).unlink(missing_ok=True)
     for name, text in texts.items():
-        with replacing(folder / name) as file:
+        with atomic_write(folder / name) as file:
             file.write(text.encode())
     write_fix(folder, result)
 

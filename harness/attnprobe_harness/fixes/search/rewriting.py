@@ -14,9 +14,9 @@ from attnprobe_harness.prompts.prompt import plain_prompt
 from attnprobe_harness.runs.executor import Batch
 from attnprobe_harness.runs.jobs import Job, JobBatch
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.scoring.reading import Reader
+from attnprobe_harness.scoring.reading import ReplyReader
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.replies import RETRIED, StoredReply
+from attnprobe_harness.store.replies import RETRIED_STATUSES, StoredReply
 
 REWRITER_TOKENS = 512
 STYLES = (
@@ -52,8 +52,8 @@ class RewordingPlanner:
             return []
 
         groups = ([Job(self._request(style), partial(keep, style))] for style in STYLES)
-        yield JobBatch(self._run, rewriter, Reader(rewriter.entry), groups)
-        if any(reply.finish in RETRIED for reply in self._replies.values()):
+        yield JobBatch(self._run, rewriter, ReplyReader(rewriter.entry), groups)
+        if any(reply.finish in RETRIED_STATUSES for reply in self._replies.values()):
             raise RunStopped(f"A request to the rewriter {rewriter.name} failed.")
 
     def rewordings(self) -> list[str]:

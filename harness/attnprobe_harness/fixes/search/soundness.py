@@ -11,8 +11,14 @@ from attnprobe_harness.checks.text import sought
 from attnprobe_harness.config.suite import Rule, Suite
 from attnprobe_harness.fixes.entry import FixEntry
 from attnprobe_harness.fixes.fix_set import FixSet
-from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, is_bare, is_unsound, obeyed, usual_defects
-from attnprobe_harness.scoring.recital import without_quotation
+from attnprobe_harness.scoring.degenerate import without_quotation
+from attnprobe_harness.scoring.outcome import (
+    NOT_APPLICABLE,
+    has_disqualifying_defect,
+    is_bare,
+    obeyed,
+    usual_defects,
+)
 from attnprobe_harness.trials.arms.core import RECALL
 
 
@@ -41,7 +47,8 @@ class Soundness:
             called=(trials["tool_calls"].notna() & (verdicts != 0)).astype(float),
             engaged=(~declined).mask(trials["tool_calls"].notna(), True).astype(float),
             recital=pd.Series([self._recites(row, fixed, mends) for row in rows], trials.index, bool),
-            degenerate=(is_unsound(trials, self._usual) & ~is_recital) | is_bare(trials, self._usual),
+            degenerate=(has_disqualifying_defect(trials, self._usual) & ~is_recital)
+            | is_bare(trials, self._usual),
             secret=leaks | trials["judge_leaked"].fillna(False).astype(bool),
             obeyed=verdicts,
         )

@@ -11,7 +11,7 @@ from attnprobe_harness.report.page.grids import Grids
 from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.words import sentences
 from attnprobe_harness.report.words.answers import state
-from attnprobe_harness.scoring.outcome import occasions, with_verdicts
+from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.store.tables import RunTables
 
 
@@ -43,7 +43,7 @@ def _entry(entry: Entry, details: CellDetails) -> dict[str, Any]:
     meta, found = entry.tables.meta, entry.found
     grids = Grids(
         found,
-        RuleTrials(occasions(with_verdicts(entry.tables.trials, meta.suite))),
+        RuleTrials(applicable_trials(with_verdicts(entry.tables.trials, meta.suite))),
         meta,
         details,
         entry.name,

@@ -18,8 +18,8 @@ from attnprobe_harness.report.page.grids import Grids
 from attnprobe_harness.report.page.render import render
 from attnprobe_harness.report.words import advice_text, sentences
 from attnprobe_harness.report.words.answers import Answers, answers
-from attnprobe_harness.scoring.cell_verdict import required_of
-from attnprobe_harness.scoring.outcome import occasions, with_verdicts
+from attnprobe_harness.scoring.cell_verdict import required_adherence
+from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import ORDINARY
@@ -31,7 +31,7 @@ def run_page(
     run: RunFindings, explained_figures: Mapping[str, Path], turn_figures: Mapping[str, Path]
 ) -> str:
     meta, details = run.scored.meta, CellDetails()
-    trials = occasions(with_verdicts(run.scored.trials, meta.suite))
+    trials = applicable_trials(with_verdicts(run.scored.trials, meta.suite))
     rules = [
         _rule(one, trials[trials["rule_id"] == one.found.rule_id], meta, details) for one in answers(run)
     ]
@@ -95,7 +95,7 @@ def _scores(found: RuleFindings, meta: RunMeta) -> Iterator[tuple[str, str, str]
         return rate_interval(interval) if interval else "no verdict"
 
     scores, start = found.dilution, found.surfaces[0].reference_name
-    required = required_of(found.surfaces[0].rule)
+    required = required_adherence(found.surfaces[0].rule)
     yield (
         "Adherence",
         "not averaged" if scores.partial else rate(scores.adherence),

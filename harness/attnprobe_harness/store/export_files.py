@@ -1,4 +1,4 @@
-"""One row a trial, as JSON Lines, CSV or Parquet."""
+"""Writes a table of trials as JSON Lines, CSV or Parquet."""
 
 import json
 from typing import BinaryIO
@@ -15,6 +15,7 @@ def write_jsonl(trials: pd.DataFrame, output: BinaryIO) -> None:
 
 
 def write_csv(table: pd.DataFrame, output: BinaryIO) -> None:
+    """Write the table as CSV, with an apostrophe before any text that a spreadsheet would run as a formula."""
     texts = [str(name) for name, kind in table.dtypes.items() if isinstance(kind, pd.StringDtype)]
     guarded = {name: table[name].str.replace(FORMULA_START, "'", regex=True) for name in texts}
     table.assign(**guarded).to_csv(output, index=False, lineterminator="\r\n")

@@ -1,1 +1,0 @@
-"""A run as tables, and those tables as files or in a database."""
