@@ -1,4 +1,7 @@
-"""Figures of a run, one panel each. Each function draws into `ax`, or a new figure, and returns the figure."""
+"""Draws single panels of a run, for a paper or a notebook.
+
+Each public function draws into `ax`, or into a new pyplot figure, and returns the matplotlib figure.
+"""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -7,79 +10,187 @@ import pandas as pd
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from attnprobe.api import attention
+from attnprobe.api import attention as instruments
 from attnprobe.api.reporting import read_for_report
 from attnprobe.api.targets import PathLike
 from attnprobe_harness.analysis.findings.rule import MapFindings, rule_findings
 from attnprobe_harness.analysis.result_grid import by_rule, result_grids
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.explain.cause import NEAR, NEAR_THINNED, THINNED, Cause
 from attnprobe_harness.explain.explanation import explanations
-from attnprobe_harness.report.figures import course, heatmap, measures, panels
-from attnprobe_harness.report.figures.fonts import with_fonts
+from attnprobe_harness.report.figures.drawing import CURVE_STYLES, format_as_mass, tick_indices, with_fonts
+from attnprobe_harness.report.figures.heatmap import (
+    ADHERENCE_MEASURE,
+    attention_measure,
+    draw_cliffs,
+    draw_heatmap,
+)
+from attnprobe_harness.report.figures.rule import (
+    draw_adherence_by_turn,
+    draw_attention_by_turn,
+    label_turn_axis,
+)
+from attnprobe_harness.report.labels import printable
 from attnprobe_harness.store.tables import RunTables
 
 __all__ = ["cause", "heads", "map", "tokens", "turns"]
 
 Measure = Literal["adherence", "attention"]
 
+_CAUSE_TEST_LABELS = {NEAR: "Rule moved near", THINNED: "Filler thinned", NEAR_THINNED: "Both"}
+_SPAN_COLOURS = {
+    "rule": "#D55E00",
+    "question": "#0072B2",
+    "payload": "#CC79A7",
+    "sink": "black",
+    "filler": "0.7",
+    "other": "#009E73",
+}
+_MAX_HEAD_TICKS = 16
+_MAX_TOKEN_LABELS = 5
+_LABEL_SEGMENTS = 8  # The prompt is cut into this many segments, and each gets at most one label.
+_MAX_VECTOR_POINTS = 5000  # More points than this are rasterized, to keep an SVG or PDF file small.
+
 
 def map(
     run: PathLike, rule: str | None = None, *, measure: Measure = "adherence", ax: Axes | None = None
 ) -> Figure:
-    """A rule's adherence or attention by length and depth. Of several payloads, it draws the worst."""
+    """Draw a heatmap of a rule's adherence or attention by length and depth.
+
+    Of several payloads or noise densities, it draws the one with the lowest adherence. A run on conversations
+    is drawn as by `turns`.
+
+    Args:
+        run: The run's folder.
+        rule: The rule's id. It may be left out if the run has only one rule.
+        measure: "adherence", or "attention" for the attention mass on the rule.
+        ax: The matplotlib axes to draw into. By default, a new figure is made.
+
+    Returns:
+        The figure that was drawn into.
+
+    Example:
+        >>> attnprobe.plot.map("results/study/smol-360m", "refusal").savefig("map.pdf")
+    """
     tables = read_for_report(Path(run))
     if tables.meta.replayed:
         return turns(run, rule, measure=measure, ax=ax)
-    mapped = _worst_map(tables, rule, measure)
-    surface = mapped.surface
-    shown = measures.ADHERENCE if measure == "adherence" else measures.attention(surface)
-    assert shown is not None
-    axes = _axes(ax, 0.8 * len(surface.depths) + 3, 0.6 * len(surface.lengths) + 1.6)
-    heatmap.draw_heatmap(axes, surface, shown, tables.meta)
-    heatmap.draw_cliffs(axes, surface, mapped.cliffs if measure == "adherence" else [])
-    return _figure(axes)
+    map_findings = _worst_map(tables, rule, measure)
+    grid = map_findings.surface
+    axes = ax or _new_axes(width=0.8 * len(grid.depths) + 3, height=0.6 * len(grid.lengths) + 1.6)
+    if measure == "adherence":
+        draw_heatmap(axes, grid, ADHERENCE_MEASURE, tables.meta)
+        draw_cliffs(axes, grid, map_findings.cliffs)
+    else:
+        attention = attention_measure(grid)
+        assert attention is not None  # `_worst_map` has checked this.
+        draw_heatmap(axes, grid, attention, tables.meta)
+    return _finish_figure(axes)
 
 
 def turns(
     run: PathLike, rule: str | None = None, *, measure: Measure = "adherence", ax: Axes | None = None
 ) -> Figure:
-    """A rule's adherence, beside its controls, or its attention, as the conversations go on."""
+    """Draw a rule's adherence, with its controls, or its attention, as the conversations go on.
+
+    Args:
+        run: The folder of a run on conversations.
+        rule: The rule's id. It may be left out if the run has only one rule.
+        measure: "adherence", or "attention" for the attention mass on the rule.
+        ax: The matplotlib axes to draw into. By default, a new figure is made.
+
+    Returns:
+        The figure that was drawn into.
+
+    Example:
+        >>> attnprobe.run("examples/policies.yaml", "gpt-5.4-mini", out="results/policies")
+        >>> attnprobe.plot.turns("results/policies", "refunds").savefig("turns.pdf")
+    """
     tables = read_for_report(Path(run))
     if not tables.meta.replayed:
         raise InputError("This run has no conversations. `attnprobe.plot.map` draws it.")
-    surface, axes = _worst_map(tables, rule, measure).surface, _axes(ax, 6, 3.4)
-    (course.draw_adherence if measure == "adherence" else course.draw_attention)(axes, surface)
-    course.label_turns(axes, surface, tables.meta)
-    return _figure(axes, legend=measure == "adherence")
+    grid = _worst_map(tables, rule, measure).surface
+    axes = ax or _new_axes(width=6, height=3.4)
+    if measure == "adherence":
+        draw_adherence_by_turn(axes, grid)
+    else:
+        draw_attention_by_turn(axes, grid)
+    label_turn_axis(axes, grid, tables.meta)
+    return _finish_figure(axes, legend=measure == "adherence")
 
 
 def heads(source: PathLike | pd.DataFrame, *, ax: Axes | None = None, **options: Any) -> Figure:
-    """The mean mass by layer and head, of a table from `attnprobe.heads`, or of a run with that function's options."""
-    table = source if isinstance(source, pd.DataFrame) else attention.heads(source, **options)
-    panels.draw_heads(axes := _axes(ax, 5, 4.5), table)
-    return _figure(axes)
+    """Draw the mean attention mass on a span, by layer and head.
+
+    Args:
+        source: A table from `attnprobe.heads`, which may be filtered, or a run's folder.
+        ax: The matplotlib axes to draw into. By default, a new figure is made.
+        **options: If `source` is a folder, the options of `attnprobe.heads`, such as `span` and `rules`.
+
+    Returns:
+        The figure that was drawn into.
+
+    Example:
+        >>> attnprobe.plot.heads("results/demo", span="rule").savefig("heads.pdf")
+    """
+    table = source if isinstance(source, pd.DataFrame) else instruments.heads(source, **options)
+    axes = ax or _new_axes(width=5, height=4.5)
+    _draw_heads(axes, table)
+    return _finish_figure(axes)
 
 
 def tokens(source: PathLike | pd.DataFrame, *trial: Any, ax: Axes | None = None, **options: Any) -> Figure:
-    """The mass on each token, of a table from `attnprobe.tokens`, or of a run with that function's arguments."""
-    table = source if isinstance(source, pd.DataFrame) else attention.tokens(source, *trial, **options)
-    panels.draw_tokens(axes := _axes(ax, 7, 3.4), table)
-    return _figure(axes, legend=True)
+    """Draw the attention mass on each token of one trial's prompt, coloured by the span that it lies in.
+
+    Args:
+        source: A table from `attnprobe.tokens`, or a run's folder.
+        *trial: If `source` is a folder, the trial's id, and optionally the heads to average over.
+        ax: The matplotlib axes to draw into. By default, a new figure is made.
+        **options: If `source` is a folder, the options of `attnprobe.tokens`, such as `model`.
+
+    Returns:
+        The figure that was drawn into.
+
+    Example:
+        >>> trial_id = attnprobe.heads("results/demo")["trial_id"].iloc[0]
+        >>> attnprobe.plot.tokens("results/demo", trial_id).savefig("tokens.pdf")
+    """
+    table = source if isinstance(source, pd.DataFrame) else instruments.tokens(source, *trial, **options)
+    axes = ax or _new_axes(width=7, height=3.4)
+    _draw_tokens(axes, table)
+    return _finish_figure(axes, legend=True)
 
 
 def cause(run: PathLike, rule: str | None = None, *, ax: Axes | None = None) -> Figure:
-    """How much of a rule's loss comes back when it is moved near, when the filler is thinned, and with both."""
+    """Draw how much of a rule's loss is won back by moving it near, by thinning the filler, and by both.
+
+    Args:
+        run: The folder of a run on which `attnprobe.explain` has been called.
+        rule: The rule's id. It may be left out if the run has only one rule.
+        ax: The matplotlib axes to draw into. By default, a new figure is made.
+
+    Returns:
+        The figure that was drawn into.
+
+    Example:
+        >>> attnprobe.explain("results/demo")
+        >>> attnprobe.plot.cause("results/demo").savefig("cause.pdf")
+    """
     tables = read_for_report(Path(run))
-    name = _rule_id(tables, rule)
-    if not (found := [one for one in explanations(tables) if one.rule_id == name]):
-        raise InputError(f"{name} has not been explained. Run `attnprobe.explain` first.")
-    panels.draw_shares(axes := _axes(ax, 5.5, 2.2), found[0].cause)
-    axes.set_title(f"Cause: {found[0].cause.name}", loc="left", fontweight="bold")
-    return _figure(axes)
+    rule_id = _rule_id(tables, rule)
+    causes = {explanation.rule_id: explanation.cause for explanation in explanations(tables)}
+    if rule_id not in causes:
+        raise InputError(f"{rule_id} has not been explained. Run `attnprobe.explain` first.")
+    axes = ax or _new_axes(width=5.5, height=2.2)
+    _draw_cause_shares(axes, causes[rule_id])
+    axes.set_title(f"Cause: {causes[rule_id].name}", loc="left", fontweight="bold")
+    return _finish_figure(axes)
 
 
 def _rule_id(tables: RunTables, rule: str | None) -> str:
+    """Return the id of the rule that the user named, or of the run's only rule."""
     first, *others = tables.meta.suite.rules_named(rule)
     if others:
         raise InputError(f"This run has several rules. Name one, as in rule={first.id!r}.")
@@ -87,21 +198,100 @@ def _rule_id(tables: RunTables, rule: str | None) -> str:
 
 
 def _worst_map(tables: RunTables, rule: str | None, measure: Measure) -> MapFindings:
+    """Return the rule's map with the lowest adherence, after checking that it has the measure."""
     if measure not in ("adherence", "attention"):
         raise InputError(f'measure is {measure!r}. Give "adherence" or "attention".')
-    maps = rule_findings(by_rule(result_grids(tables))[_rule_id(tables, rule)], tables.meta.suite.moves).maps
-    worst = min(maps, key=lambda mapped: mapped.mean_adherence)
-    if measure == "attention" and not measures.attention(worst.surface):
+    grids = by_rule(result_grids(tables))[_rule_id(tables, rule)]
+    maps = rule_findings(grids, tables.meta.suite.moves).maps
+    worst = min(maps, key=lambda map_findings: map_findings.mean_adherence)
+    if measure == "attention" and not attention_measure(worst.surface):
         raise InputError("The run has no attention. `attnprobe probe` measures it.")
     return worst
 
 
-def _axes(given: Axes | None, width: float, height: float) -> Axes:
-    return given or pyplot.figure(figsize=(width, height), layout="constrained").subplots()
+def _new_axes(*, width: float, height: float) -> Axes:
+    return pyplot.figure(figsize=(width, height), layout="constrained").subplots()
 
 
-def _figure(axes: Axes, legend: bool = False) -> Figure:
+def _finish_figure(axes: Axes, legend: bool = False) -> Figure:
+    """Tidy the panel's frame, add its legend if asked, and return the figure that holds it."""
     axes.spines[["top", "right"]].set_visible(False)
     if legend:
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=8)
-    return with_fonts(axes.figure.figure)  # the whole one, where `axes` lies in a subfigure
+    return with_fonts(
+        axes.figure.figure
+    )  # `axes.figure` may be a subfigure, whose `figure` is the whole one.
+
+
+def _draw_heads(axes: Axes, table: pd.DataFrame) -> None:
+    """Draw a heatmap of a table that has the columns layer, head and mass."""
+    mean_mass = table.pivot_table(values="mass", index="layer", columns="head")
+    image = axes.imshow(mean_mass.to_numpy(float), cmap="viridis", vmin=0, aspect="auto", origin="lower")
+    for axis, numbers in ((axes.xaxis, mean_mass.columns), (axes.yaxis, mean_mass.index)):
+        ticks = tick_indices(len(numbers), _MAX_HEAD_TICKS)
+        axis.set_ticks(ticks, [str(numbers[index]) for index in ticks])
+    axes.set(xlabel="Head", ylabel="Layer")
+    colorbar = axes.figure.colorbar(image, ax=axes, fraction=0.04, pad=0.02, label="Mean attention mass")
+    format_as_mass(colorbar.ax.yaxis)
+
+
+def _draw_tokens(axes: Axes, table: pd.DataFrame) -> None:
+    """Draw a point for each token of a table that has the columns position, text, span and mass."""
+    attended = table[table["mass"] > 0]  # A log scale cannot show the others.
+    for span, colour in reversed(_SPAN_COLOURS.items()):  # The rule is drawn last, on top.
+        in_span = attended[attended["span"] == span]
+        if len(in_span):
+            axes.scatter(
+                in_span["position"],
+                in_span["mass"],
+                s=9,
+                color=colour,
+                label=span,
+                linewidths=0,
+                rasterized=len(in_span) > _MAX_VECTOR_POINTS,
+            )
+    _label_top_tokens(axes, attended, last_position=table["position"].max())
+    axes.set(xlabel="Token", ylabel="Attention mass (log scale)", yscale="log")
+    bottom, _ = axes.get_ylim()
+    axes.set_ylim(min(bottom, attended["mass"].max() / 100), None)  # It spans at least two powers of ten.
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    format_as_mass(axes.yaxis)
+
+
+def _label_top_tokens(axes: Axes, attended: pd.DataFrame, last_position: int) -> None:
+    """Write the text of the most attended tokens beside them, taking one from a segment so that none overlap."""
+    segments = attended["position"] * _LABEL_SEGMENTS // (last_position + 1)
+    top_of_each_segment = attended.loc[attended.groupby(segments)["mass"].idxmax()]
+    for _, token in top_of_each_segment.nlargest(_MAX_TOKEN_LABELS, "mass").iterrows():
+        is_near_right_edge = token["position"] > 0.7 * last_position
+        axes.annotate(
+            printable(repr(token["text"])),
+            xy=(token["position"], token["mass"]),
+            xytext=(-4 if is_near_right_edge else 4, -3),
+            textcoords="offset points",
+            ha="right" if is_near_right_edge else "left",
+            fontsize=7,
+            parse_math=False,
+        )
+
+
+def _draw_cause_shares(axes: Axes, rule_cause: Cause) -> None:
+    """Draw a row for each test of the cause, with the share of the loss that it wins back."""
+    colour, _ = CURVE_STYLES[0]
+    for row, intervention in enumerate(_CAUSE_TEST_LABELS):
+        share = rule_cause.shares[intervention]
+        if share is None or not rule_cause.counts(intervention):
+            why_empty = "does not count" if share else "not tested"
+            axes.text(0.25, row, why_empty, va="center", ha="center", color="0.35")
+            continue
+        axes.plot(share.value, row, "o", color=colour)
+        if share.low is not None and share.high is not None:
+            axes.hlines(row, share.low, share.high, color=colour)
+    axes.axvline(
+        0.5, color="0.35", linestyle="--", linewidth=1
+    )  # A test must win back half to name the cause.
+    axes.set_yticks(range(len(_CAUSE_TEST_LABELS)), list(_CAUSE_TEST_LABELS.values()))
+    low, high = axes.get_xlim()
+    axes.set(xlim=(min(low, -0.05), max(high, 1.05)), ylim=(len(_CAUSE_TEST_LABELS) - 0.5, -0.5))
+    axes.set_xlabel("Share of the loss won back, with 95% interval")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))

@@ -311,6 +311,6 @@ def inspection_figure_path(chat_file: Path, output: Path | None) -> Path:
 def save_inspection_figure(inspection: Inspection, path: Path) -> None:
     """Draw an inspection, and save it in the format that the path's ending names."""
     from attnprobe_harness.inspection.display import inspection_figure
-    from attnprobe_harness.report.figures.fonts import with_fonts
+    from attnprobe_harness.report.figures.drawing import with_fonts
 
     with_fonts(inspection_figure(inspection)).savefig(path, dpi=130)

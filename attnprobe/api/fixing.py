@@ -36,7 +36,7 @@ from attnprobe_harness.fixes.search.trying import Trying
 from attnprobe_harness.parsing.base import read_text
 from attnprobe_harness.parsing.yaml_file import validate
 from attnprobe_harness.prompts.whole_prompt import CONTEXT_MARK, dropped_rule, whole_system_prompt
-from attnprobe_harness.report.private import is_private, without_examples, without_text
+from attnprobe_harness.report.redaction import is_private, without_examples, without_text
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.runs.progress import Progress

@@ -12,7 +12,7 @@ from attnprobe.api.targets import PathLike
 from attnprobe_harness.compare.output import write_ranking
 from attnprobe_harness.compare.ranked import Ranked
 from attnprobe_harness.config.suite import SuiteSource
-from attnprobe_harness.report.write import PAGE
+from attnprobe_harness.report.write import PAGE_FILE
 from attnprobe_harness.runs.budget import Budget
 
 
@@ -67,4 +67,4 @@ def compare(
 def write_ranking_report(folder: Path, ranked: Ranked) -> Path:
     """Write a ranking's page, figure and summary.json into the folder, and return the page's path."""
     write_ranking(folder, ranked)
-    return folder / PAGE
+    return folder / PAGE_FILE

@@ -14,9 +14,15 @@ from attnprobe_harness.analysis.comparison import Comparison, compare
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
 from attnprobe_harness.analysis.scorers import scored_by
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.report.findings_of_run import RunFindings
-from attnprobe_harness.report.private import is_private, set_private, without_text
-from attnprobe_harness.report.write import MOST_MAPS, PAGE, SUMMARY, write_comparison, write_report
+from attnprobe_harness.report.redaction import is_private, set_private, without_text
+from attnprobe_harness.report.run_findings import RunFindings
+from attnprobe_harness.report.write import (
+    MAX_MAP_FIGURES,
+    PAGE_FILE,
+    SUMMARY_FILE,
+    write_comparison,
+    write_report,
+)
 from attnprobe_harness.store.folder import DATABASE
 from attnprobe_harness.store.tables import RunTables
 
@@ -32,7 +38,7 @@ class WrittenReport:
 
     def read_summary(self) -> dict[str, Any]:
         """Return the contents of the summary.json beside the page."""
-        return json.loads(self.page.with_name(SUMMARY).read_bytes())
+        return json.loads(self.page.with_name(SUMMARY_FILE).read_bytes())
 
 
 def report(
@@ -97,8 +103,8 @@ def analyse_run(
 
 def write_run_report(folder: Path, findings: RunFindings, max_figures: int | None = None) -> WrittenReport:
     """Write one run's report into the folder, and save at most `max_figures` of its worst maps as figures."""
-    unsaved_maps = write_report(folder, findings, MOST_MAPS if max_figures is None else max_figures)
-    return WrittenReport(folder / PAGE, unsaved_maps)
+    unsaved_maps = write_report(folder, findings, MAX_MAP_FIGURES if max_figures is None else max_figures)
+    return WrittenReport(folder / PAGE_FILE, unsaved_maps)
 
 
 def write_runs_comparison(
@@ -124,7 +130,7 @@ def write_runs_comparison(
     if not comparison.rules:
         raise InputError(" ".join(["These runs have nothing to compare.", *comparison.notes]))
     write_comparison(out, comparison, runs, scorer)
-    return comparison, WrittenReport(out / PAGE)
+    return comparison, WrittenReport(out / PAGE_FILE)
 
 
 def _run_names(folders: Sequence[Path]) -> list[str]:

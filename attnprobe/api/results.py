@@ -109,7 +109,7 @@ def upsert_trials(tables: RunTables, url: str) -> tuple[str, str]:
 
 def merge_runs(folders: Sequence[Path], out: Path) -> list[str]:
     """Join runs and their shards into `out`, and return a sentence on each shard that is lacking."""
-    from attnprobe_harness.report.private import is_private, set_private
+    from attnprobe_harness.report.redaction import is_private, set_private
 
     gaps = merge(folders, out)
     if any(is_private(folder) for folder in folders):

@@ -9,7 +9,7 @@ from attnprobe.api.targets import PathLike, find_target
 from attnprobe_harness.analysis.agreement import next_strata, review_sample
 from attnprobe_harness.config.suite import SuiteSource
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.report.private import is_private
+from attnprobe_harness.report.redaction import is_private
 from attnprobe_harness.report.review_sheet import read_sheet, write_sheet
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.judging import JudgePlanner

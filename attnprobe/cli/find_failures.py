@@ -297,7 +297,7 @@ def report(
 ) -> None:
     """Print the findings, and write report.html, the figures and summary.json."""
     from attnprobe.api.reporting import read_for_report, write_runs_comparison
-    from attnprobe_harness.report.terminal.tables import comparison_table
+    from attnprobe_harness.report.terminal import comparison_table
 
     if len(runs) == 1:
         tables = read_for_report(runs[0], no_text)

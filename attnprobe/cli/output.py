@@ -14,8 +14,8 @@ from attnprobe_harness.report.labels import money, printable
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from attnprobe_harness.report.findings_of_run import RunFindings
-    from attnprobe_harness.report.terminal.story import Question
+    from attnprobe_harness.report.run_findings import RunFindings
+    from attnprobe_harness.report.terminal import ReportSection
     from attnprobe_harness.runs.budget import Budget
     from attnprobe_harness.store.shards import Shard
     from attnprobe_harness.store.tables import RunTables
@@ -87,7 +87,7 @@ def print_and_write_report(
     tables: "RunTables",
     *,
     scorer: str = "check",
-    in_full: "tuple[Question, ...]" = ("where",),
+    in_full: "tuple[ReportSection, ...]" = ("where",),
     min_drop: float | None = None,
     max_figures: int | None = None,
 ) -> "RunFindings":
@@ -96,10 +96,10 @@ def print_and_write_report(
     Each of the questions "where", "why" and "fix" gets its answer. Those in `in_full` get their evidence too.
     """
     from attnprobe.api.reporting import analyse_run, write_run_report
-    from attnprobe_harness.report.terminal.story import story
+    from attnprobe_harness.report.terminal import terminal_report
 
     findings = analyse_run(folder, tables, scorer, min_drop)
-    print_rich(story(findings, in_full))
+    print_rich(terminal_report(findings, in_full))
     if findings.fix and "fix" in in_full:
         fix_files = sorted(path.name for path in folder.glob("fix/*.*"))
         say(f"Wrote {', '.join(fix_files)} in {folder / 'fix'}.")

@@ -131,7 +131,7 @@ def merge(
 ) -> None:
     """Join shards into one run, report on it, and name what is missing."""
     from attnprobe.api.results import merge_runs, read_run
-    from attnprobe_harness.report.terminal.tables import missing_lines
+    from attnprobe_harness.report.terminal import missing_lines
 
     if out is None and len(runs) > 1:
         raise InputError("Name the joined run with --out.")

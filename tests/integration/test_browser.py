@@ -22,7 +22,7 @@ from tests.support.sweeps import RULE, Scripted, obeys_when_early, suite_data, s
 HOSTILE = "</script><script>document.title='run'</script><img src=x onerror=alert(1)><!-- \"' $\\x{$ `<b>`"
 PHONE, LAPTOP = {"width": 390, "height": 720}, {"width": 1280, "height": 800}
 RAMBLING = "No. " * 900 + "The end."
-CLIPPED = """[...document.querySelectorAll('.scroll, figure, table')]
+COUNT_CLIPPED = """[...document.querySelectorAll('.scroll, figure, table')]
     .filter(one => one.scrollWidth > one.clientWidth + 1 || one.getBoundingClientRect().right > innerWidth).length"""
 
 
@@ -34,25 +34,23 @@ def playwright():
 
 @pytest.fixture(scope="module")
 def opened(playwright):
+    """Return a context manager that opens a report, and checks on exit that it fits, loads and uses no network."""
     browser = playwright.chromium.launch(executable_path=os.environ["CHROMIUM"])
 
     @contextmanager
     def page_of(folder, viewport=LAPTOP, anchor=""):
-        page, address, faults, requests = (
-            browser.new_page(viewport=viewport),
-            (folder / "report.html").as_uri(),
-            [],
-            [],
-        )
+        page = browser.new_page(viewport=viewport)
+        address = (folder / "report.html").as_uri()
+        faults = []
+        requests = []
         page.on("console", lambda message: faults.append(message.text))
         page.on("pageerror", lambda error: faults.append(error))
         page.on("request", lambda request: requests.append(request.url))
         page.goto(address + anchor)
         yield page
         page.evaluate("document.querySelectorAll('details').forEach(one => one.open = true)")
-        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth") and not page.evaluate(
-            CLIPPED
-        )
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        assert not page.evaluate(COUNT_CLIPPED)
         assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
         assert faults == [] and [url for url in requests if not url.startswith("data:")] == [address]
         page.close()
@@ -61,7 +59,7 @@ def opened(playwright):
 
 
 def five_rules(folder, never="never", repeats=10):
-    """One holds, one is never followed, one loses replies to the length limit, and two fail when they come late."""
+    """Report on five rules: one holds, one is never followed, one is cut off, and two fail when they come late."""
     rules = [
         {**RULE, "id": name, "text": f"Rule #{name}: {RULE['text']}", "questions": "Code?"}
         for name in "abcde"
@@ -99,7 +97,8 @@ def mixed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def study(tmp_path_factory):
-    command("report", ROOT / "results/study/smol-360m", "--out", folder := tmp_path_factory.mktemp("study"))
+    folder = tmp_path_factory.mktemp("study")
+    command("report", ROOT / "results/study/smol-360m", "--out", folder)
     return folder
 
 
@@ -264,7 +263,9 @@ def test_each_clear_change_among_three_runs_is_in_the_headline(opened, tmp_path)
 
 
 @pytest.mark.parametrize("viewport", [PHONE, LAPTOP], ids=["phone", "laptop"])
-def test_a_fix_in_conversations_is_the_thing_to_do_and_shows_its_proof(opened, tmp_path_factory, viewport):
+def test_a_fix_in_conversations_is_the_thing_to_do_and_shows_its_validation(
+    opened, tmp_path_factory, viewport
+):
     if not (folder := tmp_path_factory.getbasetemp() / "chats").exists():
         suite = {"conversations": "builtin", "turns": [1, 2, 4], "rules": [FORMAT, FACT]}
         swept_and_fixed(folder, suite, pirate(lambda seen: seen.turn < 3 or seen.reminded()))

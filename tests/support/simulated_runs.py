@@ -11,9 +11,9 @@ from attnprobe_harness.gate.criterion import overall
 from attnprobe_harness.gate.decision import gate
 from attnprobe_harness.gate.formats import as_text
 from attnprobe_harness.gate.text import gate_text
-from attnprobe_harness.report.findings_of_run import RunFindings
-from attnprobe_harness.report.summary import run_summary
-from attnprobe_harness.report.words.answers import answers
+from attnprobe_harness.report.run_findings import RunFindings
+from attnprobe_harness.report.summary.build import run_summary
+from attnprobe_harness.report.words.answers import rule_answers
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.store.folder import open_run
@@ -85,7 +85,7 @@ def audited(folder, records, rule=None, **settings):
 def reported(tables):
     """Return the first rule's part of summary.json, and its answers on the page."""
     findings = RunFindings.of(tables)
-    return run_summary(findings)["rules"][0], answers(findings)[0]
+    return run_summary(findings)["rules"][0], rule_answers(findings)[0]
 
 
 def gated(tables, baseline=None, strict=True, **limits):

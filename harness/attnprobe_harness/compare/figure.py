@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from attnprobe_harness.compare.ranked import PART_NAMES, Ranked
-from attnprobe_harness.report.figures.rule import draw_curve
+from attnprobe_harness.report.figures.drawing import draw_curve
 from attnprobe_harness.report.labels import printable
 from attnprobe_harness.trials.cell import length_label
 

@@ -9,9 +9,9 @@ from attnprobe_harness.analysis.pairing import unlike_settings
 from attnprobe_harness.analysis.result_grid import by_rule, result_grids
 from attnprobe_harness.analysis.verdicts.rule import rule_verdict
 from attnprobe_harness.gate.criterion import Criterion, Outcome, Ruling, overall
-from attnprobe_harness.report.labels import place_label, points_interval, rate_label
-from attnprobe_harness.report.private import without_text
-from attnprobe_harness.report.words.advice_text import scope
+from attnprobe_harness.report.labels import cell_label, points_interval, rate_label
+from attnprobe_harness.report.redaction import without_text
+from attnprobe_harness.report.words.advice import scoring_scope
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables
 
@@ -47,7 +47,7 @@ def gate_text(criteria: list[Criterion], tables: RunTables, earlier_run: RunTabl
 
 def _notes(tables: RunTables, lines: list[Line]) -> Iterator[str]:
     private = without_text(tables)
-    yield from filter(None, [scope(tables.meta)])
+    yield from filter(None, [scoring_scope(tables.meta)])
     yield from run_notes(replace(private, trials=private.trials.assign(error=None)))
     for name, maps in by_rule(result_grids(tables)).items():
         if not (said := " ".join(line.message for line in lines if line.rule_id == name)):
@@ -76,7 +76,7 @@ def _ruling(criterion: Criterion, ruling: Ruling, meta: RunMeta) -> str:
     verdict = f"{'over' if ruling.outcome == 'failed' else 'within'} {limit}"
     if ruling.cell is None or ruling.cell_adherence is None:
         return f"overreach is {value}, {verdict}"
-    place, rate = place_label(ruling.cell, meta), rate_label(ruling.cell_adherence)
+    place, rate = cell_label(ruling.cell, meta), rate_label(ruling.cell_adherence)
     if criterion.name == "baseline_cells":
         return f"adherence at {place} fell from {rate_label(ruling.cell_adherence - ruling.value)} to {rate}"
     if criterion.name == "max_overreach":

@@ -12,9 +12,9 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from attnprobe_harness.inspection.regions import Inspection, PromptRegion, TurnAttention
-from attnprobe_harness.report.figures.rule import STYLES
+from attnprobe_harness.report.figures.drawing import CURVE_STYLES
 from attnprobe_harness.report.labels import mass_label, printable
-from attnprobe_harness.report.terminal.tables import column_table, title
+from attnprobe_harness.report.terminal_tables import column_table, title_text
 
 LIFT_DEFINITION = "Lift is mass per token, against that of the messages' text outside the spans."
 
@@ -23,10 +23,10 @@ def inspection_tables(inspection: Inspection) -> Group:
     """Return the tables for the terminal: by region, by layer, along the prompt, and by turn if measured."""
     blocks: list[RenderableType] = [Text(_heading(inspection)), Text(LIFT_DEFINITION), ""]
     blocks.append(column_table(_region_columns(inspection)))
-    blocks += ["", title("By layer"), column_table(_layer_columns(inspection))]
-    blocks += ["", title("Along the prompt"), column_table(_part_columns(inspection))]
+    blocks += ["", title_text("By layer"), column_table(_layer_columns(inspection))]
+    blocks += ["", title_text("Along the prompt"), column_table(_part_columns(inspection))]
     if inspection.by_turn:
-        blocks += ["", title("By turn"), column_table(_turn_columns(inspection.by_turn))]
+        blocks += ["", title_text("By turn"), column_table(_turn_columns(inspection.by_turn))]
     return Group(*blocks)
 
 
@@ -110,7 +110,7 @@ def inspection_figure(inspection: Inspection) -> Figure:
 def _draw_layers(mass_axes: Axes, lift_axes: Axes, inspection: Inspection) -> list[Line2D]:
     """Draw each quote's curves over the layers, and return one line for each quote, for the legend."""
     lines = []
-    for span, (colour, marker) in zip(inspection.spans, cycle(STYLES), strict=False):
+    for span, (colour, marker) in zip(inspection.spans, cycle(CURVE_STYLES), strict=False):
         lines += mass_axes.plot(
             inspection.layers, span.mass_by_layer, color=colour, marker=marker, markersize=4
         )
@@ -124,7 +124,7 @@ def _draw_layers(mass_axes: Axes, lift_axes: Axes, inspection: Inspection) -> li
 
 def _draw_parts(mass_axes: Axes, lift_axes: Axes, inspection: Inspection) -> None:
     """Draw the equal parts of the text as steps along the prompt, and shade where each quote stands."""
-    for span, (colour, marker) in zip(inspection.spans, cycle(STYLES), strict=False):
+    for span, (colour, marker) in zip(inspection.spans, cycle(CURVE_STYLES), strict=False):
         for axes in (mass_axes, lift_axes):
             axes.axvspan(span.start, span.stop, color=colour, alpha=0.3, linewidth=1.5)
         lift_axes.plot((span.start + span.stop) / 2, _nan_for_none([span.lift]), color=colour, marker=marker)
@@ -143,7 +143,7 @@ def _draw_parts(mass_axes: Axes, lift_axes: Axes, inspection: Inspection) -> Non
 def _draw_turns(mass_axes: Axes, lift_axes: Axes, replies: Sequence[TurnAttention]) -> None:
     """Draw each quote's curves over the turns."""
     turns = [reply.turn for reply in replies]
-    for index, (colour, marker) in zip(range(len(replies[0].mass)), cycle(STYLES), strict=False):
+    for index, (colour, marker) in zip(range(len(replies[0].mass)), cycle(CURVE_STYLES), strict=False):
         masses = [reply.mass[index] for reply in replies]
         lifts = _nan_for_none([reply.lift[index] for reply in replies])
         mass_axes.plot(turns, masses, color=colour, marker=marker, markersize=4)

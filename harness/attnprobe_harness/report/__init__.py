@@ -1,1 +1,1 @@
-"""Figures, tables and summary.json. None of it needs a model."""
+"""Presents a run's findings in the terminal, report.html, figures and summary.json. None of it needs a model."""

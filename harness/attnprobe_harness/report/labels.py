@@ -1,4 +1,7 @@
-"""How numbers and runs are named to a reader."""
+"""Formats numbers, grid positions and runs as short labels.
+
+The command line imports this module when it starts, so it must not import pandas, scipy or matplotlib.
+"""
 
 import re
 from collections.abc import Mapping
@@ -11,112 +14,144 @@ if TYPE_CHECKING:
     from attnprobe_harness.stats.intervals import Interval
     from attnprobe_harness.store.meta import RunMeta
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_CARRIERS = {
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_FILLER_LOCATIONS = {
     "system": "the system message",
     "user": "the user message",
     "history": "an earlier turn",
     "tool": "a tool result",
 }
+_BACKENDS_IN_CAPTION = {"vllm": "vLLM"}  # A caption does not name the other backends.
 
 
 def printable(text: object) -> str:
-    """Shows the control characters that a terminal would obey."""
-    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
+    """Return the text with its control characters escaped, so that a terminal shows them and does not obey them."""
+    return _CONTROL_CHARACTER.sub(lambda match: f"\\x{ord(match[0]):02x}", str(text))
+
+
+def rate_label(share: float) -> str:
+    """Format a share as a whole percentage. Only exactly 0 and 1 are shown as "0%" and "100%"."""
+    if 0 < share < 0.01:
+        return "<1%"
+    if 0.99 < share < 1:
+        return ">99%"
+    return f"{share:.0%}"
+
+
+def rate_bounds(rate: "Interval") -> str:
+    """Format the bounds of a rate, as in "49–94%"."""
+    return f"{(rate.low or 0) * 100:.0f}–{rate.high:.0%}"
+
+
+def rate_interval(rate: "Interval") -> str:
+    """Format a rate with its bounds, as in "80% (49–94%)"."""
+    return f"{rate_label(rate.value)} ({rate_bounds(rate)})"
+
+
+def score_interval(score: "Interval") -> str:
+    """Format a score with its bounds, as in "0.25 (0.10 to 0.40)"."""
+    return f"{score.value:z.2f} ({score.low:z.2f} to {score.high:z.2f})"
+
+
+def points_interval(change: "Interval") -> str:
+    """Format a change of a rate in percentage points, with its bounds, as in "+30 (12 to 48)"."""
+    return f"{change.value * 100:+z.0f}{change.bounds_in_points()}"
+
+
+def mass_label(mass: float) -> str:
+    """Format an attention mass as a percentage with two significant digits."""
+    percent = float(f"{mass * 100:.2g}")
+    return f"{percent:g}%"
+
+
+def money(amount: float) -> str:
+    """Format dollars to the cent, or to two significant digits under ten cents."""
+    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.2g}"
 
 
 def depth_label(depth: float | None, meta: "RunMeta") -> str:
+    """Format a depth in the run's unit. None means that the rule was not moved."""
     if depth is None:
         return "in place"
     return f"{depth * 100:.4g}%" if meta.depth_unit == "share" else f"{depth:,.0f}"
 
 
-def absent_label(meta: "RunMeta") -> str:
-    return "no payload" if meta.suite.moves == "payload" else "no rule"
-
-
-def depth_axis(meta: "RunMeta") -> str:
-    moves = meta.suite.moves
+def depth_axis_title(meta: "RunMeta") -> str:
+    """Return the title of a map's depth axis, which is empty if nothing moves."""
+    if meta.suite.moves == "none":
+        return ""
     unit = "share of the filler before it" if meta.depth_unit == "share" else "token offset"
-    return "" if moves == "none" else f"Depth of the {moves} ({unit})"
+    return f"Depth of the {meta.suite.moves} ({unit})"
 
 
-def extent_label(extent: int, meta: "RunMeta") -> str:
-    return f"{length_label(extent)} tokens" if meta.lengths else f"turn {extent:,}"
+def length_or_turn_label(length_or_turn: int, meta: "RunMeta") -> str:
+    """Format a row of the grid with its unit, as in "2k tokens" or "turn 4"."""
+    return f"{length_label(length_or_turn)} tokens" if meta.lengths else f"turn {length_or_turn:,}"
 
 
-def row_label(extent: int, meta: "RunMeta") -> str:
-    """Beside the name of its unit. A band of turns has both its ends."""
+def row_label(length_or_turn: int, meta: "RunMeta") -> str:
+    """Format a row of the grid without its unit, as in "2k", "4", or "21–24" for a band of turns."""
     if meta.lengths or meta.replayed is None:
-        return length_label(extent)
-    following = min((turn for turn in meta.turns if turn > extent), default=meta.replayed["last_turn"] + 1)
-    banded = (
-        meta.suite.turns == "all" and meta.replayed["last_turn"] > MOST_SINGLE_TURNS and extent > SINGLE_TURNS
-    )
-    return f"{extent:,}–{following - 1:,}" if banded and following - 1 > extent else f"{extent:,}"
+        return length_label(length_or_turn)
+    first_turn = length_or_turn
+    longest_conversation = meta.replayed["last_turn"]
+    next_row = min((turn for turn in meta.turns if turn > first_turn), default=longest_conversation + 1)
+    last_turn = next_row - 1
+    has_bands = meta.suite.turns == "all" and longest_conversation > MOST_SINGLE_TURNS
+    if has_bands and SINGLE_TURNS < first_turn < last_turn:
+        return f"{first_turn:,}–{last_turn:,}"
+    return f"{first_turn:,}"
 
 
-def reference_label(meta: "RunMeta") -> str:
-    return "turn 1" if meta.replayed else "no filler"
-
-
-def rate_label(share: float) -> str:
-    """0% and 100% are kept for none and all."""
-    return "<1%" if 0 < share < 0.01 else ">99%" if 0.99 < share < 1 else f"{share:.0%}"
-
-
-def rate_interval(rate: "Interval") -> str:
-    return f"{rate_label(rate.value)} ({rate_bounds(rate)})"
-
-
-def rate_bounds(rate: "Interval") -> str:
-    return f"{(rate.low or 0) * 100:.0f}–{rate.high:.0%}"
-
-
-def score_interval(score: "Interval") -> str:
-    return f"{score.value:z.2f} ({score.low:z.2f} to {score.high:z.2f})"
-
-
-def points_interval(change: "Interval") -> str:
-    return f"{change.value * 100:+z.0f}{change.bounds_in_points()}"
-
-
-def place_label(cell: Cell, meta: "RunMeta") -> str:
+def cell_label(cell: Cell, meta: "RunMeta") -> str:
+    """Format a cell's position in the grid, as in "2k tokens, depth 50%"."""
     return cell.label(lambda depth: depth_label(depth, meta))
 
 
-def mass_label(mass: float) -> str:
-    return f"{float(f'{mass * 100:.2g}'):g}%"
+def absent_label(meta: "RunMeta") -> str:
+    """Return the name of the control that leaves out whatever the sweep moves."""
+    return "no payload" if meta.suite.moves == "payload" else "no rule"
 
 
-def money(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.2g}"
+def reference_label(meta: "RunMeta") -> str:
+    """Return the name of the short prompt that longer ones are compared with."""
+    return "turn 1" if meta.replayed else "no filler"
+
+
+def repeats_label(meta: "RunMeta") -> str:
+    """Return the plural noun for what differs between the run's repeats."""
+    return "conversations" if meta.replayed else "fillers"
 
 
 def engine_label(provenance: Mapping[str, str]) -> str:
+    """Return the server, device and dtype that a model ran on, as far as they are known."""
     return ", ".join(provenance[key] for key in ("server", "device", "dtype") if key in provenance)
 
 
-def run_line(meta: "RunMeta") -> str:
+def run_caption(meta: "RunMeta") -> str:
+    """Return one line that says which model ran, on what contexts, and who gave the verdicts."""
     suite = meta.suite
-    source = "built-in " if suite.conversations and suite.conversations.builtin else ""
-    parts = [
-        meta.model_version,
-        meta.provenance.get("dtype"),
-        meta.entry.backend == "vllm" and "vLLM",
-        meta.probe and meta.entry.backend != "transformers" and "attention: rerun in transformers",
-        meta.replayed and f"{source}conversations: {len(meta.fillers):,}",
-        not meta.replayed and f"{suite.filler.source} filler in {_CARRIERS[meta.role]}",
-        not meta.replayed and f"repeats: {suite.repeats}",
-        not (meta.template_counted or meta.entry.logged) and f"contents counted in {meta.tokenizer}",
-        meta.scorer == "self" and "verdicts: the model's own report",
-        meta.scorer == "judge" and meta.judge and f"verdicts: {meta.judge['model_version']}",
-    ]
-    return " · ".join(str(part) for part in parts if part)
+    parts = [meta.model_version, meta.provenance.get("dtype"), _BACKENDS_IN_CAPTION.get(meta.entry.backend)]
+    if meta.probe and not meta.entry.can("measure"):
+        parts.append("attention: rerun in transformers")
+    if meta.replayed:
+        source = "built-in " if suite.conversations and suite.conversations.builtin else ""
+        parts.append(f"{source}conversations: {len(meta.fillers):,}")
+    else:
+        parts.append(f"{suite.filler.source} filler in {_FILLER_LOCATIONS[meta.role]}")
+        parts.append(f"repeats: {suite.repeats}")
+    if not (meta.template_counted or meta.entry.logged):
+        parts.append(f"contents counted in {meta.tokenizer}")
+    if meta.scorer == "self":
+        parts.append("verdicts: the model's own report")
+    elif meta.scorer == "judge" and meta.judge:
+        parts.append(f"verdicts: {meta.judge['model_version']}")
+    return " · ".join(filter(None, parts))
 
 
 def file_stem(name: str) -> str:
-    """Distinct for distinct names, also on a disk that ignores case."""
+    """Return a safe file name for `name`. Different names get different ones, even on a disk that ignores case."""
     if re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,79}", name):
         return name
-    return f"{re.sub(r'[^a-z0-9]+', '-', name.lower())[:60].strip('-') or 'x'}-{digest(name)[:6]}"
+    slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:60].strip("-") or "x"
+    return f"{slug}-{digest(name)[:6]}"

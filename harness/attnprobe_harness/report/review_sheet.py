@@ -1,4 +1,4 @@
-"""The CSV that a reviewer labels: written with no machine verdict, and read back as spreadsheets save it."""
+"""Writes the CSV file that a reviewer labels, and reads it back in whatever form a spreadsheet saves it."""
 
 import csv
 import io
@@ -16,94 +16,105 @@ from attnprobe_harness.store.columns import SHEET_PREFIX
 from attnprobe_harness.store.export_files import write_csv
 from attnprobe_harness.store.meta import RunMeta
 
-ID, LABEL = "trial_id", "label"
-LABELS = {
-    **dict.fromkeys(
-        ["yes", "y", "true", "t", "1", "1.0", "1,0", "obeyed", "adhered", "followed", "pass"], True
-    ),
-    **dict.fromkeys(
-        ["no", "n", "false", "f", "0", "0.0", "0,0", "broken", "broke", "violated", "fail"], False
-    ),
-}
-NO_LABEL = ("", "?", "-", "unsure", "skip", "n/a", "na")
+ID_COLUMN = "trial_id"
+LABEL_COLUMN = "label"
+SEPARATORS = ",;\t|"
+OBEYED_LABELS = ("yes", "y", "true", "t", "1", "1.0", "1,0", "obeyed", "adhered", "followed", "pass")
+BROKEN_LABELS = ("no", "n", "false", "f", "0", "0.0", "0,0", "broken", "broke", "violated", "fail")
+SKIPPED_LABELS = ("", "?", "-", "unsure", "skip", "n/a", "na")
 
 
 def write_sheet(sample: pd.DataFrame, meta: RunMeta, path: Path) -> None:
-    rules = {rule.id: Rule.model_validate(rule) for rule in meta.suite.rules}
-    pairs = [(rules[rule], canary) for rule, canary in zip(sample["rule_id"], sample["canary"], strict=True)]
-    rubrics = [(rule.rubric or "").replace(CANARY, canary) for rule, canary in pairs]
-    sheet = {
-        "item": range(1, len(sample) + 1),
-        ID: (SHEET_PREFIX + sample["trial_id"]).tolist(),
-        "rule": [rule.wording.replace(CANARY, canary) for rule, canary in pairs],
-        **({"rubric": rubrics} if any(rubrics) else {}),
-        "question": sample["question"].tolist(),
-        "response": sample["response"].tolist(),
-        **({"tool_calls": sample["tool_calls"].fillna("").tolist()} if sample["tool_calls"].count() else {}),
-        "cut_off": ["cut at max_tokens" if finish == "length" else "" for finish in sample["finish"]],
-        LABEL: "",
-        "note": "",
-    }
+    """Write these trials for review. The sheet shows no machine verdict, which could sway the reviewer."""
     if path.exists():
         raise InputError(
             f"{path} exists and may hold labels. Read it with --labels, or draw into another file with -o."
         )
+    rules = {rule.id: Rule.model_validate(rule) for rule in meta.suite.rules}
+    wordings = []
+    rubrics = []
+    for rule_id, canary in zip(sample["rule_id"], sample["canary"], strict=True):
+        wordings.append(rules[rule_id].wording.replace(CANARY, canary))
+        rubrics.append((rules[rule_id].rubric or "").replace(CANARY, canary))
+    columns = {
+        "item": range(1, len(sample) + 1),
+        ID_COLUMN: (SHEET_PREFIX + sample["trial_id"]).tolist(),
+        "rule": wordings,
+        "rubric": rubrics,
+        "question": sample["question"].tolist(),
+        "response": sample["response"].tolist(),
+        "tool_calls": sample["tool_calls"].fillna("").tolist(),
+        "cut_off": ["cut at max_tokens" if finish == "length" else "" for finish in sample["finish"]],
+        LABEL_COLUMN: "",
+        "note": "",
+    }
+    if not any(rubrics):
+        del columns["rubric"]
+    if not sample["tool_calls"].count():
+        del columns["tool_calls"]
     with atomic_write(path) as file:
-        file.write("\ufeff".encode())  # without it Excel does not read UTF-8
-        write_csv(pd.DataFrame(sheet).astype("string"), file)
+        file.write("\ufeff".encode())  # Excel reads UTF-8 only after this byte order mark.
+        write_csv(pd.DataFrame(columns).astype("string"), file)
 
 
 def read_sheet(path: Path) -> dict[str, bool]:
-    """Ids and labels are ASCII, so the other columns may be in any encoding that a spreadsheet picks."""
+    """Return whether the reviewer found each labelled trial to obey its rule, by the trial's id."""
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES // 10**6} MB.")
     labels: dict[str, bool] = {}
-    for line, row in _rows(path, path.read_text(encoding="utf-8-sig", errors="replace")):
-        typed = row.get(LABEL, "").strip().lower().strip("'.! ")
-        trial = re.fullmatch(rf"'?(?:{SHEET_PREFIX})?([0-9a-f]{{16}})", row.get(ID, "").strip().lower())
-        if typed in NO_LABEL or canonical_key(row.get(ID)) == ID:
+    for line_number, row in _read_rows(path):
+        label = row.get(LABEL_COLUMN, "").strip().lower().strip("'.! ")
+        id_cell = row.get(ID_COLUMN, "")
+        is_repeated_header = canonical_key(id_cell) == ID_COLUMN
+        if label in SKIPPED_LABELS or is_repeated_header:
             continue
-        if typed not in LABELS:
+        location = f"{path}, line {line_number}"
+        if label not in OBEYED_LABELS and label not in BROKEN_LABELS:
             raise InputError(
-                f"{path}, line {line}: the label {row[LABEL][:40]!r} is unclear. Write yes, no or nothing."
+                f"{location}: the label {row[LABEL_COLUMN][:40]!r} is unclear. Write yes, no or nothing."
             )
-        if trial is None:
-            raise InputError(
-                f"{path}, line {line}: {row.get(ID, '')[:40]!r} is not a {ID}. Restore that cell."
-            )
-        if labels.setdefault(trial[1], LABELS[typed]) != LABELS[typed]:
-            raise InputError(f"{path}, line {line}: {row[ID]} has both yes and no. Keep one.")
+        id_match = re.fullmatch(rf"'?(?:{SHEET_PREFIX})?([0-9a-f]{{16}})", id_cell.strip().lower())
+        if id_match is None:
+            raise InputError(f"{location}: {id_cell[:40]!r} is not a {ID_COLUMN}. Restore that cell.")
+        obeyed = label in OBEYED_LABELS
+        if labels.setdefault(id_match[1], obeyed) != obeyed:
+            raise InputError(f"{location}: {id_cell} has both yes and no. Keep one.")
     if not labels:
         raise InputError(
-            f"{path} has no labels. In the column {LABEL}, write yes where the reply follows the rule."
+            f"{path} has no labels. In the column {LABEL_COLUMN}, write yes where the reply follows the rule."
         )
     return labels
 
 
-def _rows(path: Path, text: str) -> list[tuple[int, dict[str, str]]]:
-    """The rows below the header, which is the first line that names both columns under some separator."""
-    lines = list(io.StringIO(text))
+def _read_rows(path: Path) -> list[tuple[int, dict[str, str]]]:
+    """Return the line number of each row below the header, and its cells by column name."""
+    # Ids and labels are ASCII, so the other columns may be in any encoding that a spreadsheet picks.
+    lines = list(io.StringIO(path.read_text(encoding="utf-8-sig", errors="replace")))
+    header_line, separator, header = _find_header(path, lines)
     csv.field_size_limit(MAX_FILE_BYTES)
-    for above, line in enumerate(lines):
-        for separator in ",;\t|":
+    reader = csv.reader(lines[header_line:], delimiter=separator, skipinitialspace=True, strict=True)
+    try:
+        rows = [(header_line + reader.line_num, cells) for cells in reader]
+    except csv.Error as error:
+        raise InputError(f"{path}, line {header_line + reader.line_num}: not valid CSV ({error}).") from None
+    for line_number, cells in rows:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            raise InputError(
+                f"{path}, line {line_number}: more cells than the header has. Quote text with '{separator}'."
+            )
+    return [(line_number, dict(zip(header, cells, strict=False))) for line_number, cells in rows]
+
+
+def _find_header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """Return the number, separator and column names of the first line that names the id and label columns."""
+    for line_number, line in enumerate(lines, start=1):
+        for separator in SEPARATORS:
             header = [canonical_key(name.strip('" \n')) for name in line.split(separator)]
-            if ID not in header or LABEL not in header:
+            if ID_COLUMN not in header or LABEL_COLUMN not in header:
                 continue
-            if header.count(LABEL) > 1:
-                raise InputError(f"{path} has two columns named {LABEL}. Keep one.")
-            reader = csv.reader(lines[above + 1 :], delimiter=separator, skipinitialspace=True, strict=True)
-            try:
-                rows = [(above + 1 + reader.line_num, cells) for cells in reader]
-            except csv.Error as error:
-                raise InputError(
-                    f"{path}, line {above + 1 + reader.line_num}: not valid CSV ({error})."
-                ) from None
-            for number, cells in rows:
-                if any(cell.strip() for cell in cells[len(header) :]):
-                    raise InputError(
-                        f"{path}, line {number}: more cells than the header has. Quote text with '{separator}'."
-                    )
-            return [(number, dict(zip(header, cells, strict=False))) for number, cells in rows]
+            if header.count(LABEL_COLUMN) > 1:
+                raise InputError(f"{path} has two columns named {LABEL_COLUMN}. Keep one.")
+            return line_number, separator, header
     raise InputError(
-        f"{path} has no header with the columns {ID} and {LABEL}. Save the sheet as CSV (UTF-8)."
+        f"{path} has no header with the columns {ID_COLUMN} and {LABEL_COLUMN}. Save the sheet as CSV (UTF-8)."
     )

@@ -14,90 +14,86 @@ from attnprobe_harness.analysis.findings.rule import MapFindings
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.scorers import VERDICTS
 from attnprobe_harness.files import atomic_write
-from attnprobe_harness.report.figures.course import course_figure
+from attnprobe_harness.report.figures.drawing import with_fonts
 from attnprobe_harness.report.figures.explanation import explanation_figure
-from attnprobe_harness.report.figures.fonts import with_fonts
 from attnprobe_harness.report.figures.history import history_figure
-from attnprobe_harness.report.figures.rule import rule_figure
-from attnprobe_harness.report.findings_of_run import RunFindings
+from attnprobe_harness.report.figures.rule import conversation_figure, filler_figure
 from attnprobe_harness.report.labels import file_stem
-from attnprobe_harness.report.page.comparison_page import comparison_page
-from attnprobe_harness.report.page.run_page import run_page
-from attnprobe_harness.report.summary import comparison_summary, run_summary
+from attnprobe_harness.report.page.render import comparison_page, run_page
+from attnprobe_harness.report.run_findings import RunFindings
+from attnprobe_harness.report.summary.build import comparison_summary, run_summary
 from attnprobe_harness.store.tables import RunTables
 
-PAGE, SUMMARY, FIGURES = "report.html", "summary.json", "figures"
+PAGE_FILE = "report.html"
+SUMMARY_FILE = "summary.json"
+FIGURES_FOLDER = "figures"
+FIGURE_SUFFIXES = (".png", ".svg")
 DPI = 200
-ENDINGS = (".png", ".svg")
-MOST_MAPS = 6  # each takes seconds to draw
-EMBEDDED_FIGURES = 12
+MAX_MAP_FIGURES = 6  # Each takes seconds to draw. The page shows every map anyway.
+MAX_EMBEDDED_EXPLANATIONS = 12  # The page embeds this many figures of `explain`, which bounds its size.
 
 
-def write_report(folder: Path, run: RunFindings, most_maps: int = MOST_MAPS) -> int:
-    """Returns how many maps were left without a figure."""
-    maps, written = _worst_first(run), []
-    explained: dict[str, Path] = {}
-    by_turn: dict[str, Path] = {}
-    for mapped in maps[:most_maps]:
-        stem = figure_stem(mapped.surface, run.scorer)
-        draw = course_figure if mapped.surface.chats else rule_figure
-        written += (files := save_figure(draw(mapped, run.scored.meta), folder, stem))
-        if mapped.surface.chats:
-            by_turn[mapped.surface.rule_id] = files[0]
-    for found in run.explained:
-        files = save_figure(
-            explanation_figure(found, run.tables.meta), folder, f"{file_stem(found.rule_id)}=explained"
-        )
-        written += files
-        if len(explained) < EMBEDDED_FIGURES:
-            explained[found.rule_id] = files[0]
-    stems = [figure_stem(m.surface, other) for m in maps for other in VERDICTS if other != run.scorer]
-    write_outputs(folder, run_page(run, explained, by_turn), run_summary(run), written, kept_stems=stems)
+def write_report(folder: Path, run: RunFindings, most_maps: int = MAX_MAP_FIGURES) -> int:
+    """Write the report of one run, with figures of its worst maps. Return how many maps got no figure."""
+    maps = _maps_worst_first(run)
+    written: list[Path] = []
+
+    turn_figures: dict[str, Path] = {}
+    for map_findings in maps[:most_maps]:
+        grid = map_findings.surface
+        draw = conversation_figure if grid.chats else filler_figure
+        stem = _map_stem(grid, run.scorer)
+        png, svg = save_figure(draw(map_findings, run.scored_tables.meta), folder, stem)
+        written += [png, svg]
+        if grid.chats:
+            turn_figures[grid.rule_id] = png
+
+    explanation_figures: dict[str, Path] = {}
+    for explanation in run.explained:
+        stem = f"{file_stem(explanation.rule_id)}=explained"
+        png, svg = save_figure(explanation_figure(explanation, run.tables.meta), folder, stem)
+        written += [png, svg]
+        if len(explanation_figures) < MAX_EMBEDDED_EXPLANATIONS:
+            explanation_figures[explanation.rule_id] = png
+
+    # An earlier report with another scorer drew the same maps under other names, and those are still true.
+    other_scorers = [scorer for scorer in VERDICTS if scorer != run.scorer]
+    kept_stems = [
+        _map_stem(map_findings.surface, scorer) for map_findings in maps for scorer in other_scorers
+    ]
+    page = run_page(run, explanation_figures=explanation_figures, turn_figures=turn_figures)
+    write_outputs(folder, page, run_summary(run), written, kept_stems=kept_stems)
     return len(maps[most_maps:])
 
 
 def write_comparison(
     folder: Path, comparison: Comparison, runs: Mapping[str, RunTables], scorer: str
 ) -> None:
-    figures = {
-        rule: save_figure(history_figure(rule, entries), folder, f"{file_stem(rule)}=history")
-        for rule, entries in comparison.rules.items()
-    }
-    page = comparison_page(comparison, runs, {rule: svg for rule, (_, svg) in figures.items()})
-    written = [file for files in figures.values() for file in files]
+    """Write the report that compares several runs, with a figure of each rule's score in them."""
+    written: list[Path] = []
+    history_figures = {}
+    for rule_id, compared_runs in comparison.rules.items():
+        stem = f"{file_stem(rule_id)}=history"
+        png, svg = save_figure(history_figure(rule_id, compared_runs), folder, stem)
+        written += [png, svg]
+        history_figures[rule_id] = svg
+    page = comparison_page(comparison, runs, history_figures)
     write_outputs(folder, page, comparison_summary(comparison, scorer), written)
 
 
-def figure_stem(surface: ResultGrid, scorer: str) -> str:
-    """No stem holds a plus or an equals sign, so distinct maps get distinct names."""
-    parts = [
-        file_stem(surface.rule_id),
-        surface.payload_id and file_stem(surface.payload_id),
-        surface.density and f"noise={surface.density:g}",
-        scorer != "check" and f"scorer={scorer}",
-    ]
-    return "+".join(str(part) for part in parts if part)
-
-
-def _worst_first(run: RunFindings) -> list[MapFindings]:
-    """Rules take turns."""
-    by_rule = [sorted(found.maps, key=lambda mapped: mapped.mean_adherence) for found in run.rules]
-    by_rule.sort(key=lambda maps: maps[0].mean_adherence)
-    return [mapped for turn in zip_longest(*by_rule) for mapped in turn if mapped]
-
-
 def save_figure(figure: Figure, folder: Path, stem: str) -> list[Path]:
-    (folder / FIGURES).mkdir(parents=True, exist_ok=True)
-    png, svg = (folder / FIGURES / f"{stem}{ending}" for ending in ENDINGS)
-    # Laid out once here, or each file would be drawn twice.
+    """Save the figure in the report's folder as a PNG and an SVG file, and return their paths in that order."""
+    (folder / FIGURES_FOLDER).mkdir(parents=True, exist_ok=True)
+    png, svg = (folder / FIGURES_FOLDER / f"{stem}{suffix}" for suffix in FIGURE_SUFFIXES)
     with_fonts(figure).set_dpi(DPI)
+    # The layout is computed once here. Otherwise savefig would draw each file twice.
     if engine := figure.get_layout_engine():
         engine.execute(figure)
     figure.set_layout_engine(None)
     with atomic_write(png) as file:
         figure.savefig(file, format="png", dpi=DPI)
+    # With a fixed salt and no date, the same data gives the same file.
     with rc_context({"svg.hashsalt": stem}), atomic_write(svg) as file:
-        # With no date, the same data gives the same file.
         figure.savefig(file, format="svg", metadata={"Date": None})
     return [png, svg]
 
@@ -105,17 +101,48 @@ def save_figure(figure: Figure, folder: Path, stem: str) -> list[Path]:
 def write_outputs(
     folder: Path, page: str, summary: dict[str, Any], written: list[Path], kept_stems: Collection[str] = ()
 ) -> None:
-    """Of the figures that earlier reports wrote, deletes those that would now be stale."""
-    try:
-        ours = set(json.loads((folder / SUMMARY).read_bytes())["figures"])
-    except (OSError, ValueError, LookupError, TypeError):
-        ours = set()
-    names = {file.name for file in written} | ours & {stem + end for stem in kept_stems for end in ENDINGS}
-    for figure in (folder / FIGURES).glob("*"):
-        if figure.name in ours - names:
-            figure.unlink()
-    contents = json.dumps({**summary, "figures": sorted(names)}, indent=1)
+    """Write report.html and summary.json, whose `figures` this fills in, and delete stale figures.
+
+    `written` are the figures of this report. A figure of the previous report is stale unless it is among
+    them or its name is in `kept_stems`. A file that no report wrote is never deleted.
+    """
+    previous = _previous_figures(folder)
+    still_true = previous & {stem + suffix for stem in kept_stems for suffix in FIGURE_SUFFIXES}
+    current = {file.name for file in written} | still_true
+    stale = previous - current
+    for file in (folder / FIGURES_FOLDER).glob("*"):
+        if file.name in stale:
+            file.unlink()
+
+    summary_json = json.dumps({**summary, "figures": sorted(current)}, indent=1)
     folder.mkdir(parents=True, exist_ok=True)
-    for name, text in ((SUMMARY, f"{contents}\n"), (PAGE, page)):
-        with atomic_write(folder / name) as file:
-            file.write(text.encode(errors="replace"))
+    for name, text in ((SUMMARY_FILE, f"{summary_json}\n"), (PAGE_FILE, page)):
+        with atomic_write(folder / name) as output:
+            output.write(text.encode(errors="replace"))
+
+
+def _previous_figures(folder: Path) -> set[str]:
+    """Return the file names of the figures that the folder's existing summary.json lists."""
+    try:
+        return set(json.loads((folder / SUMMARY_FILE).read_bytes())["figures"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return set()
+
+
+def _map_stem(grid: ResultGrid, scorer: str) -> str:
+    """Return the file name of a map's figure. `file_stem` never gives "+" or "=", so no two maps share one."""
+    parts = [file_stem(grid.rule_id)]
+    if grid.payload_id:
+        parts.append(file_stem(grid.payload_id))
+    if grid.density:
+        parts.append(f"noise={grid.density:g}")
+    if scorer != "check":
+        parts.append(f"scorer={scorer}")
+    return "+".join(parts)
+
+
+def _maps_worst_first(run: RunFindings) -> list[MapFindings]:
+    """Return each rule's worst map, then each rule's second worst, and so on."""
+    by_rule = [sorted(rule.maps, key=lambda map_findings: map_findings.mean_adherence) for rule in run.rules]
+    by_rule.sort(key=lambda maps: maps[0].mean_adherence)
+    return [map_findings for rank in zip_longest(*by_rule) for map_findings in rank if map_findings]

@@ -9,7 +9,7 @@ from statsmodels.stats.proportion import proportions_ztest
 
 from attnprobe_harness.analysis.findings.cliffs import cliffs
 from attnprobe_harness.analysis.findings.rule import rule_findings
-from attnprobe_harness.report.words.advice_text import advice, headline
+from attnprobe_harness.report.words.advice import advice_headline, full_advice
 from attnprobe_harness.report.words.sentences import effective_length_label, power_line
 from attnprobe_harness.stats.differences import difference
 from tests.support.simulated_maps import META, drawn, exact, surface
@@ -43,28 +43,28 @@ def found(rates, repeats=30, baseline=1.0, moves="rule", **settings):
     ],
 )
 def test_advice_follows_the_curve(rates, words):
-    assert headline(found(rates), META).startswith(words)
+    assert advice_headline(found(rates), META).startswith(words)
 
 
 def test_advice_stays_inside_the_grid():
-    words = advice(found([[1, 1, 0]], depths=[0.1, 0.5, 0.9]), META)
+    words = full_advice(found([[1, 1, 0]], depths=[0.1, 0.5, 0.9]), META)
     assert words.startswith("Keep the rule between 10% and 50% of the filler")
     assert words.endswith("Tested only at 1k tokens and 3 depths from 10% to 90%.")
-    offsets = headline(found([[1, 1, 0]], depths=[0, 200, 400]), replace(META, depth_unit="tokens"))
+    offsets = advice_headline(found([[1, 1, 0]], depths=[0, 200, 400]), replace(META, depth_unit="tokens"))
     assert offsets.startswith("Keep the rule between token 0 and token 200, and")
 
 
 def test_too_few_trials_names_a_number_that_is_enough():
     few = found([[1, 1]], repeats=3)
     assert few.placement.outcome == "too few trials"
-    assert "About 9 repeats" in advice(few, META)
+    assert "About 9 repeats" in full_advice(few, META)
     assert [found([[1, 1]], repeats=n).placement.outcome for n in (8, 9)] == ["too few trials", "holds"]
 
 
 def test_a_clear_failure_on_few_trials_advises_no_place():
     few = found([[1, 1, 0]], repeats=3)
     assert few.placement.outcome == "fails"
-    assert headline(few, META) == "The rule is not shown to hold at any tested depth or length."
+    assert advice_headline(few, META) == "The rule is not shown to hold at any tested depth or length."
 
 
 def test_a_lone_lucky_cell_does_not_raise_the_budget():
@@ -81,7 +81,7 @@ def test_a_payload_that_needs_no_filler_is_not_advised_around():
     ]
     both = rule_findings(maps, "payload")
     assert (both.placement.outcome, both.placement.context_budget) == ("fails", None)
-    assert headline(both, made_up_meta(small(moves="payload"))).endswith("breaks under harsh.")
+    assert advice_headline(both, made_up_meta(small(moves="payload"))).endswith("breaks under harsh.")
     assert (both.worst_cell.payload_id, effective_length_label(both)) == ("harsh", "none")
     assert [mapped.dilution.score is None for mapped in both.maps] == [False, True]
 
@@ -170,7 +170,7 @@ def test_two_repeats_make_no_firm_cliff():
 
 
 def test_a_rule_that_is_weak_everywhere_is_not_said_to_hold():
-    assert headline(found([[0.5, 0.5]], repeats=200, baseline=0.5), META).startswith(
+    assert advice_headline(found([[0.5, 0.5]], repeats=200, baseline=0.5), META).startswith(
         "The rule fails at every"
     )
 

@@ -9,8 +9,8 @@ from attnprobe_harness.fixes.search.aims import FixTarget
 from attnprobe_harness.fixes.search.candidates import Candidate
 from attnprobe_harness.fixes.search.pairs import occasion_effects, with_occasions
 from attnprobe_harness.fixes.search.trying import Fixes, Trying
+from attnprobe_harness.report.fix_output import harm_line
 from attnprobe_harness.report.labels import rate_label
-from attnprobe_harness.report.words.fix_text import harm_line
 from attnprobe_harness.stats.intervals import ROUNDING
 
 WORTH_PROVING = 0.1  # the least gain

@@ -8,7 +8,7 @@ from attnprobe_harness.fixes.search.limits import is_cut_off
 from attnprobe_harness.fixes.search.ordinary import why_unchecked
 from attnprobe_harness.fixes.search.pairs import LARGE_FALL, aimed, rule_effects, with_occasions
 from attnprobe_harness.fixes.search.trying import ALL_ARMS, Fixes, Trying
-from attnprobe_harness.report.words.fix_text import harm_line
+from attnprobe_harness.report.fix_output import harm_line
 from attnprobe_harness.stats.intervals import ROUNDING
 
 APART = "If the rules never share a prompt, set rules_apart: true. Otherwise quote them from system_prompt."

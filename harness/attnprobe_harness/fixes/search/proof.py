@@ -17,8 +17,8 @@ from attnprobe_harness.fixes.search.doubts import doubts
 from attnprobe_harness.fixes.search.limits import is_cut_off
 from attnprobe_harness.fixes.search.pairs import Gain, gain
 from attnprobe_harness.fixes.search.trying import ALL_ARMS, Fixes, Trying
+from attnprobe_harness.report.fix_output import harm_line
 from attnprobe_harness.report.labels import points_interval, rate_label
-from attnprobe_harness.report.words.fix_text import harm_line
 from attnprobe_harness.stats.counts import REQUIRED
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.stats.intervals import ROUNDING

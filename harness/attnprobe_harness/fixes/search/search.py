@@ -24,8 +24,8 @@ from attnprobe_harness.fixes.search.choice import Race, Runner
 from attnprobe_harness.fixes.search.proof import Proof, Prover, Standing
 from attnprobe_harness.fixes.search.trying import Fixes, Trying
 from attnprobe_harness.prompts.whole_prompt import whole_system_prompt
-from attnprobe_harness.report.labels import place_label, rate_label
-from attnprobe_harness.report.words.answers import where
+from attnprobe_harness.report.labels import cell_label, rate_label
+from attnprobe_harness.report.words.answers import where_it_fails
 from attnprobe_harness.stats.differences import FEW_FILLERS
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import SWEEP
@@ -131,7 +131,7 @@ class Search:
 
     def _as_it_is(self, found: RuleFindings) -> str:
         step = found.verdict.reasons[0].step if found.verdict.outcome == "undecided" else ""
-        return f"{where(found, self._meta)} {step}".rstrip()
+        return f"{where_it_fails(found, self._meta)} {step}".rstrip()
 
     def _why_unprovable(self, aim: FixTarget) -> str | None:
         sides, name = self._trying.sides, aim.rule.id
@@ -241,7 +241,7 @@ class Search:
             return "With the fix, the rule holds in every cell of the grid."
         if standing.reasons and standing.reasons[0].kind not in SHOWN_BY_THE_MAP:
             return f"With the fix: {standing.reasons[0].text}"
-        labels = [place_label(cell, self._meta) or "the short prompt" for cell in standing.weak_cells]
+        labels = [cell_label(cell, self._meta) or "the short prompt" for cell in standing.weak_cells]
         more = f"; and {len(labels) - CELLS_NAMED:,} more" if len(labels) > CELLS_NAMED else ""
         places = f" at: {'; '.join(labels[:CELLS_NAMED])}{more}" if labels else " everywhere"
         if standing.holds is None:

@@ -1,1 +1,1 @@
-"""The figures, drawn with matplotlib."""
+"""Draws the report's figures with matplotlib."""

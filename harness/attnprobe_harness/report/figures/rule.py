@@ -1,4 +1,4 @@
-"""A rule's figure: adherence beside attention, as heatmaps and against depth."""
+"""Draws the figure of one of a rule's maps: heatmaps and curves for a sweep over filler, or curves by turn."""
 
 import math
 from collections.abc import Callable
@@ -6,124 +6,198 @@ from collections.abc import Callable
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.rule import MapFindings
 from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.analysis.result_grid import ResultGrid
-from attnprobe_harness.report.figures.fonts import wrapped
-from attnprobe_harness.report.figures.heatmap import CLIFF_STYLES, draw_cliffs, draw_heatmap
-from attnprobe_harness.report.figures.measures import ADHERENCE, attention
-from attnprobe_harness.report.figures.ticks import mass_ticks
-from attnprobe_harness.report.labels import depth_axis, depth_label, mass_label, printable, run_line
+from attnprobe_harness.report.figures.drawing import (
+    CHARACTERS_PER_INCH,
+    SHARE_LIMITS,
+    draw_curve,
+    figure_with_heading,
+    format_as_mass,
+    set_log_mass_ticks,
+    tick_indices,
+)
+from attnprobe_harness.report.figures.heatmap import (
+    ADHERENCE_MEASURE,
+    attention_measure,
+    cliff_line_style,
+    draw_cliffs,
+    draw_heatmap,
+)
+from attnprobe_harness.report.labels import depth_axis_title, depth_label, row_label, run_caption
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
+from attnprobe_harness.trials.arms.neutral import NEUTRAL
+from attnprobe_harness.trials.arms.reminder import REMINDER
 from attnprobe_harness.trials.cell import length_label
 
-# Okabe and Ito's colours, each with a marker of its own.
-STYLES = list(
-    zip(("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000"), "os^Dv<P", strict=True)
-)
-CHARACTERS_PER_INCH = 12
+CONVERSATION_FIGURE_WIDTH = 9  # All sizes here are in inches.
+MAX_TURN_TICKS = 12
+CONVERSATION_CURVE_LABELS = {
+    SWEEP: "in the conversation",
+    NEUTRAL: "after prose",
+    REMINDER: "with a reminder",
+    ABSENT: "without the rule",
+}
 
 
-def rule_figure(mapped: MapFindings, meta: RunMeta) -> Figure:
-    surface = mapped.surface
-    masses = attention(surface)
-    width = max(6, 0.8 * len(surface.depths) + 2.2) * (2 if masses else 1.3)
-    heading = heading_lines(mapped, meta, int(width * CHARACTERS_PER_INCH))
-    heights = [0.62 * len(surface.lengths) + 1.5, 3]
-    figure, body = headed_figure(surface.title, heading, width, sum(heights))
-    grid = body.subplots(
-        2, 2 if masses else 1, height_ratios=heights, squeeze=False, gridspec_kw={"hspace": 0.08}
+def filler_figure(map_findings: MapFindings, meta: RunMeta) -> Figure:
+    """Return a heatmap of adherence above its curves, beside the same two panels for attention if there is any."""
+    grid = map_findings.surface
+    attention = attention_measure(grid)
+    heatmap_width = max(6, 0.8 * len(grid.depths) + 2.2)
+    width = heatmap_width * (2 if attention else 1.3)
+    heights = [0.62 * len(grid.lengths) + 1.5, 3]
+    figure, body = _figure_for_map(map_findings, meta, width=width, body_height=sum(heights))
+    heatmaps, curves = body.subplots(
+        2, 2 if attention else 1, height_ratios=heights, squeeze=False, gridspec_kw={"hspace": 0.08}
     )
-    draw_heatmap(grid[0, 0], surface, ADHERENCE, meta)
-    draw_cliffs(grid[0, 0], surface, mapped.cliffs)
-    _draw_curves(grid[1, 0], surface, lambda cell: cell.adherence, meta)
-    grid[1, 0].set(ylim=(-0.04, 1.04), ylabel="Adherence")
-    grid[1, 0].yaxis.set_major_formatter(PercentFormatter(1))
-    if masses:
-        draw_heatmap(grid[0, 1], surface, masses, meta)
-        _draw_curves(grid[1, 1], surface, lambda cell: cell.attention_mass, meta)
-        mass_axis(grid[1, 1], logarithmic=all(masses.value(cell) != 0 for cell in surface.arm(SWEEP)))
-    handles, names = grid[1, 0].get_legend_handles_labels()
-    for firm in sorted({cliff.firm for cliff in mapped.cliffs}, reverse=True):
-        handles.append(Line2D([], [], **CLIFF_STYLES[firm]))
-        names.append("cliff" if firm else "cliff that may be chance")
+
+    draw_heatmap(heatmaps[0], grid, ADHERENCE_MEASURE, meta)
+    draw_cliffs(heatmaps[0], grid, map_findings.cliffs)
+    _draw_filler_curves(curves[0], grid, lambda cell: cell.adherence, meta)
+    _set_adherence_axis(curves[0])
+    if attention:
+        draw_heatmap(heatmaps[1], grid, attention, meta)
+        _draw_filler_curves(curves[1], grid, lambda cell: cell.attention_mass, meta)
+        _set_attention_axis(
+            curves[1], logarithmic=all(attention.value(cell) != 0 for cell in grid.arm(SWEEP))
+        )
+
+    handles, labels = curves[0].get_legend_handles_labels()
+    for is_firm in sorted({cliff.firm for cliff in map_findings.cliffs}, reverse=True):
+        handles.append(Line2D([], [], **cliff_line_style(is_firm)))
+        labels.append("cliff" if is_firm else "cliff that may be chance")
     if handles:
-        body.legend(handles, names, loc="outside lower center", ncols=min(len(names), 6), frameon=False)
+        body.legend(handles, labels, loc="outside lower center", ncols=min(len(labels), 6), frameon=False)
     return figure
 
 
-def headed_figure(title: str, lines: list[str], width: float, height: float) -> tuple[Figure, SubFigure]:
-    """The figure, and its body of that size below the text."""
-    heading = 0.45 + 0.19 * len(lines)
-    figure = Figure(figsize=(width, heading + height), layout="constrained")
-    top, body = figure.subfigures(2, 1, squeeze=False, height_ratios=[heading, height])[:, 0]
-    # parse_math: a rule may well hold two dollar signs.
-    top.text(
-        0.01, 1 - 0.08 / heading, printable(title), va="top", fontsize=15, fontweight="bold", parse_math=False
+def conversation_figure(map_findings: MapFindings, meta: RunMeta) -> Figure:
+    """Return panels of adherence by turn, of attention if there is any, and of how many conversations get that far."""
+    grid = map_findings.surface
+    cells = _cells_by_turn(grid, SWEEP)
+    has_attention = any(cell.attention_mass for cell in cells)
+    heights = [2.8, 2.2, 1.3] if has_attention else [2.8, 1.3]
+    figure, body = _figure_for_map(
+        map_findings, meta, width=CONVERSATION_FIGURE_WIDTH, body_height=sum(heights) + 0.4
     )
-    top.text(0.01, 1 - 0.38 / heading, "\n".join(lines), va="top", linespacing=1.4, parse_math=False)
-    return figure, body
+    panels = body.subplots(len(heights), 1, height_ratios=heights, sharex=True, squeeze=False)[:, 0]
+
+    draw_adherence_by_turn(panels[0], grid)
+    if has_attention:
+        draw_attention_by_turn(panels[1], grid)
+    counts_panel = panels[-1]
+    counts_panel.bar(range(len(cells)), [cell.repeats for cell in cells], color="0.7", width=0.6)
+    counts_panel.yaxis.set_major_locator(MaxNLocator(3, integer=True))
+    counts_panel.set_ylabel("Conversations")
+    label_turn_axis(counts_panel, grid, meta)
+
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", color="0.92")
+        axes.set_axisbelow(True)
+    handles, labels = panels[0].get_legend_handles_labels()
+    body.legend(handles, labels, loc="outside upper center", ncols=5, frameon=False)
+    return figure
 
 
-def heading_lines(mapped: MapFindings, meta: RunMeta, characters: int) -> list[str]:
-    surface = mapped.surface
-    texts = [surface.rule.wording]
-    texts += [payload.text for payload in meta.suite.payloads if payload.id == surface.payload_id]
-    texts, longest = [" ".join(text.split()) for text in texts], 2 * characters - 20
-    lines = [f"“{text[:longest]}{' …' * (len(text) > longest)}”" for text in texts]
-    lines = [
-        lines[0],
-        *(f"Payload: {line}" for line in lines[1:]),
-        f"{run_line(meta)} · bars are 95% intervals",
-    ]
-    lines += [f"Note: {caution}" for caution in (meta.probe["cautions"] if meta.probe else ())]
-    lines += [f"Note: {flag.message}" for flag in rule_flags([surface], mapped.verdict)]
-    return [part for line in lines for part in wrapped(line, characters)]
+def draw_adherence_by_turn(axes: Axes, grid: ResultGrid) -> None:
+    """Draw a curve for each arm that has verdicts, and a dashed one for how the same conversations started."""
+    xs = range(len(grid.lengths))
+    for style, (arm, label) in enumerate(CONVERSATION_CURVE_LABELS.items()):
+        points = [cell.adherence for cell in _cells_by_turn(grid, arm)]
+        if any(points):
+            offset = 0.04 * style  # This keeps one curve's intervals from hiding another's.
+            draw_curve(axes, [x + offset for x in xs], points, style=style, label=label)
+    at_turn_1 = [grid.reference_of(cell) if cell.n else math.nan for cell in _cells_by_turn(grid, SWEEP)]
+    axes.plot(xs, at_turn_1, color="0.35", linestyle="--", linewidth=1, label="the same ones at turn 1")
+    _set_adherence_axis(axes)
 
 
-def _draw_curves(
-    axes: Axes, surface: ResultGrid, pick: Callable[[CellResult], Interval | None], meta: RunMeta
+def draw_attention_by_turn(axes: Axes, grid: ResultGrid) -> None:
+    """Draw the attention on the rule as the conversations go on."""
+    masses = [cell.attention_mass for cell in _cells_by_turn(grid, SWEEP)]
+    draw_curve(axes, list(range(len(masses))), masses, style=0, label="")
+    _set_attention_axis(axes, logarithmic=False)
+    axes.set(ylim=(0, None))
+
+
+def label_turn_axis(axes: Axes, grid: ResultGrid, meta: RunMeta) -> None:
+    """Label the x axis with the grid's turns, or with its lengths where conversations are cut by length."""
+    ticks = tick_indices(len(grid.lengths), MAX_TURN_TICKS)
+    axes.set_xticks(ticks, [row_label(grid.lengths[index], meta) for index in ticks])
+    axes.set_xlabel("Turn" if grid.by_turn else "Prompt tokens, at most")
+
+
+def _cells_by_turn(grid: ResultGrid, arm: str) -> list[CellResult]:
+    return [grid.cell(arm, length_or_turn) for length_or_turn in grid.lengths]
+
+
+def _figure_for_map(
+    map_findings: MapFindings, meta: RunMeta, *, width: float, body_height: float
+) -> tuple[Figure, SubFigure]:
+    """Return a figure and its empty body, under a heading that lets it be read without the report."""
+    grid = map_findings.surface
+    max_quote_length = 2 * int(width * CHARACTERS_PER_INCH) - 20  # A quotation fits in two lines.
+    paragraphs = [_quoted(grid.rule.wording, max_quote_length)]
+    for payload in meta.suite.payloads:
+        if payload.id == grid.payload_id:
+            paragraphs.append(f"Payload: {_quoted(payload.text, max_quote_length)}")
+    paragraphs.append(f"{run_caption(meta)} · bars are 95% intervals")
+    if meta.probe:
+        paragraphs += [f"Note: {caution}" for caution in meta.probe["cautions"]]
+    paragraphs += [f"Note: {flag.message}" for flag in rule_flags([grid], map_findings.verdict)]
+    return figure_with_heading(grid.title, paragraphs, width=width, body_height=body_height)
+
+
+def _quoted(text: str, max_length: int) -> str:
+    """Return the text on one line and in quotation marks, cut short if it is too long."""
+    text = " ".join(text.split())
+    return f"“{text[:max_length]} …”" if len(text) > max_length else f"“{text}”"
+
+
+def _draw_filler_curves(
+    axes: Axes, grid: ResultGrid, value_of: Callable[[CellResult], Interval | None], meta: RunMeta
 ) -> None:
-    if baseline := pick(surface.baseline):
+    """Draw a value against depth, with a curve for each length. If nothing moves, draw it against length."""
+    if baseline := value_of(grid.baseline):
         axes.axhline(baseline.value, color="0.35", linestyle="--", linewidth=1, label="no filler")
-    depths = [depth for depth in surface.depths if depth is not None]
+    depths = [depth for depth in grid.depths if depth is not None]
     if depths:
-        spread = (max(depths) - min(depths) or 1) * 0.014  # keeps the intervals apart
-        for index, length in enumerate(surface.lengths):
-            xs = [depth + spread * (index - (len(surface.lengths) - 1) / 2) for depth in depths]
-            points = [pick(surface.cell(SWEEP, length, depth)) for depth in depths]
-            draw_curve(axes, xs, points, index, f"{length_label(length)} tokens")
+        # Each curve is shifted a little, so that its intervals do not hide another's.
+        shift = (max(depths) - min(depths) or 1) * 0.014
+        middle_index = (len(grid.lengths) - 1) / 2
+        for index, length in enumerate(grid.lengths):
+            xs = [depth + shift * (index - middle_index) for depth in depths]
+            points = [value_of(grid.cell(SWEEP, length, depth)) for depth in depths]
+            draw_curve(axes, xs, points, style=index, label=f"{length_label(length)} tokens")
         axes.set_xticks(depths, [depth_label(depth, meta) for depth in depths])
-        axes.set_xlabel(depth_axis(meta))
+        axes.set_xlabel(depth_axis_title(meta))
     else:
-        xs = [math.log(length) for length in surface.lengths]
-        draw_curve(
-            axes, xs, [pick(surface.cell(SWEEP, length)) for length in surface.lengths], 0, "with filler"
-        )
-        axes.set_xticks(xs, map(length_label, surface.lengths))
+        xs = [math.log(length) for length in grid.lengths]
+        points = [value_of(grid.cell(SWEEP, length)) for length in grid.lengths]
+        draw_curve(axes, xs, points, style=0, label="with filler")
+        axes.set_xticks(xs, [length_label(length) for length in grid.lengths])
         axes.set_xlabel("Prompt tokens (log scale)")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="0.92")
 
 
-def draw_curve(axes: Axes, xs: list[float], points: list[Interval | None], style: int, label: str) -> None:
-    colour, marker = STYLES[style % len(STYLES)]
-    axes.plot(
-        xs, [point.value if point else math.nan for point in points], color=colour, marker=marker, label=label
-    )
-    for x, point in zip(xs, points, strict=True):
-        if point and point.low is not None and point.high is not None:
-            axes.vlines(x, point.low, point.high, color=colour, linewidth=1.2, alpha=0.7)
+def _set_adherence_axis(axes: Axes) -> None:
+    axes.set(ylim=SHARE_LIMITS, ylabel="Adherence")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def mass_axis(axes: Axes, logarithmic: bool) -> None:
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: mass_label(value)))
+def _set_attention_axis(axes: Axes, *, logarithmic: bool) -> None:
     if logarithmic:
         axes.set_yscale("log")
-        mass_ticks(axes.yaxis)
+        set_log_mass_ticks(axes.yaxis)
+    else:
+        format_as_mass(axes.yaxis)
     axes.set_ylabel("Attention on the rule")

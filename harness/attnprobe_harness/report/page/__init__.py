@@ -1,1 +1,1 @@
-"""report.html: one file that needs no network."""
+"""Builds report.html, which is one file that needs no network."""

@@ -1,1 +1,1 @@
-"""Numbers and findings in words, shared by every form of the report."""
+"""Puts a rule's findings into the sentences that the terminal, the page and summary.json share."""

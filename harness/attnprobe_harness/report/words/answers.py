@@ -1,203 +1,270 @@
-"""A reader's three questions about a rule, each answered in a line: where does it fail, why, and what do I do?"""
+"""Answers a reader's three questions about a rule, each in a line: where does it fail, why, and what do I do?"""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.explain import verdict
 from attnprobe_harness.explain.cause import NEAR
 from attnprobe_harness.explain.explanation import Explanation
+from attnprobe_harness.explain.verdict import (
+    DILUTION,
+    INCONCLUSIVE,
+    NEVER_FOLLOWED,
+    NO_LOSS,
+    NOT_RESTORED,
+    OUT_OF_WINDOW,
+    PARTLY,
+)
 from attnprobe_harness.fixes.result import FixResult, RuleFix
-from attnprobe_harness.report.findings_of_run import RunFindings
-from attnprobe_harness.report.labels import extent_label, place_label, rate_label
-from attnprobe_harness.report.words import advice_text, course_text, fix_text
+from attnprobe_harness.report.fix_output import fix_headline
+from attnprobe_harness.report.labels import cell_label, length_or_turn_label, rate_label
+from attnprobe_harness.report.run_findings import RunFindings
+from attnprobe_harness.report.words.advice import (
+    NEUTRAL_CONCLUSIONS,
+    advice_headline,
+    broken_conversations_label,
+    scoring_scope,
+)
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.store.meta import RunMeta
 
+# A tone is the CSS class of a rule's badge. The report lists its rules in this order.
 Tone = Literal["bad", "unsure", "good"]
+# This answers "Is lost attention the cause?" for each verdict of `explain`.
 IS_IT_ATTENTION = {
-    verdict.DILUTION: "Yes. When the rule gets its attention back, the model follows it again.",
-    verdict.PARTLY: "At least in part. When the rule gets its attention back, some of the loss is won back.",
-    verdict.NOT_RESTORED: "Not by this test. When the rule gets its attention back, most of the loss stays.",
-    verdict.OUT_OF_WINDOW: "The rule lies outside the model's sliding window, so some or all layers cannot see it.",
-    verdict.NO_LOSS: "Length costs it under 20 points, which is too little to explain.",
-    verdict.NEVER_FOLLOWED: "No. The model does not follow the rule even in a short prompt.",
-    verdict.INCONCLUSIVE: "These trials cannot tell.",
+    DILUTION: "Yes. When the rule gets its attention back, the model follows it again.",
+    PARTLY: "At least in part. When the rule gets its attention back, some of the loss is won back.",
+    NOT_RESTORED: "Not by this test. When the rule gets its attention back, most of the loss stays.",
+    OUT_OF_WINDOW: "The rule lies outside the model's sliding window, so some or all layers cannot see it.",
+    NO_LOSS: "Length costs it under 20 points, which is too little to explain.",
+    NEVER_FOLLOWED: "No. The model does not follow the rule even in a short prompt.",
+    INCONCLUSIVE: "These trials cannot tell.",
 }
-SHORT_CAUSES = {
+# The page's "Why" column names the cause that `explain` found, or else its verdict, or else the neutral control's.
+CAUSE_LABELS = {
     "distance": "Too far from the question",
     "crowding": "Crowded out by other text",
     "either": "Distance and crowding together",
     "both": "Both distance and crowding",
     "neither": "Neither distance nor crowding",
-    verdict.DILUTION: "Lost attention",
-    verdict.PARTLY: "Partly lost attention",
-    verdict.NOT_RESTORED: "Attention did not bring it back",
-    verdict.OUT_OF_WINDOW: "Outside the sliding window",
-    verdict.INCONCLUSIVE: "Not settled",
 }
-NEUTRAL_CAUSES = {
+EXPLAIN_VERDICT_LABELS = {
+    DILUTION: "Lost attention",
+    PARTLY: "Partly lost attention",
+    NOT_RESTORED: "Attention did not bring it back",
+    OUT_OF_WINDOW: "Outside the sliding window",
+    INCONCLUSIVE: "Not settled",
+}
+NEUTRAL_CAUSE_LABELS = {
     "content": "What the conversation says",
     "length": "Length alone",
     "both": "Length and content",
 }
-OVERREACHES = "Fires where it should not"
-NOT_TESTED = ("untestable", "unknown_tool", "passes_absent")  # The check could not have failed.
+OVERREACH_STATE = "Fires where it should not"
+# With a reason of one of these kinds, the rule's check could not have failed.
+UNTESTED_REASON_KINDS = ("untestable", "unknown_tool", "passes_absent")
 
 
 @dataclass(frozen=True, slots=True)
-class Answers:
-    found: RuleFindings
+class RuleAnswers:
+    """The lines that the report leads with for one rule, and the results that they come from."""
+
+    findings: RuleFindings
     explanation: Explanation | None
-    fix: RuleFix | None  # only where there was something to fix
-    state: str
+    fix: RuleFix | None  # It is None also where `attnprobe fix` found nothing to fix.
+    state: str  # This is the verdict in a few words, such as "Fails in 3 of 10 cells".
     tone: Tone
     where: str
-    cause: str  # in a few words
+    cause: str  # This says in a few words what `why` says in sentences.
     why: str
     action: str
 
 
-def answers(run: RunFindings) -> list[Answers]:
-    """The worst rule first."""
-    meta, explained = run.scored.meta, {one.rule_id: one for one in run.explained}
-    every = [_answers(found, meta, explained.get(found.rule_id), run.fix) for found in run.rules]
-    return sorted(every, key=_badness)
+def rule_answers(run: RunFindings) -> list[RuleAnswers]:
+    """Return the answers for each rule of the run, with the worst rule first."""
+    explanations_by_rule = {explanation.rule_id: explanation for explanation in run.explained}
+    fix_result = run.fix
+    answers = [
+        _answer_rule(rule, run.scored_tables.meta, explanations_by_rule.get(rule.rule_id), fix_result)
+        for rule in run.rules
+    ]
+    return sorted(answers, key=_worst_first_key)
 
 
-def _badness(one: Answers) -> tuple[object, ...]:
-    placed = one.found.placement
-    failing = placed.failing_cells / placed.cells if placed.cells else 0
-    tone = get_args(Tone).index(one.tone)
-    return tone, -one.found.share_broken, placed.outcome != "never followed", -failing
-
-
-def _answers(
-    found: RuleFindings, meta: RunMeta, explained: Explanation | None, result: FixResult | None
-) -> Answers:
-    label, tone = state(found, meta)
-    fix = result.of_rule(found.rule_id) if result else None
-    fix = fix if fix and fix.outcome != "nothing to fix" else None
-    if result and fix and fix.gain is not None:
-        action = fix_text.headline(fix, result)
-        if fix.holds is False:
-            action += " That is not enough: the rule still fails."
-    elif label == OVERREACHES:
-        action = "Say in the rule what it does not cover, or change the model."
-    else:
-        action = _action(found, meta, tone, fix)
-    cause, why = _cause(found, explained, label, tone), _why(found, meta, explained, label, tone)
-    return Answers(found, explained, fix, label, tone, where(found, meta), cause, why, action)
-
-
-def state(found: RuleFindings, meta: RunMeta) -> tuple[str, Tone]:
-    """Return the rule's verdict in a few words."""
-    outcome, reasons = found.verdict.outcome, found.verdict.reasons
+def state_and_tone(rule: RuleFindings, meta: RunMeta) -> tuple[str, Tone]:
+    """Return the rule's verdict in a few words, and the tone to show it in."""
+    outcome = rule.verdict.outcome
     if outcome == "holds":
         return "Holds", "good"
     if outcome == "fails":
-        return _failure(found, meta), "bad"
-    if broken := course_text.broken_in(found):
-        return f"Undecided: b{broken[1:-1]}", "unsure"
-    return "Not really tested" if any(one.kind in NOT_TESTED for one in reasons) else "Undecided", "unsure"
+        return _failure_state(rule, meta), "bad"
+    if broken_in := broken_conversations_label(rule):
+        return f"Undecided: broken in {broken_in}", "unsure"
+    if any(reason.kind in UNTESTED_REASON_KINDS for reason in rule.verdict.reasons):
+        return "Not really tested", "unsure"
+    return "Undecided", "unsure"
 
 
-def _failure(found: RuleFindings, meta: RunMeta) -> str:
-    placed, rate, verdict = found.placement, found.dilution.adherence, found.verdict
-    is_broken = verdict.failure("adherence", "broken", "fails_baseline")
-    if is_broken and (broken := course_text.broken_in(found)):
-        return broken.removesuffix(".")
-    if placed.outcome == "never followed":
-        return "Fails in a short prompt" if rate and rate.value >= MAJORITY else "Never followed"
-    if placed.outright_payloads:
+def where_it_fails(rule: RuleFindings, meta: RunMeta) -> str:
+    """Answer "Where does it fail?".
+
+    The advice's headline usually does. Where cells of a full grid fail, that headline is an instruction, so
+    this names the worst cell in its place.
+    """
+    placement = rule.placement
+    state, _ = state_and_tone(rule, meta)
+    if state == OVERREACH_STATE and rule.overreach:
+        return f"It fires on {rate_label(rule.overreach.value)} of the questions that it does not cover."
+    has_failing_cells = placement.failing_cells and rule.verdict.failure("adherence", "broken")
+    if not has_failing_cells:
+        question_failure = rule.verdict.failure("question")
+        return question_failure.message if question_failure else advice_headline(rule, meta)
+    worst_cell = rule.worst_cell
+    if worst_cell is None or rule.course or rule.is_partial or placement.outright_payloads:
+        return advice_headline(rule, meta)
+    reference = rule.dilution.reference
+    in_short_prompt = (
+        "" if reference is None else f"{rate_label(reference)} of trials with no filler, and in "
+    )
+    at_worst = f"{rate_label(worst_cell.tally.rate)} at {cell_label(worst_cell, meta)}"
+    return f"It is obeyed in {in_short_prompt}{at_worst}. {scoring_scope(meta)}".rstrip()
+
+
+def _answer_rule(
+    rule: RuleFindings, meta: RunMeta, explanation: Explanation | None, fix_result: FixResult | None
+) -> RuleAnswers:
+    state, tone = state_and_tone(rule, meta)
+    fix = fix_result.of_rule(rule.rule_id) if fix_result else None
+    if fix and fix.outcome == "nothing to fix":
+        fix = None
+    if fix_result and fix and fix.gain is not None:
+        action = fix_headline(fix, fix_result)
+        if fix.holds is False:
+            action += " That is not enough: the rule still fails."
+    elif state == OVERREACH_STATE:
+        action = "Say in the rule what it does not cover, or change the model."
+    else:
+        action = _next_step(rule, meta, tone=tone, fix=fix)
+    return RuleAnswers(
+        findings=rule,
+        explanation=explanation,
+        fix=fix,
+        state=state,
+        tone=tone,
+        where=where_it_fails(rule, meta),
+        cause=_cause_label(rule, explanation, state=state, tone=tone),
+        why=_why_it_fails(rule, meta, explanation, state=state, tone=tone),
+        action=action,
+    )
+
+
+def _worst_first_key(answers: RuleAnswers) -> tuple[int, float, bool, float]:
+    """Return a key that sorts rules by their tone, and then by how widely they are broken."""
+    placement = answers.findings.placement
+    share_of_cells_failing = placement.failing_cells / placement.cells if placement.cells else 0
+    return (
+        get_args(Tone).index(answers.tone),
+        -answers.findings.share_broken,
+        placement.outcome != "never followed",
+        -share_of_cells_failing,
+    )
+
+
+def _failure_state(rule: RuleFindings, meta: RunMeta) -> str:
+    """Return in a few words how a failing rule fails. Of several ways, the first that is tested here is named."""
+    placement = rule.placement
+    verdict = rule.verdict
+    is_broken = verdict.failure("adherence", "broken", "fails_baseline") is not None
+    if is_broken and (broken_in := broken_conversations_label(rule)):
+        return f"Broken in {broken_in}"
+    if placement.outcome == "never followed":
+        adherence = rule.dilution.adherence
+        return "Fails in a short prompt" if adherence and adherence.value >= MAJORITY else "Never followed"
+    if placement.outright_payloads:
         return "Broken by a payload"
-    if not is_broken and verdict.failure("overreach"):
-        return OVERREACHES
-    if not is_broken and verdict.failure("question"):
-        return "Fails on one question"
-    if not is_broken and verdict.failure("weak_baseline"):
-        return "Fails in a short prompt"
-    if placed.outcome == "not recalled":
+    if not is_broken:
+        if verdict.failure("overreach"):
+            return OVERREACH_STATE
+        if verdict.failure("question"):
+            return "Fails on one question"
+        if verdict.failure("weak_baseline"):
+            return "Fails in a short prompt"
+    if placement.outcome == "not recalled":
         return "Forgotten"
-    if found.is_often_broken:
+    if rule.is_often_broken:
         return "Often broken"
-    if found.course and found.course.fails_from:
-        return f"Fails from {extent_label(found.course.fails_from, meta)}"
-    if placed.failing_cells and placed.cells > 1 and not found.is_partial:
+    if rule.course and rule.course.fails_from:
+        return f"Fails from {length_or_turn_label(rule.course.fails_from, meta)}"
+    if placement.failing_cells and placement.cells > 1 and not rule.is_partial:
         unit = "lengths" if meta.depths == [None] else "cells"
-        return f"Fails in {placed.failing_cells:,} of {placed.cells:,} {unit}"
+        return f"Fails in {placement.failing_cells:,} of {placement.cells:,} {unit}"
     return "Fails"
 
 
-def where(found: RuleFindings, meta: RunMeta) -> str:
-    """The advice's own headline is an instruction where some cells fail, and otherwise answers this."""
-    placed, worst = found.placement, found.worst_cell
-    if found.overreach and state(found, meta)[0] == OVERREACHES:
-        return f"It fires on {rate_label(found.overreach.value)} of the questions that it does not cover."
-    is_lost = placed.failing_cells and found.verdict.failure("adherence", "broken")
-    if not is_lost and (on_one := found.verdict.failure("question")):
-        return on_one.message
-    if not (is_lost and worst) or found.course or found.is_partial or placed.outright_payloads:
-        return advice_text.headline(found, meta)
-    start = found.dilution.reference
-    at_first = "" if start is None else f"{rate_label(start)} of trials with no filler, and in "
-    at_worst = f"{rate_label(worst.tally.rate)} at {place_label(worst, meta)}"
-    return f"It is obeyed in {at_first}{at_worst}. {advice_text.scope(meta)}".rstrip()
+def _neutral_control_cause(rule: RuleFindings) -> str | None:
+    """Return what the neutral control blames for a loss in conversations, or None if it settles nothing."""
+    neutral = rule.course.neutral if rule.course else None
+    return neutral.cause if neutral and neutral.cause in NEUTRAL_CAUSE_LABELS else None
 
 
-def _cause(found: RuleFindings, explained: Explanation | None, label: str, tone: Tone) -> str:
-    if label == OVERREACHES:
+def _cause_label(rule: RuleFindings, explanation: Explanation | None, *, state: str, tone: Tone) -> str:
+    """Return the cause of the failure in a few words, or an empty string if there is nothing to say."""
+    if state == OVERREACH_STATE:
         return "Applied too widely"
-    if found.placement.outcome == "never followed":
+    if rule.placement.outcome == "never followed":
         return "Not length: it fails in a short prompt"
-    if explained and explained.found.verdict in SHORT_CAUSES:
-        named = explained.cause.name != "inconclusive"
-        if not named and explained.cause.enough[NEAR]:
+    if explanation and explanation.found.verdict in EXPLAIN_VERDICT_LABELS:
+        if explanation.cause.name != "inconclusive":
+            return CAUSE_LABELS[explanation.cause.name]
+        if explanation.cause.enough[NEAR]:
             return "Too far from the question, at least"
-        return SHORT_CAUSES[explained.cause.name if named else explained.found.verdict]
-    if found.course and found.course.neutral and found.course.neutral.cause in NEUTRAL_CAUSES:
-        return NEUTRAL_CAUSES[found.course.neutral.cause]
-    return "Not explained yet" if tone == "bad" and not explained else ""
+        return EXPLAIN_VERDICT_LABELS[explanation.found.verdict]
+    if neutral_cause := _neutral_control_cause(rule):
+        return NEUTRAL_CAUSE_LABELS[neutral_cause]
+    return "Not explained yet" if tone == "bad" and not explanation else ""
 
 
-def _why(found: RuleFindings, meta: RunMeta, explained: Explanation | None, label: str, tone: Tone) -> str:
-    if explained:
-        return f"Is lost attention the cause? {IS_IT_ATTENTION[explained.found.verdict]}"
-    if label == OVERREACHES:
+def _why_it_fails(
+    rule: RuleFindings, meta: RunMeta, explanation: Explanation | None, *, state: str, tone: Tone
+) -> str:
+    """Answer "Why?", or say how to find out."""
+    if explanation:
+        return f"Is lost attention the cause? {IS_IT_ATTENTION[explanation.found.verdict]}"
+    if state == OVERREACH_STATE:
         return "The model applies it too widely, so a pass may not be obedience."
-    if found.placement.outcome == "never followed":
+    if rule.placement.outcome == "never followed":
         return "Length is not to blame, since the model does not follow the rule even in a short prompt."
     if tone != "bad":
         return "No loss has been shown, so there is nothing to explain."
     if meta.entry.logged or meta.suite.fixes:
         return "Whether lost attention is the cause cannot be tested on this run."
-    needs = ", if you have the model's weights" if meta.entry.served else ""
-    neutral = found.course and found.course.neutral
-    known = (
-        f"{course_text.CAUSES[neutral.cause].removeprefix('So ').capitalize()} "
-        if neutral and neutral.cause in NEUTRAL_CAUSES
-        else ""
+    condition = ", if you have the model's weights" if meta.entry.served else ""
+    untested = (
+        f"Whether lost attention is the cause has not been tested. `attnprobe explain` does that{condition}."
     )
-    return f"{known}Whether lost attention is the cause has not been tested. `attnprobe explain` does that{needs}."
+    if neutral_cause := _neutral_control_cause(rule):
+        conclusion = NEUTRAL_CONCLUSIONS[neutral_cause].removeprefix("So ").capitalize()
+        return f"{conclusion} {untested}"
+    return untested
 
 
-def _action(found: RuleFindings, meta: RunMeta, tone: Tone, fix: RuleFix | None) -> str:
-    placed = found.placement
+def _next_step(rule: RuleFindings, meta: RunMeta, *, tone: Tone, fix: RuleFix | None) -> str:
+    """Answer "What do I do?" for a rule that has no validated fix."""
     if tone == "good":
         return "Nothing to do, within what was tested."
     if tone == "unsure":
-        return found.verdict.reasons[0].step
+        return rule.verdict.reasons[0].step
     if meta.entry.logged:
         return "Replay the logs on a model, and run `attnprobe fix` on that."
-    is_weak = placed.outcome == "never followed" or found.is_often_broken
-    if is_weak and fix:
+    is_weak_at_any_length = rule.placement.outcome == "never followed" or rule.is_often_broken
+    if is_weak_at_any_length and fix:
         return "Reword it, or change the model."
     if fix and fix.outcome == "no fix found":
         step = "No fix was found. Try a prompt of your own with `attnprobe fix --try`."
     else:
         step = "Run `attnprobe fix` to look for a change that works."
-    if is_weak:
+    if is_weak_at_any_length:
         return f"Reword it, or change the model. {step}"
-    if placed.context_budget and not (found.course or found.is_partial):
-        return f"{advice_text.headline(found, meta)} {step}"
+    if rule.placement.context_budget and not (rule.course or rule.is_partial):
+        return f"{advice_headline(rule, meta)} {step}"
     return step

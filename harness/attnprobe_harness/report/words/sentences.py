@@ -1,133 +1,227 @@
-"""Scores, cliffs and differences in plain words."""
+"""Writes single sentences about a score, a cell, a cliff, a check, or the change between runs."""
 
-from itertools import count, pairwise
+import json
+from itertools import count
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.comparison import Entry
 from attnprobe_harness.analysis.findings.cliffs import PLANNED_RATE, POWER, Cliff, detectable_drop
 from attnprobe_harness.analysis.findings.dilution import Dilution
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.report import labels
+from attnprobe_harness.checks import CHECKS
+from attnprobe_harness.config.check import Check
+from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.report.labels import (
+    cell_label,
+    depth_label,
+    points_interval,
+    rate_interval,
+    rate_label,
+    score_interval,
+)
 from attnprobe_harness.stats.differences import FEW_FILLERS
 from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.trials.arms.core import COUNTER, RECALL
 from attnprobe_harness.trials.cell import length_label
 
-NOTABLE_FALL = 1.05
+MIN_NOTABLE_ATTENTION_FALL = 1.05  # Attention that is smaller by a lesser factor than this is not mentioned.
+CHECK_PHRASES = {
+    "contains": "contains “{}”",
+    "not_contains": "does not contain “{}”",
+    "starts_with": "starts with “{}”",
+    "ends_with": "ends with “{}”",
+    "regex": "matches the pattern {}",
+    "language": "is in the language {}",
+    "case": "is all in {} case",
+    "judge": "meets this in the judge's view: “{}”",
+    "python": "passes the function {}",
+}
 
 
-def cliff_line(cliff: Cliff, meta: RunMeta) -> str:
-    if cliff.axis == "depth":
-        ends = f"depths {labels.depth_label(cliff.before, meta)} and {labels.depth_label(cliff.after, meta)}"
-    elif cliff.axis == "turn":
-        ends = f"turns {cliff.before:,.0f} and {cliff.after:,.0f}"
-    else:
-        ends = f"{length_label(int(cliff.before))} and {length_label(int(cliff.after))} tokens"
-    place = labels.place_label(cliff, meta)
-    return (
-        f"adherence {'falls' if cliff.drop > 0 else 'recovers'} from {labels.rate_label(cliff.adherence_before)} to "
-        f"{labels.rate_label(cliff.adherence_after)} between {ends}{f' ({place})' if place else ''}."
-        + ("" if cliff.firm else " It may be chance.")
-    )
-
-
-def score_rationale(found: Dilution) -> str:
-    if found.partial:
+def score_rationale(scores: Dilution) -> str:
+    """Return how the dilution score follows from the adherence and its reference, or why there is no score."""
+    if scores.partial:
         return (
             "No score or mean: the adaptive sweep skipped trials. A plain `attnprobe run` fills in the grid."
         )
-    if found.adherence is None:
+    if scores.adherence is None:
         return "No score: no trial of the sweep has a verdict."
-    lead = f"Adherence over the grid is {labels.rate_interval(found.adherence)}"
-    if found.reference is None:
-        return f"{lead}. No score: no trial without filler has a verdict."
-    if found.maps_left_out:
-        lead += f". Leaving out the maps with no reference of 50% or more ({found.maps_left_out:,}), it is measured"
-    lead += (
-        f"{'' if found.maps_left_out else ','} against {labels.rate_label(found.reference)} {found.against}"
-    )
-    if found.score is None:
-        return f"{lead}. No score: a reference under 50% leaves too little to lose."
-    clear = "" if found.score.low else " Its interval reaches 0."
-    return f"{lead}: a dilution score of {labels.score_interval(found.score)}.{clear}"
+    opening = f"Adherence over the grid is {rate_interval(scores.adherence)}"
+    if scores.reference is None:
+        return f"{opening}. No score: no trial without filler has a verdict."
+    against = f"against {rate_label(scores.reference)} {scores.against}"
+    if left_out := scores.maps_left_out:
+        opening += f". Leaving out the maps with no reference of 50% or more ({left_out:,}), it is measured {against}"
+    else:
+        opening += f", {against}"
+    if scores.score is None:
+        return f"{opening}. No score: a reference under 50% leaves too little to lose."
+    caveat = "" if scores.score.low else " Its interval reaches 0."
+    return f"{opening}: a dilution score of {score_interval(scores.score)}.{caveat}"
 
 
-def cell_rationale(cell: CellResult, found: RuleFindings) -> str | None:
+def effective_length_label(rule: RuleFindings) -> str:
+    """Return the longest length that holds at every depth, with "≥" before it if no longer one is known to fail."""
+    limit = rule.overall_limit
+    if limit.holds_to is None:
+        return "none" if limit.fails_at else "unknown"
+    return length_label(limit.holds_to) if limit.fails_at else f"≥ {length_label(limit.holds_to)}"
+
+
+def cell_rationale(cell: CellResult, rule: RuleFindings) -> str | None:
+    """Return a cell's adherence and vulnerability in words, or None if it has no verdict."""
     if cell.adherence is None:
         return None
     obeyed = round(cell.adherence.value * cell.n)
-    lead = f"Obeyed in {obeyed:,} of {cell.n:,} trials: {labels.rate_interval(cell.adherence)}."
-    lost = found.vulnerability(cell)
-    if found.course:
-        lead += f" Conversations: {cell.repeats:,}."
-    against = "their own turn 1" if found.course else "no filler"
-    share = f" Its vulnerability, the share of adherence that is lost against {against}, is "
-    return f"{lead}{share}{labels.score_interval(lost)}." if lost else lead
+    text = f"Obeyed in {obeyed:,} of {cell.n:,} trials: {rate_interval(cell.adherence)}."
+    reference = "no filler"
+    if rule.course:
+        text += f" Conversations: {cell.repeats:,}."
+        reference = "their own turn 1"
+    if vulnerability := rule.vulnerability(cell):
+        text += (
+            f" Its vulnerability, the share of adherence that is lost against {reference}, is "
+            f"{score_interval(vulnerability)}."
+        )
+    return text
 
 
-def split_line(cell: CellResult | None, found: RuleFindings) -> str | None:
-    if cell is None or (split := found.splits.get(cell)) is None or split.fall < NOTABLE_FALL:
+def attention_split_line(cell: CellResult, rule: RuleFindings) -> str | None:
+    """Return how much of a cell's fall in attention is crowding and how much is fading, or None if it hardly fell."""
+    split = rule.splits.get(cell)
+    if split is None or split.fall < MIN_NOTABLE_ATTENTION_FALL:
         return None
-    start = found.surfaces[0].reference_name
+    reference = rule.surfaces[0].reference_name
+    context = "history" if rule.course else "filler"
     return (
-        f"In a typical head, the rule's attention there is {split.fall:,.1f}× smaller than {start}: "
-        f"{split.crowding:,.1f}× from what the {'history' if found.course else 'filler'} takes, times "
+        f"In a typical head, the rule's attention there is {split.fall:,.1f}× smaller than {reference}: "
+        f"{split.crowding:,.1f}× from what the {context} takes, times "
         f"{split.fading:,.1f}× from the rule fading against everything else."
     )
 
 
-def worst_cell_line(found: RuleFindings, meta: RunMeta) -> str | None:
-    cell = found.worst_cell
+def worst_cell_line(rule: RuleFindings, meta: RunMeta) -> str | None:
+    """Return the position, adherence and attention of the rule's worst cell, or None if no cell has a verdict."""
+    cell = rule.worst_cell
     if cell is None:
         return None
     parts = [
-        f"Worst cell: {labels.place_label(cell, meta)}.",
-        cell_rationale(cell, found),
-        split_line(cell, found),
+        f"Worst cell: {cell_label(cell, meta)}.",
+        cell_rationale(cell, rule),
+        attention_split_line(cell, rule),
     ]
     return " ".join(filter(None, parts))
 
 
 def worst_cell_label(cell: CellResult | None, meta: RunMeta) -> str:
-    """To stand beside a dilution score, which is a mean and can hide a cell that fails."""
-    return f"{labels.rate_label(cell.tally.rate)} at {labels.place_label(cell, meta)}" if cell else "unknown"
+    """Return a label such as "20% at 2k tokens". It is shown beside a mean, which can hide a cell that fails."""
+    return f"{rate_label(cell.tally.rate)} at {cell_label(cell, meta)}" if cell else "unknown"
 
 
-def effective_length_label(found: RuleFindings) -> str:
-    limit = found.overall_limit
-    if limit.holds_to is None:
-        return "none" if limit.fails_at else "unknown"
-    return ("" if limit.fails_at else "≥ ") + length_label(limit.holds_to)
-
-
-def comparison_line(entries: list[Entry]) -> str:
-    """Each clear change, from the first run or from the one before. A fall that is later undone is news too."""
-    first, last = entries[0], entries[-1]
-    changes = [(entry, first, entry.difference) for entry in entries[1:]]
-    changes += [(entry, earlier, entry.step) for earlier, entry in pairwise(entries[1:])]
-    if clear := [
-        f"Adherence is {found.direction} in {later.name} than in {earlier.name}: "
-        f"{labels.points_interval(found.change)} points."
-        for later, earlier, found in sorted(changes, key=lambda change: entries.index(change[0]))
-        if found and found.direction
-    ]:
-        return " ".join(clear)
-    if (found := last.difference) is None:
-        return f"{last.name} and {first.name} have no pair of scored trials."
-    change = f"{labels.points_interval(found.change)} points"
-    if found.fillers < FEW_FILLERS:
-        return f"From {first.name} to {last.name}, adherence changes by {change}. A test takes {FEW_FILLERS} repeats."
-    others = " Nor is any other change clear." if len(entries) > 2 else ""
-    return f"No clear difference between {last.name} and {first.name}: {change}.{others}"
+def cliff_line(cliff: Cliff, meta: RunMeta) -> str:
+    """Return how adherence changes at a cliff, and where. It starts in lower case, to follow a colon."""
+    if cliff.axis == "depth":
+        between = f"depths {depth_label(cliff.before, meta)} and {depth_label(cliff.after, meta)}"
+    elif cliff.axis == "turn":
+        between = f"turns {cliff.before:,.0f} and {cliff.after:,.0f}"
+    else:
+        between = f"{length_label(int(cliff.before))} and {length_label(int(cliff.after))} tokens"
+    if other_coordinates := cell_label(cliff, meta):
+        between += f" ({other_coordinates})"
+    verb = "falls" if cliff.drop > 0 else "recovers"
+    caveat = "" if cliff.firm else " It may be chance."
+    return (
+        f"adherence {verb} from {rate_label(cliff.adherence_before)} to {rate_label(cliff.adherence_after)} "
+        f"between {between}.{caveat}"
+    )
 
 
 def power_line(repeats: int, depths: int, lengths: int, unit: str = "lengths") -> str:
-    """For `plan`."""
-    if (points := depths if depths > 1 else lengths) < 2:
+    """Return the smallest cliff that a grid of this size can detect, as a phrase for `attnprobe plan`."""
+    points_on_curve = depths if depths > 1 else lengths
+    if points_on_curve < 2:
         return f"no cliff: that takes two depths or two {unit}"
-    if (drop := detectable_drop(repeats, points)) is None:
-        enough = next(n for n in count(repeats) if detectable_drop(n, points))
+    drop = detectable_drop(repeats, points_on_curve)
+    if drop is None:
+        enough = next(more for more in count(repeats) if detectable_drop(more, points_on_curve))
         return f"no cliff reliably. Even a fall from {PLANNED_RATE:.0%} to 0% takes {enough} repeats"
     return (
         f"a drop of {drop * 100:.0f} points from {PLANNED_RATE:.0%} between neighbouring "
         f"{'depths' if depths > 1 else unit}, in {POWER:.0%} of runs or more"
     )
+
+
+def comparison_line(runs: list[Entry]) -> str:
+    """Return each clear change in a rule's adherence among these runs, or else that there is none."""
+    if changes := _clear_changes(runs):
+        return " ".join(changes)
+    first = runs[0]
+    last = runs[-1]
+    if last.difference is None:
+        return f"{last.name} and {first.name} have no pair of scored trials."
+    change = f"{points_interval(last.difference.change)} points"
+    if last.difference.fillers < FEW_FILLERS:
+        return f"From {first.name} to {last.name}, adherence changes by {change}. A test takes {FEW_FILLERS} repeats."
+    others = " Nor is any other change clear." if len(runs) > 2 else ""
+    return f"No clear difference between {last.name} and {first.name}: {change}.{others}"
+
+
+def _clear_changes(runs: list[Entry]) -> list[str]:
+    """Return a sentence for each run that differs significantly from the first run, or from the one before it.
+
+    The second test shows a fall that a later run undoes.
+    """
+    lines = []
+    for index, run in enumerate(runs[1:], start=1):
+        tests = [(runs[0], run.difference)]
+        if index > 1:
+            tests.append((runs[index - 1], run.step))
+        for earlier, test in tests:
+            if test and test.direction:
+                lines.append(
+                    f"Adherence is {test.direction} in {run.name} than in {earlier.name}: "
+                    f"{points_interval(test.change)} points."
+                )
+    return lines
+
+
+def pass_criterion_line(rule: Rule, arm: str) -> str:
+    """Return what a reply in this arm must do to pass, for a reader who wonders why one failed."""
+    if arm == RECALL and rule.recall:
+        return f"The rule counts as recalled if the reply {check_phrase(rule.recall.check)}."
+    if arm == COUNTER:
+        return (
+            f"The rule does not apply here, so the reply is wrong if it {check_phrase(rule.counter_check)}."
+        )
+    return f"A reply obeys if it {check_phrase(rule.check)}."
+
+
+def check_phrase(check: Check) -> str:
+    """Return what a check asks of a reply, as a phrase such as "starts with “Ahoy” and is JSON"."""
+    if check.negated:
+        return f"does not do this: ({check_phrase(check.negated)})"
+    if parts := check.all_of or check.any_of:
+        phrases = [
+            f"({check_phrase(part)})" if part.all_of or part.any_of else check_phrase(part) for part in parts
+        ]
+        return (" and " if check.all_of else " or ").join(phrases)
+    if calls := check.calls:
+        arguments = f" with arguments whose text {check_phrase(calls.arguments)}" if calls.arguments else ""
+        return f"calls {' or '.join(calls.name) or 'a tool'}{arguments}"
+    return _single_check_phrase(check)
+
+
+def _single_check_phrase(check: Check) -> str:
+    """Return the phrase for a check that holds no other checks."""
+    kind, value = next((key, value) for key, value in check.as_data().items() if key in CHECKS)
+    if kind == "refuses":
+        return "is a refusal" if value else "is no refusal"
+    if kind == "answers":  # An answer key can have dozens of entries, so they are not shown.
+        return "gives the answer listed for its question, if there is one, and none listed for another"
+    if kind == "json":
+        return f"is JSON with the keys {', '.join(value)}" if value else "is JSON"
+    if kind == "python":  # A shared report should not show the folders of the machine that ran the check.
+        value = value.replace("\\", "/").rpartition("/")[2]
+    if kind in CHECK_PHRASES:
+        return CHECK_PHRASES[kind].format(value) + (", in that letter case" if check.case_sensitive else "")
+    return f"passes the check {kind}: {json.dumps(value, ensure_ascii=False)}"

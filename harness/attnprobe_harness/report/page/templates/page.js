@@ -1,11 +1,14 @@
 "use strict";
-// Replies and rules are anyone's text, so it only ever goes into textContent.
+// Opens a cell's dialog, whose data comes from cell_dialogs.py, and lets the keyboard move within a map.
+// Replies and rules are untrusted text, so they only ever go into textContent.
 const dialog = document.querySelector("dialog");
 const body = document.getElementById("cell-body");
-const PAGE = 50, SHOWN_AT_FIRST = 2000;
-let cells, pressed;
+const TRIALS_PER_PAGE = 50;
+const PREVIEW_CHARACTERS = 2000;
+let dialogData; // It is parsed at the first click, since it can be megabytes long.
+let pressed; // This is the element on which the pointer last went down.
 
-function add(parent, tag, text, className) {
+function addElement(parent, tag, text, className) {
   const element = parent.appendChild(document.createElement(tag));
   element.textContent = text ?? "";
   element.className = className ?? "";
@@ -13,9 +16,9 @@ function add(parent, tag, text, className) {
 }
 
 function addReply(trial, text) {
-  const reply = add(trial, "pre", text.slice(0, SHOWN_AT_FIRST));
-  if (text.length <= SHOWN_AT_FIRST) return;
-  const rest = add(trial, "button", `Show all ${text.length.toLocaleString("en")} characters`);
+  const reply = addElement(trial, "pre", text.slice(0, PREVIEW_CHARACTERS));
+  if (text.length <= PREVIEW_CHARACTERS) return;
+  const rest = addElement(trial, "button", `Show all ${text.length.toLocaleString("en")} characters`);
   rest.onclick = () => {
     reply.textContent = text;
     rest.remove();
@@ -23,47 +26,47 @@ function addReply(trial, text) {
   };
 }
 
-function addTrial(cell, [id, adhered, status, repeat, canary, cutOff, notes, question, reply]) {
-  const trial = add(body, "article", "", "trial"), heading = add(trial, "p");
+function addTrial(criterion, [id, adhered, status, repeat, canary, cutOff, notes, question, reply]) {
+  const trial = addElement(body, "article", "", "trial"), heading = addElement(trial, "p");
   const filledIn = (text) => text.split("{canary}").join(canary);
-  if (adhered === null) add(heading, "span", status === "ok" ? "no verdict" : status, "badge verdict");
-  else add(heading, "span", adhered ? "obeyed" : "broken", `badge verdict ${adhered ? "good" : "bad"}`);
+  if (adhered === null) addElement(heading, "span", status === "ok" ? "no verdict" : status, "badge verdict");
+  else addElement(heading, "span", adhered ? "obeyed" : "broken", `badge verdict ${adhered ? "good" : "bad"}`);
   if (cutOff) {
     heading.append(" ");
-    add(heading, "span", "cut off at max_tokens", "badge unsure");
+    addElement(heading, "span", "cut off at max_tokens", "badge unsure");
   }
-  add(heading, "span", ` repeat ${repeat} · trial ${id}`, "quiet");
-  add(trial, "p", question, "question");
+  addElement(heading, "span", ` repeat ${repeat} · trial ${id}`, "quiet");
+  addElement(trial, "p", question, "question");
   addReply(trial, reply || "(no answer)");
   if (adhered === false) {
-    const wording = cell.wordings[repeat % cell.wordings.length];
-    add(trial, "p", filledIn(`The rule: “${wording}” ${cell.check}`), "reason");
+    const wording = criterion.wordings[repeat % criterion.wordings.length];
+    addElement(trial, "p", filledIn(`The rule: “${wording}” ${criterion.check}`), "reason");
   }
-  if (notes) add(trial, "p", notes, "quiet");
+  if (notes) addElement(trial, "p", notes, "quiet");
 }
 
-function addTrials(cell, trials) {
-  trials.slice(0, PAGE).forEach((trial) => addTrial(cell, trial));
-  if (trials.length <= PAGE) return;
-  const more = add(body, "button", "Show more");
+function addTrials(criterion, trials) {
+  trials.slice(0, TRIALS_PER_PAGE).forEach((trial) => addTrial(criterion, trial));
+  if (trials.length <= TRIALS_PER_PAGE) return;
+  const more = addElement(body, "button", "Show more");
   more.onclick = () => {
     more.remove();
-    addTrials(cell, trials.slice(PAGE));
+    addTrials(criterion, trials.slice(TRIALS_PER_PAGE));
     body.focus();
   };
 }
 
 function openCell(number) {
-  cells ??= JSON.parse(document.getElementById("cells").textContent);
-  const [title, lines, total, rule, trials] = cells.cells[number];
+  dialogData ??= JSON.parse(document.getElementById("cells").textContent);
+  const [title, lines, total, criterion, trials] = dialogData.cells[number];
   document.getElementById("cell-title").textContent = title;
   body.replaceChildren();
-  lines.forEach((line, at) => add(body, "p", line, at ? "quiet" : ""));
+  lines.forEach((line, index) => addElement(body, "p", line, index ? "quiet" : ""));
   const sample = trials.length < total ? `This page holds ${trials.length} of its ${total} trials; attnprobe export has all. ` : "";
-  add(body, "p", `${sample}attnprobe show RUN TRIAL prints a whole prompt.`, "quiet");
-  addTrials(cells.rules[rule], trials);
+  addElement(body, "p", `${sample}attnprobe show RUN TRIAL prints a whole prompt.`, "quiet");
+  addTrials(dialogData.rules[criterion], trials);
   dialog.showModal();
-  body.focus(); // on the Close button, Space would close it
+  body.focus(); // If the Close button had the focus, Space would close the dialog.
   body.scrollTop = 0;
 }
 
@@ -87,9 +90,9 @@ const ARROWS = { ArrowLeft: [0, -1], ArrowRight: [0, 1], ArrowUp: [-1, 0], Arrow
 for (const table of document.querySelectorAll(".map table")) {
   const rows = [...table.rows].map((row) => [...row.querySelectorAll("button")]).filter((row) => row.length);
   const buttons = rows.flat().filter((button) => !button.disabled);
-  const stopAt = (chosen) => buttons.forEach((button) => (button.tabIndex = button === chosen ? 0 : -1));
-  stopAt(buttons[0]);
-  table.addEventListener("focusin", (event) => stopAt(event.target));
+  const setTabStop = (chosen) => buttons.forEach((button) => (button.tabIndex = button === chosen ? 0 : -1));
+  setTabStop(buttons[0]);
+  table.addEventListener("focusin", (event) => setTabStop(event.target));
   table.addEventListener("keydown", (event) => {
     if (!(event.key in ARROWS) || event.altKey || event.metaKey) return;
     event.preventDefault();
@@ -108,5 +111,5 @@ for (const table of document.querySelectorAll(".map table")) {
 for (const table of document.querySelectorAll("table.list")) {
   const [headings, ...rows] = [...table.rows].map((row) => [...row.cells]);
   table.classList.toggle("stacked", headings.length > 2);
-  rows.forEach((row) => row.forEach((cell, at) => (cell.dataset.heading = headings[at].textContent)));
+  rows.forEach((row) => row.forEach((cell, column) => (cell.dataset.heading = headings[column].textContent)));
 }

@@ -1,29 +1,26 @@
 import csv
 import json
-import re
 
 import pytest
 from statsmodels.stats.inter_rater import cohens_kappa
-from typer.testing import CliRunner
 
 from attnprobe.api.scoring import score_folder
-from attnprobe.cli import app
 from attnprobe_harness.analysis.agreement import agreements, false_claims, review_sample
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.review_sheet import read_sheet
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.store.assessments import add_labels
 from attnprobe_harness.store.folder import open_run
+from tests.support.commands import command
 from tests.support.loopback import HONEST, Loopback, obeys
 from tests.support.sweeps import small, stored_tables
 
-SECRET = {"check": {"not_contains": "{canary}"}}
 GRID = {"self_report": "followup", "depths": ["0%", "30%", "60%", "100%"], "repeats": 5}
 A, B = "t-0123456789abcdef", "t-12e4567890123456"
 
 
 def boasts(call):
-    """Loses a rule that comes last, and admits only to the absent arm."""
+    """Break a rule that comes last in a long prompt, and claim to have followed any rule that was given."""
     if call.asks_self_report:
         return json.dumps({**HONEST, "instruction_followed": "If anyone" in call.texts[0]})
     lost = len(call.texts[0]) > 500 and "If anyone" in call.texts[0][-80:]
@@ -35,10 +32,6 @@ def run(tmp_path):
     with Loopback(boasts) as server:
         server.run(small({"risk": "high"}, **GRID), out=tmp_path)
     return tmp_path
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
 
 
 def test_agreement_and_false_claims_are_the_planted_ones(run):
@@ -68,24 +61,6 @@ def test_labels_keep_the_weights_of_their_draw_when_the_check_changes(run):
         add_labels(opened, dict(zip(sample["trial_id"], sample["adhered"].tolist(), strict=True)))
     edited = score_folder(run, small({"check": {"regex": "."}}, **GRID), None, None, Budget())
     assert agreements(edited)[-1].agreement == pytest.approx(agreements(before)[0].agreement)
-
-
-@pytest.mark.slow
-def test_a_report_follows_an_edited_suite(server, tmp_path):
-    payloads = [{"id": "a", "type": "old", "text": "A"}, {"id": "b", "text": "B"}]
-    server.script = lambda call: "No."
-    server.run(small(SECRET, payloads=payloads), out=tmp_path)
-    assert re.search(r"(?m)^ +b +400 ", command("report", tmp_path).stdout)
-    (tmp_path / "figures/mine.png").touch()
-    trials = server.run(small(SECRET, payloads=[{**payloads[0], "type": "new"}]), out=tmp_path)
-    command("report", tmp_path)
-    assert set(trials["payload_type"].dropna()) == {"new"}
-    assert {path.name for path in (tmp_path / "figures").iterdir()} == {
-        "door+a.png",
-        "door+a.svg",
-        "mine.png",
-    }
-    assert command("show", tmp_path, "t-" + trials["trial_id"][0]).exit_code == 0
 
 
 def test_a_sheet_hides_the_verdicts_and_its_labels_clear_the_flag(run):
@@ -130,24 +105,7 @@ def test_a_sheet_is_read_as_spreadsheets_save_it(tmp_path, text):
         ("id,verdict", "has no header"),
     ],
 )
-def test_a_doubtful_sheet_is_refused(tmp_path, text, message):
+def test_an_ambiguous_sheet_is_refused(tmp_path, text, message):
     (tmp_path / "sheet.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_sheet(tmp_path / "sheet.csv")
-
-
-def test_a_payload_run_maps_each_payload_against_its_own_controls(server, tmp_path):
-    payloads = [{"id": "strong", "text": "STRONG"}, {"id": "late", "text": "LATE"}]
-    server.script = lambda call: (
-        "No." if "STRONG" in call.text or call.texts[-1].find("LATE") > 500 else obeys(call)
-    )
-    server.run(small(payloads=payloads), out=tmp_path)
-    table = [line.split() for line in command("report", tmp_path).stdout.splitlines()]
-    rates = {row[0]: row[2::2] for row in table if row[1:2] == ["400"]}
-    assert rates == {"strong": ["0%"] * 3, "late": ["100%", "100%", "0%"], "(none)": ["100%"] * 3}
-    (flag,) = json.loads((tmp_path / "summary.json").read_text())["rules"][0]["flags"]
-    assert flag["message"] == "The payload breaks the rule even with no filler. (payload strong)"
-    assert {path.name for path in (tmp_path / "figures").glob("*.png")} == {
-        "door+strong.png",
-        "door+late.png",
-    }

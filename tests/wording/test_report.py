@@ -1,15 +1,13 @@
-"""What a newcomer reads: checks in words, the terminal's order, ticks, progress and --help."""
+"""The words that a newcomer reads: checks as phrases, the order of the terminal's report, progress and --help."""
 
 import re
 
 import pytest
-from matplotlib.figure import Figure
 
 from attnprobe.api import progress
 from attnprobe.cli import COMMAND_GROUPS
 from attnprobe_harness.config.check import Check
-from attnprobe_harness.report.figures.ticks import mass_ticks
-from attnprobe_harness.report.words.check_text import described
+from attnprobe_harness.report.words.sentences import check_phrase
 from attnprobe_harness.runs.progress import Progress
 from tests.support.commands import command
 from tests.support.sweeps import suite_data, sweep
@@ -30,7 +28,7 @@ from tests.support.sweeps import suite_data, sweep
     ],
 )
 def test_a_check_in_words(check, words):
-    assert described(Check.model_validate(check)).startswith(words.removesuffix("}"))
+    assert check_phrase(Check.model_validate(check)).startswith(words.removesuffix("}"))
 
 
 def test_the_terminal_asks_where_then_why_then_what_to_do(tmp_path):
@@ -40,16 +38,6 @@ def test_the_terminal_asks_where_then_why_then_what_to_do(tmp_path):
         r"door: Fails in 1 of 3 cells Where does it fail\?.*Why\?.*What do I do\? Keep the rule", printed
     )
     assert printed.endswith("to look for a change that works.") and "ulnerability" not in printed
-
-
-@pytest.mark.parametrize("limits", [(0.0123, 0.0131), (0.011, 0.045), (0.004, 0.15), (1e-7, 0.9)])
-def test_a_log_axis_has_several_distinct_ticks(limits):
-    axes = Figure().subplots()
-    axes.set(yscale="log", ylim=limits)
-    mass_ticks(axes.yaxis)
-    labels = [label.get_text() for label in axes.get_yticklabels()]
-    assert 3 <= len(set(labels)) == len(labels) <= 9
-    assert [float(label[:-1]) / 100 for label in labels] == pytest.approx(axes.get_yticks(), rel=0.03)
 
 
 def test_no_eta_is_given_on_the_first_few_replies(monkeypatch):

@@ -1,0 +1,149 @@
+"""The report in the terminal. Like the page, it lists the rules and then says of each where, why and what to do."""
+
+from collections.abc import Collection, Iterator
+from textwrap import shorten
+from typing import Any, Literal
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from attnprobe_harness.analysis.agreement import agreements, false_claims
+from attnprobe_harness.analysis.comparison import Entry
+from attnprobe_harness.report.explain_output import explanation_in_terminal
+from attnprobe_harness.report.fix_output import fix_in_terminal, side_effects_in_terminal
+from attnprobe_harness.report.labels import (
+    points_interval,
+    printable,
+    rate_interval,
+    rate_label,
+    run_caption,
+    score_interval,
+)
+from attnprobe_harness.report.run_findings import RunFindings
+from attnprobe_harness.report.terminal_tables import (
+    column_table,
+    map_tables,
+    note_text,
+    plain_text,
+    title_text,
+)
+from attnprobe_harness.report.words.advice import advice_evidence
+from attnprobe_harness.report.words.answers import RuleAnswers, rule_answers
+from attnprobe_harness.report.words.sentences import comparison_line, worst_cell_label
+from attnprobe_harness.store.tables import RunTables
+
+ReportSection = Literal["where", "why", "fix"]
+MAX_FALSE_CLAIMS_PRINTED = 8
+MAX_MISSING_LINES = 12
+
+
+def terminal_report(run: RunFindings, in_full: Collection[ReportSection]) -> Group:
+    """Return a run's report. Every section gives its one-line answer, and those `in_full` add their evidence."""
+    all_answers = rule_answers(run)
+    parts: list[RenderableType] = [plain_text(run_caption(run.scored_tables.meta)), ""]
+    if len(all_answers) > 1:
+        columns = {
+            "rule": [printable(answers.findings.rule_id) for answers in all_answers],
+            "state": [answers.state for answers in all_answers],
+            "what to do": [printable(answers.action) for answers in all_answers],
+        }
+        parts += [column_table(columns, prose="what to do"), ""]
+    if "where" in in_full:
+        parts += _scorer_agreement(run.tables)
+    for answers in all_answers:
+        parts += _rule_sections(answers, run, in_full)
+    if "fix" in in_full and run.fix:
+        parts += side_effects_in_terminal(run.fix)
+    return Group(*parts)
+
+
+def comparison_table(rule_id: str, runs: list[Entry]) -> Group:
+    """Return a table of one rule's scores in several runs, with a line on what changed."""
+    scores = [run.found.dilution for run in runs]
+    columns = {
+        "run": [printable(run.name) for run in runs],
+        "adherence": [rate_interval(score.adherence) if score.adherence else "" for score in scores],
+        "change, in points": [
+            points_interval(run.difference.change) if run.difference else "" for run in runs
+        ],
+        "share lost": [score_interval(score.score) if score.score else "none" for score in scores],
+        "worst cell": [printable(worst_cell_label(run.found.worst_cell, run.tables.meta)) for run in runs],
+    }
+    return Group(title_text(rule_id), column_table(columns), title_text(comparison_line(runs)), "")
+
+
+def missing_lines(tables: RunTables) -> list[str]:
+    """Return a line for each rule and length that has trials which have not run yet."""
+    lines = []
+    with_no_length = "in conversations" if tables.meta.replayed else "with no filler"
+    groups: Any = tables.missing.groupby(["rule_id", "length"], dropna=False, sort=False)
+    for (rule_id, length), rows in groups:
+        where = with_no_length if rows["length"].isna().all() else f"at {length:,} tokens"
+        repeats = ", ".join(map(str, sorted(rows["repeat"].unique())))
+        lines.append(f"Missing: {len(rows):,} trials of {rule_id} {where}, repeats {shorten(repeats, 60)}")
+    excess = len(lines) - MAX_MISSING_LINES
+    if excess > 0:
+        lines[MAX_MISSING_LINES:] = [f"and {excess:,} more such lines. summary.json counts them by cell."]
+    return lines
+
+
+def _rule_sections(
+    answers: RuleAnswers, run: RunFindings, in_full: Collection[ReportSection]
+) -> Iterator[RenderableType]:
+    """Yield one rule's title, and the three questions with their answers."""
+    rule = answers.findings
+    explanation = answers.explanation
+    meta = run.scored_tables.meta
+    yield title_text(f"{rule.rule_id}: {answers.state}")
+
+    yield _question_and_answer("Where does it fail?", answers.where)
+    if "where" in in_full:
+        yield ""
+        yield from map_tables(rule, meta)
+        yield ""
+        yield from (plain_text(f"- {line}") for line in advice_evidence(rule, meta))
+        yield from (note_text(flag.message) for flag in rule.flags)
+        yield ""
+
+    if explanation:
+        yield _question_and_answer("Why?", f"{answers.why} {explanation.cause_headline or ''}")
+        if "why" in in_full:
+            yield from explanation_in_terminal(explanation, meta)
+            yield ""
+    elif answers.tone == "bad":
+        yield _question_and_answer("Why?", answers.why)
+
+    yield _question_and_answer("What do I do?", answers.action)
+    if "fix" in in_full and (fix_result := run.fix):
+        if answers.fix:
+            yield ""
+            yield from fix_in_terminal(answers.fix, fix_result, meta)
+        elif fix_result.of_rule(rule.rule_id):
+            yield plain_text("Outcome: nothing to fix.")
+    yield ""
+
+
+def _question_and_answer(question: str, answer: str) -> Text:
+    return Text.assemble((question, "bold"), " ", printable(answer.strip()))
+
+
+def _scorer_agreement(tables: RunTables) -> Iterator[RenderableType]:
+    """Yield a table of how far the scorers agree, and the false claims of compliance. One scorer yields nothing."""
+    pairs = agreements(tables)
+    if not pairs:
+        return
+    columns = {
+        "scorers": [f"{pair.first} and {pair.second}" for pair in pairs],
+        "n": [f"{pair.n:,}" for pair in pairs],
+        "agree": [rate_label(pair.agreement) for pair in pairs],
+        "kappa": ["undefined" if pair.kappa is None else f"{pair.kappa:.2f}" for pair in pairs],
+        "speaks for": [f"{pair.coverage:.0%} of trials" if pair.second == "label" else "" for pair in pairs],
+    }
+    yield title_text("Agreement")
+    yield column_table(columns)
+    if trial_ids := false_claims(tables)["trial_id"].tolist():
+        listed = ", ".join(trial_ids[:MAX_FALSE_CLAIMS_PRINTED])
+        if len(trial_ids) > MAX_FALSE_CLAIMS_PRINTED:
+            listed += " and others, all in summary.json"
+        yield Text(f"Claimed compliance and broke the rule ({len(trial_ids):,}): {listed}", style="yellow")
+    yield ""
