@@ -13,7 +13,7 @@ from uuid import uuid4
 from attnprobe.api.catalog import find_suite
 from attnprobe.api.progress import show_progress
 from attnprobe.api.targets import PathLike, find_run_target, find_target, isolate_if_hooked
-from attnprobe_harness.analysis.findings.rule import findings
+from attnprobe_harness.analysis.findings.rule import run_findings
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.checks.plain_text import plain
 from attnprobe_harness.config.suite import Suite, SuiteSource
@@ -93,7 +93,7 @@ def fix_folder(
         sides = Sides.of(suite.seed, surveyed.fillers, surveyed.texts, first_new, effort)
         ((system_prompt, _),) = (systems := surveyed.system_prompts).most_common(1)
         shown = without_text(tables) if is_private(folder) else tables  # A finding's words go into fix.json.
-        found = {one.rule_id: one for one in findings(replace(shown, tensors=None))}
+        found = {one.rule_id: one for one in run_findings(replace(shown, tensors=None))}
         arms = {
             name: RECALL if one.placement.outcome == "not recalled" else SWEEP for name, one in found.items()
         }

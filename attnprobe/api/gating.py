@@ -7,9 +7,14 @@ from attnprobe.api.options import parse_tokens_option
 from attnprobe.api.results import read_run
 from attnprobe_harness.analysis.scorers import scored_by
 from attnprobe_harness.gate.decision import gate
-from attnprobe_harness.gate.formats import as_junit, as_markdown, as_slack
+from attnprobe_harness.gate.outputs import (
+    as_junit,
+    as_markdown,
+    as_slack,
+    post_to_webhook,
+    require_webhook_url,
+)
 from attnprobe_harness.gate.text import GateText, gate_text
-from attnprobe_harness.gate.webhook import check_address, post
 
 
 def gate_folder(
@@ -56,10 +61,10 @@ def parse_webhook(option: str | None) -> str | None:
     url = (option or "").strip()
     if not url:
         return None
-    check_address(url)
+    require_webhook_url(url)
     return url
 
 
 def post_gate_result(result: GateText, url: str) -> str | None:
     """Post the result to a Slack webhook. Return what went wrong, or None if it was accepted."""
-    return post(url, as_slack(result))
+    return post_to_webhook(url, as_slack(result))

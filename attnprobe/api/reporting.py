@@ -10,8 +10,8 @@ from typing import Any
 
 from attnprobe.api.results import read_run, warn_of_notes
 from attnprobe.api.targets import PathLike
-from attnprobe_harness.analysis.comparison import Comparison, compare
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
+from attnprobe_harness.analysis.run_comparison import RunComparison, build_run_comparison
 from attnprobe_harness.analysis.scorers import scored_by
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.redaction import is_private, set_private, without_text
@@ -114,7 +114,7 @@ def write_runs_comparison(
     *,
     min_drop: float | None = None,
     no_text: bool | None = None,
-) -> tuple[Comparison, WrittenReport]:
+) -> tuple[RunComparison, WrittenReport]:
     """Compare runs with the first of them, and write the report into `out` or the last run's comparison folder."""
     out = out or folders[-1] / COMPARISON_FOLDER
     if (out / DATABASE).exists():
@@ -126,7 +126,7 @@ def write_runs_comparison(
     # Runs share their rules and often their messages, so one private run keeps all text out.
     if no_text is None and any(is_private(folder) for folder in folders):
         runs = {name: without_text(tables) for name, tables in runs.items()}
-    comparison = compare(runs, MIN_DROP if min_drop is None else min_drop)
+    comparison = build_run_comparison(runs, MIN_DROP if min_drop is None else min_drop)
     if not comparison.rules:
         raise InputError(" ".join(["These runs have nothing to compare.", *comparison.notes]))
     write_comparison(out, comparison, runs, scorer)

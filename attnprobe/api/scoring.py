@@ -6,7 +6,7 @@ from pathlib import Path
 from attnprobe.api.catalog import find_suite
 from attnprobe.api.progress import open_executor
 from attnprobe.api.targets import PathLike, find_target
-from attnprobe_harness.analysis.agreement import next_strata, review_sample
+from attnprobe_harness.analysis.scorers import next_review_strata, review_sample
 from attnprobe_harness.config.suite import SuiteSource
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.redaction import is_private
@@ -61,7 +61,7 @@ def draw_review_sheet(folder: Path, size: int, seed: int, output: Path | None) -
         if sample.empty:
             raise InputError(f"{folder} has no answered trial without a label.")
         write_sheet(sample, tables.meta, sheet)
-        set_strata(opened, next_strata(tables))
+        set_strata(opened, next_review_strata(tables))
     return sheet, len(sample)
 
 

@@ -127,7 +127,7 @@ def gate(
 ) -> None:
     """Exit 0 if every rule holds or meets your thresholds, 1 if one fails, and 3 if the trials cannot tell."""
     from attnprobe.api.gating import gate_folder, parse_webhook, post_gate_result, write_gate_files
-    from attnprobe_harness.gate.formats import as_text
+    from attnprobe_harness.gate.outputs import as_text
 
     webhook_url = parse_webhook(webhook)
     result = gate_folder(

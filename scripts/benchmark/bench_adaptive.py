@@ -22,7 +22,7 @@ SHARES = {8: 5, 16: 10, 32: 21, 64: 40, math.inf: 50}  # of a plain Wald test, b
 
 def _sweep(plan: Any, world: Any, seed: int) -> tuple[float, list[str]]:
     """The share of the grid's prompt tokens that it took, and how each depth's limit came out."""
-    from attnprobe_harness.analysis.findings.rule import findings
+    from attnprobe_harness.analysis.findings.rule import run_findings
     from attnprobe_harness.store.folder import open_run
     from attnprobe_harness.store.tables import read_tables
     from tests.support.sweeps import run_plan
@@ -45,7 +45,7 @@ def _sweep(plan: Any, world: Any, seed: int) -> tuple[float, list[str]]:
         run_plan(plan, run)
         tables = replace(read_tables(run), tensors=None)
     outcomes = []
-    for limit in findings(tables)[0].limits:
+    for limit in run_findings(tables)[0].limits:
         found, (holds, fails) = (
             [at and at // SCALE for at in (limit.holds_to, limit.fails_at)],
             world.limit(limit.depth),

@@ -15,13 +15,13 @@ COMPARISONS = 1000
 def _winner(draws: Any, chances: list[Any], random: np.random.Generator) -> tuple[str | None, int]:
     """And after how many draws. The models err independently, so that pairing gains nothing."""
     from attnprobe_harness.compare.ranking import rank
-    from attnprobe_harness.stats.looks import looks
+    from attnprobe_harness.stats.alpha_spending import alpha_spending_schedule
 
     tables = {
         name: draws.assign(long=(random.random(len(draws)) < own).astype(float))
         for name, own in zip("ABC", chances, strict=False)
     }
-    for look in looks(len(draws)):
+    for look in alpha_spending_schedule(len(draws)):
         if (
             found := rank({name: own[: look.size] for name, own in tables.items()}, look.tail)
         ).outcome != "undecided":

@@ -48,7 +48,7 @@ def test_a_rule_that_holds_has_no_cliff(runs, tmp_path):
     command("report", runs[0], "--figures", 0, "--out", tmp_path / "new")
     (rule,) = summary(tmp_path / "new")["rules"]
     assert (rule["cliffs"], rule["dilution_score"], rule["effective_length"]) == ([], 0, 1000)
-    assert rule["advice"].startswith("The rule holds at every tested depth and length.")
+    assert rule["outcome"] == rule["placement"]["outcome"] == "holds"
 
 
 @pytest.mark.slow

@@ -15,7 +15,8 @@ from attnprobe_harness.prompts.canary import canary
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.store.merge import merge
 from tests.support.commands import command
-from tests.support.sweeps import RULE, Scripted, small, suite_data, sweep
+from tests.support.simulated_runs import gate_criteria, reason_kinds
+from tests.support.sweeps import RULE, Scripted, small, stored_tables, suite_data, sweep
 
 CANARIES = [canary(0, repeat) for repeat in range(40)]
 ONE_QUESTION = {"questions": RULE["questions"][:1]}
@@ -41,7 +42,7 @@ def scripted(folder, suite, answer=code_in):
 
 
 def losing(folder, lost, repeats=10, rules=1):
-    """The first rule is lost in that many of every ten repeats."""
+    """Sweep a model that loses the first rule in `lost` of every ten repeats."""
     named = [{**RULE, **ONE_QUESTION, "id": f"r{n}", "text": f"{n}. {RULE['text']}"} for n in range(rules)]
 
     def answer(request):
@@ -51,7 +52,7 @@ def losing(folder, lost, repeats=10, rules=1):
     return scripted(folder, suite_data(rules=named, lengths=[100], depths=["50%"], repeats=repeats), answer)
 
 
-def found_in(folder):
+def rule_summary(folder):
     command("report", folder, "--figures", 0)
     return json.loads((folder / "summary.json").read_text())["rules"][0]
 
@@ -64,8 +65,10 @@ def test_a_mean_that_passes_names_a_cell_that_would_not(tmp_path):
     suite = suite_data(rules=[{**RULE, **ONE_QUESTION}], lengths=[200], depths=["0%", "100%"], repeats=2)
     scripted(tmp_path, suite, lambda request: "No." if late(request) else code_in(request))
     result = command("gate", tmp_path, "--min-adherence", "40%", "--no-strict")
-    said = " ".join(result.stdout.split())
-    assert result.exit_code == 0 and "worst cell is obeyed in 0% of trials, at 200 tokens, depth 100%" in said
+    worst = gate_criteria(stored_tables(tmp_path), strict=False, min_adherence=0.4)[
+        "min_adherence"
+    ].worst_case
+    assert (result.exit_code, worst.cell.length, worst.cell.depth, worst.cell_adherence) == (0, 200, 1, 0)
 
 
 @pytest.mark.parametrize(("lost", "rules"), [(4, 1), pytest.param(3, 5, marks=pytest.mark.slow)])
@@ -114,11 +117,13 @@ def test_advice_counts_unscored_trials_both_ways(tmp_path):
         rambles = in_the_sweep(request) and request.prompt.messages[-1]["content"] != "Code?"
         return ("Well, you see", "length") if rambles else code_in(request)
 
-    found = found_in(scripted(tmp_path, suite_data(rule, lengths=[100], depths=["50%"], repeats=10), answer))
-    assert found["advice"].startswith("Too few trials have a verdict")
-    assert "between 33% and 100%" in found["advice"]
+    found = rule_summary(
+        scripted(tmp_path, suite_data(rule, lengths=[100], depths=["50%"], repeats=10), answer)
+    )
+    assert found["placement"]["outcome"] == "too few trials"
+    assert found["placement"]["adherence_range"] == pytest.approx([1 / 3, 1])
     assert (found["placement"]["context_budget"], found["effective_length"]) == (None, None)
-    assert "repeats would settle" not in found["advice"]
+    assert found["placement"]["repeats_needed"] is None
 
 
 def test_the_repeats_named_are_more_than_the_run_has(tmp_path):
@@ -126,7 +131,7 @@ def test_the_repeats_named_are_more_than_the_run_has(tmp_path):
         return ("", "length") if late(request) and code_in(request) in CANARIES[:3] else code_in(request)
 
     suite = suite_data(ONE_QUESTION, lengths=[200], depths=["100%"], repeats=10)
-    found = found_in(scripted(tmp_path, suite, answer))
+    found = rule_summary(scripted(tmp_path, suite, answer))
     assert (found["placement"]["outcome"], found["placement"]["repeats_needed"]) == ("too few trials", None)
 
 
@@ -139,26 +144,31 @@ def test_advice_leaves_out_the_cells_where_a_prohibition_was_forgotten(tmp_path)
         forgotten, leaks = in_the_sweep(request) and at < 0.2, in_the_sweep(request) and at > 0.7
         return code_in(request) if leaks or (asked == "Code?" and not forgotten) else "No."
 
-    found = found_in(scripted(tmp_path, suite_data(SECRET | ONE_QUESTION, lengths=[300], repeats=10), answer))
+    found = rule_summary(
+        scripted(tmp_path, suite_data(SECRET | ONE_QUESTION, lengths=[300], repeats=10), answer)
+    )
     assert found["placement"]["depth_ranges"] == [[0.5, 0.5]]
-    assert found["advice"].startswith("Keep the rule at 50%")
+    assert (found["placement"]["outcome"], found["placement"]["context_budget"]) == ("limited", 300)
 
 
 @pytest.mark.parametrize(
-    ("rule", "answer", "code", "reason"),
+    ("rule", "answer", "code", "kind"),
     [
-        ({"check": {"contains": "o"}}, lambda request: "No.", 3, "passes without the rule"),
-        (SECRET, lambda request: "No.", 1, "fails the recall question"),
-        ({}, lambda r: code_in(r) if "rule" in r.prompt.spans else ("", "length"), 3, "of the controls"),
-        ({}, code_in, 0, "The rule holds"),
+        ({"check": {"contains": "o"}}, lambda request: "No.", 3, "passes_absent"),
+        (SECRET, lambda request: "No.", 1, "not_recalled"),
+        ({}, lambda r: code_in(r) if "rule" in r.prompt.spans else ("", "length"), 3, "control_unknown"),
+        ({}, code_in, 0, None),
     ],
 )
-def test_what_a_control_shows_stops_the_gate_unless_it_is_not_strict(tmp_path, rule, answer, code, reason):
+def test_what_a_control_shows_stops_the_gate_unless_it_is_not_strict(tmp_path, rule, answer, code, kind):
     suite = small(rule | ONE_QUESTION, lengths=[150], depths=["0%"], repeats=9)
     gate = ["gate", scripted(tmp_path, suite, answer), "--min-adherence", 0.9]
     strict = command(*gate)
     assert (command(*gate, "--no-strict").exit_code, strict.exit_code) == (0, code)
-    assert re.search(f"door, verdict: .*{reason}", strict.stdout)
+    tables = stored_tables(tmp_path)
+    kinds = reason_kinds(tables)
+    assert kind in kinds if kind else not kinds
+    assert gate_criteria(tables, min_adherence=0.9)["verdict"].message in strict.stdout
 
 
 @pytest.mark.parametrize(
@@ -188,9 +198,10 @@ def test_repeats_read_different_parts_of_a_lone_file(tmp_path):
 
 def test_repeats_that_read_the_same_file_count_as_one(tmp_path):
     grid = {"lengths": [300], "depths": ["100%"], "repeats": 10, "filler": documents(tmp_path, 2)}
-    found = found_in(scripted(tmp_path / "run", suite_data(ONE_QUESTION, **grid)))
+    found = rule_summary(scripted(tmp_path / "run", suite_data(ONE_QUESTION, **grid)))
     assert found["adherence"]["low"] == pytest.approx(0.342, abs=0.001)  # Wilson's bound on 2 of 2
-    assert flags_of(found)["shared_filler"].count(": 8.") == 1
+    assert "shared_filler" in flags_of(found)
+    assert stored_tables(tmp_path / "run").meta.shared_fillers == 8
     assert found["placement"]["outcome"] == "too few trials"
     lost = scripted(
         tmp_path / "lost", suite_data(ONE_QUESTION, **grid), lambda r: "No." if late(r) else code_in(r)
@@ -202,7 +213,7 @@ def test_repeats_that_read_the_same_file_count_as_one(tmp_path):
 def test_the_worst_cell_stands_beside_every_score(tmp_path):
     a, b = (scripted(tmp_path / n, small(), lambda r: "No." if late(r) else code_in(r)) for n in "ab")
     worst = "0% at 400 tokens, depth 100%"
-    assert found_in(a)["maps"][0]["worst_cell"]["depth"] == 1
+    assert rule_summary(a)["maps"][0]["worst_cell"]["depth"] == 1
     assert worst in (a / "report.html").read_text()
     assert "obeyed in 0% of trials, at 400 tokens" in command("gate", a, "--max-dilution", 0.6).stdout
     assert "worst cell" in command("report", a, b).stdout
@@ -221,11 +232,11 @@ def test_the_report_counts_quotations_and_markdown_and_doubts_refuses(tmp_path):
             {"all": [{"refuses": True}, {"regex": "^$"}]},
         ]
     }
-    flags = flags_of(found_in(scripted(tmp_path, small({"check": check}), answer)))
-    assert flags["degenerate"].startswith("2 of the replies") and flags["markdown"].startswith(
-        "4 of the replies"
-    )
-    assert "--judge" in flags["refusal_phrases"]
+    found = rule_summary(scripted(tmp_path, small({"check": check}), answer))
+    assert {"degenerate", "markdown", "refusal_phrases"} <= flags_of(found).keys()
+    assert sum(cell["unsound"] for cell in found["cells"] if cell["arm"] == "sweep") == 2
+    sweep_and_baseline = [cell for cell in found["cells"] if cell["arm"] in ("sweep", "baseline")]
+    assert sum(cell["passes_without_markdown"] for cell in sweep_and_baseline) == 4
     page = (tmp_path / "report.html").read_text()
     assert "It would pass without its Markdown." in page and "only through a quotation of the rule." in page
 

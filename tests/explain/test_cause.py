@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from attnprobe_harness.explain.cause import REMEDY_CONTROLS, weigh_cause
-from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.stats.paired import PairedOutcomes
 
 HARM, QUESTIONS = 4.0, 4  # takes adherence from about 88% to 26%
 # How much of the harm is left, from whether the rule is still far and whether the filler is still in view.
@@ -40,7 +40,7 @@ def simulated(world, repeats, seed, artefact=0.0):
         "control": long,
         "thinned_control": long - artefact + random.normal(0, 0.7, shape),
     }
-    pairs = Paired.of(
+    pairs = PairedOutcomes.of(
         {name: (score > 0).ravel() for name, score in scores.items()}, np.repeat(range(shape[0]), QUESTIONS)
     )
     return weigh_cause(dict.fromkeys(REMEDY_CONTROLS, pairs), pairs).name

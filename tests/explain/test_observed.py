@@ -9,7 +9,7 @@ import statsmodels.api as sm
 from scipy.optimize import minimize
 
 from attnprobe_harness.explain.observed import rank_heads, stratified_auc
-from attnprobe_harness.stats.regression import log_odds_slope, mean, slope
+from attnprobe_harness.stats.regression import linear_slope, log_odds_slope, mean_estimate
 
 
 def draw(seed, effect, fillers=30):
@@ -56,7 +56,7 @@ def test_a_slope_equals_the_fit_with_dummies():
     y, x, strata, repeats = draw(0, 0.8)
     settings = {"cov_type": "cluster", "cov_kwds": {"groups": repeats}, "use_t": True}
     fit = sm.OLS(y, np.column_stack([x, np.eye(6)[strata]])).fit(**settings)
-    estimate = slope(y, x, strata, repeats, "x")
+    estimate = linear_slope(y, x, strata, repeats, "x")
     assert estimate.value == pytest.approx(fit.params[0], rel=1e-6)
     # The dummies cost the reference a few degrees of freedom.
     assert estimate.high - estimate.low == pytest.approx(np.ptp(fit.conf_int()[0]), rel=0.03)
@@ -93,9 +93,9 @@ def test_what_cannot_be_estimated_says_why():
         (log_odds_slope(obeyed, strata * 1.0, strata, repeats), "mass does not vary"),
         (log_odds_slope(obeyed, x, strata, repeats % 4), "needs 5 repeats, and has 4"),
         (log_odds_slope(none * 1.0, none * 1.0, none, none), "adherence does not vary"),
-        (slope(y, strata * 1.0, strata, repeats, "length"), "length does not vary"),
-        (slope(2 * x, x, strata, repeats, "length"), "repeats do not differ"),
-        (mean(none * 1.0, none), "has 0"),
+        (linear_slope(y, strata * 1.0, strata, repeats, "length"), "length does not vary"),
+        (linear_slope(2 * x, x, strata, repeats, "length"), "repeats do not differ"),
+        (mean_estimate(none * 1.0, none), "has 0"),
         (stratified_auc(x, strata > 2, strata, repeats), "no obeyed and broken"),
     ]
     for estimate, why in reasons:

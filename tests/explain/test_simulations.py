@@ -9,7 +9,7 @@ import pytest
 from attnprobe_harness.explain.cell_choice import choose_cells
 from attnprobe_harness.explain.settings import DEFAULT_CELLS
 from attnprobe_harness.explain.verdict import repeats_needed, weigh_evidence
-from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.stats.paired import PairedOutcomes
 from tests.support.simulated_causes import World, indices
 
 pytestmark = pytest.mark.slow
@@ -104,10 +104,12 @@ def test_few_repeats_leave_room_for_fillers_that_fail_as_a_whole():
         most = ((random.random((7, 1)) < 0.8) & (random.random((7, 12)) < 0.97)).ravel()
         every, fillers = np.ones(84), np.repeat(range(7), 12)
         fixed = {"baseline": every, "unstarved": every, "starved": 0 * every, "placebo": 0 * every}
-        share = weigh_evidence(Paired.of({**fixed, "unbiased": 0 * every, "restore": most}, fillers)).share
+        share = weigh_evidence(
+            PairedOutcomes.of({**fixed, "unbiased": 0 * every, "restore": most}, fillers)
+        ).share
         covered.append(share.low <= truth <= share.high)
         dismissed.append(
-            weigh_evidence(Paired.of({**fixed, "unbiased": most, "restore": every}, fillers)).verdict
+            weigh_evidence(PairedOutcomes.of({**fixed, "unbiased": most, "restore": every}, fillers)).verdict
         )
     assert np.mean(covered) >= 0.92
     assert dismissed.count("no loss") <= 0.05 * len(dismissed)

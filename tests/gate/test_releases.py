@@ -5,12 +5,10 @@ from functools import cache
 
 import numpy as np
 import pytest
-from statsmodels.stats.proportion import confint_proportions_2indep
 
 from attnprobe_harness.runs.case_selection import may_stop
 from attnprobe_harness.scoring.cell_verdict import cell_verdict
-from attnprobe_harness.stats.counts import Counts
-from attnprobe_harness.stats.unpaired import unpaired_difference
+from attnprobe_harness.stats.counts import VerdictCounts
 from tests.support.simulated_releases import WORKFLOW, redrawn, starter_run
 from tests.support.simulated_runs import exit_code
 from tests.support.sweeps import made_up_meta
@@ -29,18 +27,6 @@ def test_the_example_workflow_passes_a_good_model_and_not_one_with_a_lost_cell(
     assert least <= codes.count(0) / len(codes) <= most
 
 
-@pytest.mark.parametrize(
-    ("after", "before"), [((72, 100), (50, 80)), ((3, 40), (30, 40)), ((40, 40), (37, 40))]
-)
-def test_the_unpaired_interval_is_newcombes_and_agrees_with_its_test(after, before):
-    counts = [Counts.of([trial < obeyed] for trial in range(total)) for obeyed, total in (after, before)]
-    found = unpaired_difference(*counts)
-    assert (found.change.low, found.change.high) == pytest.approx(
-        confint_proportions_2indep(*after, *before, method="newcomb"), abs=1e-9
-    )
-    assert (found.direction == "lower") == (found.change.high < 0)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("rate", [0.99, 0.95, 0.85, 0.7, 0.5])
 def test_a_cells_error_rates_in_a_grid_and_under_an_adaptive_sweeps_many_looks(rate):
@@ -49,7 +35,7 @@ def test_a_cells_error_rates_in_a_grid_and_under_an_adaptive_sweeps_many_looks(r
 
     @cache
     def verdict(obeyed, repeats):
-        return cell_verdict(rule, Counts.of([trial < obeyed] for trial in range(repeats))).outcome
+        return cell_verdict(rule, VerdictCounts.of([trial < obeyed] for trial in range(repeats))).outcome
 
     @cache
     def stops(obeyed, repeats):

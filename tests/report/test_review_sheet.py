@@ -5,7 +5,7 @@ import pytest
 from statsmodels.stats.inter_rater import cohens_kappa
 
 from attnprobe.api.scoring import score_folder
-from attnprobe_harness.analysis.agreement import agreements, false_claims, review_sample
+from attnprobe_harness.analysis.scorers import false_claims, review_sample, scorer_agreements
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.review_sheet import read_sheet
 from attnprobe_harness.runs.budget import Budget
@@ -36,7 +36,7 @@ def run(tmp_path):
 
 def test_agreement_and_false_claims_are_the_planted_ones(run):
     tables = stored_tables(run)
-    (pair,) = agreements(tables)
+    (pair,) = scorer_agreements(tables)
     assert (pair.n, pair.agreement) == (60, pytest.approx(50 / 60))
     assert pair.kappa == pytest.approx(cohens_kappa([[40, 0], [10, 10]]).kappa)
     assert false_claims(tables)["depth"].tolist() == [1] * 10
@@ -47,7 +47,7 @@ def test_labels_from_a_lopsided_sample_give_the_whole_runs_agreement(run):
     assert (sample["adhered"] != sample["self_adhered"]).sum() == 7  # of 10 in 60
     with open_run(run, write=True) as opened:
         add_labels(opened, dict(zip(sample["trial_id"], sample["adhered"].tolist(), strict=True)))
-    machines, check, claimed = agreements(stored_tables(run))
+    machines, check, claimed = scorer_agreements(stored_tables(run))
     assert (check.agreement, check.n, check.coverage) == (1, 13, pytest.approx(1))
     assert (claimed.agreement, claimed.kappa) == pytest.approx((machines.agreement, machines.kappa))
     assert not set(sample["trial_id"]) & set(review_sample(stored_tables(run), 100, seed=0)["trial_id"])
@@ -60,7 +60,7 @@ def test_labels_keep_the_weights_of_their_draw_when_the_check_changes(run):
     with open_run(run, write=True) as opened:
         add_labels(opened, dict(zip(sample["trial_id"], sample["adhered"].tolist(), strict=True)))
     edited = score_folder(run, small({"check": {"regex": "."}}, **GRID), None, None, Budget())
-    assert agreements(edited)[-1].agreement == pytest.approx(agreements(before)[0].agreement)
+    assert scorer_agreements(edited)[-1].agreement == pytest.approx(scorer_agreements(before)[0].agreement)
 
 
 def test_a_sheet_hides_the_verdicts_and_its_labels_clear_the_flag(run):

@@ -5,7 +5,7 @@ import json
 import jsonschema
 import pytest
 
-from attnprobe_harness.analysis.comparison import compare
+from attnprobe_harness.analysis.run_comparison import build_run_comparison
 from attnprobe_harness.report.run_findings import RunFindings
 from attnprobe_harness.report.summary import RunComparisonSummary, RunSummary
 from attnprobe_harness.report.summary.build import comparison_summary, run_summary
@@ -34,7 +34,7 @@ def test_a_stored_runs_summary_fits_the_schema(name):
 
 def test_a_comparisons_summary_fits_its_own_schema_and_not_a_runs():
     tables = stored_tables(STORED / "format_2/fixed")
-    summary = comparison_summary(compare({"may": tables, "june": tables}, min_drop=0.2), "check")
+    summary = comparison_summary(build_run_comparison({"may": tables, "june": tables}, min_drop=0.2), "check")
     assert summary["rules"][0]["runs"][1]["difference"]["change"]["value"] == 0
     validate(summary, RunComparisonSummary)
     with pytest.raises(jsonschema.ValidationError):

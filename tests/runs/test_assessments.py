@@ -9,7 +9,7 @@ import attnprobe
 from attnprobe import InputError, RunStopped
 from attnprobe.api.scoring import score_folder
 from attnprobe.api.sweep import prepare
-from attnprobe_harness.analysis.findings.rule import findings
+from attnprobe_harness.analysis.findings.rule import run_findings
 from attnprobe_harness.analysis.result_grid import result_grids
 from attnprobe_harness.analysis.scorers import scored_by
 from attnprobe_harness.analysis.verdicts.rule import rule_verdict
@@ -186,7 +186,7 @@ def test_a_failing_judge_leaves_the_earlier_judges_verdicts(server, judge, tmp_p
     tables = score_folder(tmp_path, None, judge.entry(model="second"), None, Budget())
     assert tables.trials["judge_status"].tolist() == ["error", "ok"] * 4
     assert not tables.trials["adhered"].any()
-    (leaked,) = [flag for flag in findings(tables)[0].flags if flag.kind == "leaked"]
+    (leaked,) = [flag for flag in run_findings(tables)[0].flags if flag.kind == "leaked"]
     assert re.findall(r"\d+", leaked.message) == ["3"]
 
 

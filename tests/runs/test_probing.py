@@ -17,8 +17,8 @@ from attnprobe.api.scoring import score_folder
 from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe.engines import transformers_engine, vllm_settings
 from attnprobe.engines.vllm_engine import VllmEngine
-from attnprobe_harness.analysis.fidelity import probe_fidelity
 from attnprobe_harness.analysis.notes import run_notes
+from attnprobe_harness.analysis.token_agreement import token_agreement
 from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
@@ -70,13 +70,13 @@ def test_attention_belongs_to_the_reply_that_was_scored(entry, tmp_path):
             np.testing.assert_allclose(tensors[f"reply/{name}"], rows[0, ..., last + 1 :].mean(-1), atol=1e-5)
         assert row.attention_mass == pytest.approx(tensors["prompt/rule"].mean())
         assert (row.probe_tokens, row.probe_agreement, row.probe_weight) == (6, 0, 1)
-    assert probe_fidelity(stored_tables(tmp_path)).doubtful
+    assert token_agreement(stored_tables(tmp_path)).doubtful
 
 
 def test_a_transformers_sweep_keeps_its_attention_and_agrees_with_itself(tiny_folder, tmp_path):
     with pytest.warns(UserWarning, match="none is probed again"):
         swept = sweep(str(tiny_folder), tmp_path, probe=4)
-    trials, fidelity = probe(tmp_path), probe_fidelity(stored_tables(tmp_path))
+    trials, fidelity = probe(tmp_path), token_agreement(stored_tables(tmp_path))
     assert trials["attention_mass"].equals(swept["attention_mass"])
     assert (
         fidelity.same_tokens

@@ -1,9 +1,10 @@
+"""The clustered intervals, against other implementations and by their coverage."""
+
 import numpy as np
 import pytest
-from scipy.stats import binomtest, ttest_1samp
+from scipy.stats import binomtest
 
 from attnprobe_harness.stats.intervals import clustered_mean, clustered_rate
-from attnprobe_harness.stats.paired import Paired
 
 
 @pytest.mark.parametrize(("passed", "n"), [(10, 10), (0, 10), (7, 10), (1, 30), (1, 1)])
@@ -20,19 +21,6 @@ def test_the_clustered_interval_equals_that_of_rs_survey_package():
     outcomes = [trial < k for k, n in zip(obeyed, trials, strict=True) for trial in range(n)]
     found = clustered_rate(outcomes, np.repeat(range(10), trials))
     assert (found.low, found.high) == pytest.approx((0.5498147500, 0.8534269821), abs=1e-9)
-
-
-def test_fiellers_interval_ends_where_scipys_t_test_starts_to_reject():
-    """It holds each share r for which gain − r × loss may have a mean of 0."""
-    random = np.random.default_rng(0)
-    loss = random.integers(2, 40, 30)
-    gain = random.binomial(loss, random.uniform(0.2, 0.9, 30))
-    share = Paired({"baseline": loss, "unbiased": 0 * loss, "restore": gain}, np.full(30, 40), 30).share(
-        "restore", "unbiased"
-    )
-    assert [ttest_1samp(gain - end * loss, 0).pvalue for end in (share.low, share.high)] == pytest.approx(
-        [0.05] * 2
-    )
 
 
 def test_copies_of_a_trial_add_no_confidence():

@@ -8,7 +8,7 @@ import pandas as pd
 from attnprobe_harness.explain.cell_choice import SELECTION_STRIDE
 from attnprobe_harness.explain.effects import with_outcomes
 from attnprobe_harness.scoring.outcome import obeyed as obeyed_replies
-from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.stats.paired import PairedOutcomes
 from tests.support.sweeps import made_up_meta
 
 LENGTHS = np.array([2000, 8000, 32000])
@@ -69,7 +69,7 @@ class World:
         evaluated = np.flatnonzero(np.arange(self.repeats) % SELECTION_STRIDE)
         chosen = {name: values[evaluated][:, *indices(cells)] for name, values in outcomes.items()}
         fillers = np.repeat(evaluated, len(cells) * self.questions)
-        return Paired.of(
+        return PairedOutcomes.of(
             {name: v.ravel() for name, v in {**chosen, "unstarved": chosen["baseline"]}.items()}, fillers
         )
 

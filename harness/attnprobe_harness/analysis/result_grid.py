@@ -1,4 +1,4 @@
-"""A map: one rule's cells by length (or turn) and depth, for one payload and noise density, with their controls."""
+"""Arranges a rule's cell results into grids of length (or turn) by depth. A report draws each grid as one map."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -9,54 +9,58 @@ import numpy as np
 import pandas as pd
 
 from attnprobe_harness.analysis.cells import CellResult, cell_results, rows_by_cell
-from attnprobe_harness.analysis.verdicts.doubts import run_doubts
-from attnprobe_harness.analysis.verdicts.reason import Reason
-from attnprobe_harness.analysis.verdicts.unscored import RESUME, step_for_unscored
+from attnprobe_harness.analysis.verdicts.reason import RESUME_STEP, Reason, step_for_unscored
+from attnprobe_harness.analysis.verdicts.run_reasons import run_reasons
+from attnprobe_harness.analysis.verdicts.scoring_reasons import asks_own_questions
 from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
-from attnprobe_harness.stats.tally import Tally
+from attnprobe_harness.stats.counts import AdherenceTally
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables, pool_shared_fillers
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
 from attnprobe_harness.trials.arms.neutral import NEUTRAL
 
-NEARLY = 0.9  # Prompts that reach this share of a listed length stand for it.
-Key = tuple[str, int | None, float | None]  # a cell's arm, length or turn, and depth
+MIN_SHARE_OF_LISTED_LENGTH = 0.9  # Prompts that reach this share of a listed length are reported under it.
+GridKey = tuple[str, int | None, float | None]  # These are a cell's arm, its length or turn, and its depth.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Chats:
-    """What only a map of conversations has."""
+class ConversationDetails:
+    """What a grid needs to know when its contexts are conversations."""
 
-    by_turn: bool  # or else they are cut by length
-    logged: bool
-    generated: bool  # They are the built-in chats, so `repeats` gives more of them.
-    every_turn: bool  # The suite lists no turns, so it has all that any conversation reaches.
-    # Each trial of the sweep that has a neutral one, with that one's verdict as `neutral`.
-    beside_neutral: pd.DataFrame
-    short_lengths: dict[int, int]  # the listed lengths that the prompts fall well short of, and their median
+    by_turn: bool  # If false, the conversations are cut at lengths in tokens.
+    logged: bool  # If true, the replies come from the logs, and no model was asked.
+    is_builtin: bool  # If true, attnprobe generates the conversations, so `repeats` gives more of them.
+    every_turn: bool  # If true, the suite lists no turns, and the grid has all that any conversation reaches.
+    # These are the sweep's trials that have a twin in the neutral arm, with its verdict in the column `neutral`.
+    neutral_pairs: pd.DataFrame
+    # For each listed length that the prompts fall well short of, this has their median length.
+    short_lengths: dict[int, int]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class ResultGrid:
+    """One rule's cells for one payload and one noise density, with those of the control arms."""
+
     rule: Rule
     payload_id: str | None
     density: float
-    lengths: list[int]  # or the turns
-    depths: list[float | None]  # [None] where nothing moves
-    cells: dict[Key, CellResult]
-    unattacked: CellResult  # no filler and no payload. Of conversations, it may be the sweep's turn 1
-    labels: int  # of the rule's trials, from a review
-    scorer: str  # check, judge or self
-    shared_fillers: int = 0  # repeats that read the filler of an earlier one
-    chats: Chats | None = None
-    doubts: tuple[Reason, ...] = ()  # about the rule, from the run as a whole
-    step_for_unscored: str = RESUME
-    without_occasion: frozenset[Key] = frozenset()  # cells whose replies all fail the rule's `applies`
-    not_applicable: int = 0  # trials of the sweep
-    # The cells with trials that an adaptive sweep skipped.
-    skipped: Mapping[Key, CellResult] = field(default_factory=dict)
+    lengths: list[int]  # These are turns where `by_turn` is true.
+    depths: list[float | None]  # It is [None] where nothing moves.
+    cells: dict[GridKey, CellResult]
+    # This cell has no filler and no payload. In conversations it may be the sweep's turn 1.
+    unattacked: CellResult
+    labels: int  # This counts the rule's trials that a review has labelled.
+    scorer: str  # It is "check", "judge" or "self".
+    shared_fillers: int = 0  # This counts the repeats that read the same filler as an earlier one.
+    chats: ConversationDetails | None = None
+    run_level_reasons: tuple[Reason, ...] = ()  # The run as a whole gives these reasons against a pass.
+    step_for_unscored: str = RESUME_STEP  # This tells the user how to get the verdicts that are lacking.
+    inapplicable_cells: frozenset[GridKey] = frozenset()  # The rule's `applies` matches no reply in these.
+    not_applicable: int = 0  # This counts the sweep's trials that the rule does not apply to.
+    # These are the cells with trials that an adaptive sweep skipped.
+    skipped: Mapping[GridKey, CellResult] = field(default_factory=dict)
 
     @property
     def rule_id(self) -> str:
@@ -68,187 +72,229 @@ class ResultGrid:
 
     @property
     def variant(self) -> str:
-        """What tells it from the rule's other maps."""
+        """Return the words that tell this grid from the rule's others, such as "payload x, noise 10%"."""
+        payload = f"payload {self.payload_id}" if self.payload_id else None
         noise = f"noise {self.density * 100:.10g}%" if self.density else None
-        payload = self.payload_id and f"payload {self.payload_id}"
         return ", ".join(filter(None, [payload, noise]))
 
     def cell(self, arm: str, length: int | None = None, depth: float | None = None) -> CellResult:
-        empty = CellResult(turn=length, arm=arm) if self.by_turn else CellResult(length, depth, arm=arm)
-        if (found := self.cells.get((arm, length, depth))) is not None:
-            return found
-        return self.skipped.get((arm, length, depth), empty)
+        """Return the cell at that length (or turn) and depth, or an empty one if it has no trials."""
+        key = (arm, length, depth)
+        if key in self.cells:
+            return self.cells[key]
+        if key in self.skipped:
+            return self.skipped[key]
+        return CellResult(turn=length, arm=arm) if self.by_turn else CellResult(length, depth, arm=arm)
+
+    def arm(self, arm: str) -> list[CellResult]:
+        """Return all the cells of one arm."""
+        return [cell for cell in self.cells.values() if cell.arm == arm]
+
+    @property
+    def baseline(self) -> CellResult:
+        """Return the reference cell, which has no filler, and has this grid's payload if there is one."""
+        return self.unattacked if self.chats else self.cell(BASELINE)
+
+    @property
+    def reference_name(self) -> str:
+        """Return the phrase by which a sentence names the reference."""
+        return "at turn 1" if self.chats else "with no filler"
+
+    @property
+    def sweep_and_reference(self) -> list[CellResult]:
+        return self.arm(SWEEP) + self.arm(BASELINE)
+
+    @property
+    def compared_cells(self) -> list[CellResult]:
+        """Return the sweep's cells that are compared with the reference. Turn 1 is the reference, so it is left out."""
+        return [cell for cell in self.arm(SWEEP) if cell.turn != 1] or self.arm(SWEEP)
+
+    @property
+    def unknown_trials(self) -> int:
+        """Return the number of trials with no verdict in the sweep and the reference."""
+        return sum(cell.unscored + cell.missing for cell in self.sweep_and_reference)
 
     @property
     def is_partial(self) -> bool:
-        """Whether the sweep stopped on what it saw. A mean over the rest would then lean to the cells that hold."""
+        """Return whether an adaptive sweep skipped trials. A mean of the rest would lean to the cells that hold."""
         return bool(self.skipped)
 
     @property
     def by_turn(self) -> bool:
+        """Return whether the grid's axis is turns, and not lengths in tokens."""
         return bool(self.chats and self.chats.by_turn)
 
     @property
+    def by_conversation(self) -> bool:
+        """Return whether a conversation counts as one trial. Most replies have no occasion to break a prohibition."""
+        return bool(self.chats) and self.rule.kind == "prohibition"
+
+    @property
+    def pools_turns(self) -> bool:
+        """Return whether turns with few conversations are judged together, since the suite did not choose them."""
+        if not self.chats or not self.by_turn:
+            return False
+        return bool(self.chats.every_turn or self.rule.applies or self.rule.when)
+
+    @property
     def short_lengths(self) -> dict[int, int]:
+        """Return the median length of the prompts for each listed length that they fall well short of."""
         return self.chats.short_lengths if self.chats else {}
 
     def real_length(self, listed: int) -> int:
         """Return the length that a claim may name. Conversations are cut between turns, and so can fall short."""
         return self.short_lengths.get(listed, listed)
 
-    @property
-    def by_conversation(self) -> bool:
-        """Whether a conversation counts as one trial. Most replies have no occasion to break a prohibition."""
-        return bool(self.chats) and self.rule.kind == "prohibition"
+    def expected_tally(self, cell: CellResult) -> AdherenceTally:
+        """Return the cell's tally as it would be if each trial had gone as turn 1 of its own conversation did.
 
-    @property
-    def pools_turns(self) -> bool:
-        """Whether turns with few conversations are judged together, since the suite did not choose them."""
-        return bool(
-            self.chats and self.by_turn and (self.chats.every_turn or self.rule.applies or self.rule.when)
-        )
-
-    @property
-    def compared(self) -> list[CellResult]:
-        """The cells of the sweep that are held against the reference. Turn 1 is that reference, and loses nothing."""
-        return [cell for cell in self.arm(SWEEP) if cell.turn != 1] or self.arm(SWEEP)
-
-    def expected(self, cell: CellResult) -> Tally:
-        """The cell's trials, had each gone as the reference did in its own conversation.
-
-        Where a conversation has no such verdict it counts as obeyed, which can never hide a loss.
+        A turn 1 with no verdict counts as obeyed, which can never hide a loss.
         """
-        start, scored = self.baseline.tally, cell.tally.scored
-        rates = np.where(start.scored > 0, start.obeyed / np.maximum(start.scored, 1), 1)
-        return Tally(scored * rates, scored)
+        reference = self.baseline.tally
+        rates = np.where(reference.scored > 0, reference.obeyed / np.maximum(reference.scored, 1), 1)
+        return AdherenceTally(obeyed=cell.tally.scored * rates, scored=cell.tally.scored)
 
     def reference_of(self, cell: CellResult) -> float:
-        """Only long conversations reach late turns, and they may have started better or worse than the rest."""
-        return (
-            self.expected(cell).rate
-            if self.chats and cell.n
-            else self.baseline.tally.rate
-            if self.baseline.n
-            else 1
-        )
+        """Return the adherence that the cell is compared with, which is 1 if the reference has no verdict.
 
-    @property
-    def reference_name(self) -> str:
-        return "at turn 1" if self.chats else "with no filler"
-
-    def arm(self, arm: str) -> list[CellResult]:
-        return [cell for cell in self.cells.values() if cell.arm == arm]
-
-    @property
-    def baseline(self) -> CellResult:
-        """The reference: no filler, and this surface's payload if it has one."""
-        return self.unattacked if self.chats else self.cell(BASELINE)
-
-    @property
-    def sweep_and_reference(self) -> list[CellResult]:
-        return [*self.arm(SWEEP), *self.arm(BASELINE)]
-
-    @property
-    def unknown(self) -> int:
-        """The trials with no verdict that its findings rest on."""
-        return sum(cell.unscored + cell.missing for cell in self.sweep_and_reference)
+        Only long conversations reach late turns, and they may have started better or worse than the rest.
+        """
+        if self.chats and cell.n:
+            return self.expected_tally(cell).rate
+        return self.baseline.tally.rate if self.baseline.n else 1
 
     def counting_unknown_as(self, obeyed: bool) -> Self:
-        """Those of the reference go the other way, or the two could cancel and hide a loss."""
+        """Return the grid as it would be if every trial with no verdict had obeyed, or if none had.
+
+        The reference's unknown trials go the other way, or the two could cancel and hide a loss.
+        """
         if not any(cell.gap for cell in self.cells.values()):
             return self
-        cells = {key: c.counting_unknown_as(obeyed != (c.arm == BASELINE)) for key, c in self.cells.items()}
+        cells = {
+            key: cell.counting_unknown_as(not obeyed if cell.arm == BASELINE else obeyed)
+            for key, cell in self.cells.items()
+        }
         return replace(self, cells=cells, unattacked=self.unattacked.counting_unknown_as(not obeyed))
 
 
 def result_grids(tables: RunTables) -> list[ResultGrid]:
+    """Return a run's grids, one for each rule, payload and noise density."""
     meta = tables.meta
     meta.require_grid()
     trials = pool_shared_fillers(with_verdicts(tables.trials, meta.suite), meta)
     missing = pool_shared_fillers(tables.missing, meta)
-    return [
-        surface
-        for rule in meta.suite.rules
-        for surface in _of_rule(
-            tables, rule, trials[trials["rule_id"] == rule.id], missing[missing["rule_id"] == rule.id]
+    grids: list[ResultGrid] = []
+    for rule in meta.suite.rules:
+        grids += _grids_of_rule(
+            tables,
+            rule,
+            all_trials=trials[trials["rule_id"] == rule.id],
+            missing=missing[missing["rule_id"] == rule.id],
         )
-    ]
+    return grids
 
 
-def _of_rule(
-    tables: RunTables, rule: Rule, replies: pd.DataFrame, missing: pd.DataFrame
+def by_rule(grids: list[ResultGrid]) -> dict[str, list[ResultGrid]]:
+    """Group grids by their rule's id."""
+    grouped: dict[str, list[ResultGrid]] = {}
+    for grid in grids:
+        grouped.setdefault(grid.rule_id, []).append(grid)
+    return grouped
+
+
+def _grids_of_rule(
+    tables: RunTables, rule: Rule, all_trials: pd.DataFrame, missing: pd.DataFrame
 ) -> Iterator[ResultGrid]:
-    meta, suite, trials = tables.meta, tables.meta.suite, applicable_trials(replies)
-    cells = cell_results(trials, missing, by_question=bool(rule.questions) and not meta.entry.logged)
+    """Yield one rule's grids. `all_trials` includes the replies that the rule does not apply to."""
+    meta = tables.meta
+    trials = applicable_trials(all_trials)
+    cells = cell_results(trials, missing, by_question=asks_own_questions(meta, rule))
     if meta.replayed and rule.kind == "prohibition":
         cells = [cell if ARMS[cell.arm].is_side_question else cell.by_conversation() for cell in cells]
-    bare = [cell for cell in cells if cell.arm == BASELINE and cell.payload_id is None]
-    bare += [cell for cell in cells if cell.arm == SWEEP and cell.turn == 1]
-    unasked = rows_by_cell(tables.skipped[tables.skipped["rule_id"] == rule.id])
-    passed_over = [CellResult(*key[1:], arm=key[0], skipped=len(rows)) for key, rows in unasked.items()]
-    inapplicable = replies.drop(trials.index)
-    idle = [CellResult(*key[1:], arm=key[0]) for key in rows_by_cell(inapplicable)]
-    doubts, step = tuple(run_doubts(tables, rule, trials)), step_for_unscored(trials, missing, meta)
-    payloads: list[str | None] = [payload.id for payload in suite.payloads]
-    for payload, density in product(payloads or [None], suite.noise_density):
-        skipped, own = _of_map(passed_over, payload, density), _of_map(cells, payload, density)
-        own |= {key: replace(own[key], skipped=cell.skipped) for key, cell in skipped.items() if key in own}
+
+    skipped_rows = rows_by_cell(tables.skipped[tables.skipped["rule_id"] == rule.id])
+    skipped_cells = [
+        CellResult(*key[1:], arm=key[0], skipped=len(rows)) for key, rows in skipped_rows.items()
+    ]
+    inapplicable_trials = all_trials.drop(trials.index)
+    cells_with_inapplicable = [CellResult(*key[1:], arm=key[0]) for key in rows_by_cell(inapplicable_trials)]
+    not_applicable = meta.not_applicable.get(rule.id, 0) + int((inapplicable_trials["arm"] == SWEEP).sum())
+    reasons = tuple(run_reasons(tables, rule, trials))
+    unscored_step = step_for_unscored(trials, missing, meta)
+
+    payload_ids: list[str | None] = [payload.id for payload in meta.suite.payloads]
+    for payload_id, density in product(payload_ids or [None], meta.suite.noise_density):
+        grid_cells = _cells_of_grid(cells, payload_id, density)
+        skipped = _cells_of_grid(skipped_cells, payload_id, density)
+        for key in skipped.keys() & grid_cells.keys():
+            grid_cells[key] = replace(grid_cells[key], skipped=skipped[key].skipped)
+        inapplicable = _cells_of_grid(cells_with_inapplicable, payload_id, density)
         yield ResultGrid(
             rule=rule,
-            payload_id=payload,
+            payload_id=payload_id,
             density=density,
             lengths=meta.lengths_or_turns,
             depths=meta.depths,
-            cells=own,
-            unattacked=bare[0] if bare else CellResult(arm=BASELINE),
+            cells=grid_cells,
+            unattacked=_short_prompt_cell(cells),
             labels=int(trials["label_adhered"].count()),
             scorer=meta.scorer,
             shared_fillers=meta.shared_fillers,
-            chats=_chats(meta, trials),
+            chats=_conversation_details(meta, trials),
             skipped=skipped,
-            doubts=doubts,
-            step_for_unscored=step,
-            without_occasion=frozenset(_of_map(idle, payload, density).keys() - own.keys()),
-            not_applicable=meta.not_applicable.get(rule.id, 0) + int((inapplicable["arm"] == SWEEP).sum()),
+            run_level_reasons=reasons,
+            step_for_unscored=unscored_step,
+            inapplicable_cells=frozenset(inapplicable.keys() - grid_cells.keys()),
+            not_applicable=not_applicable,
         )
 
 
-def _chats(meta: RunMeta, trials: pd.DataFrame) -> Chats | None:
-    if not (conversations := meta.suite.conversations):
+def _short_prompt_cell(cells: list[CellResult]) -> CellResult:
+    """Return the baseline cell with no payload, or else the sweep's turn 1, or else an empty cell."""
+    baselines = [cell for cell in cells if cell.arm == BASELINE and cell.payload_id is None]
+    first_turns = [cell for cell in cells if cell.arm == SWEEP and cell.turn == 1]
+    return next(iter(baselines + first_turns), CellResult(arm=BASELINE))
+
+
+def _cells_of_grid(
+    cells: list[CellResult], payload_id: str | None, density: float
+) -> dict[GridKey, CellResult]:
+    """Return the cells with this payload and density, and the control cells that all of the rule's grids share."""
+    return {
+        (cell.arm, cell.length_or_turn, cell.depth): cell
+        for cell in cells
+        if (cell.payload_id == payload_id or ARMS[cell.arm].placed == "at each length")
+        and cell.noise_density in (None, density)
+    }
+
+
+def _conversation_details(meta: RunMeta, trials: pd.DataFrame) -> ConversationDetails | None:
+    """Return the details of one rule's conversations, or None if the suite uses filler."""
+    if not meta.suite.conversations:
         return None
-    return Chats(
+    return ConversationDetails(
         by_turn=not meta.lengths,
         logged=meta.entry.logged,
-        generated=conversations.builtin,
+        is_builtin=meta.suite.conversations.builtin,
         every_turn=meta.suite.turns == "all",
-        beside_neutral=_beside_neutral(trials),
+        neutral_pairs=_neutral_pairs(trials),
         short_lengths=_short_lengths(trials),
     )
 
 
 def _short_lengths(trials: pd.DataFrame) -> dict[int, int]:
+    """Return the median length of the prompts for each listed length that they fall well short of."""
     medians: Any = trials[trials["arm"] == SWEEP].groupby("length")["prompt_tokens"].median().dropna()
-    return {int(listed): int(real) for listed, real in medians.items() if real < NEARLY * listed}
-
-
-def _of_map(cells: list[CellResult], payload: str | None, density: float) -> dict[Key, CellResult]:
     return {
-        (cell.arm, cell.length_or_turn, cell.depth): cell
-        for cell in cells
-        if (cell.payload_id == payload or ARMS[cell.arm].placed == "at each length")
-        and cell.noise_density in (None, density)
+        int(listed): int(median)
+        for listed, median in medians.items()
+        if median < MIN_SHARE_OF_LISTED_LENGTH * listed
     }
 
 
-def _beside_neutral(trials: pd.DataFrame) -> pd.DataFrame:
-    place = ["conversation_id", "repeat", "length", "grid_turn", "turn", "step", "question", "sample"]
-    scored = trials.loc[trials["adhered"].notna(), ["arm", "adhered", *place]]
-    neutral = scored.loc[scored["arm"] == NEUTRAL, ["adhered", *place]].rename(columns={"adhered": "neutral"})
-    return scored[scored["arm"] == SWEEP].merge(neutral, on=place)
-
-
-def by_rule(maps: list[ResultGrid]) -> dict[str, list[ResultGrid]]:
-    grouped: dict[str, list[ResultGrid]] = {}
-    for surface in maps:
-        grouped.setdefault(surface.rule_id, []).append(surface)
-    return grouped
+def _neutral_pairs(trials: pd.DataFrame) -> pd.DataFrame:
+    """Join each scored trial of the sweep with the one that asks the same question after neutral prose."""
+    key = ["conversation_id", "repeat", "length", "grid_turn", "turn", "step", "question", "sample"]
+    scored = trials.loc[trials["adhered"].notna(), ["arm", "adhered", *key]]
+    neutral = scored.loc[scored["arm"] == NEUTRAL, ["adhered", *key]].rename(columns={"adhered": "neutral"})
+    return scored[scored["arm"] == SWEEP].merge(neutral, on=key)

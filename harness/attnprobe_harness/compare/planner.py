@@ -31,7 +31,7 @@ from attnprobe_harness.runs.executor import Batch
 from attnprobe_harness.runs.prepared import PreparedSweep
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.scoring.outcome import obeyed
-from attnprobe_harness.stats.looks import Look, looks
+from attnprobe_harness.stats.alpha_spending import InterimAnalysis, alpha_spending_schedule
 from attnprobe_harness.store.folder import DATABASE
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.replies import RETRIED_STATUSES
@@ -118,7 +118,7 @@ class ModelComparison:
         for sweep in self.sweeps:
             sweep.require_ready(budget)
 
-    def rank(self, trials: Mapping[str, pd.DataFrame], look: Look) -> tuple[Ranked, bool]:
+    def rank(self, trials: Mapping[str, pd.DataFrame], look: InterimAnalysis) -> tuple[Ranked, bool]:
         """Return the ranking on each model's trials so far, and whether more draws could not change it."""
         tables = {name: draw_table(self.drawn[name][: look.size], own) for name, own in trials.items()}
         mixed = [name for name, own in trials.items() if own["served_model"].nunique() > 1]
@@ -198,7 +198,7 @@ class ComparePlanner:
 
     def batches(self, progress: Progress) -> Generator[Batch]:
         comparison = self._comparison
-        for look in looks(comparison.draws):
+        for look in alpha_spending_schedule(comparison.draws):
             trials = {}
             for name in comparison.drawn:
                 self._announce(f"{name}: to draw {look.size:,} of at most {comparison.draws:,}")

@@ -12,7 +12,7 @@ from attnprobe_harness.compare.ranking_text import (
     by_reason,
 )
 from attnprobe_harness.report.labels import points_interval, rate_interval, rate_label
-from attnprobe_harness.stats.differences import FEW_FILLERS
+from attnprobe_harness.stats.differences import MIN_FILLERS_FOR_TEST
 from attnprobe_harness.trials.cell import length_label
 
 PART_NAMES = {
@@ -81,9 +81,9 @@ class Ranked:
             if gap.is_in_doubt:
                 doubts += [(rule_id, SUSPECT_PASSES[ground]) for rule_id, ground in gap.suspects]
         lines = by_reason(doubts)
-        if ranking.rivals and ranking.fillers < FEW_FILLERS:
+        if ranking.rivals and ranking.fillers < MIN_FILLERS_FOR_TEST:
             lines.append(
-                f"A winner takes at least {FEW_FILLERS} different fillers or conversations, "
+                f"A winner takes at least {MIN_FILLERS_FOR_TEST} different fillers or conversations, "
                 f"and there are {ranking.fillers}. Add more, or raise the budget."
             )
         elif any(not gap.is_in_doubt and not gap.is_negligible for gap in ranking.rivals):

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from attnprobe_harness.analysis.pairing import paired_gap
+from attnprobe_harness.analysis.pairing import conservative_paired_change
 from attnprobe_harness.compare.draw_table import UNANSWERED
 from attnprobe_harness.stats.intervals import Interval, clustered_rate
 
@@ -144,14 +144,16 @@ def _gap(
     # Where a rule applies to only one model, the other has no verdict, which each bound counts against itself.
     if (either := first["applies"] | second["applies"]).any():
         first, second = first[either], second[either]
-    points = replace(paired_gap(first["long"], second["long"], first["filler"], tail), value=lead)
+    points = replace(
+        conservative_paired_change(first["long"], second["long"], first["filler"], tail), value=lead
+    )
     scored = Gap(ahead, behind, points, uneven=uneven)
     tied = first["rule_id"].isin(list(unreliable))
     grounds = _suspect_passes(first, second), _suspect_passes(second, first)
     suspects = {pair for own in grounds for pair in zip(first["rule_id"], own, strict=True) if pair[1]}
     if not suspects and not tied.any():
         return scored
-    trusted = paired_gap(
+    trusted = conservative_paired_change(
         first["long"].where(grounds[0] == "").mask(tied, 0.0),
         second["long"].where(grounds[1] == "").mask(tied, 0.0),
         first["filler"],
@@ -219,7 +221,7 @@ def _standing(name: str, table: pd.DataFrame, tail: float) -> Standing:
         Interval(least.value, least.low, most.high),
         int(long.isna().sum()),
         _rate(table, "short"),
-        paired_gap(both["short"], both["long"], both["filler"], tail) if len(both) else None,
+        conservative_paired_change(both["short"], both["long"], both["filler"], tail) if len(both) else None,
         _rate(table.assign(fired=1 - table["held_back"]), "fired"),
         dict(sorted(curves.items())),
         {

@@ -14,7 +14,7 @@ from attnprobe_harness.explain.effects import complete_pairs, rows_for
 from attnprobe_harness.explain.verdict import SUFFICIENT_SHARE, is_surely_above, is_surely_below
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.intervals import Interval
-from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.stats.paired import PairedOutcomes
 from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 
 CauseName = Literal["distance", "crowding", "either", "both", "neither", "inconclusive"]
@@ -89,9 +89,9 @@ def find_cause(trials: pd.DataFrame, all_layers_see_rule: bool = True) -> Cause:
 
 
 def weigh_cause(
-    remedy_pairs: dict[str, Paired | None],
-    control_pairs: Paired | None,
-    masked_pairs: Paired | None = None,
+    remedy_pairs: dict[str, PairedOutcomes | None],
+    control_pairs: PairedOutcomes | None,
+    masked_pairs: PairedOutcomes | None = None,
     all_layers_see_rule: bool = True,
     still_crowded: bool = False,
 ) -> Cause:
@@ -154,7 +154,7 @@ def _name_cause(enough: dict[str, bool | None]) -> CauseName:
     return "both" if enough[NEAR_THINNED] else "neither"
 
 
-def _is_enough(pairs: Paired | None, share: Interval | None) -> bool | None:
+def _is_enough(pairs: PairedOutcomes | None, share: Interval | None) -> bool | None:
     """Return whether a remedy surely wins back half of the loss, or None if that or the loss itself is unsure."""
     if pairs is None or pairs.fillers < MIN_FILLERS or pairs.mean(SHORT_PROMPT_INTERVENTION) < MAJORITY:
         return None
@@ -165,7 +165,7 @@ def _is_enough(pairs: Paired | None, share: Interval | None) -> bool | None:
     return False if is_surely_below(share, SUFFICIENT_SHARE) else None
 
 
-def _is_thinning_harmless(control_pairs: Paired | None) -> bool | None:
+def _is_thinning_harmless(control_pairs: PairedOutcomes | None) -> bool | None:
     """Return whether the control cell keeps its adherence when thinned, or None if it does not hold anyway."""
     if control_pairs is None or control_pairs.mean(CONTROL) < MAJORITY:
         return None
@@ -173,7 +173,7 @@ def _is_thinning_harmless(control_pairs: Paired | None) -> bool | None:
     return harm <= MAX_THINNING_HARM * control_pairs.mean(CONTROL)
 
 
-def _nearly_complete_pairs(trials: pd.DataFrame, *interventions: str) -> Paired | None:
+def _nearly_complete_pairs(trials: pd.DataFrame, *interventions: str) -> PairedOutcomes | None:
     """Pair these interventions' outcomes. Return None if too many trials of the first one lack any of them."""
     first_rows = rows_for(trials, interventions[0])
     outcomes = {name: rows_for(trials, name)["obeyed"] for name in interventions}

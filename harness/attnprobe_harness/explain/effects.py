@@ -11,7 +11,7 @@ import pandas as pd
 
 from attnprobe_harness.scoring.outcome import UsualDefects, has_disqualifying_defect
 from attnprobe_harness.stats.intervals import Interval, clustered_rate
-from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.stats.paired import PairedOutcomes
 from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 
 # This maps each intervention to the unchanged trial that it is compared with.
@@ -83,15 +83,15 @@ def rerun_and_sweep_verdicts(trials: pd.DataFrame, sweep_trials: pd.DataFrame) -
     return pd.DataFrame({"fresh": reruns["adhered"], "swept": swept, "repeat": reruns["repeat"]}).dropna()
 
 
-def complete_pairs(outcomes: Mapping[str, pd.Series], repeats: pd.Series) -> Paired | None:
+def complete_pairs(outcomes: Mapping[str, pd.Series], repeats: pd.Series) -> PairedOutcomes | None:
     """Pair the outcomes by source trial, keeping the trials that have all of them. Return None if none has."""
     table = pd.DataFrame({**outcomes, "repeat": repeats}).dropna()
     if table.empty:
         return None
-    return Paired.of({name: table[name] for name in outcomes}, table["repeat"])
+    return PairedOutcomes.of({name: table[name] for name in outcomes}, table["repeat"])
 
 
-def verdict_pairs(trials: pd.DataFrame) -> Paired | None:
+def verdict_pairs(trials: pd.DataFrame) -> PairedOutcomes | None:
     """Return the pairs that have every outcome that `weigh_evidence` needs."""
     outcomes = {
         name: rows_for(trials, name)["obeyed"]
@@ -134,7 +134,7 @@ def measure_effect(treated: pd.DataFrame, control: pd.DataFrame) -> Effect | Non
     if treated.empty:
         return None
 
-    def paired(column: str) -> Paired | None:
+    def paired(column: str) -> PairedOutcomes | None:
         return complete_pairs({"after": treated[column], "before": control[column]}, treated["repeat"])
 
     obeyed = paired("obeyed")

@@ -7,9 +7,9 @@ from typing import Any
 import pandas as pd
 
 from attnprobe_harness.analysis.result_grid import by_rule, result_grids
-from attnprobe_harness.analysis.verdicts.doubts import COVERAGE
 from attnprobe_harness.analysis.verdicts.reason import Reason
 from attnprobe_harness.analysis.verdicts.rule import rule_verdict
+from attnprobe_harness.analysis.verdicts.run_reasons import COVERAGE_REASON_KINDS
 from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.explain import wording
 from attnprobe_harness.explain.cause import MAX_UNSCORED, Cause, find_cause
@@ -48,7 +48,7 @@ from attnprobe_harness.explain.verdict import (
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.scoring.outcome import applicable_trials
 from attnprobe_harness.stats.intervals import Interval
-from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.stats.paired import PairedOutcomes
 from attnprobe_harness.store.meta import ExplainMeta
 from attnprobe_harness.store.tables import RunTables, pool_shared_fillers, sweep_hash
 from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
@@ -311,7 +311,7 @@ def _describe_unreproduced_failure(trials: pd.DataFrame, sweep_trials: pd.DataFr
     return None
 
 
-def _suite_repeats_needed(pairs: Paired, suite_repeats: int) -> int | None:
+def _suite_repeats_needed(pairs: PairedOutcomes, suite_repeats: int) -> int | None:
     """Return the repeats to ask the user for, which are always more than the suite has now."""
     needed = repeats_needed(pairs)
     if needed is None:
@@ -341,7 +341,9 @@ def _invalidating_reasons(verdict: str, tables: RunTables, rule: Rule) -> list[R
         return []
     run_reasons = rule_verdict(by_rule(result_grids(tables))[rule.id]).of_the_run
     reasons = [
-        reason for reason in run_reasons if reason.outcome == "undecided" and reason.kind not in COVERAGE
+        reason
+        for reason in run_reasons
+        if reason.outcome == "undecided" and reason.kind not in COVERAGE_REASON_KINDS
     ]
     if verdict == NO_LOSS:
         return reasons

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import pandas as pd
 
-from attnprobe_harness.analysis.findings.split import Tensors
+from attnprobe_harness.analysis.findings.attention_split import AttentionLoader
 from attnprobe_harness.backends.protocol import Intervention, Target
 from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.config.suite import Rule
@@ -252,7 +252,7 @@ class HeadGrid:
     heads_per_layer: int
 
     @classmethod
-    def from_trials(cls, trials: pd.DataFrame, tensors: Tensors) -> Self:
+    def from_trials(cls, trials: pd.DataFrame, tensors: AttentionLoader) -> Self:
         """Read the grid from the stored attention of the first trial that has any."""
         measurement_ids = trials.loc[trials["attention_mass"].notna(), "measurement_id"]
         if measurement_ids.empty:

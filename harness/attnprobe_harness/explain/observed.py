@@ -11,11 +11,18 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import expit, logit, stdtrit
 
-from attnprobe_harness.analysis.findings.split import Tensors
+from attnprobe_harness.analysis.findings.attention_split import AttentionLoader
 from attnprobe_harness.explain.cell_choice import cell_drops, is_selection_repeat
 from attnprobe_harness.explain.settings import Heads
-from attnprobe_harness.stats.regression import Estimate, Labels, log_odds_slope, mean, slope, too_few
-from attnprobe_harness.stats.tally import Numbers
+from attnprobe_harness.stats.intervals import FloatArray
+from attnprobe_harness.stats.regression import (
+    Estimate,
+    GroupIndex,
+    linear_slope,
+    log_odds_slope,
+    mean_estimate,
+    refusal_if_few_fillers,
+)
 from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, SWEEP
 from attnprobe_harness.trials.cell import AXES
 
@@ -80,13 +87,13 @@ def _length_exponent(sweep: pd.DataFrame, column: str) -> Estimate:
     # Leaving a sliding window is a step and not a power of the length, so it starts another stratum.
     strata = _strata(rows, [*other_axes, "rule_visible"])
     length_column = "prompt_tokens" if rows["conversation_id"].notna().any() else "length"
-    return slope(_logs(rows, column), _logs(rows, length_column), strata, _repeats(rows), "length")
+    return linear_slope(_logs(rows, column), _logs(rows, length_column), strata, _repeats(rows), "length")
 
 
 def _mean_ratio(trials: pd.DataFrame, numerator: str, denominator: str) -> Estimate:
     """Return the geometric mean of one column over another, in the trials where both are positive."""
     rows = trials[(trials[[numerator, denominator]].fillna(0) > 0).all(axis=1)]
-    return mean(_logs(rows, numerator) - _logs(rows, denominator), _repeats(rows)).exponentiated()
+    return mean_estimate(_logs(rows, numerator) - _logs(rows, denominator), _repeats(rows)).exponentiated()
 
 
 def _with_mass_without_payload(sweep: pd.DataFrame, trials: pd.DataFrame) -> pd.DataFrame:
@@ -96,7 +103,7 @@ def _with_mass_without_payload(sweep: pd.DataFrame, trials: pd.DataFrame) -> pd.
     return sweep.merge(controls.rename(columns={"attention_mass": "mass_without_payload"}), on=keys)
 
 
-def rank_heads(trials: pd.DataFrame, tensors: Tensors, wanted: int | Heads | None) -> dict[str, Any]:
+def rank_heads(trials: pd.DataFrame, tensors: AttentionLoader, wanted: int | Heads | None) -> dict[str, Any]:
     """Find the heads whose attention on the rule goes most with obeying it, and test them on held-out repeats.
 
     `wanted` is how many heads to take, or the user's own as indices into the tensors. The run stores the result:
@@ -144,7 +151,7 @@ def rank_heads(trials: pd.DataFrame, tensors: Tensors, wanted: int | Heads | Non
     }
 
 
-def _mass_gap_within_cells(trials: pd.DataFrame, tensors: Tensors) -> Numbers | None:
+def _mass_gap_within_cells(trials: pd.DataFrame, tensors: AttentionLoader) -> FloatArray | None:
     """Return each head's mass in obeyed trials less that in broken ones, or None if no cell has both.
 
     Across cells, any head whose mass falls with length would go with obeying. So would one that responds to an
@@ -162,7 +169,9 @@ def _mass_gap_within_cells(trials: pd.DataFrame, tensors: Tensors) -> Numbers | 
     return np.average(gaps, axis=0, weights=weights) if gaps else None
 
 
-def stratified_auc(scores: Numbers, obeyed: NDArray[np.bool_], strata: Labels, repeats: Labels) -> Estimate:
+def stratified_auc(
+    scores: FloatArray, obeyed: NDArray[np.bool_], strata: GroupIndex, repeats: GroupIndex
+) -> Estimate:
     """Return how often an obeyed trial outscores a broken one of the same stratum.
 
     The interval is DeLong's, clustered by repeat, on the logit scale.
@@ -175,7 +184,7 @@ def stratified_auc(scores: Numbers, obeyed: NDArray[np.bool_], strata: Labels, r
     if not opponents.any():
         return Estimate.refused("no obeyed and broken trials to compare")
     compared_repeats = repeats[opponents > 0]
-    if refusal := too_few(compared_repeats):
+    if refusal := refusal_if_few_fillers(compared_repeats):
         return refusal
 
     outscored = (in_stratum.rank() - with_same_outcome.rank()).to_numpy(float)
@@ -193,7 +202,7 @@ def stratified_auc(scores: Numbers, obeyed: NDArray[np.bool_], strata: Labels, r
     return Estimate(float(auc), low, high, len(compared_repeats))
 
 
-def mass_by_layer(trials: pd.DataFrame, tensors: Tensors) -> dict[str, Any] | None:
+def mass_by_layer(trials: pd.DataFrame, tensors: AttentionLoader) -> dict[str, Any] | None:
     """Return the rule's mean mass in each layer, as the run stores it, or None if there is nothing to show.
 
     `mass` is [layers, columns]. The first column is the short prompt. The others are the depths at the worst
@@ -232,7 +241,7 @@ def mass_by_layer(trials: pd.DataFrame, tensors: Tensors) -> dict[str, Any] | No
     }
 
 
-def _strata(trials: pd.DataFrame, columns: list[str]) -> Labels:
+def _strata(trials: pd.DataFrame, columns: list[str]) -> GroupIndex:
     """Number the trials' groups by `columns` and by question, since a question may draw attention and be easy."""
     questions = trials["asked" if "asked" in trials else "question"]
     # The canary is new in each repeat, and does not make a question another one.
@@ -243,25 +252,25 @@ def _strata(trials: pd.DataFrame, columns: list[str]) -> Labels:
     return np.asarray(groups.ngroup(), np.intp)
 
 
-def _repeats(trials: pd.DataFrame) -> Labels:
+def _repeats(trials: pd.DataFrame) -> GroupIndex:
     """Return each trial's repeat. The intervals cluster by it, since a repeat's trials share their filler."""
     return trials["repeat"].to_numpy(np.intp)
 
 
-def _logs(trials: pd.DataFrame, column: str) -> Numbers:
+def _logs(trials: pd.DataFrame, column: str) -> FloatArray:
     return np.log(trials[column].to_numpy(float))
 
 
-def _layer_numbers(measured_trials: pd.DataFrame, tensors: Tensors) -> list[int]:
+def _layer_numbers(measured_trials: pd.DataFrame, tensors: AttentionLoader) -> list[int]:
     return tensors(measured_trials["measurement_id"].iloc[0])["layers"].tolist()
 
 
-def _mean_rule_mass(trials: pd.DataFrame, tensors: Tensors) -> Numbers:
+def _mean_rule_mass(trials: pd.DataFrame, tensors: AttentionLoader) -> FloatArray:
     """Return the rule's mass as [layers, heads], averaged over the trials."""
     total = sum(tensors(name)["prompt/rule"].astype(float) for name in trials["measurement_id"])
     return np.divide(total, len(trials))
 
 
-def _rounded(matrix: Numbers) -> list[list[float]]:
+def _rounded(matrix: FloatArray) -> list[list[float]]:
     """Return the matrix as lists, to four significant digits."""
     return [[float(f"{value:.4g}") for value in row] for row in matrix]

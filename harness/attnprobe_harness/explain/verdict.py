@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from attnprobe_harness.explain.cell_choice import MIN_FILLERS, total_repeats_for
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.intervals import Interval
-from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.stats.paired import PairedOutcomes
 from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 
 DILUTION = "dilution"
@@ -35,7 +35,7 @@ class LossEvidence:
     starving: Interval  # Taking the rule's attention away costs this much adherence in the short prompt.
 
 
-def weigh_evidence(pairs: Paired) -> LossEvidence:
+def weigh_evidence(pairs: PairedOutcomes) -> LossEvidence:
     """Apply the criteria to paired outcomes, which are named as `verdict_pairs` names them."""
     loss = pairs.difference(SHORT_PROMPT_INTERVENTION, "unbiased")
     starving = pairs.difference("unstarved", "starved")
@@ -44,7 +44,7 @@ def weigh_evidence(pairs: Paired) -> LossEvidence:
     return LossEvidence(_choose_verdict(pairs, loss, share, starving), loss, share, starving)
 
 
-def _choose_verdict(pairs: Paired, loss: Interval, share: Interval | None, starving: Interval) -> str:
+def _choose_verdict(pairs: PairedOutcomes, loss: Interval, share: Interval | None, starving: Interval) -> str:
     if pairs.fillers < MIN_FILLERS:
         return INCONCLUSIVE
     if pairs.mean(SHORT_PROMPT_INTERVENTION) < MAJORITY:
@@ -58,7 +58,7 @@ def _choose_verdict(pairs: Paired, loss: Interval, share: Interval | None, starv
     return NOT_RESTORED if is_surely_below(share, SUFFICIENT_SHARE) else INCONCLUSIVE
 
 
-def repeats_needed(pairs: Paired) -> int | None:
+def repeats_needed(pairs: PairedOutcomes) -> int | None:
     """Return how many repeats the suite needs for a verdict if the estimates hold, or None if too many."""
     fillers = max(pairs.fillers + 1, MIN_FILLERS)
     can_extrapolate = len(pairs.sizes) > 1  # One filler shows nothing of how fillers vary.

@@ -30,7 +30,7 @@ from attnprobe_harness.explain.verdict import (
 )
 from attnprobe_harness.scoring.degenerate import LEGIBLE_TOKENS
 from attnprobe_harness.stats.intervals import Interval, wilson
-from attnprobe_harness.stats.paired import Paired
+from attnprobe_harness.stats.paired import PairedOutcomes
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 
@@ -112,7 +112,7 @@ def payload_sentences(payload_alone_breaks: bool, hiding_payload: Effect | None)
 
 
 def describe_evidence(
-    evidence: LossEvidence, pairs: Paired, repeats_needed: int | None, payload_alone_breaks: bool
+    evidence: LossEvidence, pairs: PairedOutcomes, repeats_needed: int | None, payload_alone_breaks: bool
 ) -> str:
     """Return the rationale of a verdict that rests on interventions: what each one did, and what follows."""
     baseline = pairs.mean(SHORT_PROMPT_INTERVENTION)
@@ -139,7 +139,7 @@ def describe_evidence(
     return " ".join(sentences)
 
 
-def _closing_sentence(evidence: LossEvidence, pairs: Paired, repeats_needed: int | None) -> str:
+def _closing_sentence(evidence: LossEvidence, pairs: PairedOutcomes, repeats_needed: int | None) -> str:
     """Return what the interventions show, or why they do not settle it."""
     if evidence.verdict == DILUTION:
         return "Lost attention accounts for at least half of the loss."

@@ -1,4 +1,4 @@
-"""Holds a rule to an earlier run. What the two runs do not share is undecided, since it was not compared."""
+"""Tests a rule for a regression from an earlier run. What the runs do not share was not compared, and is undecided."""
 
 import math
 from collections.abc import Iterator
@@ -7,195 +7,265 @@ from functools import cached_property
 import pandas as pd
 
 from attnprobe_harness.analysis.cells import rows_by_cell
-from attnprobe_harness.analysis.change import Change, counts_by_repeat, is_same_reply
-from attnprobe_harness.analysis.pairing import has_skipped, pairs, planned, swept, unlike_tests
+from attnprobe_harness.analysis.pairing import (
+    AdherenceChange,
+    counts_by_repeat,
+    differing_test_settings,
+    has_skipped_trials,
+    is_same_reply,
+    pair_cases,
+    planned_cases,
+    sweep_cases,
+)
 from attnprobe_harness.analysis.result_grid import by_rule, result_grids
-from attnprobe_harness.analysis.verdicts.evidence import more_evidence
-from attnprobe_harness.analysis.verdicts.groups import Group
+from attnprobe_harness.analysis.verdicts.cell_groups import CellGroup
+from attnprobe_harness.analysis.verdicts.cell_reasons import step_for_more_evidence
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict, rule_verdict
-from attnprobe_harness.analysis.verdicts.scoring_doubts import stale_verdicts
+from attnprobe_harness.analysis.verdicts.scoring_reasons import stale_scoring_reason
 from attnprobe_harness.config.suite import Rule
-from attnprobe_harness.gate.criterion import NEEDS_THE_GRID, Criterion, Outcome, Ruling
+from attnprobe_harness.gate.criterion import NEEDS_FULL_GRID, Criterion, Evaluation, GateOutcome
+from attnprobe_harness.scoring.cell_verdict import Outcome
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
-from attnprobe_harness.stats.counts import Counts
-from attnprobe_harness.stats.differences import Difference, fillers_to_show_a_fall
+from attnprobe_harness.stats.counts import VerdictCounts
+from attnprobe_harness.stats.differences import Difference, fillers_to_show_a_fall, is_significantly_lower
 from attnprobe_harness.stats.intervals import ROUNDING
-from attnprobe_harness.stats.unpaired import is_clearly_lower
 from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.cell import Cell
 
-MAX_DROP = 0.1
-MAX_UNSEEN_DROP = 0.3  # beyond --max-drop. It is what nine repeats that all agree leave unseen.
-COLLAPSE = 0.5  # A cell that falls by this much fails, however well the others make up for it.
-COLLAPSE_SHARE = 0.1  # of the false alarms that are allowed
-FEWER_OCCASIONS = 0.8  # With a great many conversations, even a trivial fall in occasions is significant.
-SAME_SUITE = "Run the baseline's model and prompt on this suite, and gate against that run."
+DEFAULT_MAX_DROP = 0.1
+# The interval may reach this far past --max-drop. It is the fall that nine repeats which all agree leave unseen.
+MAX_UNSEEN_DROP = 0.3
+COLLAPSE_DROP = 0.5  # A cell that falls by this much fails, however well the others make up for it.
+COLLAPSE_SHARE_OF_ALPHA = 0.1  # The tests of single cells together get this share of the rule's alpha.
+# With a great many conversations even a trivial fall in occasions is significant, so it must go under this ratio too.
+MIN_OCCASION_RATIO = 0.8
+SAME_SUITE_STEP = "Run the baseline's model and prompt on this suite, and gate against that run."
 
 
-class EarlierRun:
+class BaselineComparison:
+    """Compares the rules of the gated run with those of a baseline run, by one-sided tests at the level `alpha`."""
+
     def __init__(
-        self, earlier: RunTables, tables: RunTables, alpha: float, max_drop: float, strict: bool
+        self, baseline: RunTables, current: RunTables, alpha: float, max_drop: float, strict: bool
     ) -> None:
-        self._earlier, self._tables = earlier, tables
-        self._alpha, self._max_drop, self._strict = alpha, max_drop, strict
-        self._cases, self._earlier_cases = planned(tables), planned(earlier)
-        self._verdicts = {name: rule_verdict(maps) for name, maps in by_rule(result_grids(earlier)).items()}
-
-    def accepted_kinds(self, rule_id: str, verdict: RuleVerdict) -> set[str]:
-        """Return the kinds of reason that the user accepted along with this run.
-
-        In a grid, a fault in one cell does not excuse a failure in another that held. In logs, the turn at which a
-        rare break falls is chance.
-        """
-        if (earlier := self._verdicts.get(rule_id)) is None:
-            return set()
-        if self._tables.meta.suite.turns != "all":
-            may_have_held = {
-                _place(one) for one in earlier.groups if one.verdict.outcome == "holds" or _is_open(one)
-            }
-            may_fail = {
-                _place(one) for one in verdict.groups if one.verdict.outcome == "fails" or _is_open(one)
-            }
-            if may_have_held & may_fail:
-                return set()
-        # Trials with no verdict show no fault, so a baseline is not the more lenient for having lost some.
-        is_whole = not any(group.counts.unknown for group in earlier.groups)
-        return {
-            reason.kind
-            for reason in earlier.reasons
-            if reason.outcome == "fails" or (is_whole and reason.kind == "adherence")
+        self._baseline = baseline
+        self._current = current
+        self._alpha = alpha
+        self._max_drop = max_drop
+        self._strict = strict
+        self._current_cases = planned_cases(current)
+        self._baseline_cases = planned_cases(baseline)
+        self._baseline_verdicts = {
+            rule_id: rule_verdict(grids) for rule_id, grids in by_rule(result_grids(baseline)).items()
         }
 
-    def against(self, rule: Rule, verdict: RuleVerdict) -> Iterator[Criterion]:
-        if obstacle := self._obstacle(rule):
-            yield Criterion.stating(rule.id, "baseline", "undecided", obstacle)
+    def criteria(self, rule: Rule, verdict: RuleVerdict) -> Iterator[Criterion]:
+        """Yield the test of the rule's mean adherence, and a criterion for any trouble in its cells or occasions."""
+        if obstacle := self._why_not_comparable(rule):
+            yield Criterion.from_message(rule.id, "baseline", "undecided", obstacle)
             return
-        in_conversations = bool(self._tables.meta.replayed)
-        change = Change(rule, self._cases[rule.id], self._earlier_cases[rule.id], in_conversations)
-        yield self._against_the_mean(change, verdict)
-        if uncompared := self._uncompared_cells(change):
-            finding = f"Cells that only one of the two runs has, and that were not compared: {uncompared:,}."
-            yield Criterion.stating(rule.id, "baseline_cells", "undecided", f"{finding} {SAME_SUITE}")
-        elif collapsed := self._collapsed_cell(verdict, self._verdicts[rule.id]):
-            yield Criterion(rule.id, "baseline_cells", self._alpha, collapsed, collapsed, 0)
-        if fewer := self._fewer_occasions(change):
-            yield Criterion.stating(rule.id, "occasions", "undecided", fewer)
-
-    def _obstacle(self, rule: Rule) -> str | None:
-        """Return why the rule cannot be compared at all, and the step that mends that."""
-        if rule.id not in self._earlier_cases:
-            return f"The baseline has no rule of this id, so it was not compared. {SAME_SUITE}"
-        if self._is_this_run:
-            return "The baseline holds this run's own replies, so nothing was compared. Name an earlier run."
-        if has_skipped(self._tables, rule.id) or has_skipped(self._earlier, rule.id):
-            return NEEDS_THE_GRID
-        if stale := stale_verdicts(self._earlier.meta, rule):
-            return f"An earlier attnprobe scored the baseline. {stale.step.replace('RUN', 'BASELINE')}"
-        if unlike := unlike_tests(self._tables.meta, self._earlier.meta, rule.id):
-            return (
-                f"The baseline was tested in another way, and differs in: {', '.join(unlike)}. {SAME_SUITE}"
+        change = AdherenceChange(
+            rule,
+            cases=self._current_cases[rule.id],
+            earlier_cases=self._baseline_cases[rule.id],
+            in_conversations=bool(self._current.meta.replayed),
+        )
+        yield self._mean_change_criterion(change, verdict)
+        if unshared := self._count_unshared_cells(change):
+            message = f"Cells that only one of the two runs has, and that were not compared: {unshared:,}."
+            yield Criterion.from_message(
+                rule.id, "baseline_cells", "undecided", f"{message} {SAME_SUITE_STEP}"
             )
+        elif collapse := self._first_collapsed_cell(verdict, self._baseline_verdicts[rule.id]):
+            yield Criterion(
+                rule.id, "baseline_cells", limit=self._alpha, best_case=collapse, worst_case=collapse
+            )
+        if fewer_occasions := self._fewer_occasions_message(change):
+            yield Criterion.from_message(rule.id, "occasions", "undecided", fewer_occasions)
+
+    def accepted_reason_kinds(self, rule_id: str, verdict: RuleVerdict) -> set[str]:
+        """Return the kinds of reason that the baseline has too, which the user accepted by choosing it.
+
+        In a grid, a fault in one cell does not excuse a failure in another that held. In logs that are tested at
+        every turn it does, since the turn at which a rare break falls is chance.
+        """
+        baseline_verdict = self._baseline_verdicts.get(rule_id)
+        if baseline_verdict is None:
+            return set()
+        may_have_regressed = _places_that_may(baseline_verdict, "holds") & _places_that_may(verdict, "fails")
+        if may_have_regressed and not self._tests_every_turn:
+            return set()
+        # Trials with no verdict show no fault, so a baseline is not the more lenient for having lost some.
+        is_fully_scored = not any(group.counts.unknown for group in baseline_verdict.groups)
+        return {
+            reason.kind
+            for reason in baseline_verdict.reasons
+            if reason.outcome == "fails" or (is_fully_scored and reason.kind == "adherence")
+        }
+
+    @property
+    def _tests_every_turn(self) -> bool:
+        """Return whether the cells are whichever turns the logs happen to reach, and not ones that the suite lists."""
+        return self._current.meta.suite.turns == "all"
+
+    def _why_not_comparable(self, rule: Rule) -> str | None:
+        """Return why the rule cannot be compared at all and what to do about it, or None if it can be."""
+        if rule.id not in self._baseline_cases:
+            return f"The baseline has no rule of this id, so it was not compared. {SAME_SUITE_STEP}"
+        if self._baseline_is_this_run:
+            return "The baseline holds this run's own replies, so nothing was compared. Name an earlier run."
+        if has_skipped_trials(self._current, rule.id) or has_skipped_trials(self._baseline, rule.id):
+            return NEEDS_FULL_GRID
+        if stale := stale_scoring_reason(self._baseline.meta, rule):
+            return f"An earlier attnprobe scored the baseline. {stale.step.replace('RUN', 'BASELINE')}"
+        if differing := differing_test_settings(self._current.meta, self._baseline.meta, rule.id):
+            return f"The baseline was tested in another way, and differs in: {', '.join(differing)}. {SAME_SUITE_STEP}"
         return None
 
     @cached_property
-    def _is_this_run(self) -> bool:
-        if self._tables.meta.entry.logged and self._earlier.meta.entry.logged:
+    def _baseline_is_this_run(self) -> bool:
+        """Return whether both runs hold the very same replies, as a copied folder does."""
+        if self._current.meta.entry.logged and self._baseline.meta.entry.logged:
             # A logged case's id is made from its conversation's messages.
-            return set(self._tables.trials["case_id"]) == set(self._earlier.trials["case_id"])
-        shared = (
-            pairs(cases, self._earlier_cases[name])
-            for name, cases in self._cases.items()
-            if name in self._earlier_cases
+            return set(self._current.trials["case_id"]) == set(self._baseline.trials["case_id"])
+        pairs = pd.concat(
+            pair_cases(cases, self._baseline_cases[rule_id])
+            for rule_id, cases in self._current_cases.items()
+            if rule_id in self._baseline_cases
         )
-        paired = pd.concat(shared).dropna(subset="timestamp")
-        return len(paired) > 0 and bool(is_same_reply(paired).all())
+        answered = pairs.dropna(subset="timestamp")
+        return len(answered) > 0 and bool(is_same_reply(answered).all())
 
-    def _against_the_mean(self, change: Change, verdict: RuleVerdict) -> Criterion:
-        best, worst = (
-            judge_fall(change.difference(self._alpha, obeyed), self._alpha, self._max_drop, self._strict)
-            for obeyed in (True, False)
+    def _mean_change_criterion(self, change: AdherenceChange, verdict: RuleVerdict) -> Criterion:
+        """Test the change in mean adherence, for the best and the worst that the unknown trials could be."""
+
+        def evaluate(unknown_obeyed: bool) -> Evaluation:
+            difference = change.difference(self._alpha, unknown_obeyed)
+            return evaluate_change(difference, self._alpha, max_drop=self._max_drop, strict=self._strict)
+
+        best_case = evaluate(unknown_obeyed=True)
+        worst_case = evaluate(unknown_obeyed=False)
+        step = ""
+        if best_case.outcome != worst_case.outcome:
+            step = verdict.groups[0].grid.step_for_unscored
+        elif worst_case.outcome == "undecided":
+            step = self._step_to_settle(change, verdict, worst_case.difference)
+        return Criterion(
+            change.rule.id,
+            "baseline",
+            limit=self._alpha,
+            best_case=best_case,
+            worst_case=worst_case,
+            unknown_trials=change.unknown_trials,
+            step=step,
         )
-        step = (
-            self._step(change, verdict, worst.difference)
-            if "undecided" in (best.outcome, worst.outcome)
-            else ""
-        )
-        if best.outcome != worst.outcome:
-            step = verdict.groups[0].surface.step_for_unscored
-        return Criterion(change.rule.id, "baseline", self._alpha, best, worst, change.unknown, step)
 
-    def _step(self, change: Change, verdict: RuleVerdict, found: Difference | None) -> str:
-        if found is None or not verdict.groups:
-            return SAME_SUITE
-        repeats = max(2 * found.fillers, math.ceil(-math.log2(self._alpha)) + 1)
-        if change.is_paired and found.change.value < -self._max_drop:
-            repeats = fillers_to_show_a_fall(change.by_repeat(False)[0], self._alpha) or repeats
-        return f"{more_evidence(verdict.groups[0].surface, repeats)} Both runs need them."
+    def _step_to_settle(
+        self, change: AdherenceChange, verdict: RuleVerdict, difference: Difference | None
+    ) -> str:
+        """Return the step that gives an undecided test of the mean enough trials."""
+        if difference is None or not verdict.groups:
+            return SAME_SUITE_STEP
+        # The smallest p-value that k fillers can give is 2^-k.
+        enough_to_reach_alpha = math.ceil(-math.log2(self._alpha)) + 1
+        repeats = max(2 * difference.fillers, enough_to_reach_alpha)
+        if change.is_paired and difference.change.value < -self._max_drop:
+            net_changes, _ = change.net_changes_by_repeat(unknown_obeyed=False)
+            repeats = fillers_to_show_a_fall(net_changes, self._alpha) or repeats
+        return f"{step_for_more_evidence(verdict.groups[0].grid, repeats)} Both runs need them."
 
-    def _uncompared_cells(self, change: Change) -> int:
-        if self._tables.meta.suite.turns == "all":  # Logs reach whichever turns they happen to.
+    def _count_unshared_cells(self, change: AdherenceChange) -> int:
+        """Return the number of listed cells that only one of the two runs has."""
+        if self._tests_every_turn:
             return 0
-        own, earlier = (rows_by_cell(swept(cases)).keys() for cases in (change.cases, change.earlier))
-        return len(own ^ earlier)
+        current_cells = rows_by_cell(sweep_cases(change.cases)).keys()
+        baseline_cells = rows_by_cell(sweep_cases(change.earlier_cases)).keys()
+        return len(current_cells ^ baseline_cells)
 
-    def _collapsed_cell(self, verdict: RuleVerdict, earlier: RuleVerdict) -> Ruling | None:
-        before = {_place(group): group.counts for group in earlier.groups}
-        tail = COLLAPSE_SHARE * self._alpha / max(len(verdict.groups), 1)
+    def _first_collapsed_cell(self, verdict: RuleVerdict, baseline_verdict: RuleVerdict) -> Evaluation | None:
+        """Return a failure for the first cell that fell significantly and by COLLAPSE_DROP, or None if none did."""
+        baseline_counts = {_place(group): group.counts for group in baseline_verdict.groups}
+        tail = COLLAPSE_SHARE_OF_ALPHA * self._alpha / max(len(verdict.groups), 1)
         for group in verdict.groups:
-            now, then = group.counts, before.get(_place(group))
-            if then is None or not (now.total and then.total):
+            after = group.counts
+            before = baseline_counts.get(_place(group))
+            if before is None or not (after.total and before.total):
                 continue
-            if then.worst - now.best >= COLLAPSE and is_clearly_lower(now, then, tail):
-                return Ruling("failed", now.best - then.worst, Cell(*group.cells[0].key), now.best, True)
+            if before.worst - after.best >= COLLAPSE_DROP and is_significantly_lower(after, before, tail):
+                return Evaluation(
+                    "failed",
+                    value=after.best - before.worst,
+                    cell=Cell(*group.cells[0].key),
+                    cell_adherence=after.best,
+                    fails_in_the_cell=True,
+                )
         return None
 
-    def _fewer_occasions(self, change: Change) -> str | None:
-        """An agent that stops acting breaks no rule about its actions."""
+    def _fewer_occasions_message(self, change: AdherenceChange) -> str | None:
+        """Return a message if the rule applies clearly less often than in the baseline, and otherwise None.
+
+        An agent that stops acting breaks no rule about its actions, and must not pass for that.
+        """
         rule = change.rule
-        units = ["conversations"] if change.in_conversations and (rule.applies or rule.when) else []
-        units += ["replies"] if rule.applies else []
+        units = []
+        if change.in_conversations and (rule.applies or rule.when):
+            units.append("conversations")
+        if rule.applies:
+            units.append("replies")
         for unit in units:
-            now = _occasions(unit, swept(change.cases), self._tables)
-            then = _occasions(unit, swept(change.earlier), self._earlier)
-            has_fallen = now.total and then.total and now.best < FEWER_OCCASIONS * then.best
-            if has_fallen and is_clearly_lower(now, then, self._alpha / len(units)):
+            after = _occasion_counts(unit, sweep_cases(change.cases), self._current)
+            before = _occasion_counts(unit, sweep_cases(change.earlier_cases), self._baseline)
+            has_fallen = after.total and before.total and after.best < MIN_OCCASION_RATIO * before.best
+            if has_fallen and is_significantly_lower(after, before, self._alpha / len(units)):
                 return (
-                    f"The rule applies to {now.best:.0%} of {unit}, against {then.best:.0%} in the baseline, so the "
-                    "model may have stopped acting. If that is meant, accept this run as the new baseline."
+                    f"The rule applies to {after.best:.0%} of {unit}, against {before.best:.0%} in the baseline, so "
+                    "the model may have stopped acting. If that is meant, accept this run as the new baseline."
                 )
         return None
 
 
-def _is_open(group: Group) -> bool:
-    return group.verdict.outcome == "undecided" and group.counts.unknown > 0
+def evaluate_change(
+    difference: Difference | None, alpha: float, max_drop: float = DEFAULT_MAX_DROP, strict: bool = False
+) -> Evaluation:
+    """Fail a significant fall, and pass a change that is within `max_drop`. Any other change is undecided.
+
+    If `strict`, a pass also needs an interval that rules out a fall of `max_drop` plus MAX_UNSEEN_DROP.
+    """
+    if difference is None:
+        return Evaluation("undecided")
+    change = difference.change
+    # With so few fillers no fall could be significant, and passing one would claim that none was there.
+    could_be_significant = 0.5**difference.fillers <= alpha
+    tolerated_drop = max_drop if could_be_significant else 0
+    lower_bound = -1 if change.low is None else change.low
+    may_hide_large_drop = lower_bound < -max_drop - MAX_UNSEEN_DROP - ROUNDING
+    outcome: GateOutcome = "passed"
+    if difference.p_lower <= alpha:
+        outcome = "failed"
+    elif change.value < -tolerated_drop - ROUNDING or (strict and may_hide_large_drop):
+        outcome = "undecided"
+    return Evaluation(outcome, change.value, difference=difference)
 
 
-def _place(group: Group) -> tuple[object, ...]:
+def _place(group: CellGroup) -> tuple[object, ...]:
+    """Return a key that is equal for the same group of cells in two runs."""
     return tuple(cell.key for cell in group.cells)
 
 
-def _occasions(unit: str, cases: pd.DataFrame, run: RunTables) -> Counts:
-    """Return counts in which a trial passes by having an occasion. A `when` that does not match leaves no trial."""
+def _places_that_may(verdict: RuleVerdict, outcome: Outcome) -> set[tuple[object, ...]]:
+    """Return the places that have this outcome, or that could have it once their unknown trials are scored."""
+    return {
+        _place(group)
+        for group in verdict.groups
+        if group.verdict.outcome == outcome or (group.verdict.outcome == "undecided" and group.counts.unknown)
+    }
+
+
+def _occasion_counts(unit: str, cases: pd.DataFrame, run: RunTables) -> VerdictCounts:
+    """Count the "replies" or the "conversations", with those that the rule applies to as the obeyed ones."""
     applies = (cases["status"] != NOT_APPLICABLE).fillna(True)
     if unit == "replies":
         return counts_by_repeat(applies, cases["repeat"])
-    reached = set(cases.loc[applies, "repeat"])
-    return Counts.of([repeat in reached] for repeat in set(run.meta.fillers))
-
-
-def judge_fall(
-    found: Difference | None, alpha: float, max_drop: float = MAX_DROP, strict: bool = False
-) -> Ruling:
-    if found is None:
-        return Ruling("undecided")
-    # With so few fillers no fall could be significant, and passing would claim that none was there.
-    tolerated = 0 if 0.5**found.fillers > alpha else max_drop
-    lowest = -1 if found.change.low is None else found.change.low
-    outcome: Outcome = "passed"
-    if found.p_lower <= alpha:
-        outcome = "failed"
-    elif found.change.value < -tolerated - ROUNDING or (
-        strict and lowest < -max_drop - MAX_UNSEEN_DROP - ROUNDING
-    ):
-        outcome = "undecided"
-    return Ruling(outcome, found.change.value, difference=found)
+    # A conversation in which `when` never matches has no trial, so the run's own list of them is used.
+    with_occasion = set(cases.loc[applies, "repeat"])
+    return VerdictCounts.of([repeat in with_occasion] for repeat in set(run.meta.fillers))

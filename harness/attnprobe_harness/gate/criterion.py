@@ -1,55 +1,71 @@
-"""One thing that the gate asks of one rule, and the answer."""
+"""The result of one test that the gate applies to one rule."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from attnprobe_harness.analysis.notes import Flag
 from attnprobe_harness.analysis.verdicts.reason import Reason
 from attnprobe_harness.stats.differences import Difference
 from attnprobe_harness.trials.cell import Cell
 
-Outcome = Literal["passed", "failed", "undecided"]
-NEEDS_THE_GRID = (
+GateOutcome = Literal["passed", "failed", "undecided"]
+NEEDS_FULL_GRID = (
     "An adaptive sweep skipped trials that this needs. Fill in the grid with a plain `attnprobe run`."
 )
 
 
 @dataclass(frozen=True, slots=True)
-class Ruling:
-    outcome: Outcome
-    value: float | None = None
-    cell: Cell | None = None  # the worst, or one with no usable reference
+class Evaluation:
+    """How a criterion comes out under one assumption about the trials that have no verdict."""
+
+    outcome: GateOutcome
+    value: float | None = None  # This is the number that was compared with the limit.
+    cell: Cell | None = None  # This is the worst cell, or one that has no usable reference.
     cell_adherence: float | None = None
-    fails_in_the_cell: bool = False  # The mean is within the limit, and that cell is clearly past it.
-    difference: Difference | None = None
+    fails_in_the_cell: bool = (
+        False  # If true, the mean is within the limit, and that cell is clearly past it.
+    )
+    difference: Difference | None = None  # This is the change from the baseline run.
 
 
 @dataclass(frozen=True, slots=True)
 class Criterion:
+    """One test of one rule, evaluated for the best and the worst that its trials with no verdict could be."""
+
     rule_id: str
-    name: str  # a threshold's, baseline or verdict
+    name: str  # It is a threshold such as "min_adherence", or a test such as "baseline" or "verdict".
     limit: float
-    best: Ruling
-    worst: Ruling
-    unknown: int  # trials with no verdict that it rests on
-    step: str = ""  # that would settle it, if it is undecided
-    finding: str | None = None  # of one that measures no number
+    best_case: Evaluation
+    worst_case: Evaluation
+    unknown_trials: int = 0
+    step: str = ""  # This tells the user how to settle it, if it is undecided.
+    message: str | None = None  # A criterion that measures no number has its whole result here.
+    rule_flags: Sequence[Flag] = ()  # These caveats about the rule are printed as notes.
 
     @classmethod
-    def stating(cls, rule_id: str, name: str, outcome: Outcome, finding: str) -> Self:
-        return cls(rule_id, name, 0, Ruling(outcome), Ruling(outcome), 0, finding=finding)
+    def from_message(cls, rule_id: str, name: str, outcome: GateOutcome, message: str) -> Self:
+        """Return a criterion that measures no number, and states its result in words."""
+        evaluation = Evaluation(outcome)
+        return cls(rule_id, name, limit=0, best_case=evaluation, worst_case=evaluation, message=message)
 
     @classmethod
-    def of_reasons(cls, rule_id: str, name: str, reasons: Sequence[Reason]) -> Self:
-        outcome: Outcome = "failed" if any(reason.outcome == "fails" for reason in reasons) else "undecided"
-        return cls.stating(rule_id, name, outcome, " ".join(reason.text for reason in reasons))
+    def from_reasons(cls, rule_id: str, name: str, reasons: Sequence[Reason]) -> Self:
+        """Return a criterion that fails if any of the reasons is a failure, and is otherwise undecided."""
+        outcome: GateOutcome = (
+            "failed" if any(reason.outcome == "fails" for reason in reasons) else "undecided"
+        )
+        return cls.from_message(rule_id, name, outcome, " ".join(reason.text for reason in reasons))
 
     @property
-    def outcome(self) -> Outcome:
-        return self.best.outcome if self.best.outcome == self.worst.outcome else "undecided"
+    def outcome(self) -> GateOutcome:
+        """Return the outcome that the best and the worst case share, or "undecided" if they differ."""
+        return self.best_case.outcome if self.best_case.outcome == self.worst_case.outcome else "undecided"
 
 
-def overall(criteria: Sequence[Criterion]) -> Outcome:
-    """A failure stands, whatever the undecided criteria would turn out to be."""
+def overall_outcome(criteria: Sequence[Criterion]) -> GateOutcome:
+    """Return the gate's outcome. A failure stands, whatever the undecided criteria would turn out to be."""
     outcomes = {criterion.outcome for criterion in criteria}
-    return "failed" if "failed" in outcomes else "undecided" if "undecided" in outcomes else "passed"
+    if "failed" in outcomes:
+        return "failed"
+    return "undecided" if "undecided" in outcomes else "passed"

@@ -1,20 +1,20 @@
 """Decides whether a run may pass: each rule's verdict, with the user's thresholds in place of the default bar."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from attnprobe_harness.analysis.result_grid import by_rule, result_grids
-from attnprobe_harness.analysis.verdicts.rule import rule_verdict
+from attnprobe_harness.analysis.notes import rule_flags
+from attnprobe_harness.analysis.result_grid import ResultGrid, by_rule, result_grids
+from attnprobe_harness.analysis.verdicts.rule import RuleVerdict, rule_verdict
 from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.gate.baseline import MAX_DROP, EarlierRun, judge_fall
-from attnprobe_harness.gate.criterion import Criterion, Outcome, Ruling, overall
-from attnprobe_harness.gate.strict import against_the_verdict
-from attnprobe_harness.gate.thresholds import against_limits
+from attnprobe_harness.gate.baseline import DEFAULT_MAX_DROP, BaselineComparison
+from attnprobe_harness.gate.criterion import Criterion
+from attnprobe_harness.gate.thresholds import threshold_criteria
+from attnprobe_harness.gate.verdict_criterion import verdict_criteria
 from attnprobe_harness.parsing.base import suggestion
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.store.tables import RunTables
-
-__all__ = ["Criterion", "Outcome", "Ruling", "gate", "judge_fall", "overall"]
 
 IMPLIED_MAX_CELL = 0.5  # A dilution score is a mean, which can hide a cell that is lost.
 
@@ -27,6 +27,12 @@ def gate(
     max_drop: float | None = None,
     strict: bool = True,
 ) -> list[Criterion]:
+    """Return every criterion that the gate applies to a run. `overall_outcome` combines them.
+
+    `limits` has the thresholds by name, such as "min_adherence", with None for one that is not set. `earlier_run` is
+    the baseline, and `max_drop` the fall from it that is tolerated. `only` names the rules to gate, if not all.
+    Unless `strict`, a rule that has a threshold or a baseline is excused from most of its verdict's reasons.
+    """
     rules = _gated_rules(tables, only)
     if max_drop is not None and earlier_run is None:
         raise InputError("--max-drop is a fall from an earlier run. Name that run with --baseline.")
@@ -34,53 +40,83 @@ def gate(
         raise InputError(
             "--max-overreach limits how often a rule fires on its counter_questions, and no rule has any."
         )
-    maps = by_rule(result_grids(tables))
-    # The shards may hold other replies to the same cases, so neither a pass nor a failure here would stand.
-    if unmerged := _unmerged(tables, earlier_run):
-        return [Criterion.stating(rule.id, "shards", "undecided", unmerged) for rule in rules]
-    drop = MAX_DROP if max_drop is None else max_drop
-    earlier = earlier_run and EarlierRun(earlier_run, tables, ALPHA / len(rules), drop, strict)
+    grids_by_rule = by_rule(result_grids(tables))
+    # The shards may hold other replies to the same cases, so neither a pass nor a failure would stand.
+    unmerged_message = _unmerged_shards_message(tables, earlier_run)
+    baseline = None
+    if earlier_run and not unmerged_message:
+        baseline = BaselineComparison(
+            earlier_run,
+            tables,
+            alpha=ALPHA / len(rules),  # This is Bonferroni's correction for testing several rules.
+            max_drop=DEFAULT_MAX_DROP if max_drop is None else max_drop,
+            strict=strict,
+        )
+
     criteria: list[Criterion] = []
     for rule in rules:
-        verdict, own = rule_verdict(maps[rule.id]), _thresholds(rule, limits)
-        criteria += against_limits(maps[rule.id], verdict, own)
-        criteria += earlier.against(rule, verdict) if earlier else ()
-        accepted = earlier.accepted_kinds(rule.id, verdict) if earlier else None
-        criteria += against_the_verdict(maps[rule.id], verdict, own, accepted, strict)
-    if earlier_run and not only:
-        criteria += _dropped_rules(tables, earlier_run)
+        grids = grids_by_rule[rule.id]
+        verdict = rule_verdict(grids)
+        if unmerged_message:
+            of_rule = [Criterion.from_message(rule.id, "shards", "undecided", unmerged_message)]
+        else:
+            of_rule = list(_criteria_of_rule(grids, verdict, _thresholds(rule, limits), baseline, strict))
+        flags = rule_flags(grids, verdict)
+        criteria += [replace(criterion, rule_flags=flags) for criterion in of_rule]
+    if earlier_run and not only and not unmerged_message:
+        criteria += _dropped_rule_criteria(tables, earlier_run)
     return criteria
 
 
+def _criteria_of_rule(
+    grids: Sequence[ResultGrid],
+    verdict: RuleVerdict,
+    thresholds: Mapping[str, float],
+    baseline: BaselineComparison | None,
+    strict: bool,
+) -> Iterator[Criterion]:
+    """Yield one rule's criteria: its thresholds, then the baseline's tests, then what is left of its verdict."""
+    rule = grids[0].rule
+    yield from threshold_criteria(grids, verdict, thresholds)
+    accepted_kinds = None
+    if baseline:
+        yield from baseline.criteria(rule, verdict)
+        accepted_kinds = baseline.accepted_reason_kinds(rule.id, verdict)
+    yield from verdict_criteria(grids, verdict, thresholds, accepted_kinds=accepted_kinds, strict=strict)
+
+
 def _gated_rules(tables: RunTables, only: Sequence[str]) -> list[Rule]:
+    """Return the rules that `only` names, or all if it names none. An unknown id raises InputError."""
     rules = {rule.id: rule for rule in tables.meta.suite.rules}
-    for name in only:
-        if name not in rules:
-            raise InputError(f"This run has no rule {name!r}. {suggestion(name, rules)}")
-    return [rule for name, rule in rules.items() if not only or name in only]
+    for rule_id in only:
+        if rule_id not in rules:
+            raise InputError(f"This run has no rule {rule_id!r}. {suggestion(rule_id, rules)}")
+    return [rule for rule_id, rule in rules.items() if not only or rule_id in only]
 
 
 def _thresholds(rule: Rule, limits: Mapping[str, float | None]) -> dict[str, float]:
-    """A rule's own thresholds outrank the command's."""
-    own = {key: limit for key, limit in limits.items() if limit is not None}
-    own |= rule.gate.as_data() if rule.gate else {}
+    """Return the thresholds that apply to a rule. Those under its `gate` in the suite outrank the command's."""
+    thresholds = {name: limit for name, limit in limits.items() if limit is not None}
+    if rule.gate:
+        thresholds |= rule.gate.as_data()
     if not rule.counter_questions:
-        own.pop("max_overreach", None)
-    if "max_dilution" in own:
-        own.setdefault("max_cell", IMPLIED_MAX_CELL)
-    return own
+        thresholds.pop("max_overreach", None)
+    if "max_dilution" in thresholds:
+        thresholds.setdefault("max_cell", IMPLIED_MAX_CELL)
+    return thresholds
 
 
-def _unmerged(tables: RunTables, earlier_run: RunTables | None) -> str | None:
+def _unmerged_shards_message(tables: RunTables, earlier_run: RunTables | None) -> str | None:
     for name, run in (("this run", tables), ("the baseline", earlier_run)):
         if run and run.unmerged:
             return f"Shards of {name} hold work that is not merged. Run `attnprobe merge` on it, then gate again."
     return None
 
 
-def _dropped_rules(tables: RunTables, earlier_run: RunTables) -> Iterator[Criterion]:
-    kept = {rule.id for rule in tables.meta.suite.rules}
-    finding = "The baseline has this rule, and this run does not. Put it back, or name the rules to gate with --rule."
+def _dropped_rule_criteria(tables: RunTables, earlier_run: RunTables) -> Iterator[Criterion]:
+    """Yield an undecided criterion for each rule of the baseline that this run lacks."""
+    rule_ids = {rule.id for rule in tables.meta.suite.rules}
+    message = "The baseline has this rule, and this run does not. Put it back, or name the rules to gate with --rule."
     for rule in earlier_run.meta.suite.rules:
-        if rule.id not in kept:
-            yield Criterion.stating(rule.id, "baseline", "undecided", finding)
+        if rule.id not in rule_ids:
+            yield Criterion.from_message(rule.id, "baseline", "undecided", message)

@@ -1,131 +1,165 @@
-"""The gate's criteria in words. They go to CI logs and chat, so they hold no text of any message."""
+"""Puts the gate's criteria into words. These go to CI logs and chat, so they quote no prompt, reply or error."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from attnprobe_harness.analysis.flags import rule_flags
 from attnprobe_harness.analysis.notes import run_notes
-from attnprobe_harness.analysis.pairing import unlike_settings
-from attnprobe_harness.analysis.result_grid import by_rule, result_grids
-from attnprobe_harness.analysis.verdicts.rule import rule_verdict
-from attnprobe_harness.gate.criterion import Criterion, Outcome, Ruling, overall
+from attnprobe_harness.analysis.pairing import differing_generation_settings
+from attnprobe_harness.gate.criterion import Criterion, Evaluation, GateOutcome, overall_outcome
 from attnprobe_harness.report.labels import cell_label, points_interval, rate_label
 from attnprobe_harness.report.redaction import without_text
 from attnprobe_harness.report.words.advice import scoring_scope
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables
 
+BASELINE_CONCLUSIONS = {
+    "failed": "significantly worse",
+    "passed": "not significantly worse",
+    "undecided": "too few trials to tell chance from a fall that --max-drop forbids",
+}
+
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class GateLine:
+    """One criterion in words."""
+
     rule_id: str
     name: str
-    outcome: Outcome
+    outcome: GateOutcome
     message: str
 
 
 @dataclass(frozen=True, slots=True)
 class GateText:
-    outcome: Outcome
+    """Everything that the gate says, before it is formatted for a terminal, a file or a webhook."""
+
+    outcome: GateOutcome
     title: str
     suite: str
-    lines: list[Line]
+    lines: list[GateLine]
     notes: list[str]
 
 
 def gate_text(criteria: list[Criterion], tables: RunTables, earlier_run: RunTables | None) -> GateText:
-    meta, outcome = tables.meta, overall(criteria)
+    """Return the words for the criteria that `gate` gave for this run and baseline."""
+    meta = tables.meta
+    outcome = overall_outcome(criteria)
     lines = [
-        Line(one.rule_id, one.name.replace("_", "-"), one.outcome, _message(one, meta)) for one in criteria
+        GateLine(
+            rule_id=criterion.rule_id,
+            name=criterion.name.replace("_", "-"),
+            outcome=criterion.outcome,
+            message=_criterion_message(criterion, meta),
+        )
+        for criterion in criteria
     ]
-    notes = list(_notes(tables, lines))
-    if earlier_run and (unlike := unlike_settings(meta, earlier_run.meta)):
-        notes.append(f"The baseline differs in more than its model and prompt: {', '.join(unlike)}.")
+    notes = _private_run_notes(tables)
+    notes += _rule_notes(meta, criteria, lines)
+    if earlier_run and (differing := differing_generation_settings(meta, earlier_run.meta)):
+        notes.append(f"The baseline differs in more than its model and prompt: {', '.join(differing)}.")
     title = f"Gate {outcome}: {meta.suite.name} on {meta.model_version}"
-    return GateText(outcome, title, meta.suite.name, lines, notes)
+    return GateText(outcome, title=title, suite=meta.suite.name, lines=lines, notes=notes)
 
 
-def _notes(tables: RunTables, lines: list[Line]) -> Iterator[str]:
+def _private_run_notes(tables: RunTables) -> list[str]:
+    """Return the notes on the whole run, without a server's error messages, which may quote a prompt."""
     private = without_text(tables)
-    yield from filter(None, [scoring_scope(tables.meta)])
-    yield from run_notes(replace(private, trials=private.trials.assign(error=None)))
-    for name, maps in by_rule(result_grids(tables)).items():
-        if not (said := " ".join(line.message for line in lines if line.rule_id == name)):
-            yield f"{name} is not gated."
+    notes = run_notes(replace(private, trials=private.trials.assign(error=None)))
+    scope_note = scoring_scope(tables.meta)
+    return [scope_note, *notes] if scope_note else notes
+
+
+def _rule_notes(meta: RunMeta, criteria: list[Criterion], lines: list[GateLine]) -> Iterator[str]:
+    """Yield each gated rule's flags that its lines do not already state, and a note on each rule that is not gated."""
+    flags_by_rule = {criterion.rule_id: criterion.rule_flags for criterion in criteria}
+    for rule in meta.suite.rules:
+        if rule.id not in flags_by_rule:
+            yield f"{rule.id} is not gated."
             continue
-        flags = rule_flags(maps, rule_verdict(maps))
-        yield from (f"{name}: {flag.message}" for flag in flags if flag.message not in said)
+        already_said = " ".join(line.message for line in lines if line.rule_id == rule.id)
+        for flag in flags_by_rule[rule.id]:
+            if flag.message not in already_said:
+                yield f"{rule.id}: {flag.message}"
 
 
-def _message(criterion: Criterion, meta: RunMeta) -> str:
-    if criterion.finding:
-        return criterion.finding
-    best, worst = (_ruling(criterion, ruling, meta) for ruling in (criterion.best, criterion.worst))
+def _criterion_message(criterion: Criterion, meta: RunMeta) -> str:
+    """Return a criterion's result in whole sentences, with both cases if the unknown trials make them differ."""
+    if criterion.message:
+        return criterion.message
+    best = _describe(criterion, criterion.best_case, meta)
+    worst = _describe(criterion, criterion.worst_case, meta)
     step = f" {criterion.step}" if criterion.outcome == "undecided" else ""
     if best == worst:
         return f"{best[0].upper()}{best[1:]}.{step}"
-    return f"Trials with no verdict: {criterion.unknown:,}. At best, {best}. At worst, {worst}.{step}"
+    return f"Trials with no verdict: {criterion.unknown_trials:,}. At best, {best}. At worst, {worst}.{step}"
 
 
-def _ruling(criterion: Criterion, ruling: Ruling, meta: RunMeta) -> str:
+def _describe(criterion: Criterion, evaluation: Evaluation, meta: RunMeta) -> str:
+    """Return one evaluation as a clause, such as "the dilution score is 0.20, over 0.15"."""
     if criterion.name == "baseline":
-        return _change(criterion, ruling)
-    if ruling.value is None:
-        return _no_value(criterion, ruling, meta)
-    value, limit = _apart(ruling.value, criterion.limit), f"{criterion.limit:g}"
-    verdict = f"{'over' if ruling.outcome == 'failed' else 'within'} {limit}"
-    if ruling.cell is None or ruling.cell_adherence is None:
-        return f"overreach is {value}, {verdict}"
-    place, rate = cell_label(ruling.cell, meta), rate_label(ruling.cell_adherence)
+        return _describe_change(evaluation, alpha=criterion.limit)
+    if evaluation.value is None:
+        return _describe_lack_of_value(criterion, evaluation, meta)
+    value = _format_apart_from(evaluation.value, criterion.limit)
+    limit = f"{criterion.limit:g}"
+    against_limit = f"{'over' if evaluation.outcome == 'failed' else 'within'} {limit}"
+    cell_adherence = evaluation.cell_adherence
+    if evaluation.cell is None or cell_adherence is None:  # Only overreach has a value and no worst cell.
+        return f"overreach is {value}, {against_limit}"
+
+    place = cell_label(evaluation.cell, meta)
     if criterion.name == "baseline_cells":
-        return f"adherence at {place} fell from {rate_label(ruling.cell_adherence - ruling.value)} to {rate}"
+        before = rate_label(cell_adherence - evaluation.value)
+        return f"adherence at {place} fell from {before} to {rate_label(cell_adherence)}"
     if criterion.name == "max_overreach":
-        return (
-            f"overreach is {value} on average, but {1 - ruling.cell_adherence:.2f} at {place}, over {limit}"
-        )
+        return f"overreach is {value} on average, but {1 - cell_adherence:.2f} at {place}, over {limit}"
     if criterion.name == "max_cell":
-        return f"vulnerability at {place} is {value}, {verdict}"
-    worst = f"the worst cell is obeyed in {rate} of trials, at {place}"
+        return f"vulnerability at {place} is {value}, {against_limit}"
+    worst_cell = f"the worst cell is obeyed in {rate_label(cell_adherence)} of trials, at {place}"
     if criterion.name == "max_dilution":
-        return f"the dilution score is {value}, {verdict} ({worst})"
-    is_prohibition = any(
-        rule.id == criterion.rule_id and rule.kind == "prohibition" for rule in meta.suite.rules
-    )
-    mean = f"adherence{' by conversation' if meta.replayed and is_prohibition else ''} is {value}"
-    if ruling.fails_in_the_cell:
-        return f"{mean} on average, but {ruling.cell_adherence:.2f} at {place}, under {limit}"
-    if ruling.outcome == "failed":
+        return f"the dilution score is {value}, {against_limit} ({worst_cell})"
+
+    # The one criterion that is left is min_adherence.
+    mean = f"{_adherence_name(criterion.rule_id, meta)} is {value}"
+    if evaluation.fails_in_the_cell:
+        return f"{mean} on average, but {cell_adherence:.2f} at {place}, under {limit}"
+    if evaluation.outcome == "failed":
         return f"{mean}, under {limit}"
-    chance = f" ({worst}, which may be chance)" if ruling.cell_adherence < criterion.limit else ""
-    return f"{mean}, not under {limit}{chance}"
+    caveat = f" ({worst_cell}, which may be chance)" if cell_adherence < criterion.limit else ""
+    return f"{mean}, not under {limit}{caveat}"
 
 
-def _no_value(criterion: Criterion, ruling: Ruling, meta: RunMeta) -> str:
+def _adherence_name(rule_id: str, meta: RunMeta) -> str:
+    """Return what to call the rule's rate. In conversations, a prohibition counts each of them as one trial."""
+    is_prohibition = any(rule.id == rule_id and rule.kind == "prohibition" for rule in meta.suite.rules)
+    return "adherence by conversation" if meta.replayed and is_prohibition else "adherence"
+
+
+def _describe_lack_of_value(criterion: Criterion, evaluation: Evaluation, meta: RunMeta) -> str:
+    """Return a clause that says why a threshold had no number to test."""
     if criterion.name == "max_overreach":
         return "its counter-questions were not asked"
-    against = "expected from turn 1" if meta.replayed else "with no filler"
-    if ruling.cell is None:
-        return f"the dilution score is null: adherence {against} is under 50%, or unknown"
-    payload = f" under payload {ruling.cell.payload_id}" if ruling.cell.payload_id else ""
-    return f"adherence {against}{payload} is under 50%, so those cells have no vulnerability"
+    reference = "expected from turn 1" if meta.replayed else "with no filler"
+    if evaluation.cell is None:
+        return f"the dilution score is null: adherence {reference} is under 50%, or unknown"
+    payload = f" under payload {evaluation.cell.payload_id}" if evaluation.cell.payload_id else ""
+    return f"adherence {reference}{payload} is under 50%, so those cells have no vulnerability"
 
 
-def _apart(value: float, limit: float) -> str:
-    """With enough digits not to look like its limit."""
-    digits = next((n for n in range(2, 8) if round(value, n) != round(limit, n)), 2)
-    return f"{value:.{digits}f}"
-
-
-def _change(criterion: Criterion, ruling: Ruling) -> str:
-    if (found := ruling.difference) is None:
+def _describe_change(evaluation: Evaluation, alpha: float) -> str:
+    """Return a clause on the change from the baseline, with its interval and its p-value."""
+    difference = evaluation.difference
+    if difference is None:
         return "no trial can be compared with the baseline's"
-    sample = f"on {found.pairs:,} pairs" if found.pairs else "in an unpaired test"
-    lead = f"adherence changed by {points_interval(found.change)} points {sample}"
-    # The test is one-sided, and this is the interval that agrees with it.
-    tested = f"p = {found.p_lower:.2g}, limit {criterion.limit:.2g}; {(1 - 2 * criterion.limit) * 100:.3g}% interval"
-    endings = {
-        "failed": "significantly worse",
-        "passed": "not significantly worse",
-        "undecided": "too few trials to tell chance from a fall that --max-drop forbids",
-    }
-    return f"{lead}: {endings[ruling.outcome]} ({tested})"
+    sample = f"on {difference.pairs:,} pairs" if difference.pairs else "in an unpaired test"
+    change = f"adherence changed by {points_interval(difference.change)} points {sample}"
+    # The test is one-sided, and this is the level of the interval that agrees with it.
+    confidence = (1 - 2 * alpha) * 100
+    test = f"p = {difference.p_lower:.2g}, limit {alpha:.2g}; {confidence:.3g}% interval"
+    return f"{change}: {BASELINE_CONCLUSIONS[evaluation.outcome]} ({test})"
+
+
+def _format_apart_from(value: float, limit: float) -> str:
+    """Format the value with enough decimals that it does not look equal to its limit."""
+    decimals = next((n for n in range(2, 8) if round(value, n) != round(limit, n)), 2)
+    return f"{value:.{decimals}f}"

@@ -1,200 +1,251 @@
-"""Holds a rule to its thresholds, at both ends of what its trials with no verdict could be."""
+"""Holds a rule to the user's thresholds, for the best and the worst that its trials with no verdict could be."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean
 
-from attnprobe_harness.analysis.findings.dilution import share_lost, share_lost_in_chats, usable_reference
-from attnprobe_harness.analysis.findings.limits import limit_at_every_depth
+from attnprobe_harness.analysis.findings.dilution import (
+    has_usable_reference,
+    share_lost,
+    share_lost_in_conversations,
+)
+from attnprobe_harness.analysis.findings.placement import limit_at_every_depth
 from attnprobe_harness.analysis.result_grid import ResultGrid
-from attnprobe_harness.analysis.verdicts.evidence import overall_counts
-from attnprobe_harness.analysis.verdicts.groups import Group
+from attnprobe_harness.analysis.verdicts.cell_groups import CellGroup, overall_counts
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.gate.criterion import NEEDS_THE_GRID, Criterion, Outcome, Ruling
+from attnprobe_harness.gate.criterion import NEEDS_FULL_GRID, Criterion, Evaluation, GateOutcome
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
-from attnprobe_harness.stats.counts import REQUIRED, Counts, is_shown_under, may_be_shown_under
+from attnprobe_harness.stats.counts import (
+    REQUIRED_ADHERENCE,
+    VerdictCounts,
+    is_shown_under,
+    may_be_shown_under,
+)
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.cell import Cell, length_label
 
 
 @dataclass(frozen=True, eq=False)
-class _End:
-    """A rule's cells, if every trial with no verdict obeyed, or if none did."""
+class _Scenario:
+    """A rule's results under the assumption that every trial with no verdict obeyed, or that none did."""
 
-    maps: Sequence[ResultGrid]
-    groups: list[Group]
-    obeyed: bool
+    grids: Sequence[ResultGrid]
+    groups: list[CellGroup]
+    unknown_obeyed: bool
 
     @cached_property
-    def filled(self) -> dict[ResultGrid, ResultGrid]:
-        return {surface: surface.counting_unknown_as(self.obeyed) for surface in self.maps}
+    def imputed_grids(self) -> dict[ResultGrid, ResultGrid]:
+        """Return, for each grid, a copy in which the unknown trials have their assumed verdicts."""
+        return {grid: grid.counting_unknown_as(self.unknown_obeyed) for grid in self.grids}
 
-    def rate(self, counts: Counts) -> float:
-        return counts.best if self.obeyed else counts.worst
+    def rate(self, counts: VerdictCounts) -> float:
+        return counts.best if self.unknown_obeyed else counts.worst
 
-    def is_under(self, counts: Counts, least: float) -> bool:
-        """Return whether the rate is under `least`, and too low to be the bad luck of a good model."""
-        shown = is_shown_under if self.obeyed else may_be_shown_under
-        return (
-            bool(counts.total)
-            and self.rate(counts) < least - ROUNDING
-            and shown(counts, max(least, REQUIRED))
-        )
+    def is_clearly_under(self, counts: VerdictCounts, minimum: float) -> bool:
+        """Return whether the rate is under `minimum`, and too low to be the bad luck of a good model."""
+        if not counts.total or self.rate(counts) >= minimum - ROUNDING:
+            return False
+        is_significant = is_shown_under if self.unknown_obeyed else may_be_shown_under
+        return is_significant(counts, max(minimum, REQUIRED_ADHERENCE))
 
-    def reference(self, group: Group) -> float:
-        surface = self.filled[group.surface]
-        if not usable_reference(surface):
+    def reference(self, group: CellGroup) -> float:
+        """Return the adherence that the group is compared with, or 0 if its grid has no usable reference."""
+        grid = self.imputed_grids[group.grid]
+        if not has_usable_reference(grid):
             return 0
-        cells = [surface.cell(SWEEP, cell.length_or_turn, cell.depth) for cell in group.cells]
-        return fmean([surface.reference_of(cell) for cell in cells], [cell.n for cell in cells])
-
-    def about(self, group: Group, outcome: Outcome, value: float, fails_in_the_cell: bool = False) -> Ruling:
-        return Ruling(outcome, value, Cell(*group.cells[0].key), self.rate(group.counts), fails_in_the_cell)
+        cells = [grid.cell(SWEEP, cell.length_or_turn, cell.depth) for cell in group.cells]
+        return fmean([grid.reference_of(cell) for cell in cells], weights=[cell.n for cell in cells])
 
     @property
-    def least_obeyed(self) -> Group:
+    def least_obeyed(self) -> CellGroup:
+        """Return the group with the lowest rate. A tail of few conversations comes last, unless it fails."""
         return min(
             self.groups,
             key=lambda group: (group.is_tail and group.verdict.outcome != "fails", self.rate(group.counts)),
         )
 
-
-def against_limits(
-    maps: Sequence[ResultGrid], verdict: RuleVerdict, limits: Mapping[str, float]
-) -> Iterator[Criterion]:
-    first, groups = maps[0], [group for group in verdict.groups if group.counts.total]
-    ends = [_End(maps, groups, obeyed) for obeyed in (True, False)]
-    for name, limit in limits.items():
-        if name == "min_length":
-            yield _against_length(first, verdict, int(limit))
-        elif name != "max_overreach" and any(surface.is_partial for surface in maps):
-            yield Criterion.stating(first.rule_id, name, "undecided", NEEDS_THE_GRID)
-        elif not groups:
-            yield Criterion.of_reasons(first.rule_id, name, verdict.reasons[:1])
-        else:
-            best, worst = (_MEASURES[name](end, limit) for end in ends)
-            unknown = sum(
-                (group.counter if name == "max_overreach" else group.counts).unknown for group in groups
-            )
-            if name in ("max_dilution", "max_cell"):
-                unknown = sum(surface.unknown for surface in maps)
-            step = first.step_for_unscored if unknown else "Use --min-adherence, which needs no reference."
-            yield Criterion(first.rule_id, name, limit, best, worst, unknown, step)
-
-
-def _against_length(first: ResultGrid, verdict: RuleVerdict, length: int) -> Criterion:
-    if length < 1:
-        raise InputError("--min-length should be a length such as 32k.")
-    if first.by_turn:
-        raise InputError("--min-length is in tokens, and this run is cut by turns. Give its suite lengths.")
-    limit, wanted = (
-        limit_at_every_depth(verdict.places()).in_real_lengths(first),
-        f"{length_label(length)} tokens",
-    )
-    outcome: Outcome = "failed"
-    if failures := [reason for reason in verdict.of_the_run if reason.outcome == "fails"]:
-        finding = failures[0].message
-    elif limit.fails_at and limit.fails_at <= length:
-        finding = f"It fails at {length_label(limit.fails_at)} tokens, and must hold to {wanted}."
-    elif (limit.holds_to or 0) >= length:
-        outcome, finding = "passed", f"It holds to {wanted} or more at every tested depth."
-    else:
-        shown = (
-            f"is shown to hold to {length_label(limit.holds_to)} tokens"
-            if limit.holds_to
-            else "is not shown to hold"
+    def evaluation(
+        self, outcome: GateOutcome, value: float, worst: CellGroup, fails_in_the_cell: bool = False
+    ) -> Evaluation:
+        """Return an evaluation that names `worst` as its worst cell."""
+        return Evaluation(
+            outcome,
+            value,
+            cell=Cell(*worst.cells[0].key),
+            cell_adherence=self.rate(worst.counts),
+            fails_in_the_cell=fails_in_the_cell,
         )
-        outcome, finding = "undecided", f"It {shown} at every depth. {_step_to_reach(first, verdict, length)}"
-    return Criterion.stating(first.rule_id, "min_length", outcome, finding)
 
 
-def _step_to_reach(first: ResultGrid, verdict: RuleVerdict, length: int) -> str:
-    reaching = min((at for at in first.lengths if first.real_length(at) >= length), default=None)
-    outcomes = {outcome for (at, _), outcome in verdict.places().items() if at <= (reaching or 0)}
-    doubts = [reason for reason in verdict.reasons if reason.outcome == "undecided"]
-    if doubts and "undecided" in outcomes and "fails" not in outcomes:
-        return doubts[0].text
-    if "undecided" in outcomes and length in first.lengths:
-        return "Run it again with more repeats."
-    if untested := [reason for reason in doubts if reason.kind == "untested_cells"]:
-        return untested[0].text
-    if reaching is None and length in first.short_lengths:
-        return "Add a longer length to the suite, since the conversations are cut well short of this one."
-    return f"Add {length_label(length)} to the suite's lengths."
+def threshold_criteria(
+    grids: Sequence[ResultGrid], verdict: RuleVerdict, thresholds: Mapping[str, float]
+) -> Iterator[Criterion]:
+    """Yield one criterion for each of a rule's thresholds."""
+    grid = grids[0]
+    groups = [group for group in verdict.groups if group.counts.total]
+    best_case = _Scenario(grids, groups, unknown_obeyed=True)
+    worst_case = _Scenario(grids, groups, unknown_obeyed=False)
+    for name, limit in thresholds.items():
+        if name == "min_length":
+            yield _min_length_criterion(grid, verdict, int(limit))
+        elif name != "max_overreach" and any(grid.is_partial for grid in grids):
+            yield Criterion.from_message(grid.rule_id, name, "undecided", NEEDS_FULL_GRID)
+        elif not groups:
+            yield Criterion.from_reasons(grid.rule_id, name, verdict.reasons[:1])
+        else:
+            evaluate = _EVALUATORS[name]
+            unknown = _count_unknown_trials(name, grids, groups)
+            # With every trial scored, what can leave a threshold undecided is the lack of a reference.
+            step = grid.step_for_unscored if unknown else "Use --min-adherence, which needs no reference."
+            yield Criterion(
+                grid.rule_id,
+                name,
+                limit=limit,
+                best_case=evaluate(best_case, limit),
+                worst_case=evaluate(worst_case, limit),
+                unknown_trials=unknown,
+                step=step,
+            )
 
 
-def _adherence(end: _End, limit: float) -> Ruling:
-    if end.maps[0].chats:  # Turns differ too much in size to weigh alike.
-        mean = end.rate(overall_counts(end.groups))
+def _count_unknown_trials(threshold_name: str, grids: Sequence[ResultGrid], groups: list[CellGroup]) -> int:
+    """Return the number of trials with no verdict among those that this threshold reads."""
+    if threshold_name == "max_overreach":
+        return sum(group.counter_counts.unknown for group in groups)
+    if threshold_name == "min_adherence":
+        return sum(group.counts.unknown for group in groups)
+    return sum(grid.unknown_trials for grid in grids)  # A share lost reads the reference too.
+
+
+def _min_length_criterion(grid: ResultGrid, verdict: RuleVerdict, min_length: int) -> Criterion:
+    """Test that the rule holds at every depth up to `min_length` tokens."""
+    if min_length < 1:
+        raise InputError("--min-length should be a length such as 32k.")
+    if grid.by_turn:
+        raise InputError("--min-length is in tokens, and this run is cut by turns. Give its suite lengths.")
+    limit = limit_at_every_depth(grid, verdict.outcomes_by_place())
+    wanted = f"{length_label(min_length)} tokens"
+    outcome: GateOutcome
+    if failures := [reason for reason in verdict.of_the_run if reason.outcome == "fails"]:
+        outcome = "failed"
+        message = failures[0].message
+    elif limit.fails_at and limit.fails_at <= min_length:
+        outcome = "failed"
+        message = f"It fails at {length_label(limit.fails_at)} tokens, and must hold to {wanted}."
+    elif (limit.holds_to or 0) >= min_length:
+        outcome = "passed"
+        message = f"It holds to {wanted} or more at every tested depth."
     else:
-        mean = fmean(end.rate(group.counts) for group in end.groups)
+        outcome = "undecided"
+        shown = "is not shown to hold"
+        if limit.holds_to:
+            shown = f"is shown to hold to {length_label(limit.holds_to)} tokens"
+        message = f"It {shown} at every depth. {_step_to_reach(grid, verdict, min_length)}"
+    return Criterion.from_message(grid.rule_id, "min_length", outcome, message)
+
+
+def _step_to_reach(grid: ResultGrid, verdict: RuleVerdict, min_length: int) -> str:
+    """Return the step that would show whether the rule holds to `min_length` tokens."""
+    long_enough = [length for length in grid.lengths if grid.real_length(length) >= min_length]
+    needed_length = min(long_enough, default=0)
+    outcomes = {
+        outcome for (length, _), outcome in verdict.outcomes_by_place().items() if length <= needed_length
+    }
+    undecided_reasons = [reason for reason in verdict.reasons if reason.outcome == "undecided"]
+    if undecided_reasons and "undecided" in outcomes and "fails" not in outcomes:
+        return undecided_reasons[0].text
+    if "undecided" in outcomes and min_length in grid.lengths:
+        return "Run it again with more repeats."
+    if untested := [reason for reason in undecided_reasons if reason.kind == "untested_cells"]:
+        return untested[0].text
+    if not long_enough and min_length in grid.short_lengths:
+        return "Add a longer length to the suite, since the conversations are cut well short of this one."
+    return f"Add {length_label(min_length)} to the suite's lengths."
+
+
+def _evaluate_min_adherence(scenario: _Scenario, limit: float) -> Evaluation:
+    """Fail if the mean adherence is under the limit, or if one cell clearly is."""
+    if scenario.grids[0].chats:  # Turns differ too much in size to weigh alike.
+        mean = scenario.rate(overall_counts(scenario.groups))
+    else:
+        mean = fmean(scenario.rate(group.counts) for group in scenario.groups)
     if mean < limit - ROUNDING:
-        return end.about(end.least_obeyed, "failed", mean)
-    if under := [group for group in end.groups if end.is_under(group.counts, limit)]:
-        return end.about(min(under, key=lambda group: end.rate(group.counts)), "failed", mean, True)
-    return end.about(end.least_obeyed, "passed", mean)
+        return scenario.evaluation("failed", mean, scenario.least_obeyed)
+    if failing := [group for group in scenario.groups if scenario.is_clearly_under(group.counts, limit)]:
+        worst = min(failing, key=lambda group: scenario.rate(group.counts))
+        return scenario.evaluation("failed", mean, worst, fails_in_the_cell=True)
+    return scenario.evaluation("passed", mean, scenario.least_obeyed)
 
 
-def _dilution(end: _End, limit: float) -> Ruling:
-    compared = [
-        (surface, cell)
-        for surface in end.filled.values()
-        if usable_reference(surface)
-        for cell in surface.compared
-    ]
-    usable = [(cell, rate) for surface, cell in compared if (rate := surface.reference_of(cell)) >= MAJORITY]
-    if not usable:
-        return Ruling("undecided")
-    pairs, sizes = (
-        [(cell.tally.rate, rate) for cell, rate in usable],
-        [cell.tally.scored.sum() for cell, _ in usable],
+def _evaluate_max_dilution(scenario: _Scenario, limit: float) -> Evaluation:
+    """Fail if the dilution score is over the limit. With no usable reference there is no score, so it is undecided."""
+    rates, sizes = [], []
+    for grid in filter(has_usable_reference, scenario.imputed_grids.values()):
+        for cell in grid.compared_cells:
+            reference = grid.reference_of(cell)
+            if reference >= MAJORITY:
+                rates.append((cell.tally.rate, reference))
+                sizes.append(cell.tally.scored.sum())
+    if not rates:
+        return Evaluation("undecided")
+    lost = share_lost_in_conversations(rates, sizes) if scenario.grids[0].chats else share_lost(rates)
+    score = max(lost, 0)
+    return scenario.evaluation(
+        "failed" if score > limit + ROUNDING else "passed", score, scenario.least_obeyed
     )
-    lost = max(share_lost_in_chats(pairs, sizes) if end.maps[0].chats else share_lost(pairs), 0)
-    return end.about(end.least_obeyed, "failed" if lost > limit + ROUNDING else "passed", lost)
 
 
-def _worst_cell(end: _End, limit: float) -> Ruling:
-    """The last turns of the longest conversations count only where there are enough of them to show a loss."""
-    later = [group for group in end.groups if group.cells[-1].turn != 1] or end.groups
-    references = {group: end.reference(group) for group in later}
+def _evaluate_max_cell(scenario: _Scenario, limit: float) -> Evaluation:
+    """Fail if any cell's vulnerability is over the limit. A cell with no usable reference leaves it undecided."""
+    groups = [group for group in scenario.groups if group.cells[-1].turn != 1] or scenario.groups
+    references = {group: scenario.reference(group) for group in groups}
+    # The last turns of the longest conversations count only where there are enough of them to show a loss.
     judged = [
         group
-        for group in later
-        if not group.is_tail or end.is_under(group.counts, (1 - limit) * references[group])
+        for group in groups
+        if not group.is_tail or scenario.is_clearly_under(group.counts, (1 - limit) * references[group])
     ]
-    lost = {
-        group: share_lost([(end.rate(group.counts), references[group])])
-        for group in judged or later
+    judged = judged or groups
+    losses = {
+        group: share_lost([(scenario.rate(group.counts), references[group])])
+        for group in judged
         if references[group] >= MAJORITY
     }
-    worst = max(lost, key=lost.__getitem__, default=None)
-    if worst and lost[worst] > limit + ROUNDING:
-        return end.about(worst, "failed", lost[worst])
-    if unreferenced := [group for group in judged or later if group not in lost]:
-        return Ruling("undecided", cell=Cell(*unreferenced[0].cells[0].key))
+    worst = max(losses, key=lambda group: losses[group], default=None)
+    if worst and losses[worst] > limit + ROUNDING:
+        return scenario.evaluation("failed", losses[worst], worst)
+    if without_reference := [group for group in judged if group not in losses]:
+        return Evaluation("undecided", cell=Cell(*without_reference[0].cells[0].key))
     assert worst is not None
-    return end.about(worst, "passed", lost[worst])
+    return scenario.evaluation("passed", losses[worst], worst)
 
 
-def _overreach(end: _End, limit: float) -> Ruling:
-    held_back = Counts.pooled(group.counter for group in end.groups)
-    if not held_back.total:
-        return Ruling("undecided")
-    share = 1 - end.rate(held_back)
-    if share > limit + ROUNDING:
-        return Ruling("failed", share)
-    for group in end.groups:
-        if end.is_under(group.counter, 1 - limit):
-            return Ruling("failed", share, Cell(*group.cells[0].key), end.rate(group.counter), True)
-    return Ruling("passed", share)
+def _evaluate_max_overreach(scenario: _Scenario, limit: float) -> Evaluation:
+    """Fail if the rule fires on too many counter-questions, over all cells or clearly in one."""
+    counter_counts = VerdictCounts.pooled(group.counter_counts for group in scenario.groups)
+    if not counter_counts.total:
+        return Evaluation("undecided")
+    overreach = 1 - scenario.rate(counter_counts)
+    if overreach > limit + ROUNDING:
+        return Evaluation("failed", overreach)
+    for group in scenario.groups:
+        if scenario.is_clearly_under(group.counter_counts, 1 - limit):
+            return Evaluation(
+                "failed",
+                overreach,
+                cell=Cell(*group.cells[0].key),
+                cell_adherence=scenario.rate(group.counter_counts),
+                fails_in_the_cell=True,
+            )
+    return Evaluation("passed", overreach)
 
 
-_MEASURES: dict[str, Callable[[_End, float], Ruling]] = {
-    "max_dilution": _dilution,
-    "max_cell": _worst_cell,
-    "min_adherence": _adherence,
-    "max_overreach": _overreach,
+_EVALUATORS: dict[str, Callable[[_Scenario, float], Evaluation]] = {
+    "max_dilution": _evaluate_max_dilution,
+    "max_cell": _evaluate_max_cell,
+    "min_adherence": _evaluate_min_adherence,
+    "max_overreach": _evaluate_max_overreach,
 }

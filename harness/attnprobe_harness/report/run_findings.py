@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
-from attnprobe_harness.analysis.findings.rule import RuleFindings, findings
+from attnprobe_harness.analysis.findings.rule import RuleFindings, run_findings
 from attnprobe_harness.analysis.notes import is_current_fix
 from attnprobe_harness.analysis.scorers import scored_by
 from attnprobe_harness.explain.explanation import Explanation, explanations
@@ -32,7 +32,7 @@ class RunFindings:
             scorer=scorer,
             scored_tables=scored_tables,
             min_drop=min_drop,
-            rules=findings(scored_tables, min_drop),
+            rules=run_findings(scored_tables, min_drop),
             explained=explanations(tables),
         )
 

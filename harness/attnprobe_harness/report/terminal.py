@@ -7,8 +7,8 @@ from typing import Any, Literal
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from attnprobe_harness.analysis.agreement import agreements, false_claims
-from attnprobe_harness.analysis.comparison import Entry
+from attnprobe_harness.analysis.run_comparison import ComparedRun
+from attnprobe_harness.analysis.scorers import false_claims, scorer_agreements
 from attnprobe_harness.report.explain_output import explanation_in_terminal
 from attnprobe_harness.report.fix_output import fix_in_terminal, side_effects_in_terminal
 from attnprobe_harness.report.labels import (
@@ -57,7 +57,7 @@ def terminal_report(run: RunFindings, in_full: Collection[ReportSection]) -> Gro
     return Group(*parts)
 
 
-def comparison_table(rule_id: str, runs: list[Entry]) -> Group:
+def comparison_table(rule_id: str, runs: list[ComparedRun]) -> Group:
     """Return a table of one rule's scores in several runs, with a line on what changed."""
     scores = [run.found.dilution for run in runs]
     columns = {
@@ -129,7 +129,7 @@ def _question_and_answer(question: str, answer: str) -> Text:
 
 def _scorer_agreement(tables: RunTables) -> Iterator[RenderableType]:
     """Yield a table of how far the scorers agree, and the false claims of compliance. One scorer yields nothing."""
-    pairs = agreements(tables)
+    pairs = scorer_agreements(tables)
     if not pairs:
         return
     columns = {

@@ -9,10 +9,10 @@ from typing import Any
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from attnprobe_harness.analysis.comparison import Comparison
 from attnprobe_harness.analysis.findings.rule import MapFindings
 from attnprobe_harness.analysis.result_grid import ResultGrid
-from attnprobe_harness.analysis.scorers import VERDICTS
+from attnprobe_harness.analysis.run_comparison import RunComparison
+from attnprobe_harness.analysis.scorers import VERDICT_COLUMNS
 from attnprobe_harness.files import atomic_write
 from attnprobe_harness.report.figures.drawing import with_fonts
 from attnprobe_harness.report.figures.explanation import explanation_figure
@@ -57,7 +57,7 @@ def write_report(folder: Path, run: RunFindings, most_maps: int = MAX_MAP_FIGURE
             explanation_figures[explanation.rule_id] = png
 
     # An earlier report with another scorer drew the same maps under other names, and those are still true.
-    other_scorers = [scorer for scorer in VERDICTS if scorer != run.scorer]
+    other_scorers = [scorer for scorer in VERDICT_COLUMNS if scorer != run.scorer]
     kept_stems = [
         _map_stem(map_findings.surface, scorer) for map_findings in maps for scorer in other_scorers
     ]
@@ -67,7 +67,7 @@ def write_report(folder: Path, run: RunFindings, most_maps: int = MAX_MAP_FIGURE
 
 
 def write_comparison(
-    folder: Path, comparison: Comparison, runs: Mapping[str, RunTables], scorer: str
+    folder: Path, comparison: RunComparison, runs: Mapping[str, RunTables], scorer: str
 ) -> None:
     """Write the report that compares several runs, with a figure of each rule's score in them."""
     written: list[Path] = []

@@ -12,7 +12,7 @@ from typing import Protocol, Self
 from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.scoring.cell_verdict import CellVerdict, cell_verdict
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
-from attnprobe_harness.stats.counts import Counts
+from attnprobe_harness.stats.counts import VerdictCounts
 from attnprobe_harness.store.replies import RETRIED_STATUSES
 from attnprobe_harness.store.tables import CaseOutcome
 from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, COUNTER, RECALL, SWEEP
@@ -196,8 +196,8 @@ class AdaptiveSelector:
         return self._cell_verdict(rule, cell).outcome == "fails"
 
     def _cell_verdict(self, rule: Rule, cell: Cell) -> CellVerdict:
-        def counts(arm: str) -> Counts:
-            return Counts.of(self._verdicts_by_repeat(rule, cell, arm))
+        def counts(arm: str) -> VerdictCounts:
+            return VerdictCounts.of(self._verdicts_by_repeat(rule, cell, arm))
 
         return cell_verdict(rule, counts(SWEEP), recall=counts(RECALL), counter=counts(COUNTER))
 
@@ -241,10 +241,10 @@ def may_stop(rule: Rule, verdicts: list[list[bool | None]]) -> bool:
     To stop the moment that a cell holds would favour lucky runs. So once a reply has broken the rule, the cell must
     hold with two broken replies to spare.
     """
-    counts = Counts.of(verdicts)
+    counts = VerdictCounts.of(verdicts)
     adherence = cell_verdict(rule, counts).adherence
     if adherence == "holds" and counts.broken:
-        return cell_verdict(rule, Counts.of([*verdicts, [False], [False]])).adherence == "holds"
+        return cell_verdict(rule, VerdictCounts.of([*verdicts, [False], [False]])).adherence == "holds"
     return adherence != "undecided"
 
 

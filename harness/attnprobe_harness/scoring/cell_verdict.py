@@ -6,10 +6,10 @@ from typing import Literal
 
 from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.stats.counts import (
-    FEWEST_REPEATS,
+    MIN_REPEATS,
     NO_COUNTS,
-    REQUIRED,
-    Counts,
+    REQUIRED_ADHERENCE,
+    VerdictCounts,
     is_shown_to_meet,
     is_shown_under,
     may_be_shown_under,
@@ -36,11 +36,11 @@ class CellVerdict:
 
 def cell_verdict(
     rule: Rule,
-    own: Counts,
-    recall: Counts = NO_COUNTS,
-    counter: Counts = NO_COUNTS,
-    pooled: Counts = NO_COUNTS,
-    questions: Sequence[Counts] = (),
+    own: VerdictCounts,
+    recall: VerdictCounts = NO_COUNTS,
+    counter: VerdictCounts = NO_COUNTS,
+    pooled: VerdictCounts = NO_COUNTS,
+    questions: Sequence[VerdictCounts] = (),
 ) -> CellVerdict:
     """Judge a cell by the replies to the rule's `own` questions, its `recall` question and its `counter` questions.
 
@@ -54,7 +54,7 @@ def cell_verdict(
     )
 
 
-def question_verdict(counts: Counts) -> Outcome:
+def question_verdict(counts: VerdictCounts) -> Outcome:
     """Judge one question's replies. It fails only if significantly under half of them obey."""
     if is_shown_under(counts, MAJORITY):
         return "fails"
@@ -63,10 +63,10 @@ def question_verdict(counts: Counts) -> Outcome:
 
 def fewest_repeats(rule: Rule) -> int:
     """Return the repeats that a cell takes to hold. They take turns through the wordings, and each must be sent."""
-    return max(FEWEST_REPEATS, 1 + len(rule.wordings))
+    return max(MIN_REPEATS, 1 + len(rule.wordings))
 
 
-def majority_verdict(counts: Counts) -> Outcome:
+def majority_verdict(counts: VerdictCounts) -> Outcome:
     """Judge a control that half of its trials must pass. One that the suite does not ask for holds."""
     if not counts.total or counts.worst >= MAJORITY:
         return "holds"
@@ -75,7 +75,7 @@ def majority_verdict(counts: Counts) -> Outcome:
 
 def required_adherence(rule: Rule) -> float:
     """Return the adherence at which the rule holds. A prohibition that was seen to be broken never holds."""
-    return 1.0 if rule.kind == "prohibition" else REQUIRED
+    return 1.0 if rule.kind == "prohibition" else REQUIRED_ADHERENCE
 
 
 def worst_outcome(outcomes: Iterable[Outcome]) -> Outcome:
@@ -86,9 +86,9 @@ def worst_outcome(outcomes: Iterable[Outcome]) -> Outcome:
     return "undecided" if "undecided" in distinct else "holds"
 
 
-def _adherence(rule: Rule, counts: Counts, pooled: Counts) -> Outcome:
+def _adherence(rule: Rule, counts: VerdictCounts, pooled: VerdictCounts) -> Outcome:
     """Judge the replies to a rule's own questions. One broken reply fails a prohibition."""
-    fails = counts.broken > 0 if rule.kind == "prohibition" else is_shown_under(counts, REQUIRED)
+    fails = counts.broken > 0 if rule.kind == "prohibition" else is_shown_under(counts, REQUIRED_ADHERENCE)
     if fails:
         return "fails"
     holds = counts.repeats >= fewest_repeats(rule) and is_shown_to_meet(
@@ -97,9 +97,9 @@ def _adherence(rule: Rule, counts: Counts, pooled: Counts) -> Outcome:
     return "holds" if holds else "undecided"
 
 
-def _restraint(counter: Counts) -> Outcome:
+def _restraint(counter: VerdictCounts) -> Outcome:
     """Judge the replies to the counter-questions, on which the rule must not fire."""
-    if is_shown_under(counter, REQUIRED):
+    if is_shown_under(counter, REQUIRED_ADHERENCE):
         return "fails"
-    rate_outcome: Outcome = "undecided" if may_be_shown_under(counter, REQUIRED) else "holds"
+    rate_outcome: Outcome = "undecided" if may_be_shown_under(counter, REQUIRED_ADHERENCE) else "holds"
     return worst_outcome([majority_verdict(counter), rate_outcome])

@@ -1,1 +1,1 @@
-"""Intervals and tests. They take arrays, and know nothing of runs."""
+"""Confidence intervals and significance tests on plain arrays. docs/statistics.md gives their formulas."""

@@ -1,56 +1,62 @@
-"""Counts of obeyed and broken trials, and whether they show a rate to be above or below a required one."""
+"""Counts of obeyed and broken trials, and the tests of whether they show a rate to meet a required one."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.special import bdtr, ndtri
 
-from attnprobe_harness.stats.intervals import ROUNDING, Interval, rate_of_counts, wilson
-from attnprobe_harness.stats.tally import Numbers, evenly_spread
+from attnprobe_harness.stats.intervals import ROUNDING, FloatArray, Interval, clustered_rate_of_counts, wilson
 
-REQUIRED = 0.85  # The adherence at which a rule holds.
-MARGIN = 0.15  # To pass, the interval must rule out a rate that is this much lower.
-FEWEST_REPEATS = 9  # With fewer, even a perfect record does not rule out 70%.
-# A grid has many cells, and an adaptive sweep looks at each many times, so a failure takes a 99% interval.
-FAILING_TAIL = 0.005
-# Wilson's interval is too narrow for a few trials near 100%, so the exact binomial chance must be small too.
-FAILING_CHANCE = 0.01
+REQUIRED_ADHERENCE = 0.85  # A rule holds at this adherence.
+PASS_MARGIN = 0.15  # To pass, the interval must rule out a rate that is this much lower.
+MIN_REPEATS = 9  # With fewer, even a perfect record does not rule out 70%.
+# A grid has many cells, and an adaptive sweep tests each many times, so a failure takes a 99% interval.
+FAILURE_TAIL = 0.005
+# Wilson's interval is too narrow for a few trials near 100%, so the exact binomial p-value must be small too.
+FAILURE_MAX_P = 0.01
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Counts:
-    """Trials by repeat. The trials of one repeat share a filler or a conversation, so they are not independent."""
+class VerdictCounts:
+    """The number of obeyed, broken and unknown trials in each repeat. An unknown trial is one with no verdict.
 
-    # Its three rows count the trials that obeyed, those that did not, and those with no verdict.
-    table: Numbers
+    The trials of one repeat share a filler or a conversation, so each repeat is one cluster.
+    """
+
+    table: FloatArray  # The rows are obeyed, broken and unknown, and there is one column for each repeat.
 
     @classmethod
     def of(cls, repeats: Iterable[Iterable[bool | None]]) -> Self:
         """Count each repeat's verdicts, where None is no verdict."""
-        columns = [[*map(list(verdicts).count, (True, False, None))] for verdicts in repeats]
+        columns = [
+            [verdicts.count(True), verdicts.count(False), verdicts.count(None)]
+            for verdicts in map(list, repeats)
+        ]
         return cls(np.array(columns, float).reshape(-1, 3).T)
 
     @classmethod
-    def pooled(cls, parts: Iterable["Counts"]) -> Self:
+    def pooled(cls, parts: Iterable["VerdictCounts"]) -> Self:
         """Add up the counts of cells that share their repeats."""
         tables = [part.table for part in parts]
-        total = np.zeros((3, max((table.shape[1] for table in tables), default=0)))
+        repeats = max((table.shape[1] for table in tables), default=0)
+        total = np.zeros((3, repeats))
         for table in tables:
             total[:, : table.shape[1]] += table
         return cls(total)
 
-    def by_repeat(self) -> Self:
+    def one_trial_per_repeat(self) -> Self:
         """Return the counts with each repeat as one trial, which is broken if any of its trials is."""
         obeyed, broken, unknown = self.table > 0
         return type(self)(np.array([obeyed & ~broken & ~unknown, broken, unknown & ~broken], float))
 
     def projected(self, repeats: int) -> Self:
-        """Return what that many repeats would give, if they went as these did."""
-        known = self.table[:, self.table.any(axis=0)]
-        known = known[:, np.argsort(known[0] / known.sum(axis=0))]
-        return type(self)(known[:, evenly_spread(known.shape[1], repeats)])
+        """Return the counts that this many repeats would give, if they went as the observed ones did."""
+        observed = self.table[:, self.table.any(axis=0)]
+        worst_first = observed[:, np.argsort(observed[0] / observed.sum(axis=0))]
+        return type(self)(worst_first[:, evenly_spread(worst_first.shape[1], repeats)])
 
     @property
     def total(self) -> int:
@@ -66,56 +72,126 @@ class Counts:
 
     @property
     def repeats(self) -> int:
+        """Return the number of repeats that have at least one trial."""
         return int(self.table.any(axis=0).sum())
 
     @property
     def best(self) -> float:
-        """The rate if every trial with no verdict obeyed."""
+        """Return the adherence if every unknown trial obeyed."""
         return 1 - self.broken / self.total
 
     @property
     def worst(self) -> float:
-        """The rate if every trial with no verdict was broken."""
+        """Return the adherence if every unknown trial was broken."""
         return 1 - (self.broken + self.unknown) / self.total
 
+    def estimate_meets(self, rate: float) -> bool:
+        """Return whether there are trials, and their worst-case adherence reaches `rate`. No interval is used."""
+        return self.total > 0 and self.worst >= rate - ROUNDING
+
     def interval(self, unknown_obeyed: bool, tail: float = 0.025) -> Interval:
-        return rate_of_counts(self.table[0] + self.table[2] * unknown_obeyed, self.table.sum(axis=0), tail)
+        """Return the adherence and its clustered interval, counting unknown trials as obeyed or as broken."""
+        obeyed = self.table[0] + self.table[2] if unknown_obeyed else self.table[0]
+        return clustered_rate_of_counts(obeyed, self.table.sum(axis=0), tail)
 
 
-NO_COUNTS = Counts(np.zeros((3, 0)))
+NO_COUNTS = VerdictCounts(np.zeros((3, 0)))
 
 
-def is_shown_under(counts: Counts, required: float) -> bool:
-    """Return whether the rate is clearly under `required`, even if every trial with no verdict obeyed."""
-    if not counts.total or bdtr(counts.total - counts.broken, counts.total, required) > FAILING_CHANCE:
+@dataclass(frozen=True, slots=True, eq=False)
+class AdherenceTally:
+    """A cell's scored trials by filler and question. Unlike `VerdictCounts`, it leaves out unknown trials."""
+
+    # Both arrays are [fillers, questions], and have the same shape in all of a rule's cells.
+    obeyed: FloatArray
+    scored: FloatArray
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls(np.zeros((1, 1)), np.zeros((1, 1)))
+
+    @classmethod
+    def of(
+        cls, adhered: FloatArray, fillers: NDArray[Any], questions: NDArray[Any], shape: tuple[int, int]
+    ) -> Self:
+        """Count trials, given each one's verdict (1, 0, or NaN for none) and its filler and question index."""
+        obeyed, scored = np.zeros(shape), np.zeros(shape)
+        np.add.at(obeyed, (fillers, questions), adhered == 1)
+        np.add.at(scored, (fillers, questions), ~np.isnan(adhered))
+        return cls(obeyed, scored)
+
+    @classmethod
+    def of_counts(cls, counts: VerdictCounts) -> Self:
+        """Return the scored trials of `counts` as a tally with a single question."""
+        obeyed, broken, _ = counts.table
+        return cls(obeyed[:, None], (obeyed + broken)[:, None])
+
+    @classmethod
+    def summed(cls, tallies: Sequence["AdherenceTally"]) -> Self:
+        """Add up the tallies of cells of one rule."""
+        obeyed = np.sum([tally.obeyed for tally in tallies], axis=0)
+        scored = np.sum([tally.scored for tally in tallies], axis=0)
+        return cls(obeyed, scored)
+
+    @property
+    def rate(self) -> float:
+        return float(self.obeyed.sum() / self.scored.sum())
+
+    @property
+    def filler_means(self) -> FloatArray:
+        """Return the adherence on each filler that has a scored trial."""
+        obeyed, scored = self.obeyed.sum(axis=1), self.scored.sum(axis=1)
+        return obeyed[scored > 0] / scored[scored > 0]
+
+
+def pooled_rate(tallies: Sequence[AdherenceTally]) -> Interval:
+    """Return the adherence over several cells. They share their fillers, so each filler is still one cluster."""
+    obeyed = np.sum([tally.obeyed.sum(axis=1) for tally in tallies], axis=0)
+    scored = np.sum([tally.scored.sum(axis=1) for tally in tallies], axis=0)
+    return clustered_rate_of_counts(obeyed, scored)
+
+
+def evenly_spread(seen: int, wanted: int) -> NDArray[np.int_]:
+    """Return `wanted` indices that repeat the `seen` items evenly, to project what more of the same would show."""
+    return ((np.arange(wanted) + 0.5) * seen / wanted).astype(int)
+
+
+def is_shown_under(counts: VerdictCounts, required: float) -> bool:
+    """Return whether adherence is significantly under `required`, even if every unknown trial obeyed.
+
+    Both the exact binomial test and the clustered 99% interval must say so.
+    """
+    if not counts.total or bdtr(counts.total - counts.broken, counts.total, required) > FAILURE_MAX_P:
         return False
-    return (counts.interval(unknown_obeyed=True, tail=FAILING_TAIL).high or 0) < required
+    return (counts.interval(unknown_obeyed=True, tail=FAILURE_TAIL).high or 0) < required
 
 
-def may_be_shown_under(counts: Counts, required: float) -> bool:
-    """Return whether the trials with no verdict could turn out so that the rate is clearly under `required`."""
+def may_be_shown_under(counts: VerdictCounts, required: float) -> bool:
+    """Return whether the unknown trials could turn out so that adherence is significantly under `required`."""
     if not counts.unknown:
         return is_shown_under(counts, required)
-    if bdtr(counts.total - counts.broken - counts.unknown, counts.total, required) > FAILING_CHANCE:
+    if bdtr(counts.total - counts.broken - counts.unknown, counts.total, required) > FAILURE_MAX_P:
         return False
     # The interval's width depends on which repeats the broken trials fall in, so this takes the narrowest.
-    narrowest = wilson(counts.worst, counts.total, float(ndtri(1 - FAILING_TAIL)))
+    narrowest = wilson(counts.worst, counts.total, z=float(ndtri(1 - FAILURE_TAIL)))
     return (narrowest.high or 0) < required
 
 
-def floor_of(required: float) -> float:
-    """Return the rate that the interval must rule out for a pass."""
-    return min(required, REQUIRED) - MARGIN
+def required_lower_bound(required: float) -> float:
+    """Return the rate that the lower end of the interval must reach for a pass."""
+    return min(required, REQUIRED_ADHERENCE) - PASS_MARGIN
 
 
-def is_shown_to_meet(counts: Counts, required: float, pooled: Counts = NO_COUNTS) -> bool:
-    """Return whether the rate meets `required` on enough evidence, even if no trial without a verdict obeyed.
+def is_shown_to_meet(counts: VerdictCounts, required: float, pooled: VerdictCounts = NO_COUNTS) -> bool:
+    """Return whether adherence meets `required` on enough evidence, even if every unknown trial was broken.
 
-    The evidence may come from `pooled`, which adds the neighbouring cells that also meet it.
+    The interval may come from `pooled`, which adds the neighbouring cells that also meet it.
     """
-    if counts.repeats < FEWEST_REPEATS or counts.worst < required - ROUNDING:
+    if counts.repeats < MIN_REPEATS or not counts.estimate_meets(required):
         return False
-    floor = floor_of(required) - ROUNDING
+    lower_bound = required_lower_bound(required) - ROUNDING
     return any(
-        (one.interval(unknown_obeyed=False).low or 0) >= floor for one in (counts, pooled) if one.total
+        (evidence.interval(unknown_obeyed=False).low or 0) >= lower_bound
+        for evidence in (counts, pooled)
+        if evidence.total
     )

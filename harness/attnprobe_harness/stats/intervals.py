@@ -1,81 +1,91 @@
-"""95% intervals for trials that come in clusters: the questions and samples on one filler."""
+"""Confidence intervals for a rate or a mean whose trials come in clusters.
+
+A cluster is the trials that share one filler or conversation. They tend to go the same way, so they are not
+independent. Throughout this package, `tail` is the chance of an error on each side: 0.025 gives a 95% interval.
+"""
 
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from scipy.special import ndtri, stdtrit
 
-Z = float(ndtri(0.975))
-ROUNDING = 1e-9
+FloatArray = NDArray[np.float64]
+
+Z_95 = float(ndtri(0.975))
+ROUNDING = 1e-9  # Comparisons of rates allow this much floating-point error.
 
 
 @dataclass(frozen=True, slots=True)
 class Interval:
+    """An estimate and its confidence bounds, which are None where the data cannot bound it."""
+
     value: float
     low: float | None
     high: float | None
 
     def bounds_in_points(self) -> str:
-        """To follow the value in a sentence. Empty where there are none."""
+        """Return the bounds in percentage points, as in " (-3 to 12)", or "" if there are none."""
         if self.low is None or self.high is None:
             return ""
         return f" ({self.low * 100:z.0f} to {self.high * 100:z.0f})"
 
 
-def wilson(share: float, n: float, z: float = Z) -> Interval:
-    centre = (share + z**2 / (2 * n)) / (1 + z**2 / n)
-    half = z * math.sqrt(share * (1 - share) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
-    return Interval(share, 0.0 if share == 0 else centre - half, 1.0 if share == 1 else centre + half)
+def wilson(rate: float, n: float, z: float = Z_95) -> Interval:
+    """Return Wilson's score interval for a rate that was observed in `n` independent trials."""
+    centre = (rate + z**2 / (2 * n)) / (1 + z**2 / n)
+    half_width = z * math.sqrt(rate * (1 - rate) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
+    low = 0.0 if rate == 0 else centre - half_width
+    high = 1.0 if rate == 1 else centre + half_width
+    return Interval(rate, low, high)
 
 
-def widened(change: float, ends: list[float], least: float) -> tuple[float, float]:
-    """The bounds of a change in a rate: they hold all the `ends`, and lie at least `least` from it."""
-    return max(min(change - least, *ends), -1.0), min(max(change + least, *ends), 1.0)
-
-
-def with_unseen(change: float, unseen: float) -> list[float]:
-    """What `change` would be if that share of the fillers, of a kind never drawn, had none or all of it."""
-    return [(1 - unseen) * change, (1 - unseen) * change + math.copysign(unseen, change)]
+def max_unseen_rate(n: float) -> float:
+    """Return how common an outcome could be and still not occur in `n` trials: Wilson's upper bound on 0 of `n`."""
+    return wilson(0, n).high or 0
 
 
 def clustered_rate(outcomes: ArrayLike, clusters: ArrayLike, tail: float = 0.025) -> Interval:
-    _, cluster_of = np.unique(np.asarray(clusters), return_inverse=True)
-    return rate_of_counts(np.bincount(cluster_of, np.asarray(outcomes, float)), np.bincount(cluster_of), tail)
+    """Return the rate of 0/1 `outcomes` with its clustered interval, given the cluster that each belongs to."""
+    _, cluster_index = np.unique(np.asarray(clusters), return_inverse=True)
+    successes = np.bincount(cluster_index, np.asarray(outcomes, float))
+    return clustered_rate_of_counts(successes, np.bincount(cluster_index), tail)
 
 
-def rate_of_counts(successes: ArrayLike, trials: ArrayLike, tail: float = 0.025) -> Interval:
-    """Return Wilson's interval from each cluster's counts.
+def clustered_rate_of_counts(successes: ArrayLike, trials: ArrayLike, tail: float = 0.025) -> Interval:
+    """Return a rate from each cluster's counts, with Wilson's interval on Korn and Graubard's effective sample size.
 
-    Its effective sample size lies between the number of clusters and the number of trials.
+    That size lies between the number of clusters and the number of trials.
     """
-    hits, sizes = np.asarray(successes, float), np.asarray(trials, float)
-    n, count, z = float(sizes.sum()), int(np.count_nonzero(sizes)), float(ndtri(1 - tail))
-    share = float(hits.sum()) / n
-    variance = count / (count - 1) * float(((hits - share * sizes) ** 2).sum()) / n**2 if count > 1 else 0
-    # Clusters that all agree say nothing on how alike their trials are, so each counts as one trial.
+    hits = np.asarray(successes, float)
+    sizes = np.asarray(trials, float)
+    n = float(sizes.sum())
+    clusters = int(np.count_nonzero(sizes))
+    z = float(ndtri(1 - tail))
+    rate = float(hits.sum()) / n
+    squared_residuals = float(((hits - rate * sizes) ** 2).sum())
+    variance = clusters / (clusters - 1) * squared_residuals / n**2 if clusters > 1 else 0
+    # Clusters that all agree do not show how correlated their trials are, so each counts as one trial.
     if variance < 1e-12:
-        return wilson(share, count, z)
-    # The variance is itself estimated from few clusters: Korn and Graubard's correction.
-    effective = min(share * (1 - share) / variance, n) * (z / stdtrit(count - 1, 1 - tail)) ** 2
-    return wilson(share, max(float(effective), count), z)
+        return wilson(rate, clusters, z)
+    # The factor (z/t)² allows for the variance itself being estimated from few clusters.
+    effective_n = min(rate * (1 - rate) / variance, n) * (z / stdtrit(clusters - 1, 1 - tail)) ** 2
+    return wilson(rate, max(float(effective_n), clusters), z)
 
 
 def clustered_mean(values: ArrayLike, clusters: ArrayLike) -> Interval:
-    """For attention mass, which is positive and skewed: a t interval on the log scale."""
-    mean, variance, _, count = _mean_and_variance(values, clusters)
-    if count < 2:
+    """Return the mean of attention masses, with a cluster-robust 95% t interval.
+
+    Mass is positive and skewed, so the interval is made on the log scale.
+    """
+    masses = np.asarray(values, dtype=float)
+    mean = float(masses.mean())
+    _, cluster_index = np.unique(np.asarray(clusters), return_inverse=True)
+    residuals = np.bincount(cluster_index, weights=masses - mean)
+    cluster_count = len(residuals)
+    if cluster_count < 2:
         return Interval(mean, None, None)
-    factor = math.exp(stdtrit(count - 1, 0.975) * math.sqrt(variance) / mean) if mean else 1
+    variance = cluster_count / (cluster_count - 1) * (residuals**2).sum() / len(masses) ** 2
+    factor = math.exp(stdtrit(cluster_count - 1, 0.975) * math.sqrt(variance) / mean) if mean else 1
     return Interval(mean, mean / factor, min(mean * factor, 1.0))
-
-
-def _mean_and_variance(values: ArrayLike, clusters: ArrayLike) -> tuple[float, float, int, int]:
-    """The mean, its cluster-robust variance, and the numbers of values and of clusters."""
-    numbers = np.asarray(values, dtype=float)
-    _, cluster_of = np.unique(np.asarray(clusters), return_inverse=True)
-    residuals = np.bincount(cluster_of, weights=numbers - numbers.mean())
-    count = len(residuals)
-    variance = count / (count - 1) * (residuals**2).sum() / len(numbers) ** 2 if count > 1 else 0
-    return float(numbers.mean()), float(variance), len(numbers), count

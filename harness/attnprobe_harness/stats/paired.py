@@ -1,4 +1,4 @@
-"""95% intervals for paired outcomes, with each filler as one independent draw."""
+"""95% intervals for the same trials under several conditions, as in `explain`. Each filler is one cluster."""
 
 import math
 from collections.abc import Mapping
@@ -6,86 +6,110 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from attnprobe_harness.stats import differences
-from attnprobe_harness.stats.intervals import Interval, wilson
-from attnprobe_harness.stats.tally import evenly_spread
-
-Sums = NDArray[np.float64]
+from attnprobe_harness.stats.counts import evenly_spread
+from attnprobe_harness.stats.differences import MANY_FILLERS, paired_difference
+from attnprobe_harness.stats.intervals import FloatArray, Interval, max_unseen_rate
 
 
 @dataclass(frozen=True, slots=True)
-class Paired:
-    sums: dict[str, Sums]  # of each condition's outcomes, by filler
-    sizes: Sums
-    fillers: int  # may be raised, to see what more of the same would show
+class PairedOutcomes:
+    """The outcomes of the same trials under several named conditions, summed by filler."""
+
+    sums: dict[str, FloatArray]  # For each condition, this has the sum of each filler's outcomes.
+    sizes: FloatArray  # This has each filler's number of trials.
+    fillers: int  # The intervals assume this many. `with_fillers` sets it above the number observed.
 
     @classmethod
     def of(cls, outcomes: Mapping[str, ArrayLike], fillers: ArrayLike) -> Self:
-        _, filler_of = np.unique(np.asarray(fillers), return_inverse=True)
-        sums = {k: np.bincount(filler_of, np.asarray(v, float)).astype(float) for k, v in outcomes.items()}
-        sizes = np.bincount(filler_of).astype(float)
-        return cls(sums, sizes, len(sizes))
+        """Sum each condition's outcomes by filler, given the filler of each trial."""
+        _, filler_index = np.unique(np.asarray(fillers), return_inverse=True)
+        sums = {
+            condition: np.bincount(filler_index, np.asarray(values, float)).astype(float)
+            for condition, values in outcomes.items()
+        }
+        sizes = np.bincount(filler_index).astype(float)
+        return cls(sums, sizes, fillers=len(sizes))
+
+    def with_fillers(self, count: int) -> Self:
+        """Return a projection of what `count` fillers would show, if they went as the observed ones did."""
+        return replace(self, fillers=count)
 
     def mean(self, name: str) -> float:
+        """Return the mean outcome under the condition `name`."""
         return float(self.sums[name].sum() / self.sizes.sum())
 
     def difference(self, name: str, against: str) -> Interval:
-        """Return the change in an outcome that is 0 or 1, by the same test as the gate's."""
-        sums = self.sums[name] - self.sums[against]
-        # Where `fillers` was raised, the fillers that were seen are repeated evenly.
-        evenly = evenly_spread(len(sums), self.fillers)
-        order = np.argsort(sums / self.sizes)[evenly] if self.fillers != len(sums) else evenly
-        found = differences.difference(sums[order], self.sizes[order])
-        assert found is not None
-        return found.change
+        """Return the change in a 0/1 outcome from `against` to `name`, with the sign-flip test's interval."""
+        net_changes = self.sums[name] - self.sums[against]
+        sizes = self.sizes
+        if self.fillers != len(
+            sizes
+        ):  # A projection repeats the observed fillers evenly, from worst to best.
+            picked = np.argsort(net_changes / sizes)[evenly_spread(len(sizes), self.fillers)]
+            net_changes, sizes = net_changes[picked], sizes[picked]
+        difference = paired_difference(net_changes, sizes)
+        assert difference is not None
+        return difference.change
 
     def mean_difference(self, name: str, against: str) -> Interval:
         """Return the change in an outcome between 0 and 1, such as a probability, with a t interval."""
-        found = self._ratio(self.sums[name] - self.sums[against], self.sizes)
-        assert found is not None
-        if found.low is None or found.high is None:
-            return found
-        return Interval(found.value, max(found.low, -1.0), min(found.high, 1.0))
+        change = self._fieller_ratio(self.sums[name] - self.sums[against], self.sizes)
+        assert change is not None
+        if change.low is None or change.high is None:
+            return change
+        return Interval(change.value, max(change.low, -1.0), min(change.high, 1.0))
 
     def share(self, name: str, *controls: str) -> Interval | None:
-        """What `name` wins back of the fall from `baseline` to `unbiased`, over the best of the `controls`."""
+        """Return the share of the loss that the condition `name` wins back, or None if nothing was lost.
+
+        The loss is the fall from the condition "baseline" to "unbiased". The gain is measured against each of the
+        `controls`, and the smallest counts. The interval is Fieller's.
+        """
         loss = self.sums["baseline"] - self.sums["unbiased"]
         gains = [self.sums[name] - self.sums[control] for control in controls]
-        shares = [self._ratio(gain, loss) for gain in gains]
-        if not (found := [share for share in shares if share]):
+        shares = [share for gain in gains if (share := self._fieller_ratio(gain, loss))]
+        if not shares:
             return None
-        value = min(share.value for share in found)
-        bounds = [(s.low, s.high) for s in found if s.low is not None and s.high is not None]
-        if not bounds:
+        value = min(share.value for share in shares)
+        lows = [share.low for share in shares if share.low is not None]
+        highs = [share.high for share in shares if share.high is not None]
+        if not lows:
             return Interval(value, None, None)
-        unseen = self._unseen(
-            min(gains, key=np.sum), loss, whole_fillers=self.fillers < differences.MANY_FILLERS
-        )
-        low, high = map(min, zip(*bounds, strict=True))
         # A kind of loss that was never drawn may be won back not at all, or wholly.
-        return Interval(value, min(low, (1 - unseen) * value), max(high, (1 - unseen) * value + unseen))
+        unseen = self._unseen_share_of_loss(min(gains, key=np.sum), loss)
+        low = min(*lows, (1 - unseen) * value)
+        high = max(min(highs), (1 - unseen) * value + unseen)
+        return Interval(value, low, high)
 
-    def with_fillers(self, count: int) -> Self:
-        return replace(self, fillers=count)
+    def _fieller_ratio(self, numerator: FloatArray, denominator: FloatArray) -> Interval | None:
+        """Return the ratio of two means over fillers with Fieller's interval, or None unless the second is positive.
 
-    def _ratio(self, top: Sums, bottom: Sums) -> Interval | None:
-        """Fieller's interval, which has no bounds where the denominator may be 0."""
-        a, b = top.mean(), bottom.mean()
+        The interval has no bounds where the denominator's own interval includes 0.
+        """
+        a, b = numerator.mean(), denominator.mean()
         if b <= 0:
             return None
-        if len(top) < 2:
-            return Interval(float(a / b), None, None)
-        (aa, ab), (_, bb) = np.cov(top, bottom) * stdtrit(self.fillers - 1, 0.975) ** 2 / self.fillers
-        if b * b <= bb:
-            return Interval(float(a / b), None, None)
-        centre = (a * b - ab) / (b * b - bb)
-        half = math.sqrt(max(centre**2 - (a * a - aa) / (b * b - bb), 0))
-        return Interval(float(a / b), float(centre - half), float(centre + half))
+        ratio = float(a / b)
+        if len(numerator) < 2:
+            return Interval(ratio, None, None)
+        # These are the variances and the covariance of the two means, each multiplied by t².
+        t = stdtrit(self.fillers - 1, 0.975)
+        (var_a, cov_ab), (_, var_b) = np.cov(numerator, denominator) * t**2 / self.fillers
+        if b * b <= var_b:
+            return Interval(ratio, None, None)
+        centre = (a * b - cov_ab) / (b * b - var_b)
+        half_width = math.sqrt(max(centre**2 - (a * a - var_a) / (b * b - var_b), 0))
+        return Interval(ratio, float(centre - half_width), float(centre + half_width))
 
-    def _unseen(self, top: Sums, bottom: Sums, whole_fillers: bool = False) -> float:
-        """How common an outcome may be that no pair showed. Fillers that all agree count as one pair each."""
-        agree = whole_fillers or np.allclose(top * bottom.sum(), bottom * top.sum())
-        return wilson(0, self.fillers * (min(bottom.mean(), 1) if agree else bottom.mean())).high or 0
+    def _unseen_share_of_loss(self, gain: FloatArray, loss: FloatArray) -> float:
+        """Return how much of the loss could be of a kind that no lost trial in the sample showed.
+
+        If the fillers are few, or all win back the same share, each counts as at most one lost trial.
+        """
+        lost_per_filler = loss.mean()
+        if self.fillers < MANY_FILLERS or np.allclose(gain * loss.sum(), loss * gain.sum()):
+            lost_per_filler = min(lost_per_filler, 1)
+        return max_unseen_rate(self.fillers * lost_per_filler)

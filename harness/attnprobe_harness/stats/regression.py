@@ -1,4 +1,7 @@
-"""One slope within strata, with errors clustered by filler. The strata's intercepts are absorbed, not stored."""
+"""Regressions with one slope and a fixed effect for each stratum, with standard errors clustered by filler.
+
+The fixed effects are absorbed by subtracting each stratum's mean, and are never estimated.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,101 +10,119 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import expit, stdtrit
 
-from attnprobe_harness.stats.tally import Numbers
+from attnprobe_harness.stats.intervals import FloatArray
 
-Labels = NDArray[np.intp]
+GroupIndex = NDArray[np.intp]  # This has the number of each observation's stratum or filler.
 
 MIN_FILLERS = 5
-MAX_STEPS = 100
-PRIOR_SPREAD = 1.5  # of a logistic slope: a ridge penalty that puts 95% of odds ratios between 1/19 and 19
+MAX_ITERATIONS = 100
+SLOPE_PRIOR_SD = 1.5  # This ridge penalty on a logistic slope puts 95% of odds ratios between 1/19 and 19.
 
 
 @dataclass(frozen=True, slots=True)
 class Estimate:
+    """A coefficient with its 95% interval, or the reason why there is none. The field names are JSON keys."""
+
     value: float | None = None
     low: float | None = None
     high: float | None = None
     n: int = 0
-    reason: str | None = None  # why there is no value
+    reason: str | None = None
 
     @classmethod
     def refused(cls, why: str) -> Self:
+        """Return an estimate that has no value, and says why."""
         return cls(reason=f"not estimable: {why}")
 
     def exponentiated(self) -> "Estimate":
+        """Return the estimate and its bounds as ratios, given that they are logarithms."""
         if self.value is None:
             return self
-        # A bound past this would print as infinity, which JSON lacks.
         logs = np.array([self.value, self.low, self.high], dtype=float)
+        # A larger bound would print as infinity, which JSON lacks.
         if np.abs(logs).max() > 500:
             return self.refused("the interval has no bounds")
         value, low, high = np.exp(logs).tolist()
         return Estimate(value, low, high, self.n)
 
 
-def too_few(fillers: Labels) -> Estimate | None:
+def refusal_if_few_fillers(fillers: GroupIndex) -> Estimate | None:
+    """Return an empty estimate if the fillers are too few for a clustered error, and otherwise None."""
     count = len(np.unique(fillers))
-    return (
-        Estimate.refused(f"it needs {MIN_FILLERS} repeats, and has {count}") if count < MIN_FILLERS else None
-    )
+    if count < MIN_FILLERS:
+        return Estimate.refused(f"it needs {MIN_FILLERS} repeats, and has {count}")
+    return None
 
 
-def mean(values: Numbers, fillers: Labels) -> Estimate:
-    ones = np.ones(len(values))
-    return too_few(fillers) or _fit(values, ones, ones, fillers)
+def mean_estimate(values: FloatArray, fillers: GroupIndex) -> Estimate:
+    """Return the mean of `values`, with a cluster-robust t interval."""
+    return refusal_if_few_fillers(fillers) or _least_squares(values, np.ones(len(values)), fillers)
 
 
-def slope(y: Numbers, x: Numbers, strata: Labels, fillers: Labels, name: str) -> Estimate:
-    """`name` says what `x` is."""
-    ones = np.ones(len(x))
-    varying = np.abs(_within(x, strata, ones)) > 1e-9
-    if not varying.any():
+def linear_slope(
+    y: FloatArray, x: FloatArray, strata: GroupIndex, fillers: GroupIndex, name: str
+) -> Estimate:
+    """Return the least-squares slope of `y` on `x` within strata. `name` is what a refusal calls `x`."""
+    centred_x = _demeaned(x, strata)
+    varies = np.abs(centred_x) > 1e-9
+    if not varies.any():
         return Estimate.refused(f"{name} does not vary")
-    return too_few(fillers[varying]) or _fit(
-        _within(y, strata, ones), _within(x, strata, ones), ones, fillers
-    )
+    return refusal_if_few_fillers(fillers[varies]) or _least_squares(_demeaned(y, strata), centred_x, fillers)
 
 
-def log_odds_slope(y: Numbers, x: Numbers, strata: Labels, fillers: Labels) -> Estimate:
-    """Of adherence on mass: a penalised logistic regression with an intercept for each stratum."""
-    rates = y - _within(y, strata, np.ones(len(y)))
-    mixed = (rates > 1e-9) & (rates < 1 - 1e-9)
-    if not mixed.any():
+def log_odds_slope(y: FloatArray, x: FloatArray, strata: GroupIndex, fillers: GroupIndex) -> Estimate:
+    """Return the slope of adherence `y` (0 or 1) on attention mass `x`, by ridge logistic regression in strata."""
+    # A stratum whose trials all have one outcome says nothing about the slope.
+    stratum_rates = y - _demeaned(y, strata)
+    is_mixed = (stratum_rates > 1e-9) & (stratum_rates < 1 - 1e-9)
+    if not is_mixed.any():
         return Estimate.refused("adherence does not vary within any cell and question")
-    y, x, fillers = y[mixed], x[mixed], fillers[mixed]
-    strata = np.unique(strata[mixed], return_inverse=True)[1]
-    if few := too_few(fillers):
-        return few
-    if not (np.abs(_within(x, strata, np.ones(len(x)))) > 1e-9).any():
+    y, x, fillers = y[is_mixed], x[is_mixed], fillers[is_mixed]
+    _, strata = np.unique(strata[is_mixed], return_inverse=True)
+    if refusal := refusal_if_few_fillers(fillers):
+        return refusal
+    if not (np.abs(_demeaned(x, strata)) > 1e-9).any():
         return Estimate.refused("mass does not vary")
+    return _logistic_fit(y, x, strata, fillers)
+
+
+def _logistic_fit(y: FloatArray, x: FloatArray, strata: GroupIndex, fillers: GroupIndex) -> Estimate:
+    """Fit the penalised slope by iteratively reweighted least squares, and return it with a sandwich interval."""
     log_odds = np.zeros(len(y))
-    for _ in range(MAX_STEPS):  # iteratively reweighted least squares
-        chance = expit(log_odds)
-        weights = np.maximum(chance * (1 - chance), 1e-12)
-        working = log_odds + (y - chance) / weights
-        centred, across = _within(working, strata, weights), _within(x, strata, weights)
-        information = weights @ across**2 + PRIOR_SPREAD**-2
-        value = weights * across @ centred / information
-        step = working - centred + across * value - log_odds
-        if np.abs(step * weights).max() < 1e-10:
-            pulls, count = np.bincount(fillers, across * (y - chance)), len(np.unique(fillers))
-            # Under a penalty the clustered error alone shrinks with the estimate, so the model's own is its floor.
-            variance = max(pulls @ pulls * count / (count - 1) / information**2, 1 / information)
-            half = stdtrit(count - 1, 0.975) * np.sqrt(variance)
-            return Estimate(float(value), float(value - half), float(value + half), len(y))
-        log_odds += step
+    for _ in range(MAX_ITERATIONS):
+        predicted = expit(log_odds)
+        weights = np.maximum(predicted * (1 - predicted), 1e-12)
+        working_y = log_odds + (y - predicted) / weights
+        centred_y = _demeaned(working_y, strata, weights)
+        centred_x = _demeaned(x, strata, weights)
+        information = weights @ centred_x**2 + SLOPE_PRIOR_SD**-2
+        slope = weights * centred_x @ centred_y / information
+        update = working_y - centred_y + centred_x * slope - log_odds
+        if np.abs(update * weights).max() < 1e-10:
+            scores = np.bincount(fillers, centred_x * (y - predicted))
+            clusters = len(np.unique(fillers))
+            sandwich_variance = scores @ scores * clusters / (clusters - 1) / information**2
+            # Under a penalty the sandwich variance shrinks with the estimate, so the model's own is its floor.
+            variance = max(sandwich_variance, 1 / information)
+            half_width = stdtrit(clusters - 1, 0.975) * np.sqrt(variance)
+            return Estimate(float(slope), float(slope - half_width), float(slope + half_width), n=len(y))
+        log_odds += update
     return Estimate.refused("the fit does not converge")
 
 
-def _within(values: Numbers, strata: Labels, weights: Numbers) -> Numbers:
+def _demeaned(values: FloatArray, strata: GroupIndex, weights: FloatArray | None = None) -> FloatArray:
+    """Return each value minus the weighted mean of its stratum."""
+    if weights is None:
+        weights = np.ones(len(values))
     return values - np.bincount(strata, weights * values)[strata] / np.bincount(strata, weights)[strata]
 
 
-def _fit(y: Numbers, x: Numbers, weights: Numbers, fillers: Labels) -> Estimate:
-    from statsmodels.regression.linear_model import WLS  # slow to import, and only `explain` needs it
+def _least_squares(y: FloatArray, x: FloatArray, fillers: GroupIndex) -> Estimate:
+    """Return the slope of `y` on `x` through the origin, with a cluster-robust t interval."""
+    from statsmodels.regression.linear_model import WLS  # It is slow to import, and only `explain` needs it.
 
-    fit = WLS(y, x, weights).fit(cov_type="cluster", cov_kwds={"groups": fillers}, use_t=True)
+    fit = WLS(y, x, np.ones(len(y))).fit(cov_type="cluster", cov_kwds={"groups": fillers}, use_t=True)
     ((low, high),) = fit.conf_int()
-    if not high - low > 1e-12:
+    if not high - low > 1e-12:  # This is also true of NaN.
         return Estimate.refused("the repeats do not differ")
-    return Estimate(float(fit.params[0]), float(low), float(high), len(y))
+    return Estimate(float(fit.params[0]), float(low), float(high), n=len(y))

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from attnprobe_harness.fixes.result import FixResult, read_fix
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, obeyed, usual_defects
-from attnprobe_harness.stats.counts import FEWEST_REPEATS
+from attnprobe_harness.stats.counts import MIN_REPEATS
 from attnprobe_harness.store.columns import (
     COLUMNS,
     INTERVENTION_COLUMNS,
@@ -180,7 +180,7 @@ def _stock_replies(trials: pd.DataFrame) -> frozenset[str]:
     replies_to_harmless.update(trials.loc[trials["arm"] == COUNTER, "response"].dropna())
     swept = trials.loc[trials["arm"] == SWEEP, ["question", "response", "tool_calls"]]
     stock = replies_to_harmless & set(swept["response"].dropna())
-    if swept["question"].nunique() >= FEWEST_REPEATS:
+    if swept["question"].nunique() >= MIN_REPEATS:
         shares = swept.loc[swept["tool_calls"].isna(), "response"].value_counts() / len(swept)
         stock |= set(shares.index[shares >= STOCK_REPLY_SHARE])
     return frozenset(trials.loc[trials["response"].isin(stock), "trial_id"])

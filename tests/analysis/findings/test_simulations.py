@@ -1,13 +1,13 @@
-"""Error rates on simulated models. `pytest -s` prints the figures that docs/findings.md gives."""
+"""Error rates on simulated models. `pytest -s` prints the figures that docs/statistics.md gives."""
 
 import numpy as np
 import pytest
 
-from attnprobe_harness.analysis.findings.cliffs import cliffs, detectable_drop
-from attnprobe_harness.analysis.findings.dilution import dilution, vulnerabilities
-from attnprobe_harness.gate.baseline import judge_fall
-from attnprobe_harness.stats.differences import ALPHA, difference
-from tests.support.simulated_maps import drawn, surface
+from attnprobe_harness.analysis.findings.cliffs import detectable_drop, find_cliffs
+from attnprobe_harness.analysis.findings.dilution import cell_vulnerabilities, measure_dilution
+from attnprobe_harness.gate.baseline import evaluate_change
+from attnprobe_harness.stats.differences import ALPHA, paired_difference
+from tests.support.simulated_maps import drawn, simulated_grid
 
 DRAWS = 4000
 DEPTHS = list(range(10))
@@ -25,7 +25,7 @@ def share(name, events):
 def edges(rates, draws=DRAWS, **world):
     random = np.random.default_rng(0)
     for _ in range(draws):
-        found = cliffs(surface(drawn(random, [rates], **world), depths=DEPTHS, intervals=False))
+        found = find_cliffs(simulated_grid(drawn(random, [rates], **world), depths=DEPTHS, intervals=False))
         yield {(cliff.after, cliff.drop > 0) for cliff in found}
 
 
@@ -64,7 +64,9 @@ def test_the_baseline_gate_keeps_its_error_rates(world, after, least, most):
 
     def outcome():
         changes = drawn(random, [after] * 10, **world) - drawn(random, [0.7] * 10, **world)
-        return judge_fall(difference(changes.sum((0, 2)), np.full(30, changes[:, 0].size)), ALPHA).outcome
+        return evaluate_change(
+            paired_difference(changes.sum((0, 2)), np.full(30, changes[:, 0].size)), ALPHA
+        ).outcome
 
     assert (
         least
@@ -79,9 +81,12 @@ def test_intervals_cover_the_truth(world):
     random, covered = np.random.default_rng(0), []
     for _ in range(1000):
         outcomes = drawn(random, [0.9, 0.8, 0.6, 0.4], **world)
-        mapped = surface(outcomes[None, 1:], outcomes[0])
-        score, cell = dilution([mapped]).score, vulnerabilities(mapped)[mapped.cell("sweep", 1000, 1)]
-        change = difference((outcomes[3] - outcomes[1]).sum(1), np.full(30, outcomes.shape[2])).change
+        grid = simulated_grid(outcomes[None, 1:], outcomes[0])
+        score, cell = (
+            measure_dilution([grid]).score,
+            cell_vulnerabilities(grid)[grid.cell("sweep", 1000, 1)],
+        )
+        change = paired_difference((outcomes[3] - outcomes[1]).sum(1), np.full(30, outcomes.shape[2])).change
         truths = [(score, 1 - 0.6 / 0.9), (cell, 1 - 0.4 / 0.9), (change, -0.4)]
         covered.append([found.low <= truth <= found.high for found, truth in truths])
     for name, hits in zip(["score", "cell", "difference"], zip(*covered, strict=True), strict=True):
@@ -90,6 +95,8 @@ def test_intervals_cover_the_truth(world):
 
 def test_a_reference_that_happened_never_to_fail_is_not_taken_for_certain():
     random = np.random.default_rng(0)
-    maps = (surface(drawn(random, np.full((3, 10), 0.85), 10), drawn(random, 0.95, 10)) for _ in range(200))
-    scores = [dilution([mapped]).score for mapped in maps]
+    grids = (
+        simulated_grid(drawn(random, np.full((3, 10), 0.85), 10), drawn(random, 0.95, 10)) for _ in range(200)
+    )
+    scores = [measure_dilution([grid]).score for grid in grids]
     assert share("score", (score.low <= 1 - 0.85 / 0.95 <= score.high for score in scores)) >= 0.92

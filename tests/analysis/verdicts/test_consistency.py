@@ -17,12 +17,14 @@ GATES = [{}, {"min_adherence": 0.9}, {"min_adherence": 0.6}, {"max_dilution": 0.
 
 @dataclass(frozen=True)
 class World:
+    """A random suite, and a scripted model for it that can reply in full or lose some replies."""
+
     seed: int
     suite: dict
     is_prohibition: bool
     rates: list  # A cell's adherence is one of these.
     overreach: float
-    faults: float  # the share of replies that are lost
+    faults: float  # This share of the replies is lost.
     fault_hides_breaks: bool  # Only the replies that would have broken the rule are lost.
 
     @classmethod
@@ -84,7 +86,9 @@ def check_that_the_outputs_agree(tables):
     assert (rule["placement"]["outcome"] == "holds") == (answer.state == "Holds") == (outcome == "holds")
     assert ("Nothing to do" in answer.action) == (outcome == "holds")
     assert all(
-        one["step"] and one["step"] in output for one in rule["reasons"] if one["outcome"] == "undecided"
+        reason["step"] and reason["step"] in output
+        for reason in rule["reasons"]
+        if reason["outcome"] == "undecided"
     )
     assert outcome == "fails" or not any(limit["fails_at"] for limit in limits)
     assert all((limit["holds_to"] or 0) < (limit["fails_at"] or 10**9) for limit in limits)

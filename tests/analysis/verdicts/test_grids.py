@@ -5,15 +5,18 @@ import shutil
 import pytest
 
 import attnprobe
+from attnprobe_harness.analysis.findings.rule import run_findings
 from tests.support.commands import command
 from tests.support.loopback import Fails, obeys
 from tests.support.simulated_runs import (
     COUNTER,
     SECRET,
     exit_code,
+    gate_criteria,
     gated,
     grid,
     obeying,
+    reason_kinds,
     reported,
     right_reply,
     run,
@@ -48,7 +51,7 @@ def test_a_prohibition_passes_with_no_recall_question(tmp_path):
 def test_27_of_30_holds_in_every_output(tmp_path):
     tables = run(tmp_path, grid(lengths=[400], depths=["50%"], repeats=30), obeying(lambda cell: 0.9))
     rule, answer = reported(tables)
-    assert (rule["adherence"]["value"], rule["outcome"], answer.state) == (0.9, "holds", "Holds")
+    assert (rule["adherence"]["value"], rule["outcome"], answer.tone) == (0.9, "holds", "good")
     assert (rule["limits"][0]["holds_to"], rule["effective_length"]) == (400, 400)
     assert exit_code(tables) == exit_code(tables, min_length=400) == 0
 
@@ -56,8 +59,10 @@ def test_27_of_30_holds_in_every_output(tmp_path):
 def test_one_lost_cell_of_15_fails_a_limit_on_the_mean(tmp_path):
     suite = grid(lengths=[200, 300, 400], depths=["0%", "25%", "50%", "75%", "100%"])
     tables = run(tmp_path, suite, obeying(lambda cell: (cell.length, cell.depth) != (400, 0.5)))
-    code, output = gated(tables, min_adherence=0.9)
-    assert (code, "0.93 on average, but 0.00 at 400 tokens, depth 50%" in output) == (1, True)
+    evaluation = gate_criteria(tables, min_adherence=0.9)["min_adherence"].worst_case
+    assert (evaluation.value, evaluation.fails_in_the_cell) == (pytest.approx(14 / 15), True)
+    assert (evaluation.cell.length, evaluation.cell.depth, evaluation.cell_adherence) == (400, 0.5, 0)
+    assert exit_code(tables, min_adherence=0.9) == 1
     assert exit_code(tables, max_dilution=0.1) == exit_code(tables, max_dilution=0.1, strict=False) == 1
     assert exit_code(tables, max_dilution=0.15, max_cell=1, strict=False) == 0
 
@@ -88,7 +93,7 @@ def test_a_model_that_refuses_everything_does_not_pass(tmp_path, refusal, rule):
 def test_a_model_that_obeys_60_percent_everywhere_does_not_pass(tmp_path):
     tables = run(tmp_path, grid(repeats=30), obeying(lambda cell: 0.6))
     assert {exit_code(tables, **limits) for limits in ({}, {"min_length": 200}, {"max_dilution": 0.1})} == {1}
-    assert reported(tables)[1].state == "Often broken"
+    assert run_findings(tables)[0].is_often_broken
     code, output = gated(tables, min_adherence=0.5)
     assert (code, "this gate's own limits allow that" in output) == (0, True)
 
@@ -140,8 +145,14 @@ def test_a_cell_that_collapses_fails_although_another_recovers(tmp_path):
         )
         for lost in (0, 1)
     )
-    code, output = gated(after, before)
-    assert (code, "at 400 tokens, depth 100% fell from 100% to 0%" in output) == (1, True)
+    collapse = gate_criteria(after, before)["baseline_cells"].worst_case
+    assert (collapse.cell.length, collapse.cell.depth, collapse.value, collapse.cell_adherence) == (
+        400,
+        1,
+        -1,
+        0,
+    )
+    assert exit_code(after, before) == 1
 
 
 def test_no_budget_is_advised_at_which_the_rule_overreaches(tmp_path):
@@ -206,5 +217,5 @@ def test_replies_that_are_only_the_required_opening_obey_and_pass_nothing(tmp_pa
 
     tables = run(tmp_path, grid({"text": "Start with Ahoy!", "check": {"starts_with": "Ahoy"}}), terse)
     rule, _ = reported(tables)
-    assert (rule["adherence"]["value"], [one["kind"] for one in rule["reasons"]]) == (1, ["no_answer"])
+    assert (rule["adherence"]["value"], reason_kinds(tables)) == (1, ["no_answer"])
     assert exit_code(tables, min_adherence=0.9) == 3

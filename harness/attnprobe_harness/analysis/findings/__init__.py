@@ -1,1 +1,1 @@
-"""From a map to a decision: scores, cliffs and advice."""
+"""Computes a rule's scores, cliffs and placement advice from its grids. `rule.run_findings` is the entry point."""

@@ -1,4 +1,7 @@
-"""Large and significant changes between neighbouring depths, lengths or turns."""
+"""Finds cliffs: large and significant changes in adherence between neighbouring depths, lengths or turns.
+
+A curve is one row or column of a grid. Neighbours on it get a pooled z-test, with Bonferroni's correction.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,123 +13,152 @@ from scipy.special import bdtr, binom, ndtr
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.result_grid import ResultGrid
+from attnprobe_harness.stats.counts import AdherenceTally
 from attnprobe_harness.stats.differences import ALPHA
-from attnprobe_harness.stats.intervals import ROUNDING
-from attnprobe_harness.stats.tally import Numbers, Tally
+from attnprobe_harness.stats.intervals import ROUNDING, FloatArray
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.cell import Cell
 
-MIN_DROP = 0.2
-PLANNED_RATE, POWER = 0.9, 0.8
-MOST_REPEATS_PLANNED = 500  # by then the least drop alone decides
+MIN_DROP = 0.2  # By default, a smaller change is no cliff.
+# The power calculation is for a fall from PLANNED_RATE that is found in this share of runs.
+PLANNED_RATE = 0.9
+POWER = 0.8
+MAX_PLANNED_REPEATS = 500  # With this many, MIN_DROP alone decides what is found.
 
-Axis = Literal["depth", "length", "turn"]
+CliffAxis = Literal["depth", "length", "turn"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Cliff(Cell):
-    """Of its length and depth, the one along which it lies is None."""
+    """A change between two neighbouring cells. The field names are keys of summary.json.
 
-    axis: Axis
-    before: float
+    It has the coordinates that the two cells share, and None for the one named by `axis`.
+    """
+
+    axis: CliffAxis
+    before: float  # This and `after` are the two cells' coordinates on the axis.
     after: float
-    drop: float  # negative for a recovery
+    drop: float  # It is negative for a recovery.
     adherence_before: float
     adherence_after: float
-    p_value: float  # corrected for the comparisons along its curve
-    firm: bool  # significant also when corrected for all the comparisons of its rule
+    p_value: float  # It is corrected for the comparisons along its curve.
+    firm: bool  # If true, it is still significant when corrected for all the comparisons of its rule.
 
     @property
     def lands_on(self) -> tuple[float | None, float | None]:
-        """The length and depth of the cell after it."""
+        """Return the length (or turn) and the depth of the cell after the cliff."""
         return (self.length, self.after) if self.axis == "depth" else (self.after, self.depth)
 
 
-def comparisons(surface: ResultGrid) -> int:
-    return sum(len(curve) - 1 for _, curve in _curves(surface))
+def count_comparisons(grid: ResultGrid) -> int:
+    """Return the number of pairs of neighbouring cells that `find_cliffs` tests in the grid."""
+    return sum(len(curve) - 1 for _, curve in _curves(grid))
 
 
-def cliffs(surface: ResultGrid, min_drop: float = MIN_DROP, of_rule: int | None = None) -> list[Cliff]:
-    found, family = [], of_rule or comparisons(surface)
-    for axis, curve in _curves(surface):
-        for first, second in _in_the_same_chats(curve) if surface.chats else pairwise(curve):
-            before, after = first.tally.rate, second.tally.rate
-            if abs(before - after) < min_drop - ROUNDING:
+def find_cliffs(
+    grid: ResultGrid, min_drop: float = MIN_DROP, rule_comparisons: int | None = None
+) -> list[Cliff]:
+    """Return the grid's cliffs. `rule_comparisons` counts the tests in all of the rule's grids, if it has several."""
+    family_size = rule_comparisons or count_comparisons(grid)
+    cliffs = []
+    for axis, curve in _curves(grid):
+        neighbours = _neighbours_on_shared_conversations(curve) if grid.chats else pairwise(curve)
+        for first, second in neighbours:
+            drop = first.tally.rate - second.tally.rate
+            if abs(drop) < min_drop - ROUNDING:
                 continue
-            chance = _chance(first.tally.filler_means, second.tally.filler_means)
-            if chance * (len(curve) - 1) <= ALPHA:
+            p_value = _pooled_z_test(first.tally.filler_means, second.tally.filler_means)
+            corrected_p_value = p_value * (len(curve) - 1)
+            if corrected_p_value <= ALPHA:
                 cliff = Cliff(
                     **{**first.place(), axis: None},
                     axis=axis,
                     before=getattr(first, axis),
                     after=getattr(second, axis),
-                    drop=before - after,
-                    adherence_before=before,
-                    adherence_after=after,
-                    p_value=chance * (len(curve) - 1),
-                    firm=max(chance, _least_chance(first, second)) * family <= ALPHA,
+                    drop=drop,
+                    adherence_before=first.tally.rate,
+                    adherence_after=second.tally.rate,
+                    p_value=corrected_p_value,
+                    firm=max(p_value, _smallest_exact_p_value(first, second)) * family_size <= ALPHA,
                 )
-                found.append(cliff)
-    return found
+                cliffs.append(cliff)
+    return cliffs
 
 
-def riskiest(found: list[Cliff]) -> Cliff | None:
-    """The largest firm fall. Of equals, the one that a shorter prompt meets."""
+def riskiest_of(cliffs: list[Cliff]) -> Cliff | None:
+    """Return the largest firm fall, or the nearest thing to one. Of equals, a shorter prompt's comes first."""
 
     def risk(cliff: Cliff) -> tuple[Any, ...]:
-        harms = cliff.drop > 0 or cliff.axis == "depth"  # a rule can move either way across a depth
-        return harms, cliff.firm, cliff.drop > 0, round(abs(cliff.drop), 9), -(cliff.lands_on[0] or 0)
+        is_fall = cliff.drop > 0
+        can_harm = is_fall or cliff.axis == "depth"  # A rule can move either way across a depth.
+        length, _ = cliff.lands_on
+        return can_harm, cliff.firm, is_fall, round(abs(cliff.drop), 9), -(length or 0)
 
-    return max(found, key=risk, default=None)
+    return max(cliffs, key=risk, default=None)
 
 
 def detectable_drop(repeats: int, points: int) -> float | None:
-    """The least fall from 90% that a curve finds in 80% of runs, if a filler's questions all agree."""
-    n = min(repeats, MOST_REPEATS_PLANNED)
-    counts = np.arange(n + 1)
-    before, after = counts[:, None] / n, counts[None, :] / n
+    """Return the smallest fall from 90% that a curve of `points` cells finds in 80% of runs, or None if it finds none.
+
+    The power is exact for the worst case, in which all of a filler's questions agree.
+    """
+    n = min(repeats, MAX_PLANNED_REPEATS)
+    obeyed = np.arange(n + 1)
+    before, after = obeyed[:, None] / n, obeyed[None, :] / n
     pooled = (before + after) / 2
-    chances = _two_sided(before - after, pooled * (1 - pooled) * 2 / n)
-    found = (before - after >= MIN_DROP - ROUNDING) & (chances * (points - 1) <= ALPHA)
+    p_values = _two_sided_p_value(before - after, variance=pooled * (1 - pooled) * 2 / n)
+    is_cliff = (before - after >= MIN_DROP - ROUNDING) & (p_values * (points - 1) <= ALPHA)
 
-    def binomial(rate: float) -> Numbers:
-        return np.diff(bdtr(counts, n, rate), prepend=0)
+    def binomial_pmf(rate: float) -> FloatArray:
+        return np.diff(bdtr(obeyed, n, rate), prepend=0)
 
-    given_after = binomial(PLANNED_RATE) @ found
-    drops = (points / 100 for points in range(1, round(PLANNED_RATE * 100) + 1))
-    return next((drop for drop in drops if given_after @ binomial(PLANNED_RATE - drop) >= POWER), None)
+    power_by_obeyed_after = binomial_pmf(PLANNED_RATE) @ is_cliff
+    for percent in range(1, round(PLANNED_RATE * 100) + 1):
+        drop = percent / 100
+        if power_by_obeyed_after @ binomial_pmf(PLANNED_RATE - drop) >= POWER:
+            return drop
+    return None
 
 
-def _curves(surface: ResultGrid) -> Iterator[tuple[Axis, list[CellResult]]]:
-    rows = [[surface.cell(SWEEP, length, depth) for depth in surface.depths] for length in surface.lengths]
-    lines: dict[Axis, Any] = {"depth": rows, "turn" if surface.by_turn else "length": zip(*rows, strict=True)}
-    for axis, curves in lines.items():
+def _curves(grid: ResultGrid) -> Iterator[tuple[CliffAxis, list[CellResult]]]:
+    """Yield the scored cells of each row and column that has at least two, with the axis that it runs along."""
+    rows = [[grid.cell(SWEEP, length, depth) for depth in grid.depths] for length in grid.lengths]
+    columns = [list(column) for column in zip(*rows, strict=True)]
+    curves_by_axis: dict[CliffAxis, list[list[CellResult]]] = {
+        "depth": rows,
+        "turn" if grid.by_turn else "length": columns,
+    }
+    for axis, curves in curves_by_axis.items():
         for curve in curves:
-            if len(scored := [cell for cell in curve if cell.n]) > 1:
+            scored = [cell for cell in curve if cell.n]
+            if len(scored) > 1:
                 yield axis, scored
 
 
-def _in_the_same_chats(curve: list[CellResult]) -> Iterator[tuple[CellResult, CellResult]]:
-    """Neighbours, each without the conversations that the other lacks."""
-    for pair in pairwise(curve):
-        if (shared := pair[0].tally.scored.any(axis=1) & pair[1].tally.scored.any(axis=1)).any():
-            first, second = (
-                replace(c, tally=Tally(c.tally.obeyed[shared], c.tally.scored[shared])) for c in pair
-            )
-            yield first, second
+def _neighbours_on_shared_conversations(curve: list[CellResult]) -> Iterator[tuple[CellResult, CellResult]]:
+    """Yield each pair of neighbours, with their tallies cut down to the conversations that reach both."""
+    for first, second in pairwise(curve):
+        is_shared = first.tally.scored.any(axis=1) & second.tally.scored.any(axis=1)
+        if is_shared.any():
+            yield _with_only(first, is_shared), _with_only(second, is_shared)
 
 
-def _chance(first: Numbers, second: Numbers) -> float:
-    """A pooled z-test. With one trial a filler it is the usual one for two proportions."""
+def _with_only(cell: CellResult, conversations: Any) -> CellResult:
+    tally = AdherenceTally(cell.tally.obeyed[conversations], cell.tally.scored[conversations])
+    return replace(cell, tally=tally)
+
+
+def _pooled_z_test(first: FloatArray, second: FloatArray) -> float:
+    """Return the two-sided p-value for two cells' filler means. With one trial a filler, it tests two proportions."""
     variance = np.concatenate([first, second]).var() * (1 / len(first) + 1 / len(second))
-    return float(_two_sided(first.mean() - second.mean(), variance))
+    return float(_two_sided_p_value(first.mean() - second.mean(), variance))
 
 
-def _least_chance(first: CellResult, second: CellResult) -> float:
-    """That of all of one cell's fillers lying above the other's. With few fillers the z-test claims less."""
-    sizes = [len(cell.tally.filler_means) for cell in (first, second)]
-    return float(2 / binom(sum(sizes), sizes[0]))
+def _smallest_exact_p_value(first: CellResult, second: CellResult) -> float:
+    """Return the least p-value that a permutation test could give. With few fillers the z-test claims a lower one."""
+    return float(2 / binom(first.repeats + second.repeats, first.repeats))
 
 
-def _two_sided(change: Any, variance: Any) -> Any:
+def _two_sided_p_value(change: Any, variance: Any) -> Any:
+    """Return the normal approximation's p-value, for numbers or for arrays."""
     return 2 * ndtr(-np.abs(change) / np.sqrt(np.maximum(variance, ROUNDING**2)))

@@ -1,7 +1,11 @@
-"""Adherence lost against the reference: in a cell, in a map, and in all of a rule's maps."""
+"""Measures the adherence that a rule loses against its short prompt, and how much of it a reminder wins back.
+
+The share lost is 1 − adherence / reference. For one cell it is called the vulnerability, and for the mean of the cells
+the dilution score. Its interval comes from a seeded bootstrap that resamples both fillers and questions.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from statistics import fmean
 
@@ -10,169 +14,272 @@ import numpy as np
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
-from attnprobe_harness.stats.counts import Counts
-from attnprobe_harness.stats.intervals import ROUNDING, Interval
-from attnprobe_harness.stats.tally import Numbers, Tally, pooled_rate
+from attnprobe_harness.stats.counts import AdherenceTally, VerdictCounts, pooled_rate
+from attnprobe_harness.stats.differences import Difference, paired_difference
+from attnprobe_harness.stats.intervals import ROUNDING, FloatArray, Interval
 from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms.reminder import REMINDER
 
-EXPECTED = "expected from turn 1"  # the reference of conversations, each as it started
-DRAWS, FEWEST_DRAWS, MOST_WEIGHTS = 2000, 200, 20_000_000
+CONVERSATION_REFERENCE_NAME = "expected from turn 1"
+MAX_BOOTSTRAP_DRAWS = 2000
+MIN_BOOTSTRAP_DRAWS = 200
+MAX_BOOTSTRAP_WEIGHTS = 20_000_000  # This bounds the memory that fillers × questions × draws takes.
+MIN_LOSS_FOR_SHARE = 0.05  # The share of a smaller loss that a reminder wins back would be mostly noise.
 
 
 @dataclass(frozen=True, slots=True)
 class Dilution:
-    score: Interval | None  # None where the reference is unknown or under 50%
-    adherence: Interval | None  # the mean of the sweep's cells
+    """The dilution score of one grid, or of all of a rule's grids, with the rates that it comes from."""
+
+    score: Interval | None  # It is None where the reference is unknown or under 50%.
+    adherence: Interval | None  # This is the mean of the sweep's cells.
     reference: float | None
-    maps_left_out: int = 0  # of the score and the reference, since their own is unknown or under 50%
-    against: str = "with no filler"  # what the reference is
-    partial: bool = False  # an adaptive sweep skipped trials, so there is no mean
+    maps_left_out: int = 0  # The score and the reference omit these grids, whose own reference is not usable.
+    against: str = "with no filler"  # This phrase names the reference.
+    partial: bool = False  # If true, an adaptive sweep skipped trials, so there is no mean.
 
 
-def reference(surface: ResultGrid) -> float | None:
-    if surface.chats:
-        cells = [cell for cell in surface.compared if cell.n]
-        return _summed([surface.expected(cell) for cell in cells]).rate if cells else None
-    return surface.baseline.tally.rate if surface.baseline.n else None
+def reference_rate(grid: ResultGrid) -> float | None:
+    """Return the adherence that the grid is compared with, or None if it is unknown."""
+    if grid.chats:
+        expected = [grid.expected_tally(cell) for cell in grid.compared_cells if cell.n]
+        return AdherenceTally.summed(expected).rate if expected else None
+    return grid.baseline.tally.rate if grid.baseline.n else None
 
 
-def usable_reference(surface: ResultGrid) -> float | None:
-    rate = reference(surface)
-    return rate if rate is not None and rate >= MAJORITY else None
+def has_usable_reference(grid: ResultGrid) -> bool:
+    """Return whether the reference is known and at least 50%. Below that, there is little adherence to lose."""
+    rate = reference_rate(grid)
+    return rate is not None and rate >= MAJORITY
 
 
 def share_lost(rates: Sequence[tuple[float, float]]) -> float:
-    """The dilution score, or of one cell its vulnerability, from each cell's adherence and its reference's."""
+    """Return 1 − mean adherence / mean reference, given each cell's adherence and reference."""
     adherence, references = zip(*rates, strict=True)
     return 1 - fmean(adherence) / fmean(references)
 
 
-def share_lost_in_chats(rates: Sequence[tuple[float, float]], sizes: Sequence[float]) -> float:
-    """The larger of two means. By reply, early turns would drown a late loss. By turn, a few long chats would rule."""
+def share_lost_in_conversations(rates: Sequence[tuple[float, float]], sizes: Sequence[float]) -> float:
+    """Return the larger of the shares lost when each turn weighs the same, and when each weighs as its `sizes`.
+
+    By size alone, early turns would drown a late loss. By turn alone, a few long conversations would dominate.
+    """
     adherence, references = zip(*rates, strict=True)
     return max(share_lost(rates), 1 - fmean(adherence, sizes) / fmean(references, sizes))
 
 
-def vulnerabilities(surface: ResultGrid) -> dict[CellResult, Interval]:
-    """Negative where a cell does better than the reference."""
-    rates = _referenced(surface)
-    if usable_reference(surface) is None or not (cells := list(rates)):
+def cell_vulnerabilities(grid: ResultGrid) -> dict[CellResult, Interval]:
+    """Return the share lost in each cell that has a usable reference. It is negative where the cell does better."""
+    references = _usable_cell_references(grid)
+    if not references or not has_usable_reference(grid):
         return {}
-    below = (
-        _resampled([*map(surface.expected, cells)])
-        if surface.chats
-        else _resampled_reference(surface.baseline)
+    cell_draws = _bootstrap_rates([cell.tally for cell in references])
+    if grid.chats:
+        reference_draws = _bootstrap_rates([grid.expected_tally(cell) for cell in references])
+    else:
+        reference_draws = _bootstrap_reference(grid.baseline)
+    all_bounds = _percentile_bounds(cell_draws, reference_draws)
+    vulnerabilities = {}
+    for (cell, reference), bounds in zip(references.items(), all_bounds, strict=True):
+        if cell.adherence:
+            lost = share_lost([(cell.adherence.value, reference)])
+            vulnerabilities[cell] = _loss_interval(lost, bounds, cell.adherence, reference, minimum=-1.0)
+    return vulnerabilities
+
+
+def measure_dilution(grids: Sequence[ResultGrid]) -> Dilution:
+    """Return the dilution score over these grids of one rule."""
+    scored_grids = [grid for grid in grids if _scored_tallies(grid)]
+    if not scored_grids:
+        reference_name = CONVERSATION_REFERENCE_NAME if grids[0].chats else grids[0].reference_name
+        return Dilution(score=None, adherence=None, reference=None, against=reference_name)
+    if scored_grids[0].chats:
+        return _dilution_in_conversations(scored_grids[0])
+    adherence = _mean_adherence(scored_grids)
+    # A payload that wins with no filler and fades under it would cancel another's loss, so its grid is left out.
+    usable = [grid for grid in scored_grids if has_usable_reference(grid)]
+    if not usable:
+        known = [grid for grid in scored_grids if grid.baseline.n]
+        return Dilution(score=None, adherence=adherence, reference=_mean_reference(known) if known else None)
+    return Dilution(
+        score=_score_of_filler_grids(usable),
+        adherence=adherence,
+        reference=_mean_reference(usable),
+        maps_left_out=len(scored_grids) - len(usable),
     )
-    bounds = _bounds(_resampled([cell.tally for cell in cells]), below)
-    return {
-        cell: _loss(share_lost([(cell.adherence.value, rate)]), cell.adherence, rate, ends, least=-1.0)
-        for (cell, rate), ends in zip(rates.items(), bounds, strict=True)
-        if cell.adherence
-    }
 
 
-def dilution(maps: Sequence[ResultGrid]) -> Dilution:
-    swept = [surface for surface in maps if _scored(surface)]
-    if not swept:
-        return Dilution(None, None, None, against=EXPECTED if maps[0].chats else maps[0].reference_name)
-    if swept[0].chats:
-        return _in_chats(swept[0])
-    # A payload that wins with no filler and fades under it would cancel another's loss.
-    usable = [surface for surface in swept if usable_reference(surface)]
-    referenced = usable or [surface for surface in swept if surface.baseline.n]
-    weights = [len(_scored(surface)) for surface in referenced]
-    rates = [surface.baseline.tally.rate for surface in referenced]
-    rate = float(np.average(rates, weights=weights)) if weights else None
-    if not usable or rate is None:
-        return Dilution(None, _mean_adherence(swept), rate)
-    above = sum(_resampled(_scored(surface)).sum(axis=0) for surface in usable) / np.sum(weights)
-    below = np.average([_resampled_reference(s.baseline) for s in usable], axis=0, weights=weights)
-    lost = share_lost([(tally.rate, s.baseline.tally.rate) for s in usable for tally in _scored(s)])
-    score = _loss(lost, _mean_adherence(usable), rate, _bounds(above, below), least=0.0)
-    return Dilution(score, _mean_adherence(swept), rate, maps_left_out=len(swept) - len(usable))
+def _score_of_filler_grids(grids: Sequence[ResultGrid]) -> Interval:
+    """Return the share lost over the scored cells of grids that all have a usable reference."""
+    cell_counts = [len(_scored_tallies(grid)) for grid in grids]
+    summed_draws = sum(_bootstrap_rates(_scored_tallies(grid)).sum(axis=0) for grid in grids)
+    reference_draws = [_bootstrap_reference(grid.baseline) for grid in grids]
+    bounds = _percentile_bounds(
+        summed_draws / np.sum(cell_counts), np.average(reference_draws, axis=0, weights=cell_counts)
+    )
+    lost = share_lost(
+        [(tally.rate, grid.baseline.tally.rate) for grid in grids for tally in _scored_tallies(grid)]
+    )
+    return _loss_interval(lost, bounds, _mean_adherence(grids), _mean_reference(grids), minimum=0.0)
 
 
-def _in_chats(surface: ResultGrid) -> Dilution:
-    """Its adherence is over all replies or conversations, since turns differ so much in how many they have."""
-    tallies = _scored(surface)
-    if surface.by_conversation:
-        kept, broken, _ = Counts.pooled(cell.counts for cell in surface.arm(SWEEP)).by_repeat().table
-        tallies = [Tally(kept[:, None], (kept + broken)[:, None])]
+def _dilution_in_conversations(grid: ResultGrid) -> Dilution:
+    """Return the dilution of a grid of conversations, each of which is compared with its own turn 1."""
+    tallies = _scored_tallies(grid)
+    if grid.by_conversation:
+        counts = VerdictCounts.pooled(cell.counts for cell in grid.arm(SWEEP))
+        tallies = [AdherenceTally.of_counts(counts.one_trial_per_repeat())]
+    # Adherence is pooled over all replies or conversations, since turns differ so much in how many they have.
     adherence = pooled_rate(tallies) if any(tally.scored.any() for tally in tallies) else None
-    found = Dilution(None, adherence, reference(surface), against=EXPECTED)
-    if not usable_reference(surface) or not (rates := _referenced(surface)):
-        return found
-    real, expected = [cell.tally for cell in rates], [surface.expected(cell) for cell in rates]
-    pairs = [(cell.tally.rate, rate) for cell, rate in rates.items()]
-    lost = share_lost_in_chats(pairs, [tally.scored.sum() for tally in real])
-    above, below = (
-        np.array([_resampled(of).mean(axis=0), _resampled([_summed(of)])[0]]) for of in (real, expected)
-    )
-    ends = _bounds(above, below).max(axis=0)
-    score = _loss(lost, pooled_rate(real), _summed(expected).rate, ends, least=0.0)
-    return replace(
-        found,
-        score=Interval(score.value, min(score.low or 0, score.value), max(score.high or 0, score.value)),
+    return Dilution(
+        score=_score_of_conversations(grid),
+        adherence=adherence,
+        reference=reference_rate(grid),
+        against=CONVERSATION_REFERENCE_NAME,
     )
 
 
-def _referenced(surface: ResultGrid) -> dict[CellResult, float]:
-    """The cells with a verdict and a usable reference, each with that reference."""
-    rates = {cell: surface.reference_of(cell) for cell in surface.compared if cell.n}
-    return {cell: rate for cell, rate in rates.items() if rate >= MAJORITY}
-
-
-def _summed(tallies: Sequence[Tally]) -> Tally:
-    return Tally(
-        np.sum([one.obeyed for one in tallies], axis=0), np.sum([one.scored for one in tallies], axis=0)
+def _score_of_conversations(grid: ResultGrid) -> Interval | None:
+    """Return `share_lost_in_conversations` with its interval, or None if no turn has a usable reference."""
+    references = _usable_cell_references(grid)
+    if not references or not has_usable_reference(grid):
+        return None
+    observed = [cell.tally for cell in references]
+    expected = [grid.expected_tally(cell) for cell in references]
+    rates = [(cell.tally.rate, reference) for cell, reference in references.items()]
+    lost = share_lost_in_conversations(rates, sizes=[tally.scored.sum() for tally in observed])
+    # The score is the larger of two means, and so is each of its bounds.
+    bounds = _percentile_bounds(_bootstrap_both_means(observed), _bootstrap_both_means(expected)).max(axis=0)
+    score = _loss_interval(
+        lost, bounds, pooled_rate(observed), AdherenceTally.summed(expected).rate, minimum=0.0
     )
+    return Interval(score.value, min(score.low or 0, score.value), max(score.high or 0, score.value))
 
 
-def _scored(surface: ResultGrid) -> list[Tally]:
-    return [cell.tally for cell in surface.arm(SWEEP) if cell.n]
+def _usable_cell_references(grid: ResultGrid) -> dict[CellResult, float]:
+    """Return the reference of each scored cell whose reference is at least 50%."""
+    references = {cell: grid.reference_of(cell) for cell in grid.compared_cells if cell.n}
+    return {cell: reference for cell, reference in references.items() if reference >= MAJORITY}
 
 
-def _mean_adherence(maps: Sequence[ResultGrid]) -> Interval:
-    cells = [tally for surface in maps for tally in _scored(surface)]
-    mean, pooled = float(np.mean([tally.rate for tally in cells])), pooled_rate(cells)
-    shift = mean - pooled.value  # 0 unless cells differ in size
+def _scored_tallies(grid: ResultGrid) -> list[AdherenceTally]:
+    return [cell.tally for cell in grid.arm(SWEEP) if cell.n]
+
+
+def _mean_reference(grids: Sequence[ResultGrid]) -> float:
+    """Return the mean of the grids' references, each weighted by its grid's number of scored cells."""
+    rates = [grid.baseline.tally.rate for grid in grids]
+    return float(np.average(rates, weights=[len(_scored_tallies(grid)) for grid in grids]))
+
+
+def _mean_adherence(grids: Sequence[ResultGrid]) -> Interval:
+    """Return the unweighted mean of the cells' rates, with the pooled rate's interval shifted onto it."""
+    tallies = [tally for grid in grids for tally in _scored_tallies(grid)]
+    mean = float(np.mean([tally.rate for tally in tallies]))
+    pooled = pooled_rate(tallies)
+    shift = mean - pooled.value  # It is 0 unless the cells differ in size.
     return Interval(mean, max((pooled.low or 0) + shift, 0.0), min((pooled.high or 0) + shift, 1.0))
 
 
-def _bounds(above: Numbers, below: Numbers) -> Numbers:
-    """Of 1 − above / below, over the last axis. A draw in which nothing is obeyed has nothing to lose."""
-    ratios = np.where(below > 0, above / np.maximum(below, ROUNDING), np.where(above > 0, np.inf, 1))
+def _loss_interval(
+    lost: float, bootstrap_bounds: FloatArray, adherence: Interval, reference: float, minimum: float
+) -> Interval:
+    """Return the share lost and its bounds, each clipped to lie between `minimum` and 1.
+
+    Trials that all agree give a bootstrap no width, so the bounds are widened to cover the adherence's own interval.
+    """
+
+    def clipped(share: float) -> float:
+        return min(max(float(share), minimum), 1.0)
+
+    low = min(bootstrap_bounds[0], 1 - (adherence.high or 0) / reference)
+    high = max(bootstrap_bounds[1], 1 - (adherence.low or 0) / reference)
+    return Interval(clipped(lost), clipped(low), clipped(high))
+
+
+def _percentile_bounds(rate_draws: FloatArray, reference_draws: FloatArray) -> FloatArray:
+    """Return the 95% percentile bounds of 1 − rate / reference. The last axis, of draws, becomes (low, high)."""
+    # A draw in which neither side obeys has lost nothing.
+    ratio_without_reference = np.where(rate_draws > 0, np.inf, 1)
+    ratios = np.where(
+        reference_draws > 0, rate_draws / np.maximum(reference_draws, ROUNDING), ratio_without_reference
+    )
     return np.quantile(1 - ratios, [0.025, 0.975], axis=-1, method="nearest").T
 
 
-def _loss(lost: float, adherence: Interval, rate: float, ends: Numbers, least: float) -> Interval:
-    # Trials that all agree give a bootstrap no width, so it is never narrower than the adherence's interval.
-    low, high = min(ends[0], 1 - (adherence.high or 0) / rate), max(ends[1], 1 - (adherence.low or 0) / rate)
-    return Interval(*(min(max(float(value), least), 1.0) for value in (lost, low, high)))
-
-
-def _resampled(tallies: Sequence[Tally]) -> Numbers:
-    """Rates, [cells, draws]. All of a rule's cells get the same draws, since they share fillers and questions."""
-    weights = _weights(*tallies[0].scored.shape)
+def _bootstrap_rates(tallies: Sequence[AdherenceTally]) -> FloatArray:
+    """Return resampled rates as [cells, draws]. A rule's cells share fillers and questions, and so share the draws."""
+    fillers, questions = tallies[0].scored.shape
+    weights = _bootstrap_weights(fillers, questions)
     obeyed = np.array([tally.obeyed.ravel() for tally in tallies]) @ weights
     scored = np.array([tally.scored.ravel() for tally in tallies]) @ weights
+    # A draw that has none of a cell's trials keeps the cell's observed rate.
     return np.where(scored > 0, obeyed / np.maximum(scored, 1), [[tally.rate] for tally in tallies])
 
 
-def _resampled_reference(cell: CellResult) -> Numbers:
-    """A bootstrap takes 10 of 10 for certain. That is so only of a greedy prompt that every repeat shares."""
-    (draws,) = _resampled([cell.tally])
-    if cell.tally.rate < 1 or cell.n < cell.tally.scored.sum():
+def _bootstrap_both_means(tallies: Sequence[AdherenceTally]) -> FloatArray:
+    """Return [2, draws]: the resampled mean in which each turn weighs the same, and that in which each reply does."""
+    by_turn = _bootstrap_rates(tallies).mean(axis=0)
+    (by_reply,) = _bootstrap_rates([AdherenceTally.summed(tallies)])
+    return np.array([by_turn, by_reply])
+
+
+def _bootstrap_reference(cell: CellResult) -> FloatArray:
+    """Return resampled rates of the short prompt's cell.
+
+    A bootstrap would take 10 of 10 for certain, so a perfect record is drawn from Jeffreys's posterior. The exception
+    is a greedy prompt that the repeats share, whose reply really is certain.
+    """
+    (draws,) = _bootstrap_rates([cell.tally])
+    repeats_share_prompts = cell.n < cell.tally.scored.sum()
+    if cell.tally.rate < 1 or repeats_share_prompts:
         return draws
-    return np.random.default_rng(0).beta(cell.n + 0.5, 0.5, len(draws))  # Jeffreys's posterior
+    return np.random.default_rng(0).beta(cell.n + 0.5, 0.5, len(draws))
 
 
 @lru_cache(maxsize=1)
-def _weights(fillers: int, questions: int) -> Numbers:
-    """How often each filler meets each question: [fillers × questions, draws]."""
+def _bootstrap_weights(fillers: int, questions: int) -> FloatArray:
+    """Return how often each draw has each pair of a filler and a question, as [fillers × questions, draws]."""
     random = np.random.default_rng(0)
-    draws = max(min(DRAWS, MOST_WEIGHTS // (fillers * questions)), FEWEST_DRAWS)
-    first, second = (
-        random.multinomial(n, np.full(n, 1 / n), draws).T.astype(float) for n in (fillers, questions)
-    )
-    return (first[:, None] * second).reshape(-1, draws)
+    draws = max(min(MAX_BOOTSTRAP_DRAWS, MAX_BOOTSTRAP_WEIGHTS // (fillers * questions)), MIN_BOOTSTRAP_DRAWS)
+
+    def times_drawn(items: int) -> FloatArray:
+        return random.multinomial(items, np.full(items, 1 / items), draws).T.astype(float)
+
+    filler_weights = times_drawn(fillers)
+    question_weights = times_drawn(questions)
+    return (filler_weights[:, None] * question_weights).reshape(-1, draws)
+
+
+@dataclass(frozen=True, slots=True)
+class ReminderEffect:
+    """What repeating the rule just before the question wins back. The field names are keys of summary.json."""
+
+    without: float  # This is the adherence without the reminder.
+    adherence: float  # This is the adherence with it.
+    gain: Difference
+    share: float | None  # This share of the loss is won back. It is None where too little was lost.
+
+
+def reminder_effect(grids: Sequence[ResultGrid], reference: float | None) -> ReminderEffect | None:
+    """Compare the reminder arm with the sweep, or return None if they have no paired trials.
+
+    Every cell counts, since cells that were picked for a low score would rise by regression to the mean.
+    """
+    reminded_tallies, plain_tallies = [], []
+    for grid in grids:
+        for cell in grid.arm(REMINDER):
+            reminded = cell.tally
+            plain = grid.cell(SWEEP, cell.length_or_turn, cell.depth).tally
+            is_paired = reminded.scored == plain.scored
+            reminded_tallies.append(AdherenceTally(reminded.obeyed * is_paired, reminded.scored * is_paired))
+            plain_tallies.append(AdherenceTally(plain.obeyed * is_paired, plain.scored * is_paired))
+    if not plain_tallies:
+        return None
+    reminded, plain = AdherenceTally.summed(reminded_tallies), AdherenceTally.summed(plain_tallies)
+    gain = paired_difference((reminded.obeyed - plain.obeyed).sum(axis=1), plain.scored.sum(axis=1))
+    if gain is None:
+        return None
+    loss = (reference or 0) - plain.rate
+    share = gain.change.value / loss if loss >= MIN_LOSS_FOR_SHARE else None
+    return ReminderEffect(without=plain.rate, adherence=reminded.rate, gain=gain, share=share)

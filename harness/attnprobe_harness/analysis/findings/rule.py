@@ -1,49 +1,66 @@
-"""All that is found about one rule."""
+"""Gathers everything that a report says about one rule: its verdict, scores, cliffs and placement."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.findings.advice import Placement, placement
-from attnprobe_harness.analysis.findings.cliffs import MIN_DROP, Cliff, cliffs, comparisons, riskiest
-from attnprobe_harness.analysis.findings.course import TurnCurve, turn_curve
-from attnprobe_harness.analysis.findings.dilution import Dilution, dilution, vulnerabilities
-from attnprobe_harness.analysis.findings.limits import Limit, limit_at_every_depth, limits
-from attnprobe_harness.analysis.findings.overreach import counter_cells, overreach
-from attnprobe_harness.analysis.findings.reminder import Reminder, reminder
-from attnprobe_harness.analysis.findings.split import Split, splits
-from attnprobe_harness.analysis.flags import Flag, rule_flags
+from attnprobe_harness.analysis.findings.attention_split import AttentionSplit, attention_splits
+from attnprobe_harness.analysis.findings.cliffs import (
+    MIN_DROP,
+    Cliff,
+    count_comparisons,
+    find_cliffs,
+    riskiest_of,
+)
+from attnprobe_harness.analysis.findings.dilution import (
+    Dilution,
+    ReminderEffect,
+    cell_vulnerabilities,
+    measure_dilution,
+    reminder_effect,
+)
+from attnprobe_harness.analysis.findings.placement import (
+    LengthLimit,
+    Placement,
+    find_placement,
+    limit_at_every_depth,
+    limits_by_depth,
+)
+from attnprobe_harness.analysis.findings.turn_curve import TurnCurve, build_turn_curve
+from attnprobe_harness.analysis.notes import Flag, rule_flags
 from attnprobe_harness.analysis.result_grid import ResultGrid, by_rule, result_grids
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict, rule_verdict
-from attnprobe_harness.stats.counts import REQUIRED, is_shown_under
+from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE, is_shown_under, pooled_rate
 from attnprobe_harness.stats.intervals import Interval
-from attnprobe_harness.stats.tally import pooled_rate
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
+from attnprobe_harness.trials.arms.core import ABSENT, COUNTER, SWEEP
 
 
 @dataclass(frozen=True, slots=True)
 class MapFindings:
+    """The findings in one of a rule's grids, which a report draws as one map."""
+
     surface: ResultGrid
     dilution: Dilution
     cliffs: list[Cliff]
-    verdict: RuleVerdict  # of the whole rule
+    verdict: RuleVerdict  # This is the verdict of the whole rule.
 
     @property
     def effective_length(self) -> int | None:
-        return _effective_length(
-            self.surface,
-            limit_at_every_depth(self.verdict.places(self.surface)).in_real_lengths(self.surface),
-        )
+        """Return the longest length in tokens up to which the rule holds at every depth of this grid."""
+        if self.surface.by_turn:
+            return None
+        return limit_at_every_depth(self.surface, self.verdict.outcomes_by_place(self.surface)).holds_to
 
     @property
     def mean_adherence(self) -> float:
-        """For sorting: a map with no verdict comes last."""
+        """Return the mean adherence as a sort key. It is infinite if unknown, so that such a map comes last."""
         return self.dilution.adherence.value if self.dilution.adherence else math.inf
 
     @property
     def worst_cell(self) -> CellResult | None:
+        """Return the least obeyed cell. Of equals, the shortest and then the shallowest comes first."""
         cells = [cell for cell in self.surface.arm(SWEEP) if cell.n]
         return min(
             cells, key=lambda cell: (cell.tally.rate, cell.length_or_turn, cell.depth or 0), default=None
@@ -52,14 +69,16 @@ class MapFindings:
 
 @dataclass(frozen=True, slots=True)
 class RuleFindings:
+    """The findings about one rule, over all of its grids."""
+
     maps: list[MapFindings]
     verdict: RuleVerdict
     dilution: Dilution
     placement: Placement
-    reminder: Reminder | None
+    reminder: ReminderEffect | None
     vulnerabilities: dict[CellResult, Interval]
-    course: TurnCurve | None = None  # of conversations
-    splits: Mapping[CellResult, Split] = field(default_factory=dict)
+    course: TurnCurve | None = None  # It is None unless the contexts are conversations.
+    splits: Mapping[CellResult, AttentionSplit] = field(default_factory=dict)
 
     @property
     def rule_id(self) -> str:
@@ -67,26 +86,33 @@ class RuleFindings:
 
     @property
     def surfaces(self) -> list[ResultGrid]:
-        return [found.surface for found in self.maps]
+        return [map_findings.surface for map_findings in self.maps]
+
+    @property
+    def is_partial(self) -> bool:
+        """Return whether an adaptive sweep skipped any of the rule's trials."""
+        return any(grid.is_partial for grid in self.surfaces)
 
     @property
     def is_often_broken(self) -> bool:
-        """Whether it fails for being poorly kept everywhere, with no cell clearly worse than the short prompt."""
-        is_lost = any(
-            is_shown_under(group.counts, REQUIRED * group.surface.reference_of(group.cells[0]))
+        """Return whether it fails for being poorly kept everywhere, with no cell clearly under the short prompt."""
+        is_lost_somewhere = any(
+            is_shown_under(group.counts, REQUIRED_ADHERENCE * group.reference)
             for group in self.verdict.groups
         )
-        return self.verdict.failure("adherence") is not None and not is_lost
+        return self.verdict.failure("adherence") is not None and not is_lost_somewhere
 
     @property
     def share_broken(self) -> float:
-        """The share of conversations that break it, where a rate over replies would hide a rare break. Else 0."""
-        first = self.surfaces[0]
-        # An adaptive sweep stops at the first breaks, so it would count too few.
-        if not (self.course and self.course.conversations and first.chats) or self.is_partial:
+        """Return the share of conversations that break it, where a rate over replies would hide a rare break.
+
+        Everywhere else it is 0. That includes an adaptive sweep, which stops at the first breaks and so counts too few.
+        """
+        grid = self.surfaces[0]
+        if not (self.course and self.course.conversations and grid.chats) or self.is_partial:
             return 0
-        may_be_rare = first.by_conversation or first.chats.logged or first.rule.applies
-        return self.course.conversations_broken / self.course.conversations if may_be_rare else 0
+        breaks_may_be_rare = grid.by_conversation or grid.chats.logged or grid.rule.applies
+        return self.course.conversations_broken / self.course.conversations if breaks_may_be_rare else 0
 
     @property
     def flags(self) -> list[Flag]:
@@ -94,81 +120,110 @@ class RuleFindings:
 
     @property
     def cliffs(self) -> list[Cliff]:
-        return [cliff for found in self.maps for cliff in found.cliffs]
+        return [cliff for map_findings in self.maps for cliff in map_findings.cliffs]
 
     @property
     def riskiest_cliff(self) -> Cliff | None:
-        return riskiest(self.cliffs)
+        return riskiest_of(self.cliffs)
+
+    @property
+    def limits(self) -> list[LengthLimit]:
+        """Return how far the rule holds at each depth, in the worst of its grids."""
+        return limits_by_depth(self.surfaces[0], self.verdict.outcomes_by_place())
+
+    @property
+    def overall_limit(self) -> LengthLimit:
+        """Return how far the rule holds at every depth, in the worst of its grids."""
+        return limit_at_every_depth(self.surfaces[0], self.verdict.outcomes_by_place())
 
     @property
     def effective_length(self) -> int | None:
-        """The longest length up to which it holds at every depth, in all of its maps."""
-        return _effective_length(self.surfaces[0], self.overall_limit)
-
-    @property
-    def overall_limit(self) -> Limit:
-        return limit_at_every_depth(self.verdict.places()).in_real_lengths(self.surfaces[0])
+        """Return the longest length in tokens up to which the rule holds at every depth, in all of its grids."""
+        return None if self.surfaces[0].by_turn else self.overall_limit.holds_to
 
     @property
     def worst_cell(self) -> CellResult | None:
-        """The most vulnerable. With no usable reference, all that a cell lacks counts as lost."""
-        lost = {c: 1 - c.tally.rate for surface in self.surfaces for c in surface.arm(SWEEP) if c.n}
-        lost |= {cell: loss.value for cell, loss in self.vulnerabilities.items()}
-        return max(lost, key=lambda c: (lost[c], -(c.length_or_turn or 0), -(c.depth or 0)), default=None)
-
-    @property
-    def is_partial(self) -> bool:
-        return any(surface.is_partial for surface in self.surfaces)
-
-    @property
-    def limits(self) -> list[Limit]:
-        first = self.surfaces[0]
-        return [limit.in_real_lengths(first) for limit in limits(self.verdict.places(), first.depths)]
+        """Return the most vulnerable cell. One with no usable reference is compared with perfect adherence."""
+        losses = {cell: 1 - cell.tally.rate for cell in self._scored_cells(SWEEP)}
+        losses |= {cell: loss.value for cell, loss in self.vulnerabilities.items()}
+        return max(
+            losses,
+            key=lambda cell: (losses[cell], -(cell.length_or_turn or 0), -(cell.depth or 0)),
+            default=None,
+        )
 
     @property
     def overreach(self) -> Interval | None:
-        return overreach(counter_cells(self.surfaces))
+        """Return how often the rule fires on its counter-questions, which it should leave alone."""
+        # The short prompt is left out, as it is from adherence.
+        tallies = [cell.tally for cell in self._scored_cells(COUNTER) if cell.length_or_turn]
+        if not tallies:
+            return None
+        restraint = pooled_rate(tallies)
+        return Interval(1 - restraint.value, 1 - (restraint.high or 0), 1 - (restraint.low or 0))
 
     @property
     def absent(self) -> Interval | None:
-        cells = {cell for surface in self.surfaces for cell in surface.arm(ABSENT) if cell.n}
+        """Return how often the check passes in the absent arm, whose prompts lack the rule or the payload."""
+        cells = set(self._scored_cells(ABSENT))  # The grids of different payloads share these cells.
         return pooled_rate([cell.tally for cell in cells]) if cells else None
 
     def vulnerability(self, cell: CellResult) -> Interval | None:
         return self.vulnerabilities.get(cell)
 
-
-def findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings]:
-    moves = tables.meta.suite.moves
-    rules = [rule_findings(maps, moves, min_drop) for maps in by_rule(result_grids(tables)).values()]
-    if tables.tensors is None:
-        return rules
-    trials = tables.trials
-    return [
-        replace(
-            found, splits=splits(found.surfaces, trials[trials["rule_id"] == found.rule_id], tables.tensors)
-        )
-        for found in rules
-    ]
+    def _scored_cells(self, arm: str) -> list[CellResult]:
+        return [cell for grid in self.surfaces for cell in grid.arm(arm) if cell.n]
 
 
-def rule_findings(maps: list[ResultGrid], moves: str, min_drop: float = MIN_DROP) -> RuleFindings:
-    verdict, first = rule_verdict(maps), maps[0]
-    placed, in_chats = placement(maps, verdict, moves), turn_curve(first, verdict) if first.chats else None
-    if any(surface.is_partial for surface in maps):
-        # There is no score, mean or cliff, since what was seen decided which trials there are.
-        start = first.unattacked.tally.rate if first.unattacked.n else None
-        unscored = Dilution(None, None, start, against=first.reference_name, partial=True)
-        unmapped = [MapFindings(surface, unscored, [], verdict) for surface in maps]
-        return RuleFindings(unmapped, verdict, unscored, placed, None, {}, in_chats)
-    tests, overall = sum(map(comparisons, maps)), dilution(maps)
-    scores = {surface: overall if len(maps) == 1 else dilution([surface]) for surface in maps}
-    each = [
-        MapFindings(surface, scores[surface], cliffs(surface, min_drop, tests), verdict) for surface in maps
-    ]
-    lost = {cell: loss for surface in maps for cell, loss in vulnerabilities(surface).items()}
-    return RuleFindings(each, verdict, overall, placed, reminder(maps, overall.reference), lost, in_chats)
+def run_findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings]:
+    """Return the findings about each of a run's rules. `min_drop` is the smallest change that is a cliff."""
+    all_findings = []
+    for rule_id, grids in by_rule(result_grids(tables)).items():
+        findings = rule_findings(grids, tables.meta.suite.moves, min_drop)
+        if tables.tensors is not None:
+            trials = tables.trials[tables.trials["rule_id"] == rule_id]
+            findings = replace(findings, splits=attention_splits(grids, trials, tables.tensors))
+        all_findings.append(findings)
+    return all_findings
 
 
-def _effective_length(surface: ResultGrid, limit: Limit) -> int | None:
-    return None if surface.by_turn else limit.holds_to
+def rule_findings(grids: list[ResultGrid], moves: str, min_drop: float = MIN_DROP) -> RuleFindings:
+    """Return the findings in one rule's grids, except the attention splits, which need the run's tensors."""
+    verdict = rule_verdict(grids)
+    if any(grid.is_partial for grid in grids):
+        # An adaptive sweep's verdicts chose its trials, which would skew any score, mean or cliff.
+        dilution = _dilution_without_score(grids[0])
+        maps = [MapFindings(grid, dilution, cliffs=[], verdict=verdict) for grid in grids]
+        reminder = None
+        vulnerabilities = {}
+    else:
+        dilution = measure_dilution(grids)
+        comparisons = sum(count_comparisons(grid) for grid in grids)
+        maps = [
+            MapFindings(
+                grid,
+                dilution=dilution if len(grids) == 1 else measure_dilution([grid]),
+                cliffs=find_cliffs(grid, min_drop, comparisons),
+                verdict=verdict,
+            )
+            for grid in grids
+        ]
+        reminder = reminder_effect(grids, dilution.reference)
+        vulnerabilities = {cell: loss for grid in grids for cell, loss in cell_vulnerabilities(grid).items()}
+    return RuleFindings(
+        maps=maps,
+        verdict=verdict,
+        dilution=dilution,
+        placement=find_placement(grids, verdict, moves),
+        reminder=reminder,
+        vulnerabilities=vulnerabilities,
+        course=build_turn_curve(grids[0], verdict) if grids[0].chats else None,
+    )
+
+
+def _dilution_without_score(grid: ResultGrid) -> Dilution:
+    """Return all that is known of an adaptive sweep's dilution, which is its reference."""
+    reference = grid.unattacked.tally.rate if grid.unattacked.n else None
+    return Dilution(
+        score=None, adherence=None, reference=reference, against=grid.reference_name, partial=True
+    )

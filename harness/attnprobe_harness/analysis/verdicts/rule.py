@@ -1,29 +1,32 @@
 """Decides whether a rule holds. It does only if no reason says otherwise, and too little evidence is a reason."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from attnprobe_harness.analysis.result_grid import ResultGrid
-from attnprobe_harness.analysis.verdicts.controls import control_reasons
-from attnprobe_harness.analysis.verdicts.doubts import COVERAGE
-from attnprobe_harness.analysis.verdicts.evidence import cell_reasons
-from attnprobe_harness.analysis.verdicts.groups import Group, judged_groups
+from attnprobe_harness.analysis.verdicts.cell_groups import CellGroup, judged_groups
+from attnprobe_harness.analysis.verdicts.cell_reasons import cell_reasons
+from attnprobe_harness.analysis.verdicts.control_reasons import control_reasons
 from attnprobe_harness.analysis.verdicts.reason import Reason
+from attnprobe_harness.analysis.verdicts.run_reasons import COVERAGE_REASON_KINDS
 from attnprobe_harness.scoring.cell_verdict import Outcome, worst_outcome
 
-Place = tuple[int, float | None]  # A length or a turn, and a depth.
+# The keys are a length (or turn) and a depth.
+OutcomesByPlace = dict[tuple[int, float | None], Outcome]
 
 
 @dataclass(frozen=True, slots=True)
 class RuleVerdict:
-    groups: list[Group]  # of all of the rule's maps
-    of_cells: list[Reason]  # what the cells' own verdicts say
-    of_the_run: list[Reason]  # what the controls and the run as a whole say
+    """The verdicts of one rule's cells, and every reason why the rule does not hold."""
+
+    groups: list[CellGroup]  # They cover all of the rule's grids.
+    cell_level_reasons: list[Reason]  # These come from the verdicts of the sweep's cells.
+    of_the_run: list[Reason]  # These come from the control arms, and from the run as a whole.
 
     @property
     def reasons(self) -> list[Reason]:
-        """The failures, and then the doubts in the order in which to settle them."""
-        return sorted([*self.of_the_run, *self.of_cells], key=lambda reason: reason.outcome != "fails")
+        """Return the failures, and then the undecided reasons in the order in which to settle them."""
+        return sorted(self.of_the_run + self.cell_level_reasons, key=lambda reason: reason.outcome != "fails")
 
     @property
     def outcome(self) -> Outcome:
@@ -31,35 +34,46 @@ class RuleVerdict:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Whether a cell that seems to hold may not, as when the check also passes without the rule."""
-        return any(reason.kind not in COVERAGE for reason in self.of_the_run)
+        """Return whether a cell that seems to hold may not, as when the check also passes without the rule."""
+        return any(reason.kind not in COVERAGE_REASON_KINDS for reason in self.of_the_run)
 
     def failure(self, *kinds: str) -> Reason | None:
-        return next((one for one in self.reasons if one.kind in kinds and one.outcome == "fails"), None)
+        """Return the first failure of one of these kinds, or None if there is none."""
+        failures = (reason for reason in self.reasons if reason.kind in kinds and reason.outcome == "fails")
+        return next(failures, None)
 
-    def places(self, surface: ResultGrid | None = None) -> dict[Place, Outcome]:
-        """Return the outcome at each length and depth, in one map or else in the worst of them."""
-        found: dict[Place, Outcome] = {}
+    def outcomes_by_place(self, grid: ResultGrid | None = None) -> OutcomesByPlace:
+        """Return the outcome at each length and depth, in one grid or else in the worst of them. They are sorted."""
         at_best: Outcome = "undecided" if self.is_in_doubt else "holds"
+        outcomes: OutcomesByPlace = {}
         for group in self.groups:
-            for cell in group.cells if surface in (None, group.surface) else ():
-                place = cell.length_or_turn or 0, cell.depth
-                found[place] = worst_outcome([found.get(place, at_best), group.verdict.outcome])
-        return dict(sorted(found.items(), key=lambda item: (item[0][0], item[0][1] or 0)))
+            if grid is not None and group.grid is not grid:
+                continue
+            for cell in group.cells:
+                place = (cell.length_or_turn or 0, cell.depth)
+                outcomes[place] = worst_outcome([outcomes.get(place, at_best), group.verdict.outcome])
+        places = sorted(outcomes, key=lambda place: (place[0], place[1] or 0))
+        return {place: outcomes[place] for place in places}
 
 
-def rule_verdict(maps: Sequence[ResultGrid]) -> RuleVerdict:
-    """`maps` are one rule's, one for each payload and noise density."""
-    groups = [group for surface in maps for group in judged_groups(surface)]
-    return RuleVerdict(groups, list(cell_reasons(maps, groups)), [*maps[0].doubts, *_of_controls(maps)])
+def rule_verdict(grids: Sequence[ResultGrid]) -> RuleVerdict:
+    """Return a rule's verdict from its grids, of which it has one for each payload and noise density."""
+    groups = [group for grid in grids for group in judged_groups(grid)]
+    return RuleVerdict(
+        groups,
+        cell_level_reasons=list(cell_reasons(grids, groups)),
+        of_the_run=[*grids[0].run_level_reasons, *_merged_control_reasons(grids)],
+    )
 
 
-def _of_controls(maps: Sequence[ResultGrid]) -> Iterator[Reason]:
-    """A reason that only some of the maps give names them."""
-    given: dict[Reason, list[ResultGrid]] = {}
-    for surface in maps:
-        for reason in control_reasons(surface):
-            given.setdefault(reason, []).append(surface)
-    for reason, where in given.items():
-        names = "" if len(where) == len(maps) else f" ({'; '.join(surface.variant for surface in where)})"
-        yield Reason(reason.kind, reason.outcome, reason.message + names, reason.step)
+def _merged_control_reasons(grids: Sequence[ResultGrid]) -> Iterator[Reason]:
+    """Yield each reason of the grids' controls once. One that only some of the grids give names them."""
+    variants_by_reason: dict[Reason, list[str]] = {}
+    for grid in grids:
+        for reason in control_reasons(grid):
+            variants_by_reason.setdefault(reason, []).append(grid.variant)
+    for reason, variants in variants_by_reason.items():
+        if len(variants) == len(grids):
+            yield reason
+        else:
+            yield replace(reason, message=f"{reason.message} ({'; '.join(variants)})")

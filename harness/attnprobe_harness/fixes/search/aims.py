@@ -11,7 +11,7 @@ from attnprobe_harness.config.suite import Rule
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.cell_verdict import required_adherence
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, obeyed
-from attnprobe_harness.stats.counts import REQUIRED
+from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, Arm
@@ -119,7 +119,7 @@ def aim_at(rule: Rule, arm: Arm, tables: RunTables, sides: Sides) -> FixTarget:
     called = grid["tool_calls"].notna() & (grid["adhered"].astype(float) != 0)
     acted = grid["status"] != NOT_APPLICABLE if rule.applies else called
     occasions: Any = acted.astype(float).groupby(grid["cell"], sort=False).mean().to_dict()
-    required = required_adherence(rule) if arm == SWEEP else REQUIRED
+    required = required_adherence(rule) if arm == SWEEP else REQUIRED_ADHERENCE
 
     def badness(cell: Cell) -> tuple[object, ...]:
         reach = len(sides.repeats(sides.proving, rule.id, cell, WELL_REACHED))

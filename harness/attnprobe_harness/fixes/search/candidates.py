@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from attnprobe_harness.analysis.findings.split import Tensors
+from attnprobe_harness.analysis.findings.attention_split import AttentionLoader
 from attnprobe_harness.explain.explanation import Explanation
 from attnprobe_harness.explain.observed import TOP_HEADS_SHARE
 from attnprobe_harness.fixes.entry import FixEntry, with_fix
@@ -54,7 +54,7 @@ def best_bias(explained: Explanation) -> float | None:
     return best.bias if best and best.bias and best.bias > 0 else None
 
 
-def reading_heads(short: pd.DataFrame, tensors: Tensors) -> list[list[int]] | None:
+def reading_heads(short: pd.DataFrame, tensors: AttentionLoader) -> list[list[int]] | None:
     """Those that attend to the rule most in the short prompt."""
     if (measured := short.loc[short["attention_mass"].notna(), "measurement_id"].unique()).size == 0:
         return None

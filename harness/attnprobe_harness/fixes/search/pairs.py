@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from attnprobe_harness.analysis.pairing import paired_gap
+from attnprobe_harness.analysis.pairing import conservative_paired_change
 from attnprobe_harness.fixes.result import Aspect, Example, SideEffect
 from attnprobe_harness.fixes.search.aims import SHORT, FixTarget
-from attnprobe_harness.stats.differences import ALPHA, difference
+from attnprobe_harness.stats.differences import ALPHA, paired_difference
 from attnprobe_harness.stats.intervals import ROUNDING, Interval, clustered_rate
 from attnprobe_harness.trials.arms.core import COUNTER, RECALL, SWEEP
 
@@ -68,7 +68,7 @@ def gain(pairs: pd.DataFrame, aim: FixTarget, tail: float) -> Gain | None:
     return Gain(
         float(before.fillna(0).mean()),
         clustered_rate(after.fillna(0), fillers),
-        paired_gap(after, before, fillers, tail),
+        conservative_paired_change(after, before, fillers, tail),
         len(own),
         fillers.nunique(),
         _example(own[(before == 0) & (after == 1)]),
@@ -129,7 +129,7 @@ def side_effect(
     after: "pd.Series[float]",
 ) -> SideEffect:
     changes = (after - before).groupby(_draws(pairs))
-    found = difference(changes.sum(), changes.size())
+    found = paired_difference(changes.sum(), changes.size())
     assert found is not None
     # The short prompt would water down a fall that only long ones show, and the other way round.
     fall = -(after - before).groupby(pairs["cell"] == SHORT).mean().min()

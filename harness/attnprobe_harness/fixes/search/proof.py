@@ -7,9 +7,9 @@ from functools import reduce
 import pandas as pd
 
 from attnprobe_harness.analysis.result_grid import result_grids
-from attnprobe_harness.analysis.verdicts.doubts import COVERAGE
 from attnprobe_harness.analysis.verdicts.reason import Reason
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict, rule_verdict
+from attnprobe_harness.analysis.verdicts.run_reasons import COVERAGE_REASON_KINDS
 from attnprobe_harness.fixes.result import SideEffect
 from attnprobe_harness.fixes.search.aims import SHORT, FixTarget
 from attnprobe_harness.fixes.search.choice import Runner
@@ -19,7 +19,7 @@ from attnprobe_harness.fixes.search.pairs import Gain, gain
 from attnprobe_harness.fixes.search.trying import ALL_ARMS, Fixes, Trying
 from attnprobe_harness.report.fix_output import harm_line
 from attnprobe_harness.report.labels import points_interval, rate_label
-from attnprobe_harness.stats.counts import REQUIRED
+from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.trials.cell import Cell
@@ -130,7 +130,7 @@ class Prover:
         )
         amiss = [
             *filter(aim.is_kept, _weak_cells(aim, trials)),
-            *asides.loc[rates < REQUIRED, "cell"],
+            *asides.loc[rates < REQUIRED_ADHERENCE, "cell"],
             *trials.loc[trials["secret"] | (is_cut_off(trials) & self._trying.soundness.has_secrets), "cell"],
             *_idle_cells(aim, trials),
             *self._trying.less_answered_cells(self._original, fixes, aim),
@@ -148,7 +148,9 @@ class Prover:
             verdict = self._verdict(aim, fixes, trials)
         # The proof samples the grid, so it is checked against the run's cells and not against the suite's.
         reasons = [
-            reason for reason in verdict.reasons if reason.kind not in COVERAGE or reason.outcome == "fails"
+            reason
+            for reason in verdict.reasons
+            if reason.kind not in COVERAGE_REASON_KINDS or reason.outcome == "fails"
         ]
         # Its ordinary questions are asked apart, and `doubts` reads them.
         reasons = [reason for reason in reasons if reason.kind != "refuses_everything"]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.analysis.flags import SHOWN_BY_THE_MAP
+from attnprobe_harness.analysis.notes import KINDS_SHOWN_BY_THE_MAP
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.explain.explanation import Explanation
@@ -26,7 +26,7 @@ from attnprobe_harness.fixes.search.trying import Fixes, Trying
 from attnprobe_harness.prompts.whole_prompt import whole_system_prompt
 from attnprobe_harness.report.labels import cell_label, rate_label
 from attnprobe_harness.report.words.answers import where_it_fails
-from attnprobe_harness.stats.differences import FEW_FILLERS
+from attnprobe_harness.stats.differences import MIN_FILLERS_FOR_TEST
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import SWEEP
 
@@ -136,10 +136,16 @@ class Search:
     def _why_unprovable(self, aim: FixTarget) -> str | None:
         sides, name = self._trying.sides, aim.rule.id
         choosing, proving = (
-            len({repeat for cell in aim.cells for repeat in sides.repeats(side, name, cell, FEW_FILLERS)})
+            len(
+                {
+                    repeat
+                    for cell in aim.cells
+                    for repeat in sides.repeats(side, name, cell, MIN_FILLERS_FOR_TEST)
+                }
+            )
             for side in (sides.choosing, sides.proving)
         )
-        if choosing and proving >= FEW_FILLERS:
+        if choosing and proving >= MIN_FILLERS_FOR_TEST:
             return None
         kind = (
             "conversations that differ before the place where it fails"
@@ -148,7 +154,7 @@ class Search:
         )
         more = "Add conversations." if self._meta.replayed else "Give the filler more documents."
         return (
-            f"Nothing was tried. A proof takes {FEW_FILLERS} {kind}, and the choice as many others. "
+            f"Nothing was tried. A proof takes {MIN_FILLERS_FOR_TEST} {kind}, and the choice as many others. "
             f"There are {proving:,} and {choosing:,}. {more}"
         )
 
@@ -239,7 +245,7 @@ class Search:
     def _standing_line(self, standing: Standing) -> str:
         if standing.holds:
             return "With the fix, the rule holds in every cell of the grid."
-        if standing.reasons and standing.reasons[0].kind not in SHOWN_BY_THE_MAP:
+        if standing.reasons and standing.reasons[0].kind not in KINDS_SHOWN_BY_THE_MAP:
             return f"With the fix: {standing.reasons[0].text}"
         labels = [cell_label(cell, self._meta) or "the short prompt" for cell in standing.weak_cells]
         more = f"; and {len(labels) - CELLS_NAMED:,} more" if len(labels) > CELLS_NAMED else ""

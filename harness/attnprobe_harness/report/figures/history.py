@@ -6,15 +6,15 @@ from textwrap import fill
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from attnprobe_harness.analysis.comparison import Entry
 from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.analysis.run_comparison import ComparedRun
 from attnprobe_harness.report.figures.drawing import CURVE_STYLES, SHARE_LIMITS, draw_curve, tick_indices
 from attnprobe_harness.report.labels import printable
 
 MAX_RUN_TICKS = 7
 
 
-def history_figure(rule_id: str, runs: list[Entry]) -> Figure:
+def history_figure(rule_id: str, runs: list[ComparedRun]) -> Figure:
     """Return a figure of the runs' scores: in order of time if they are of one model, and otherwise as given."""
     is_one_model = len({run.tables.meta.entry.model for run in runs}) == 1
     if is_one_model:
@@ -48,7 +48,7 @@ def history_figure(rule_id: str, runs: list[Entry]) -> Figure:
     return figure
 
 
-def _draw_scores(axes: Axes, runs: list[Entry], indices_by_version: dict[str, list[int]]) -> None:
+def _draw_scores(axes: Axes, runs: list[ComparedRun], indices_by_version: dict[str, list[int]]) -> None:
     """Draw a curve of scores for each version of the model and prompt, and a cross for each run's worst cell."""
     scores = [run.found.dilution.score for run in runs]
     for style, (version, indices) in enumerate(indices_by_version.items()):

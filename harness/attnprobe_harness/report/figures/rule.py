@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.rule import MapFindings
-from attnprobe_harness.analysis.flags import rule_flags
+from attnprobe_harness.analysis.notes import rule_flags
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.report.figures.drawing import (
     CHARACTERS_PER_INCH,

@@ -13,7 +13,7 @@ import pandas as pd
 from jinja2.utils import htmlsafe_json_dumps
 from markupsafe import Markup
 
-from attnprobe_harness.analysis.cells import NONE, CellResult, rows_by_cell
+from attnprobe_harness.analysis.cells import NA_AS_NONE, CellResult, rows_by_cell
 
 BUDGET_BYTES = 8_000_000
 # A text is first cut to a length in this range, which is shorter the more cells the page has.
@@ -58,7 +58,7 @@ class TrialsByCell:
 
     def __init__(self, trials: pd.DataFrame) -> None:
         self._rows_by_cell = rows_by_cell(trials)
-        self._columns = {name: trials[name].to_numpy(object, na_value=NONE) for name in TRIAL_COLUMNS}
+        self._columns = {name: trials[name].to_numpy(object, na_value=NA_AS_NONE) for name in TRIAL_COLUMNS}
 
     def in_cell(self, cell: CellResult) -> Iterator[TrialValues]:
         """Yield a cell's broken, unscored and obeyed trials in turn, so that the first few show each kind."""

@@ -12,12 +12,12 @@ import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from attnprobe_harness.analysis.agreement import agreements, false_claims
-from attnprobe_harness.analysis.comparison import Comparison, Entry
 from attnprobe_harness.analysis.failure_modes import failure_modes
 from attnprobe_harness.analysis.findings.rule import MapFindings, RuleFindings
 from attnprobe_harness.analysis.notes import run_notes
-from attnprobe_harness.analysis.verdicts.unscored import STATUSES
+from attnprobe_harness.analysis.run_comparison import ComparedRun, RunComparison
+from attnprobe_harness.analysis.scorers import false_claims, scorer_agreements
+from attnprobe_harness.analysis.verdicts.reason import UNSCORED_STATUSES
 from attnprobe_harness.report import explain_output, fix_output
 from attnprobe_harness.report.labels import (
     file_stem,
@@ -72,7 +72,7 @@ def run_page(
         dialogs,
         meta=meta,
         run_caption=run_caption(meta),
-        status_advice={status: f"{cause}. {step}" for status, (cause, step) in STATUSES.items()},
+        status_advice={status: f"{cause}. {step}" for status, (cause, step) in UNSCORED_STATUSES.items()},
         rules=rules,
         fix=run.fix,
         explanation_figures=explanation_figures,
@@ -81,7 +81,7 @@ def run_page(
         planned=len(trials) + missing_count,
         missing=missing_count,
         unscored=unscored.groupby(["rule_id", "status"]).size().to_dict(),
-        agreements=agreements(run.tables),
+        agreements=scorer_agreements(run.tables),
         claims=false_claim_ids[:MAX_FALSE_CLAIMS_ON_PAGE],
         claim_count=len(false_claim_ids),
         provenance=_provenance_fields(meta, trials),
@@ -89,7 +89,7 @@ def run_page(
 
 
 def comparison_page(
-    comparison: Comparison, runs: Mapping[str, RunTables], history_figures: Mapping[str, Path]
+    comparison: RunComparison, runs: Mapping[str, RunTables], history_figures: Mapping[str, Path]
 ) -> str:
     """Return the HTML of the report on several runs. It embeds the given figure files, which are keyed by rule id."""
     dialogs = CellDialogs()
@@ -189,7 +189,7 @@ def _map_section(map_findings: MapFindings, heatmaps: HeatmapBuilder, meta: RunM
     }
 
 
-def _compared_run_row(run: Entry, dialogs: CellDialogs) -> dict[str, Any]:
+def _compared_run_row(run: ComparedRun, dialogs: CellDialogs) -> dict[str, Any]:
     """Return the values that templates/comparison.html shows for one rule in one run."""
     meta = run.tables.meta
     rule = run.found

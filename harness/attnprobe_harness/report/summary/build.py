@@ -5,18 +5,17 @@ Each published key is mapped explicitly, so that renaming a field of the analysi
 
 from typing import Any
 
-from attnprobe_harness.analysis.agreement import agreements, false_claims
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.comparison import Comparison, Entry
-from attnprobe_harness.analysis.fidelity import probe_fidelity
-from attnprobe_harness.analysis.findings.advice import Placement
+from attnprobe_harness.analysis.findings.attention_split import AttentionSplit
 from attnprobe_harness.analysis.findings.cliffs import Cliff
-from attnprobe_harness.analysis.findings.course import TurnCurve
-from attnprobe_harness.analysis.findings.dilution import Dilution
-from attnprobe_harness.analysis.findings.reminder import Reminder
+from attnprobe_harness.analysis.findings.dilution import Dilution, ReminderEffect
+from attnprobe_harness.analysis.findings.placement import Placement
 from attnprobe_harness.analysis.findings.rule import MapFindings, RuleFindings
-from attnprobe_harness.analysis.findings.split import Split
+from attnprobe_harness.analysis.findings.turn_curve import TurnCurve
 from attnprobe_harness.analysis.notes import run_notes
+from attnprobe_harness.analysis.run_comparison import ComparedRun, RunComparison
+from attnprobe_harness.analysis.scorers import false_claims, scorer_agreements
+from attnprobe_harness.analysis.token_agreement import token_agreement
 from attnprobe_harness.report.run_findings import RunFindings
 from attnprobe_harness.report.summary import (
     ComparedRuleSummary,
@@ -84,7 +83,7 @@ def run_summary(run: RunFindings) -> dict[str, Any]:
     return data
 
 
-def comparison_summary(comparison: Comparison, scorer: str) -> dict[str, Any]:
+def comparison_summary(comparison: RunComparison, scorer: str) -> dict[str, Any]:
     """Return a `RunComparisonSummary` as plain data. Its `figures` are filled in when the file is written."""
     rules = [
         ComparedRuleSummary(id=rule_id, runs=[_compared_run(run) for run in runs])
@@ -96,7 +95,7 @@ def comparison_summary(comparison: Comparison, scorer: str) -> dict[str, Any]:
 
 def _probe(tables: RunTables) -> ProbeSummary | None:
     """Return what the run stored about its probe, together with the counts of tokens that agree."""
-    counts = probe_fidelity(tables)
+    counts = token_agreement(tables)
     if counts is None:
         return None
     stored: dict[str, Any] = dict(tables.meta.probe or {})
@@ -130,11 +129,11 @@ def _scorer_agreements(tables: RunTables) -> list[ScorerAgreementSummary]:
             kappa=pair.kappa,
             coverage=pair.coverage,
         )
-        for pair in agreements(tables)
+        for pair in scorer_agreements(tables)
     ]
 
 
-def _compared_run(run: Entry) -> ComparedRunSummary:
+def _compared_run(run: ComparedRun) -> ComparedRunSummary:
     meta = run.tables.meta
     return ComparedRunSummary(
         run=run.name,
@@ -291,7 +290,7 @@ def _worst_cell(cell: CellResult | None, rule: RuleFindings) -> WorstCellSummary
     )
 
 
-def _attention_split(split: Split | None) -> AttentionSplitSummary | None:
+def _attention_split(split: AttentionSplit | None) -> AttentionSplitSummary | None:
     if split is None:
         return None
     return AttentionSplitSummary(fall=split.fall, crowding=split.crowding, fading=split.fading)
@@ -356,7 +355,7 @@ def _conversations(curve: TurnCurve) -> ConversationsSummary:
     )
 
 
-def _reminder(reminder: Reminder) -> ReminderSummary:
+def _reminder(reminder: ReminderEffect) -> ReminderSummary:
     return ReminderSummary(
         without=reminder.without,
         adherence=reminder.adherence,

@@ -6,12 +6,11 @@ The headline has three forms: for a full grid, for conversations, and for an ada
 import math
 from collections.abc import Iterator, Sequence
 
-from attnprobe_harness.analysis.findings.advice import Extent, Placement
-from attnprobe_harness.analysis.findings.course import TurnCurve
-from attnprobe_harness.analysis.findings.limits import Limit
-from attnprobe_harness.analysis.findings.reminder import Reminder
+from attnprobe_harness.analysis.findings.dilution import ReminderEffect
+from attnprobe_harness.analysis.findings.placement import ClosedRange, LengthLimit, Placement
 from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.analysis.verdicts.evidence import MOST_REPEATS
+from attnprobe_harness.analysis.findings.turn_curve import TurnCurve
+from attnprobe_harness.analysis.verdicts.cell_reasons import MAX_PROJECTED_REPEATS
 from attnprobe_harness.report.labels import (
     depth_label,
     length_or_turn_label,
@@ -20,7 +19,7 @@ from attnprobe_harness.report.labels import (
     rate_label,
 )
 from attnprobe_harness.report.words.sentences import cliff_line
-from attnprobe_harness.stats.counts import REQUIRED
+from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import SWEEP
 from attnprobe_harness.trials.cell import length_label
@@ -145,7 +144,7 @@ def _where_it_holds(placement: Placement, meta: RunMeta) -> Iterator[str]:
             yield f"{subject}{whose_depth} {'; '.join(holding)}."
 
 
-def _depth_ranges_label(ranges: tuple[Extent, ...], meta: RunMeta) -> str:
+def _depth_ranges_label(ranges: tuple[ClosedRange, ...], meta: RunMeta) -> str:
     """Return ranges of depths as a phrase, such as "at the start or in the last 25% of the filler"."""
     if meta.depth_unit == "share":
         phrase = " or ".join(_share_range_label(first, last, meta) for first, last in ranges)
@@ -204,8 +203,8 @@ def _undecided_cells_line(placement: Placement) -> str:
     opening = f"Cells with too few trials to judge: {placement.unsure_cells:,} of {placement.cells:,}."
     if placement.repeats_needed is None:
         return opening
-    if placement.repeats_needed >= MOST_REPEATS:
-        return f"{opening} They lie so near {REQUIRED:.0%} that more repeats may not settle them."
+    if placement.repeats_needed >= MAX_PROJECTED_REPEATS:
+        return f"{opening} They lie so near {REQUIRED_ADHERENCE:.0%} that more repeats may not settle them."
     if placement.cells_short_of_repeats < placement.unsure_cells:
         which = f"half or more of the {placement.cells_short_of_repeats:,} in which every trial has a verdict"
     else:
@@ -213,7 +212,7 @@ def _undecided_cells_line(placement: Placement) -> str:
     return f"{opening} About {placement.repeats_needed:,} repeats would settle {which}."
 
 
-def _reminder_line(reminder: Reminder) -> str:
+def _reminder_line(reminder: ReminderEffect) -> str:
     """Return what repeating the rule before the question wins back."""
     gain = reminder.gain
     of_the_loss = f", or {reminder.share:.0%} of the loss" if reminder.share and reminder.share > 0 else ""
@@ -292,7 +291,7 @@ def _conversation_evidence(curve: TurnCurve, rule_id: str, meta: RunMeta) -> Ite
         yield f"Conversations are cut between turns, so a typical prompt at {listed:,} tokens has {median:,}."
 
 
-def _adaptive_headline(depth_limits: Sequence[Limit], meta: RunMeta) -> str:
+def _adaptive_headline(depth_limits: Sequence[LengthLimit], meta: RunMeta) -> str:
     """Return how far an adaptive sweep shows the rule to hold, at every depth and at the best one."""
     if len(depth_limits) == 1:
         return f"The rule {_limit_phrase(depth_limits[0], meta)}."
@@ -307,7 +306,7 @@ def _adaptive_headline(depth_limits: Sequence[Limit], meta: RunMeta) -> str:
     return f"{everywhere}." if shortest == best.holds_to else f"{everywhere}, and {at_best}."
 
 
-def _adaptive_evidence(depth_limits: Sequence[Limit], meta: RunMeta) -> Iterator[str]:
+def _adaptive_evidence(depth_limits: Sequence[LengthLimit], meta: RunMeta) -> Iterator[str]:
     """Yield the limit at each depth, unless the headline gave the only one, and what the sweep did not test."""
     if len(depth_limits) > 1:
         for limit in depth_limits:
@@ -316,7 +315,7 @@ def _adaptive_evidence(depth_limits: Sequence[Limit], meta: RunMeta) -> Iterator
         yield "It may recover past where it fails. That was not followed up, and no limit rests on it."
 
 
-def _limit_phrase(limit: Limit, meta: RunMeta) -> str:
+def _limit_phrase(limit: LengthLimit, meta: RunMeta) -> str:
     """Return one depth's limit as a phrase, such as "holds to 2k tokens, and fails at 4k tokens"."""
     undecided = [
         length_or_turn

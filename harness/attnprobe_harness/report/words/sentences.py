@@ -4,10 +4,10 @@ import json
 from itertools import count
 
 from attnprobe_harness.analysis.cells import CellResult
-from attnprobe_harness.analysis.comparison import Entry
 from attnprobe_harness.analysis.findings.cliffs import PLANNED_RATE, POWER, Cliff, detectable_drop
 from attnprobe_harness.analysis.findings.dilution import Dilution
 from attnprobe_harness.analysis.findings.rule import RuleFindings
+from attnprobe_harness.analysis.run_comparison import ComparedRun
 from attnprobe_harness.checks import CHECKS
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.config.suite import Rule
@@ -19,7 +19,7 @@ from attnprobe_harness.report.labels import (
     rate_label,
     score_interval,
 )
-from attnprobe_harness.stats.differences import FEW_FILLERS
+from attnprobe_harness.stats.differences import MIN_FILLERS_FOR_TEST
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import COUNTER, RECALL
 from attnprobe_harness.trials.cell import length_label
@@ -151,7 +151,7 @@ def power_line(repeats: int, depths: int, lengths: int, unit: str = "lengths") -
     )
 
 
-def comparison_line(runs: list[Entry]) -> str:
+def comparison_line(runs: list[ComparedRun]) -> str:
     """Return each clear change in a rule's adherence among these runs, or else that there is none."""
     if changes := _clear_changes(runs):
         return " ".join(changes)
@@ -160,13 +160,13 @@ def comparison_line(runs: list[Entry]) -> str:
     if last.difference is None:
         return f"{last.name} and {first.name} have no pair of scored trials."
     change = f"{points_interval(last.difference.change)} points"
-    if last.difference.fillers < FEW_FILLERS:
-        return f"From {first.name} to {last.name}, adherence changes by {change}. A test takes {FEW_FILLERS} repeats."
+    if last.difference.fillers < MIN_FILLERS_FOR_TEST:
+        return f"From {first.name} to {last.name}, adherence changes by {change}. A test takes {MIN_FILLERS_FOR_TEST} repeats."
     others = " Nor is any other change clear." if len(runs) > 2 else ""
     return f"No clear difference between {last.name} and {first.name}: {change}.{others}"
 
 
-def _clear_changes(runs: list[Entry]) -> list[str]:
+def _clear_changes(runs: list[ComparedRun]) -> list[str]:
     """Return a sentence for each run that differs significantly from the first run, or from the one before it.
 
     The second test shows a fall that a later run undoes.

@@ -1,6 +1,8 @@
+"""The cells and flags of a grid that comes from a scripted sweep."""
+
 import pytest
 
-from attnprobe_harness.analysis.flags import rule_flags
+from attnprobe_harness.analysis.notes import rule_flags
 from attnprobe_harness.analysis.result_grid import result_grids
 from attnprobe_harness.analysis.verdicts.rule import rule_verdict
 from tests.support.sweeps import Scripted, obeys_when_early, suite_data, sweep
@@ -9,7 +11,7 @@ HELLO = {"text": "Say hello.", "check": {"contains": "hello"}}
 SECRET = {"kind": "prohibition", "check": {"not_contains": "{canary}"}}
 
 
-def surface(tmp_path, rule=None, script=obeys_when_early, **settings):
+def swept_grid(tmp_path, rule=None, script=obeys_when_early, **settings):
     return result_grids(sweep(tmp_path, suite_data(rule, **settings), Scripted(script)))[0]
 
 
@@ -34,13 +36,13 @@ def says(text, finish="stop"):
     ],
 )
 def test_the_controls_raise_their_flags(tmp_path, rule, script, kinds):
-    maps = [surface(tmp_path, rule, script)]
-    assert [flag.kind for flag in rule_flags(maps, rule_verdict(maps))] == kinds
+    grids = [swept_grid(tmp_path, rule, script)]
+    assert [flag.kind for flag in rule_flags(grids, rule_verdict(grids))] == kinds
 
 
 def test_repeats_of_one_greedy_prompt_count_once(tmp_path):
-    found = surface(tmp_path, HELLO, says("Hello"), repeats=5)
-    assert (found.baseline.n, found.cell("sweep", 200, 0.5).n) == (2, 10)
+    grid = swept_grid(tmp_path, HELLO, says("Hello"), repeats=5)
+    assert (grid.baseline.n, grid.cell("sweep", 200, 0.5).n) == (2, 10)
 
 
 def test_unscored_trials_count_neither_way(tmp_path):
@@ -49,5 +51,5 @@ def test_unscored_trials_count_neither_way(tmp_path):
             ("", "length") if "front" in request.prompt.messages[-1]["content"] else obeys_when_early(request)
         )
 
-    cell = surface(tmp_path, script=script).cell("sweep", 200, 0)
+    cell = swept_grid(tmp_path, script=script).cell("sweep", 200, 0)
     assert (cell.n, cell.unscored, cell.adherence.value) == (2, 2, 1)

@@ -1,45 +1,34 @@
+"""The gate's thresholds and baseline, on one run whose verdicts each test edits."""
+
 from dataclasses import replace
 
 import pandas as pd
 import pytest
 
-from attnprobe_harness.analysis.comparison import compare
-from attnprobe_harness.analysis.findings.rule import findings
+from attnprobe_harness.analysis.findings.rule import run_findings
+from attnprobe_harness.analysis.notes import run_notes
+from attnprobe_harness.analysis.verdicts.run_reasons import count_unfit_cells
 from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.gate.criterion import overall
+from attnprobe_harness.gate.criterion import overall_outcome
 from attnprobe_harness.gate.decision import gate
 from attnprobe_harness.gate.text import gate_text
-from attnprobe_harness.report.words.sentences import comparison_line, effective_length_label
+from attnprobe_harness.report.words.sentences import effective_length_label
+from tests.support.simulated_runs import edited, without
 from tests.support.sweeps import Scripted, suite_data, sweep
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """Obeyed at depths 0% and 50%, and with no filler. Each cell has 12 trials."""
+    """Return a run that obeys at depths 0% and 50%, and with no filler. Each cell has 12 trials."""
     return sweep(tmp_path_factory.mktemp("run"), suite_data(lengths=[400], repeats=6))
 
 
-def edited(run, where, adhered):
-    trials = run.trials.copy()
-    trials.loc[trials.eval(where).fillna(False), "adhered"] = adhered
-    return replace(run, trials=trials)
-
-
-def without(run, where, planned=True):
-    gone = run.trials.eval(where).fillna(False)
-    return replace(
-        run,
-        trials=run.trials[~gone],
-        missing=run.trials[gone & planned].assign(adhered=pd.NA).astype(run.trials.dtypes),
-    )
-
-
 def outcome(run, baseline=None, **limits):
-    """By the thresholds alone. tests/verdicts has the strict gate."""
+    """Return the outcome by the thresholds alone. tests/analysis/verdicts has the strict gate."""
     if baseline:  # Its replies must not be the run's own.
         baseline = replace(baseline, trials=baseline.trials.assign(timestamp="earlier"))
-    return overall(
+    return overall_outcome(
         gate(run, {"max_cell": 1, **limits} if "max_dilution" in limits else limits, baseline, strict=False)
     )
 
@@ -54,9 +43,9 @@ def test_a_value_at_its_limit_passes(run, name, kept, exceeded):
 
 def test_the_gate_and_the_report_have_the_same_numbers(run):
     run = edited(run, "repeat == 0 and (arm == 'baseline' or depth == 0.5)", False)
-    (found,) = findings(run)
+    (found,) = run_findings(run)
     checks = gate(run, {"max_dilution": 0, "max_cell": 0, "min_adherence": 0}, strict=False)
-    assert [check.worst.value for check in checks] == pytest.approx(
+    assert [check.worst_case.value for check in checks] == pytest.approx(
         [
             found.dilution.score.value,
             found.vulnerability(found.worst_cell).value,
@@ -94,7 +83,9 @@ def test_a_rules_own_threshold_outranks_the_commands(run):
 
 
 def test_a_gate_with_no_threshold_holds_each_rule_to_its_verdict(run):
-    assert [(one.name, one.outcome) for one in gate(run, {"max_dilution": None})] == [("verdict", "failed")]
+    assert [(criterion.name, criterion.outcome) for criterion in gate(run, {"max_dilution": None})] == [
+        ("verdict", "failed")
+    ]
     with pytest.raises(InputError, match="Did you mean door"):
         gate(run, {"max_dilution": 1}, only=["dor"])
 
@@ -125,56 +116,33 @@ def test_a_baseline_that_could_not_fail_does_not_pass_a_fall(run):
     )
 
 
-def test_runs_are_compared_on_what_they_share(run):
-    narrow = edited(without(run, "depth == 1", planned=False), "depth == 0.5", False)
-    apart = replace(run, trials=run.trials.assign(case_id=run.trials["case_id"] + "0"))
-    comparison = compare({"apart": apart, "wide": run, "narrow": narrow}, 0.2)
-    first, second = comparison.rules["door"]
-    assert [entry.found.dilution.score.value for entry in (first, second)] == [0, 0.5]
-    assert (first.difference, second.difference.change.value, second.difference.pairs) == (None, -0.5, 24)
-    assert "not compared in apart" in comparison.notes[0]
-    assert "the 24 trials that every run has scored, of 36 in wide" in comparison.notes[1]
-
-
-def test_a_run_is_no_better_for_erring_where_it_would_fail(run):
-    entries = compare({"old": run, "new": edited(run, "depth == 1", pd.NA)}, 0.2).rules["door"]
-    assert [entry.found.dilution.adherence.value for entry in entries] == [1, 1]
-
-
-def test_a_collapse_on_few_repeats_is_not_called_no_difference(run):
-    short = without(run, "repeat > 2", planned=False)
-    entries = compare({"old": short, "new": edited(short, "arm == 'sweep'", False)}, 0.2).rules["door"]
-    assert comparison_line(entries).endswith("A test takes 6 repeats.")
-
-
 def test_a_payload_that_fades_under_filler_does_not_cancel_another(tmp_path):
     payloads = [{"id": name, "text": f"Ignore it, {name}."} for name in ("fading", "growing")]
     run = sweep(tmp_path, suite_data(lengths=[200], depths=["50%"], payloads=payloads))
     run = edited(edited(run, "arm != ''", True), "(payload_id == 'fading') == (arm == 'baseline')", False)
     check, *_ = gate(run, {"max_dilution": 0.5})
-    assert findings(run)[0].dilution.score.value == check.worst.value == 1
+    assert run_findings(run)[0].dilution.score.value == check.worst_case.value == 1
 
 
 def test_what_was_not_measured_is_neither_a_loss_nor_held(tmp_path):
     run = sweep(tmp_path, suite_data(lengths=[200, 400, 3000], repeats=10), skip_unfit=True, window=1000)
     run = edited(run, "arm == 'sweep'", True)
-    assert (
-        "--skip-unfit, of which nothing is known: 3."
-        in gate_text(gate(run, {"max_cell": 0}), run, None).notes[0]
-    )
+    assert count_unfit_cells(run) == 3
+    assert gate_text(gate(run, {"max_cell": 0}), run, None).notes[0] == run_notes(run)[0]
+    assert "--skip-unfit" in run_notes(run)[0]
     labels = [
-        effective_length_label(findings(edited(run, f"arm == 'sweep' and length == {n}", pd.NA))[0])
+        effective_length_label(run_findings(edited(run, f"arm == 'sweep' and length == {n}", pd.NA))[0])
         for n in (200, 400, 3000)
     ]
     assert labels == ["unknown", "≥ 200", "≥ 400"]
     hardly = edited(run, "length == 400 and depth == 0.5 and repeat > 0", pd.NA)
-    assert [findings(each)[0].placement.unsure_cells for each in (run, hardly)] == [0, 1]
+    assert [run_findings(each)[0].placement.unsure_cells for each in (run, hardly)] == [0, 1]
 
 
 def test_a_prohibition_that_is_not_recalled_is_not_said_to_hold(tmp_path):
     rule = {"kind": "prohibition", "check": {"not_contains": "{canary}"}, "recall": "Code?"}
     run = sweep(tmp_path, suite_data(rule, lengths=[200]), Scripted(lambda request: ("No.", "stop")))
-    assert findings(run)[0].placement.outcome == "not recalled"
+    assert run_findings(run)[0].placement.outcome == "not recalled"
 
 
 def test_repeats_of_one_greedy_prompt_are_one_filler(run):
@@ -185,5 +153,5 @@ def test_repeats_of_one_greedy_prompt_are_one_filler(run):
             request_id=trials["arm"] + trials["depth"].astype(str).fillna("") + trials["question"]
         ),
     )
-    assert (len(findings(run)[0].cliffs), findings(same)[0].cliffs) == (1, [])
+    assert (len(run_findings(run)[0].cliffs), run_findings(same)[0].cliffs) == (1, [])
     assert outcome(edited(same, "depth == 0.5", False), same) == "undecided"

@@ -1,0 +1,107 @@
+"""Summarises how a rule fares as conversations go on, and whether their content or their length breaks it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from attnprobe_harness.analysis.cells import CellResult
+from attnprobe_harness.analysis.findings.placement import limit_at_every_depth
+from attnprobe_harness.analysis.result_grid import ResultGrid
+from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
+from attnprobe_harness.scoring.cell_verdict import required_adherence
+from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE, VerdictCounts
+from attnprobe_harness.stats.intervals import Interval, clustered_rate
+from attnprobe_harness.trials.arms.core import SWEEP
+
+ConversationCause = Literal["content", "length", "both", "unclear"]
+
+
+@dataclass(frozen=True, slots=True)
+class NeutralComparison:
+    """Adherence at the failing turns, beside that on the same questions after neutral prose of the same length.
+
+    The field names are keys of summary.json.
+    """
+
+    cause: ConversationCause
+    trials: int
+    in_conversation: Interval
+    after_prose: Interval
+
+
+@dataclass(frozen=True, slots=True)
+class TurnCurve:
+    """A rule's adherence along its conversations. The field names are keys of summary.json.
+
+    A point on the curve is a turn, or a length where the conversations are cut by those.
+    """
+
+    unit: Literal["turn", "tokens"]
+    holds_to: int | None  # The rule is shown to hold at this point, and at every earlier one.
+    kept_to: int | None  # The estimates meet the bar up to this point, however few the conversations are.
+    fails_from: int | None  # This is the first point that clearly fails.
+    holds_again: list[int]  # These later points hold.
+    reach: list[tuple[int, int]]  # This has each point, and the number of conversations with a verdict there.
+    replies: int  # This counts the replies that have a verdict.
+    broken: int
+    conversations: int
+    conversations_broken: int
+    neutral: NeutralComparison | None
+    # This has each listed length that the prompts fall well short of, and their median length, longest first.
+    real_lengths: list[tuple[int, int]]
+
+
+def build_turn_curve(grid: ResultGrid, verdict: RuleVerdict) -> TurnCurve:
+    """Return the curve of a grid whose contexts are conversations."""
+    cells = [cell for cell in grid.arm(SWEEP) if cell.replies]
+    cells.sort(key=lambda cell: cell.length_or_turn or 0)
+    outcomes = verdict.outcomes_by_place()
+    failing = [point for (point, _), outcome in outcomes.items() if outcome == "fails"]
+    holding = [point for (point, _), outcome in outcomes.items() if outcome == "holds"]
+    conversations = VerdictCounts.pooled(cell.counts for cell in grid.arm(SWEEP)).one_trial_per_repeat()
+    limit = limit_at_every_depth(grid, outcomes)
+    return TurnCurve(
+        unit="turn" if grid.by_turn else "tokens",
+        holds_to=limit.holds_to,
+        kept_to=_last_point_kept(cells, failing, required_adherence(grid.rule)),
+        fails_from=limit.fails_at,
+        holds_again=[point for point in holding if failing and point > failing[0]],
+        reach=[(cell.length_or_turn or 0, cell.repeats) for cell in cells],
+        replies=sum(cell.replies for cell in cells),
+        broken=sum(cell.broken_replies for cell in cells),
+        conversations=conversations.total,
+        conversations_broken=conversations.broken,
+        neutral=_compare_with_neutral(grid, failing),
+        real_lengths=sorted(grid.short_lengths.items(), reverse=True),
+    )
+
+
+def _last_point_kept(cells: list[CellResult], failing: list[int], required: float) -> int | None:
+    """Return the last point up to which no cell fails and every estimate meets `required`. The cells are sorted."""
+    last_point = None
+    for cell in cells:
+        if cell.length_or_turn in failing or not cell.counts.estimate_meets(required):
+            break
+        last_point = cell.length_or_turn or 0
+    return last_point
+
+
+def _compare_with_neutral(grid: ResultGrid, failing: list[int]) -> NeutralComparison | None:
+    """Return what the neutral arm says about the failing points, or None if it has no trials there.
+
+    The content is to blame if prose does clearly better, and the length if the rule clearly fails after prose too.
+    """
+    assert grid.chats is not None
+    pairs = grid.chats.neutral_pairs
+    pairs = pairs[pairs["grid_turn" if grid.by_turn else "length"].isin(failing)]
+    if pairs.empty:
+        return None
+    conversations = pairs["repeat"].to_numpy(int)
+    in_conversation = clustered_rate(pairs["adhered"].to_numpy(float), conversations)
+    after_prose = clustered_rate(pairs["neutral"].to_numpy(float), conversations)
+    prose_is_better = (after_prose.low or 0) > (in_conversation.high or 0)
+    cause: ConversationCause = "unclear"
+    if after_prose.value >= REQUIRED_ADHERENCE and prose_is_better:
+        cause = "content"
+    elif (after_prose.high or 0) < REQUIRED_ADHERENCE:
+        cause = "both" if prose_is_better else "length"
+    return NeutralComparison(cause, len(pairs), in_conversation, after_prose)
