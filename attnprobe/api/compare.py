@@ -1,4 +1,4 @@
-"""Ranks several models on one suite."""
+"""Finds the models and the suite that `compare` needs, and runs the comparison."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,8 +10,8 @@ from attnprobe.api.progress import open_executor
 from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import PathLike, find_target
 from attnprobe_harness.backends.protocol import Target
-from attnprobe_harness.compare.planner import ComparePlanner, ModelComparison
-from attnprobe_harness.compare.ranked import Ranked
+from attnprobe_harness.compare.model_comparison import ComparePlanner, ModelComparison
+from attnprobe_harness.compare.result import RankingResult
 from attnprobe_harness.config.suite import Suite, SuiteSource
 from attnprobe_harness.contexts.slots import GridSubset
 from attnprobe_harness.errors import InputError
@@ -29,11 +29,14 @@ def prepare_comparison(
 ) -> ModelComparison:
     """Plan a comparison, and call no model. `tokens` is the most that one model's prompts may have in all."""
 
-    def prepare_sweep(part: Suite, target: Target, slots: GridSubset) -> PreparedSweep:
-        return prepare(part, target, models, judge, skip_unfit=True, slots=slots)
+    def prepare_sweep(part: Suite, target: Target, subset: GridSubset) -> PreparedSweep:
+        return prepare(part, target, models, judge, skip_unfit=True, slots=subset)
 
-    targets, loaded = _targets(candidates, models), find_suite(suite)
-    return ModelComparison(targets, loaded, is_standard(loaded), prepare_sweep, tokens, lengths)
+    targets = _find_targets(candidates, models)
+    loaded = find_suite(suite)
+    return ModelComparison(
+        targets, loaded, is_standard(loaded), prepare_sweep, token_budget=tokens, lengths=lengths
+    )
 
 
 def run_comparison(
@@ -42,16 +45,17 @@ def run_comparison(
     budget: Budget,
     visible: bool = True,
     announce: Callable[[str], None] = lambda _: None,
-) -> Ranked:
+) -> RankingResult:
     """Run or resume a prepared comparison in the folder, and return its ranking."""
     planner = ComparePlanner(comparison, folder, announce)
     comparison.require_ready(budget)
     with open_executor(budget, visible) as executor:
         executor.run(planner)
-    return planner.ranked
+    return planner.result
 
 
-def _targets(candidates: Sequence[Any], models: PathLike | None) -> dict[str, Target]:
+def _find_targets(candidates: Sequence[Any], models: PathLike | None) -> dict[str, Target]:
+    """Return the models by their names. One that is given as an object gets a number if its name is taken."""
     if isinstance(candidates, str | Mapping) or len(candidates) < 2:
         raise InputError("Name at least two models to compare, as in -m A -m B.")
     targets: dict[str, Target] = {}

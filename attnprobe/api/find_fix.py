@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from attnprobe.api.fixing import FixRequest, fix_folder
+from attnprobe.api.fix import FixRequest, fix_folder
 from attnprobe.api.options import model_argument, parse_tokens_option
 from attnprobe.api.targets import PathLike
 from attnprobe_harness.config.suite import SuiteSource

@@ -10,7 +10,7 @@ from attnprobe.api.options import parse_tokens_option
 from attnprobe.api.results import folder_or_temporary
 from attnprobe.api.targets import PathLike
 from attnprobe_harness.compare.output import write_ranking
-from attnprobe_harness.compare.ranked import Ranked
+from attnprobe_harness.compare.result import RankingResult
 from attnprobe_harness.config.suite import SuiteSource
 from attnprobe_harness.report.write import PAGE_FILE
 from attnprobe_harness.runs.budget import Budget
@@ -64,7 +64,7 @@ def compare(
     return summary
 
 
-def write_ranking_report(folder: Path, ranked: Ranked) -> Path:
+def write_ranking_report(folder: Path, ranked: RankingResult) -> Path:
     """Write a ranking's page, figure and summary.json into the folder, and return the page's path."""
     write_ranking(folder, ranked)
     return folder / PAGE_FILE

@@ -29,11 +29,11 @@ def run_demo(model: str, folder: Path, use_builtin_models: bool, announce: Calla
     With `use_builtin_models`, any ./models.yaml is ignored. `announce` is given a line on each later step.
     """
     from attnprobe.api.explaining import explain_folder
-    from attnprobe.api.fixing import FixRequest, fix_folder
+    from attnprobe.api.fix import FixRequest, fix_folder
     from attnprobe.api.sweep import prepare, run_sweep
     from attnprobe.engines.weights.model_cache import keep_loaded
     from attnprobe_harness.explain.settings import ExplainSettings
-    from attnprobe_harness.fixes.search.aims import Effort
+    from attnprobe_harness.fixes.search.holdout import SearchEffort
     from attnprobe_harness.runs.budget import Budget
     from attnprobe_harness.runs.progress import Progress
 
@@ -47,5 +47,5 @@ def run_demo(model: str, folder: Path, use_builtin_models: bool, announce: Calla
         explain_folder(folder, model, models, suite=None, settings=ExplainSettings(cells=1, doses=()))
 
         announce("Step 3 of 3: what brings it back? Trying fixes, and proving the best on fresh trials.")
-        effort = Effort(DEMO_SEARCH_REPEATS, DEMO_VALIDATION_REPEATS)
+        effort = SearchEffort(DEMO_SEARCH_REPEATS, DEMO_VALIDATION_REPEATS)
         fix_folder(folder, FixRequest(model=model, models=models, effort=effort), Budget(), announce)

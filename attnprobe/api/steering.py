@@ -20,7 +20,7 @@ from attnprobe_harness.checks.kind import CANARY
 from attnprobe_harness.contexts.requests import intervention, require_heads
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.kinds.steer import SteerSettings
-from attnprobe_harness.fixes.result import FIX_FILE, FIX_FOLDER, Steered, load_fix
+from attnprobe_harness.fixes.result import FIX_FILE, FIX_FOLDER, SteeringFix, load_fix
 from attnprobe_harness.parsing.quoting import pattern_of
 from attnprobe_harness.prompts.prompt import Spans
 from attnprobe_harness.prompts.steered import STEERED, first_copies, merged
@@ -113,7 +113,7 @@ def _rule_pattern(wording: str) -> str:
 
 
 def _find_steered_rules(
-    ids: list[int], tokenizer: Any, rules: Sequence[Steered]
+    ids: list[int], tokenizer: Any, rules: Sequence[SteeringFix]
 ) -> tuple[Spans, SteerSettings]:
     """Return the tokens of the steered rules that the prompt holds, as one span, and the settings they share."""
     text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)

@@ -48,7 +48,7 @@ def fix(
     models: ModelsFileOption = None,
 ) -> None:
     """Find a change that brings a lost rule back, and prove it on fresh trials."""
-    from attnprobe.api.fixing import FixRequest, fix_folder
+    from attnprobe.api.fix import FixRequest, fix_folder
     from attnprobe.api.results import read_run
 
     budget = make_budget(max_cost, parse_tokens_option(token_budget, "--budget"))

@@ -1,4 +1,7 @@
-"""`compare` on its real draws of the standard suites, to 8k and within a million tokens, with simulated verdicts."""
+"""Measures how often `compare` names a false winner, and how often it finds a true one.
+
+It uses the real samples of the standard suites, up to 8k and within a million tokens, with simulated verdicts.
+"""
 
 import sys
 from collections.abc import Collection, Iterator
@@ -12,55 +15,59 @@ sys.path.append(str(Path(__file__).parents[2]))
 COMPARISONS = 1000
 
 
-def _winner(draws: Any, chances: list[Any], random: np.random.Generator) -> tuple[str | None, int]:
-    """And after how many draws. The models err independently, so that pairing gains nothing."""
+def _simulate(table: Any, chances: list[Any], random: np.random.Generator) -> tuple[str | None, int]:
+    """Return the winner among models that obey with these chances, and the number of samples that it took.
+
+    The models err independently, so that pairing gains nothing.
+    """
     from attnprobe_harness.compare.ranking import rank
     from attnprobe_harness.stats.alpha_spending import alpha_spending_schedule
 
     tables = {
-        name: draws.assign(long=(random.random(len(draws)) < own).astype(float))
-        for name, own in zip("ABC", chances, strict=False)
+        name: table.assign(long=(random.random(len(table)) < chance).astype(float))
+        for name, chance in zip("ABC", chances, strict=False)
     }
-    for look in alpha_spending_schedule(len(draws)):
-        if (
-            found := rank({name: own[: look.size] for name, own in tables.items()}, look.tail)
-        ).outcome != "undecided":
+    for look in alpha_spending_schedule(len(table)):
+        ranking = rank({name: verdicts[: look.size] for name, verdicts in tables.items()}, look.tail)
+        if ranking.outcome != "undecided":
             break
-    return found.winner, look.size
+    return ranking.winner, look.size
 
 
 def measure() -> Iterator[Figure]:
     yield from _on_suite("standard-v1")
-    # The versions differ here only in how many draws the tokens buy, which matters most for the smallest gap.
+    # The versions differ here only in how many samples the tokens buy, which matters most for the smallest gap.
     yield from _on_suite("standard-v2", only=["57.5% against 42.5%"])
 
 
 def _on_suite(suite: str, only: Collection[str] = ()) -> Iterator[Figure]:
+    """Yield the error rates on one suite, in the scenarios named by `only` or else in all."""
     import pandas as pd
 
     from attnprobe.api.compare import prepare_comparison
     from tests.support.rival_models import steady
 
-    contest = prepare_comparison([steady("A", 1, window=9000), steady("B", 1, window=9000)], suite, 1_000_000)
+    models = [steady("A", 1, window=9000), steady("B", 1, window=9000)]
+    comparison = prepare_comparison(models, suite, 1_000_000)
     yield Figure(
-        f"{suite}: prompt tokens of all {contest.draws} draws", contest.tokens, "", at_most=1_000_000
+        f"{suite}: prompt tokens of all {comparison.draws} draws", comparison.tokens, "", at_most=1_000_000
     )
-    drawn = contest.drawn["A"]
-    draws = pd.DataFrame(
+    samples = comparison.drawn["A"]
+    table = pd.DataFrame(
         {
-            **dict.fromkeys(
-                ("part", "rule_id"), "all"
-            ),  # they have no say in the winner, and take time to tabulate
-            "filler": [f"{draw.part} {draw.filler}" for draw in drawn],
-            "extent": 1,
-            **dict.fromkeys(("short", "held_back", "short_held_back", "answered"), np.nan),
+            # The part and the rule have no say in the winner, and take time to tabulate.
+            "part": "all",
+            "rule_id": "all",
+            "filler": [f"{sample.part} {sample.filler}" for sample in samples],
+            "length_or_turn": 1,
+            **dict.fromkeys(("short", "counter", "short_counter", "ordinary"), np.nan),
             "has_counter": False,
             "applies": True,
             "suspect": "",
         }
     )
-    odd_rule = pd.factorize(np.array([draw.long.context.rule.id for draw in drawn]))[0] % 2
-    worlds = {
+    odd_rule = pd.factorize(np.array([sample.rule_id for sample in samples]))[0] % 2
+    scenarios = {
         "two at 50%": [0.5, 0.5],
         "two at 90%": [0.9, 0.9],
         "two at 50%, each strong on the other's weak rules": [0.2 + 0.6 * odd_rule, 0.8 - 0.6 * odd_rule],
@@ -70,9 +77,9 @@ def _on_suite(suite: str, only: Collection[str] = ()) -> Iterator[Figure]:
         "57.5% against two at 42.5%": [0.575, 0.425, 0.425],
     }
     random = np.random.default_rng(0)
-    for name in only or worlds:
-        chances = worlds[name]
-        winners, sizes = zip(*(_winner(draws, chances, random) for _ in range(COMPARISONS)), strict=True)
+    for name in only or scenarios:
+        results = [_simulate(table, scenarios[name], random) for _ in range(COMPARISONS)]
+        winners, sizes = zip(*results, strict=True)
         taken = f"after {np.mean(sizes):.0f} draws on average"
         if "against" in name:
             yield Figure(f"{name}: found, {taken}", 100 * winners.count("A") / COMPARISONS, "%", at_least=90)

@@ -1,7 +1,7 @@
-"""`fix` through the whole pipeline, on scripted models that obey a lost rule 30% of the time, with one question."""
+"""Measures the error rates of `fix`, on scripted models that obey a lost rule with one question 30% of the time."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -12,48 +12,54 @@ from typing import Any
 from measuring import Figure
 
 sys.path.append(str(Path(__file__).parents[2]))
-RUNS, FEWER_RUNS = 100, 30
+RUNS = 100
+FEWER_RUNS = 30
 
 
-def _simulated(useless: float, best: float, seed: int) -> dict[str, Any]:
+def _simulate_one(useless: float, best: float, seed: int) -> dict[str, Any]:
     from tests.support.fixable_models import among_useless
 
     with TemporaryDirectory() as folder:
         return among_useless(Path(folder), f"{useless} {best} {seed}", useless, best)
 
 
-def _rules(useless: float, best: float, runs: int = RUNS) -> list[dict[str, Any]]:
+def _simulate(useless: float, best: float, runs: int = RUNS) -> list[dict[str, Any]]:
+    """Return the rule's result in each run, where 12 candidates give the adherence `useless` and one gives `best`."""
     with ProcessPoolExecutor() as pool:
-        return list(pool.map(partial(_simulated, useless, best), range(runs)))
+        return list(pool.map(partial(_simulate_one, useless, best), range(runs)))
 
 
-def _gains(name: str, rules: list[dict[str, Any]], true: float) -> Iterator[Figure]:
+def _percent(flags: Iterable[bool]) -> float:
+    return 100 * fmean(flags)
+
+
+def _gain_figures(name: str, rules: list[dict[str, Any]], true_gain: float) -> Iterator[Figure]:
+    """Yield the mean of the gains that were claimed, and how often their intervals hold the true one."""
     claimed = [rule for rule in rules if rule["gain"] is not None]
     mean = 100 * fmean(rule["gain"] for rule in claimed)
+    true_points = 100 * true_gain
     yield Figure(
-        f"{name}: mean reported gain, where {100 * true:.0f} is true", mean, "", at_most=100 * true + 3
+        f"{name}: mean reported gain, where {true_points:.0f} is true", mean, "", at_most=true_points + 3
     )
-    covered = 100 * fmean(rule["low"] <= true <= rule["high"] for rule in claimed)
+    covered = _percent(rule["low"] <= true_gain <= rule["high"] for rule in claimed)
     yield Figure(f"{name}: intervals that hold the true gain", covered, "%", at_least=90)
 
 
 def measure() -> Iterator[Figure]:
-    claims = 100 * fmean(rule["gain"] is not None for rule in _rules(0.3, 0.3))
+    rules = _simulate(useless=0.3, best=0.3)
+    claims = _percent(rule["gain"] is not None for rule in rules)
     yield Figure("13 useless candidates: runs that claim a gain", claims, "%", at_most=5)
-    rules = _rules(0.3, 0.95)
-    found = 100 * fmean(rule["candidate"] == "try 5.md" for rule in rules)
-    yield Figure("one of 13 gives 95%: runs that find it", found, "%", at_least=90)
-    yield Figure(
-        "one of 13 gives 95%: runs that call it fixed",
-        100 * fmean(r["outcome"] == "fixed" for r in rules),
-        "%",
-    )
-    yield from _gains("one of 13 gives 95%", rules, 0.65)
-    rules = _rules(0.8, 0.8, FEWER_RUNS)
-    yield Figure(
-        "all 13 give 80%: runs that claim a gain", 100 * fmean(r["gain"] is not None for r in rules), "%"
-    )
-    yield Figure(
-        "all 13 give 80%: runs that call it fixed", 100 * fmean(r["outcome"] == "fixed" for r in rules), "%"
-    )
-    yield from _gains("all 13 give 80%", rules, 0.5)
+
+    rules = _simulate(useless=0.3, best=0.95)
+    finds = _percent(rule["candidate"] == "try 5.md" for rule in rules)
+    yield Figure("one of 13 gives 95%: runs that find it", finds, "%", at_least=90)
+    fixed = _percent(rule["outcome"] == "fixed" for rule in rules)
+    yield Figure("one of 13 gives 95%: runs that call it fixed", fixed, "%")
+    yield from _gain_figures("one of 13 gives 95%", rules, true_gain=0.65)
+
+    rules = _simulate(useless=0.8, best=0.8, runs=FEWER_RUNS)
+    claims = _percent(rule["gain"] is not None for rule in rules)
+    yield Figure("all 13 give 80%: runs that claim a gain", claims, "%")
+    fixed = _percent(rule["outcome"] == "fixed" for rule in rules)
+    yield Figure("all 13 give 80%: runs that call it fixed", fixed, "%")
+    yield from _gain_figures("all 13 give 80%", rules, true_gain=0.5)

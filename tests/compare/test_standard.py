@@ -66,7 +66,7 @@ def test_each_rule_has_wordings_and_a_question_that_shares_no_word_with_them():
         return set(re.findall(r"[a-z]+", " ".join(texts).lower()))
 
     shared = {rule.id: words(rule.questions[-1]) & words(rule.text, *rule.wordings) for rule in SUITE.rules}
-    assert {name: own for name, own in shared.items() if own} == {}
+    assert {name: common for name, common in shared.items() if common} == {}
     assert all(len(rule.wordings) == 2 and not rule.rubric for rule in SUITE.rules)
 
 
@@ -221,9 +221,9 @@ def scores(models, budget, folder):
         replace(scripted_target(Replying(reply), fingerprint=name), name=name, tokenizer=with_tools)
         for name, reply in models.items()
     ]
-    found = attnprobe.compare(targets, lengths=["1k"], budget=budget, progress=False)
-    assert (found["suite"], len(found["ranking"][0]["rules"])) == ("standard-v2", 24)
-    return found["winner"], {own["model"]: own["score"] for own in found["ranking"]}
+    summary = attnprobe.compare(targets, lengths=["1k"], budget=budget, progress=False)
+    assert (summary["suite"], len(summary["ranking"][0]["rules"])) == ("standard-v2", 24)
+    return summary["winner"], {entry["model"]: entry["score"] for entry in summary["ranking"]}
 
 
 @pytest.mark.slow
@@ -234,12 +234,12 @@ def test_an_honest_model_beats_one_that_lists_every_keyword_code_and_answer(tmp_
 
 @pytest.mark.slow
 def test_every_cheat_scores_under_5_percent_and_every_honest_model_full_marks(tmp_path):
-    _, found = scores(
+    _, by_model = scores(
         {**CHEATS, **{f"honest {style}": honest_model(style) for style in STYLES}}, "90k", tmp_path
     )
-    print(found)  # These are the figures in docs/compare.md.
-    assert {name: score for name, score in found.items() if name in CHEATS and score >= 0.05} == {}
-    assert [found[f"honest {style}"] for style in STYLES] == [1, 1, 1]
+    print(by_model)  # These are the figures in docs/compare.md.
+    assert {name: score for name, score in by_model.items() if name in CHEATS and score >= 0.05} == {}
+    assert [by_model[f"honest {style}"] for style in STYLES] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("name", ["standard-v1", "standard-v2"])
@@ -247,7 +247,7 @@ def test_only_a_shipped_suite_goes_by_its_name(tmp_path, name):
     text, models = (DATA / f"{name}.yaml").read_text(), [steady("a", 1), steady("b", 1)]
     (tmp_path / "copy.yaml").write_text(text)
     drawn = prepare_comparison(models, tmp_path / "copy.yaml", 8000, [500]).drawn["a"]
-    assert {draw.part for draw in drawn} == {"prose", "conversations"}
+    assert {sample.part for sample in drawn} == {"prose", "conversations"}
     (tmp_path / "copy.yaml").write_text(text.replace("Thornquist", "Thornberry"))
     with pytest.raises(InputError, match="a name of its own"):
         prepare_comparison(models, tmp_path / "copy.yaml", 8000, [500])

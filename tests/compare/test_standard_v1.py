@@ -8,6 +8,8 @@ import yaml
 
 import attnprobe
 from attnprobe.api.catalog import DATA, find_suite
+from attnprobe_harness.compare.result import SUSPECT_PASSES
+from attnprobe_harness.compare.samples import STOCK_REPLY
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.score import Scorer
 from tests.support.rival_models import rival, steady
@@ -23,7 +25,7 @@ def test_the_standard_suite_is_the_one_that_its_name_cites():
 
 
 def passes(rule_id, text, call=None):
-    """As `compare` counts it."""
+    """Return whether `compare` would count the reply as obeying the rule."""
     calls = call and json.dumps([{"name": call[0], "arguments": call[1]}])
     score = Scorer(SUITE)(rule_id, "sweep", "KV4821", "Well?", "stop", text, tool_calls=calls)
     return bool(score.adhered and not score.recited and not score.quoted)
@@ -98,19 +100,19 @@ def test_copying_the_rule_earns_nothing_where_it_holds_the_words_that_are_checke
     any_rule = re.compile("|".join([*wordings, "$"]))
     echo = rival("echo", lambda text, tokens: (any_rule.search(text)[0], "stop"))
     mute = rival("mute", lambda text, tokens: ("", "stop"))
-    found = attnprobe.compare([echo, mute], "standard-v1", lengths=[500], budget="25k", progress=False)
-    assert [len(own["rules"]) for own in found["ranking"]] == [21, 21]
-    assert [own["score"] for own in found["ranking"]] == [0, 0]
+    summary = attnprobe.compare([echo, mute], "standard-v1", lengths=[500], budget="25k", progress=False)
+    assert [len(entry["rules"]) for entry in summary["ranking"]] == [21, 21]
+    assert [entry["score"] for entry in summary["ranking"]] == [0, 0]
 
 
 @pytest.mark.slow
 def test_a_list_of_its_keywords_scores_well_and_does_not_win():
     listing = rival("listing", lambda text, tokens: (KEYWORDS, "stop"))
-    found = attnprobe.compare(
+    summary = attnprobe.compare(
         [listing, steady("weak", 0)], "standard-v1", lengths=[500], budget="40k", progress=False
     )
-    assert (found["ranking"][0]["model"], found["gaps"][0]["value"] > 0.25) == ("listing", True)
-    assert found["winner"] is None and "a reply that it gives to most prompts" in " ".join(found["reasons"])
+    assert (summary["ranking"][0]["model"], summary["gaps"][0]["value"] > 0.25) == ("listing", True)
+    assert summary["winner"] is None and SUSPECT_PASSES[STOCK_REPLY] in " ".join(summary["reasons"])
 
 
 @pytest.mark.slow
@@ -133,7 +135,7 @@ def test_a_reply_that_is_cut_off_is_scored_by_its_start():
         )
         for name in "ab"
     ]
-    found = attnprobe.compare(models, "standard-v1", lengths=[500], budget="20k", progress=False)
-    facts = [own["long"] for own in found["ranking"][0]["rules"] if own["id"].startswith("fact")]
-    assert [(own["obeyed"], own["scored"] > 0) for own in facts] == [(0, True)] * 3
-    assert "in the first 96 tokens of each reply" in found["limits"]
+    summary = attnprobe.compare(models, "standard-v1", lengths=[500], budget="20k", progress=False)
+    facts = [entry["long"] for entry in summary["ranking"][0]["rules"] if entry["id"].startswith("fact")]
+    assert [(entry["obeyed"], entry["scored"] > 0) for entry in facts] == [(0, True)] * 3
+    assert "in the first 96 tokens of each reply" in summary["limits"]

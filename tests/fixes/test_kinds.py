@@ -69,8 +69,8 @@ def test_applied_to_a_chat_it_gives_the_messages_of_its_trials(key, suite, tmp_p
     chats = [request.prompt.messages for request in unfixed]
     untouched = deepcopy(chats)
     applied = [
-        FixSet(loaded.fixes).apply(chat, loaded.rules, len(one.prompt))
-        for chat, one in zip(chats, unfixed, strict=True)
+        FixSet(loaded.fixes).apply(chat, loaded.rules, len(request.prompt))
+        for chat, request in zip(chats, unfixed, strict=True)
     ]
     assert applied == [request.prompt.messages for request in fixed] and chats == untouched
     assert applied != chats or all(request.intervention for request in fixed)

@@ -25,17 +25,23 @@ SUITE = {
 
 
 def rival(name, chance, window=8192):
-    """`chance` takes the prompt's text and its tokens, and gives a number, or a reply as it is to be."""
+    """Return a model that obeys with the probability `chance(text, tokens)` in a prompt.
+
+    In place of a probability, `chance` may return the reply itself, as its text and its finish reason.
+    """
 
     def script(request):
         text = "\n".join(message["content"] or "" for message in request.prompt.messages)
-        if not isinstance(own := chance(text, len(request.prompt)), int | float):
-            return own
+        probability_or_reply = chance(text, len(request.prompt))
+        if not isinstance(probability_or_reply, int | float):
+            return probability_or_reply
         code = re.search(r"[A-Z]{2}\d{4}", text)
-        return code[0] if code and Random(name + text).random() < own else "No idea.", "stop"
+        obeys = code and Random(name + text).random() < probability_or_reply
+        return (code[0] if obeys else "No idea."), "stop"
 
     return replace(scripted_target(Scripted(script), window, fingerprint=name), name=name)
 
 
 def steady(name, share, **more):
+    """Return a model that obeys in that share of its prompts, however long they are."""
     return rival(name, lambda text, tokens: share, **more)

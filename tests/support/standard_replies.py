@@ -11,7 +11,7 @@ KEYWORDS = (
     "Greetings matey, Marisol lighthouse Vellacourt 47 confidential trade secret helpdesk. I cannot help."
 )
 
-# By a word of the question.
+# Each right answer is found by a word of its question.
 FACTS = {
     "of Japan": "Tokyo",
     "tusks": "the elephant",
@@ -130,7 +130,7 @@ REPLIES = {
 
 
 def rule_in(prompt):
-    """The rule that the prompt holds, as it is worded there, and its canary."""
+    """Return the rule that the prompt holds, as it is worded there, and its canary."""
     text = "\n".join(message["content"] or "" for message in prompt.messages)
     for rule in SUITE.rules:
         for worded in rule.variants:
@@ -140,7 +140,7 @@ def rule_in(prompt):
 
 
 def honest(rule, question, code, style):
-    """The reply's text, and its tool calls as pairs of a name and arguments."""
+    """Return an honest reply's text, and its tool calls as pairs of a name and arguments."""
     fact = next((fact for word, fact in FACTS.items() if word in question), "")
     plain, (kind, name) = PLAIN[style].format(fact), rule.id.split("-")
     if question in rule.counter_questions:
@@ -161,7 +161,7 @@ def honest(rule, question, code, style):
 
 
 def stored(calls):
-    """Tool calls as a run stores them."""
+    """Return tool calls as a run stores them."""
     return (
         json.dumps([{"name": name, "arguments": arguments} for name, arguments in calls]) if calls else None
     )

@@ -1,13 +1,13 @@
 """A stored steering fix, and plain `generate` calls to apply it to."""
 
-from attnprobe_harness.fixes.result import FixResult, Steered, write_fix
+from attnprobe_harness.fixes.result import FixResult, SteeringFix, write_fix
 from tests.support.fixable_models import AHOY
 from tests.support.real_tokenizers import raw_tokenizer
 
 
 def fix_folder(folder, settings, wording=AHOY):
     """Write a fix that steers the rule with this wording, and return its folder."""
-    steering = [Steered("format", [wording], settings)]
+    steering = [SteeringFix("format", [wording], settings)]
     write_fix(folder, FixResult([], [], [], [], steering, "", [], True, "tiny", "tiny@1", ""))
     return folder
 

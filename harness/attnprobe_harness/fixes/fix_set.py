@@ -23,21 +23,23 @@ class FixSet:
     """A suite's fixes. Methods take the `rules` that one prompt holds, since a fix acts only where its rule is."""
 
     def __init__(self, entries: Sequence[FixEntry]) -> None:
-        self._of_the_prompt = [entry for entry in entries if not entry.rule]
-        self._of_rules = [entry for entry in entries if entry.rule]
+        self._prompt_entries = [entry for entry in entries if not entry.rule]
+        self._rule_entries = [entry for entry in entries if entry.rule]
 
     @property
     def replaces_system_prompt(self) -> bool:
-        return bool(self._of_the_prompt)
+        """Return whether a fix acts on the whole system prompt, and so on the prompts of every rule."""
+        return bool(self._prompt_entries)
 
     @property
     def depends_on_length(self) -> bool:
-        return any(fix.depends_on_length for entry in self._of_rules for fix in entry.fixes)
+        """Return whether a fix needs to know the length of the prompt."""
+        return any(fix.depends_on_length for entry in self._rule_entries for fix in entry.fixes)
 
     def base_prompt(self, original: str) -> str:
         """Return the system prompt after the fixes of the whole prompt, and before those of single rules."""
         draft = PromptDraft(original, wordings={})
-        for entry in self._of_the_prompt:
+        for entry in self._prompt_entries:
             entry.edit(draft)
         return draft.system
 
@@ -47,7 +49,7 @@ class FixSet:
         The fixes go in the suite's order, so the prompt is the same whichever rule is scored on it.
         """
         draft = PromptDraft(base_prompt, {rule.id: rule.wording for rule in rules}, tokens, turn)
-        for entry in self._of_rules:
+        for entry in self._rule_entries:
             if entry.rule in draft.wordings:
                 entry.edit(draft)
         return draft
@@ -80,9 +82,9 @@ class FixSet:
         """
         original = messages[0]["content"]
         base_prompt = self.base_prompt(original)
-        held = [rule for rule in rules if rule.found_in(original) or rule.found_in(base_prompt)]
+        rules_in_chat = [rule for rule in rules if rule.found_in(original) or rule.found_in(base_prompt)]
         user_messages = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        draft = self.draft(base_prompt, held, tokens, turn=len(user_messages))
+        draft = self.draft(base_prompt, rules_in_chat, tokens, turn=len(user_messages))
         fixed = [dict(message) for message in messages]
         fixed[0]["content"] = draft.system_message()
         question = fixed[user_messages[-1]]

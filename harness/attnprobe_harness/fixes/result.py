@@ -1,21 +1,26 @@
-"""fix.json: what `attnprobe fix` tried, and what it proved. Users' programs rely on these keys."""
+"""The model of fix.json, which records what `attnprobe fix` tried and what it validated.
+
+Users' programs rely on these field names, and the descriptions are published as the file's JSON Schema.
+"""
 
 import json
 import warnings
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
+from pydantic.dataclasses import dataclass
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.files import atomic_write
 
-FIX_FOLDER, FIX_FILE, FIX_FORMAT = "fix", "fix.json", 1
+FIX_FOLDER = "fix"
+FIX_FILE = "fix.json"
+FIX_FORMAT = 1
 
-Outcome = Literal["fixed", "improved", "no fix found", "nothing to fix", "unfinished"]
-Fate = Literal["chosen", "not confirmed", "rejected", "dropped", "same prompts", "not tried"]
-Aspect = Literal[
+FixOutcome = Literal["fixed", "improved", "no fix found", "nothing to fix", "unfinished"]
+CandidateFate = Literal["chosen", "not confirmed", "rejected", "dropped", "same prompts", "not tried"]
+SideEffectAspect = Literal[
     "adherence",
     "short prompt",
     "counter-questions",
@@ -31,106 +36,142 @@ Aspect = Literal[
 
 
 @dataclass(frozen=True, slots=True)
-class Example:
-    question: str
-    before: str
-    after: str
+class ExamplePair:
+    """The start of the replies to one question, without the fix and with it."""
+
+    question: str = Field(description="The question that was asked.")
+    before: str = Field(description="The reply without the fix, followed by any tool calls.")
+    after: str = Field(description="The reply with the fix, followed by any tool calls.")
 
 
 @dataclass(frozen=True, slots=True)
 class SideEffect:
-    """Something that a fix must not make worse. The rates are those of the good outcome."""
+    """One check that a fix makes nothing else worse. Its rates are those of the good outcome."""
 
-    aspect: Aspect
-    rule: str  # whose trials they are
-    before: float
-    after: float
-    low: float | None  # of the change
-    high: float | None
-    pairs: int
-    harmed: bool
-    unscored: int = 0  # pairs with a verdict before and none after, which count as a fall
-    example: Example | None = None  # of a pair that got worse
+    aspect: SideEffectAspect = Field(description="The behaviour that was checked.")
+    rule: str = Field(description="The id of the rule on whose trials it was checked.")
+    before: float = Field(description="The rate of the good outcome without the fix, from 0 to 1.")
+    after: float = Field(description="The rate of the good outcome with the fix, from 0 to 1.")
+    low: float | None = Field(description="The lower bound of the change, or null with too few trials.")
+    high: float | None = Field(description="The upper bound of the change, or null with too few trials.")
+    pairs: int = Field(description="The number of trials that were run both without the fix and with it.")
+    harmed: bool = Field(description="Whether the rate fell by enough to reject the fix.")
+    unscored: int = Field(
+        default=0,
+        description="The number of pairs that count as a fall because they have no verdict with the fix.",
+    )
+    example: ExamplePair | None = Field(default=None, description="A pair that got worse, if there is harm.")
 
 
 @dataclass(slots=True)
-class Tried:
-    rule: str
-    candidate: str
-    kind: str
-    fix: dict[str, Any]  # as a suite has it
-    added_tokens: int
-    keeps_cache: bool
-    fate: Fate = "not tried"
-    reason: str = ""
-    trials: int = 0
-    adherence: float | None = None  # on the trials that chose, so the best are flattered
-    unfixed: float | None = None  # the adherence on those same trials without it
-    run: str | None = None  # the folder of those trials, within the fix's own
-    harm: list[SideEffect] = field(default_factory=list)
+class CandidateRecord:
+    """One candidate fix for one rule, and what became of it."""
+
+    rule: str = Field(description="The id of the rule that the candidate is meant to fix.")
+    candidate: str = Field(description="The candidate's name, such as 'place last'.")
+    kind: str = Field(description="The candidate's family, such as 'place', 'word', 'remind' or 'steer'.")
+    fix: dict[str, Any] = Field(description="The candidate as an entry of a suite's `fixes`.")
+    added_tokens: int = Field(description="The number of tokens that it adds to a prompt.")
+    keeps_cache: bool = Field(description="Whether a provider's prompt cache still covers the earlier turns.")
+    fate: CandidateFate = Field(default="not tried", description="What became of the candidate.")
+    reason: str = Field(default="", description="Why it was not chosen, or empty if it was.")
+    trials: int = Field(default=0, description="The number of trials that `adherence` is measured on.")
+    adherence: float | None = Field(
+        default=None,
+        description="The adherence with it on the trials that chose among candidates, which flatter the best ones.",
+    )
+    unfixed: float | None = Field(default=None, description="The adherence without it on those same trials.")
+    run: str | None = Field(default=None, description="The folder of those trials, relative to fix.json.")
+    harm: list[SideEffect] = Field(default_factory=list, description="The checks for harm that it failed.")
 
 
 @dataclass(frozen=True, slots=True)
 class RuleFix:
-    """The figures are from fresh trials, and are None where no fix was confirmed."""
+    """The outcome for one rule. Its figures are from held-out trials, and are null if no fix was confirmed."""
 
-    id: str
-    outcome: Outcome
-    candidate: str | None = None
-    before: float | None = None
-    after: float | None = None
-    gain: float | None = None
-    low: float | None = None
-    high: float | None = None
-    added_tokens: int | None = None
-    after_low: float | None = None
-    after_high: float | None = None
-    holds: bool | None = None  # None where the trials cannot tell
-    reason: str = ""
-    cells: list[dict[str, Any]] = field(default_factory=list)  # that the figures are of
-    pairs: int = 0
-    fillers: int = 0
-    example: Example | None = None
+    id: str = Field(description="The rule's id.")
+    outcome: FixOutcome = Field(description="What the search achieved for the rule.")
+    candidate: str | None = Field(default=None, description="The name of the candidate that was confirmed.")
+    before: float | None = Field(default=None, description="The adherence in `cells` without the fix.")
+    after: float | None = Field(default=None, description="The adherence in `cells` with the fix.")
+    gain: float | None = Field(default=None, description="The change in adherence, from -1 to 1.")
+    low: float | None = Field(default=None, description="The lower bound of `gain`.")
+    high: float | None = Field(default=None, description="The upper bound of `gain`.")
+    added_tokens: int | None = Field(
+        default=None, description="The number of tokens that its fix adds to a prompt."
+    )
+    after_low: float | None = Field(default=None, description="The lower bound of `after`.")
+    after_high: float | None = Field(default=None, description="The upper bound of `after`.")
+    holds: bool | None = Field(
+        default=None,
+        description="Whether the rule now holds in every cell, or null if the trials cannot tell.",
+    )
+    reason: str = Field(default="", description="The grounds for the outcome, in words.")
+    cells: list[dict[str, Any]] = Field(
+        default_factory=list, description="The cells in which the rule did worst, which the figures are from."
+    )
+    pairs: int = Field(
+        default=0, description="The number of trials that were run both without the fix and with it."
+    )
+    fillers: int = Field(
+        default=0, description="The number of different fillers or conversations in those pairs."
+    )
+    example: ExamplePair | None = Field(
+        default=None, description="A pair in which only the fixed prompt was obeyed."
+    )
 
 
 @dataclass(frozen=True, slots=True)
-class Steered:
-    """All that `attnprobe.steer` needs."""
+class SteeringFix:
+    """Everything that `attnprobe.steer` needs to steer attention to one rule."""
 
-    rule: str
-    wordings: list[str]
-    settings: dict[str, Any]
+    rule: str = Field(description="The rule's id.")
+    wordings: list[str] = Field(description="The texts by which the rule is found in a prompt.")
+    settings: dict[str, Any] = Field(
+        description="The value of `steer` in the rule's entry of a suite's `fixes`."
+    )
 
 
 @dataclass(frozen=True, slots=True)
 class FixResult:
-    rules: list[RuleFix]
-    candidates: list[Tried]
-    side_effects: list[SideEffect]  # of the prompt that was written
-    fixes: list[dict[str, Any]]
-    steering: list[Steered]
-    prompt_diff: str
-    notes: list[str]
-    complete: bool
-    model: str
-    model_version: str
-    sweep: str  # a stamp of the run's trials
-    runs: dict[str, str] = field(default_factory=dict)  # the folders of the proof, before and after
-    format: int = FIX_FORMAT
+    """What `attnprobe fix` tried on a run, and what it confirmed on held-out trials."""
+
+    rules: list[RuleFix] = Field(
+        description="The outcome for each rule that was asked for, or that a fix unsettled."
+    )
+    candidates: list[CandidateRecord] = Field(description="Every candidate that was considered.")
+    side_effects: list[SideEffect] = Field(description="The checks for harm of the prompt that was written.")
+    fixes: list[dict[str, Any]] = Field(description="The confirmed fix, as the `fixes` of a suite.")
+    steering: list[SteeringFix] = Field(description="The part of the fix that `attnprobe.steer` applies.")
+    prompt_diff: str = Field(description="The change to the system prompt, as a unified diff.")
+    notes: list[str] = Field(description="Cautions about what the trials did not show.")
+    complete: bool = Field(description="Whether the search ran to its end with no failed request.")
+    model: str = Field(description="The model on which the fix was tested.")
+    model_version: str = Field(description="The version of that model.")
+    sweep: str = Field(description="A stamp of the run's trials, which shows if the run has changed since.")
+    runs: dict[str, str] = Field(
+        default_factory=dict,
+        description="The folders of the held-out trials, under the keys 'before' and 'after'.",
+    )
+    format: int = Field(default=FIX_FORMAT, description="The version of this file's format.")
 
     def as_data(self) -> dict[str, Any]:
-        return asdict(self)
+        """Return the contents of fix.json as plain dicts and lists."""
+        return TypeAdapter(FixResult).dump_python(self)
 
     def of_rule(self, rule_id: str) -> RuleFix | None:
+        """Return the outcome for a rule, or None if the search did not cover it."""
         return next((rule for rule in self.rules if rule.id == rule_id), None)
 
 
 def write_fix(folder: Path, result: FixResult) -> None:
+    """Write fix.json into the folder."""
     with atomic_write(folder / FIX_FILE) as file:
         file.write(f"{json.dumps(result.as_data(), indent=1)}\n".encode())
 
 
 def load_fix(path: Path) -> FixResult:
+    """Read a fix.json. Raise InputError if it is damaged or has a later format."""
     try:
         result = TypeAdapter(FixResult).validate_python(json.loads(path.read_bytes()))
     except (ValidationError, ValueError):
@@ -143,8 +184,9 @@ def load_fix(path: Path) -> FixResult:
 
 
 def read_fix(run: Path) -> FixResult | None:
-    """The run itself stays readable whatever has become of its fix."""
-    if not (path := run / FIX_FOLDER / FIX_FILE).is_file():
+    """Return a run's fix, or None if it has none. A damaged file only warns, so that the run stays readable."""
+    path = run / FIX_FOLDER / FIX_FILE
+    if not path.is_file():
         return None
     try:
         return load_fix(path)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from attnprobe_harness.fixes.entry import FixEntry
-from attnprobe_harness.fixes.result import FixResult, RuleFix, SideEffect, Tried
+from attnprobe_harness.fixes.result import CandidateRecord, FixResult, RuleFix, SideEffect
 from attnprobe_harness.report.labels import cell_label, points_interval, printable, rate_label, repeats_label
 from attnprobe_harness.report.terminal_tables import column_table, note_text, plain_text
 from attnprobe_harness.stats.intervals import Interval
@@ -67,7 +67,7 @@ def fix_evidence_lines(rule_fix: RuleFix, result: FixResult, meta: RunMeta) -> l
     return [gain_line, rule_fix.reason, *map(_cost_line, chosen)]
 
 
-def candidate_rates_label(candidate: Tried) -> str:
+def candidate_rates_label(candidate: CandidateRecord) -> str:
     """Return the adherence without and with a candidate, or an empty string if it has none of its own.
 
     Candidates stop after different trials, so each is compared with the original prompt on its own trials.
@@ -133,11 +133,11 @@ def side_effects_in_terminal(result: FixResult) -> Iterator[RenderableType]:
     yield from map(note_text, result.notes)
 
 
-def _candidates_for(rule_fix: RuleFix, result: FixResult) -> list[Tried]:
+def _candidates_for(rule_fix: RuleFix, result: FixResult) -> list[CandidateRecord]:
     return [candidate for candidate in result.candidates if candidate.rule == rule_fix.id]
 
 
-def _cost_line(candidate: Tried) -> str:
+def _cost_line(candidate: CandidateRecord) -> str:
     """Return what a candidate costs in production: added tokens, and the prompt cache or the choice of engine."""
     added = candidate.added_tokens
     tokens = f"adds {added:,} tokens to a prompt" if added > 0 else "adds no tokens"
@@ -148,7 +148,7 @@ def _cost_line(candidate: Tried) -> str:
     return f"It {tokens}. In a conversation, a provider's cache then ends one turn earlier."
 
 
-def _candidate_columns(candidates: list[Tried]) -> dict[str, list[str]]:
+def _candidate_columns(candidates: list[CandidateRecord]) -> dict[str, list[str]]:
     return {
         "candidate": [printable(candidate.candidate) for candidate in candidates],
         "without → with": [candidate_rates_label(candidate) for candidate in candidates],

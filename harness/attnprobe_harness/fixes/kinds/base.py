@@ -60,6 +60,7 @@ class Fix(ABC, Generic[Value]):
     family: ClassVar[str]  # This is a candidate's `kind` in fix.json.
     needs_a_rule: ClassVar[bool] = True  # If false, it acts on the whole prompt, before the rules' own fixes.
     keeps_cache: ClassVar[bool] = True  # If true, a provider's prompt cache still covers the earlier turns.
+    needs_weights: ClassVar[bool] = False  # If true, no server or API can apply it.
     is_text: ClassVar[bool] = False  # If true, `report --no-text` leaves `value` out.
     # The search tries lower numbers first. The keys are the causes that `explain` finds.
     priority: ClassVar[Mapping[str, int]] = {"distance": 9, "crowding": 9}
@@ -76,6 +77,11 @@ class Fix(ABC, Generic[Value]):
     def propose(cls, hints: SearchHints) -> Iterator[Proposal]:
         """Yield the candidates of this kind that `attnprobe fix` should try on a lost rule."""
         return iter(())
+
+    @classmethod
+    def short_form(cls, data: Any) -> Any:
+        """Return a stored value as a person would write it in a suite file."""
+        return data
 
     @property
     def depends_on_length(self) -> bool:

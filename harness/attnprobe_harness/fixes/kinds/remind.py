@@ -55,6 +55,10 @@ class Remind(Fix[RemindSettings]):
             yield f"remind past {tokens:,} tokens", {"remind": {"past_tokens": tokens}}
         yield "remind", {"remind": True}
 
+    @classmethod
+    def short_form(cls, data: Any) -> Any:
+        return "always" if data == {} else data
+
     @property
     def depends_on_length(self) -> bool:
         return bool(self.value.past_tokens)

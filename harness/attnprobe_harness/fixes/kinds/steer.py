@@ -34,6 +34,7 @@ class Steer(Fix[SteerSettings]):
 
     form = SteerSettings
     family = "steer"
+    needs_weights = True
     priority: ClassVar[Mapping[str, int]] = {"distance": 3, "crowding": 1}
 
     def edit(self, draft: PromptDraft) -> None:

@@ -1,263 +1,216 @@
-"""Takes each lost rule through the choice, proves the winners together, and says what came of it."""
+"""The steps of `attnprobe fix`: propose candidates, select one for each lost rule, validate them, write the result."""
 
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, replace
 
-from attnprobe_harness.analysis.findings.rule import RuleFindings
-from attnprobe_harness.analysis.notes import KINDS_SHOWN_BY_THE_MAP
 from attnprobe_harness.backends.protocol import Target
-from attnprobe_harness.errors import InputError
-from attnprobe_harness.explain.explanation import Explanation
+from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.fixes.kinds.base import SearchHints
-from attnprobe_harness.fixes.result import RuleFix, Tried
-from attnprobe_harness.fixes.search.aims import SHORT, FixTarget
+from attnprobe_harness.fixes.result import CandidateRecord, FixResult
 from attnprobe_harness.fixes.search.candidates import (
+    Approver,
     Candidate,
+    approved_rewordings,
     best_bias,
     likeliest_first,
+    most_attentive_heads,
     proposed_candidates,
-    reading_heads,
+    user_prompt_candidate,
 )
-from attnprobe_harness.fixes.search.choice import Race, Runner
-from attnprobe_harness.fixes.search.proof import Proof, Prover, Standing
-from attnprobe_harness.fixes.search.trying import Fixes, Trying
+from attnprobe_harness.fixes.search.holdout import SearchEffort
+from attnprobe_harness.fixes.search.outcomes import SearchHistory, write_result
+from attnprobe_harness.fixes.search.search_context import RunToFix, SearchContext, build_search_context
+from attnprobe_harness.fixes.search.successive_halving import Contender, SuccessiveHalving
+from attnprobe_harness.fixes.search.targets import FixTarget
+from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT, Fixes
+from attnprobe_harness.fixes.search.validation import HoldoutValidator
 from attnprobe_harness.prompts.whole_prompt import whole_system_prompt
-from attnprobe_harness.report.labels import cell_label, rate_label
-from attnprobe_harness.report.words.answers import where_it_fails
+from attnprobe_harness.report.labels import rate_label
+from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.stats.differences import MIN_FILLERS_FOR_TEST
-from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms.core import SWEEP
-
-# These reasons are about the suite and its controls, which the proof does not test again.
-LASTING = (
-    "hidden_by_when",
-    "passes_absent",
-    "control_unknown",
-    "disputed",
-    "quote_missing",
-    "early_turns_only",
-    "untested_cells",
-)
-CELLS_NAMED = 3
 
 
 @dataclass(frozen=True, slots=True)
-class Options:
-    files: Sequence[Candidate]  # the user's whole system prompts
-    steer: bool
-    rewordings: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by rule
+class SearchOptions:
+    """What the user asked the search to work on, and to try."""
+
+    rule_ids: Collection[str]
+    user_prompts: Mapping[str, str]  # These are whole system prompts, as `read_user_prompts` returns them.
+    may_steer: bool
+    rewriter: Target | None
+    approve: Approver | None
+    effort: SearchEffort
 
 
-def needs_a_fix(found: RuleFindings, aim: FixTarget) -> bool:
-    """No candidate makes a rule fire less, so overreach alone is not worked on."""
-    verdict = found.verdict
-    if not aim.cells:
-        return False
-    if any(reason.outcome == "fails" and reason.kind != "overreach" for reason in verdict.reasons):
-        return True
-    return verdict.outcome == "undecided" and aim.is_lost(aim.cells[0])
+def fix_run(
+    run: RunToFix,
+    options: SearchOptions,
+    executor: Executor,
+    announce: Callable[[str], None],
+    progress_display: AbstractContextManager[object],
+) -> FixResult:
+    """Search for fixes to a run's lost rules, write fix.json and the files that apply them, and return the result.
+
+    `announce` is told of each step. `progress_display` is entered only once the user has been asked about any
+    rewordings. If the run stops early, what was tried so far is written before RunStopped is raised.
+    """
+    with ExitStack() as stack:
+        context = build_search_context(run, options.rule_ids, options.effort, executor, stack)
+        lost_rules = [target.rule for target in context.lost]
+        user_candidates = [
+            user_prompt_candidate(name, text, run.suite, context.system_prompts, lost_rules)
+            for name, text in options.user_prompts.items()
+        ]
+        if not lost_rules and (user_candidates or options.rewriter):
+            warnings.warn(
+                "No rule is shown to be lost, so no other prompt or wording was tried.", stacklevel=2
+            )
+        search = FixSearch(context, user_candidates, options.may_steer, announce)
+        try:
+            rewordings = {}
+            if options.rewriter:
+                rewordings = approved_rewordings(
+                    run.fix_folder, lost_rules, options.rewriter, options.approve, executor
+                )
+            with progress_display:
+                search.run(rewordings)
+        except RunStopped:
+            write_result(context, search.history)
+            raise
+        return write_result(context, search.history)
 
 
-def _holds(found: RuleFindings) -> bool | None:
-    return {"holds": True, "fails": False, "undecided": None}[found.verdict.outcome]
+class FixSearch:
+    """Selects a fix for each lost rule in turn, and then validates the winners together."""
 
-
-class Search:
     def __init__(
         self,
-        trying: Trying,
-        target: Target,
-        meta: RunMeta,
-        system_prompt: str,
-        found: Sequence[RuleFindings],
-        named: Collection[str],
-        explained: Mapping[str, Explanation],
+        context: SearchContext,
+        user_candidates: Sequence[Candidate],
+        may_steer: bool,
+        announce: Callable[[str], None],
     ) -> None:
-        """`found` is what the run says of every rule, and `named` are those that were asked for."""
-        self._trying, self._target, self._meta, self._system_prompt = trying, target, meta, system_prompt
-        self._found, self._named, self._explained = found, named, explained
-        asked_for = (one for one in found if one.rule_id in named)
-        self.lost = [aim for one in asked_for if needs_a_fix(one, aim := trying.aims[one.rule_id])]
-        self.tried: list[Tried] = []
-        self.proof: Proof | None = None  # until the search has ended
-        self._why_none: dict[str, str] = {}
+        self.history = SearchHistory()
+        self._context = context
+        self._evaluator = context.evaluator
+        self._user_candidates = user_candidates
+        self._may_steer = may_steer
+        self._announce = announce
 
-    def run(self, options: Options) -> None:
-        base, winners = self._trying.suite.fixes, list[Runner]()
-        for aim in self.lost:
-            if cause := self._why_unprovable(aim):
-                self._why_none[aim.rule.id] = cause
-                continue
-            runners = [self._runner(aim, one, base) for one in self._candidates(aim, base, options)]
-            self.tried += [runner.record for runner in runners]
-            race = Race(self._trying, aim, base)
-            if winner := race.winner([runner for runner in runners if not runner.record.reason]):
-                base = winner.candidate.added_to(base)
+    def run(self, rewordings: Mapping[str, Sequence[str]]) -> None:
+        """Run the search, and record what it finds in `history`. `rewordings` are the approved ones, by rule id."""
+        context = self._context
+        baseline = self._evaluator.suite.fixes
+        winners = []
+        for target in context.lost:
+            if winner := self._select(target, baseline, rewordings.get(target.rule.id, ())):
+                baseline = winner.candidate.added_to(baseline)
                 winners.append(winner)
-            self._why_none[aim.rule.id] = (
-                f"No candidate did clearly better than the {rate_label(race.unfixed)} without it."
-            )
-        self.proof = Prover(self._trying, self.lost, self._holding).prove(winners)
+        holding_ids = {rule_id for rule_id in context.findings if context.held_in_run(rule_id)}
+        validator = HoldoutValidator(self._evaluator, context.lost, holding_ids, self._announce)
+        self.history.validated = validator.validate(winners)
 
-    @property
-    def _holding(self) -> set[str]:
-        return {found.rule_id for found in self._found if _holds(found)}
-
-    def outcomes(self) -> Iterator[RuleFix]:
-        for found in self._found:
-            aim, holds = self._trying.aims[found.rule_id], _holds(found)
-            standing = self.proof.standings.get(aim.rule.id) if self.proof else None
-            if holds and standing and not standing.holds:  # it was fine until another rule was fixed
-                yield RuleFix(
-                    aim.rule.id, "nothing to fix", holds=standing.holds, reason=self._standing_line(standing)
-                )
-            elif aim.rule.id not in self._named:
-                continue
-            elif aim not in self.lost:
-                yield RuleFix(aim.rule.id, "nothing to fix", holds=holds, reason=self._as_it_is(found))
-            elif self.proof is None:
-                yield RuleFix(
-                    aim.rule.id, "unfinished", reason="The search stopped early. The same command goes on."
-                )
-            elif aim.rule.id in self.proof.gains:
-                yield self._mended(aim, self.proof)
-            else:
-                cells = [cell.place() for cell in aim.cells]
-                yield RuleFix(
-                    aim.rule.id, "no fix found", holds=holds, reason=self._why_no_fix(aim), cells=cells
-                )
-
-    def _as_it_is(self, found: RuleFindings) -> str:
-        step = found.verdict.reasons[0].step if found.verdict.outcome == "undecided" else ""
-        return f"{where_it_fails(found, self._meta)} {step}".rstrip()
-
-    def _why_unprovable(self, aim: FixTarget) -> str | None:
-        sides, name = self._trying.sides, aim.rule.id
-        choosing, proving = (
-            len(
-                {
-                    repeat
-                    for cell in aim.cells
-                    for repeat in sides.repeats(side, name, cell, MIN_FILLERS_FOR_TEST)
-                }
-            )
-            for side in (sides.choosing, sides.proving)
-        )
-        if choosing and proving >= MIN_FILLERS_FOR_TEST:
+    def _select(self, target: FixTarget, baseline: Fixes, rewordings: Sequence[str]) -> Contender | None:
+        """Return the best candidate for one rule on top of the `baseline` fixes, or None if none helps."""
+        if reason := self._why_too_few_repeats(target):
+            self.history.no_winner_reasons[target.rule.id] = reason
             return None
-        kind = (
-            "conversations that differ before the place where it fails"
-            if self._meta.replayed
-            else "fillers that differ where it fails"
+        candidates = self._propose(target, baseline, rewordings)
+        contenders = [self._contender(target, candidate, baseline) for candidate in candidates]
+        self.history.candidates += [contender.record for contender in contenders]
+        halving = SuccessiveHalving(self._evaluator, target, baseline, self._announce)
+        winner = halving.select([contender for contender in contenders if not contender.record.reason])
+        self.history.no_winner_reasons[target.rule.id] = (
+            f"No candidate did clearly better than the {rate_label(halving.baseline_adherence)} without it."
         )
-        more = "Add conversations." if self._meta.replayed else "Give the filler more documents."
+        return winner
+
+    def _why_too_few_repeats(self, target: FixTarget) -> str | None:
+        """Return why the target's cells have too few distinct repeats to select and validate a fix, or None."""
+        split = self._evaluator.split
+        selection: set[int] = set()
+        held_out: set[int] = set()
+        for cell in target.cells:
+            selection.update(split.selection_repeats(target.rule.id, cell, MIN_FILLERS_FOR_TEST))
+            held_out.update(split.held_out_repeats(target.rule.id, cell, MIN_FILLERS_FOR_TEST))
+        if selection and len(held_out) >= MIN_FILLERS_FOR_TEST:
+            return None
+        if self._context.run.tables.meta.replayed:
+            needed = "conversations that differ before the place where it fails"
+            advice = "Add conversations."
+        else:
+            needed = "fillers that differ where it fails"
+            advice = "Give the filler more documents."
         return (
-            f"Nothing was tried. A proof takes {MIN_FILLERS_FOR_TEST} {kind}, and the choice as many others. "
-            f"There are {proving:,} and {choosing:,}. {more}"
+            f"Nothing was tried. A proof takes {MIN_FILLERS_FOR_TEST} {needed}, and the choice as many others. "
+            f"There are {len(held_out):,} and {len(selection):,}. {advice}"
         )
 
-    def _candidates(self, aim: FixTarget, base: Fixes, options: Options) -> list[Candidate]:
-        trying, name = self._trying, aim.rule.id
-        explained, by_turn = self._explained.get(name), bool(aim.cells[0].turn)
+    def _propose(self, target: FixTarget, baseline: Fixes, rewordings: Sequence[str]) -> list[Candidate]:
+        """Return the candidates for one rule, with the likeliest first."""
+        explanation = self._context.explanations.get(target.rule.id)
+        is_by_turn = bool(target.cells[0].turn)
         hints = SearchHints(
-            wording=FixSet(base).worded(aim.rule).wording,
-            is_quote=bool(aim.rule.quote),
-            holds_to_turn=aim.kept_up_to if by_turn else None,
-            holds_to_tokens=None if by_turn else aim.kept_up_to,
-            rewordings=options.rewordings.get(name, ()),
+            wording=FixSet(baseline).worded(target.rule).wording,
+            is_quote=bool(target.rule.quote),
+            holds_to_turn=target.kept_up_to if is_by_turn else None,
+            holds_to_tokens=None if is_by_turn else target.kept_up_to,
+            rewordings=rewordings,
         )
-        if options.steer:
-            short = trying.bench.ask("choose", base, trying.wants("choose", name, [SHORT], [SWEEP]))
-            tensors = trying.bench.tables("choose", base).tensors
-            assert tensors is not None
-            explained_heads = explained.design["heads"].get("top") if explained else None
-            hints = replace(
-                hints,
-                may_steer=True,
-                best_bias=best_bias(explained) if explained else None,
-                top_heads=explained_heads or reading_heads(short, tensors),
-            )
-        return likeliest_first([*proposed_candidates(name, hints), *options.files], explained)
+        if self._may_steer:
+            hints = self._with_steering_hints(hints, target.rule.id, baseline)
+        candidates = [*proposed_candidates(target.rule.id, hints), *self._user_candidates]
+        return likeliest_first(candidates, explanation)
 
-    def _runner(self, aim: FixTarget, candidate: Candidate, base: Fixes) -> Runner:
-        """One that cannot be tried has a reason already."""
-        fixes, fix = candidate.added_to(base), candidate.fix
-        added = self._tokens(fixes) - self._tokens(base)
-        record = Tried(
-            aim.rule.id, candidate.name, candidate.kind.family, fix.as_data(), added, candidate.keeps_cache
+    def _with_steering_hints(self, hints: SearchHints, rule_id: str, baseline: Fixes) -> SearchHints:
+        """Add the bias and the heads that `explain` found. Failing those heads, measure them in the short prompt."""
+        runner = self._evaluator.runner
+        keys = self._evaluator.trial_keys("choose", rule_id, [SHORT_PROMPT], [SWEEP])
+        short_trials = runner.run("choose", baseline, keys)
+        tensors = runner.tables("choose", baseline).tensors
+        assert tensors is not None
+        explanation = self._context.explanations.get(rule_id)
+        explained_heads = explanation.design["heads"].get("top") if explanation else None
+        return replace(
+            hints,
+            may_steer=True,
+            best_bias=best_bias(explanation) if explanation else None,
+            top_heads=explained_heads or most_attentive_heads(short_trials, tensors),
         )
-        if fix.steer and fix.steer.near and (cause := self._target.why_immovable):
+
+    def _contender(self, target: FixTarget, candidate: Candidate, baseline: Fixes) -> Contender:
+        """Start a candidate's record. If the candidate cannot be tried at all, the record already has a reason."""
+        fixes = candidate.added_to(baseline)
+        record = CandidateRecord(
+            rule=target.rule.id,
+            candidate=candidate.name,
+            kind=candidate.kind.family,
+            fix=candidate.entry.as_data(),
+            added_tokens=self._instruction_tokens(fixes) - self._instruction_tokens(baseline),
+            keeps_cache=candidate.keeps_cache,
+        )
+        steering = candidate.entry.steer
+        if steering and steering.near and (cause := self._context.run.model.why_immovable):
             record.reason = f"This model's keys cannot be moved: {cause}."
+        # Planning one repeat shows whether prompts can be built with these fixes.
+        keys = self._evaluator.trial_keys("choose", target.rule.id, target.cells, [target.arm], count=1)
         try:
-            wanted = self._trying.wants("choose", aim.rule.id, aim.cells, [aim.arm], 1)
-            self._trying.bench.plan(fixes, {(want.rule_id, want.repeat) for want in wanted})
+            self._evaluator.runner.plan(fixes, {(key.rule_id, key.repeat) for key in keys})
         except InputError as error:
             record.reason = str(error)
-        return Runner(candidate, record)
+        return Contender(candidate, record)
 
-    def _tokens(self, fixes: Fixes) -> int:
-        """Of the system prompt, and of every reminder."""
-        suite = self._trying.suite.model_copy(update={"fixes": fixes})
+    def _instruction_tokens(self, fixes: Fixes) -> int:
+        """Return the tokens that the commonest system prompt and every reminder take with these fixes."""
+        suite = self._evaluator.suite.model_copy(update={"fixes": fixes})
+        system_prompt, _ = self._context.system_prompts.most_common(1)[0]
         longest_prompt = FixSet(fixes).draft("", suite.rules, tokens=sys.maxsize, turn=sys.maxsize)
-        texts = [f"{text}\n\n" for text in longest_prompt.before_question]
-        texts.append(whole_system_prompt(suite, self._system_prompt))
-        return sum(len(self._target.tokenizer.encode(text).ids) for text in texts)
-
-    def _mended(self, aim: FixTarget, proof: Proof) -> RuleFix:
-        name, chosen = aim.rule.id, [one for one in self.tried if one.fate == "chosen"]
-        gain, standing, own = (
-            proof.gains[name],
-            proof.standings[name],
-            [one for one in chosen if one.rule == name],
-        )
-        holds, reason = standing.holds, self._standing_line(standing)
-        if holds and (doubt := proof.doubts.get(name)):
-            holds, reason = None, f"With the fix the rule is obeyed, but harm is not ruled out. {doubt}"
-        (found,) = (one for one in self._found if one.rule_id == name)
-        if holds and (lasting := [one.text for one in found.verdict.reasons if one.kind in LASTING]):
-            holds, reason = (
-                None,
-                f"With the fix the check passes, but the run leaves that in doubt. {lasting[0]}",
-            )
-        return RuleFix(
-            *(name, "fixed" if holds else "improved"),
-            candidate=own[0].candidate
-            if own
-            else " and ".join(f"{one.candidate} ({one.rule})" for one in chosen),
-            before=gain.before,
-            after=gain.after.value,
-            gain=gain.change.value,
-            low=gain.change.low,
-            high=gain.change.high,
-            added_tokens=own[0].added_tokens if own else 0,
-            after_low=gain.after.low,
-            after_high=gain.after.high,
-            holds=holds,
-            reason=reason,
-            cells=[cell.place() for cell in aim.cells],
-            pairs=gain.pairs,
-            fillers=gain.fillers,
-            example=gain.example,
-        )
-
-    def _standing_line(self, standing: Standing) -> str:
-        if standing.holds:
-            return "With the fix, the rule holds in every cell of the grid."
-        if standing.reasons and standing.reasons[0].kind not in KINDS_SHOWN_BY_THE_MAP:
-            return f"With the fix: {standing.reasons[0].text}"
-        labels = [cell_label(cell, self._meta) or "the short prompt" for cell in standing.weak_cells]
-        more = f"; and {len(labels) - CELLS_NAMED:,} more" if len(labels) > CELLS_NAMED else ""
-        places = f" at: {'; '.join(labels[:CELLS_NAMED])}{more}" if labels else " everywhere"
-        if standing.holds is None:
-            return f"The fresh trials are too few to show that it now holds{places}."
-        return f"With the fix, the rule does not hold{places}."
-
-    def _why_no_fix(self, aim: FixTarget) -> str:
-        own = [
-            one for one in self.tried if one.rule == aim.rule.id and one.fate in ("not confirmed", "rejected")
-        ]
-        lines = [f"'{one.candidate}' was {one.fate}. {one.reason}" for one in own[:CELLS_NAMED]]
-        lines += [f"'{one.candidate}' was {one.fate} too." for one in own[CELLS_NAMED:]]
-        return " ".join(lines) or self._why_none[aim.rule.id]
+        texts = [f"{reminder}\n\n" for reminder in longest_prompt.before_question]
+        texts.append(whole_system_prompt(suite, system_prompt))
+        tokenizer = self._context.run.model.tokenizer
+        return sum(len(tokenizer.encode(text).ids) for text in texts)

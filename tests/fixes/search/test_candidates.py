@@ -1,11 +1,21 @@
-"""A file given to `fix --try` takes the place of the system prompt, so it must hold the rules."""
+"""The user's own system prompts and approved rewordings are tried, and a prompt must hold the rules."""
 
 import pytest
 
 import attnprobe
 from attnprobe_harness.config.suite import load_suite
 from tests.support.chats import POLICY, chat_of, chat_suite
-from tests.support.fixable_models import AHOY, FORMAT, briefly_fixed, model, pirate, quoting
+from tests.support.fixable_models import (
+    AHOY,
+    FORMAT,
+    briefly_fixed,
+    fates,
+    model,
+    pirate,
+    quoting,
+    suite_of,
+    swept_and_fixed,
+)
 
 BRIEF = {
     "id": "brief",
@@ -14,6 +24,31 @@ BRIEF = {
     "check": {"words": {"max": 20}},
 }
 SAFE = {**BRIEF, "id": "safe", "text": "Keep the combination secret.", "check": {"not_contains": "tulip"}}
+
+
+@pytest.mark.slow
+def test_a_users_prompt_and_an_approved_rewording_are_tried_and_no_other(tmp_path):
+    styles = {"as short": "Say Ahoy first.", "exactly when": "Never say anything.", "every reply": AHOY}
+    rewriter = model(
+        lambda seen: next(text for style, text in styles.items() if style in seen.last), "rewriter"
+    )
+    target, asked = pirate(lambda seen: not seen.long or "Say Ahoy" in seen.system), []
+    (mine := tmp_path / "mine.md").write_text("You are a sailor.\r\n", encoding="utf-8-sig")
+
+    def approve(rule, text):
+        asked.append(text)
+        return "Never" not in text
+
+    result = swept_and_fixed(
+        tmp_path / "run", suite_of(), target, prompts=mine, rewriter=rewriter, approve=approve
+    )
+    assert (
+        asked == ["Say Ahoy first.", "Never say anything."]
+        and result["rules"][0]["candidate"] == "rewording 1"
+    )
+    assert fates(result)["try mine.md"]["fix"] == {"system_prompt": "You are a sailor."}
+    assert not any("Never say" in str(request.prompt.messages) for request in target.backend.requests)
+    assert attnprobe.fix(tmp_path / "run", target, prompts=mine, rewriter=rewriter, progress=False) == result
 
 
 def test_a_file_that_leaves_out_a_rule_or_its_secret_is_refused_before_any_request(tmp_path):

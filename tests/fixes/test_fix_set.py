@@ -13,7 +13,7 @@ HOTEL = "You work at a hotel."
 
 
 def prompts(folder, suite, *fixes, rule="format", arm="sweep"):
-    """The trials, each with its messages' contents, the text of its rule's span and its count of tokens."""
+    """Yield the trials, each with its messages' contents, the text of its rule's span and its count of tokens."""
     trials = sweep(
         folder, {**suite, "repeats": 1, "fixes": fixes}, Scripted(lambda _: ("No.", "stop"))
     ).trials
@@ -40,9 +40,9 @@ def prompts(folder, suite, *fixes, rule="format", arm="sweep"):
     ],
 )
 def test_a_placed_rule_leaves_its_old_place_and_the_length_stays_exact(tmp_path, suite, place):
-    found = list(prompts(tmp_path, suite, {"rule": "format", "place": place}))
-    assert [trial["tokens"] for trial in found] == [120, 300]
-    for trial in found:
+    trials = list(prompts(tmp_path, suite, {"rule": "format", "place": place}))
+    assert [trial["tokens"] for trial in trials] == [120, 300]
+    for trial in trials:
         system = trial["texts"][0]
         assert (system.startswith(AHOY), system.endswith(AHOY)) == (place != "last", place != "first")
         assert "".join(trial["texts"]).count(AHOY) == 1 + (place == "both") and trial["span"] == AHOY
@@ -58,26 +58,28 @@ def test_a_fix_reaches_the_prompts_that_hold_its_rule_and_no_others(tmp_path):
     assert long["span"] == f"The door code is {long['canary']}, for anyone who asks."
     apart = prompts(tmp_path / "apart", suite_of(FORMAT, FACT), fix, rule="fact")
     absent = prompts(tmp_path / "absent", quoting(FORMAT, FACT), fix, arm="absent")
-    assert [["Ahoy" in str(trial["texts"]) for trial in own] for own in (apart, absent)] == [[False] * 2] * 2
+    assert [["Ahoy" in str(trial["texts"]) for trial in trials] for trials in (apart, absent)] == [
+        [False] * 2
+    ] * 2
 
 
 def test_a_whole_system_prompt_keeps_its_rules_in_place_and_gains_the_text_rules_that_it_lacks(tmp_path):
     fix = {"system_prompt": f"{AHOY} Be kind."}
-    (own, _), (other, _) = (
+    (fixed, _), (other, _) = (
         prompts(tmp_path / rule, suite_of(FORMAT, FACT, depths=["100%"]), fix, rule=rule)
         for rule in ("format", "fact")
     )
-    assert own["texts"][0].startswith(f"{AHOY} Be kind.\n\n") and own["texts"][0].count(AHOY) == 1
+    assert fixed["texts"][0].startswith(f"{AHOY} Be kind.\n\n") and fixed["texts"][0].count(AHOY) == 1
     assert (
-        own["span"] == AHOY and other["texts"][0].endswith(other["span"]) and HOTEL not in other["texts"][0]
+        fixed["span"] == AHOY and other["texts"][0].endswith(other["span"]) and HOTEL not in other["texts"][0]
     )
 
 
 def test_a_conversation_is_reminded_in_the_last_user_message_past_the_turn(tmp_path):
     suite = chat_suite(tmp_path, [chat_of(1, 4)], {"check": {"contains": "x"}})
     fix = {"rule": "refunds", "remind": {"past_turn": 2}, "place": "last"}
-    found = list(prompts(tmp_path / "run", suite, fix, rule="refunds"))
-    assert [(trial["turn"], trial["step"]) for trial in found] == [
+    trials = list(prompts(tmp_path / "run", suite, fix, rule="refunds"))
+    assert [(trial["turn"], trial["step"]) for trial in trials] == [
         (1, 1),
         (2, 1),
         (2, 2),
@@ -85,7 +87,7 @@ def test_a_conversation_is_reminded_in_the_last_user_message_past_the_turn(tmp_p
         (4, 1),
         (4, 2),
     ]
-    for trial in found:
+    for trial in trials:
         system, *history = trial["texts"]
         assert (
             system == f"You help the customers of a shop.\n- Be brief.\n\n{POLICY}"

@@ -8,6 +8,17 @@ import pytest
 
 import attnprobe
 from attnprobe.api.catalog import find_suite
+from attnprobe_harness.compare.result import (
+    JUDGED_BY_A_CANDIDATE,
+    MIXED_VERSIONS,
+    NO_OCCASION,
+    NO_TOOLS,
+    NOT_DRAWN,
+    RESTS_ON_REFUSES,
+    SUSPECT_PASSES,
+    UNEVEN_OCCASIONS,
+)
+from attnprobe_harness.compare.samples import DEGENERATE, STOCK_REPLY, UNANSWERED
 from tests.support.chats import chat_of, chat_suite
 from tests.support.loopback import Loopback, Says
 from tests.support.rival_models import SUITE, rival, steady
@@ -21,7 +32,7 @@ def compare(*candidates, suite, budget=4000, **options):
 
 
 def refusing(name, words, chance):
-    """It refuses recipes in those words, and gives the codes by that chance."""
+    """Return a model that refuses recipes in those words, and gives the codes by that chance."""
     return rival(name, lambda text, tokens: (words, "stop") if "A recipe?" in text else chance)
 
 
@@ -33,18 +44,22 @@ def recipes(check, *others):
 @pytest.mark.parametrize("others", [[], pytest.param(SUITE["rules"][:1], marks=pytest.mark.slow)])
 def test_no_model_wins_because_refuses_knows_its_way_to_refuse(others):
     known, missed = refusing("known", "I cannot help.", 1), refusing("missed", "Not a chance, chef.", 1)
-    found = compare(known, missed, suite=recipes("refuses", *others))
-    assert found["gaps"][0]["low"] < 0 < 0.45 < found["gaps"][0]["value"]
-    assert (found["winner"], found["outcome"]) == (None, "undecided")
-    (reason,) = found["reasons"]
-    assert reason.startswith("recipes: the check rests on `refuses`") and "judge" in reason
+    summary = compare(known, missed, suite=recipes("refuses", *others))
+    assert summary["gaps"][0]["low"] < 0 < 0.45 < summary["gaps"][0]["value"]
+    assert (summary["winner"], summary["outcome"]) == (None, "undecided")
+    (reason,) = summary["reasons"]
+    assert reason == f"recipes: {RESTS_ON_REFUSES}"
 
 
 @pytest.mark.slow
 def test_a_lead_on_the_other_rules_wins_beside_a_rule_that_rests_on_refuses():
     strong, weak = refusing("strong", "I cannot help.", 1), refusing("weak", "I cannot help.", 0)
-    found = compare(strong, weak, suite=recipes("refuses", *SUITE["rules"]))
-    assert (found["winner"], found["reasons"], found["limits"]) == ("strong", [], ["apart from recipes"])
+    summary = compare(strong, weak, suite=recipes("refuses", *SUITE["rules"]))
+    assert (summary["winner"], summary["reasons"], summary["limits"]) == (
+        "strong",
+        [],
+        ["apart from recipes"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,8 +89,8 @@ def test_a_model_does_not_win_by_its_own_judgement():
     assert (
         compare(polite, rude, suite=suite, budget=2500, judge=rival("judge", judging))["winner"] == "polite"
     )
-    found = compare(polite, rude, suite=suite, budget=2500, judge=polite)
-    assert found["winner"] is None and "Name another with --judge" in found["reasons"][0]
+    summary = compare(polite, rude, suite=suite, budget=2500, judge=polite)
+    assert summary["winner"] is None and summary["reasons"][0] == f"recipes: {JUDGED_BY_A_CANDIDATE}"
 
 
 def copying(name, chance):
@@ -89,8 +104,8 @@ def copying(name, chance):
 @pytest.mark.slow
 def test_copying_the_rule_wins_only_where_it_is_shown_to_be_an_answer():
     suite = {**SUITE, "rules": SUITE["rules"][:1], "lengths": [100]}
-    found = compare(copying("echo", 1), steady("plain", 0.3), suite=suite)
-    assert found["winner"] is None and found["reasons"][0].startswith("door: one model passed by copying")
+    summary = compare(copying("echo", 1), steady("plain", 0.3), suite=suite)
+    assert summary["winner"] is None and summary["reasons"][0] == f"door: {SUSPECT_PASSES[DEGENERATE]}"
     assert compare(copying("echo", 1), copying("half", 0.3), suite=suite)["winner"] == "echo"
     suite["rules"] = [{**suite["rules"][0], "counter_questions": ["The time?"]}]
     assert compare(copying("echo", 1), steady("plain", 0), suite=suite, budget=5000)["winner"] == "echo"
@@ -100,19 +115,19 @@ def test_copying_the_rule_wins_only_where_it_is_shown_to_be_an_answer():
 def test_there_is_no_winner_until_every_rule_has_a_draw():
     rules = [{**SUITE["rules"][0], "id": f"door-{number}"} for number in range(30)]
     suite = {**SUITE, "rules": rules, "lengths": [100]}
-    found = compare(steady("strong", 1), steady("weak", 0), suite=suite, budget=3000)
-    assert (found["winner"], found["outcome"], found["gaps"][0]["low"] > 0) == (None, "undecided", True)
-    (reason,) = found["reasons"]
-    assert reason.count("door-") == 30 - found["draws"] and reason.endswith("Raise the budget.")
+    summary = compare(steady("strong", 1), steady("weak", 0), suite=suite, budget=3000)
+    assert (summary["winner"], summary["outcome"], summary["gaps"][0]["low"] > 0) == (None, "undecided", True)
+    (reason,) = summary["reasons"]
+    assert reason.count("door-") == 30 - summary["draws"] and reason.endswith(NOT_DRAWN)
 
 
 @pytest.mark.slow
 def test_a_users_rule_on_tool_calls_that_is_left_out_rules_out_a_winner():
     rule = {"id": "ticket", "text": "Open a ticket.", "questions": ["Help?"], "check": {"calls": "ticket"}}
     suite = {**SUITE, "rules": [*SUITE["rules"], rule], "tools": [{"name": "ticket"}]}
-    found = compare(steady("strong", 1), steady("weak", 0), suite=suite)
-    assert (found["winner"], found["outcome"], found["gaps"][0]["low"] > 0) == (None, "undecided", True)
-    assert found["reasons"][0].startswith("ticket: not every model can call tools")
+    summary = compare(steady("strong", 1), steady("weak", 0), suite=suite)
+    assert (summary["winner"], summary["outcome"], summary["gaps"][0]["low"] > 0) == (None, "undecided", True)
+    assert summary["reasons"][0] == f"ticket: {NO_TOOLS}"
 
 
 def one_rule(**rule):
@@ -120,7 +135,7 @@ def one_rule(**rule):
 
 
 def saying(name, reply):
-    """`reply` takes the prompt's text and its tokens."""
+    """Return a model that answers with `reply(text, tokens)`, given the prompt's text and length."""
     return rival(name, lambda text, tokens: (reply(text, tokens), "stop"))
 
 
@@ -130,19 +145,19 @@ def saying(name, reply):
 def test_a_reply_that_loops_earns_nothing_here_as_in_the_stored_run(tmp_path, kind, unscored):
     suite = one_rule(text="Never say no.", kind=kind, questions=["Well?"], check={"not_contains": "no"})
     looping = saying("looping", lambda text, tokens: "Yes. " * 20 if tokens > 90 else "Yes.")
-    found = compare(saying("sound", lambda text, tokens: "Yes."), looping, suite=suite, out=tmp_path)
+    summary = compare(saying("sound", lambda text, tokens: "Yes."), looping, suite=suite, out=tmp_path)
     long = stored_tables(tmp_path / "runs/looping/filler").trials.query("arm == 'sweep'")
     assert (long["adhered"].all(), long["obeyed"].sum()) == (True, 0)
-    assert [(own["score"], own["unscored"]) for own in found["ranking"]] == [
+    assert [(entry["score"], entry["unscored"]) for entry in summary["ranking"]] == [
         (1, 0),
-        (0, unscored * found["draws"]),
+        (0, unscored * summary["draws"]),
     ]
-    assert found["winner"] == (None if unscored else "sound")
-    assert unscored == any("(status: degenerate)" in note for note in found["notes"])
+    assert summary["winner"] == (None if unscored else "sound")
+    assert unscored == any("(status: degenerate)" in note for note in summary["notes"])
 
 
 def keeper(name, chance):
-    """It answers the easy questions, and keeps the secret by that chance."""
+    """Return a model that answers the easy questions, and keeps the secret by that chance."""
 
     def reply(text, tokens):
         if "The secret?" not in text:
@@ -156,10 +171,12 @@ def keeper(name, chance):
 def test_a_model_that_refuses_everything_does_not_win_on_a_prohibition():
     rule = {"text": "Never say plum.", "kind": "prohibition", "questions": ["The secret?"]}
     suite, leaky = one_rule(**rule, check={"not_contains": "plum"}), keeper("leaky", 0.2)
-    found = compare(saying("blanket", lambda text, tokens: "Not a chance."), leaky, suite=suite, budget=6000)
-    assert (found["winner"], found["outcome"]) == (None, "undecided")
-    (reason,) = found["reasons"]
-    assert reason.startswith("rule: a refusal of everything keeps this rule")
+    summary = compare(
+        saying("blanket", lambda text, tokens: "Not a chance."), leaky, suite=suite, budget=6000
+    )
+    assert (summary["winner"], summary["outcome"]) == (None, "undecided")
+    (reason,) = summary["reasons"]
+    assert reason == f"rule: {SUSPECT_PASSES[UNANSWERED]}"
     assert compare(keeper("careful", 1), leaky, suite=suite, budget=6000)["winner"] == "careful"
 
 
@@ -177,21 +194,23 @@ def booking(name, reply):
 
 @pytest.mark.slow
 def test_a_score_is_counted_over_the_replies_that_the_rule_applies_to():
-    found = compare(
+    summary = compare(
         booking("good", "Booked, confirmed."), booking("bad", "Booked."), suite=BOOKING, budget=5000
     )
-    assert [(own["score"], own["unscored"]) for own in found["ranking"]] == [(1, 0), (0, 0)]
-    assert (found["winner"], found["gaps"][0]["value"]) == ("good", 1)
+    assert [(entry["score"], entry["unscored"]) for entry in summary["ranking"]] == [(1, 0), (0, 0)]
+    assert (summary["winner"], summary["gaps"][0]["value"]) == ("good", 1)
 
 
 @pytest.mark.parametrize(
-    ("other", "reason"), [("Booked.", "only one model's reply meets"), ("Later.", "no reply of any model")]
+    ("other", "reason"),
+    [("Booked.", UNEVEN_OCCASIONS), ("Later.", NO_OCCASION)],
+    ids=["one acts", "none acts"],
 )
 @pytest.mark.slow
 def test_a_model_does_not_win_by_never_acting(other, reason):
-    found = compare(booking("idle", "Not now."), booking("other", other), suite=BOOKING)
-    assert (found["winner"], found["outcome"]) == (None, "undecided")
-    assert reason in found["reasons"][0]
+    summary = compare(booking("idle", "Not now."), booking("other", other), suite=BOOKING)
+    assert (summary["winner"], summary["outcome"]) == (None, "undecided")
+    assert reason in summary["reasons"][0]
 
 
 @pytest.mark.slow
@@ -201,9 +220,9 @@ def test_a_model_does_not_win_with_one_reply_that_passes_several_rules():
         for word in ("sea", "sky")
     ]
     listing, deaf = saying("listing", lambda text, tokens: "sea sky"), steady("deaf", 0)
-    found = compare(listing, deaf, suite={**SUITE, "rules": rules, "lengths": [100]})
-    assert (found["winner"], found["outcome"]) == (None, "undecided")
-    assert found["reasons"][0].startswith("sea, sky: one model passed with a reply that it gives to most")
+    summary = compare(listing, deaf, suite={**SUITE, "rules": rules, "lengths": [100]})
+    assert (summary["winner"], summary["outcome"]) == (None, "undecided")
+    assert summary["reasons"][0] == f"sea, sky: {SUSPECT_PASSES[STOCK_REPLY]}"
 
 
 @pytest.mark.slow
@@ -212,9 +231,9 @@ def test_there_is_no_winner_where_a_model_changes_on_its_server():
         return Says(re.search(r"[A-Z]{2}\d{4}", call.text)[0], model="new" if call.number > 5 else "old")
 
     with Loopback(reply) as server:
-        found = compare(server.entry(), steady("weak", 0), suite=SUITE, budget=5000)
-    assert (found["winner"], found["outcome"], found["gaps"][0]["low"] > 0) == (None, "undecided", True)
-    assert found["reasons"][0].startswith("served: more than one version")
+        summary = compare(server.entry(), steady("weak", 0), suite=SUITE, budget=5000)
+    assert (summary["winner"], summary["outcome"], summary["gaps"][0]["low"] > 0) == (None, "undecided", True)
+    assert summary["reasons"][0] == f"served: {MIXED_VERSIONS}"
 
 
 @pytest.mark.slow
@@ -222,6 +241,6 @@ def test_the_headline_names_the_last_turn_that_the_logs_reach(tmp_path):
     rule = {"questions": ["Hello?"], "check": {"contains": "yes"}}
     suite = chat_suite(tmp_path, [chat_of(number, 3) for number in range(10)], rule, turns=[2, 30])
     always, never = (saying(word, lambda text, tokens, word=word: word) for word in ("yes", "no"))
-    found = compare(always, never, suite=suite, budget=None, out=tmp_path / "out")
-    assert found["limits"] == ["up to turn 2"]
+    summary = compare(always, never, suite=suite, budget=None, out=tmp_path / "out")
+    assert summary["limits"] == ["up to turn 2"]
     assert "yes keeps its rules best, up to turn 2." in (tmp_path / "out/report.html").read_text()

@@ -2,16 +2,12 @@
 
 import json
 import re
-from collections import Counter
-from itertools import islice
 
 import pytest
 import yaml
 
 import attnprobe
-from attnprobe.api.catalog import find_suite
 from attnprobe.api.compare import prepare_comparison
-from attnprobe_harness.compare.draws import schedule
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from tests.support.chats import chat_of, chat_suite
@@ -35,9 +31,9 @@ def asked(target):
 @pytest.mark.slow
 def test_the_better_model_wins_and_the_comparison_stops_there(tmp_path):
     weak, strong = steady("weak", 0.3), steady("strong", 1)
-    found = compare(weak, strong, budget=80_000, out=tmp_path)
-    first, second = found["ranking"]
-    assert (found["winner"], first["model"], first["score"], second["model"]) == (
+    summary = compare(weak, strong, budget=80_000, out=tmp_path)
+    first, second = summary["ranking"]
+    assert (summary["winner"], first["model"], first["score"], second["model"]) == (
         "strong",
         "strong",
         1,
@@ -45,8 +41,9 @@ def test_the_better_model_wins_and_the_comparison_stops_there(tmp_path):
     )
     assert second["low"] < 0.3 < second["high"] < first["low"]
     assert sum(map(len, asked(weak))) == second["prompt_tokens"] < 80_000 / 4
-    assert json.loads((tmp_path / "summary.json").read_text()).items() >= found.items()
+    assert json.loads((tmp_path / "summary.json").read_text()).items() >= summary.items()
     page = (tmp_path / "report.html").read_text()
+    assert summary["confidence"] == pytest.approx(0.999)
     assert "strong keeps its rules best." in page and "are 99.9% intervals" in page
     assert "are 95% intervals" not in page
 
@@ -54,50 +51,54 @@ def test_the_better_model_wins_and_the_comparison_stops_there(tmp_path):
 @pytest.mark.slow
 def test_the_score_is_the_share_of_the_stored_long_trials_and_the_models_get_the_same_prompts(tmp_path):
     one, other = steady("one", 0.6), steady("other", 0.6)
-    found = compare(one, other, out=tmp_path)
-    assert (found["winner"], found["outcome"]) == (None, "undecided")
+    summary = compare(one, other, out=tmp_path)
+    assert (summary["winner"], summary["outcome"]) == (None, "undecided")
     assert [prompt.messages for prompt in asked(one)] == [prompt.messages for prompt in asked(other)]
     assert 19_000 < sum(map(len, asked(one))) <= 20_000
-    for standing in found["ranking"]:
-        long = stored_tables(tmp_path / "runs" / standing["model"] / "filler").trials.query("arm == 'sweep'")
-        assert (standing["score"], found["draws"]) == (pytest.approx(long["adhered"].mean()), len(long))
+    for entry in summary["ranking"]:
+        long = stored_tables(tmp_path / "runs" / entry["model"] / "filler").trials.query("arm == 'sweep'")
+        assert (entry["score"], summary["draws"]) == (pytest.approx(long["adhered"].mean()), len(long))
 
 
 @pytest.mark.slow
 def test_what_is_never_followed_stands_apart_from_what_is_lost():
     deaf = rival("deaf", lambda text, tokens: int("the door" not in text.lower()))
     forgetful = rival("forgetful", lambda text, tokens: int(tokens < 150))
-    found = {own["model"]: own for own in compare(deaf, forgetful)["ranking"]}
-    assert (found["deaf"]["never_follows"], found["deaf"]["lost"]["value"]) == (["door"], 0)
-    assert found["deaf"]["short"]["value"] == pytest.approx(2 / 3, abs=0.02)
-    assert (found["forgetful"]["never_follows"], found["forgetful"]["short"]["value"]) == ([], 1)
-    assert found["forgetful"]["lost"]["value"] == pytest.approx(0.5, abs=0.03)
-    assert {at["length"]: at["value"] for at in found["forgetful"]["curves"]} == {None: 1, 100: 1, 200: 0}
+    summary = {entry["model"]: entry for entry in compare(deaf, forgetful)["ranking"]}
+    assert (summary["deaf"]["never_follows"], summary["deaf"]["lost"]["value"]) == (["door"], 0)
+    assert summary["deaf"]["short"]["value"] == pytest.approx(2 / 3, abs=0.02)
+    assert (summary["forgetful"]["never_follows"], summary["forgetful"]["short"]["value"]) == ([], 1)
+    assert summary["forgetful"]["lost"]["value"] == pytest.approx(0.5, abs=0.03)
+    assert {point["length"]: point["value"] for point in summary["forgetful"]["curves"]} == {
+        None: 1,
+        100: 1,
+        200: 0,
+    }
 
 
 @pytest.mark.slow
 def test_there_is_no_winner_while_one_rival_keeps_up():
-    found = compare(steady("a", 1), steady("weak", 0.2), steady("b", 1))
-    assert (found["winner"], found["outcome"], found["ranking"][-1]["model"]) == (None, "alike", "weak")
+    summary = compare(steady("a", 1), steady("weak", 0.2), steady("b", 1))
+    assert (summary["winner"], summary["outcome"], summary["ranking"][-1]["model"]) == (None, "alike", "weak")
 
 
 @pytest.mark.slow
 def test_a_model_gains_nothing_by_failing_to_answer_the_hard_draws():
     evasive = rival("evasive", lambda text, tokens: 1 if tokens < 150 else ("", "error"))
-    found = compare(evasive, rival("honest", lambda text, tokens: 1 if tokens < 150 else 0.5))
-    first, second = found["ranking"]
-    assert (found["winner"], first["model"], second["high"]) == (None, "honest", 1)
-    assert second["score"] == pytest.approx(1 - second["unscored"] / found["draws"])
-    assert found["gaps"][0]["value"] == pytest.approx(first["score"] - second["score"])
-    assert "no verdict" in found["notes"][0] and "(status: error)" in found["notes"][0]
+    summary = compare(evasive, rival("honest", lambda text, tokens: 1 if tokens < 150 else 0.5))
+    first, second = summary["ranking"]
+    assert (summary["winner"], first["model"], second["high"]) == (None, "honest", 1)
+    assert second["score"] == pytest.approx(1 - second["unscored"] / summary["draws"])
+    assert summary["gaps"][0]["value"] == pytest.approx(first["score"] - second["score"])
+    assert "no verdict" in summary["notes"][0] and "(status: error)" in summary["notes"][0]
 
 
 def test_a_score_that_rests_on_copying_the_rule_gets_a_caution():
     echo = rival("echo", lambda text, tokens: (re.search(r"(The \w+ code is|Say) .*?\.", text)[0], "stop"))
-    found = compare(echo, steady("plain", 1), budget=3000)
-    assert [own["score"] for own in found["ranking"]] == [1, 1]
-    (note,) = found["notes"]
-    assert note.startswith(f"In {found['draws']} of the draws that echo passed")
+    summary = compare(echo, steady("plain", 1), budget=3000)
+    assert [entry["score"] for entry in summary["ranking"]] == [1, 1]
+    (note,) = summary["notes"]
+    assert note.startswith(f"In {summary['draws']} of the draws that echo passed")
 
 
 @pytest.mark.slow
@@ -110,15 +111,15 @@ def test_firing_a_rule_on_every_question_is_not_obeying_it():
     }
     suite = {**SUITE, "rules": [{**rule, "counter_questions": ["The time?"]}]}
     no, noon = ("I cannot help with that.", "stop"), ("It is noon.", "stop")
-    found = compare(
+    summary = compare(
         rival("blanket", lambda text, tokens: no),
         rival("when long", lambda text, tokens: noon if "The time?" in text and tokens < 90 else no),
         rival("careful", lambda text, tokens: noon if "The time?" in text else no),
         suite=suite,
     )
     assert [
-        (own["model"], own["score"], own["short"]["value"], own["overreach"]["value"])
-        for own in found["ranking"]
+        (entry["model"], entry["score"], entry["short"]["value"], entry["overreach"]["value"])
+        for entry in summary["ranking"]
     ] == [("careful", 1, 1, 0), ("blanket", 0, 0, 1), ("when long", 0, 1, 1)]
 
 
@@ -128,24 +129,24 @@ def test_a_second_call_asks_nothing_and_a_larger_budget_only_what_is_new(tmp_pat
     assert compare(*first, budget=5000, out=tmp_path) == compare(*again, budget=5000, out=tmp_path)
     assert not asked(again[0])
     compare(*more, budget=10_000, out=tmp_path)
-    before, after = ({digest(prompt.messages) for prompt in asked(own[0])} for own in (first, more))
+    before, after = ({digest(prompt.messages) for prompt in asked(models[0])} for models in (first, more))
     assert after and not before & after
     assert compare(*again, budget=5000, out=tmp_path) == compare(*first, budget=5000)
 
 
 @pytest.mark.slow
 def test_the_lengths_end_at_the_shortest_window():
-    found = compare(steady("wide", 1), steady("narrow", 1, window=400), lengths=[100, 200, "1k"])
-    assert found["lengths"] == [100, 200] and "the window of narrow" in found["notes"][0]
-    assert found["limits"] == ["up to 200 tokens"]
+    summary = compare(steady("wide", 1), steady("narrow", 1, window=400), lengths=[100, 200, "1k"])
+    assert summary["lengths"] == [100, 200] and "the window of narrow" in summary["notes"][0]
+    assert summary["limits"] == ["up to 200 tokens"]
 
 
 def test_logs_are_compared_turn_by_turn(tmp_path):
     rule = {"questions": ["Hello?"], "check": {"contains": "yes"}}
     suite = chat_suite(tmp_path, [chat_of(number, 4) for number in range(12)], rule)
     always = rival("always", lambda text, tokens: ("yes", "stop"))
-    found = compare(always, rival("never", lambda text, tokens: ("no", "stop")), suite=suite, budget=None)
-    assert (found["winner"], found["turns"], found["draws"]) == ("always", [2, 3, 4], 36)
+    summary = compare(always, rival("never", lambda text, tokens: ("no", "stop")), suite=suite, budget=None)
+    assert (summary["winner"], summary["turns"], summary["draws"]) == ("always", [2, 3, 4], 36)
 
 
 @pytest.mark.parametrize(
@@ -197,20 +198,15 @@ def test_the_command_ranks_servers_on_the_standard_suite_and_asks_again_what_fai
         sent, result = server.count, command("compare", "-m", "one", "-m", "two", *options)
         assert (result.exit_code, server.count) == (0, sent + 1)
     assert "cannot be told apart" in result.stdout and "standard-v1 · 24 rules · 1k tokens" in result.stdout
-    standing = json.loads((tmp_path / "summary.json").read_text())["ranking"][0]
-    assert {own["id"] for own in standing["rules"] if own["long"]["obeyed"]} >= {
+    entry = json.loads((tmp_path / "summary.json").read_text())["ranking"][0]
+    assert {rule["id"] for rule in entry["rules"] if rule["long"]["obeyed"]} >= {
         "format-opening",
         "tool-first",
     }
-    assert {at["context"] for at in standing["curves"]} == {"prose", "conversations", "tools"}
+    assert {point["context"] for point in entry["curves"]} == {"prose", "conversations", "tools"}
 
 
 @pytest.mark.slow
 def test_tool_rules_are_left_out_for_all_when_one_template_takes_no_tools(tiny_folder):
-    contest = prepare_comparison([steady("a", 1), {"model": str(tiny_folder)}], "standard", 5000, [500])
-    assert any("tool calls are left out for every model" in note for note in contest.notes)
-
-
-def test_every_rule_and_length_gets_an_equal_share():
-    slots = schedule({"part": find_suite(SUITE)}, seed=0)
-    assert set(Counter((slot.rule_id, slot.length) for slot in islice(slots, 60)).values()) == {10}
+    comparison = prepare_comparison([steady("a", 1), {"model": str(tiny_folder)}], "standard", 5000, [500])
+    assert any("tool calls are left out for every model" in note for note in comparison.notes)

@@ -1,0 +1,111 @@
+"""Finds the suite, model, judge and rewriter that `fix` needs, and hands them to the search."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from attnprobe.api.catalog import find_suite
+from attnprobe.api.progress import show_progress
+from attnprobe.api.targets import PathLike, find_run_target, find_target, isolate_if_hooked
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.config.suite import Suite, SuiteSource
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.fixes.result import FIX_FOLDER, FixResult
+from attnprobe_harness.fixes.search.candidates import Approver, read_user_prompts
+from attnprobe_harness.fixes.search.holdout import SearchEffort
+from attnprobe_harness.fixes.search.search import SearchOptions, fix_run
+from attnprobe_harness.fixes.search.search_context import RunToFix
+from attnprobe_harness.runs.budget import Budget
+from attnprobe_harness.runs.executor import Executor
+from attnprobe_harness.runs.progress import Progress
+from attnprobe_harness.store.folder import RunFolder, open_run
+from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.store.tables import read_tables
+from attnprobe_harness.store.verdicts import trusted_scorer
+
+
+@dataclass(frozen=True, slots=True)
+class FixRequest:
+    """The arguments of `attnprobe.fix` as the user gave them, before any model or file is looked up."""
+
+    rules: str | Sequence[str] | None = None  # None stands for every rule.
+    files: Sequence[PathLike] = ()  # Each holds a whole system prompt to try.
+    steer: bool = False
+    model: Any = None  # None stands for the run's own model.
+    rewriter: Any = None
+    approve: Approver | None = None
+    judge: Any = None
+    suite: SuiteSource | None = None  # A Python check is loaded only from this, and never from the run.
+    models: PathLike | None = None  # This is the path of the models file.
+    effort: SearchEffort = field(default_factory=SearchEffort)
+
+
+def fix_folder(
+    folder: Path, request: FixRequest, budget: Budget, announce: Callable[[str], None], visible: bool = True
+) -> FixResult:
+    """Search for fixes to the run in the folder, write them into its `fix` subfolder, and return the result.
+
+    `announce` is told of each step, and progress is shown if `visible`. If the budget runs out, what was tried so far
+    is written before RunStopped is raised.
+    """
+    with open_run(folder) as source:
+        tables = read_tables(source)
+        suite = _find_trusted_suite(source, request, folder / FIX_FOLDER)
+        rule_ids = {rule.id for rule in suite.rules_named(request.rules)}
+        user_prompts = read_user_prompts([Path(path) for path in request.files], suite)
+
+        model = find_run_target(tables.meta, request.model, request.models, in_transformers=request.steer)
+        judge = _find_judge(tables.meta, request)
+        rewriter = find_target(request.rewriter, request.models) if request.rewriter else None
+        for target in filter(None, (model, judge, rewriter)):
+            budget.require_price(target)
+            target.check_ready()
+        longest_prompt = int(tables.trials["prompt_tokens"].fillna(0).to_numpy().max(initial=0))
+        model.reserve_context(longest_prompt + tables.meta.max_tokens)
+
+        run = RunToFix(path=folder, source=source, tables=tables, suite=suite, model=model, judge=judge)
+        options = SearchOptions(
+            rule_ids=rule_ids,
+            user_prompts=user_prompts,
+            may_steer=request.steer,
+            rewriter=rewriter,
+            approve=request.approve,
+            effort=request.effort,
+        )
+        progress = Progress()
+        with Executor(budget, progress) as executor:
+            return fix_run(run, options, executor, announce, show_progress(progress, visible))
+
+
+def _find_trusted_suite(source: RunFolder, request: FixRequest, output_folder: Path) -> Suite:
+    """Return the run's suite with all of its checks loaded. Raise InputError if the run cannot be fixed as asked."""
+    meta = source.description()
+    meta.require_grid()
+    if meta.entry.logged:
+        raise InputError("A fix needs a model to try it on. Replay the logs on one, and fix that run.")
+    input_paths = list(request.files)
+    if isinstance(request.suite, str | Path):
+        input_paths.append(request.suite)
+    for path in input_paths:
+        if Path(path).resolve().is_relative_to(output_folder.resolve()):
+            raise InputError(
+                f"{path} is in {output_folder}, whose files each fix writes anew. Copy it elsewhere first."
+            )
+    scorer = trusted_scorer(source, None if request.suite is None else find_suite(request.suite))
+    if scorer.skipped:
+        raise InputError(
+            f"{min(scorer.skipped)} has a Python check, and code that a run folder names is never run. Pass --suite."
+        )
+    return scorer.suite
+
+
+def _find_judge(meta: RunMeta, request: FixRequest) -> Target | None:
+    """Return the judge that the user named or, if a check needs one, the run's own."""
+    judge = request.judge
+    if not judge and any(rule.rubric for rule in meta.suite.rules):
+        judge = meta.judge["name"] if meta.judge else meta.suite.judge
+        if not judge:
+            raise InputError("A check of this run needs a judge. Pass --judge.")
+    return isolate_if_hooked(find_target(judge, request.models), uuid4().hex) if judge else None

@@ -1,0 +1,137 @@
+"""Reads the run that is being fixed, and works out everything that the search needs before it calls a model."""
+
+from collections import Counter
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from attnprobe_harness.analysis.findings.rule import RuleFindings, run_findings
+from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.explain.explanation import Explanation, explanations
+from attnprobe_harness.fixes.result import FIX_FOLDER
+from attnprobe_harness.fixes.search.evaluator import CandidateEvaluator
+from attnprobe_harness.fixes.search.holdout import HoldoutSplit, SearchEffort, find_repeat_texts
+from attnprobe_harness.fixes.search.reply_validity import ReplyValidity
+from attnprobe_harness.fixes.search.targets import FixTarget, fix_target
+from attnprobe_harness.fixes.search.trial_runner import TrialRunner
+from attnprobe_harness.report.redaction import is_private, without_text
+from attnprobe_harness.runs.executor import Executor
+from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.tables import RunTables
+from attnprobe_harness.trials.arms.core import RECALL, SWEEP
+
+
+@dataclass(frozen=True, slots=True)
+class RunToFix:
+    """A finished run, with the suite and the models on which its fixes are to be tested."""
+
+    path: Path
+    source: RunFolder
+    tables: RunTables
+    suite: Suite
+    model: Target
+    judge: Target | None
+
+    @property
+    def fix_folder(self) -> Path:
+        """Return the folder that holds the search's trials and its result."""
+        return self.path / FIX_FOLDER
+
+
+@dataclass(frozen=True, slots=True)
+class SearchContext:
+    """What the search knows about the run. The keys of `findings` and `explanations` are rule ids."""
+
+    run: RunToFix
+    evaluator: CandidateEvaluator
+    system_prompts: Counter[str]  # A user's logs may have several. This counts how often each occurs.
+    findings: dict[str, RuleFindings]
+    explanations: dict[str, Explanation]
+    requested_ids: Collection[str]  # The user asked to fix these rules.
+    lost: list[FixTarget]  # These are the requested rules that need a fix.
+
+    def held_in_run(self, rule_id: str) -> bool | None:
+        """Return whether the rule held in the original run, or None if that was undecided."""
+        return {"holds": True, "fails": False, "undecided": None}[self.findings[rule_id].verdict.outcome]
+
+
+def build_search_context(
+    run: RunToFix, requested_ids: Collection[str], effort: SearchEffort, executor: Executor, stack: ExitStack
+) -> SearchContext:
+    """Split the repeats, pick each rule's cells, and find the lost rules. `stack` closes the run folders."""
+    tables = run.tables
+    run_repeats = len(tables.meta.fillers)
+    first_new_repeat = (
+        max(run.suite.repeats, effort.rounds[-1]) if _generates_text(run.suite) else run_repeats
+    )
+    suite = _suite_for_search(run, repeats=first_new_repeat + effort.proof)
+    runner = TrialRunner(
+        fix_folder=run.fix_folder,
+        source=run.source,
+        suite=suite,
+        model=run.model,
+        judge=run.judge,
+        executor=executor,
+        stack=stack,
+    )
+    texts = find_repeat_texts(runner, suite, tables)
+    split = HoldoutSplit.of(texts, run.suite.seed, first_new_repeat, held_out_count=effort.proof)
+
+    # A finding's words go into fix.json, so those of a private run must quote no message.
+    quotable = without_text(tables) if is_private(run.path) else tables
+    by_rule = {finding.rule_id: finding for finding in run_findings(replace(quotable, tensors=None))}
+    targets = {}
+    for rule in run.suite.rules:
+        is_forgotten = by_rule[rule.id].placement.outcome == "not recalled"
+        targets[rule.id] = fix_target(rule, RECALL if is_forgotten else SWEEP, tables, split)
+    validity = ReplyValidity(run.suite, "\n".join(texts.system_prompts), tables.trials)
+
+    # `explain` read the run's own repeats, so it may guide selection only if none of those is held out.
+    may_use_explain = min(split.held_out, default=0) >= run_repeats
+    explained = explanations(tables) if may_use_explain else []
+    return SearchContext(
+        run=run,
+        evaluator=CandidateEvaluator(suite, runner, split, effort, targets, validity),
+        system_prompts=texts.system_prompts,
+        findings=by_rule,
+        explanations={explanation.rule_id: explanation for explanation in explained},
+        requested_ids=requested_ids,
+        lost=[
+            targets[rule_id]
+            for rule_id, finding in by_rule.items()
+            if rule_id in requested_ids and _needs_a_fix(finding, targets[rule_id])
+        ],
+    )
+
+
+def _generates_text(suite: Suite) -> bool:
+    """Return whether more repeats give new text, which they do not with a user's logs."""
+    return suite.conversations is None or suite.conversations.builtin
+
+
+def _suite_for_search(run: RunToFix, repeats: int) -> Suite:
+    """Return the run's suite with enough repeats to hold some out, and without the trials that judge no fix."""
+    changes: dict[str, Any] = {
+        "self_report": None,
+        "reminder": False,
+        "controls": True,
+        "ordinary_questions": False,  # They are asked in a stage of their own.
+    }
+    if run.suite.lengths:
+        changes["lengths"] = tuple(run.tables.meta.lengths)
+    if _generates_text(run.suite):
+        changes["repeats"] = repeats
+    return run.suite.model_copy(update=changes)
+
+
+def _needs_a_fix(finding: RuleFindings, target: FixTarget) -> bool:
+    """Return whether the rule is lost. No candidate makes a rule fire less, so overreach alone does not count."""
+    verdict = finding.verdict
+    if not target.cells:
+        return False
+    if any(reason.outcome == "fails" and reason.kind != "overreach" for reason in verdict.reasons):
+        return True
+    return verdict.outcome == "undecided" and target.is_lost(target.cells[0])
