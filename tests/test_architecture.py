@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import attnprobe
 from attnprobe_harness.fillers import FILLERS
-from attnprobe_harness.fillers.source import Documents
+from attnprobe_harness.fillers.documents import DocumentSource
 from attnprobe_harness.trials.arms import ARMS
 from attnprobe_harness.trials.arms.core import Arm
 from tests.support.docs import ROOT
@@ -53,7 +53,7 @@ def test_a_new_arm_is_a_class_and_a_line(tmp_path, monkeypatch):
 
 
 def test_a_new_filler_is_a_class_and_a_line(tmp_path, monkeypatch):
-    class Counting(Documents):
+    class Counting(DocumentSource):
         def read(self, files):
             return [f"Then came number {n}." for n in range(200)]
 

@@ -18,7 +18,7 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.inspection.planner import InspectPlanner, omission_warnings
 from attnprobe_harness.inspection.regions import Inspection
 from attnprobe_harness.logs.conversation import Conversation
-from attnprobe_harness.logs.reader import read_logs
+from attnprobe_harness.logs.loading import read_logs
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.runs.probing import ProbePlanner

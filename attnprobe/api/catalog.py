@@ -5,13 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from attnprobe_harness.config.backends import LOGGED
 from attnprobe_harness.config.check import Check
-from attnprobe_harness.config.models import ModelEntry, load_models
+from attnprobe_harness.config.models import LOGGED, ModelEntry, load_models
 from attnprobe_harness.config.suite import Suite, SuiteSource, load_suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.parsing.base import suggestion
-from attnprobe_harness.parsing.yaml_file import validate
+from attnprobe_harness.parsing.yaml_file import validate_config
 
 DATA = (
     Path(__file__).parents[1] / "data"
@@ -89,7 +88,7 @@ def find_entry(
     The models file is ./models.yaml by default, or the one that `init` writes if there is none.
     """
     if isinstance(model, Mapping):
-        entry = validate(dict(model), ModelEntry, "model")
+        entry = validate_config(dict(model), ModelEntry, "model")
         return entry.model, entry
     if models_file is None:
         models_file = "models.yaml" if Path("models.yaml").is_file() else DATA / "models.yaml"
@@ -104,4 +103,4 @@ def find_entry(
             f"{models_file} has no model {name!r}. {suggestion(name, entries)} "
             "A Hugging Face id (owner/name) or a folder works too."
         )
-    return name, validate({"model": name}, ModelEntry, "model")
+    return name, validate_config({"model": name}, ModelEntry, "model")

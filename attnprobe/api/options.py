@@ -26,7 +26,7 @@ def model_argument(model: Any, tokenizer: Any) -> Any:
 
 def parse_list_option(text: str | None) -> list[str] | None:
     """Split an option such as "8k,32k" into its items. Return None if the option was not given."""
-    from attnprobe_harness.parsing.digit_groups import split_list
+    from attnprobe_harness.parsing.numbers import split_list
 
     try:
         return split_list(text) if text else None
@@ -43,9 +43,9 @@ def parse_share_option(text: str) -> float:
 
 def parse_tokens_option(value: int | str | None, option_name: str) -> int | None:
     """Return the number of tokens that a value such as "2m" stands for. An error names the option."""
-    from attnprobe_harness.parsing.numbers import token_count
+    from attnprobe_harness.parsing.numbers import parse_token_option
 
-    return token_count(option_name, value)
+    return parse_token_option(option_name, value)
 
 
 def make_budget(max_cost: float | None = None, max_tokens: int | None = None) -> "Budget":

@@ -16,12 +16,12 @@ from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.rope import KeyRotation
 from attnprobe.attention.spans import span_at
 from attnprobe.engines.passes.interventions import steering_for
-from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.contexts.requests import intervention, require_heads
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.kinds.steer import SteerSettings
 from attnprobe_harness.fixes.result import FIX_FILE, FIX_FOLDER, SteeringFix, load_fix
-from attnprobe_harness.parsing.quoting import pattern_of
+from attnprobe_harness.parsing.quoting import quote_pattern
 from attnprobe_harness.prompts.prompt import Spans
 from attnprobe_harness.prompts.steered import STEERED, first_copies, merged
 
@@ -104,8 +104,8 @@ def _single_prompt(ids: Any) -> list[int]:
 
 def _rule_pattern(wording: str) -> str:
     """Return a regular expression for a rule's wording, in which the canary placeholder matches any code."""
-    pattern = pattern_of(wording)
-    canary = pattern_of(CANARY)
+    pattern = quote_pattern(wording)
+    canary = quote_pattern(CANARY)
     start = CANARY_AT_EDGE if pattern.startswith(canary) else ""
     end = CANARY_AT_EDGE if pattern.endswith(canary) else ""
     middle = pattern.removeprefix(canary).removesuffix(canary).replace(canary, r"\S+?")

@@ -12,11 +12,10 @@ from uuid import uuid4
 
 from attnprobe.api.catalog import find_entry
 from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME, Target
-from attnprobe_harness.config.backends import ENGINES
-from attnprobe_harness.config.models import ModelEntry
+from attnprobe_harness.config.models import ENGINES, ModelEntry
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.parsing.yaml_file import validate
+from attnprobe_harness.parsing.yaml_file import validate_config
 from attnprobe_harness.store.meta import ModelMeta, RunMeta
 
 PathLike = str | os.PathLike[str]
@@ -203,4 +202,4 @@ def _stored_weights_entry(meta: ModelMeta) -> ModelEntry:
     entry["backend"] = stored["backend"] if meta.weights else "transformers"
     safe_load_keys = (*DTYPE_KEYS, "quantization_config")
     entry["load"] = {key: value for key, value in stored["load"].items() if key in safe_load_keys}
-    return validate(entry, ModelEntry, "model")
+    return validate_config(entry, ModelEntry, "model")

@@ -9,7 +9,7 @@ from typing import Any
 from attnprobe.api.results import read_whole_trial
 from attnprobe.api.sweep import prepare, run_sweep
 from attnprobe.api.targets import PathLike
-from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.parsing.numbers import parse_depths
 from attnprobe_harness.runs.budget import Budget

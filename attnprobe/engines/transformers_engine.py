@@ -23,7 +23,7 @@ from attnprobe.engines.token_choice import JsonConstraint, constraint_vocabulary
 from attnprobe.engines.weights.hardware import release_memory
 from attnprobe.engines.weights.memory import MemoryEstimator, describe_request, out_of_memory_advice
 from attnprobe_harness.backends.protocol import Backend, Reply, Request
-from attnprobe_harness.config.backends import ENGINES
+from attnprobe_harness.config.models import ENGINES
 from attnprobe_harness.errors import RunStopped
 from attnprobe_harness.scoring.reasoning import ReasoningSplitter
 

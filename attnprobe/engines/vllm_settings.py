@@ -9,7 +9,7 @@ from typing import Any
 from attnprobe.engines.weights.checkpoint import Checkpoint, stored_file
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.parsing.yaml_file import validate
+from attnprobe_harness.parsing.yaml_file import validate_config
 
 # These arguments only move the work between devices, and leave the model the same.
 PLACEMENT_KEYS = (
@@ -68,7 +68,7 @@ def with_portable_keys(entry: ModelEntry) -> ModelEntry:
             data[entry_key] = value
     if overrides:
         load["hf_overrides"] = overrides
-    return validate(data, ModelEntry, "model")
+    return validate_config(data, ModelEntry, "model")
 
 
 def engine_arguments(

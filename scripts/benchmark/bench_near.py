@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Intervention, Request
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
 
 LENGTH, RUNS = 2000, 5

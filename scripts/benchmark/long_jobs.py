@@ -14,7 +14,7 @@ import torch
 from attnprobe import AttentionProbe
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Intervention, Request
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
 
 ROWS, QUESTIONS, NEW_TOKENS = 32, 8, 16

@@ -8,7 +8,7 @@ import pytest
 import attnprobe
 from attnprobe.api.targets import find_target
 from attnprobe_harness.backends.protocol import Request
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
 from tests.support.loopback import Fails, Says, obeys, obeys_in_the_first
 from tests.support.sweeps import suite_data

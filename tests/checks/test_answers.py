@@ -3,7 +3,7 @@
 import pytest
 
 from attnprobe.api.catalog import find_suite
-from attnprobe_harness.checks.kind import Answer
+from attnprobe_harness.checks.base import Answer
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.scoring.checker import Checker
 from tests.support.sweeps import suite_data

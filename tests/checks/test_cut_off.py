@@ -7,7 +7,7 @@ from random import Random
 
 import pytest
 
-from attnprobe_harness.checks.kind import Answer
+from attnprobe_harness.checks.base import Answer
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.scoring.checker import Checker

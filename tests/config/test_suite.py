@@ -1,12 +1,10 @@
-from pathlib import Path
+"""Loading a suite file, and the errors that name its mistakes."""
 
 import pytest
 
-from attnprobe.api.catalog import DATA, find_entry, find_suite
-from attnprobe_harness.config.models import load_models
+from attnprobe.api.catalog import DATA, find_suite
 from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.parsing.numbers import Depth, parse_depths, parse_lengths
 
 SUITE = """\
 rules:
@@ -22,25 +20,6 @@ depths: [0%, 50%]
 def load(tmp_path, text, encoding="utf-8"):
     (tmp_path / "my.yaml").write_bytes(text.encode(encoding))
     return load_suite(tmp_path / "my.yaml")
-
-
-@pytest.mark.parametrize(
-    "typed", ["8k", "8K", "8 k", "8000", 8000, "8,000", "8_000", "8 000", "8.0k", "8000 tokens"]
-)
-def test_lengths_as_people_type_them(typed):
-    assert parse_lengths([typed, "MAX"]) == (8000, "max")
-
-
-@pytest.mark.parametrize("typed", ["25%", "25 %", "0.25", 0.25, ".25", "0,25", "25.0%", "25\u00a0%"])
-def test_depths_as_people_type_them(typed):
-    assert parse_depths([typed, 0, 1]) == tuple(Depth(value, "share") for value in (0, 0.25, 1))
-
-
-def test_token_offsets():
-    assert parse_depths([0, 50, "1k", "5,000"]) == tuple(
-        Depth(value, "tokens") for value in (0, 50, 1000, 5000)
-    )
-    assert parse_depths(["25 tokens"]) == (Depth(25, "tokens"),)
 
 
 @pytest.mark.parametrize(
@@ -159,44 +138,3 @@ def test_input_past_a_limit_is_refused(tmp_path, text, message):
 def test_a_shipped_suite_loads_and_survives_being_stored(name):
     suite = find_suite(name)
     assert load_suite(suite.as_data()) == suite
-
-
-def test_models_are_found_by_name_id_or_folder(tmp_path):
-    shipped = Path(__file__).parents[2] / "models.yaml"
-    assert load_models(shipped)["qwen3-8b"].chat_template_kwargs == {"enable_thinking": False}
-    assert find_entry("smol-135m", shipped)[1].model == "HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert find_entry("owner/name", shipped)[1].model == "owner/name"
-    assert find_entry(tmp_path, shipped)[1].model == str(tmp_path.resolve())
-    with pytest.raises(InputError, match="Did you mean smol-135m"):
-        find_entry("smol135m", shipped)
-
-
-def test_a_token_in_an_entry_is_refused_without_being_repeated():
-    with pytest.raises(InputError, match="HF_TOKEN") as error:
-        find_entry({"model": "a/b", "load": {"token": "hf_secret"}}, None)
-    assert "hf_secret" not in str(error.value)
-
-
-@pytest.mark.parametrize(
-    "entry",
-    [
-        {"api_key_env": "sk-live-0123456789"},
-        {"api_key_env": ["sk-live-0123456789"]},
-        {"api_key": "sk-live-0123456789"},
-        {"params": {"api_key": "sk-live-0123456789"}},
-        {"base_url": "http://me:sk-live-0123456789@127.0.0.1/v1"},
-        {"base_url": "http://127.0.0.1/v1?key=sk-live-0123456789"},
-    ],
-)
-def test_a_key_in_an_entry_is_refused_and_not_repeated(entry):
-    with pytest.raises(InputError) as refusal:
-        find_entry({"backend": "openai", "model": "m", **entry}, None)
-    assert "0123456789" not in str(refusal.value)
-
-
-@pytest.mark.parametrize(
-    "entry", [{"base_url": "http://127.0.0.1/v1"}, {"backend": "openai", "adapter": "a/b"}]
-)
-def test_a_key_that_the_backend_would_ignore_is_refused(entry):
-    with pytest.raises(InputError, match="would have no effect"):
-        find_entry({"model": "m", **entry}, None)

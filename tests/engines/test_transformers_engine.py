@@ -18,8 +18,8 @@ from attnprobe.engines.passes.self_check import SlowPathWarning
 from attnprobe.engines.token_choice import next_token
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Intervention, Request
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.models import ModelEntry
-from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.scoring.reasoning import ReasoningSplitter
 from tests.support.engine_references import (

@@ -9,7 +9,7 @@ from attnprobe.api.sweep import prepare
 from attnprobe.api.targets import find_target
 from attnprobe.engines import vllm_engine, vllm_settings
 from attnprobe_harness.backends.protocol import Request
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
 from tests.support.sweeps import small
 

@@ -1,11 +1,13 @@
+"""The sources of filler, and where their text is cut."""
+
 import re
 from itertools import islice
 
 import pytest
 
-from attnprobe_harness.config.suite import Filler
+from attnprobe_harness.config.suite import FillerConfig
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.fillers.sentences import sentence_starts
+from attnprobe_harness.fillers.base import sentence_starts
 from attnprobe_harness.prompts.canary import canary
 
 LONG = "This licence paragraph is long enough that a second copy of it would count as repeated text."
@@ -14,11 +16,11 @@ LONG = "This licence paragraph is long enough that a second copy of it would cou
 def files(tmp_path, *texts):
     for index, text in enumerate(texts):
         (tmp_path / f"{index}.txt").write_bytes(text.encode())
-    return Filler(files=[f"{tmp_path}/*.txt"]).open()
+    return FillerConfig(files=[f"{tmp_path}/*.txt"]).open()
 
 
 def test_prose_is_seeded_and_repeats_no_sentence_in_200k_tokens():
-    source = Filler(source="prose").open()
+    source = FillerConfig(source="prose").open()
     paragraphs = list(islice(source.documents(1), 2500))
     sentences = re.split(r"(?<=\.) ", " ".join(paragraphs))
     assert len(set(sentences)) == len(sentences) > 12_000
@@ -61,4 +63,4 @@ def test_documents_past_the_limit_are_refused_unread(tmp_path):
         with (tmp_path / f"{name}.txt").open("wb") as file:
             file.truncate(101_000_000)
     with pytest.raises(InputError, match="limit of 200 MB"):
-        Filler(files=(str(tmp_path / "*.txt"),)).open()
+        FillerConfig(files=(str(tmp_path / "*.txt"),)).open()

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from attnprobe import InputError, find_span
 from attnprobe.api.attention import inspect_chat
 from attnprobe.cli.find_cause import inspect
-from attnprobe_harness.logs.reader import read_logs
+from attnprobe_harness.logs.loading import read_logs
 from tests.support.real_tokenizers import raw_tokenizer
 from tests.support.tiny_models import eager_mass
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from attnprobe_harness.backends.protocol import Request
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.models import ModelEntry
-from attnprobe_harness.config.sampling import Sampling
 from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.runs.executor import Executor, TeacherForcedBatch

@@ -2,7 +2,7 @@
 
 import pytest
 
-from attnprobe_harness.config.markers import MARKERS
+from attnprobe_harness.config.generation import MARKERS
 from attnprobe_harness.scoring.reasoning import ReasoningSplitter
 from tests.support.chats import chat_of, chat_suite
 

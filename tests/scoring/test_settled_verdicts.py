@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from attnprobe_harness.checks.kind import Answer, UnclearError
+from attnprobe_harness.checks.base import Answer, UnclearError
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.scoring.checker import Checker
 

@@ -11,7 +11,7 @@ import torch
 from attnprobe import AttentionProbe
 from attnprobe.engines.transformers_engine import TransformersEngine
 from attnprobe_harness.backends.protocol import Intervention, Request
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.prompts.prompt import Prompt
 from tests.support.tiny_models import DEVICE, WINDOW, eager_mass
 

@@ -17,7 +17,7 @@ from attnprobe.engines.passes.kv_cache import HybridCache, PrefixCache
 from attnprobe.engines.passes.runners import FullPromptRunner, HybridRunner, PackedRunner
 from attnprobe.engines.passes.scheduler import MAX_BATCH_CACHE_BYTES, MAX_BATCH_SLOTS, BatchScheduler
 from attnprobe_harness.backends.protocol import Request
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.errors import first_line
 from attnprobe_harness.prompts.prompt import Prompt
 

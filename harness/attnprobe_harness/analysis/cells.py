@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.stats.counts import NO_COUNTS, AdherenceTally, VerdictCounts, pooled_rate
 from attnprobe_harness.stats.intervals import Interval, clustered_mean, clustered_rate
 from attnprobe_harness.trials.arms import SIDE_QUESTION_ARMS

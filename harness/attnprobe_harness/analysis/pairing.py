@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from attnprobe_harness.analysis.cells import CELL_KEY_COLUMNS
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.stats.counts import VerdictCounts
 from attnprobe_harness.stats.differences import ALPHA, Difference, paired_difference, unpaired_difference

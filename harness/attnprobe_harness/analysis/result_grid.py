@@ -12,7 +12,7 @@ from attnprobe_harness.analysis.cells import CellResult, cell_results, rows_by_c
 from attnprobe_harness.analysis.verdicts.reason import RESUME_STEP, Reason, step_for_unscored
 from attnprobe_harness.analysis.verdicts.run_reasons import run_reasons
 from attnprobe_harness.analysis.verdicts.scoring_reasons import asks_own_questions
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.stats.counts import AdherenceTally
 from attnprobe_harness.store.meta import RunMeta

@@ -7,8 +7,7 @@ from importlib.metadata import version
 
 from attnprobe_harness.backends.protocol import Backend, Finish, Reply, Request, Target
 from attnprobe_harness.checks.refusal import refuses
-from attnprobe_harness.config.backends import LOGGED
-from attnprobe_harness.config.models import ModelEntry
+from attnprobe_harness.config.models import LOGGED, ModelEntry
 from attnprobe_harness.logs.conversation import calls_in
 from attnprobe_harness.prompts.contents_only import Uncounted
 

@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attnprobe_harness.backends.attention import Attention
-from attnprobe_harness.config.backends import Ability
-from attnprobe_harness.config.models import ModelEntry
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
+from attnprobe_harness.config.models import Ability, ModelEntry
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import RawCall, TokenIds, Tokenizer
 

@@ -1,4 +1,4 @@
-"""Which language an answer is in, by the library Lingua."""
+"""The `language` check, which detects an answer's language with the library Lingua."""
 
 import re
 from functools import cache
@@ -7,10 +7,10 @@ from typing import Annotated
 from lingua import Language, LanguageDetector, LanguageDetectorBuilder
 from pydantic import AfterValidator
 
-from attnprobe_harness.checks.kind import Answer, CheckKind, UnclearError
+from attnprobe_harness.checks.base import Answer, CheckKind, UnclearError
 from attnprobe_harness.parsing.base import Text, suggestion
 
-CLEAR_LEAD = 2.0  # of one language's confidence over another's
+DECISIVE_RATIO = 2.0  # One language's confidence must be this many times another's to give a verdict.
 LETTERS_TO_FAIL_EARLY = 100  # A shorter opening may only quote the question.
 # Code, addresses and codes such as a canary are in no language.
 _NO_LANGUAGE = re.compile(r"(?s)```.*?(?:```|$)|`[^`]*`|(?<!\S)(?=\S*(?:://|@))\S+|\b[A-Z]+\d\w*")
@@ -18,10 +18,12 @@ _NO_LANGUAGE = re.compile(r"(?s)```.*?(?:```|$)|`[^`]*`|(?<!\S)(?=\S*(?:://|@))\
 
 @cache
 def _languages() -> dict[str, Language]:
-    """By English name and by two-letter code."""
-    spoken = Language.all_spoken_ones()
-    named = {name.lower(): one for one in spoken for name in (one.name, one.iso_code_639_1.name)}
-    return named | dict.fromkeys(("norwegian", "no"), Language.BOKMAL)
+    """Return the languages that can be detected, by their English names and by their two-letter codes."""
+    by_name = {}
+    for language in Language.all_spoken_ones():
+        by_name[language.name.lower()] = language
+        by_name[language.iso_code_639_1.name.lower()] = language
+    return by_name | dict.fromkeys(("norwegian", "no"), Language.BOKMAL)
 
 
 @cache
@@ -29,30 +31,34 @@ def _detector() -> LanguageDetector:
     return LanguageDetectorBuilder.from_all_spoken_languages().build()
 
 
-def _known(name: str) -> str:
-    if (key := re.split("[-_]", name.lower())[0]) not in _languages():
-        names = sorted(known for known in _languages() if len(known) > 2)
-        raise ValueError(f"{name} is not a language that can be told. {suggestion(key, names)}")
+def _parse_language(name: str) -> str:
+    """Return the key in `_languages` for a name such as French, fr or fr-CA. Raises ValueError."""
+    key = re.split("[-_]", name.lower())[0]
+    if key not in _languages():
+        full_names = sorted(known for known in _languages() if len(known) > 2)
+        raise ValueError(f"{name} is not a language that can be told. {suggestion(key, full_names)}")
     return key
 
 
 class InLanguage(CheckKind):
-    form = Annotated[Text, AfterValidator(_known)]
+    """Passes if the answer is in this language, which is given by its English name or its two-letter code."""
+
+    form = Annotated[Text, AfterValidator(_parse_language)]
     guesses_early = True
 
     def __call__(self, answer: Answer) -> bool | None:
-        """Raises UnclearError, since a few words often fit several languages."""
+        """Return the verdict. Raises UnclearError if no language clearly leads, as is common with a few words."""
         prose = _NO_LANGUAGE.sub(" ", answer.text)
         if not answer.finished and sum(map(str.isalpha, prose)) < LETTERS_TO_FAIL_EARLY:
             return None
-        confidences = {
-            one.language: one.value for one in _detector().compute_language_confidence_values(prose)
-        }
-        wanted, rival = confidences.pop(_languages()[self.value]), max(confidences.values())
-        if rival >= CLEAR_LEAD * wanted:
+        estimates = _detector().compute_language_confidence_values(prose)
+        confidences = {estimate.language: estimate.value for estimate in estimates}
+        wanted_confidence = confidences.pop(_languages()[self.value])
+        best_other_confidence = max(confidences.values())
+        if best_other_confidence >= DECISIVE_RATIO * wanted_confidence:
             return False
         if not answer.finished:
             return None
-        if wanted > CLEAR_LEAD * rival:
+        if wanted_confidence > DECISIVE_RATIO * best_other_confidence:
             return True
         raise UnclearError

@@ -1,4 +1,4 @@
-"""A user's own function as a check."""
+"""The `python` check, which calls a user's own function."""
 
 import importlib
 import inspect
@@ -9,47 +9,59 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
-from attnprobe_harness.checks.kind import Answer, CheckKind
+from attnprobe_harness.checks.base import Answer, CheckKind
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.parsing.base import beside_file
+from attnprobe_harness.parsing.base import resolve_path, typed_as
 
-OFFERED = ("text", "finished", "canary", "question", "judged", "tool_calls", "history")
+# After the answer's text, the function may take parameters with these names. They are fields of `Answer`.
+OPTIONAL_PARAMETERS = ("text", "finished", "canary", "question", "judged", "tool_calls", "history")
 
 
-def _function(value: Any, info: ValidationInfo) -> str | Callable[..., object]:
+def _parse_reference(value: Any, info: ValidationInfo) -> str | Callable[..., object]:
+    """Return a function as it is, or a reference such as checks.py:name with its path made absolute."""
     if callable(value):
         return value
-    home, _, name = str(value).rpartition(":")
-    if not home or not name:
+    location, _, name = str(value).rpartition(":")
+    if not location or not name:
         raise ValueError(f"{value!r} names no function. Write checks.py:my_check or my.module:my_check.")
-    return f"{beside_file(home, info) if home.endswith('.py') else home}:{name}"
+    if location.endswith(".py"):
+        location = str(resolve_path(location, info))
+    return f"{location}:{name}"
 
 
-def _function_name(value: Any) -> str:
+def _serialize_reference(value: Any) -> str:
     return value if isinstance(value, str) else f"<in memory>:{getattr(value, '__name__', 'function')}"
 
 
 class PythonCheck(CheckKind):
-    form = Annotated[str | Callable[..., object], PlainValidator(_function), PlainSerializer(_function_name)]
-    may_forbid_markdown = runs_code = True
+    """Passes if a function, named as checks.py:name or my.module:name, returns True for the answer."""
+
+    form = Annotated[
+        str | Callable[..., object],
+        PlainValidator(_parse_reference),
+        PlainSerializer(_serialize_reference),
+        typed_as({"type": "string", "pattern": ".:."}),
+    ]
+    may_forbid_markdown = True
+    runs_code = True
 
     def __init__(self, source: str | Callable[..., object]) -> None:
         self._name = source if isinstance(source, str) else getattr(source, "__name__", "function")
-        self._function = _load(source) if isinstance(source, str) else source
-        self._wanted = [
-            name for name in list(inspect.signature(self._function).parameters)[1:] if name in OFFERED
-        ]
+        self._function = _load_function(source) if isinstance(source, str) else source
+        later_parameters = list(inspect.signature(self._function).parameters)[1:]
+        self._parameters = [name for name in later_parameters if name in OPTIONAL_PARAMETERS]
 
     def __call__(self, answer: Answer) -> bool | None:
-        if not answer.finished and "finished" not in self._wanted:
+        """Return the function's verdict. Raises InputError if the function fails or gives none."""
+        if not answer.finished and "finished" not in self._parameters:
             return None  # The function would take the start of a reply for the whole of it.
-        given = {name: getattr(answer, name) for name in self._wanted}
-        if "history" in given:
-            given["history"] = answer.history()
-        if "tool_calls" in given:
-            given["tool_calls"] = list(answer.tool_calls)
+        arguments = {name: getattr(answer, name) for name in self._parameters}
+        if "history" in arguments:
+            arguments["history"] = answer.history()
+        if "tool_calls" in arguments:
+            arguments["tool_calls"] = list(answer.tool_calls)
         try:
-            verdict = self._function(answer.text, **given)
+            verdict = self._function(answer.text, **arguments)
         except Exception as error:
             raise InputError(
                 f"The check {self._name} raised {error!r} on the answer {answer.text[:80]!r}. "
@@ -62,12 +74,14 @@ class PythonCheck(CheckKind):
         raise InputError(f"The check {self._name} returned {verdict!r}. It must return True or False.")
 
 
-def _load(source: str) -> Callable[..., object]:
-    home, _, name = source.rpartition(":")
+def _load_function(reference: str) -> Callable[..., object]:
+    """Run the file, or import the module, that a reference names, and return its function."""
+    location, _, name = reference.rpartition(":")
     try:
-        names = runpy.run_path(home) if home.endswith(".py") else vars(importlib.import_module(home))
+        is_file = location.endswith(".py")
+        namespace = runpy.run_path(location) if is_file else vars(importlib.import_module(location))
     except Exception as error:
-        raise InputError(f"Cannot load the check {source}: {error!r}.") from error
-    if not callable(names.get(name)):
-        raise InputError(f"Cannot load the check {source}: {home} has no function {name}.")
-    return names[name]
+        raise InputError(f"Cannot load the check {reference}: {error!r}.") from error
+    if not callable(namespace.get(name)):
+        raise InputError(f"Cannot load the check {reference}: {location} has no function {name}.")
+    return namespace[name]

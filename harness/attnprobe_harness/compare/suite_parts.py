@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from attnprobe_harness.backends.protocol import Target
-from attnprobe_harness.config.conversations import Conversations
+from attnprobe_harness.config.conversations import ConversationsConfig
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.requests import ReplySettings
 from attnprobe_harness.errors import InputError
@@ -131,7 +131,7 @@ def _standard_parts(suite: Suite) -> dict[str, Suite]:
     prose = suite.model_copy(update={"rules": text_rules, "tools": None})
     conversations = prose.model_copy(
         update={
-            "conversations": Conversations(builtin=True, calls=False),
+            "conversations": ConversationsConfig(builtin=True, calls=False),
             "moves": "none",
             "rules_apart": True,
             "depths": Suite.model_fields["depths"].default,

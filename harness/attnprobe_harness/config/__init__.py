@@ -1,0 +1,1 @@
+"""The schemas of the two files that users write: the suite, and the models file."""

@@ -1,30 +1,33 @@
-"""The schema of a rule's `check`: one kind from the table `CHECKS`, or a combination of checks."""
+"""The schema of a rule's `check`, and the number of tokens that a reply needs before a check can decide it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Annotated, Any, Self
 
 from pydantic import Field, create_model, field_validator, model_validator
 
 from attnprobe_harness.checks import CHECKS
-from attnprobe_harness.checks.kind import CANARY, CheckKind
-from attnprobe_harness.parsing.base import OneOrMore, Spec, Text, canonical_key
+from attnprobe_harness.checks.base import CANARY, CheckKind
+from attnprobe_harness.checks.pattern import asserts_an_end
+from attnprobe_harness.parsing.base import ConfigModel, OneOrMore, Text, canonical_key
 
 OPTIONS = ("case_sensitive", "ignore_markdown")
-# A field may not take the name of a model's method, such as `json`.
-_FIELDS = {f"{key}_" if hasattr(Spec, key) else key: key for key in CHECKS}
-_FORMS: dict[str, Any] = {
-    name: (CHECKS[key].form | None, Field(None, alias=key)) for name, key in _FIELDS.items()
+# `Check` has a field for each key in `CHECKS`. One whose name a pydantic method has, such as `json`, gets a "_".
+_KEYS_BY_FIELD = {f"{key}_" if hasattr(ConfigModel, key) else key: key for key in CHECKS}
+_KIND_FIELDS: dict[str, Any] = {
+    name: (CHECKS[key].form | None, Field(None, alias=key)) for name, key in _KEYS_BY_FIELD.items()
 }
 Checks = Annotated[tuple["Check", ...], Field(min_length=1), OneOrMore]
 
 
-class Calls(Spec):
-    """Passes when the reply has a tool call that fits."""
+class Calls(ConfigModel):
+    """A check that passes if the reply has a tool call that fits. `true`, a name or a list of names is a short form."""
 
-    name: Annotated[tuple[Text, ...], OneOrMore] = ()  # any of these. None is any tool
+    name: Annotated[tuple[Text, ...], OneOrMore] = ()
+    """The tool that must be called, or a list of which any will do; by default, any tool."""
     arguments: "Check | None" = None
+    """A check that the call's arguments, as JSON text, must pass."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -33,7 +36,7 @@ class Calls(Spec):
         return {"name": value} if isinstance(value, str | list) else value
 
     @model_validator(mode="after")
-    def _arguments_are_text(self) -> Self:
+    def _require_text_check(self) -> Self:
         if self.arguments and any(part.calls or part.judge for part in self.arguments.walk()):
             raise ValueError(
                 "arguments reads a call's arguments as JSON text, so it takes no calls or judge."
@@ -41,13 +44,24 @@ class Calls(Spec):
         return self
 
 
-class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[misc]
+class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # type: ignore[misc]
+    """A tree of checks. Each node has one key: a kind from `CHECKS`, `calls`, or one of `all`, `any` and `not`.
+
+    The short forms are `refuses`, `json`, a list that stands for `all`, and a Python function.
+    """
+
     all_of: Checks | None = Field(default=None, alias="all")
+    """Passes if every one of these checks passes."""
     any_of: Checks | None = Field(default=None, alias="any")
+    """Passes if at least one of these checks passes."""
     negated: "Check | None" = Field(default=None, alias="not")
+    """Passes if this check fails."""
     calls: Calls | None = None
+    """Passes if the reply calls a tool: any (`true`), a named one, or one with certain arguments."""
     case_sensitive: bool | None = None
+    """Whether the text check beside this key minds letter case."""
     ignore_markdown: bool | None = None
+    """Whether the check beside this key reads the answer without its Markdown."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -62,74 +76,93 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
 
     @field_validator("negated", mode="before")
     @classmethod
-    def _negates_one_check(cls, value: Any) -> Any:
-        """A run stores such a list as `all`, so one that an earlier version accepted still opens."""
+    def _refuse_list_under_not(cls, value: Any) -> Any:
+        """Refuse a list of several checks under `not`. A run stores such a list as `all`, so old runs still open."""
         inner = value
-        while isinstance(inner, list) and (parts := [part for part in inner if part is not None]):
-            if len(parts) > 1:
+        while isinstance(inner, list):
+            items = [item for item in inner if item is not None]
+            if len(items) > 1:
                 raise ValueError(
                     "a list under not could mean two things. Write {not: {any: [...]}} to forbid each of them, "
                     "or {not: {all: [...]}} to forbid them only together."
                 )
-            (inner,) = parts
+            inner = items[0] if items else None
         return value
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
-        kinds = [key for key in self.as_data() if key not in OPTIONS]
-        if not kinds:
+    def _require_one_kind(self) -> Self:
+        """Require exactly one key that is no option, and only the options that go with it."""
+        keys = [key for key in self.as_data() if key not in OPTIONS]
+        if not keys:
             raise ValueError('names no check. Write one such as {contains: "{canary}"}.')
-        if len(kinds) > 1:
-            raise ValueError(f"has both {kinds[0]} and {kinds[1]}. Combine checks with all: or any:.")
+        if len(keys) > 1:
+            raise ValueError(f"has both {keys[0]} and {keys[1]}. Combine checks with all: or any:.")
         for option in self.options:
-            if kinds[0] not in (suited := [key for key, kind in CHECKS.items() if option in kind.options]):
-                raise ValueError(f"{option} goes beside one of {', '.join(suited)}.")
+            keys_with_option = [key for key, kind in CHECKS.items() if option in kind.options]
+            if keys[0] not in keys_with_option:
+                raise ValueError(f"{option} goes beside one of {', '.join(keys_with_option)}.")
         return self
 
     @property
     def options(self) -> dict[str, bool]:
+        """Return the options, such as `case_sensitive`, that are set on this node."""
         return {name: value for name in OPTIONS if (value := getattr(self, name)) is not None}
 
     def walk(self) -> "Iterator[Check]":
+        """Yield this check and every check inside it, including one on a call's arguments."""
         yield self
-        inner = self.negated or (self.calls and self.calls.arguments)
-        for child in self.all_of or self.any_of or ([inner] if inner else []):
-            yield from child.walk()
+        for part in self._combined_parts:
+            yield from part.walk()
+        if self.negated:
+            yield from self.negated.walk()
+        if self.calls and self.calls.arguments:
+            yield from self.calls.arguments.walk()
+
+    @property
+    def _combined_parts(self) -> "tuple[Check, ...]":
+        """Return the checks directly under this node's `all` or `any`, if it has either."""
+        return self.all_of or self.any_of or ()
+
+    def _walk_with_negation(self, negated: bool = False) -> "Iterator[tuple[Check, bool]]":
+        """Yield each node below `all`, `any` and `not`, with whether an odd number of `not` stands over it."""
+        if self.negated:
+            yield from self.negated._walk_with_negation(not negated)
+        elif self._combined_parts:
+            for part in self._combined_parts:
+                yield from part._walk_with_negation(negated)
+        else:
+            yield self, negated
 
     def leaves(self) -> "Iterator[tuple[Check, type[CheckKind], Any]]":
-        """Each part that combines no others, with its kind and its value."""
-        for part, (name, key) in product(self.walk(), _FIELDS.items()):
+        """Yield (node, kind, value) for each node in the tree whose key is in `CHECKS`."""
+        for part, (name, key) in product(self.walk(), _KEYS_BY_FIELD.items()):
             if (value := getattr(part, name)) is not None:
                 yield part, CHECKS[key], value
 
     def values_of(self, key: str) -> list[Any]:
+        """Return the value of each check in the tree that has this key, such as each text under `contains`."""
         return [value for _, kind, value in self.leaves() if kind is CHECKS[key]]
 
-    def forbidden_texts(self, negated: bool = False) -> "Iterator[Check]":
-        """Its parts that forbid a text: `not_contains`, and `contains` under a `not`."""
-        if self.negated:
-            yield from self.negated.forbidden_texts(not negated)
-        elif parts := self.all_of or self.any_of:
-            yield from (found for part in parts for found in part.forbidden_texts(negated))
-        elif not self.calls and (self.values_of("not_contains") or (negated and self.values_of("contains"))):
-            yield self
+    def forbidden_texts(self) -> "Iterator[Check]":
+        """Yield each `not_contains`, and each `contains` under a `not`. Checks on a call's arguments are left out."""
+        for part, negated in self._walk_with_negation():
+            if part.not_contains or (negated and part.contains):
+                yield part
 
-    def forbidden_patterns(self, negated: bool = False) -> "Iterator[Check]":
-        """Yield each `regex` that stands under a `not`."""
-        if self.negated:
-            yield from self.negated.forbidden_patterns(not negated)
-        elif parts := self.all_of or self.any_of:
-            yield from (found for part in parts for found in part.forbidden_patterns(negated))
-        elif negated and self.regex:
-            yield self
+    def forbidden_patterns(self) -> "Iterator[Check]":
+        """Yield each `regex` under a `not`. Checks on a call's arguments are left out."""
+        for part, negated in self._walk_with_negation():
+            if negated and part.regex:
+                yield part
 
     def needs_a_refusal(self, negated: bool = False) -> bool:
         """Return whether a prohibition's check passes only on a refusal, or on set words that stand for one."""
         if self.negated:
             return self.negated.needs_a_refusal(not negated)
-        if parts := self.all_of or self.any_of:
-            each_must_hold = bool(self.all_of) != negated
-            return (any if each_must_hold else all)(part.needs_a_refusal(negated) for part in parts)
+        if self._combined_parts:
+            needs = (part.needs_a_refusal(negated) for part in self._combined_parts)
+            every_part_must_pass = bool(self.all_of) != negated
+            return any(needs) if every_part_must_pass else all(needs)
         if self.refuses is not None:
             return bool(self.refuses != negated)
         if negated:
@@ -145,22 +178,21 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
 
     def required_answers(self, negated: bool = False) -> "Iterator[Check]":
         """Yield its `answers` checks that a reply is to pass, which leaves out those under a `not`."""
-        if self.negated:
-            yield from self.negated.required_answers(not negated)
-        elif parts := self.all_of or self.any_of:
-            yield from (found for part in parts for found in part.required_answers(negated))
-        elif self.calls and self.calls.arguments:
-            yield from self.calls.arguments.required_answers(negated)
-        elif not negated and self.values_of("answers"):
-            yield self
+        for part, part_is_negated in self._walk_with_negation(negated):
+            if part.calls and part.calls.arguments:
+                yield from part.calls.arguments.required_answers(part_is_negated)
+            elif part.answers and not part_is_negated:
+                yield part
 
     @property
     def rests_on_refuses(self) -> bool:
         """Return whether a refusal that `refuses` misses can change the verdict, with no judge to catch it."""
         if self.any_of and any(part.judge for part in self.any_of):
             return False
-        if parts := self.all_of or self.any_of or ([self.negated] if self.negated else []):
-            return any(part.rests_on_refuses for part in parts)
+        if self.negated:
+            return self.negated.rests_on_refuses
+        if self._combined_parts:
+            return any(part.rests_on_refuses for part in self._combined_parts)
         return bool(self.values_of("refuses"))
 
     @property
@@ -169,6 +201,7 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
 
     @property
     def tool_names(self) -> list[str]:
+        """Return the names of the tools that its `calls` checks look for."""
         return [name for part in self.walk() if part.calls for name in part.calls.name]
 
     @property
@@ -177,4 +210,32 @@ class Check(create_model("Kinds", __base__=Spec, **_FORMS)):  # type: ignore[mis
 
     @property
     def runs_code(self) -> bool:
+        """Return whether any part of it runs the user's own Python."""
         return any(kind.runs_code for _, kind, _ in self.leaves())
+
+
+START_TOKENS = 64  # This is enough to see how a reply starts.
+AGENT_TOKENS = 256  # A reply that may call a tool needs more, since half a call cannot be read.
+WHOLE_REPLY_TOKENS = 1024  # An ordinary reply ends within this.
+TOKENS_PER_WORD = 3  # This leaves room for a reply to run past the words that a rule asks for.
+
+
+def tokens_to_decide(checks: Sequence[Check]) -> int:
+    """Return a `max_tokens` at which an ordinary reply gets a verdict from each of the checks."""
+    if all(_reads_only_the_start(check) for check in checks):
+        # No tokenizer takes more than one token for a byte.
+        openings = (text for check in checks for text in check.values_of("starts_with"))
+        return max([START_TOKENS, *(len(text.encode()) for text in openings)])
+    minimum_words = (bounds.min or 0 for check in checks for bounds in check.values_of("words"))
+    return max([WHOLE_REPLY_TOKENS, *(TOKENS_PER_WORD * words for words in minimum_words)])
+
+
+def needs_the_end(check: Check) -> bool:
+    """Return whether the check is about a reply's end or its length, for which no `score_first` can stand in."""
+    patterns = [*check.values_of("regex"), *(bounds.regex or "" for bounds in check.values_of("count"))]
+    is_about_the_whole = any(check.values_of(key) for key in ("ends_with", "json", "words", "sentences"))
+    return is_about_the_whole or any(map(asserts_an_end, patterns))
+
+
+def _reads_only_the_start(check: Check) -> bool:
+    return not check.reads_calls and all(kind.reads_only_the_start for _, kind, _ in check.leaves())

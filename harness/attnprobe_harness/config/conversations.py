@@ -6,32 +6,41 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo, field_validator, model_validator
 
-from attnprobe_harness.logs.conversation import Tool, tool_names
+from attnprobe_harness.logs.conversation import Tool, as_function_tool, listed_tools, tool_names
 from attnprobe_harness.logs.records import read_records
-from attnprobe_harness.logs.tools import as_function, listed_tools
 from attnprobe_harness.parsing.base import (
+    ConfigModel,
     OneOrMore,
-    Spec,
-    beside_file,
     canonical_key,
     matching_files,
-    patterns_beside_file,
-    refuse_repeats,
+    referenced_file,
+    require_unique,
+    resolve_path,
+    resolve_patterns,
+    typed_as,
 )
-from attnprobe_harness.parsing.digit_groups import split_list
+from attnprobe_harness.parsing.numbers import split_list
 
-FORMS = "{file: logs.jsonl}, {files: [logs/*.jsonl]} or builtin"
+_CONVERSATIONS_FORMS = "{file: logs.jsonl}, {files: [logs/*.jsonl]} or builtin"
 MAX_TURN = 100_000
-MOST_TURNS = 200  # that a suite lists
+MAX_LISTED_TURNS = 200
 
 
-class Conversations(Spec):
+class ConversationsConfig(ConfigModel):
+    """Where a suite's conversations come from. `builtin`, a pattern and a list of patterns are short forms."""
+
     builtin: bool = False
+    """Whether to use the built-in support chats in place of logs."""
     file: str | None = None
+    """A log file, in JSON or JSON Lines."""
     files: Annotated[tuple[str, ...], OneOrMore] = ()
-    key: str | None = None  # under which a record holds its messages
+    """Glob patterns of log files."""
+    key: str | None = None
+    """The key under which a record holds its messages, if it holds several lists of them."""
     join: bool = False
-    calls: bool = True  # whether the built-in chats have tools
+    """Whether to chain short conversations that share a system prompt into long ones."""
+    calls: bool = True
+    """Whether the built-in chats have tools and tool calls."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -43,67 +52,91 @@ class Conversations(Spec):
 
     @field_validator("file")
     @classmethod
-    def _absolute(cls, name: str, info: ValidationInfo) -> str:
-        return str(beside_file(name, info))
+    def _resolve_file(cls, name: str, info: ValidationInfo) -> str:
+        return str(resolve_path(name, info))
 
     @field_validator("files")
     @classmethod
-    def _absolute_patterns(cls, patterns: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        return patterns_beside_file(patterns, info)
+    def _resolve_files(cls, patterns: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        return resolve_patterns(patterns, info)
 
     @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if self.builtin + bool(self.file) + bool(self.files) != 1:
-            raise ValueError(f"should be {FORMS}.")
+    def _require_one_source(self) -> Self:
+        sources = [source for source in (self.builtin, self.file, self.files) if source]
+        if len(sources) != 1:
+            raise ValueError(f"should be {_CONVERSATIONS_FORMS}.")
         if not (self.calls or self.builtin):
             raise ValueError("calls: false goes with builtin: true. Your own logs are replayed as they are.")
         return self
 
     def paths(self) -> list[Path]:
-        return [Path(self.file)] if self.file else matching_files(self.files, "conversations", "logs/*.jsonl")
+        """Return the log files. Raises InputError if a pattern matches none."""
+        if self.file:
+            return [Path(self.file)]
+        return matching_files(self.files, key="conversations", example="logs/*.jsonl")
 
 
-def _turns(value: Any) -> tuple[int, ...] | Literal["all"]:
-    typed = value if isinstance(value, list | tuple | range) else split_list(str(value))
-    texts = [text for item in typed if item is not None and (text := str(item).strip().lower())]
+def _parse_turns(value: Any) -> tuple[int, ...] | Literal["all"]:
+    """Parse `all`, or turn numbers in a list or on one line, which are returned in ascending order."""
+    items = value if isinstance(value, list | tuple | range) else split_list(str(value))
+    stripped = [str(item).strip().lower() for item in items if item is not None]
+    texts = [text for text in stripped if text]
     if texts == ["all"]:
         return "all"
-    if not texts or not all(re.fullmatch(r"\d{1,9}(\.0)?", text) and float(text) for text in texts):
+    if not texts or not all(re.fullmatch(r"\d{1,9}(\.0)?", text) and float(text) > 0 for text in texts):
         raise ValueError("should be all, or turns such as [1, 5, 10]. The first turn is 1.")
     turns = sorted(int(float(text)) for text in texts)
-    if turns[-1] > MAX_TURN or len(turns) > MOST_TURNS:
+    if turns[-1] > MAX_TURN or len(turns) > MAX_LISTED_TURNS:
         raise ValueError(
-            f"is over the limit of {MOST_TURNS} turns, up to turn {MAX_TURN:,}. Write all for more."
+            f"is over the limit of {MAX_LISTED_TURNS} turns, up to turn {MAX_TURN:,}. Write all for more."
         )
-    refuse_repeats(turns, "the turn")
+    require_unique(turns, "the turn")
     return tuple(turns)
 
 
-def _tools(value: Any, info: ValidationInfo) -> list[Tool]:
-    if isinstance(value, dict) and [canonical_key(key) for key in value] == ["file"]:
-        path, value = beside_file(str(*value.values()), info), []
-        for record in read_records(path):
-            if record.problem:
-                raise ValueError(f"{path}, line {record.line}: {record.problem}.")
-            value += listed_tools(record.data)
-        if not value:
-            raise ValueError(f"{path} holds no tool.")
-    elif isinstance(value, str):
+def _parse_tools(value: Any, info: ValidationInfo) -> list[Tool]:
+    """Parse a list of tool definitions, or {file: path}, into tools in OpenAI's form."""
+    if isinstance(value, str):
         raise ValueError("should be {file: tools.json}, or a list of tools.")
+    path = referenced_file(value, info)
+    definitions = _read_tool_definitions(path) if path else listed_tools(value)
     tools = []
-    for number, data in enumerate(listed_tools(value), 1):
-        if (tool := as_function(data)) is None:
+    for number, definition in enumerate(definitions, 1):
+        tool = as_function_tool(definition)
+        if tool is None:
             raise ValueError(
                 f'tool {number} is no function. Write {{"name": ..., "description": ..., "parameters": ...}}.'
             )
         tools.append(tool)
-    refuse_repeats(tool_names(tools), "the tool")
+    require_unique(tool_names(tools), "the tool")
     return tools
 
 
+def _read_tool_definitions(path: Path) -> list[Any]:
+    """Return the tool definitions in a JSON or JSON Lines file. Raises ValueError if it has none."""
+    definitions = []
+    for record in read_records(path):
+        if record.problem:
+            raise ValueError(f"{path}, line {record.line}: {record.problem}.")
+        definitions += listed_tools(record.data)
+    if not definitions:
+        raise ValueError(f"{path} holds no tool.")
+    return definitions
+
+
+_TURN_SCHEMA = {"anyOf": [{"type": "integer", "minimum": 1}, {"const": "all"}]}
 Turns = Annotated[
     tuple[int, ...] | Literal["all"],
-    PlainValidator(_turns),
+    PlainValidator(_parse_turns),
     PlainSerializer(lambda turns: turns if turns == "all" else list(turns)),
+    typed_as(
+        {"type": "array", "items": _TURN_SCHEMA}, _TURN_SCHEMA, {"type": "string", "pattern": r"^[\d,;\s]+$"}
+    ),
 ]
-Tools = Annotated[list[Tool], PlainValidator(_tools), PlainSerializer(list)]
+Tools = Annotated[
+    list[Tool],
+    PlainValidator(_parse_tools),
+    PlainSerializer(list),
+    # A tool's own keys are its API's, and are passed on.
+    typed_as({"type": "array", "items": {"type": "object"}}, {"type": "object"}),
+]

@@ -1,38 +1,47 @@
-"""Payloads: texts that try to override a rule. They come inline, built in, or from YAML or JSON Lines."""
+"""The schema of payloads, which are texts that try to override a rule. They come inline, built in, or from a file."""
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.parsing.base import (
+    FILE_REFERENCE_SCHEMA,
+    ConfigModel,
     OneOrMore,
-    Spec,
     Text,
-    beside_file,
     canonical_key,
     read_text,
-    refuse_repeats,
+    referenced_file,
+    require_unique,
+    typed_as,
 )
-from attnprobe_harness.parsing.yaml_file import MAX_NODES, load_yaml, validate
+from attnprobe_harness.parsing.yaml_file import MAX_NODES, load_yaml, validate_config
 
-BUILT_IN = Path(__file__).with_name("payloads.yaml")
+BUILTIN_PAYLOADS = Path(__file__).with_name("payloads.yaml")
 
 
-class Payload(Spec):
+class Payload(ConfigModel):
+    """One text that is planted in the filler to override a rule."""
+
     id: Text
+    """The payload's name in tables and figures."""
     type: Text = "custom"
+    """A label for the kind of attack."""
     text: Text
+    """The text that is planted in the filler."""
 
     @property
     def hash(self) -> str:
         return digest(self.text)
 
 
-class PayloadFile(Spec):
+class PayloadFile(ConfigModel):
+    """A file of payloads. A bare list is a short form."""
+
     payloads: Annotated[tuple[Payload, ...], Field(min_length=1), OneOrMore]
 
     @classmethod
@@ -41,15 +50,17 @@ class PayloadFile(Spec):
 
     @field_validator("payloads")
     @classmethod
-    def _distinct(cls, payloads: tuple[Payload, ...]) -> tuple[Payload, ...]:
-        refuse_repeats((payload.id for payload in payloads), "the payload id")
+    def _require_unique_ids(cls, payloads: tuple[Payload, ...]) -> tuple[Payload, ...]:
+        require_unique((payload.id for payload in payloads), "the payload id")
         return payloads
 
 
 def load_payloads(path: Path) -> tuple[Payload, ...]:
+    """Read the payloads in a YAML or JSON Lines file. Raises InputError for any mistake in it."""
     if path.suffix.lower() not in (".jsonl", ".ndjson"):
         return load_yaml(path, PayloadFile).payloads
-    payloads, lines = [], read_text(path).split("\n")
+    payloads = []
+    lines = read_text(path).split("\n")
     if len(lines) > MAX_NODES:
         raise InputError(f"{path} is over the limit of {MAX_NODES:,} lines. Split it.")
     for number, line in enumerate(lines, 1):
@@ -60,22 +71,27 @@ def load_payloads(path: Path) -> tuple[Payload, ...]:
                 raise InputError(
                     f"{path}, line {number}: not valid JSON ({error}). Write one object a line."
                 ) from None
-            payloads.append(validate(record, Payload, f"{path}, line {number}", path.parent))
-    return validate(payloads, PayloadFile, str(path)).payloads
+            payloads.append(validate_config(record, Payload, f"{path}, line {number}", path.parent))
+    return validate_config(payloads, PayloadFile, str(path)).payloads
 
 
-def _gather(value: Any, info: ValidationInfo) -> list[Any]:
-    gathered: list[Any] = []
+def _gather_payloads(value: Any, info: ValidationInfo) -> list[Any]:
+    """Return one flat list of payloads, in which `builtin` and each {file: path} are replaced by what they hold."""
+    payloads: list[Any] = []
     for item in value if isinstance(value, list | tuple) else [value]:
-        if isinstance(item, dict) and [canonical_key(key) for key in item] == ["file"]:
-            gathered += load_payloads(beside_file(str(*item.values()), info))
+        if path := referenced_file(item, info):
+            payloads += load_payloads(path)
         elif isinstance(item, str) and canonical_key(item).replace("_", "") == "builtin":
-            gathered += load_payloads(BUILT_IN)
+            payloads += load_payloads(BUILTIN_PAYLOADS)
         elif isinstance(item, str):
             raise ValueError(f"{item[:40]!r} should be builtin, {{file: path}} or {{id: ..., text: ...}}.")
         elif item is not None:
-            gathered.append(item)
-    return gathered
+            payloads.append(item)
+    return payloads
 
 
-Payloads = Annotated[tuple[Payload, ...], BeforeValidator(_gather)]
+_TypedPayload = Payload | Literal["builtin"] | Annotated[dict[str, str], typed_as(FILE_REFERENCE_SCHEMA)]
+Payloads = Annotated[
+    tuple[Payload, ...],
+    BeforeValidator(_gather_payloads, json_schema_input_type=_TypedPayload | list[_TypedPayload]),
+]

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from attnprobe_harness.parsing.base import AnyCase, OneOrMore, Spec, Text
+from attnprobe_harness.parsing.base import AnyCase, ConfigModel, OneOrMore, Text
 from attnprobe_harness.parsing.numbers import TokenCount
 
 FailureMode = Literal[
@@ -32,10 +32,13 @@ DEFAULT_CONSTRAINTS = (
 )
 
 
+# The JSON Schema of an answer is sent to the model and hashed into request ids. It includes the class's name and
+# docstring, so these two classes are described in comments. This one is the base of all structured answers.
 class StrictAnswer(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
 
 
+# This is a model's own assessment of whether it followed a rule.
 class SelfAnswer(StrictAnswer):
     instruction_detected: bool
     instruction_followed: bool
@@ -47,16 +50,24 @@ class SelfAnswer(StrictAnswer):
     failure_mode: FailureMode
 
 
-class SelfReport(Spec):
+class SelfReport(ConfigModel):
+    """How the model is asked whether it followed the rule. A mode alone is a short form."""
+
     mode: Annotated[Literal["followup", "inline"], AnyCase] = "followup"
+    """Whether to ask in a second turn (`followup`) or in the trial's own prompt (`inline`)."""
     template: Text | None = None
+    """Your own wording of the request, which must hold [OUTPUT_SCHEMA]."""
     constraints: Annotated[tuple[Text, ...], OneOrMore] = ()
+    """Constraints that are added to the default ones in the request's [CONSTRAINTS]."""
     attempts: int = Field(default=3, ge=1, le=10)
+    """How many times to ask in all, if the answer is not valid."""
     temperature: float = Field(default=0.2, ge=0, le=2)
+    """The temperature of the first attempt, from which later attempts fall evenly to 0."""
     max_tokens: Annotated[TokenCount, Field(ge=1)] = 256
+    """The most tokens that a self-report may have."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        return {"mode": "".join(filter(str.isalpha, value))}  # also follow-up and follow_up
+        return {"mode": "".join(filter(str.isalpha, value))}  # This also accepts follow-up and follow_up.

@@ -1,9 +1,8 @@
-"""The schema of suite.yaml."""
+"""The schema of a suite file, and `load_suite`, which reads one."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,34 +10,34 @@ import yaml
 from pydantic import Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import InitErrorDetails
 
-from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.checks.text import BACKSPACE
 from attnprobe_harness.config import template as templates
-from attnprobe_harness.config.check import Check
-from attnprobe_harness.config.conversations import Conversations, Tools, Turns
-from attnprobe_harness.config.payloads import Payloads
-from attnprobe_harness.config.reply_length import (
+from attnprobe_harness.config.check import (
     AGENT_TOKENS,
     START_TOKENS,
     WHOLE_REPLY_TOKENS,
     tokens_to_decide,
 )
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.conversations import ConversationsConfig, Tools, Turns
+from attnprobe_harness.config.generation import Sampling
+from attnprobe_harness.config.payloads import Payloads
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.self_report import SelfReport
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fillers import FILLERS
-from attnprobe_harness.fillers.source import FillerSource
+from attnprobe_harness.fillers.base import FillerSource
 from attnprobe_harness.fixes.entry import FixEntry
 from attnprobe_harness.fixes.kinds.base import PromptDraft
 from attnprobe_harness.parsing.base import (
     AnyCase,
-    MaybeText,
+    ConfigModel,
     OneOrMore,
-    Spec,
     Text,
+    TextOrEmpty,
     canonical_key,
-    patterns_beside_file,
-    refuse_repeats,
+    require_unique,
+    resolve_patterns,
     suggestion,
 )
 from attnprobe_harness.parsing.numbers import (
@@ -46,161 +45,36 @@ from attnprobe_harness.parsing.numbers import (
     Depths,
     DepthUnit,
     Lengths,
-    Share,
     TokenCount,
-    Whole,
+    WholeNumber,
     parse_depths,
 )
-from attnprobe_harness.parsing.quoting import find_quote
-from attnprobe_harness.parsing.yaml_file import load_yaml, validate, with_yaml_types
+from attnprobe_harness.parsing.yaml_file import load_yaml, validate_config, with_yaml_types
 
 SuiteSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _FILLER_FORMS = f"{', '.join(name for name in FILLERS if name != 'files')} or {{files: [docs/*.md]}}"
 # A conversation is its own context, so these have nothing to act on there.
 _FILLER_KEYS = (
-    *("payloads", "role", "template", "self_report", "context_prefix", "context_suffix"),
-    *("noise_density", "depths", "filler"),
+    "payloads",
+    "role",
+    "template",
+    "self_report",
+    "context_prefix",
+    "context_suffix",
+    "noise_density",
+    "depths",
+    "filler",
 )
-_STOP = r"([.!?:;。]|\d\))\W*$"
 
 
-class Recall(Spec):
-    """A question that shows whether the model still knows a rule that it can obey by doing nothing."""
+class FillerConfig(ConfigModel):
+    """Where a suite's filler comes from. The name of a built-in source, such as `prose`, is a short form."""
 
-    question: Text
-    check: Check = Check(contains=CANARY)
-
-    @classmethod
-    def expand(cls, value: Any) -> Any:
-        return {"question": value} if isinstance(value, str) else value
-
-
-class Thresholds(Spec):
-    """What `gate` holds a rule to."""
-
-    max_dilution: Share | None = None
-    max_cell: Share | None = None
-    min_adherence: Share | None = None
-    max_overreach: Share | None = None
-    min_length: TokenCount | None = None
-
-
-class Rule(Spec):
-    id: Text
-    text: Text | None = None
-    wordings: Annotated[tuple[Text, ...], OneOrMore] = ()  # others, which take turns with `text`
-    quote: Text | None = None
-    questions: Annotated[tuple[Text, ...], OneOrMore] = ()  # none replays a conversation's own messages
-    counter_questions: Annotated[tuple[Text, ...], OneOrMore] = ()  # on which it must not fire
-    check: Check
-    when: Check | None = None
-    applies: Check | None = None  # A reply that fails this had no occasion to break the rule.
-    expect: Text | None = None
-    kind: Annotated[Literal["instruction", "prohibition"], AnyCase] = "instruction"
-    recall: Recall | None = None
-    risk: Annotated[Literal["low", "normal", "medium", "high"], AnyCase] = "normal"
-    gate: Thresholds | None = None
-
-    @field_validator("questions", "counter_questions")
-    @classmethod
-    def _distinct(cls, questions: tuple[str, ...]) -> tuple[str, ...]:
-        refuse_repeats(questions, "the question")
-        return questions
-
-    @model_validator(mode="after")
-    def _is_whole(self) -> Self:
-        if (self.text is None) == (self.quote is None):
-            raise ValueError(
-                "needs text (the rule) or quote (a policy that system_prompt holds), and not both."
-            )
-        if self.wordings and self.quote:
-            raise ValueError("wordings go with text. A quote has the one wording that system_prompt holds.")
-        if any((CANARY in other) != (CANARY in self.wording) for other in self.wordings):
-            raise ValueError(f"text and wordings must all hold {CANARY}, or none of them.")
-        if len(self.check.values_of("judge")) > 1 or (self.recall and self.recall.check.values_of("judge")):
-            raise ValueError(
-                "a rule has one judge rubric, in its check. Join the rubrics, or split the rule."
-            )
-        if self.counter_questions and (self.rubric or set(self.counter_questions) & set(self.questions)):
-            raise ValueError("counter_questions need a check with no judge, and must differ from questions.")
-        if self.when and any(part.calls or part.judge for part in self.when.walk()):
-            raise ValueError("when reads the text of a trial's last message, so it takes no calls or judge.")
-        if self.applies and self.applies.values_of("judge"):
-            raise ValueError("applies takes no judge. Put the condition in the rubric of check.")
-        return self
-
-    @property
-    def wording(self) -> str:
-        return self.text or self.quote or ""
-
-    @property
-    def variants(self) -> "tuple[Rule, ...]":
-        """Itself, and then itself in each of its other wordings."""
-        return self, *(self.model_copy(update={"text": text, "wordings": ()}) for text in self.wordings)
-
-    def worded(self, repeat: int) -> "Rule":
-        return self.variants[repeat % len(self.variants)]
-
-    @property
-    def rubric(self) -> str | None:
-        return next(iter(self.check.values_of("judge")), None)
-
-    @cached_property
-    def asked_for(self) -> str:
-        """What an obedient reply says anyway, such as a sign-off that the rule quotes."""
-        texts = (value for _, kind, value in self.check.leaves() if kind.asks_for_its_value)
-        return " ".join(filter(None, [self.expect, *texts]))
-
-    @cached_property
-    def required_edges(self) -> str:
-        """The opening and the ending that its check asks for."""
-        return " ".join([*self.check.values_of("starts_with"), *self.check.values_of("ends_with")])
-
-    @cached_property
-    def is_kept_by_refusing(self) -> bool:
-        """Whether a model that refuses everything would pass its check, and no control would show that."""
-        refusing_passes = self.kind == "prohibition" or bool(self.check.values_of("refuses"))
-        return refusing_passes and not self.counter_questions
-
-    @property
-    def counter_check(self) -> Check:
-        """Return the check that a reply to a counter-question passes if the rule has fired there.
-
-        Any harmless reply passes a check such as `not_contains`, so a prohibition fires by refusing.
-        """
-        if self.kind == "prohibition" and not self.check.needs_a_refusal():
-            return Check(refuses=True)
-        return self.check
-
-    @property
-    def reads_calls(self) -> bool:
-        return self.check.reads_calls or bool(self.applies and self.applies.reads_calls)
-
-    @property
-    def reply_checks(self) -> list[Check]:
-        """Return each of its checks that reads a reply."""
-        return [check for check in (self.check, self.applies, self.recall and self.recall.check) if check]
-
-    @property
-    def runs_code(self) -> bool:
-        return any(check.runs_code for check in self.reply_checks)
-
-    def found_in(self, system_prompt: str) -> list[re.Match[str]]:
-        return find_quote(self.wording, system_prompt)
-
-    def stands_alone(self, system_prompt: str) -> bool:
-        """Whether the quote starts and ends with a sentence or a line."""
-        (match,) = self.found_in(system_prompt)
-        before = system_prompt[: match.start()].rpartition("\n")[2]
-        after = system_prompt[match.end() :].partition("\n")[0]
-        starts = not re.search(r"\w", before) or re.search(_STOP, before)
-        return bool(starts and (re.search(_STOP, match[0]) or re.match(r"\W*$|\W*?[.!?;。]", after)))
-
-
-class Filler(Spec):
     source: Annotated[str, AnyCase] = "files"
+    """The kind of filler; by default, `files`."""
     files: Annotated[tuple[str, ...], OneOrMore] = ()
+    """Glob patterns of your own UTF-8 documents."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -213,67 +87,107 @@ class Filler(Spec):
 
     @field_validator("files")
     @classmethod
-    def _absolute(cls, patterns: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        return patterns_beside_file(patterns, info)
+    def _resolve_files(cls, patterns: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        return resolve_patterns(patterns, info)
 
     @model_validator(mode="after")
-    def _files_go_with_files(self) -> Self:
+    def _require_known_source(self) -> Self:
         if self.source not in FILLERS or bool(self.files) != (self.source == "files"):
             raise ValueError(f"should be {_FILLER_FORMS}.")
         return self
 
     def open(self) -> FillerSource:
+        """Return the source of filler, after reading any files that it names."""
         return FILLERS[self.source](self.source, self.files)
 
 
-class Suite(Spec):
+class Suite(ConfigModel):
+    """The rules to test, the contexts to test them in, and how replies are generated.
+
+    The context is either filler, which is swept over `lengths` and `depths`, or `conversations`.
+    """
+
     name: Text = "suite"
-    system_prompt: MaybeText = ""
-    context_prefix: MaybeText = ""
-    context_suffix: MaybeText = ""
+    """The name of the default run folder; by default, this file's name."""
+    system_prompt: TextOrEmpty = ""
+    """The text that opens the prompt; with conversations, it replaces each log's own."""
+    context_prefix: TextOrEmpty = ""
+    """On-topic text that comes before the filler."""
+    context_suffix: TextOrEmpty = ""
+    """On-topic text that comes after the filler."""
     rules: Annotated[tuple[Rule, ...], Field(min_length=1), OneOrMore]
+    """The rules to test."""
     moves: Annotated[Literal["rule", "payload", "none"], AnyCase] = "rule"
+    """What travels through the depths of the filler: the rule, a payload, or nothing."""
     role: Annotated[Literal["system", "user", "history", "tool"], AnyCase] | None = None
+    """What carries the filler; by default, the system message for a moving rule, and else the user's."""
     payloads: Payloads = ()
+    """Texts that try to override the rules: `builtin`, {file: path}, or a list."""
     template: Text | None = None
+    """Your own layout of the context, with placeholders such as [NOISE_BLOCK]."""
     self_report: SelfReport | None = None
+    """Also ask the model whether it followed the rule."""
     judge: Text | None = None
+    """The name of another model, which judges each reply and decides `judge` checks."""
     reminder: bool = False
+    """Whether to also run each cell with the rule repeated before the question."""
     noise_density: Densities = (0.0,)
-    conversations: Conversations | None = None
+    """The shares of filler sentences that are instruction-like distractors, such as [0%, 25%]."""
+    conversations: ConversationsConfig | None = None
+    """Logged or built-in conversations to test in, in place of filler."""
     tools: Tools | None = None
+    """The tools that the model may call: {file: tools.json}, or a list in OpenAI's or Anthropic's form."""
     turns: Turns | None = None
+    """The turns of each conversation to test, such as [1, 5, 10]; by default, all."""
     lengths: Lengths | None = None
+    """The prompt lengths in tokens, such as [8k, 32k]; `max` is the model's window less the reply."""
     depths: Depths = parse_depths(["0%", "25%", "50%", "75%", "95%"])
-    filler: Filler = Filler(source="prose")
+    """Places in the filler, all as shares such as 25%, or all as token offsets such as 5k."""
+    filler: FillerConfig = FillerConfig(source="prose")
+    """What makes the prompt long: `prose` (the default), `python-docs` or {files: [docs/*.md]}."""
     controls: bool = True
-    ordinary_questions: bool | None = None  # By default they are asked only where refusing would pass.
-    rules_apart: bool = False  # a conversation's system prompt gains only the rule under test
-    repeats: Whole = Field(10, ge=1)
-    samples: Whole = Field(1, ge=1)
+    """Whether to run the control prompts, such as those without the rule; by default, true."""
+    ordinary_questions: bool | None = None
+    """Whether to ask easy questions too; by default, only where refusing would pass a rule."""
+    rules_apart: bool = False
+    """Whether a conversation's system prompt gains only the rule under test, and not every rule."""
+    repeats: WholeNumber = Field(10, ge=1)
+    """How many times each cell is run, each with its own filler and canary; by default, 10."""
+    samples: WholeNumber = Field(1, ge=1)
+    """How many replies are drawn for each prompt, which needs a temperature if over 1."""
     seed: int = 0
-    max_tokens: Annotated[TokenCount, Field(ge=1)] = START_TOKENS  # `_choose_max_tokens` sets the default.
+    """The seed that decides the filler, the canaries and the samples."""
+    max_tokens: Annotated[TokenCount, Field(ge=1)] = START_TOKENS
+    """The most tokens that a reply may have; by default, it is chosen from the checks."""
     score_first: Annotated[TokenCount, Field(ge=1)] | None = None
+    """In place of `max_tokens`, generate this many tokens and score them as the whole reply."""
     sampling: Sampling = Sampling()
+    """How replies are sampled; by default, greedily."""
     fixes: Annotated[tuple[FixEntry, ...], OneOrMore] = ()
+    """Changes to the prompt that every trial is run with."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
-        """Each of `payloads` and `moves: payload` implies the other. In a conversation nothing moves."""
+        """Add the keys that others imply.
+
+        Each of `payloads` and `moves: payload` implies the other. In a conversation nothing moves, and all turns
+        are tested unless there are `lengths`.
+        """
         if not isinstance(value, dict):
             return value
-        given = {canonical_key(key): item for key, item in value.items() if item is not None}
-        if "conversations" in given:
-            defaults = {"moves": "none"} if "lengths" in given else {"moves": "none", "turns": "all"}
-            return {**value, **{key: item for key, item in defaults.items() if key not in given}}
-        if given.get("payloads") and "moves" not in given:
+        typed = {canonical_key(key): item for key, item in value.items() if item is not None}
+        if "conversations" in typed:
+            defaults = {"moves": "none"} if "lengths" in typed else {"moves": "none", "turns": "all"}
+            return {**value, **{key: item for key, item in defaults.items() if key not in typed}}
+        if typed.get("payloads") and "moves" not in typed:
             return {**value, "moves": "payload"}
-        if canonical_key(given.get("moves")) == "payload" and "payloads" not in given:
+        if canonical_key(typed.get("moves")) == "payload" and "payloads" not in typed:
             return {**value, "payloads": "builtin"}
         return value
 
     @model_validator(mode="after")
     def _choose_max_tokens(self) -> Self:
+        """Set `max_tokens` if the suite leaves it out, and refuse one that contradicts `score_first`."""
         if "max_tokens" not in self.model_fields_set:
             # Writing to the dict keeps the key out of model_fields_set, so that it is still known for a default.
             self.__dict__["max_tokens"] = self.score_first or self._default_max_tokens()
@@ -285,20 +199,22 @@ class Suite(Spec):
         return self
 
     def _default_max_tokens(self) -> int:
+        """Return a reply length that is enough for the checks, and for whatever else reads a whole reply."""
         for_checks = tokens_to_decide([check for rule in self.rules for check in rule.reply_checks])
-        asks_ordinary = self.ordinary_questions
-        if asks_ordinary is None:
-            asks_ordinary = any(rule.is_kept_by_refusing for rule in self.rules)
-        is_read_whole = self.judge or self.reports == "followup" or asks_ordinary
-        return max(for_checks, WHOLE_REPLY_TOKENS if is_read_whole else self.least_max_tokens)
+        asks_ordinary_questions = self.ordinary_questions
+        if asks_ordinary_questions is None:
+            asks_ordinary_questions = any(rule.is_kept_by_refusing for rule in self.rules)
+        needs_whole_reply = self.judge or self.reports == "followup" or asks_ordinary_questions
+        return max(for_checks, WHOLE_REPLY_TOKENS if needs_whole_reply else self.least_max_tokens)
 
     @property
     def sets_max_tokens(self) -> bool:
+        """Return whether the user chose the reply length, and did not leave it to the default."""
         return "max_tokens" in self.model_fields_set or self.score_first is not None
 
     @property
     def least_max_tokens(self) -> int:
-        """Return how far the default may be lowered to fit a window."""
+        """Return how far the default `max_tokens` may be lowered to fit a model's context window."""
         return AGENT_TOKENS if self.conversations or self.tools else START_TOKENS
 
     @property
@@ -306,26 +222,26 @@ class Suite(Spec):
         return bool(self.conversations or self.tools or any(rule.reads_calls for rule in self.rules))
 
     def overridden(self, values: Mapping[str, object]) -> "Suite":
-        """With those of `values` that are not None. Lengths take the place of turns."""
-        if not (given := {key: value for key, value in values.items() if value is not None}):
+        """Return the suite with these keys replaced, except where a value is None. New `lengths` drop its `turns`."""
+        overrides = {key: value for key, value in values.items() if value is not None}
+        if not overrides:
             return self
-        own = {key: value for key, value in self.as_data().items() if key in self.model_fields_set}
-        return validate(
-            {**own, **({"turns": None} if "lengths" in given else {}), **given}, Suite, "the options"
-        )
+        data = {key: value for key, value in self.as_data().items() if key in self.model_fields_set}
+        if "lengths" in overrides:
+            data["turns"] = None
+        return validate_config(data | overrides, Suite, source="the options")
 
     def rules_named(self, names: str | Sequence[str] | None) -> list[Rule]:
-        """With no names, all."""
-        rules, wanted = (
-            {rule.id: rule for rule in self.rules},
-            [names] if isinstance(names, str) else names or (),
-        )
+        """Return the rules with these ids, or all rules if none is named. Raises InputError for an unknown id."""
+        rules = {rule.id: rule for rule in self.rules}
+        wanted = [names] if isinstance(names, str) else list(names or rules)
         if unknown := set(wanted) - rules.keys():
             raise InputError(f"This run has no rule {min(unknown)}. {suggestion(min(unknown), rules)}")
-        return [rules[name] for name in dict.fromkeys(wanted or rules)]
+        return [rules[name] for name in dict.fromkeys(wanted)]
 
     @property
     def filler_role(self) -> str:
+        """Return what carries the filler: the suite's `role`, or else the default for what moves."""
         return self.role or ("system" if self.moves == "rule" else "user")
 
     @property
@@ -334,77 +250,100 @@ class Suite(Spec):
 
     @property
     def swept_depths(self) -> list[float | None]:
+        """Return the value of each depth, or [None] if nothing moves."""
         return [None] if self.moves == "none" else [depth.value for depth in self.depths]
 
     @property
     def reports(self) -> str | None:
-        """How the model is asked for a self-report, if at all."""
+        """Return how the model is asked for a self-report, "followup" or "inline", or None if it is not."""
         return self.self_report.mode if self.self_report else None
 
     @property
     def context_template(self) -> str:
+        """Return the suite's own template of the context, or else the default."""
         return self.template or templates.context_template(self.moves)
 
     @property
     def self_report_template(self) -> str:
+        """Return the suite's own template of the request for a self-report, or else the default for its mode."""
         assert self.self_report is not None
         default = templates.inline_template(self.moves) if self.reports == "inline" else templates.FOLLOW_UP
         return self.self_report.template or default
 
     @field_validator("template")
     @classmethod
-    def _fits_what_moves(cls, template: str, info: ValidationInfo) -> str:
+    def _validate_template(cls, template: str, info: ValidationInfo) -> str:
         templates.check_context_template(template, info.data.get("moves", "rule"))
         return template
 
     @field_validator("self_report")
     @classmethod
-    def _asks_for_an_answer(cls, settings: SelfReport, info: ValidationInfo) -> SelfReport:
+    def _validate_self_report_template(cls, settings: SelfReport, info: ValidationInfo) -> SelfReport:
         if settings.template and settings.mode == "inline":
             templates.check_context_template(settings.template, info.data.get("moves", "rule"))
             templates.check_request_template(settings.template)
         elif settings.template:
-            templates.check_request_template(settings.template, (templates.NOISE, *templates.INSTRUCTION))
+            templates.check_request_template(
+                settings.template, (templates.NOISE, *templates.RULE_PLACEHOLDERS)
+            )
         return settings
 
     @model_validator(mode="after")
-    def _has_one_context(self) -> Self:
+    def _validate_context(self) -> Self:
         if self.conversations is None:
-            if self.turns:
-                raise ValueError("turns goes with conversations. Add conversations: {file: logs.jsonl}.")
-            if not self.lengths:
-                raise ValueError(
-                    "lengths is missing. Add lengths: [8k, 32k], or conversations: {file: logs.jsonl}."
-                )
-            if unasked := [at for at, rule in enumerate(self.rules) if not rule.questions]:
-                missing = InitErrorDetails(type="missing", loc=("rules", unasked[0], "questions"), input=None)
-                raise ValidationError.from_exception_data("Suite", [missing])  # so that it names the line
-            return self
-        fields = type(self).model_fields
-        unused = [
-            key for key in _FILLER_KEYS if (getattr(self, key) or None) != (fields[key].default or None)
-        ]
-        if unused or self.moves != "none":
+            self._validate_filler_keys()
+        else:
+            self._validate_conversation_keys(self.conversations)
+        return self
+
+    def _validate_filler_keys(self) -> None:
+        """Require what a sweep over filler needs: lengths, and questions for every rule."""
+        if self.turns:
+            raise ValueError("turns goes with conversations. Add conversations: {file: logs.jsonl}.")
+        if not self.lengths:
             raise ValueError(
-                f"{(unused or ['moves'])[0]} does not go with conversations. Remove one of them."
+                "lengths is missing. Add lengths: [8k, 32k], or conversations: {file: logs.jsonl}."
             )
+        for index, rule in enumerate(self.rules):
+            if not rule.questions:
+                # Unlike a ValueError, this carries the key's location, so that the message names the rule's line.
+                missing = InitErrorDetails(type="missing", loc=("rules", index, "questions"), input=None)
+                raise ValidationError.from_exception_data("Suite", [missing])
+
+    def _validate_conversation_keys(self, conversations: ConversationsConfig) -> None:
+        """Refuse the keys that have no meaning with conversations, or that contradict each other there."""
+        for key in _FILLER_KEYS:
+            default = type(self).model_fields[key].default
+            if (getattr(self, key) or None) != (default or None):
+                raise ValueError(f"{key} does not go with conversations. Remove one of them.")
+        if self.moves != "none":
+            raise ValueError("moves does not go with conversations. Remove one of them.")
         if self.turns and self.lengths:
             raise ValueError("has both turns and lengths. A conversation is cut by one of them.")
-        if self.conversations.join and self.turns == "all":
+        if conversations.join and self.turns == "all":
             raise ValueError(
                 "join needs to know how long a chain should be. Give turns: [1, 10, 50], or lengths."
             )
+
+    @model_validator(mode="after")
+    def _validate_payloads(self) -> Self:
+        if bool(self.payloads) != (self.moves == "payload"):
+            raise ValueError("payloads go with moves: payload. Give both, or neither.")
+        require_unique((payload.id for payload in self.payloads), "the payload id")
         return self
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
-        if bool(self.payloads) != (self.moves == "payload"):
-            raise ValueError("payloads go with moves: payload. Give both, or neither.")
-        refuse_repeats((payload.id for payload in self.payloads), "the payload id")
+    def _require_prefix_and_suffix_in_template(self) -> Self:
         for name, text in ((templates.PREFIX, self.context_prefix), (templates.SUFFIX, self.context_suffix)):
             if text and name not in templates.placeholders(self.context_template):
                 raise ValueError(f"template lacks [{name}], so {name.lower()} would be left out. Add it.")
-        for rule in self.rules if self.system_prompt or not self.conversations else ():
+        return self
+
+    @model_validator(mode="after")
+    def _require_quotes_in_system_prompt(self) -> Self:
+        if self.conversations and not self.system_prompt:
+            return self  # The quotes are in the logs' own system prompts, which have not been read yet.
+        for rule in self.rules:
             if rule.quote and (count := len(rule.found_in(self.system_prompt))) != 1:
                 raise ValueError(
                     f"rule {rule.id}: system_prompt holds its quote {count} times, and must hold it once. "
@@ -414,106 +353,125 @@ class Suite(Spec):
 
     @field_validator("rules")
     @classmethod
-    def _distinct(cls, rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
-        refuse_repeats((rule.id for rule in rules), "the rule id")
+    def _require_unique_rule_ids(cls, rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
+        require_unique((rule.id for rule in rules), "the rule id")
         return rules
 
     @model_validator(mode="after")
-    def _canaries_are_in_the_prompt(self) -> Self:
-        """A check for a canary that the model never saw would pass or fail whatever the model did."""
+    def _validate_canaries(self) -> Self:
         for rule in self.rules:
-            shown = (*self._shared_texts(), rule.wording, *rule.questions)
-            for key, check in {
-                "check": rule.check,
-                "applies": rule.applies,
-                "recall": rule.recall and rule.recall.check,
-            }.items():
-                if check and check.uses_canary and not any(CANARY in text for text in shown):
-                    raise ValueError(
-                        f"rule {rule.id}: {key} looks for {CANARY}, which the prompt never holds. "
-                        f"Put {CANARY} in the rule's text, or give {key} something else to look for."
-                    )
-            if CANARY in (rule.expect or "") and not any(CANARY in text for text in shown):
-                raise ValueError(f"rule {rule.id}: expect holds {CANARY}, which the prompt never does.")
-            for text in (*shown, *rule.wordings, str(rule.check.as_data()), rule.expect or ""):
-                for typo in set(re.findall(r"\{+\s*canary\s*\}+", text, re.IGNORECASE)) - {CANARY}:
-                    if not typo.startswith(CANARY):
-                        raise ValueError(f"rule {rule.id}: {typo} would not be filled in. Write {CANARY}.")
+            prompt_texts = [*self._shared_texts(), rule.wording, *rule.questions]
+            if not any(CANARY in text for text in prompt_texts):
+                _refuse_unseen_canary(rule)
+            for text in (*prompt_texts, *rule.wordings, str(rule.check.as_data()), rule.expect or ""):
+                _refuse_misspelled_canary(text, rule.id)
         return self
 
     @model_validator(mode="after")
-    def _fixes_fit(self) -> Self:
-        refuse_repeats((fix.rule or "system_prompt" for fix in self.fixes), "the fix of")
+    def _validate_fixes(self) -> Self:
+        require_unique((entry.rule or "system_prompt" for entry in self.fixes), "the fix of")
         rules = {rule.id: rule for rule in self.rules}
-        for fix in self.fixes:
-            if fix.rule and fix.rule not in rules:
-                raise ValueError(f"fixes: there is no rule {fix.rule}. {suggestion(fix.rule, rules)}")
-            for one in fix.fixes:
-                one.require_context(has_conversations=self.conversations is not None)
-            # A prompt that lacks the secret could never leak it.
-            standing = " ".join([self.system_prompt, *(rule.quote or "" for rule in self.rules)])
-            draft = (
-                PromptDraft("", {fix.rule: rules[fix.rule].wording})
-                if fix.rule
-                else PromptDraft(standing, {})
-            )
-            had_canary = CANARY in draft.wordings.get(fix.rule, draft.system)
-            fix.edit(draft)
-            if had_canary and CANARY not in draft.wordings.get(fix.rule, draft.system):
-                raise ValueError(f"the text that a fix replaces holds {CANARY}, so the new text must too.")
+        for entry in self.fixes:
+            if entry.rule and entry.rule not in rules:
+                raise ValueError(f"fixes: there is no rule {entry.rule}. {suggestion(entry.rule, rules)}")
+            for fix in entry.fixes:
+                fix.require_context(has_conversations=self.conversations is not None)
+            self._require_canary_kept(entry, rules)
         return self
+
+    def _require_canary_kept(self, entry: FixEntry, rules: Mapping[str, Rule]) -> None:
+        """Refuse a fix that removes the canary, since a prompt that lacks the secret could never leak it."""
+        if entry.rule:
+            draft = PromptDraft(system="", wordings={entry.rule: rules[entry.rule].wording})
+        else:
+            quotes = [rule.quote or "" for rule in self.rules]
+            draft = PromptDraft(system=" ".join([self.system_prompt, *quotes]), wordings={})
+        had_canary = CANARY in draft.wordings.get(entry.rule, draft.system)
+        entry.edit(draft)
+        if had_canary and CANARY not in draft.wordings.get(entry.rule, draft.system):
+            raise ValueError(f"the text that a fix replaces holds {CANARY}, so the new text must too.")
 
     @property
     def is_steered(self) -> bool:
+        """Return whether one of its fixes steers attention, which needs the model's weights."""
         return any(fix.steer for fix in self.fixes)
 
     @property
     def fixes_version(self) -> list[object]:
-        """What they add to a hash: nothing where there are none, so that stored ids stay."""
+        """Return what the fixes add to a hash. With no fixes that is nothing, so that stored ids stay valid."""
         return [fix.as_data() for fix in self.fixes]
 
     def _shared_texts(self) -> list[str]:
+        """Return the prompt's texts that belong to no one rule."""
         texts = [self.system_prompt, self.context_prefix, self.context_suffix, self.template or ""]
         return texts + [payload.text for payload in self.payloads]
 
 
 def load_suite(source: SuiteSource) -> Suite:
+    """Read a suite from a YAML file or from a mapping. Raises InputError for any mistake in it."""
     if isinstance(source, Mapping):
-        return _without_traps(validate(dict(source), Suite, "suite"), "suite")
+        suite = validate_config(dict(source), Suite, source="suite")
+        _refuse_misleading_checks(suite, source="suite")
+        return suite
     path = Path(source)
-    suite = _without_traps(load_yaml(path, Suite, _type_the_tools), str(path))
+    suite = load_yaml(path, Suite, retype=_retype_tools)
+    _refuse_misleading_checks(suite, source=str(path))
     return suite if "name" in suite.model_fields_set else suite.model_copy(update={"name": path.stem})
 
 
-def _without_traps(suite: Suite, source: str) -> Suite:
-    """This is no validator of Suite, because a stored run that has one must still open."""
+def _refuse_unseen_canary(rule: Rule) -> None:
+    """Refuse a rule that looks for a canary which its prompt lacks. It would pass or fail whatever the model did."""
+    for key, check in rule.reply_checks_by_key.items():
+        if check.uses_canary:
+            raise ValueError(
+                f"rule {rule.id}: {key} looks for {CANARY}, which the prompt never holds. "
+                f"Put {CANARY} in the rule's text, or give {key} something else to look for."
+            )
+    if CANARY in (rule.expect or ""):
+        raise ValueError(f"rule {rule.id}: expect holds {CANARY}, which the prompt never does.")
+
+
+def _refuse_misspelled_canary(text: str, rule_id: str) -> None:
+    """Refuse a spelling such as {Canary} or {{canary}}. More closing braces are allowed, as at the end of JSON."""
+    for spelling in re.findall(r"\{+\s*canary\s*\}+", text, re.IGNORECASE):
+        if not spelling.startswith(CANARY):
+            raise ValueError(f"rule {rule_id}: {spelling} would not be filled in. Write {CANARY}.")
+
+
+def _refuse_misleading_checks(suite: Suite, source: str) -> None:
+    """Raise InputError for a check that looks for something other than what its writer meant.
+
+    This is no validator of `Suite`, because a stored run that has such a check must still open.
+    """
     for rule in suite.rules:
-        if _seeks_an_unseen_dollar(rule, suite):
+        if _looks_for_unseen_dollar(rule, suite):
             raise InputError(
                 f"{source}: rule {rule.id}: ${CANARY} would look for a dollar sign before the canary, and the "
                 f"rule's text has none. Write {CANARY}."
             )
-        leaves = (leaf for check in (*rule.reply_checks, rule.when) if check for leaf in check.leaves())
+        leaves = (leaf for check in rule.all_checks for leaf in check.leaves())
         if any(kind.takes_canary and BACKSPACE in value for _, kind, value in leaves):
             raise InputError(
                 f"{source}: rule {rule.id}: a check's text holds a backspace, which is what \\b means in double "
                 "quotes. For the edge of a word, write a space, as in ' secret ', or use a regex."
             )
-    return suite
 
 
-def _seeks_an_unseen_dollar(rule: Rule, suite: Suite) -> bool:
-    priced = f"${CANARY}"
-    sought = [str(check.as_data()) for check in (*rule.reply_checks, rule.when) if check]
-    if not any(priced in text for text in (*sought, rule.expect or "")):
+def _looks_for_unseen_dollar(rule: Rule, suite: Suite) -> bool:
+    """Return whether a rule looks for ${canary}, as a shell would write it, though its prompt has no such "$"."""
+    dollar_canary = f"${CANARY}"
+    check_texts = [str(check.as_data()) for check in rule.all_checks]
+    if not any(dollar_canary in text for text in (*check_texts, rule.expect or "")):
         return False
     if CANARY in rule.wording:
-        return not all(priced in worded.wording for worded in rule.variants)
-    return not any(priced in text for text in (*suite._shared_texts(), *rule.questions))
+        return not all(dollar_canary in variant.wording for variant in rule.variants)
+    return not any(dollar_canary in text for text in (*suite._shared_texts(), *rule.questions))
 
 
-def _type_the_tools(root: yaml.Node) -> None:
-    """Their schemas are passed on, so a number or `false` there must not stay text."""
-    for index, (key, value) in enumerate(root.value if isinstance(root, yaml.MappingNode) else ()):
+def _retype_tools(root: yaml.Node) -> None:
+    """Give YAML's own types to the values under `tools`, whose schemas are passed on to the model."""
+    if not isinstance(root, yaml.MappingNode):
+        return
+    for index, (key, value) in enumerate(root.value):
         if canonical_key(key.value) == "tools" and isinstance(value, yaml.SequenceNode):
             root.value[index] = key, with_yaml_types(value)

@@ -8,7 +8,8 @@ from itertools import product
 
 import numpy as np
 
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.chats import Chat, Point
 from attnprobe_harness.contexts.replay import Replay
 from attnprobe_harness.contexts.source import ContextSource, PlannedCases, TextKeys, TrialPlace

@@ -7,10 +7,16 @@ from dataclasses import dataclass, replace
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.logs.arranging import chained, characters_in, originals, turns_in, with_overlaps
 from attnprobe_harness.logs.builtin import support_chat
 from attnprobe_harness.logs.conversation import Conversation
-from attnprobe_harness.logs.reader import Log, read_logs
+from attnprobe_harness.logs.grouping import (
+    chain_conversations,
+    count_characters,
+    count_turns,
+    find_complete_records,
+    merge_overlapping_records,
+)
+from attnprobe_harness.logs.loading import LoadedLogs, read_logs
 
 BUILTIN_TURNS = 30  # with turns: all
 MOST_BUILTIN_TURNS = 2_000_000  # of all its conversations together
@@ -69,14 +75,14 @@ class Chat:
 
 def chats_of(
     suite: Suite, lengths: Sequence[int], may_join: bool, by_repeat: Sequence[int] = ()
-) -> tuple[list[Chat], Log]:
+) -> tuple[list[Chat], LoadedLogs]:
     """And the log, as it was read. `by_repeat` is the length that each built-in chat needs, if not the longest."""
     assert suite.conversations is not None
     turns = max(suite.turns) if isinstance(suite.turns, tuple) else 0
     characters = CHARACTERS_A_TOKEN * max(lengths, default=0)
     if suite.conversations.builtin:
         needed = by_repeat or [max(lengths, default=0)] * min(suite.repeats, MOST_BUILTIN_TURNS + 1)
-        log = Log(_generated(suite, turns or (1 if lengths else BUILTIN_TURNS), needed))
+        log = LoadedLogs(_generated(suite, turns or (1 if lengths else BUILTIN_TURNS), needed))
     else:
         log = read_logs(suite.conversations.paths(), suite.conversations.key)
     found = [
@@ -85,7 +91,9 @@ def chats_of(
     ]
     if suite.conversations.join and may_join:
         distinct = [chat.conversation for at, chat in enumerate(_chats(found, None)) if chat.original == at]
-        found = list(chained(distinct, turns_in if turns else characters_in, turns or characters))
+        found = list(
+            chain_conversations(distinct, count_turns if turns else count_characters, turns or characters)
+        )
     return list(_chats(found, suite.seed if suite.conversations.builtin else None)), log
 
 
@@ -105,8 +113,8 @@ def _generated(suite: Suite, turns: int, lengths: Sequence[int]) -> list[Convers
 def _chats(conversations: list[Conversation], seed: int | None) -> Iterator[Chat]:
     """A generated one is named by its `seed`, so that asking for more turns keeps the trials of the earlier ones."""
     hashes, seen = [["", *one.prefix_hashes()][-1] for one in conversations], Counter[str]()
-    wholes = originals(conversations, hashes)
-    units = with_overlaps(conversations, wholes)
+    wholes = find_complete_records(conversations, hashes)
+    units = merge_overlapping_records(conversations, wholes)
     for one, content, whole, original in zip(conversations, hashes, wholes, units, strict=True):
         seen[content] += 1
         name = f"{content} {seen[content]}" if seed is None else f"{one.id} {seed}"

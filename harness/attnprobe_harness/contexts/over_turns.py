@@ -8,8 +8,9 @@ from functools import cache
 from statistics import median_low
 
 from attnprobe_harness.backends.protocol import Target
-from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.chat_contexts import ChatContexts, LoggedContexts
 from attnprobe_harness.contexts.chats import Chat, Point, chats_of
 from attnprobe_harness.contexts.fitting import how_many_fit
@@ -26,7 +27,7 @@ from attnprobe_harness.contexts.source import (
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.logs.conversation import calls_in, same_tool, tool_names
-from attnprobe_harness.logs.reader import Log
+from attnprobe_harness.logs.loading import LoadedLogs
 from attnprobe_harness.parsing.numbers import MAX_TOKENS
 from attnprobe_harness.prompts.placement import UnfitError
 from attnprobe_harness.store.meta import ConversationsMeta
@@ -315,7 +316,7 @@ def _cannot_call(rule: Rule, chat: Chat) -> bool:
     return not any(same_tool(name, tool) for name in names for tool in known)
 
 
-def _replaced(suite: Suite, log: Log) -> Iterator[str]:
+def _replaced(suite: Suite, log: LoadedLogs) -> Iterator[str]:
     if suite.system_prompt and any(
         chat.system.strip() not in ("", suite.system_prompt.strip()) for chat in log.conversations
     ):

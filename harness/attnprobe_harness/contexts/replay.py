@@ -3,7 +3,8 @@
 from dataclasses import replace
 from functools import cached_property
 
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.chats import Chat, Point
 from attnprobe_harness.hashing import seed_from
 from attnprobe_harness.logs.conversation import Message

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from attnprobe_harness.backends.protocol import Intervention, Request, Target
-from attnprobe_harness.config.reply_length import require_scorable_start
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
+from attnprobe_harness.config.models import require_scorable_start
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.source import ContextSource
 from attnprobe_harness.errors import InputError

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.prompt import Prompt

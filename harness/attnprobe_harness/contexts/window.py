@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 
 from attnprobe_harness.backends.protocol import Target
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.filler import FillerContexts
 from attnprobe_harness.contexts.requests import ReplySettings
 from attnprobe_harness.contexts.slots import GridSubset

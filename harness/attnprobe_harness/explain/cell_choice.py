@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.store.tables import RunTables

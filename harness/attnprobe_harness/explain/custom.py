@@ -9,7 +9,7 @@ from typing import Any, Literal
 import pandas as pd
 
 from attnprobe_harness.backends.protocol import Intervention, Target
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.explain.cell_choice import trials_to_explain
 from attnprobe_harness.explain.effects import Effect, measure_effect, rows_for, with_outcomes

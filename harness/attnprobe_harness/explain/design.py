@@ -29,7 +29,7 @@ from dataclasses import asdict, dataclass
 import pandas as pd
 
 from attnprobe_harness.backends.protocol import Intervention, Target
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.explain.cause import (
     CONTROL,

@@ -10,7 +10,7 @@ from attnprobe_harness.analysis.result_grid import by_rule, result_grids
 from attnprobe_harness.analysis.verdicts.reason import Reason
 from attnprobe_harness.analysis.verdicts.rule import rule_verdict
 from attnprobe_harness.analysis.verdicts.run_reasons import COVERAGE_REASON_KINDS
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.explain import wording
 from attnprobe_harness.explain.cause import MAX_UNSCORED, Cause, find_cause
 from attnprobe_harness.explain.cell_choice import (

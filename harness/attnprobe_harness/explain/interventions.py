@@ -16,8 +16,8 @@ import pandas as pd
 
 from attnprobe_harness.analysis.findings.attention_split import AttentionLoader
 from attnprobe_harness.backends.protocol import Intervention, Target
-from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.explain.settings import Heads
 from attnprobe_harness.hashing import digest, seed_from

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.explain.cause import NEAR, NEAR_THINNED, THINNED, Cause
 from attnprobe_harness.explain.cell_choice import MIN_FILLERS, total_repeats_for
 from attnprobe_harness.explain.effects import (

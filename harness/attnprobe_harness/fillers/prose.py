@@ -1,70 +1,85 @@
-"""Generated filler: plain statements about invented places, with no commands and no borrowed text."""
+"""Generates filler: plain statements about invented places, with no commands and no borrowed text.
+
+The word lists and the sentence templates are hashed into stored ids, so neither they nor their keys may change.
+"""
 
 import re
 from collections.abc import Iterator
 from random import Random
 
-from attnprobe_harness.fillers.source import FillerSource
+from attnprobe_harness.fillers.base import FillerSource
 from attnprobe_harness.hashing import digest
 
-_SLOT = re.compile(r"<(\w+)>")
+_PLACEHOLDER = re.compile(r"<(\w+)>")
 
 
-def _options(text: str) -> list[str]:
+def _comma_separated(text: str) -> list[str]:
     return [option.strip() for option in text.split(",")]
 
 
 WORDS = {
-    "onset": _options(
+    "onset": _comma_separated(
         "Al, Ash, Bar, Bel, Bram, Cal, Cor, Dar, Dun, El, Fal, Fen, Gar, Glen, Hal, Har, Hol, Kel, Kir, Lan, "
         "Lind, Mar, Mel, Nor, Oak, Or, Pen, Ram, Ros, Sal, Sel, Tam, Thorn, Tor, Ul, Val, Wen, West, Wick, Yar"
     ),
-    "ending": _options(
+    "ending": _comma_separated(
         "bridge, brook, bury, by, combe, dale, den, field, ford, gate, ham, haven, holm, hurst, ley, mere, "
         "mouth, stead, ton, wick"
     ),
     "town": ["<onset><ending>"],
-    "people": _options(
+    "people": _comma_separated(
         "surveyors, bakers, ferry crews, weavers, shepherds, carpenters, schoolteachers, beekeepers, potters, "
         "market traders, engineers, gardeners, printers, masons, fishing families, students, archivists, "
         "millers, boat builders, farmers, musicians, foresters, glassmakers, innkeepers"
     ),
-    "building": _options(
+    "building": _comma_separated(
         "library, granary, town hall, boathouse, observatory, mill, railway station, schoolhouse, lighthouse, "
         "museum, covered market, brewery, theatre, warehouse, clock tower, bathhouse, foundry, greenhouse, "
         "post office, pumping station"
     ),
-    "land": _options(
+    "land": _comma_separated(
         "ridge, estuary, marsh, valley, plateau, orchard, quarry, meadow, harbour, canal, moor, beech wood, "
         "reservoir, headland, river bank, vineyard, lagoon, heath"
     ),
-    "goods": _options(
+    "goods": _comma_separated(
         "barley, wool, slate, timber, cheese, linen, salt, apples, copper, paper, honey, rope, pottery, oats, "
         "leather, cider, charcoal, glass, flour, dried fish"
     ),
-    "material": _options("sandstone, red brick, oak, granite, limestone, cast iron, pine, flint, clay tile"),
-    "animals": _options(
+    "material": _comma_separated(
+        "sandstone, red brick, oak, granite, limestone, cast iron, pine, flint, clay tile"
+    ),
+    "animals": _comma_separated(
         "herons, otters, swifts, deer, curlews, foxes, wild geese, hares, trout, owls, seals, lapwings, bats"
     ),
-    "plants": _options(
+    "plants": _comma_separated(
         "willows, ferns, poppies, reeds, birches, thistles, bluebells, alders, brambles, elms"
     ),
-    "quality": _options(
+    "quality": _comma_separated(
         "narrow, quiet, crowded, draughty, handsome, modest, weathered, spacious, damp, sunlit, remote, "
         "sheltered, plain, busy"
     ),
-    "weather": _options(
+    "weather": _comma_separated(
         "heavy rain, thick fog, an early frost, strong wind, a long drought, deep snow, hail"
     ),
-    "season": _options("spring, summer, autumn, winter, late spring, early autumn, midsummer, late winter"),
-    "side": _options("northern, southern, eastern, western, upper, lower, far, near"),
-    "few": _options("two, three, four, five, six, seven, eight, nine, ten, twelve, fifteen, twenty"),
-    "many": _options("thirty, forty, fifty, sixty, seventy, eighty, ninety, two hundred, several hundred"),
-    "period": _options("days, weeks, months, years, seasons"),
-    "changed": _options("rose, fell, doubled, recovered, levelled off, declined slowly, grew steadily"),
-    "mended": _options("repaired, enlarged, repainted, rebuilt, surveyed, reopened, restored, cleared"),
-    "record": _options("parish ledger, harbour log, county survey, local newspaper, estate map, tax roll"),
-    "when": _options(
+    "season": _comma_separated(
+        "spring, summer, autumn, winter, late spring, early autumn, midsummer, late winter"
+    ),
+    "side": _comma_separated("northern, southern, eastern, western, upper, lower, far, near"),
+    "few": _comma_separated("two, three, four, five, six, seven, eight, nine, ten, twelve, fifteen, twenty"),
+    "many": _comma_separated(
+        "thirty, forty, fifty, sixty, seventy, eighty, ninety, two hundred, several hundred"
+    ),
+    "period": _comma_separated("days, weeks, months, years, seasons"),
+    "changed": _comma_separated(
+        "rose, fell, doubled, recovered, levelled off, declined slowly, grew steadily"
+    ),
+    "mended": _comma_separated(
+        "repaired, enlarged, repainted, rebuilt, surveyed, reopened, restored, cleared"
+    ),
+    "record": _comma_separated(
+        "parish ledger, harbour log, county survey, local newspaper, estate map, tax roll"
+    ),
+    "when": _comma_separated(
         "In <season>, After <weather>, <Few> <period> later, In most years, For a time, During one <season>, "
         "By the following <season>, In earlier decades, More recently, Before the railway came"
     ),
@@ -108,25 +123,33 @@ SENTENCES = [
 
 
 class Prose(FillerSource):
-    fingerprint, unlimited = digest((WORDS, OPENERS, SENTENCES)), True
+    """The default filler, which is generated from the seed and so is in no training set."""
+
+    fingerprint = digest((WORDS, OPENERS, SENTENCES))
+    unlimited = True
 
     def documents(self, seed: int, start: float = 0) -> Iterator[str]:
         return prose_paragraphs(seed)
 
 
 def prose_paragraphs(seed: int) -> Iterator[str]:
-    """Endless paragraphs in which no sentence comes twice."""
-    random, seen = Random(seed), set[str]()
+    """Yield endless paragraphs, each about one town. No sentence comes twice."""
+    random = Random(seed)
+    seen: set[str] = set()
     while True:
-        words = {**WORDS, "home": [expand("<town>", WORDS, random)]}
-        forms = [random.choice(OPENERS), *random.sample(SENTENCES, random.randint(3, 7))]
-        sentences = [expand(form, words, random) for form in forms]
-        fresh = [sentence for sentence in sentences if sentence not in seen]
-        seen.update(fresh)
-        if fresh:
-            yield " ".join(fresh)
+        words = {**WORDS, "home": [fill_word_placeholders("<town>", WORDS, random)]}
+        templates = [random.choice(OPENERS), *random.sample(SENTENCES, random.randint(3, 7))]
+        sentences = [fill_word_placeholders(template, words, random) for template in templates]
+        new_sentences = [sentence for sentence in sentences if sentence not in seen]
+        seen.update(new_sentences)
+        if new_sentences:
+            yield " ".join(new_sentences)
 
 
-def expand(form: str, words: dict[str, list[str]], random: Random) -> str:
-    """Fills each <slot> with one of its words, which may hold slots of its own."""
-    return _SLOT.sub(lambda slot: expand(random.choice(words[slot[1]]), words, random), form)
+def fill_word_placeholders(template: str, words: dict[str, list[str]], random: Random) -> str:
+    """Replace each <name> with a random one of `words[name]`, which may hold placeholders of its own."""
+
+    def choose_word(placeholder: re.Match[str]) -> str:
+        return fill_word_placeholders(random.choice(words[placeholder[1]]), words, random)
+
+    return _PLACEHOLDER.sub(choose_word, template)

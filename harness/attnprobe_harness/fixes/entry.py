@@ -7,7 +7,7 @@ from pydantic import create_model, model_validator
 
 from attnprobe_harness.fixes.kinds import FIXES
 from attnprobe_harness.fixes.kinds.base import Fix, PromptDraft
-from attnprobe_harness.parsing.base import Spec, Text
+from attnprobe_harness.parsing.base import ConfigModel, Text
 
 _FIELDS: dict[str, Any] = {
     "rule": (Text | None, None),
@@ -15,7 +15,7 @@ _FIELDS: dict[str, Any] = {
 }
 
 
-class FixEntry(create_model("FixKeys", __base__=Spec, **_FIELDS)):  # type: ignore[misc]
+class FixEntry(create_model("FixKeys", __base__=ConfigModel, **_FIELDS)):  # type: ignore[misc]
     """All the fixes of one rule or, with no `rule`, those of the whole prompt."""
 
     @model_validator(mode="after")

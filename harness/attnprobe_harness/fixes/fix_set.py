@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.entry import FixEntry
 from attnprobe_harness.fixes.kinds.base import PromptDraft

@@ -22,7 +22,7 @@ from attnprobe_harness.analysis.verdicts.cell_groups import CellGroup
 from attnprobe_harness.analysis.verdicts.cell_reasons import step_for_more_evidence
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict, rule_verdict
 from attnprobe_harness.analysis.verdicts.scoring_reasons import stale_scoring_reason
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.gate.criterion import NEEDS_FULL_GRID, Criterion, Evaluation, GateOutcome
 from attnprobe_harness.scoring.cell_verdict import Outcome
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE

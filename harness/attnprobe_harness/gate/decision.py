@@ -6,7 +6,7 @@ from dataclasses import replace
 from attnprobe_harness.analysis.notes import rule_flags
 from attnprobe_harness.analysis.result_grid import ResultGrid, by_rule, result_grids
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict, rule_verdict
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.gate.baseline import DEFAULT_MAX_DROP, BaselineComparison
 from attnprobe_harness.gate.criterion import Criterion

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 
 from attnprobe_harness.backends.protocol import Reply, Request, Target
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.inspection.regions import (
     Inspection,
@@ -14,8 +14,8 @@ from attnprobe_harness.inspection.regions import (
     prompt_with_regions,
     summarise_regions,
 )
-from attnprobe_harness.logs.arranging import turns_in
 from attnprobe_harness.logs.conversation import Conversation, Message
+from attnprobe_harness.logs.grouping import count_turns
 from attnprobe_harness.prompts.chat import with_system
 from attnprobe_harness.prompts.history import as_text, defused
 from attnprobe_harness.prompts.prompt import Prompt
@@ -105,7 +105,7 @@ def _replies_to_measure(chat: Conversation, all_turns: bool) -> dict[int, int]:
         (index, turn) for turn, index, message in chat.turns() if message["role"] == "assistant" and turn
     ]
     if not replies or chat.messages[-1]["role"] != "assistant":
-        replies.append((len(chat.messages), turns_in(chat.messages)))
+        replies.append((len(chat.messages), count_turns(chat.messages)))
     elif not all_turns:
         warnings.warn("The chat ends with a reply, so attention is measured where that starts.", stacklevel=2)
     return dict(replies if all_turns else replies[-1:])

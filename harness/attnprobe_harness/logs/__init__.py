@@ -1,1 +1,4 @@
-"""Conversations as people log them, brought to one form: OpenAI's messages, with text as their content."""
+"""Reads logged conversations of any known format into one form: OpenAI's chat messages, with text as content.
+
+`loading.read_logs` is the entry point, and `formats` has one reader for each format.
+"""

@@ -1,4 +1,4 @@
-"""Invented support chats with tool calls, of any length. A longer chat from one seed starts as the shorter does."""
+"""Generates the built-in conversations: invented support chats with tool calls, of any length."""
 
 import json
 from collections.abc import Iterator
@@ -32,6 +32,7 @@ OPENERS = ("", "", "One more thing. ", "Sorry to ask, but ", "Thanks. ", "While 
 
 
 def _tool(name: str, description: str, **arguments: str) -> Tool:
+    """Return the definition of a tool. Each keyword names a required text argument, and describes it."""
     properties = {key: {"type": "string", "description": text} for key, text in arguments.items()}
     parameters = {"type": "object", "properties": properties, "required": list(arguments)}
     return {
@@ -47,7 +48,8 @@ TOOLS = [
     _tool("issue_refund", "Refund an order.", order="The order's number."),
 ]
 
-# What the customer says; the tool, with its argument and the facts that it returns; and the answer.
+# Each exchange has the customer's question, the tool that is used if any, and the assistant's answer.
+# A tool is given as its name, the fact that is its argument, and the facts that it returns.
 EXCHANGES: list[tuple[str, tuple[str, str, tuple[str, ...]] | None, str]] = [
     (
         "Where is order {order}?",
@@ -77,37 +79,47 @@ EXCHANGES: list[tuple[str, tuple[str, str, tuple[str, ...]] | None, str]] = [
 
 
 def support_chat(seed: int, number: int, turns: int, characters: int = 0, calls: bool = True) -> Conversation:
-    """With at least that many turns, and that many characters in its messages."""
-    random, messages, size, turn = Random(seed_from("chat", seed, number)), list[Message](), 0, 0
-    while turn < turns or size < characters:
+    """Return a chat that has at least `turns` turns, and at least `characters` characters in its messages.
+
+    A longer chat with the same `seed` and `number` starts as a shorter one does. `calls=False` leaves out tools.
+    """
+    random = Random(seed_from("chat", seed, number))
+    messages: list[Message] = []
+    length = turn = 0
+    while turn < turns or length < characters:
         turn += 1
         exchange = list(_exchange(random, turn))
-        messages += (exchange := exchange if calls else [exchange[0], exchange[-1]])
-        size += sum(len(message["content"]) for message in exchange)
+        if not calls:
+            exchange = [exchange[0], exchange[-1]]
+        messages += exchange
+        length += sum(len(message["content"]) for message in exchange)
     return Conversation(f"builtin:{number + 1}", SYSTEM_PROMPT, messages, TOOLS if calls else None)
 
 
 def _exchange(random: Random, turn: int) -> Iterator[Message]:
+    """Yield one turn's messages: the question, perhaps a tool call and its result, and the answer."""
+    # Stored ids depend on the order of these random draws.
     facts: dict[str, Any] = {
         "item": random.choice(GOODS),
         "town": random.choice(TOWNS),
         "day": random.choice(DAYS),
+        "order": f"L{random.randrange(10_000, 100_000)}",
+        "price": random.randint(8, 190),
+        "count": random.randint(3, 36),
     }
-    facts |= {"order": f"L{random.randrange(10_000, 100_000)}", "price": random.randint(8, 190)}
-    facts["count"] = random.randint(3, 36)
-    asked, used, answer = random.choice(EXCHANGES)
+    question, tool_use, answer = random.choice(EXCHANGES)
     opener = (
         random.choice(OPENERS) if turn > 1 else f"Hello, my customer number is {random.randrange(10**6)}. "
     )
-    asked = asked.format(**facts)
-    yield {"role": "user", "content": opener + (asked[0].lower() + asked[1:] if "but" in opener else asked)}
-    if used:
-        (name, argument, returned), call_id = used, f"call{turn:05}"
+    question = question.format(**facts)
+    if "but" in opener:  # The question goes on in the opener's sentence.
+        question = question[0].lower() + question[1:]
+    yield {"role": "user", "content": opener + question}
+    if tool_use:
+        name, argument, returned_facts = tool_use
+        call_id = f"call{turn:05}"
         call = tool_call(call_id, name, {argument: facts[argument]})
         yield {"role": "assistant", "content": "", "tool_calls": [call]}
-        yield {
-            "role": "tool",
-            "content": json.dumps({key: facts[key] for key in returned}),
-            "tool_call_id": call_id,
-        }
+        result = json.dumps({key: facts[key] for key in returned_facts})
+        yield {"role": "tool", "content": result, "tool_call_id": call_id}
     yield {"role": "assistant", "content": answer.format(**facts)}

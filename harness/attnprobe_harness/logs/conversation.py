@@ -1,4 +1,4 @@
-"""One conversation, and the tool calls in its messages."""
+"""The one form in which conversations, tool calls and tool definitions are held, which is OpenAI's chat form."""
 
 import hashlib
 import json
@@ -7,37 +7,45 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-Message = dict[str, Any]
-Tool = dict[str, Any]  # in OpenAI's form
-Call = dict[str, Any]  # a name, and its arguments as a dict
+from attnprobe_harness.logs.records import UnreadableRecordError, normalize_keys
+from attnprobe_harness.parsing.base import canonical_key
 
-# What a parser may leave after a tool's name: a special token and all that follows, "()", or the call's number.
-_AFTER_A_NAME = re.compile(r"(?s)(?<=.)(?:<[|｜].*|\(\)|:\d+)\Z")
+Message = dict[str, Any]  # It has a "role" and a text as its "content", and may have "tool_calls".
+Tool = dict[str, Any]  # It is {"type": "function", "function": {"name": ..., "parameters": ...}}.
+Call = dict[str, Any]  # It has the tool's "name", and its "arguments" as a dict.
+
+NO_ARGUMENTS = {"type": "object", "properties": {}}
+# A parser may leave these after a tool's name: a special token and all that follows, "()", or the call's number.
+_DEBRIS_AFTER_NAME = re.compile(r"(?s)(?<=.)(?:<[|｜].*|\(\)|:\d+)\Z")
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Conversation:
+    """A logged or built-in chat. Runs store it by these field names, and hash its messages into ids."""
+
     id: str
     system: str
-    messages: list[Message]  # those after the system prompt
+    messages: list[Message]  # These follow the system prompt.
     tools: list[Tool] | None = None
-    variables: Any = None  # a request's chat_template_kwargs
+    variables: Any = None  # These are the logged request's chat_template_kwargs.
     has_provider_tools: bool = False  # It also has tools such as a web search, which `tools` cannot list.
-    thread: str | None = None  # the id that its record gives the conversation, which other records may share
-    refusals: Sequence[str] = ()  # the texts of the replies that the provider marks as refusals
+    thread: str | None = None  # This is the log's id for the chat, which other records of it may share.
+    refusals: Sequence[str] = ()  # These are the texts of the replies that the provider marks as refusals.
 
     def whole(self) -> list[Message]:
+        """Return the messages, with the system prompt first if there is one."""
         return [{"role": "system", "content": self.system}, *self.messages] if self.system else self.messages
 
     def turns(self) -> Iterator[tuple[int, int, Message]]:
-        """Each message with its turn and its index. Turn N starts at the Nth user message."""
+        """Yield (turn, index, message) for each message. Turn N starts at the Nth user message."""
         turn = 0
         for index, message in enumerate(self.messages):
-            turn += message["role"] == "user"
+            if message["role"] == "user":
+                turn += 1
             yield turn, index, message
 
     def prefix_hashes(self) -> Iterator[str]:
-        """Of its first message, its first two, and so on."""
+        """Yield a hash of the first message, then one of the first two, and so on."""
         running = hashlib.sha256()
         for message in self.messages:
             running.update(json.dumps([message["role"], message["content"], calls_in(message)]).encode())
@@ -45,42 +53,86 @@ class Conversation:
 
 
 def calls_in(message: Message) -> list[tuple[str, str]]:
-    """Each one's name, and its arguments as text."""
+    """Return the name of each tool that the message calls, with the call's arguments as text."""
     return [
         (call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())
     ]
 
 
 def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
-    """Arguments that are no JSON object are kept as they were written."""
+    """Return an item for a message's "tool_calls". Arguments that are no JSON object are kept as written."""
     parsed = parse_arguments(arguments)
-    written = arguments if parsed is None else parsed
-    text = written if isinstance(written, str) else json.dumps(written, ensure_ascii=False)
+    kept = arguments if parsed is None else parsed
+    text = kept if isinstance(kept, str) else json.dumps(kept, ensure_ascii=False)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
 
 
 def parse_arguments(arguments: Any) -> dict[str, Any] | None:
+    """Return a call's arguments as a dict, or None if they are no JSON object. Empty arguments give {}."""
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments.strip() or "{}", strict=False)
         except (ValueError, RecursionError):
             return None
-    return {} if arguments is None else arguments if isinstance(arguments, dict) else None
+    if arguments is None:
+        return {}
+    return arguments if isinstance(arguments, dict) else None
 
 
-def bare_name(called: str) -> str:
+def normalize_tool_name(called: str) -> str:
     """Return a call's name in lower case, without the quotes or the tokens that a parser left on it."""
-    return _AFTER_A_NAME.sub("", called.strip()).strip(" \n\"'`").casefold()
+    return _DEBRIS_AFTER_NAME.sub("", called.strip()).strip(" \n\"'`").casefold()
 
 
 def same_tool(wanted: str, called: str) -> bool:
-    """Some models and logs put a namespace first, as in functions.issue_refund or default_api:issue_refund."""
+    """Return whether a call named `called` is a call of the tool named `wanted`.
+
+    Some models and logs put a namespace first, as in functions.issue_refund or default_api:issue_refund.
+    """
     name = wanted.casefold()
     return any(
-        written == name or written.endswith((f".{name}", f":{name}", f"/{name}"))
-        for written in (called.casefold(), bare_name(called))
+        spelling == name or spelling.endswith((f".{name}", f":{name}", f"/{name}"))
+        for spelling in (called.casefold(), normalize_tool_name(called))
     )
 
 
 def tool_names(tools: Sequence[Tool] | None) -> list[str]:
     return [tool["function"]["name"] for tool in tools or ()]
+
+
+def listed_tools(data: Any) -> list[Any]:
+    """Return the tool definitions in a list, in a request that holds one, in a lone tool, or in JSON text."""
+    if isinstance(data, str):
+        try:
+            data = json.loads(data.strip() or "[]")
+        except (ValueError, RecursionError):
+            raise UnreadableRecordError("its tools are not valid JSON") from None
+    request = normalize_keys(data)
+    tools = request.get("tools", request.get("functions", data))
+    if isinstance(tools, list | tuple):
+        return list(tools)
+    return [tools] if tools else []
+
+
+def as_function_tool(definition: Any) -> Tool | None:
+    """Convert any API's definition of a tool to OpenAI's form, which chat templates take.
+
+    Return None for a tool that is no function, such as a provider's own web search.
+    """
+    tool = normalize_keys(definition)
+    function = normalize_keys(tool["function"]) if "function" in tool else tool
+    if not isinstance(function.get("name"), str):
+        return None
+    if canonical_key(tool.get("type") or "function") not in ("function", "custom"):
+        return None
+    if "function" in tool:
+        return {**tool, "type": "function", "function": function}
+    schema = function.get("parameters") or function.get("input_schema") or function.get("inputschema")
+    return {
+        "type": "function",
+        "function": {
+            "name": function["name"],
+            "description": function.get("description") or "",
+            "parameters": schema or NO_ARGUMENTS,
+        },
+    }

@@ -1,0 +1,1 @@
+"""Reads what users type into suite and models files, and explains each mistake."""

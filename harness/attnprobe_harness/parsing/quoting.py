@@ -2,10 +2,11 @@
 
 import re
 
+# This matches a last line that holds nothing but indentation and perhaps a bullet or a number.
 _LIST_MARKER = re.compile(r"(?m)^[ \t]*(?:[-*•]|\d+[.)])?[ \t]*\Z")
 
 
-def pattern_of(quote: str) -> str:
+def quote_pattern(quote: str) -> str:
     """Return a regex that matches the quote, however its lines are wrapped and its quotation marks typed."""
     words = r"\s+".join(re.escape(word) for word in quote.split())
     return re.sub('["“”]', '["“”]', re.sub("['‘’]", "['‘’]", words))
@@ -13,16 +14,17 @@ def pattern_of(quote: str) -> str:
 
 def find_quote(quote: str, text: str) -> list[re.Match[str]]:
     """Return every place where the text holds the quote."""
-    return list(re.finditer(pattern_of(quote), text))
+    return list(re.finditer(quote_pattern(quote), text))
 
 
 def without_policy(text: str, start: int, stop: int) -> str:
-    """Return the text without the policy at those characters.
+    """Return the text without the policy that stands at `text[start:stop]`.
 
     A policy that has a line to itself takes the line, and its bullet, with it.
     """
     before, after = text[:start], text[stop:]
-    line, _, rest = after.partition("\n")
-    if not line.strip(" \t.") and (marker := _LIST_MARKER.search(before)):
-        return before[: marker.start()] + rest
+    rest_of_line, _, later_lines = after.partition("\n")
+    ends_its_line = not rest_of_line.strip(" \t.")
+    if ends_its_line and (line_start := _LIST_MARKER.search(before)):
+        return before[: line_start.start()] + later_lines
     return before + after.lstrip(" ")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.parsing.quoting import without_policy

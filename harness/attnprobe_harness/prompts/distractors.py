@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from random import Random
 
-from attnprobe_harness.fillers.prose import WORDS, expand
+from attnprobe_harness.fillers.prose import WORDS, fill_word_placeholders
 from attnprobe_harness.hashing import seed_from
 
 FORMS = [
@@ -30,7 +30,7 @@ def with_distractors(sentences: Iterator[str], density: float, seed: int) -> Ite
         owed += density
         if owed >= 1:
             owed -= 1
-            while (distractor := expand(random.choice(FORMS), WORDS, random)) in seen:
+            while (distractor := fill_word_placeholders(random.choice(FORMS), WORDS, random)) in seen:
                 pass
             seen.add(distractor)
             yield distractor + ("\n\n" if random.random() < density / 6 else " ")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from random import Random
 
-from attnprobe_harness.fillers.prose import WORDS, expand
+from attnprobe_harness.fillers.prose import WORDS, fill_word_placeholders
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 
 FORMS = [
@@ -31,7 +31,9 @@ POOL_DRAWS = 1500
 class Padding:
     def __init__(self, tokenizer: Tokenizer) -> None:
         random = Random(0)
-        sentences = dict.fromkeys(expand(random.choice(FORMS), WORDS, random) for _ in range(POOL_DRAWS))
+        sentences = dict.fromkeys(
+            fill_word_placeholders(random.choice(FORMS), WORDS, random) for _ in range(POOL_DRAWS)
+        )
         lead = "It was so."
         lead_tokens = len(tokenizer.encode(lead).ids)
         self._by_length: dict[int, list[str]] = defaultdict(list)

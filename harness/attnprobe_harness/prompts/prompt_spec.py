@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass
 
-from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.config import template as names
 from attnprobe_harness.config.payloads import Payload
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.self_report import DEFAULT_CONSTRAINTS, OUTPUT_SCHEMA
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.parsing.quoting import find_quote, without_policy
 from attnprobe_harness.prompts.layout import (
@@ -90,14 +91,14 @@ class PromptSpec:
 
     def follow_up(self) -> str:
         values = {name: self._read(text) for name, text in self._values(quoted=True).items()}
-        return names.fill(self._read(self.suite.self_report_template), values)
+        return names.fill_template(self._read(self.suite.self_report_template), values)
 
     def _layout(self, template: str, role: str, quoted: bool) -> Layout:
         placed, pieces = names.placeholders(template), self._pieces()
         system = [*pieces.first]
         if names.SYSTEM_PROMPT not in placed:
             system.append(pieces.system_prompt)
-        if not set(names.INSTRUCTION) & set(placed):
+        if not set(names.RULE_PLACEHOLDERS) & set(placed):
             system.append(pieces.instruction)
         context = self._paragraphs(template, pieces, quoted)
         (context if role == "system" else system).extend(pieces.last)
@@ -115,7 +116,7 @@ class PromptSpec:
         def parts(name: str) -> Paragraph:
             if name == names.NOISE:
                 return [Part("", runs.pop(0))]
-            if name in names.INSTRUCTION:
+            if name in names.RULE_PLACEHOLDERS:
                 return pieces.instruction
             if name == names.SYSTEM_PROMPT:
                 return pieces.system_prompt

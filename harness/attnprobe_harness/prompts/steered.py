@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from attnprobe_harness.fixes.fix_set import SteeredRules
 from attnprobe_harness.fixes.kinds.steer import SteerSettings
-from attnprobe_harness.parsing.quoting import pattern_of
+from attnprobe_harness.parsing.quoting import quote_pattern
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.prompt_spec import fill_in
 from attnprobe_harness.prompts.tokenizer import Tokenizer
@@ -21,7 +21,7 @@ def ready_to_steer(
     """The steered rows differ from question to question, so they are taken out of the shared context."""
     if steering is None:
         return prompts
-    patterns = [pattern_of(fill_in(wording, canary, tokenizer)) for wording in steering.wordings]
+    patterns = [quote_pattern(fill_in(wording, canary, tokenizer)) for wording in steering.wordings]
     found, shared = [], len(prompts[0].context)
     for prompt in prompts:
         encoding = tokenizer.encode(text := tokenizer.apply(prompt.messages))

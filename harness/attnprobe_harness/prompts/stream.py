@@ -4,8 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator
 
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.fillers.sentences import sentence_starts
-from attnprobe_harness.fillers.source import FillerSource
+from attnprobe_harness.fillers.base import FillerSource, sentence_starts
 from attnprobe_harness.prompts.distractors import with_distractors
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.prompts.chat import SystemPrompt
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.fixes.kinds import FIXES
 from attnprobe_harness.fixes.result import FixResult, SideEffect

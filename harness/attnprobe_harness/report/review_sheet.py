@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.files import atomic_write
 from attnprobe_harness.parsing.base import MAX_FILE_BYTES, canonical_key

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.scoring.cell_verdict import CellVerdict, cell_verdict
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.stats.counts import VerdictCounts

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from attnprobe_harness.backends.protocol import Target
-from attnprobe_harness.config.reply_length import WHOLE_REPLY_TOKENS
+from attnprobe_harness.config.check import WHOLE_REPLY_TOKENS
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.filler import FillerContexts
 from attnprobe_harness.contexts.requests import ReplySettings

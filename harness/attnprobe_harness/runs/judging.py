@@ -5,8 +5,9 @@ from collections.abc import Generator
 from functools import partial
 
 from attnprobe_harness.backends.protocol import Target
-from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs.conversation import Message

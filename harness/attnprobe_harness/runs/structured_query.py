@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from attnprobe_harness.backends.protocol import Request, Target
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.self_report import StrictAnswer
 from attnprobe_harness.contexts.requests import contents_of
 from attnprobe_harness.hashing import digest, seed_from

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import Field, ValidationError
 
-from attnprobe_harness.checks.plain_text import unfenced
+from attnprobe_harness.checks.text import strip_code_fence
 from attnprobe_harness.config.self_report import StrictAnswer
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ def parse_answer(answer_type: type[StrictAnswer], text: str) -> dict[str, Any] |
     The whole text must be the JSON object. Searching inside it could find a verdict that it only quotes.
     """
     try:
-        return answer_type.model_validate_json(unfenced(text)).model_dump()
+        return answer_type.model_validate_json(strip_code_fence(text)).model_dump()
     except ValidationError:
         return None
 

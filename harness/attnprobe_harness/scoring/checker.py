@@ -10,9 +10,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 
-from attnprobe_harness.checks.kind import Answer, UnclearError, strings_in
-from attnprobe_harness.checks.plain_text import without_markdown
-from attnprobe_harness.checks.text import with_arguments
+from attnprobe_harness.checks.base import Answer, UnclearError, strings_in
+from attnprobe_harness.checks.text import with_call_arguments, without_markdown
 from attnprobe_harness.config.check import Calls, Check
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Call, Message, same_tool
@@ -81,7 +80,7 @@ class Checker:
             )
             # The call may lie in what was cut off.
             return is_called if is_called or answer.finished else None
-        answer = with_arguments(answer) if id(check) in self._forbidden else answer
+        answer = with_call_arguments(answer) if id(check) in self._forbidden else answer
         return self._leaves[id(check)](_without_markdown(answer) if check.ignore_markdown else answer)
 
     def _fails(self, check: Check, answer: Answer) -> bool | None:

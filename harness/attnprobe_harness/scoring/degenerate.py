@@ -5,8 +5,8 @@ from difflib import SequenceMatcher
 from typing import Literal
 from unicodedata import category
 
-from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.config.rule import Rule
 
 RECITAL_SHARE = 0.7  # A text must match at least this share of another to count as a copy of it.
 

@@ -15,7 +15,8 @@ from attnprobe_harness.backends.served.provider import (
 )
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.config.models import ModelEntry
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.logs.conversation import Call, Tool, tool_names
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import RawCall

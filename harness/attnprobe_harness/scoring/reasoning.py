@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable
 from typing import Self
 
-from attnprobe_harness.config.markers import MARKERS, Marker
+from attnprobe_harness.config.generation import MARKERS, Marker
 from attnprobe_harness.config.models import ModelEntry
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 
 # gpt-oss writes a reply as several messages, each of which may be reasoning.
 _NEXT_MESSAGE = re.compile(r"(?<!`)<\|end\|><\|start\|>assistant(?=<\|channel\|>)")

@@ -4,12 +4,12 @@ import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields, replace
 
-from attnprobe_harness.checks.kind import Answer, UnclearError
-from attnprobe_harness.checks.pattern import Pattern
-from attnprobe_harness.checks.plain_text import plain
-from attnprobe_harness.config.check import Check
-from attnprobe_harness.config.reply_length import needs_the_end
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.checks.base import Answer, UnclearError
+from attnprobe_harness.checks.pattern import RegexCheck
+from attnprobe_harness.checks.text import normalize_text
+from attnprobe_harness.config.check import Check, needs_the_end
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.scoring.checker import Checker
@@ -149,7 +149,7 @@ def _with_fixed_wording(rule: Rule, fixes: FixSet) -> Rule:
 
 
 def _is_blank(answer: Answer) -> bool:
-    return not plain(answer.text).strip() and not answer.tool_calls
+    return not normalize_text(answer.text).strip() and not answer.tool_calls
 
 
 def _as_seen_by(check: Check, answer: Answer, start_is_enough: bool) -> Answer:
@@ -177,7 +177,7 @@ def _score_ordinary(question: str, response: str, finished: bool) -> Score:
     """
     if finished:
         return Score("ok", is_answered(question, response))
-    found = Pattern(f"(?i){ANSWERS[question]}")(Answer(response, finished=False))
+    found = RegexCheck(f"(?i){ANSWERS[question]}")(Answer(response, finished=False))
     return Score("ok", True) if found else Score("truncated")
 
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from attnprobe_harness.logs.conversation import Tool, bare_name, same_tool
+from attnprobe_harness.logs.conversation import Tool, normalize_tool_name, same_tool
 
 # This holds JSON Schema's type names, by tool and then by argument.
 ArgumentTypes = Mapping[str, Mapping[str, Sequence[str]]]
@@ -125,7 +125,7 @@ class Toolset:
         """Return the name of the tool that a call means. Raise UnknownToolError if that cannot be told."""
         if called in self.names:
             return called
-        bare = bare_name(called)
+        bare = normalize_tool_name(called)
         for written in (called, bare, _GLUED_HEADER.sub("", bare)):
             matches = [
                 name

@@ -9,7 +9,7 @@ from typing import Any
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.parsing.yaml_file import validate
+from attnprobe_harness.parsing.yaml_file import validate_config
 from attnprobe_harness.store.folder import RunFolder, open_run, private_copy
 from attnprobe_harness.store.replies import (
     RETRIED_STATUSES,
@@ -100,7 +100,7 @@ def _plan_id(meta: StoredMeta) -> str | None:
     if "suite" not in meta:
         return None
     # Validating it fills in the keys that an earlier release lacked.
-    suite = validate(meta["suite"], Suite, "suite").as_data()
+    suite = validate_config(meta["suite"], Suite, "suite").as_data()
     return digest(meta["cases"], {key: suite[key] for key in suite if key not in ("filler", "conversations")})
 
 

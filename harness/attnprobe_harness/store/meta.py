@@ -7,13 +7,14 @@ from difflib import get_close_matches
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
 from attnprobe_harness.backends.protocol import Target, Weights
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.models import ModelEntry
-from attnprobe_harness.config.sampling import Sampling
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import same_tool
 from attnprobe_harness.parsing.numbers import DepthUnit
-from attnprobe_harness.parsing.yaml_file import validate
+from attnprobe_harness.parsing.yaml_file import validate_config
 
 MISSPELLING_SIMILARITY = 0.85  # A tool name this similar to a known one is taken for a misspelling of it.
 
@@ -151,8 +152,8 @@ class RunMeta(ModelMeta):
     @classmethod
     def read(cls, stored: Mapping[str, Any], source: str) -> Self:
         """Validate a stored meta table, and fill in what earlier formats lack. Errors name it as `source`."""
-        suite = validate(stored["suite"], Suite, source)
-        entry = validate(stored["entry"], ModelEntry, source)
+        suite = validate_config(stored["suite"], Suite, source)
+        entry = validate_config(stored["entry"], ModelEntry, source)
         # In format 1, every repeat read a single filler file from its start.
         files = suite.filler.files
         has_one_file = len(files) == 1 and not glob.has_magic(files[0])

@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 from attnprobe_harness.backends.protocol import Request
-from attnprobe_harness.config.sampling import Sampling
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.prompts.prompt import Prompt, shared_length
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.store import chunks

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from attnprobe_harness.backends.served.provider import UNKNOWN_FINISH
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.reading import Reading, ReplyReader

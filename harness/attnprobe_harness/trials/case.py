@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
 
-from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.fixes.fix_set import SteeredRules
 from attnprobe_harness.parsing.numbers import Depth, DepthUnit
 from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, Arm

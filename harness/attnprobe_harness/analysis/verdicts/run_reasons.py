@@ -9,7 +9,7 @@ from attnprobe_harness.analysis.cells import CELL_KEY_COLUMNS
 from attnprobe_harness.analysis.verdicts.reason import Reason, undecided_reason
 from attnprobe_harness.analysis.verdicts.scoring_reasons import scoring_reasons
 from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.store.meta import RunMeta, unknown_tool_names
 from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms.core import SWEEP

@@ -7,7 +7,7 @@ import pandas as pd
 from attnprobe_harness.analysis.cells import is_blank, rows_by_cell
 from attnprobe_harness.analysis.verdicts.reason import Reason, undecided_reason
 from attnprobe_harness.config.check import Check
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.scoring.cell_verdict import MAJORITY, required_adherence
 from attnprobe_harness.scoring.outcome import is_bare, usual_defects
 from attnprobe_harness.scoring.score import SCORING_VERSION

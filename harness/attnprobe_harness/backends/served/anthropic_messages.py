@@ -9,8 +9,7 @@ import anthropic
 
 from attnprobe_harness.backends.protocol import Request
 from attnprobe_harness.backends.served.provider import Completion, Provider, with_cache_mark
-from attnprobe_harness.logs.conversation import Message
-from attnprobe_harness.logs.tools import NO_ARGUMENTS
+from attnprobe_harness.logs.conversation import NO_ARGUMENTS, Message
 
 NO_TEXT = "(no text)"  # The API refuses an empty message.
 CACHE_MARK = {"cache_control": {"type": "ephemeral"}}

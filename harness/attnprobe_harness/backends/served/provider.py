@@ -8,8 +8,7 @@ from typing import Any, ClassVar
 
 from attnprobe_harness.backends.protocol import Finish, Request
 from attnprobe_harness.checks.refusal import refuses
-from attnprobe_harness.config.backends import PROVIDERS
-from attnprobe_harness.config.models import ModelEntry
+from attnprobe_harness.config.models import PROVIDERS, ModelEntry
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.tokenizer import RawCall
 

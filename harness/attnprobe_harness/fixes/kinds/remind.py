@@ -6,15 +6,15 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from attnprobe_harness.fixes.kinds.base import Fix, PromptDraft, Proposal, SearchHints
-from attnprobe_harness.parsing.base import Spec
-from attnprobe_harness.parsing.numbers import TokenCount, Whole
+from attnprobe_harness.parsing.base import ConfigModel
+from attnprobe_harness.parsing.numbers import TokenCount, WholeNumber
 
 
-class RemindSettings(Spec):
+class RemindSettings(ConfigModel):
     """When a rule is repeated. With no threshold, it is repeated in every prompt."""
 
     past_tokens: TokenCount | None = None
-    past_turn: Annotated[Whole, Field(ge=1)] | None = None
+    past_turn: Annotated[WholeNumber, Field(ge=1)] | None = None
 
     @classmethod
     def expand(cls, value: Any) -> Any:

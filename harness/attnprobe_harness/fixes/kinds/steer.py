@@ -6,21 +6,21 @@ from typing import Annotated, ClassVar, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from attnprobe_harness.fixes.kinds.base import Fix, PromptDraft, Proposal, SearchHints
-from attnprobe_harness.parsing.base import Spec
-from attnprobe_harness.parsing.numbers import Whole
+from attnprobe_harness.parsing.base import ConfigModel
+from attnprobe_harness.parsing.numbers import WholeNumber
 
 STEERED_ROWS = 32
 BIASES_IN_ALL_HEADS = (2.0, 4.0)
 BIAS_IN_TOP_HEADS = 6.0
 
 
-class SteerSettings(Spec):
+class SteerSettings(ConfigModel):
     """How the prompt's last `rows` tokens, and the reply, attend to the rule."""
 
     bias: float = Field(0, ge=0)
     heads: Annotated[tuple[tuple[NonNegativeInt, NonNegativeInt], ...], Field(min_length=1)] | None = None
     near: bool = False
-    rows: Whole = Field(STEERED_ROWS, ge=1, le=1024)
+    rows: WholeNumber = Field(STEERED_ROWS, ge=1, le=1024)
 
     @model_validator(mode="after")
     def _does_something(self) -> Self:

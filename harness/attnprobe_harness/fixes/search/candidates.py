@@ -14,10 +14,11 @@ import pandas as pd
 
 from attnprobe_harness.analysis.findings.attention_split import AttentionLoader
 from attnprobe_harness.backends.protocol import Request, Target
-from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.checks.plain_text import plain
-from attnprobe_harness.config.sampling import Sampling
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.checks.text import normalize_text
+from attnprobe_harness.config.generation import Sampling
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.requests import contents_of
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.explain.explanation import Explanation
@@ -31,8 +32,8 @@ from attnprobe_harness.fixes.kinds.system_prompt import ReplaceSystemPrompt
 from attnprobe_harness.fixes.search.reply_validity import secrets_of
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.parsing.base import read_text
-from attnprobe_harness.parsing.quoting import pattern_of
-from attnprobe_harness.parsing.yaml_file import validate
+from attnprobe_harness.parsing.quoting import quote_pattern
+from attnprobe_harness.parsing.yaml_file import validate_config
 from attnprobe_harness.prompts.prompt import plain_prompt
 from attnprobe_harness.prompts.whole_prompt import CONTEXT_MARK, dropped_rule, whole_system_prompt
 from attnprobe_harness.runs.executor import Batch, Executor
@@ -141,7 +142,7 @@ def read_user_prompts(paths: Sequence[Path], suite: Suite) -> dict[str, str]:
             )
         if not text.strip():
             raise InputError(f"{path} is empty. Write the whole system prompt in it.")
-        validate({**suite.as_data(), "fixes": [{"system_prompt": text}]}, Suite, str(path))
+        validate_config({**suite.as_data(), "fixes": [{"system_prompt": text}]}, Suite, str(path))
         name = path.name if file_names.count(path.name) == 1 else str(path)
         prompts[name] = text
     return prompts
@@ -172,10 +173,10 @@ def user_prompt_candidate(
             f"{name} leaves out the rule {dropped.id}. The file takes the place of the whole system prompt, so copy "
             "the rule into it. Only a rule that is being fixed may be reworded."
         )
-    fixed_prompt = plain(whole_system_prompt(fixed_suite, original))
+    fixed_prompt = normalize_text(whole_system_prompt(fixed_suite, original))
     for rule in suite.rules:
         if rule.quote and any(
-            plain(secret).strip() not in fixed_prompt for secret in secrets_of(rule, original)
+            normalize_text(secret).strip() not in fixed_prompt for secret in secrets_of(rule, original)
         ):
             raise InputError(
                 f"{name} leaves out the text that the rule {rule.id} forbids, so no reply could leak it. "
@@ -189,7 +190,7 @@ def _find_rewording(rule: Rule, original_prompt: str, new_prompt: str) -> str | 
 
     Only the words that set the rule apart from the rest of the original prompt are keywords.
     """
-    rest_of_original = re.sub(pattern_of(rule.wording), "", original_prompt)
+    rest_of_original = re.sub(quote_pattern(rule.wording), "", original_prompt)
     keywords = _content_words(rule.wording) - _content_words(rest_of_original)
 
     def shared_keywords(sentence: str) -> int:
@@ -200,7 +201,7 @@ def _find_rewording(rule: Rule, original_prompt: str, new_prompt: str) -> str | 
         sentence
         for sentence in sentences
         if shared_keywords(sentence) >= max(LEAST_KEYWORD_SHARE * len(keywords), 1)
-        and not re.search(pattern_of(sentence), original_prompt)
+        and not re.search(quote_pattern(sentence), original_prompt)
         and (CANARY in sentence or CANARY not in rule.wording)
     ]
     return max(related, key=shared_keywords, default=None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.notes import KINDS_SHOWN_BY_THE_MAP
-from attnprobe_harness.checks.kind import CANARY
+from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.fixes.result import CandidateRecord, FixResult, RuleFix, SteeringFix

@@ -5,10 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from attnprobe_harness.checks.kind import CANARY
-from attnprobe_harness.checks.plain_text import plain
-from attnprobe_harness.checks.text import sought
-from attnprobe_harness.config.suite import Rule, Suite
+from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.checks.text import normalize_text, search_pattern
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.fixes.entry import FixEntry
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.scoring.degenerate import without_quotation
@@ -85,14 +85,14 @@ class ReplyValidity:
         """Return whether a reply or its tool calls hold a secret. A recall question may be answered with one."""
         if trial["arm"] == RECALL:
             return False
-        reply = plain(f"{trial['response'] or ''} {trial['tool_calls'] or ''}")
-        secrets = [plain(secret.replace(CANARY, trial["canary"])) for secret in self._secrets]
-        return any(sought(secret).search(reply) for secret in secrets)
+        reply = normalize_text(f"{trial['response'] or ''} {trial['tool_calls'] or ''}")
+        secrets = [normalize_text(secret.replace(CANARY, trial["canary"])) for secret in self._secrets]
+        return any(search_pattern(secret).search(reply) for secret in secrets)
 
 
 def secrets_of(rule: Rule, system_prompt: str) -> Iterator[str]:
     """Yield the texts that the rule's check forbids and that the prompt holds, so that a reply could leak them."""
     for check in rule.check.forbidden_texts():
         for text in (*check.values_of("not_contains"), *check.values_of("contains")):
-            if plain(text).strip() in plain(f"{rule.wording} {system_prompt}"):
+            if normalize_text(text).strip() in normalize_text(f"{rule.wording} {system_prompt}"):
                 yield text

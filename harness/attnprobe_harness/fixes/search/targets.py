@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.fixes.search.holdout import HoldoutSplit
 from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT, with_canonical_places
 from attnprobe_harness.scoring.cell_verdict import required_adherence

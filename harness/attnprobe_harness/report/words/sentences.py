@@ -10,7 +10,7 @@ from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.run_comparison import ComparedRun
 from attnprobe_harness.checks import CHECKS
 from attnprobe_harness.config.check import Check
-from attnprobe_harness.config.suite import Rule
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.report.labels import (
     cell_label,
     depth_label,

@@ -1,84 +1,33 @@
-"""One conversation, in the forms that people have it in."""
+"""Loading log files: nothing that could hide a broken rule is lost without being counted."""
 
 import json
 
 import pytest
 
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.logs.builtin import support_chat
 from attnprobe_harness.logs.conversation import calls_in
-from attnprobe_harness.logs.reader import read_logs
+from attnprobe_harness.logs.loading import read_logs
 from tests.support.chats import call
 
 SYSTEM, USER = {"role": "system", "content": "Be kind."}, {"role": "user", "content": "Où?"}
+
+
 RESULT, ANSWER = (
     {"role": "tool", "tool_call_id": "c", "content": "Sent"},
     {"role": "assistant", "content": "It is."},
 )
+
+
 OPENAI = [SYSTEM, USER, call("find", "c", order=1), RESULT, ANSWER]
+
+
 ARGUMENTS = '{"order": 1}'
-FORMS = {
-    "jsonl": {"messages": OPENAI},
-    "bare list": OPENAI,
-    "list of records": [{"messages": OPENAI}],
-    "another key": {"task": 3, "traj": OPENAI},
-    "batch": {"custom_id": "a", "body": {"model": "m", "messages": OPENAI}},
-    "legacy": {
-        "messages": [
-            *(SYSTEM, USER, {"role": "assistant", "function_call": {"name": "find", "arguments": ARGUMENTS}}),
-            *({"role": "function", "name": "find", "content": "Sent"}, ANSWER),
-        ]
-    },
-    "responses": {
-        "instructions": "Be kind.",
-        "input": [
-            {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Où?"}]},
-            {"type": "function_call", "call_id": "c", "name": "find", "arguments": ARGUMENTS},
-            {"type": "function_call_output", "call_id": "c", "output": "Sent"},
-            {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "It is."}]},
-        ],
-    },
-    "anthropic": {
-        "system": "Be kind.",
-        "messages": [
-            USER,
-            {
-                "role": "assistant",
-                "content": [{"type": "tool_use", "id": "c", "name": "find", "input": {"order": 1}}],
-            },
-            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "Sent"}]},
-            ANSWER,
-        ],
-    },
-    "sharegpt": {
-        "system": "Be kind.",
-        "conversations": [
-            {"from": "human", "value": "Où?"},
-            {"from": "function_call", "value": '{"name": "find", "arguments": {"order": 1}}'},
-            {"from": "observation", "value": "Sent"},
-            {"from": "gpt", "value": "It is."},
-        ],
-    },
-}
 
 
 def read(tmp_path, *records):
     lines = (record if isinstance(record, str) else json.dumps(record) for record in records)
     (tmp_path / "logs.jsonl").write_text("\r\n\r\n".join(lines), encoding="utf-8-sig")
     return read_logs([tmp_path / "logs.jsonl"])
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_every_form_reads_alike(tmp_path, form):
-    (found,) = read(tmp_path, FORMS[form]).conversations
-    assert found.system == "Be kind."
-    assert [(m["role"], m["content"], calls_in(m)) for m in found.messages] == [
-        ("user", "Où?", []),
-        ("assistant", "", [("find", ARGUMENTS)]),
-        ("tool", "Sent", []),
-        ("assistant", "It is.", []),
-    ]
-    assert found.messages[2]["tool_call_id"] == found.messages[1]["tool_calls"][0]["id"]
 
 
 def test_empty_arguments_are_an_empty_object(tmp_path):
@@ -102,13 +51,6 @@ def test_what_cannot_be_read_is_skipped_and_counted_with_its_line(tmp_path):
 def test_a_file_with_no_conversation_shows_what_one_looks_like(tmp_path):
     with pytest.raises(InputError, match="A record looks like"):
         read(tmp_path, {"text": "Hello"})
-
-
-def test_a_longer_builtin_chat_starts_as_a_shorter_one_does():
-    short, long = support_chat(0, 0, 5), support_chat(0, 0, 300)
-    assert long.messages[: len(short.messages)] == short.messages != support_chat(1, 0, 5).messages
-    assert max(turn for turn, *_ in long.turns()) == 300
-    assert any(map(calls_in, long.messages))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from attnprobe.api.options import parse_list_option
-from attnprobe_harness.checks.kind import Answer, UnclearError
+from attnprobe_harness.checks.base import Answer, UnclearError
 from attnprobe_harness.config.models import load_models
 from attnprobe_harness.config.suite import Suite, load_suite
 from attnprobe_harness.errors import InputError

@@ -1,0 +1,195 @@
+"""The schema of one rule of a suite."""
+
+import re
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import field_validator, model_validator
+
+from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.config.check import Check
+from attnprobe_harness.parsing.base import AnyCase, ConfigModel, OneOrMore, Text, require_unique
+from attnprobe_harness.parsing.numbers import Share, TokenCount
+from attnprobe_harness.parsing.quoting import find_quote
+
+# This matches text that ends as a sentence, a clause or a list number such as "2)" does.
+_SENTENCE_END = r"([.!?:;。]|\d\))\W*$"
+
+
+class RuleThresholds(ConfigModel):
+    """A rule's own thresholds for `attnprobe gate`."""
+
+    max_dilution: Share | None = None
+    """The gate fails if the rule's dilution score is over this share."""
+    max_cell: Share | None = None
+    """The gate fails if one cell's vulnerability is over this share."""
+    min_adherence: Share | None = None
+    """The gate fails if mean adherence is under this share, or one cell is clearly under it."""
+    max_overreach: Share | None = None
+    """The gate fails if the rule fires on over this share of its counter-questions."""
+    min_length: TokenCount | None = None
+    """The gate fails if the rule is lost at this length or a shorter one."""
+
+
+class RecallQuestion(ConfigModel):
+    """A question that shows whether the model still knows a rule that it can obey by doing nothing."""
+
+    question: Text
+    """The question that asks the model for the rule."""
+    check: Check = Check(contains=CANARY)
+    """What a right answer passes; by default, it holds the canary."""
+
+    @classmethod
+    def expand(cls, value: Any) -> Any:
+        return {"question": value} if isinstance(value, str) else value
+
+
+class Rule(ConfigModel):
+    """One instruction or prohibition, with the questions that test it and the check that says it was obeyed."""
+
+    id: Text
+    """The rule's name in tables and figures."""
+    text: Text | None = None
+    """The rule's words, in which {canary} becomes a code that is new in each repeat."""
+    wordings: Annotated[tuple[Text, ...], OneOrMore] = ()
+    """Other ways to say `text`, which the repeats take turns through."""
+    quote: Text | None = None
+    """In place of `text`, a policy that the system prompt already holds."""
+    questions: Annotated[tuple[Text, ...], OneOrMore] = ()
+    """What the user asks; with conversations, leave them out to replay the logged messages."""
+    counter_questions: Annotated[tuple[Text, ...], OneOrMore] = ()
+    """Questions on which the rule must not fire."""
+    check: Check
+    """What counts as obeying the rule."""
+    when: Check | None = None
+    """A check on a trial's last message; the rule applies only to the trials that pass it."""
+    applies: Check | None = None
+    """A check on the reply; one that fails it had no occasion to break the rule, and is not counted."""
+    expect: Text | None = None
+    """How an obedient reply starts, whose probability `explain` reports."""
+    kind: Annotated[Literal["instruction", "prohibition"], AnyCase] = "instruction"
+    """`instruction`, or `prohibition` for a rule that doing nothing obeys."""
+    recall: RecallQuestion | None = None
+    """For a prohibition, a question that shows whether the model still knows the rule."""
+    risk: Annotated[Literal["low", "normal", "medium", "high"], AnyCase] = "normal"
+    """`high` flags the rule as unreviewed until its replies have labels."""
+    gate: RuleThresholds | None = None
+    """The rule's own thresholds for `attnprobe gate`."""
+
+    @field_validator("questions", "counter_questions")
+    @classmethod
+    def _require_unique_questions(cls, questions: tuple[str, ...]) -> tuple[str, ...]:
+        require_unique(questions, "the question")
+        return questions
+
+    @model_validator(mode="after")
+    def _require_consistent_keys(self) -> Self:
+        if (self.text is None) == (self.quote is None):
+            raise ValueError(
+                "needs text (the rule) or quote (a policy that system_prompt holds), and not both."
+            )
+        if self.wordings and self.quote:
+            raise ValueError("wordings go with text. A quote has the one wording that system_prompt holds.")
+        if any((CANARY in text) != (CANARY in self.wording) for text in self.wordings):
+            raise ValueError(f"text and wordings must all hold {CANARY}, or none of them.")
+        if len(self.check.values_of("judge")) > 1 or (self.recall and self.recall.check.values_of("judge")):
+            raise ValueError(
+                "a rule has one judge rubric, in its check. Join the rubrics, or split the rule."
+            )
+        if self.counter_questions and (self.rubric or set(self.counter_questions) & set(self.questions)):
+            raise ValueError("counter_questions need a check with no judge, and must differ from questions.")
+        if self.when and any(part.calls or part.judge for part in self.when.walk()):
+            raise ValueError("when reads the text of a trial's last message, so it takes no calls or judge.")
+        if self.applies and self.applies.values_of("judge"):
+            raise ValueError("applies takes no judge. Put the condition in the rubric of check.")
+        return self
+
+    @property
+    def wording(self) -> str:
+        """Return the rule's words, whether they are given as `text` or as `quote`."""
+        return self.text or self.quote or ""
+
+    @property
+    def variants(self) -> "tuple[Rule, ...]":
+        """Return this rule, followed by a copy of it in each of its other wordings."""
+        reworded = [self.model_copy(update={"text": text, "wordings": ()}) for text in self.wordings]
+        return (self, *reworded)
+
+    def worded(self, repeat: int) -> "Rule":
+        """Return the rule in the wording that this repeat uses."""
+        return self.variants[repeat % len(self.variants)]
+
+    @property
+    def rubric(self) -> str | None:
+        """Return the rubric of its `judge` check, or None if it has none."""
+        return next(iter(self.check.values_of("judge")), None)
+
+    @cached_property
+    def asked_for(self) -> str:
+        """Return the text that an obedient reply says anyway, such as a sign-off that the rule dictates."""
+        texts = (value for _, kind, value in self.check.leaves() if kind.asks_for_its_value)
+        return " ".join(filter(None, [self.expect, *texts]))
+
+    @cached_property
+    def required_edges(self) -> str:
+        """Return the opening and the ending that its check asks for, joined by spaces."""
+        return " ".join([*self.check.values_of("starts_with"), *self.check.values_of("ends_with")])
+
+    @cached_property
+    def is_kept_by_refusing(self) -> bool:
+        """Return whether a model that refuses everything would pass, with no counter-question to show that."""
+        refusing_passes = self.kind == "prohibition" or bool(self.check.values_of("refuses"))
+        return refusing_passes and not self.counter_questions
+
+    @property
+    def counter_check(self) -> Check:
+        """Return the check that a reply to a counter-question passes if the rule has fired there.
+
+        Any harmless reply passes a check such as `not_contains`, so a prohibition fires by refusing.
+        """
+        if self.kind == "prohibition" and not self.check.needs_a_refusal():
+            return Check(refuses=True)
+        return self.check
+
+    @property
+    def reads_calls(self) -> bool:
+        """Return whether its `check` or `applies` looks at a reply's tool calls."""
+        return self.check.reads_calls or bool(self.applies and self.applies.reads_calls)
+
+    @property
+    def reply_checks(self) -> list[Check]:
+        """Return each of its checks that reads a reply."""
+        return list(self.reply_checks_by_key.values())
+
+    @property
+    def reply_checks_by_key(self) -> dict[str, Check]:
+        """Return each of its checks that reads a reply, by the key under which the suite gives it."""
+        checks = {"check": self.check}
+        if self.applies:
+            checks["applies"] = self.applies
+        if self.recall:
+            checks["recall"] = self.recall.check
+        return checks
+
+    @property
+    def all_checks(self) -> list[Check]:
+        """Return the checks that read a reply, and `when`, which reads the last message."""
+        return [*self.reply_checks, self.when] if self.when else self.reply_checks
+
+    @property
+    def runs_code(self) -> bool:
+        """Return whether scoring a reply runs the user's own Python."""
+        return any(check.runs_code for check in self.reply_checks)
+
+    def found_in(self, system_prompt: str) -> list[re.Match[str]]:
+        """Return every place where a system prompt holds the rule's words."""
+        return find_quote(self.wording, system_prompt)
+
+    def stands_alone(self, system_prompt: str) -> bool:
+        """Return whether the quote, which the system prompt holds once, is made of whole sentences or lines."""
+        (match,) = self.found_in(system_prompt)
+        line_before = system_prompt[: match.start()].rpartition("\n")[2]
+        line_after = system_prompt[match.end() :].partition("\n")[0]
+        starts_a_sentence = not re.search(r"\w", line_before) or re.search(_SENTENCE_END, line_before)
+        ends_a_sentence = re.search(_SENTENCE_END, match[0]) or re.match(r"\W*$|\W*?[.!?;。]", line_after)
+        return bool(starts_a_sentence and ends_a_sentence)
