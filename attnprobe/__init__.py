@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from attnprobe import plot
     from attnprobe.api.attention import heads, load_attention, probe, tokens
+    from attnprobe.api.compare import compare
     from attnprobe.api.explaining import explain, intervene
-    from attnprobe.api.find_fix import fix
-    from attnprobe.api.rank_models import compare
+    from attnprobe.api.fix import fix
     from attnprobe.api.reporting import report
     from attnprobe.api.steering import steer
     from attnprobe.api.sweep import run
@@ -49,8 +49,8 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "attnprobe.api.attention": ("heads", "load_attention", "probe", "tokens"),
     "attnprobe.api.explaining": ("explain", "intervene"),
-    "attnprobe.api.find_fix": ("fix",),
-    "attnprobe.api.rank_models": ("compare",),
+    "attnprobe.api.fix": ("fix",),
+    "attnprobe.api.compare": ("compare",),
     "attnprobe.api.reporting": ("report",),
     "attnprobe.api.steering": ("steer",),
     "attnprobe.api.sweep": ("run",),

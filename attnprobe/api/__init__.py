@@ -6,11 +6,11 @@ command share the rest of the module.
     starters     demo and init
     sweep        plan and run
     trial        run_trial
-    rank_models  compare
+    compare      compare
     reporting    report
     attention    probe, inspect, heads, tokens and load_attention
     explaining   explain and intervene
-    find_fix     fix
+    fix          fix
     gating       gate
     scoring      score and review
     results      show, export and merge

@@ -1,5 +1,8 @@
-"""Finds the suite, model, judge and rewriter that `fix` needs, and hands them to the search."""
+"""`fix`: finds the suite, model, judge and rewriter that the search needs, and runs it."""
 
+import json
+import os
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +10,7 @@ from typing import Any
 from uuid import uuid4
 
 from attnprobe.api.catalog import find_suite
+from attnprobe.api.options import model_argument, parse_tokens_option
 from attnprobe.api.progress import show_progress
 from attnprobe.api.targets import PathLike, find_run_target, find_target, isolate_if_hooked
 from attnprobe_harness.backends.protocol import Target
@@ -109,3 +113,70 @@ def _find_judge(meta: RunMeta, request: FixRequest) -> Target | None:
         if not judge:
             raise InputError("A check of this run needs a judge. Pass --judge.")
     return isolate_if_hooked(find_target(judge, request.models), uuid4().hex) if judge else None
+
+
+def fix(
+    run: PathLike,
+    model: Any = None,
+    tokenizer: Any = None,
+    *,
+    rules: str | Sequence[str] | None = None,
+    prompts: PathLike | Sequence[PathLike] = (),
+    rewriter: Any = None,
+    approve: Callable[[str, str], bool] | None = None,
+    steer: bool = False,
+    budget: int | str | None = None,
+    max_cost: float | None = None,
+    judge: Any = None,
+    suite: SuiteSource | None = None,
+    models: PathLike | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Find a change that brings each lost rule back, and validate it on held-out trials.
+
+    Args:
+        run: The run's folder. The results go into its subfolder fix/.
+        model: The run's model, given as in `attnprobe.run`. The default is the one that the run names.
+        tokenizer: The tokenizer of a loaded model.
+        rules: The ids of the rules to fix. The default is all of them.
+        prompts: Files that each hold a whole system prompt to try, as with --try.
+        rewriter: A model that rewords each lost rule.
+        approve: Is called with a rule's id and a rewording, which is tried only if this returns true.
+        steer: Whether to try steering attention too, which needs open weights.
+        budget: The most prompt tokens that this call may send, such as "2m".
+        max_cost: The most that this call may spend, at the entries' prices.
+        judge: A model that judges each reply. The default is the run's own judge, if a check needs one.
+        suite: The run's suite. A Python check is loaded only from it.
+        models: The models file. The default is ./models.yaml.
+        progress: Whether to show progress on stderr.
+
+    Returns:
+        The contents of fix/fix.json in the run's folder.
+
+    Raises:
+        InputError: The run, the model or another argument cannot be used.
+        RunStopped: The search had to stop early, for example at `budget` or `max_cost`. The same call goes on.
+
+    Example:
+        >>> result = attnprobe.fix("results/first", budget="2m")
+        >>> result["fixes"]
+    """
+    request = FixRequest(
+        rules=rules,
+        files=[prompts] if isinstance(prompts, str | os.PathLike) else prompts,
+        steer=steer,
+        model=model_argument(model, tokenizer),
+        rewriter=rewriter,
+        approve=approve,
+        judge=judge,
+        suite=suite,
+        models=models,
+    )
+    limits = Budget(max_cost, parse_tokens_option(budget, "budget"))
+    result = fix_folder(Path(run), request, limits, lambda _: None, progress)
+    if not result.complete:
+        for note in result.notes:
+            warnings.warn(note, stacklevel=2)
+    return json.loads(
+        json.dumps(result.as_data())
+    )  # The round trip gives exactly the types that the file has.

@@ -246,8 +246,7 @@ def compare(
     max_cost: MaxCostOption = None,
 ) -> None:
     """Rank models by how well they keep rules in long prompts."""
-    from attnprobe.api.compare import prepare_comparison, run_comparison
-    from attnprobe.api.rank_models import write_ranking_report
+    from attnprobe.api.compare import prepare_comparison, run_comparison, write_ranking_report
     from attnprobe_harness.compare.output import ranking_table
 
     budget = make_budget(max_cost)
