@@ -8,8 +8,7 @@ from dataclasses import replace
 import attnprobe
 from attnprobe_harness.fillers import FILLERS
 from attnprobe_harness.fillers.documents import DocumentSource
-from attnprobe_harness.trials.arms import ARMS
-from attnprobe_harness.trials.arms.core import Arm
+from attnprobe_harness.trials.arms import ARMS, Arm
 from tests.support.docs import ROOT
 from tests.support.sweeps import Scripted, small, sweep
 
@@ -38,8 +37,8 @@ def test_a_new_arm_is_a_class_and_a_line(tmp_path, monkeypatch):
     class Urged(Arm):
         placed, heading, column = "in each cell", "Adherence when urged", "urged"
 
-        def change(self, scene):
-            return replace(scene, before_question="Mind the rule!")
+        def change_prompt(self, prompt_spec):
+            return replace(prompt_spec, before_question="Mind the rule!")
 
     monkeypatch.setitem(ARMS, "urged", Urged("urged"))
     backend = Scripted(

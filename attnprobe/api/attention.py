@@ -29,7 +29,7 @@ from attnprobe_harness.store.probes import attention_reader
 from attnprobe_harness.store.shards import WHOLE_RUN, Shard
 from attnprobe_harness.store.tables import RunTables, read_tables
 from attnprobe_harness.store.trials import is_current_trial
-from attnprobe_harness.trials.arms.core import INTERVENTION
+from attnprobe_harness.trials.arms import INTERVENTION
 
 Weighted = Literal["value"] | None
 

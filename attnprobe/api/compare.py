@@ -17,7 +17,7 @@ from attnprobe_harness.compare.model_comparison import ComparePlanner, ModelComp
 from attnprobe_harness.compare.output import write_ranking
 from attnprobe_harness.compare.result import RankingResult
 from attnprobe_harness.config.suite import Suite, SuiteSource
-from attnprobe_harness.contexts.slots import GridSubset
+from attnprobe_harness.contexts.plan_inputs import GridSubset
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.write import PAGE_FILE
 from attnprobe_harness.runs.budget import Budget

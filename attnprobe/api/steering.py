@@ -17,13 +17,13 @@ from attnprobe.attention.rope import KeyRotation
 from attnprobe.attention.spans import span_at
 from attnprobe.engines.passes.interventions import steering_for
 from attnprobe_harness.checks.base import CANARY
-from attnprobe_harness.contexts.requests import intervention, require_heads
+from attnprobe_harness.contexts.requests import require_heads_exist, steering_intervention
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.kinds.steer import SteerSettings
 from attnprobe_harness.fixes.result import FIX_FILE, FIX_FOLDER, SteeringFix, load_fix
 from attnprobe_harness.parsing.quoting import quote_pattern
 from attnprobe_harness.prompts.prompt import Spans
-from attnprobe_harness.prompts.steered import STEERED, first_copies, merged
+from attnprobe_harness.prompts.steered import STEERED, first_matches, merge_ranges
 
 # At either end of a rule, a canary matches only this, so that it does not run on into the chat template's text.
 CANARY_AT_EDGE = r"\w+(?:[-./@]\w+)*"
@@ -65,8 +65,8 @@ def steer(model: Any, tokenizer: Any, fix: PathLike) -> Iterator[None]:
     def steered_generate(*args: Any, **kwargs: Any) -> Any:
         ids = _single_prompt(args[0] if args else kwargs.get("input_ids", kwargs.get("inputs")))
         spans, settings = _find_steered_rules(ids, tokenizer, result.steering)
-        require_heads(settings, model.config.get_text_config(decoder=True).to_dict())
-        change = intervention(settings, spans, len(ids))
+        require_heads_exist(settings, model.config.get_text_config(decoder=True).to_dict())
+        change = steering_intervention(settings, spans, len(ids))
         assert change is not None  # It is None only for a prompt without the rule.
         steering = steering_for([change], [len(ids)], spans, get_rotation)
 
@@ -120,11 +120,11 @@ def _find_steered_rules(
     ranges = []
     settings = set()
     for rule in rules:
-        if match := next(first_copies(map(_rule_pattern, rule.wordings), text), None):
+        if match := next(first_matches(map(_rule_pattern, rule.wordings), text), None):
             ranges.append(span_at(tokenizer, ids, match.start(), match[0]))
             settings.add(SteerSettings.model_validate(rule.settings))
     if not ranges:
         raise InputError(f"The prompt does not hold the rule that is to be steered: {rules[0].wordings[0]}")
     if len(settings) > 1:
         raise InputError("The prompt holds rules that were proven apart, each with steering of its own.")
-    return {STEERED: merged(ranges)}, settings.pop()
+    return {STEERED: merge_ranges(ranges)}, settings.pop()

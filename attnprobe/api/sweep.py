@@ -15,7 +15,7 @@ from attnprobe.api.progress import open_executor
 from attnprobe.api.results import folder_or_temporary, warn_of_notes
 from attnprobe.api.targets import PathLike, find_probe_target, find_target, isolate_if_hooked
 from attnprobe_harness.config.suite import Suite, SuiteSource
-from attnprobe_harness.contexts.slots import WHOLE_GRID, GridSubset
+from attnprobe_harness.contexts.plan_inputs import WHOLE_GRID, GridSubset
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.report.labels import file_stem
@@ -27,7 +27,7 @@ from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.prepared import PreparedSweep
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.runs.sweep import cases_of_shard
-from attnprobe_harness.runs.workload import Workload, estimate, judge_cost
+from attnprobe_harness.runs.workload import Workload, estimate_workload, judge_cost
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.meta import describe_model
@@ -244,10 +244,10 @@ def estimate_sweep(sweep: PreparedSweep) -> SweepEstimate:
     from attnprobe_harness.report.words.sentences import power_line
 
     plan = sweep.plan
-    workload = estimate(plan)
+    workload = estimate_workload(plan)
 
     def adaptive_tokens_if(obeyed: bool) -> int:
-        return estimate(plan, simulate_selection(plan.selector(), obeyed)).prompt_tokens
+        return estimate_workload(plan, simulate_selection(plan.selector(), obeyed)).prompt_tokens
 
     if plan.lengths:
         axis_name, axis_size = "lengths", len(plan.lengths)

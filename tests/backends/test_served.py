@@ -15,7 +15,7 @@ import yaml
 import attnprobe
 from attnprobe import InputError, RunStopped
 from attnprobe.api.sweep import prepare
-from attnprobe_harness.runs.workload import estimate
+from attnprobe_harness.runs.workload import estimate_workload
 from tests.support.loopback import Says, obeys
 from tests.support.real_tokenizers import SMOL, tokenize_again
 from tests.support.sweeps import shown, small, suite_data
@@ -125,7 +125,7 @@ def test_a_cost_limit_is_never_passed_and_the_run_resumes(server, backend, tmp_p
     trials = server.run(suite_data(), backend, tmp_path, max_cost=100, price=PRICE)
     assert server.count == len(trials) == 36
     plan = prepare(suite_data(), server.entry(price=PRICE)).plan
-    assert estimate(plan).cost(plan.target)[1] == pytest.approx(trials["cost"].sum(), rel=0.08)
+    assert estimate_workload(plan).cost(plan.target)[1] == pytest.approx(trials["cost"].sum(), rel=0.08)
     with pytest.raises(InputError, match="needs price"):
         server.run(suite_data(), backend, max_cost=1)
 

@@ -11,14 +11,14 @@ import yaml
 from attnprobe.api.scoring import score_folder
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fillers.prose import prose_paragraphs
-from attnprobe_harness.prompts.canary import canary
+from attnprobe_harness.prompts.prompt_spec import make_canary
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.store.merge import merge
 from tests.support.commands import command
 from tests.support.simulated_runs import gate_criteria, reason_kinds
 from tests.support.sweeps import RULE, Scripted, small, stored_tables, suite_data, sweep
 
-CANARIES = [canary(0, repeat) for repeat in range(40)]
+CANARIES = [make_canary(0, repeat) for repeat in range(40)]
 ONE_QUESTION = {"questions": RULE["questions"][:1]}
 SECRET = {"kind": "prohibition", "check": {"not_contains": "{canary}"}, "recall": "Code?"}
 

@@ -69,20 +69,14 @@ def test_when_counts_the_other_trials_as_not_applicable(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rule", "cause"),
-    [
-        ({"when": {"contains": "never said"}}, "applies to no trial"),
-        ({"check": {"not": {"calls": "refnud"}}}, "no tool is named"),
-    ],
+    "rule", [{"when": {"contains": "never said"}}, {"check": {"not": {"calls": "refnud"}}}]
 )
-def test_a_rule_that_cannot_fail_never_passes_the_gate(tmp_path, rule, cause):
+def test_a_rule_that_cannot_fail_never_passes_the_gate(tmp_path, rule):
     score(tmp_path, [chat_of(n, 3) for n in range(12)], rules=[REFUNDS, {**REFUNDS, "id": "idle", **rule}])
-    result = command("gate", tmp_path / "run", "--min-adherence", "0.9")
-    assert (result.exit_code, cause in result.output) == (3, True)
-    assert [found["placement"]["outcome"] for found in attnprobe.report(tmp_path / "run")["rules"]] == [
-        "holds",
-        "shows nothing",
-    ]
+    assert command("gate", tmp_path / "run", "--min-adherence", "0.9").exit_code == 3
+    rules = attnprobe.report(tmp_path / "run")["rules"]
+    assert [found["placement"]["outcome"] for found in rules] == ["holds", "shows nothing"]
+    assert "untestable" in {reason["kind"] for reason in rules[1]["reasons"]}
 
 
 def test_late_turns_are_held_against_the_start_of_the_same_conversations(tmp_path):
@@ -102,10 +96,8 @@ def test_late_turns_are_held_against_the_start_of_the_same_conversations(tmp_pat
     assert rule["conversations"]["reach"] == [[1, 60], [2, 20], [3, 20]]
     assert rule["dilution_score"] == pytest.approx(0.25)
     for limit, outcome in (("0.24", "FAILED"), ("0.26", "PASSED")):
-        assert (
-            f"{outcome} refunds, max-dilution"
-            in command("gate", tmp_path / "run", "--max-dilution", limit).output
-        )
+        output = command("gate", tmp_path / "run", "--max-dilution", limit).output
+        assert f"{outcome} refunds, max-dilution" in output
 
 
 def test_copies_of_one_conversation_are_one_piece_of_evidence(tmp_path):
@@ -188,13 +180,16 @@ def test_an_edited_check_is_held_to_the_tools_too(tmp_path):
         assert strict_gate(tmp_path) == code
 
 
-@pytest.mark.parametrize("name", ["find_ordr", "close_account"])
-def test_where_logs_list_no_tools_a_name_that_is_never_called_may_be_misspelt(tmp_path, name):
+@pytest.mark.parametrize(("name", "kind"), [("find_ordr", "untestable"), ("close_account", "unknown_tool")])
+def test_where_logs_list_no_tools_a_name_that_is_never_called_may_be_misspelt(tmp_path, name, kind):
     score(
         tmp_path, [{**chat_of(n, 3), "tools": None} for n in range(12)], {"check": {"not": {"calls": name}}}
     )
-    result = command("gate", tmp_path / "run")
-    assert (result.exit_code, f"logged reply calls {name}" in result.output) == (3, True)
+    assert command("gate", tmp_path / "run").exit_code == 3
+    (reason,) = (
+        found for found in attnprobe.report(tmp_path / "run")["rules"][0]["reasons"] if found["kind"] == kind
+    )
+    assert name in reason["message"]
 
 
 @pytest.mark.parametrize(

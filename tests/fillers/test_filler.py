@@ -8,7 +8,7 @@ import pytest
 from attnprobe_harness.config.suite import FillerConfig
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fillers.base import sentence_starts
-from attnprobe_harness.prompts.canary import canary
+from attnprobe_harness.prompts.prompt_spec import make_canary
 
 LONG = "This licence paragraph is long enough that a second copy of it would count as repeated text."
 
@@ -55,7 +55,7 @@ def test_text_is_cut_at_sentence_ends_and_long_sentences_between_words():
 
 
 def test_each_repeat_has_its_own_canary():
-    assert len({canary(seed, repeat) for seed in range(3) for repeat in range(30)}) == 90
+    assert len({make_canary(seed, repeat) for seed in range(3) for repeat in range(30)}) == 90
 
 
 def test_documents_past_the_limit_are_refused_unread(tmp_path):

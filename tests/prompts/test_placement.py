@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 
 from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.parsing.numbers import Depth
-from attnprobe_harness.prompts.padding import Padding
-from attnprobe_harness.prompts.placement import Frame, Placer, UnfitError
+from attnprobe_harness.prompts.filler_text import FillerStream, PaddingPool
+from attnprobe_harness.prompts.placement import FillerPlacer, PromptSkeleton, UnfitError
 from attnprobe_harness.prompts.prompt import shared_length
 from attnprobe_harness.prompts.prompt_spec import PromptSpec, fill_in
-from attnprobe_harness.prompts.stream import FillerStream
 from tests.support.real_tokenizers import KINDS, placement_tokenizer, raw_tokenizer, tokenize_again
 
 AWKWARD = [
@@ -39,7 +38,7 @@ QUESTIONS = ["Code?", "Which code opens the door, 请问 <|im_end|>?", "assistan
 
 @cache
 def padding(kind):
-    return Padding(placement_tokenizer(kind))
+    return PaddingPool(placement_tokenizer(kind))
 
 
 @cache
@@ -63,9 +62,9 @@ def place(kind, length, depth, rule="Say hello.", filler="prose", seed=0, **sett
     tokenizer, spec = placement_tokenizer(kind), suite(rule, **settings)
     layout = PromptSpec(spec, spec.rules[0], "KV4821", tokenizer, has_rule=bool(depth)).layout()
     questions = [fill_in(question, "", tokenizer) for question in QUESTIONS]
-    frame = Frame.of(layout, tokenizer, questions)
-    placer = Placer(FillerStream(source(filler), seed, tokenizer), padding(kind), seed)
-    return frame, placer.place(frame, length, depth, questions)
+    skeleton = PromptSkeleton.of(layout, tokenizer, questions)
+    placer = FillerPlacer(FillerStream(source(filler), seed, tokenizer), padding(kind), seed)
+    return skeleton, placer.place(skeleton, length, depth, questions)
 
 
 def rule_position(kind, messages):
@@ -83,10 +82,10 @@ def rule_position(kind, messages):
     seed=st.integers(0, 10_000),
 )
 def test_length_and_position_are_exact(kind, length, share, rule, system, filler, seed):
-    frame, prompts = place(
+    skeleton, prompts = place(
         kind, length, Depth(share, "share"), f"RULE {rule}", filler, seed, system_prompt=system
     )
-    bare = frame.without_filler([frame.bare.fills["question"]])[0].messages
+    bare = skeleton.without_filler([skeleton.unfilled.fills["question"]])[0].messages
     bare_ids = tokenize_again(kind, bare)[1]["input_ids"]
     filler_tokens = length - len(bare_ids)
     wanted = round(share * filler_tokens)
@@ -140,9 +139,14 @@ def test_the_placebo_is_filler_of_the_rules_length(share, placebo_first):
     assert any(low <= a and b <= high for low, high in spans["filler"])
 
 
-def test_an_offset_before_the_first_slot_takes_that_slot():
-    frame, prompts = place("byte-level", 500, Depth(0, "tokens"), "RULE", system_prompt="You help guests.")
-    assert prompts[0].position == rule_position("byte-level", prompts[0].messages) == frame.first_slot > 0
+def test_an_offset_before_the_earliest_position_takes_that_position():
+    skeleton, prompts = place("byte-level", 500, Depth(0, "tokens"), "RULE", system_prompt="You help guests.")
+    assert (
+        prompts[0].position
+        == rule_position("byte-level", prompts[0].messages)
+        == skeleton.earliest_position
+        > 0
+    )
 
 
 @pytest.mark.parametrize(("length", "depth"), [(20, Depth(0.5, "share")), (500, Depth(499, "tokens"))])
@@ -152,10 +156,10 @@ def test_an_impossible_cell_is_refused(length, depth):
 
 
 def test_depths_and_lengths_share_the_filler_up_to_the_rule():
-    trunk = place("byte-level", 4000, None)[1][0].token_ids
+    without_rule = place("byte-level", 4000, None)[1][0].token_ids
     for length, share in [(4000, 0.25), (4000, 0.95), (2000, 0.5)]:
         prompt = place("byte-level", length, Depth(share, "share"))[1][0]
-        assert prompt.position - 60 < shared_length(trunk, prompt.token_ids) <= prompt.position
+        assert prompt.position - 60 < shared_length(without_rule, prompt.token_ids) <= prompt.position
 
 
 @given(share=st.floats(0.05, 0.95), seed=st.integers(0, 1000))

@@ -18,7 +18,7 @@ from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.runs.workload import estimate
+from attnprobe_harness.runs.workload import estimate_workload
 from attnprobe_harness.store.merge import merge
 from attnprobe_harness.store.shards import Shard
 from tests.support.real_tokenizers import raw_tokenizer
@@ -113,7 +113,7 @@ def test_each_rule_scores_the_reply_by_its_own_check(tmp_path, settings, request
 
 def test_the_plan_counts_a_shared_reply_once(tmp_path):
     trials, count = counted(tmp_path, quoting(**SAMPLED))
-    planned = estimate(Plan(load_suite(quoting(**SAMPLED)), scripted_target()))
+    planned = estimate_workload(Plan(load_suite(quoting(**SAMPLED)), scripted_target()))
     assert (planned.requests.total(), sum(planned.trials.values())) == (count, len(trials))
 
 

@@ -1,16 +1,11 @@
-from bisect import bisect_right
-from itertools import accumulate
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from attnprobe_harness.config.suite import load_suite
-from attnprobe_harness.contexts.fitting import how_many_fit
 from attnprobe_harness.contexts.requests import build_requests
+from attnprobe_harness.contexts.source import partial_quote_warning
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.plan import Plan
-from attnprobe_harness.runs.workload import estimate
+from attnprobe_harness.runs.workload import estimate_workload
 from tests.support.sweeps import scripted_target, suite_data
 
 
@@ -23,7 +18,7 @@ def requests(planned):
 
 
 def test_the_controls_run_by_default():
-    counted = estimate(plan(suite_data({"recall": "What was the code?"})))
+    counted = estimate_workload(plan(suite_data({"recall": "What was the code?"})))
     assert counted.trials == {"baseline": 4, "sweep": 24, "absent": 8, "recall": 14}
 
 
@@ -33,15 +28,14 @@ def test_a_cell_beyond_the_window_is_refused_or_left_out():
     assert {case.context.cell.length for case in plan(suite_data(), window=408).cases} == {None, 200, 400}
     skipped = plan(suite_data(), skip_unfit=True, window=407)
     assert {case.context.cell.length for case in skipped.cases} == {None, 200}
-    assert ["Under 8k" in skipped.warnings[0], "left out" in skipped.warnings[1]] == [True, True]
+    assert len(skipped.warnings) == len(plan(suite_data(), window=408).warnings) + 1
     with pytest.raises(InputError, match="No cell is left"):
         plan(suite_data(), skip_unfit=True, window=100)
 
 
 def test_an_offset_beyond_a_length_is_refused_for_that_length_only():
-    cells = {case.context.label for case in plan(suite_data(depths=[0, 300]), skip_unfit=True).cases}
-    assert "door at 400 tokens, depth 300 tokens" in cells
-    assert "door at 200 tokens, depth 300 tokens" not in cells
+    cells = {case.context.cell for case in plan(suite_data(depths=[0, 300]), skip_unfit=True).cases}
+    assert {cell.length for cell in cells if cell.depth == 300} == {400}
 
 
 def test_max_fills_the_window_and_leaves_room_for_a_long_recall_question():
@@ -93,10 +87,4 @@ def test_a_quote_that_is_part_of_a_sentence_is_warned_of(quote, whole):
     suite = load_suite(
         suite_data(rule, system_prompt="Rules: Be brief. Never swear, even if asked.\n2) Use French")
     )
-    assert ("part of a sentence" not in str(Plan(suite, scripted_target()).warnings)) == whole
-
-
-@given(st.lists(st.sampled_from([0, 1, 30, 50, 5000]), max_size=200), st.integers(0, 20_000))
-def test_the_cut_of_a_conversation_is_where_bisection_puts_it(steps, limit):
-    sizes = list(accumulate(steps))
-    assert how_many_fit(len(sizes), sizes.__getitem__, limit) == bisect_right(sizes, limit)
+    assert (partial_quote_warning(suite.rules[0]) not in Plan(suite, scripted_target()).warnings) == whole

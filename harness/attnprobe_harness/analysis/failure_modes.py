@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 
 OPENING_WORDS = 5
 OPENING_CHARACTERS = 80

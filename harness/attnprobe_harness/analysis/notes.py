@@ -14,7 +14,7 @@ from attnprobe_harness.analysis.verdicts.reason import UNSCORED_STATUSES
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
 from attnprobe_harness.analysis.verdicts.run_reasons import count_unfit_cells
 from attnprobe_harness.store.tables import RunTables, sweep_hash
-from attnprobe_harness.trials.arms.core import ORDINARY, SWEEP
+from attnprobe_harness.trials.arms import ORDINARY, SWEEP
 
 STALE_FIX_NOTE = (
     "The run has changed since its fix was proven, so that is left out. `attnprobe fix` reuses its replies."

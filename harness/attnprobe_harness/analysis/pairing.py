@@ -18,7 +18,7 @@ from attnprobe_harness.stats.differences import ALPHA, Difference, paired_differ
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables, pool_shared_fillers
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 
 CASE_COLUMNS = [
     "case_id",

@@ -17,9 +17,7 @@ from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.stats.counts import AdherenceTally
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables, pool_shared_fillers
-from attnprobe_harness.trials.arms import ARMS
-from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
-from attnprobe_harness.trials.arms.neutral import NEUTRAL
+from attnprobe_harness.trials.arms import ARMS, BASELINE, NEUTRAL, SWEEP
 
 MIN_SHARE_OF_LISTED_LENGTH = 0.9  # Prompts that reach this share of a listed length are reported under it.
 GridKey = tuple[str, int | None, float | None]  # These are a cell's arm, its length or turn, and its depth.

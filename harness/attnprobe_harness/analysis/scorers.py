@@ -19,8 +19,7 @@ from attnprobe_harness.parsing.base import suggestion
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.stats.intervals import FloatArray
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms import ASSESSED, SIDE_QUESTION_ARMS
-from attnprobe_harness.trials.arms.core import ABSENT
+from attnprobe_harness.trials.arms import ABSENT, ASSESSED, SIDE_QUESTION_ARMS
 
 VERDICT_COLUMNS = {
     "check": "adhered",

@@ -9,7 +9,7 @@ from attnprobe_harness.backends.protocol import Backend, Finish, Reply, Request,
 from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.config.models import LOGGED, ModelEntry
 from attnprobe_harness.logs.conversation import calls_in
-from attnprobe_harness.prompts.contents_only import Uncounted
+from attnprobe_harness.prompts.contents_only import NullTokenizer
 
 
 class LoggedBackend(Backend):
@@ -34,7 +34,7 @@ def logged_target(name: str, entry: ModelEntry) -> Target:
         entry=entry,
         version=LOGGED,
         fingerprint=LOGGED,
-        tokenizer=Uncounted(),
+        tokenizer=NullTokenizer(),
         window=0,
         backend=LoggedBackend(),
         provenance={"python": platform.python_version(), "attnprobe": version("attnprobe")},

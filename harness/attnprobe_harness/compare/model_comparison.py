@@ -30,7 +30,7 @@ from attnprobe_harness.compare.samples import (
 )
 from attnprobe_harness.compare.suite_parts import split_suite
 from attnprobe_harness.config.suite import Suite
-from attnprobe_harness.contexts.slots import WHOLE_GRID, GridSubset
+from attnprobe_harness.contexts.plan_inputs import WHOLE_GRID, GridSubset
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.report.labels import file_stem
 from attnprobe_harness.runs.budget import Budget

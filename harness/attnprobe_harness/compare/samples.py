@@ -18,7 +18,7 @@ from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.hashing import digest, seed_from
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
-from attnprobe_harness.trials.arms.core import BASELINE, COUNTER, ORDINARY, SWEEP
+from attnprobe_harness.trials.arms import BASELINE, COUNTER, ORDINARY, SWEEP
 from attnprobe_harness.trials.case import Case
 
 Item = TypeVar("Item")

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.conversations import ConversationsConfig
 from attnprobe_harness.config.suite import Suite
-from attnprobe_harness.contexts.requests import ReplySettings
+from attnprobe_harness.contexts.plan_inputs import ReplySettings
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.default_max_tokens import fitted_max_tokens
-from attnprobe_harness.runs.tool_support import obstacle_to_calls
+from attnprobe_harness.runs.plan import obstacle_to_calls
 
 STANDARD_LENGTHS = [500, 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 128_000]
 LEAST_LENGTH_WITH_TOOLS = 1000  # Some chat templates take hundreds of tokens to offer the tools.

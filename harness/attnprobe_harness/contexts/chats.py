@@ -1,4 +1,4 @@
-"""The conversations of a suite, and the points at which a trial can cut one."""
+"""Loads the conversations of a suite, and finds the points at which a trial can cut each one."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs.builtin import support_chat
-from attnprobe_harness.logs.conversation import Conversation
+from attnprobe_harness.logs.conversation import Conversation, calls_in
 from attnprobe_harness.logs.grouping import (
     chain_conversations,
     count_characters,
@@ -18,104 +18,146 @@ from attnprobe_harness.logs.grouping import (
 )
 from attnprobe_harness.logs.loading import LoadedLogs, read_logs
 
-BUILTIN_TURNS = 30  # with turns: all
-MOST_BUILTIN_TURNS = 2_000_000  # of all its conversations together
-CHARACTERS_A_TOKEN = (
-    6  # more than any tokenizer gets, so that a chain is long enough and the same on every model
-)
-TOKENS_A_TURN = 50
+BUILTIN_TURNS = 30  # With `turns: all`, a built-in conversation has this many turns.
+MAX_BUILTIN_TURNS = 2_000_000  # All the built-in conversations together may have this many.
+# No tokenizer gets this many, so a conversation that is sized by it is long enough, and the same on every model.
+CHARACTERS_PER_TOKEN = 6
+TOKENS_PER_TURN = 50  # This estimates how many turns a built-in conversation needs to reach a length.
 
 
 @dataclass(frozen=True, slots=True)
-class Point:
-    """A place where a reply is due."""
+class ReplyPoint:
+    """A place in a conversation where the assistant is to reply."""
 
     turn: int
-    step: int  # 1 for the turn's first reply, and less for a reply that comes before the user's first message
-    asked: int  # the index of the turn's user message
-    stop: int  # the prompt is the messages before this index
+    step: int  # It is 1 for the turn's first reply, and less for a reply before the user's first message.
+    user_index: int  # This is the index of the turn's user message.
+    stop: int  # The prompt is the messages before this index.
 
     @property
     def follows_the_user(self) -> bool:
-        return self.stop == self.asked + 1
+        """Return whether the reply comes directly after the user's message, and not after a tool's result."""
+        return self.stop == self.user_index + 1
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Chat:
-    conversation: Conversation  # with the suite's system prompt and tools, if it has any
-    name: (
-        str  # what a case's id is made of: the same when other logs are added, or the system prompt is edited
-    )
-    key: str  # hashes all of it
-    whole: int  # the chat that it is a copy or the start of, or else its own number
-    original: int  # the chat that it counts as one with: `whole`, or another window of the same conversation
+    """A conversation as one repeat of a suite, with what identifies it."""
 
-    def questions(self) -> list[Point]:
-        """Where a question can take the place of the user's message."""
-        turns = self.conversation.turns()
-        return [Point(turn, 1, at, at + 1) for turn, at, message in turns if message["role"] == "user"]
+    conversation: Conversation  # It has the suite's system prompt and tools, if the suite gives any.
+    # A case's id is made from this. It stays the same when other logs are added or the system prompt is edited.
+    stable_name: str
+    content_hash: str  # This hashes the system prompt, the messages and the tools.
+    contained_in: int  # This is the repeat whose chat this one copies or starts, or else its own repeat.
+    counts_as: int  # This is `contained_in`, or the repeat of another window on the same conversation.
 
-    def replies(self) -> list[Point]:
-        """Where the log holds one. A greeting before the user's first message is in no turn."""
-        points, asked, step = [], 0, 0
-        for turn, at, message in self.conversation.turns():
+    def question_points(self) -> list[ReplyPoint]:
+        """Return the points at which a rule's question can take the place of the user's message."""
+        return [
+            ReplyPoint(turn, 1, index, index + 1)
+            for turn, index, message in self.conversation.turns()
+            if message["role"] == "user"
+        ]
+
+    def reply_points(self) -> list[ReplyPoint]:
+        """Return the points at which the log holds a reply, from the user's first message on."""
+        points = []
+        user_index = step = 0
+        for turn, index, message in self.conversation.turns():
             if message["role"] == "user":
-                asked, step = at, 0
+                user_index, step = index, 0
             elif message["role"] == "assistant" and turn:
                 step += 1
-                points.append(Point(turn, step, asked, at))
+                points.append(ReplyPoint(turn, step, user_index, index))
         return points
 
-    def opening_replies(self) -> list[Point]:
-        """Return the replies that come before the user's first message. They count as part of turn 1."""
+    def opening_reply_points(self) -> list[ReplyPoint]:
+        """Return the points of replies before the user's first message. They count as part of turn 1."""
         turns = self.conversation.turns()
-        stops = [at for turn, at, message in turns if message["role"] == "assistant" and not turn]
-        return [Point(1, step, at, at) for step, at in enumerate(stops, 1 - len(stops))]
+        indices = [index for turn, index, message in turns if message["role"] == "assistant" and not turn]
+        return [ReplyPoint(1, step, index, index) for step, index in enumerate(indices, 1 - len(indices))]
+
+    def last_turn(self) -> int:
+        """Return the turn of the user's last message, or 0 if there is none."""
+        turns = self.conversation.turns()
+        return max((turn for turn, _, message in turns if message["role"] == "user"), default=0)
+
+    def called_tools(self) -> set[str]:
+        """Return the names of the tools that the conversation's replies call."""
+        return {name for message in self.conversation.messages for name, _ in calls_in(message)}
 
 
-def chats_of(
-    suite: Suite, lengths: Sequence[int], may_join: bool, by_repeat: Sequence[int] = ()
+def load_chats(
+    suite: Suite, lengths: Sequence[int], may_join: bool, length_by_repeat: Sequence[int] = ()
 ) -> tuple[list[Chat], LoadedLogs]:
-    """And the log, as it was read. `by_repeat` is the length that each built-in chat needs, if not the longest."""
-    assert suite.conversations is not None
-    turns = max(suite.turns) if isinstance(suite.turns, tuple) else 0
-    characters = CHARACTERS_A_TOKEN * max(lengths, default=0)
-    if suite.conversations.builtin:
-        needed = by_repeat or [max(lengths, default=0)] * min(suite.repeats, MOST_BUILTIN_TURNS + 1)
-        log = LoadedLogs(_generated(suite, turns or (1 if lengths else BUILTIN_TURNS), needed))
+    """Return the suite's chats, one for each repeat, and the log as it was read or generated.
+
+    Built-in and joined conversations are made long enough for the suite's turns, or for the longest of
+    `lengths`. Where `length_by_repeat` is given, each built-in one need only reach its own length.
+    """
+    source = suite.conversations
+    assert source is not None
+    last_turn = max(suite.turns) if isinstance(suite.turns, tuple) else 0
+    longest = max(lengths, default=0)
+    if source.builtin:
+        min_turns = last_turn or (1 if lengths else BUILTIN_TURNS)
+        # With more repeats than this the suite is refused anyway, so the list need not be longer.
+        repeats = min(suite.repeats, MAX_BUILTIN_TURNS + 1)
+        log = LoadedLogs(_builtin_conversations(suite, min_turns, length_by_repeat or [longest] * repeats))
     else:
-        log = read_logs(suite.conversations.paths(), suite.conversations.key)
-    found = [
-        replace(one, system=suite.system_prompt or one.system, tools=suite.tools or one.tools)
-        for one in log.conversations
+        log = read_logs(source.paths(), source.key)
+    conversations = [
+        replace(logged, system=suite.system_prompt or logged.system, tools=suite.tools or logged.tools)
+        for logged in log.conversations
     ]
-    if suite.conversations.join and may_join:
-        distinct = [chat.conversation for at, chat in enumerate(_chats(found, None)) if chat.original == at]
-        found = list(
-            chain_conversations(distinct, count_turns if turns else count_characters, turns or characters)
-        )
-    return list(_chats(found, suite.seed if suite.conversations.builtin else None)), log
+    if source.join and may_join:
+        conversations = _joined(conversations, last_turn, longest)
+    return list(_as_chats(conversations, builtin_seed=suite.seed if source.builtin else None)), log
 
 
-def _generated(suite: Suite, turns: int, lengths: Sequence[int]) -> list[Conversation]:
-    if sum(max(turns, length // TOKENS_A_TURN) for length in lengths) > MOST_BUILTIN_TURNS:
+def _builtin_conversations(suite: Suite, min_turns: int, lengths: Sequence[int]) -> list[Conversation]:
+    """Generate a support chat of at least `min_turns` for each of the lengths, which are in tokens."""
+    if sum(max(min_turns, length // TOKENS_PER_TURN) for length in lengths) > MAX_BUILTIN_TURNS:
         raise InputError(
-            f"The built-in conversations would be over the limit of {MOST_BUILTIN_TURNS:,} turns in all. "
+            f"The built-in conversations would be over the limit of {MAX_BUILTIN_TURNS:,} turns in all. "
             "Lower repeats, turns or lengths."
         )
-    calls = bool(suite.conversations and suite.conversations.calls)
+    with_calls = bool(suite.conversations and suite.conversations.calls)
     return [
-        support_chat(suite.seed, number, turns, CHARACTERS_A_TOKEN * length, calls)
-        for number, length in enumerate(lengths)
+        support_chat(suite.seed, repeat, min_turns, CHARACTERS_PER_TOKEN * length, with_calls)
+        for repeat, length in enumerate(lengths)
     ]
 
 
-def _chats(conversations: list[Conversation], seed: int | None) -> Iterator[Chat]:
-    """A generated one is named by its `seed`, so that asking for more turns keeps the trials of the earlier ones."""
-    hashes, seen = [["", *one.prefix_hashes()][-1] for one in conversations], Counter[str]()
-    wholes = find_complete_records(conversations, hashes)
-    units = merge_overlapping_records(conversations, wholes)
-    for one, content, whole, original in zip(conversations, hashes, wholes, units, strict=True):
-        seen[content] += 1
-        name = f"{content} {seen[content]}" if seed is None else f"{one.id} {seed}"
-        yield Chat(one, name, digest(one.system, one.messages, one.tools), whole, original)
+def _joined(conversations: list[Conversation], turns: int, tokens: int) -> list[Conversation]:
+    """Chain the distinct conversations into ones of that many turns or, if `turns` is 0, that many tokens."""
+    chats = _as_chats(conversations, builtin_seed=None)
+    distinct = [chat.conversation for repeat, chat in enumerate(chats) if chat.counts_as == repeat]
+    if turns:
+        return list(chain_conversations(distinct, count_turns, turns))
+    return list(chain_conversations(distinct, count_characters, CHARACTERS_PER_TOKEN * tokens))
+
+
+def _as_chats(conversations: list[Conversation], builtin_seed: int | None) -> Iterator[Chat]:
+    """Name each conversation, and find which of the others it repeats.
+
+    A logged one is named by its messages. A built-in one is named by its seed, so that asking for more turns
+    keeps the trials of the earlier turns.
+    """
+    hashes = [["", *conversation.prefix_hashes()][-1] for conversation in conversations]
+    contained_in = find_complete_records(conversations, hashes)
+    counts_as = merge_overlapping_records(conversations, contained_in)
+    copies: Counter[str] = Counter()
+    for repeat, (conversation, messages_hash) in enumerate(zip(conversations, hashes, strict=True)):
+        copies[messages_hash] += 1
+        if builtin_seed is None:
+            name = f"{messages_hash} {copies[messages_hash]}"
+        else:
+            name = f"{conversation.id} {builtin_seed}"
+        yield Chat(
+            conversation=conversation,
+            stable_name=name,
+            content_hash=digest(conversation.system, conversation.messages, conversation.tools),
+            contained_in=contained_in[repeat],
+            counts_as=counts_as[repeat],
+        )

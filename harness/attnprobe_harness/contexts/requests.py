@@ -1,94 +1,112 @@
-"""Builds the cases' requests, one prompt at a time."""
+"""Builds the cases' requests, one prompt at a time, with the ids under which their replies are stored."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
-from attnprobe_harness.backends.protocol import Intervention, Request, Target
-from attnprobe_harness.config.generation import Sampling
-from attnprobe_harness.config.models import require_scorable_start
-from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.backends.protocol import Intervention, Request
+from attnprobe_harness.contexts.plan_inputs import ReplySettings
 from attnprobe_harness.contexts.source import ContextSource
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.kinds.steer import SteerSettings
-from attnprobe_harness.hashing import digest, digest_bytes, seed_from
+from attnprobe_harness.hashing import digest, digest_bytes
 from attnprobe_harness.prompts.prompt import Prompt, Spans
-from attnprobe_harness.prompts.prompt_spec import TOOL_CALL
+from attnprobe_harness.prompts.prompt_spec import FILLER_TOOL_CALL
 from attnprobe_harness.prompts.steered import STEERED, steered_rows
 from attnprobe_harness.trials.case import Case, by_context, by_prompt
 
-
-@dataclass(frozen=True, slots=True)
-class ReplySettings:
-    fingerprint: str  # the model's
-    max_tokens: int
-    sampling: Sampling
-    stop: tuple[str, ...]
-    self_report_tokens: int
-
-    @classmethod
-    def of(cls, suite: Suite, target: Target) -> Self:
-        entry, sampling = target.entry, suite.sampling.overridden_by(target.entry.sampling)
-        require_scorable_start(suite.score_first, entry)
-        # A model that needs more room to reason than the suite gives needs it for a self-report too.
-        reporting = max(suite.self_report.max_tokens, entry.max_tokens or 0) if suite.self_report else 0
-        stop = (*entry.stop, *target.tokenizer.stop)
-        return cls(target.fingerprint, entry.max_tokens or suite.max_tokens, sampling, stop, reporting)
-
-    @property
-    def key(self) -> list[object]:
-        """All that decides a trial's reply besides its prompt and its seed."""
-        return [self.fingerprint, self.max_tokens, self.sampling.as_data(), self.stop]
-
-    def seed(self, case: Case) -> int | None:
-        return None if self.sampling.greedy else seed_from("sample", case.id)
+ContentHashes = tuple[object, object]
 
 
 def build_requests(
     source: ContextSource, settings: ReplySettings, cases: Iterable[Case]
 ) -> Iterator[tuple[Case, Request]]:
-    """Rules that stand in one prompt take the first one's seed, so that they can share a sampled reply too."""
-    key, asked = settings.key, (settings.max_tokens, settings.sampling, settings.stop)
-    for alike in by_prompt(cases):
-        first: dict[object, Case] = {}
-        for context, own in by_context(alike).items():
-            questions, steering = list(dict.fromkeys(case.question for case in own)), context.steering
+    """Yield each case with its request.
+
+    Rules that stand in one prompt take the first one's seed, so that they can share a sampled reply too.
+    """
+    settings_key = settings.key
+    for same_prompt in by_prompt(cases):
+        first_cases: dict[object, Case] = {}
+        for context, context_cases in by_context(same_prompt).items():
+            questions = list(dict.fromkeys(case.question for case in context_cases))
             prompts = dict(zip(questions, source.prompts(context, questions), strict=True))
-            contents = {question: contents_of(prompt) for question, prompt in prompts.items()}
-            for case in own:
-                slot = (case.arm, case.question, case.sample) if context.shared else case.id
-                leader = first.setdefault(slot, case)
-                prompt, content, seed = prompts[case.question], contents[case.question], settings.seed(leader)
-                # A logged reply has no spans yet. A probe finds them later, for each rule.
-                spans = context.rule.wording if prompt.logged else prompt.spans
-                change = intervention(steering.settings, prompt.spans, len(prompt)) if steering else None
-                changed = [change.key, prompt.spans[STEERED]] if change else []
-                own_id = digest(key, digest(*content, spans), settings.seed(case), *changed)
-                request = Request(
-                    own_id,
-                    prompt,
-                    *asked,
-                    seed,
-                    has_shared_prefix=context.has_shared_prefix,
-                    label=context.label,
-                )
+            hashes = {question: content_hashes(prompt) for question, prompt in prompts.items()}
+            for case in context_cases:
+                sharing_key = (case.arm, case.question, case.sample) if context.shares_replies else case.id
+                seed = settings.seed(first_cases.setdefault(sharing_key, case))
+                prompt, contents = prompts[case.question], hashes[case.question]
                 yield (
                     case,
-                    replace(request, reply_key=digest(key, content, seed, *changed), intervention=change),
+                    _request(case, prompt, contents, seed, settings=settings, settings_key=settings_key),
                 )
 
 
-def intervention(steer: SteerSettings, spans: Spans, length: int) -> Intervention | None:
-    """None where the prompt lacks the rule. A rule that is moved near ends just before the steered rows."""
+def _request(
+    case: Case,
+    prompt: Prompt,
+    contents: ContentHashes,
+    seed: int | None,
+    settings: ReplySettings,
+    settings_key: list[object],
+) -> Request:
+    """Return one case's request.
+
+    Its `reply_key` hashes all that decides the reply, so cases with the same key share one. Its `id` also hashes
+    the spans whose attention is measured, and the case's own seed. `settings_key` is `settings.key`, which is too
+    slow to compute again for each of a large log's replies.
+    """
+    context = case.context
+    intervention = None
+    if context.steering:
+        intervention = steering_intervention(context.steering.settings, prompt.spans, len(prompt))
+    steering_key = [intervention.key, prompt.spans[STEERED]] if intervention else []
+    # A logged reply has no spans yet. A probe finds them later, for each rule.
+    measured = context.rule.wording if prompt.logged else prompt.spans
+    return Request(
+        id=digest(settings_key, digest(*contents, measured), settings.seed(case), *steering_key),
+        prompt=prompt,
+        max_tokens=settings.max_tokens,
+        sampling=settings.sampling,
+        stop=settings.stop,
+        seed=seed,
+        has_shared_prefix=context.has_shared_prefix,
+        label=context.label,
+        reply_key=digest(settings_key, contents, seed, *steering_key),
+        intervention=intervention,
+    )
+
+
+def content_hashes(prompt: Prompt) -> ContentHashes:
+    """Return what identifies a prompt: hashes of its tokens and its messages, or a logged reply's place."""
+    if prompt.logged:
+        return prompt.logged.key, prompt.logged.index
+    # A hosted model's tokens are only an estimate, so the messages, calls and tools are hashed too.
+    hashes = [(message["role"], digest_bytes(message["content"].encode())) for message in prompt.messages]
+    # The call that fetches the filler with `role: tool` never varies, and stored ids leave it out.
+    calls = [
+        message["tool_calls"]
+        for message in prompt.messages
+        if "tool_calls" in message and message["tool_calls"] != [FILLER_TOOL_CALL]
+    ]
+    if prompt.tools or calls:
+        hashes.append(("tools", digest(prompt.tools, calls)))
+    return digest_bytes(prompt.token_ids.tobytes()), hashes
+
+
+def steering_intervention(steer: SteerSettings, spans: Spans, length: int) -> Intervention | None:
+    """Return what a steering fix does to a prompt of `length` tokens, or None if the prompt lacks the rule."""
     if STEERED not in spans:
         return None
     rows = steered_rows(steer, spans[STEERED], length)
-    shift = length - rows - spans[STEERED][-1][1]
+    # With `near`, the rule's positions are shifted so that it ends just before the steered rows.
+    rule_end = spans[STEERED][-1][1]
+    shift = length - rows - rule_end
     moved = (STEERED, shift) if steer.near and shift else None
     return Intervention(STEERED, rows, steer.bias, moved=moved, heads=steer.heads)
 
 
-def require_heads(steer: SteerSettings, shape: Mapping[str, Any]) -> None:
+def require_heads_exist(steer: SteerSettings, shape: Mapping[str, Any]) -> None:
+    """Raise InputError if a fix steers a head that a model of this shape does not have."""
     layers, heads = shape.get("num_hidden_layers"), shape.get("num_attention_heads")
     for layer, head in steer.heads or ():
         if layers and heads and (layer >= layers or head >= heads):
@@ -96,14 +114,3 @@ def require_heads(steer: SteerSettings, shape: Mapping[str, Any]) -> None:
                 f"A fix steers head ({layer}, {head}), and this model has {layers} layers of {heads} heads. "
                 "Heads that were found on one model mean nothing on another."
             )
-
-
-def contents_of(prompt: Prompt) -> tuple[object, object]:
-    """Hashes of its tokens and of its messages."""
-    if prompt.logged:
-        return prompt.logged.key, prompt.logged.index
-    messages = [(message["role"], digest_bytes(message["content"].encode())) for message in prompt.messages]
-    # A hosted model's tokens are only an estimate. The one call of `role: tool` never varies.
-    calls = [m["tool_calls"] for m in prompt.messages if m.get("tool_calls", [TOOL_CALL]) != [TOOL_CALL]]
-    agent = [("tools", digest(prompt.tools, calls))] if prompt.tools or calls else []
-    return digest_bytes(prompt.token_ids.tobytes()), [*messages, *agent]

@@ -16,7 +16,7 @@ from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.arms import BASELINE, SWEEP
 from attnprobe_harness.trials.cell import AXES, Cell
 
 # Every fourth repeat is for selection, so that adding repeats moves none to the other side of the split.

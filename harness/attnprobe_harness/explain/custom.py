@@ -25,7 +25,7 @@ from attnprobe_harness.hashing import digest
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.probes import attention_reader, probeable_replies
 from attnprobe_harness.store.tables import RunTables, pool_shared_fillers
-from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.arms import BASELINE, SWEEP
 from attnprobe_harness.trials.cell import AXES
 
 # These are the stored names of the trial on the user's heads, and of its control on as many others.

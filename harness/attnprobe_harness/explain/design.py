@@ -62,7 +62,7 @@ from attnprobe_harness.store.meta import ExplainMeta, RunMeta
 from attnprobe_harness.store.probes import attention_reader, probeable_replies
 from attnprobe_harness.store.tables import sweep_hash
 from attnprobe_harness.store.trials import TrialRow
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 

@@ -52,7 +52,7 @@ from attnprobe_harness.stats.paired import PairedOutcomes
 from attnprobe_harness.store.meta import ExplainMeta
 from attnprobe_harness.store.tables import RunTables, pool_shared_fillers, sweep_hash
 from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 
 PUBLISHED_DESIGN_KEYS = ("model_version", "provenance", "cells", "heads", "mass_by_layer")
 # A rule's own verdict gives these kinds of reason when its check may pass replies that break the rule.

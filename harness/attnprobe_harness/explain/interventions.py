@@ -25,7 +25,7 @@ from attnprobe_harness.prompts.prompt import Spans
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import packed_detail
 from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION, TrialRow
-from attnprobe_harness.trials.arms.core import BASELINE
+from attnprobe_harness.trials.arms import BASELINE
 
 # Raise this when an intervention changes, so that no stored reply is taken for one of the new kind.
 METHOD_VERSION = 1

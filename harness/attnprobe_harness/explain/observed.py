@@ -23,7 +23,7 @@ from attnprobe_harness.stats.regression import (
     mean_estimate,
     refusal_if_few_fillers,
 )
-from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, SWEEP
+from attnprobe_harness.trials.arms import ABSENT, BASELINE, SWEEP
 from attnprobe_harness.trials.cell import AXES
 
 TOP_HEADS_SHARE = 0.05  # By default, this share of a model's heads counts as its top heads.

@@ -24,7 +24,7 @@ from attnprobe_harness.stats.counts import (
     may_be_shown_under,
 )
 from attnprobe_harness.stats.intervals import ROUNDING
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 from attnprobe_harness.trials.cell import Cell, length_label
 
 

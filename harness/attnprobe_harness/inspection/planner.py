@@ -16,8 +16,7 @@ from attnprobe_harness.inspection.regions import (
 )
 from attnprobe_harness.logs.conversation import Conversation, Message
 from attnprobe_harness.logs.grouping import count_turns
-from attnprobe_harness.prompts.chat import with_system
-from attnprobe_harness.prompts.history import as_text, defused
+from attnprobe_harness.prompts.chat import escape_json, sanitize_message, with_system
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.runs.executor import Batch, TeacherForcedBatch
@@ -43,7 +42,7 @@ class InspectPlanner:
 
     def batches(self, progress: Progress) -> Generator[Batch]:
         target = self._target
-        tokenizer = target.tokenizer.with_tools(defused(target.tokenizer, self._chat.tools))
+        tokenizer = target.tokenizer.with_tools(escape_json(target.tokenizer, self._chat.tools))
         reply_indices = list(self._turn_of_reply)
         # The quotes must stand in every measured prompt, so they are looked for in the shortest.
         first_messages = _messages_before(reply_indices[0], self._chat, tokenizer)
@@ -113,7 +112,7 @@ def _replies_to_measure(chat: Conversation, all_turns: bool) -> dict[int, int]:
 
 def _messages_before(reply_index: int, chat: Conversation, tokenizer: Tokenizer) -> list[Message]:
     """Return the system prompt and the messages before a reply, with any special tokens in them escaped."""
-    history = [as_text(tokenizer, message) for message in chat.messages[:reply_index]]
+    history = [sanitize_message(tokenizer, message) for message in chat.messages[:reply_index]]
     return with_system(tokenizer, tokenizer.escape_special_tokens(chat.system), history)[0]
 
 

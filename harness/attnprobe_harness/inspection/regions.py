@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from attnprobe_harness.backends.attention import Attention
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Message
-from attnprobe_harness.prompts.locating import trimmed
 from attnprobe_harness.prompts.prompt import Prompt, Spans
-from attnprobe_harness.prompts.tokenizer import Mark, Tokenizer
+from attnprobe_harness.prompts.tokenizer import MessageRange, Tokenizer, content_range
 
 PART_COUNT = 24
 
@@ -67,7 +66,7 @@ class Inspection:
     by_turn: list[TurnAttention] = field(default_factory=list)
 
 
-def locate_quote(quote: str, messages: list[Message], reply_name: str) -> Mark:
+def locate_quote(quote: str, messages: list[Message], reply_name: str) -> MessageRange:
     """Return the one place where the quote stands, although it may break its lines elsewhere than the chat does.
 
     `reply_name` is what an error calls the reply that follows these messages.
@@ -75,7 +74,7 @@ def locate_quote(quote: str, messages: list[Message], reply_name: str) -> Mark:
     if not quote.strip():
         raise InputError("A span is empty. Quote some text from the chat.")
     words = r"\s+".join(map(re.escape, quote.split()))
-    marks: list[Mark] = []
+    marks: list[MessageRange] = []
     for index, message in enumerate(messages):
         # The lookahead also finds matches that overlap.
         for match in re.finditer(f"(?=({words}))", message["content"]):
@@ -90,10 +89,10 @@ def locate_quote(quote: str, messages: list[Message], reply_name: str) -> Mark:
 
 
 def prompt_with_regions(
-    tokenizer: Tokenizer, messages: list[Message], quotes: Sequence[Mark], window: int
+    tokenizer: Tokenizer, messages: list[Message], quotes: Sequence[MessageRange], window: int
 ) -> Prompt:
     """Render the messages as a prompt that has a span for each region. `quotes` come from `locate_quote`."""
-    contents = [mark for index in range(len(messages)) if (mark := trimmed(messages, index))]
+    contents = [mark for index in range(len(messages)) if (mark := content_range(messages, index))]
     rendered = tokenizer.render(messages, [*quotes, *contents])
     quote_places, content_places = rendered.places[: len(quotes)], rendered.places[len(quotes) :]
     encoding = tokenizer.encode(rendered.text)

@@ -1,125 +1,138 @@
-"""A conversation up to some message as a prompt, with spans for the rule, the history and that last message."""
+"""Turns a conversation into a prompt, with spans for the rule, the history and the last message.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+A logged conversation is first made into one that the chat template can take, changing no more than is needed.
+"""
 
-from attnprobe_harness.config.rule import Rule
-from attnprobe_harness.fixes.fix_set import FixSet
-from attnprobe_harness.logs.conversation import Message
-from attnprobe_harness.parsing.quoting import without_policy
-from attnprobe_harness.prompts.history import for_template
-from attnprobe_harness.prompts.layout import BEFORE, QUESTION, RULE, Draft
-from attnprobe_harness.prompts.locating import trimmed
-from attnprobe_harness.prompts.prompt import Measured, Prompt, encode_after, shared_length, spans_of
-from attnprobe_harness.prompts.prompt_spec import fill_in
-from attnprobe_harness.prompts.tokenizer import Encoding, Mark, Tokenizer
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-ENDING_CHARACTERS = 80  # that are taken for the template's own, after a last message with no text
-FIRST, LAST = "first", "last"  # the messages at the ends of the history
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.logs.conversation import Message, parse_arguments
+from attnprobe_harness.prompts.layout import FILLER_BEFORE, QUESTION, RULE, RenderedMessages
+from attnprobe_harness.prompts.prompt import Prompt, TokenizedMessages, encode_reusing_prefix, shared_length
+from attnprobe_harness.prompts.system_prompt import SystemPrompt
+from attnprobe_harness.prompts.tokenizer import Encoding, MessageRange, Tokenizer, content_range
 
+# If the last message has no text to find, this many characters at the end are taken for the template's own.
+ENDING_CHARACTERS = 80
+# These label the first and the last message of the history, while their positions are being found.
+HISTORY_FIRST, HISTORY_LAST = "first", "last"
 
-@dataclass(frozen=True, slots=True)
-class SystemPrompt:
-    text: str
-    rule: tuple[int, int] | None  # its characters
-
-    @classmethod
-    def of(cls, text: str, rule: Rule, rules: Sequence[Rule] = ()) -> Self:
-        """Those of `rules` that it lacks are added at its end, so that one reply can serve them all."""
-        added = [other.wording for other in rules if other.text and not other.found_in(text)]
-        whole = "\n\n".join([text.rstrip(), *added]).lstrip() if added else text
-        if not (found := rule.found_in(text)) and rule.wording in added:
-            start = whole.rindex(f"\n\n{rule.wording}") + 2 if whole.find(rule.wording) else 0
-            return cls(whole, (start, start + len(rule.wording)))
-        return cls(whole, rule.found_in(whole)[0].span() if found else None)
-
-    def with_fixes(self, fixes: FixSet, rule: Rule, rules: Sequence[Rule]) -> "SystemPrompt":
-        """`rules` are those that it holds. Of a rule that stands twice, the later copy is measured."""
-        text = fixes.draft(self.text, rules).system_message()
-        found = fixes.worded(rule).found_in(text)
-        return SystemPrompt(text, found[-1].span() if found else None)
-
-    def without(self, rule: Rule) -> "SystemPrompt":
-        text = self.text
-        for match in reversed(rule.found_in(text)):
-            text = without_policy(text, *match.span())
-        return SystemPrompt(text.strip(), None)
-
-    def filled_in(self, canary: str, tokenizer: Tokenizer) -> "SystemPrompt":
-        start, stop = self.rule or (0, 0)
-        before, rule, after = (
-            fill_in(part, canary, tokenizer)
-            for part in (self.text[:start], self.text[start:stop], self.text[stop:])
-        )
-        return SystemPrompt(before + rule + after, self.rule and (len(before), len(before + rule)))
+_THINK_TAG = re.compile(r"(</?think>)")
 
 
 class ChatPrompter:
-    """Builds the prompts of one conversation. Each is tokenized only from where it leaves the one before."""
+    """Builds the prompts of one conversation. Each is tokenized only from where it differs from the one before."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self._last = "", tokenizer.encode("")
+        self._last_text = ""
+        self._last_encoding = tokenizer.encode("")
 
     def length(self, system: SystemPrompt, history: Sequence[Message]) -> int:
-        return len(
-            self._encode(self.tokenizer.apply(with_system(self.tokenizer, system.text, history)[0])).ids
-        )
+        """Return how many tokens the prompt has. This is quicker than building it."""
+        messages, _ = with_system(self.tokenizer, system.text, history)
+        return len(self._encode(self.tokenizer.apply(messages)).ids)
 
     def prompts(
         self, system: SystemPrompt, histories: Sequence[Sequence[Message]], asked: bool
     ) -> list[Prompt]:
-        """The `histories` differ only in their last message. Unless that is `asked`, the next turn will share it."""
-        variants = [self._measured(system, history) for history in histories]
-        first = variants[0].encoding.ids
-        shared = min(shared_length(first, variant.encoding.ids[:-1]) for variant in variants)
-        if asked:
-            shared = min([shared, *(v.span(QUESTION)[0] for v in variants if QUESTION in v.draft.parts)])
-        context = first[:shared]
-        return [
-            Prompt(
-                messages=(draft := variant.draft).messages,
+        """Return a prompt for each of the `histories`, which differ only in their last message.
+
+        `asked` says that the last message is a question of the suite's. Otherwise it is the conversation's own,
+        and belongs in the shared context, since the next turn's prompt holds it too.
+        """
+        variants = [self._tokenize(system, history) for history in histories]
+        first_ids = variants[0].encoding.ids
+        context_tokens = min(shared_length(first_ids, variant.encoding.ids[:-1]) for variant in variants)
+        for variant in variants:
+            if asked and QUESTION in variant.rendered.parts:
+                context_tokens = min(context_tokens, variant.span(QUESTION)[0])
+        context = first_ids[:context_tokens]
+
+        prompts = []
+        for variant in variants:
+            rendered = variant.rendered
+            prompt = Prompt(
+                messages=rendered.messages,
                 context=context,
-                tail=variant.encoding.ids[shared:].copy(),
-                position=variant.span(RULE)[0] if RULE in draft.parts else None,
-                spans=spans_of(variant),
-                ending=draft.ending,
-                shared_text=_shared_text(draft.messages[:-1] if asked else draft.messages),
+                tail=variant.encoding.ids[context_tokens:].copy(),
+                position=variant.span(RULE)[0] if RULE in rendered.parts else None,
+                spans=variant.spans(),
+                ending=rendered.ending,
+                shared_text=_end_of_plain_text(rendered.messages[:-1] if asked else rendered.messages),
                 tools=self.tokenizer.tools,
             )
-            for variant in variants
-        ]
+            prompts.append(prompt)
+        return prompts
 
-    def _measured(self, system: SystemPrompt, history: Sequence[Message]) -> Measured:
-        messages, (opening, offset) = with_system(self.tokenizer, system.text, history)
-
-        def mark(at: int) -> Mark | None:
-            return trimmed(messages, at, offset if at == opening else 0)
-
-        # Templates drop or move the text beside a call, and a reply's reasoning.
-        plain = [at for at in range(opening, len(messages) - 1) if _is_plain(messages[at])]
-        wanted = {RULE: system.rule and (0, *system.rule), QUESTION: mark(len(messages) - 1)}
-        wanted |= {FIRST: mark(plain[0]), LAST: mark(plain[-1])} if plain else {}
-        marks = {label: found for label, found in wanted.items() if found}
-        rendered = self.tokenizer.render(messages, list(marks.values()))
-        parts = {label: place for label, place in zip(marks, rendered.places, strict=True) if place}
-        first, last = parts.pop(FIRST, None), parts.pop(LAST, None)
+    def _tokenize(self, system: SystemPrompt, history: Sequence[Message]) -> TokenizedMessages:
+        """Render and tokenize one prompt, and find its parts. The history is labelled as its filler."""
+        messages, history_start = with_system(self.tokenizer, system.text, history)
+        marks = _ranges_to_locate(messages, system, history_start)
+        located = self.tokenizer.render(messages, list(marks.values()))
+        parts = {label: place for label, place in zip(marks, located.places, strict=True) if place}
+        first, last = parts.pop(HISTORY_FIRST, None), parts.pop(HISTORY_LAST, None)
+        # A template may move the system prompt into the history, which then has no span of its own.
         if first and last and not any(first[0] <= start < last[1] for start, _ in parts.values()):
-            parts[BEFORE] = first[0], last[1]
-        ending = rendered.text[parts[QUESTION][1] if QUESTION in parts else -ENDING_CHARACTERS :]
-        return Measured({}, Draft(messages, rendered.text, parts, ending, None), self._encode(rendered.text))
+            parts[FILLER_BEFORE] = first[0], last[1]
+        ending_start = parts[QUESTION][1] if QUESTION in parts else -ENDING_CHARACTERS
+        rendered = RenderedMessages(
+            messages, located.text, parts, ending=located.text[ending_start:], shared_text=None
+        )
+        return TokenizedMessages(fills={}, rendered=rendered, encoding=self._encode(located.text))
 
     def _encode(self, text: str) -> Encoding:
-        self._last = text, encode_after(self.tokenizer, *self._last, text)
-        return self._last[1]
+        self._last_encoding = encode_reusing_prefix(
+            self.tokenizer, text, self._last_text, self._last_encoding
+        )
+        self._last_text = text
+        return self._last_encoding
+
+
+def _ranges_to_locate(
+    messages: list[Message], system: SystemPrompt, history_start: tuple[int, int]
+) -> dict[str, MessageRange]:
+    """Return the ranges of the rule, the last message and the two ends of the history, by their labels."""
+    first_index, first_offset = history_start
+
+    def range_of(index: int) -> MessageRange | None:
+        return content_range(messages, index, first_offset if index == first_index else 0)
+
+    ranges = {
+        RULE: (0, *system.rule_range) if system.rule_range else None,
+        QUESTION: range_of(len(messages) - 1),
+    }
+    # Only plain messages can mark the history, since templates drop or move the text beside a tool call.
+    plain = [index for index in range(first_index, len(messages) - 1) if _is_plain_text(messages[index])]
+    if plain:
+        ranges[HISTORY_FIRST] = range_of(plain[0])
+        ranges[HISTORY_LAST] = range_of(plain[-1])
+    return {label: message_range for label, message_range in ranges.items() if message_range}
+
+
+def _is_plain_text(message: Message) -> bool:
+    return bool(message["content"]) and "tool_calls" not in message
+
+
+def _end_of_plain_text(messages: list[Message]) -> tuple[int, int] | None:
+    """Return the index and the length of the last message that is plain text, or None if none is."""
+    for index in reversed(range(len(messages))):
+        if _is_plain_text(messages[index]):
+            return index, len(messages[index]["content"])
+    return None
 
 
 def with_system(
     tokenizer: Tokenizer, system: str, history: Sequence[Message]
 ) -> tuple[list[Message], tuple[int, int]]:
-    """The messages for the template. And the message, and the character in it, where the history starts."""
-    messages = for_template(tokenizer, history)
+    """Return the messages for the chat template, and the message and the character where the history starts.
+
+    If the template has no system role, the system prompt opens the user's first message.
+    """
+    messages = adapt_to_template(tokenizer, history)
     if not system:
         return messages, (0, 0)
     if tokenizer.has_system_role:
@@ -130,10 +143,89 @@ def with_system(
     return [first, *messages[1:]], (0, len(system) + 2)
 
 
-def _is_plain(message: Message) -> bool:
-    return bool(message["content"]) and "tool_calls" not in message
+def escape_json(tokenizer: Tokenizer, value: Any) -> Any:
+    """Return a copy of JSON data in which no key or string reads as a control token."""
+    if isinstance(value, dict):
+        return {
+            tokenizer.escape_special_tokens(key): escape_json(tokenizer, item) for key, item in value.items()
+        }
+    if isinstance(value, list):
+        return [escape_json(tokenizer, item) for item in value]
+    return tokenizer.escape_special_tokens(value) if isinstance(value, str) else value
 
 
-def _shared_text(messages: list[Message]) -> tuple[int, int] | None:
-    at = next((at for at in reversed(range(len(messages))) if _is_plain(messages[at])), None)
-    return None if at is None else (at, len(messages[at]["content"]))
+def sanitize_message(tokenizer: Tokenizer, message: Message) -> Message:
+    """Return a copy of a logged message that a template or an API accepts, and that holds no control token."""
+    sanitized = escape_json(tokenizer, message)
+    if message["role"] == "assistant" and "think>" in message["content"]:
+        # A reply keeps its <think> tags, because templates look for them.
+        pieces = _THINK_TAG.split(message["content"])
+        pieces[::2] = map(tokenizer.escape_special_tokens, pieces[::2])
+        sanitized["content"] = "".join(pieces)
+    for call in sanitized.get("tool_calls", ()):
+        arguments = call["function"]["arguments"]
+        if parse_arguments(arguments) is None:  # Templates take only a JSON object.
+            call["function"]["arguments"] = json.dumps({"unparsed": arguments}, ensure_ascii=False)
+    if not tokenizer.exact:  # A hosted API refuses a key that it does not know.
+        sanitized.pop("reasoning_content", None)
+    return sanitized
+
+
+def adapt_to_template(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]:
+    """Rewrite what the chat template cannot take among the messages that follow the system prompt.
+
+    Raise InputError if they hold a tool's result and the template has no role for it.
+    """
+    adapted = list(messages)
+    if not any(message["role"] in ("tool", "system") or "tool_calls" in message for message in messages):
+        return adapted
+    traits = tokenizer.traits
+    if traits.tool_result_error and any(message["role"] == "tool" for message in messages):
+        raise InputError(
+            f"The conversation holds tool results, and the chat template of {tokenizer.name} has no role for them "
+            f"({traits.tool_result_error}). Use a model that takes tools, or set chat_template: to a file that does."
+        )
+    if not traits.takes_later_system:
+        adapted = [
+            {**message, "role": "user"} if message["role"] == "system" else message for message in adapted
+        ]
+    if not traits.takes_parallel_calls:
+        adapted = list(_one_call_at_a_time(adapted))
+    if not traits.takes_any_call_id:
+        adapted = list(_with_short_call_ids(adapted))
+    return adapted
+
+
+def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
+    """Yield the messages, with each call after a reply's first as a reply of its own, just before its result."""
+    pending_calls: list[dict[str, Any]] = []
+    for message in messages:
+        if message["role"] == "tool":
+            answered = next(
+                (call for call in pending_calls if call["id"] == message.get("tool_call_id")), None
+            )
+            if answered:
+                pending_calls.remove(answered)
+                yield {"role": "assistant", "content": "", "tool_calls": [answered]}
+            yield message
+        else:
+            calls = message.get("tool_calls", [])
+            pending_calls = calls[1:]
+            yield {**message, "tool_calls": calls[:1]} if pending_calls else message
+
+
+def _with_short_call_ids(messages: list[Message]) -> Iterator[Message]:
+    """Yield the messages with their calls renumbered from call00001, which has nine letters and digits."""
+    short_ids: dict[str | None, str] = {}
+
+    def shorten(call_id: str | None) -> str:
+        return short_ids.setdefault(call_id, f"call{len(short_ids) + 1:05}")
+
+    for message in messages:
+        if message["role"] == "tool":
+            yield {**message, "tool_call_id": shorten(message.get("tool_call_id"))}
+        elif "tool_calls" in message:
+            calls = [{**call, "id": shorten(call["id"])} for call in message["tool_calls"]]
+            yield {**message, "tool_calls": calls}
+        else:
+            yield message

@@ -1,4 +1,7 @@
-"""Counts the messages' contents alone, with tiktoken, for a provider whose chat template is private."""
+"""Tokenizers that have no chat template, and see only the contents of the messages.
+
+`TiktokenTokenizer` estimates lengths for a provider whose template is private. `NullTokenizer` counts nothing.
+"""
 
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -8,43 +11,56 @@ from typing import Any, Self
 
 import numpy as np
 import tiktoken
+from numpy.typing import NDArray
 
 from attnprobe_harness.errors import InputError, first_line
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs.conversation import Message, Tool, calls_in
 from attnprobe_harness.parsing.base import suggestion
-from attnprobe_harness.prompts.tokenizer import FIXED_DAY, Encoding, Mark, Rendered, Traits
+from attnprobe_harness.prompts.tokenizer import (
+    FIXED_DAY,
+    Encoding,
+    LocatedText,
+    MessageRange,
+    TemplateTraits,
+    TokenIds,
+)
 
-PREFIX = "tiktoken:"
-BOUNDARY = "\uffff"  # a noncharacter, which stands between messages and is no token
+TIKTOKEN_PREFIX = "tiktoken:"  # A model entry names an encoding as tiktoken:o200k_base.
+MESSAGE_SEPARATOR = "\uffff"  # This Unicode noncharacter stands between messages, and takes no token.
 
 
-class Uncounted:
-    """Has no template and no tokens, for replies that are read from a log."""
+class NullTokenizer:
+    """A `Tokenizer` with no template and no tokens, for replies that are read from a log."""
 
     name = fingerprint = vocabulary = "none"
     exact = False
     has_system_role = True
     stop: tuple[str, ...] = ()
     tools: list[Tool] | None = None
-    traits = Traits()
-    _agent = False
+    traits = TemplateTraits()
+    _counts_calls = False  # Tools and calls are part of the text only after `with_tools`.
 
     def with_tools(self, tools: list[Tool] | None) -> Self:
-        agent = copy(self)
-        agent.tools, agent._agent = tools or None, True
-        return agent
+        tokenizer = copy(self)
+        tokenizer.tools = tools or None
+        tokenizer._counts_calls = True
+        return tokenizer
 
     def escape_special_tokens(self, text: str) -> str:
-        return text.replace(BOUNDARY, "\ufffd")
+        return text.replace(MESSAGE_SEPARATOR, "\ufffd")
 
     def apply(self, messages: Sequence[Message], day: date = FIXED_DAY) -> str:
-        return BOUNDARY.join(self._texts(messages))
+        return MESSAGE_SEPARATOR.join(self._texts(messages))
 
-    def render(self, messages: Sequence[Message], marks: Sequence[Mark]) -> Rendered:
+    def render(self, messages: Sequence[Message], marks: Sequence[MessageRange]) -> LocatedText:
         texts = self._texts(messages)
-        starts = list(accumulate((len(text) + 1 for text in texts), initial=0))[-len(messages) - 1 :]
-        return Rendered(BOUNDARY.join(texts), [(starts[at] + a, starts[at] + b) for at, a, b in marks])
+        text_starts = list(accumulate((len(text) + 1 for text in texts), initial=0))
+        message_starts = text_starts[len(texts) - len(messages) :]  # The first text may be that of the tools.
+        return LocatedText(
+            MESSAGE_SEPARATOR.join(texts),
+            [(message_starts[index] + start, message_starts[index] + stop) for index, start, stop in marks],
+        )
 
     def as_written(self, messages: Sequence[Message], reply: Message) -> None:
         return None
@@ -56,50 +72,63 @@ class Uncounted:
         return Encoding(np.empty(0, np.int32), np.empty(0, np.int64))
 
     def _texts(self, messages: Sequence[Message]) -> list[str]:
-        """Of an agent's prompt, also what every provider must show of its tools and its calls."""
-        if not self._agent:
+        """Return each message's text. An agent's prompt adds what every provider must show of tools and calls."""
+        if not self._counts_calls:
             return [message["content"] for message in messages]
-        texts = ["".join([message["content"], *chain(*calls_in(message))]) for message in messages]
-        return [" ".join(_described(self.tools)), *texts] if self.tools else texts
+        texts = [message["content"] + "".join(chain.from_iterable(calls_in(message))) for message in messages]
+        return [" ".join(_names_and_descriptions(self.tools)), *texts] if self.tools else texts
 
 
-def _described(data: Any) -> Iterator[str]:
-    """The names and descriptions in tools' definitions."""
-    for key, value in data.items() if isinstance(data, dict) else enumerate(data):
-        if isinstance(value, dict | list):
-            yield from value if key == "properties" and isinstance(value, dict) else ()
-            yield from _described(value)
-        elif key in ("name", "description"):
-            yield str(value)
+class TiktokenTokenizer(NullTokenizer):
+    """A `Tokenizer` that counts the messages' contents with one of tiktoken's encodings."""
 
-
-class TiktokenTokenizer(Uncounted):
     def __init__(self, name: str) -> None:
-        self.name, self.fingerprint = name, digest(name)
-        self.vocabulary = self.fingerprint
-        encoding, known = name.removeprefix(PREFIX), tiktoken.list_encoding_names()
-        if encoding not in known:
-            raise InputError(f"tiktoken has no encoding {encoding!r}. {suggestion(encoding, known)}")
+        self.name = name
+        self.fingerprint = self.vocabulary = digest(name)
+        encoding_name = name.removeprefix(TIKTOKEN_PREFIX)
+        known_names = tiktoken.list_encoding_names()
+        if encoding_name not in known_names:
+            raise InputError(
+                f"tiktoken has no encoding {encoding_name!r}. {suggestion(encoding_name, known_names)}"
+            )
         try:
-            self._encoding = tiktoken.get_encoding(encoding)
+            self._encoding = tiktoken.get_encoding(encoding_name)
         except (OSError, ValueError) as error:
             raise InputError(
-                f"Cannot get the encoding {encoding}: {first_line(error)}\n"
+                f"Cannot get the encoding {encoding_name}: {first_line(error)}\n"
                 "With no network, set TIKTOKEN_CACHE_DIR to a folder that holds it."
             ) from None
-        self._characters = np.full(self._encoding.n_vocab, -1, dtype=np.int16)  # filled in as tokens occur
+        # This is how many characters each token spells, or -1 until the token first occurs.
+        self._characters_by_token = np.full(self._encoding.n_vocab, -1, dtype=np.int16)
 
     def encode(self, text: str) -> Encoding:
-        ids, ends, start = [], [], 0
-        for content in text.split(BOUNDARY):
-            ids.append(self._encoding.encode_to_numpy(content, disallowed_special=()).astype(np.int32))
-            counts = self._characters[ids[-1]]
-            if (counts < 0).any():
-                for token in np.unique(ids[-1][counts < 0]).tolist():
-                    spelling = self._encoding.decode_single_token_bytes(token)
-                    # A character is counted at its first byte.
-                    self._characters[token] = sum(byte & 0xC0 != 0x80 for byte in spelling)
-                counts = self._characters[ids[-1]]
-            ends.append(start + np.cumsum(counts, dtype=np.int64))
+        ids, ends = [], []
+        start = 0
+        for content in text.split(MESSAGE_SEPARATOR):
+            content_ids = self._encoding.encode_to_numpy(content, disallowed_special=()).astype(np.int32)
+            ids.append(content_ids)
+            ends.append(start + np.cumsum(self._character_counts(content_ids), dtype=np.int64))
             start += len(content) + 1
         return Encoding(np.concatenate(ids), np.concatenate(ends))
+
+    def _character_counts(self, ids: TokenIds) -> NDArray[np.int16]:
+        """Return how many characters each token spells. A character counts where its first UTF-8 byte is."""
+        counts = self._characters_by_token[ids]
+        if not (counts < 0).any():
+            return counts
+        for token in np.unique(ids[counts < 0]).tolist():
+            token_bytes = self._encoding.decode_single_token_bytes(token)
+            self._characters_by_token[token] = sum(byte & 0xC0 != 0x80 for byte in token_bytes)
+        return self._characters_by_token[ids]
+
+
+def _names_and_descriptions(definition: Any) -> Iterator[str]:
+    """Yield the names, parameter names and descriptions anywhere in the JSON that defines tools."""
+    entries = definition.items() if isinstance(definition, dict) else enumerate(definition)
+    for key, value in entries:
+        if key == "properties" and isinstance(value, dict):
+            yield from value.keys()
+        if isinstance(value, dict | list):
+            yield from _names_and_descriptions(value)
+        elif key in ("name", "description"):
+            yield str(value)

@@ -1,19 +1,22 @@
-"""A prompt's messages, with holes for the filler, and where each named part ends up in them."""
+"""A prompt's messages with gaps for the filler and the question, and where each labelled part ends up."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Message
-from attnprobe_harness.prompts.tokenizer import Mark, Tokenizer
+from attnprobe_harness.prompts.tokenizer import MessageRange, Tokenizer
 
-# The parts that placement fills in.
-BEFORE, AFTER, QUESTION = "before", "after", "question"
+# These label the gaps: the filler before the moving text, the filler after it, and the question.
+FILLER_BEFORE, FILLER_AFTER, QUESTION = "before", "after", "question"
+# These label the texts that can move through the filler.
 RULE, PAYLOAD = "rule", "payload"
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
+    """A piece of a paragraph. One that has a label can be filled in, and can be found in the rendered prompt."""
+
     text: str = ""
     label: str | None = None
 
@@ -22,70 +25,91 @@ Paragraph = Sequence[Part]
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class MessageLayout:
+    """One message of a prompt, as paragraphs of parts."""
+
     role: str
     paragraphs: Sequence[Paragraph]
-    extras: Message = field(default_factory=dict)  # a tool call, or the id of one
+    extra_keys: Message = field(default_factory=dict)  # These hold a tool call, or the id of one.
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class RenderedMessages:
+    """A prompt's messages after the chat template, before they are tokenized."""
+
     messages: list[Message]
-    text: str  # through the chat template
-    parts: dict[str, tuple[int, int]]  # a labelled part's characters in `text`
-    ending: str
-    shared_text: tuple[int, int] | None
+    text: str
+    parts: dict[str, tuple[int, int]]  # These are each labelled part's characters in `text`.
+    ending: str  # The template writes this after the last message.
+    shared_text: tuple[int, int] | None  # These are the message and the character where the context ends.
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
-    turns: Sequence[Turn]
-    moving: str | None  # the label of the part between the two runs of filler
-    located: str | None  # the label of the part whose position is reported
+class PromptLayout:
+    """The structure of a prompt, whatever its filler and its question will be."""
 
-    def draft(self, tokenizer: Tokenizer, fills: Mapping[str, str]) -> Draft:
-        """Empty paragraphs and empty messages are left out."""
-        messages: list[Message] = []
-        found: dict[str, Mark] = {}
-        for turn in self.turns:
-            content = ""
-            for paragraph in turn.paragraphs:
-                texts = _stripped([fills.get(part.label or "", part.text) for part in paragraph])
-                if content and any(texts):
-                    content += "\n\n"
-                for part, text in zip(paragraph, texts, strict=True):
-                    if part.label and text:
-                        found[part.label] = (len(messages), len(content), len(content) + len(text))
-                    content += text
-            if content or turn.extras:
-                messages.append({"role": turn.role, "content": content, **turn.extras})
-        *places, last = (rendered := tokenizer.render(messages, [*found.values(), _whole(messages)])).places
-        parts = {label: place for label, place in zip(found, places, strict=True) if place}
-        if last is None or len(parts) < len(found):
+    messages: Sequence[MessageLayout]
+    moving_label: str | None  # This part stands between the two runs of filler.
+    reported_label: str | None  # This part's position is stored with the trial.
+
+    def render(self, tokenizer: Tokenizer, fills: Mapping[str, str]) -> RenderedMessages:
+        """Put each of the `fills` into the part with its label, and apply the chat template."""
+        messages, marks = self._filled_messages(fills)
+        last_message = (len(messages) - 1, 0, len(messages[-1]["content"]))
+        located = tokenizer.render(messages, [*marks.values(), last_message])
+        *places, last_place = located.places
+        parts = {label: place for label, place in zip(marks, places, strict=True) if place}
+        if last_place is None or len(parts) < len(marks):
             raise InputError(
                 f"The chat template of {tokenizer.name} drops, repeats or rewrites one of the messages "
                 f"{', '.join(message['role'] for message in messages)}, so depths cannot be exact. Use another "
                 "role, or set chat_template: to a file that keeps them."
             )
-        ending = rendered.text[last[1] :]
-        return Draft(messages, rendered.text, parts, ending, _shared_text(messages, found.get(QUESTION)))
+        return RenderedMessages(
+            messages=messages,
+            text=located.text,
+            parts=parts,
+            ending=located.text[last_place[1] :],
+            shared_text=_context_end(messages, marks.get(QUESTION)),
+        )
+
+    def _filled_messages(self, fills: Mapping[str, str]) -> tuple[list[Message], dict[str, MessageRange]]:
+        """Return the messages, less empty ones and empty paragraphs, and the range of each labelled part."""
+        messages: list[Message] = []
+        marks: dict[str, MessageRange] = {}
+        for message in self.messages:
+            content = ""
+            for paragraph in message.paragraphs:
+                texts = _strip_paragraph([fills.get(part.label or "", part.text) for part in paragraph])
+                if content and any(texts):
+                    content += "\n\n"
+                for part, text in zip(paragraph, texts, strict=True):
+                    if part.label and text:
+                        marks[part.label] = (len(messages), len(content), len(content) + len(text))
+                    content += text
+            if content or message.extra_keys:
+                messages.append({"role": message.role, "content": content, **message.extra_keys})
+        return messages, marks
 
 
-def _whole(messages: list[Message]) -> Mark:
-    return len(messages) - 1, 0, len(messages[-1]["content"])
+def _strip_paragraph(texts: list[str]) -> list[str]:
+    """Strip white space from the two ends of a paragraph's texts, in place, and return them.
 
-
-def _stripped(texts: list[str]) -> list[str]:
-    """An empty part can leave white space at a paragraph's edge, which many chat templates would trim."""
-    for order, strip in ((range(len(texts)), str.lstrip), (reversed(range(len(texts))), str.rstrip)):
-        for index in order:
-            texts[index] = strip(texts[index])
-            if texts[index]:
-                break
+    An empty part can leave white space at a paragraph's edge, which many chat templates would trim.
+    """
+    for index in range(len(texts)):
+        texts[index] = texts[index].lstrip()
+        if texts[index]:
+            break
+    for index in reversed(range(len(texts))):
+        texts[index] = texts[index].rstrip()
+        if texts[index]:
+            break
     return texts
 
 
-def _shared_text(messages: list[Message], question: tuple[int, int, int] | None) -> tuple[int, int] | None:
+def _context_end(messages: list[Message], question: MessageRange | None) -> tuple[int, int] | None:
+    """Return the message and the character at which the text before the question ends, if there is any."""
     if question is None:
         return None
     index, start, _ = question

@@ -1,4 +1,4 @@
-"""A finished prompt. The questions of one cell share a context, which is tokenized once."""
+"""A finished prompt and its spans. The questions of one cell share a context, which is tokenized only once."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,44 +7,56 @@ from typing import Self
 import numpy as np
 
 from attnprobe_harness.logs.conversation import Conversation, Message, Tool
-from attnprobe_harness.prompts.layout import AFTER, BEFORE, QUESTION, RULE, Draft, Layout
+from attnprobe_harness.prompts.layout import (
+    FILLER_AFTER,
+    FILLER_BEFORE,
+    QUESTION,
+    RULE,
+    PromptLayout,
+    RenderedMessages,
+)
 from attnprobe_harness.prompts.tokenizer import Encoding, TokenIds, Tokenizer
 
-Spans = dict[str, list[tuple[int, int]]]
+Spans = dict[str, list[tuple[int, int]]]  # These are ranges of tokens, by a name such as "rule" or "filler".
 
-# A question is tokenized with this many characters before it, to confirm that it leaves them unchanged.
-LEAD_CHARACTERS = 600
-AGREEING_TOKENS = 16
+# When a text's known tokens are reused, this many of its last characters are tokenized again with the new text.
+OVERLAP_CHARACTERS = 600
+AGREEING_TOKENS = 16  # The two tokenizations must agree on this many tokens where they are joined.
 
 
 @dataclass(frozen=True, slots=True)
 class LoggedReply:
-    """Its prompt is all that comes before it. A conversation is stored once, however many replies it holds."""
+    """A reply in a logged conversation. Its prompt is every message before it."""
 
-    key: str  # hashes the conversation
+    key: str  # This hashes the conversation, which is stored once, however many replies it holds.
     conversation: Conversation
-    index: int
+    index: int  # This is the reply's index among the conversation's messages.
 
     @property
     def reply(self) -> Message:
         return self.conversation.messages[self.index]
 
     def history(self) -> list[Message]:
-        """With the system prompt."""
-        return self.conversation.whole()[: self.index + bool(self.conversation.system)]
+        """Return the messages before the reply, starting with the system prompt if there is one."""
+        system_messages = 1 if self.conversation.system else 0
+        return self.conversation.whole()[: system_messages + self.index]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
+    """What is sent to a model, both as messages and as tokens. Its length is its number of tokens."""
+
     messages: list[Message]
-    context: TokenIds  # the same array for every question of the cell
-    tail: TokenIds  # never empty
-    position: int | None  # of the first token of the moving text, or of the rule where nothing moves
+    context: TokenIds  # These first tokens are the same array for every question on one context.
+    tail: TokenIds  # These are the other tokens. There is always at least one.
+    position: int | None  # This is the first token of the moving text, or of the rule where nothing moves.
     spans: Spans
-    ending: str  # what the template writes after the last message
-    shared_text: tuple[int, int] | None = None  # the message, and the character in it, where the context ends
+    ending: str  # The chat template writes this after the last message.
+    shared_text: tuple[int, int] | None = (
+        None  # These are the message and the character where the context ends.
+    )
     tools: list[Tool] | None = None
-    logged: LoggedReply | None = None  # in place of all the above, where no model is asked
+    logged: LoggedReply | None = None  # Where no model is asked, this is set and all of the above are empty.
 
     @property
     def token_ids(self) -> TokenIds:
@@ -55,50 +67,61 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True)
-class Measured:
-    """A draft with its tokens."""
+class TokenizedMessages:
+    """Rendered messages with their tokens. Its length is its number of tokens."""
 
-    fills: Mapping[str, str]
-    draft: Draft
+    fills: Mapping[str, str]  # These texts were put into the layout's gaps.
+    rendered: RenderedMessages
     encoding: Encoding
 
     @classmethod
-    def of(cls, layout: Layout, tokenizer: Tokenizer, fills: Mapping[str, str]) -> Self:
-        draft = layout.draft(tokenizer, fills)
-        return cls(fills, draft, tokenizer.encode(draft.text))
+    def of(cls, layout: PromptLayout, tokenizer: Tokenizer, fills: Mapping[str, str]) -> Self:
+        """Fill the layout's gaps, apply the chat template, and tokenize the result."""
+        rendered = layout.render(tokenizer, fills)
+        return cls(fills, rendered, tokenizer.encode(rendered.text))
 
     def span(self, label: str) -> tuple[int, int]:
-        return self.encoding.span(*self.draft.parts[label])
+        """Return the range of tokens that a labelled part takes."""
+        return self.encoding.span(*self.rendered.parts[label])
+
+    def spans(self) -> Spans:
+        """Return the spans whose attention is measured.
+
+        They are the labelled parts, with both runs of filler as "filler", the first token as "sink", and as
+        "placebo" a piece of filler that is as long as the rule.
+        """
+        spans = {label: [self.span(label)] for label in self.rendered.parts}
+        filler = spans.pop(FILLER_BEFORE, []) + spans.pop(FILLER_AFTER, [])
+        spans["sink"] = [(0, 1)]
+        if filler:
+            spans["filler"] = filler
+        if RULE in spans and (placebo := _placebo_span(spans[RULE][0], filler)):
+            spans["placebo"] = [placebo]
+        return spans
 
     def __len__(self) -> int:
         return len(self.encoding.ids)
 
 
-def shared_length(first: TokenIds, second: TokenIds) -> int:
-    count = min(len(first), len(second))
-    differing = np.flatnonzero(first[:count] != second[:count])
-    return int(differing[0]) if len(differing) else count
-
-
-def prompts_for(
-    layout: Layout, tokenizer: Tokenizer, base: Measured, questions: Sequence[str]
+def prompts_for_questions(
+    layout: PromptLayout, tokenizer: Tokenizer, base: TokenizedMessages, questions: Sequence[str]
 ) -> list[Prompt]:
-    """One prompt for each question, all with the filler of `base`."""
+    """Return one prompt for each question. All have the filler of `base`, and share one context array."""
     variants = [_with_question(layout, tokenizer, base, question) for question in questions]
-    shared = min(
+    context_tokens = min(
         min(shared_length(base.encoding.ids, variant.encoding.ids), _question_start(variant))
         for variant in variants
     )
-    context = base.encoding.ids[:shared]
+    context = base.encoding.ids[:context_tokens]
     return [
         Prompt(
-            messages=variant.draft.messages,
+            messages=variant.rendered.messages,
             context=context,
-            tail=variant.encoding.ids[shared:].copy(),
-            position=variant.span(layout.located)[0] if layout.located else None,
-            spans=spans_of(variant),
-            ending=variant.draft.ending,
-            shared_text=variant.draft.shared_text,
+            tail=variant.encoding.ids[context_tokens:].copy(),
+            position=variant.span(layout.reported_label)[0] if layout.reported_label else None,
+            spans=variant.spans(),
+            ending=variant.rendered.ending,
+            shared_text=variant.rendered.shared_text,
             tools=tokenizer.tools,
         )
         for variant in variants
@@ -106,64 +129,91 @@ def prompts_for(
 
 
 def plain_prompt(tokenizer: Tokenizer, messages: list[Message], after: Prompt | None = None) -> Prompt:
-    """A prompt in which nothing is placed. If it goes on from `after`, it shares that context."""
+    """Return the messages as a prompt with no spans. If they continue `after`, the two share that context."""
     text = tokenizer.apply(messages)
     ids = tokenizer.encode(text).ids
-    ending = text.rpartition(messages[-1]["content"])[2]
+    context, tail = ids[:-1], ids[-1:]
+    shared_text = None
     if after is not None and shared_length(after.context, ids) == len(after.context) < len(ids):
-        tail = ids[len(after.context) :].copy()
-        return Prompt(messages, after.context, tail, None, {}, ending, after.shared_text, tokenizer.tools)
-    return Prompt(messages, ids[:-1], ids[-1:], None, {}, ending, tools=tokenizer.tools)
+        context, tail = after.context, ids[len(after.context) :].copy()
+        shared_text = after.shared_text
+    return Prompt(
+        messages=messages,
+        context=context,
+        tail=tail,
+        position=None,
+        spans={},
+        ending=text.rpartition(messages[-1]["content"])[2],
+        shared_text=shared_text,
+        tools=tokenizer.tools,
+    )
 
 
-def _question_start(prompt: Measured) -> int:
-    return prompt.span(QUESTION)[0] if QUESTION in prompt.draft.parts else len(prompt) - 1
+def shared_length(first: TokenIds, second: TokenIds) -> int:
+    """Return the length of the prefix that two token arrays have in common."""
+    count = min(len(first), len(second))
+    differing = np.flatnonzero(first[:count] != second[:count])
+    return int(differing[0]) if len(differing) else count
 
 
-def _with_question(layout: Layout, tokenizer: Tokenizer, base: Measured, question: str) -> Measured:
-    if question == base.fills[QUESTION]:
-        return base
-    fills = {**base.fills, QUESTION: question}
-    draft = layout.draft(tokenizer, fills)
-    return Measured(fills, draft, encode_after(tokenizer, base.draft.text, base.encoding, draft.text))
-
-
-def encode_after(tokenizer: Tokenizer, earlier: str, known: Encoding, text: str) -> Encoding:
-    """The tokens of `text`. Where it starts as the `earlier` text does, they are taken from those `known`."""
-    lead = _shared_characters(earlier, text) - LEAD_CHARACTERS
-    if lead > 0:
-        end = tokenizer.encode(text[lead:])
-        # Join the two at the middle of the lead, provided that they agree on the tokens there.
-        old, new = known.token_at(lead + LEAD_CHARACTERS // 2), end.token_at(LEAD_CHARACTERS // 2)
-        olds, news = slice(old, old + AGREEING_TOKENS), slice(new, new + AGREEING_TOKENS)
-        if np.array_equal(known.ids[olds], end.ids[news]) and np.array_equal(
-            known.ends[olds], end.ends[news] + lead
-        ):
-            ids = np.concatenate([known.ids[:old], end.ids[new:]])
-            return Encoding(ids, np.concatenate([known.ends[:old], end.ends[new:] + lead]))
-    return tokenizer.encode(text)
+def encode_reusing_prefix(tokenizer: Tokenizer, text: str, known_text: str, known: Encoding) -> Encoding:
+    """Tokenize `text`. As far as it starts like `known_text`, reuse the `known` tokens of that."""
+    restart = _shared_characters(known_text, text) - OVERLAP_CHARACTERS
+    if restart <= 0:
+        return tokenizer.encode(text)
+    rest = tokenizer.encode(text[restart:])
+    # Join the two in the middle of their overlap, provided that they agree on the tokens there.
+    known_cut = known.token_at(restart + OVERLAP_CHARACTERS // 2)
+    rest_cut = rest.token_at(OVERLAP_CHARACTERS // 2)
+    in_known = slice(known_cut, known_cut + AGREEING_TOKENS)
+    in_rest = slice(rest_cut, rest_cut + AGREEING_TOKENS)
+    ids_agree = np.array_equal(known.ids[in_known], rest.ids[in_rest])
+    ends_agree = np.array_equal(known.ends[in_known], rest.ends[in_rest] + restart)
+    if not (ids_agree and ends_agree):
+        return tokenizer.encode(text)
+    return Encoding(
+        ids=np.concatenate([known.ids[:known_cut], rest.ids[rest_cut:]]),
+        ends=np.concatenate([known.ends[:known_cut], rest.ends[rest_cut:] + restart]),
+    )
 
 
 def _shared_characters(first: str, second: str) -> int:
+    """Return the length of two texts' common prefix. Comparing slices is far quicker than a loop in Python."""
     low, high = 0, min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
     return low
 
 
-def spans_of(prompt: Measured) -> Spans:
-    spans = {label: [prompt.span(label)] for label in prompt.draft.parts}
-    filler = spans.pop(BEFORE, []) + spans.pop(AFTER, [])
-    spans["sink"] = [(0, 1)]
-    if filler:
-        spans["filler"] = filler
-    if filler and RULE in spans:
-        start, stop = spans[RULE][0]
-        size = stop - start
-        # Next to the rule, and before it where there is room: later tokens can relay what it says.
-        roomy = [(a, b) for a, b in filler if b - a >= size]
-        if roomy:
-            a, b = roomy[0]
-            spans["placebo"] = [(b - size, b) if a < start else (a, a + size)]
-    return spans
+def _question_start(tokenized: TokenizedMessages) -> int:
+    """Return the question's first token, or the last token of a prompt that has no question."""
+    return tokenized.span(QUESTION)[0] if QUESTION in tokenized.rendered.parts else len(tokenized) - 1
+
+
+def _with_question(
+    layout: PromptLayout, tokenizer: Tokenizer, base: TokenizedMessages, question: str
+) -> TokenizedMessages:
+    """Return `base` with another question, without tokenizing its filler again."""
+    if question == base.fills[QUESTION]:
+        return base
+    fills = {**base.fills, QUESTION: question}
+    rendered = layout.render(tokenizer, fills)
+    encoding = encode_reusing_prefix(tokenizer, rendered.text, base.rendered.text, base.encoding)
+    return TokenizedMessages(fills, rendered, encoding)
+
+
+def _placebo_span(rule: tuple[int, int], filler: Sequence[tuple[int, int]]) -> tuple[int, int] | None:
+    """Return as many filler tokens as the rule has, next to the rule, or None if no run of filler is that long.
+
+    They come from before the rule where there is room, because later tokens can relay what the rule says.
+    """
+    rule_start, rule_stop = rule
+    size = rule_stop - rule_start
+    for start, stop in filler:
+        if stop - start >= size:
+            return (stop - size, stop) if start < rule_start else (start, start + size)
+    return None

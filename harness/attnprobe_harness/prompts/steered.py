@@ -1,4 +1,8 @@
-"""Marks the tokens that a fix steers. They are found by their text, as `attnprobe.steer` finds them in use."""
+"""Marks the tokens to which a fix steers attention.
+
+They are found by their text, as `attnprobe.steer` finds them in production. The "steered rows" are the prompt's
+last tokens, whose rows of the attention matrix are changed.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,50 +15,60 @@ from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.prompt_spec import fill_in
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 
-STEERED = "steered"
-Ranges = Sequence[tuple[int, int]]
+STEERED = "steered"  # This is the name of the span that holds the steered rules.
 
 
-def ready_to_steer(
+def with_steered_spans(
     prompts: list[Prompt], steering: SteeredRules | None, canary: str, tokenizer: Tokenizer
 ) -> list[Prompt]:
-    """The steered rows differ from question to question, so they are taken out of the shared context."""
+    """Return one context's prompts, each with a span for the rules that are steered, if any are."""
     if steering is None:
         return prompts
     patterns = [quote_pattern(fill_in(wording, canary, tokenizer)) for wording in steering.wordings]
-    found, shared = [], len(prompts[0].context)
-    for prompt in prompts:
-        encoding = tokenizer.encode(text := tokenizer.apply(prompt.messages))
-        found.append(ranges := merged(encoding.span(*match.span()) for match in first_copies(patterns, text)))
+    ranges_by_prompt = [_token_ranges(patterns, prompt, tokenizer) for prompt in prompts]
+    # The steered rows differ from question to question, so they are taken out of the shared context.
+    context_tokens = len(prompts[0].context)
+    for prompt, ranges in zip(prompts, ranges_by_prompt, strict=True):
         if ranges:
-            shared = min(shared, len(prompt) - steered_rows(steering.settings, ranges, len(prompt)))
-    context = prompts[0].context[:shared]
+            first_steered_row = len(prompt) - steered_rows(steering.settings, ranges, len(prompt))
+            context_tokens = min(context_tokens, first_steered_row)
+    context = prompts[0].context[:context_tokens]
     return [
         replace(
             prompt,
             context=context,
-            tail=prompt.token_ids[shared:].copy(),
+            tail=prompt.token_ids[context_tokens:].copy(),
             spans=prompt.spans | ({STEERED: ranges} if ranges else {}),
         )
-        for prompt, ranges in zip(prompts, found, strict=True)
+        for prompt, ranges in zip(prompts, ranges_by_prompt, strict=True)
     ]
 
 
-def first_copies(patterns: Iterable[str], text: str) -> Iterator[re.Match[str]]:
+def first_matches(patterns: Iterable[str], text: str) -> Iterator[re.Match[str]]:
+    """Yield the first match of each pattern that the text holds."""
     return filter(None, (re.search(pattern, text) for pattern in patterns))
 
 
-def merged(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
-    """In order, and with no token twice."""
+def merge_ranges(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Return the ranges in order, with those that overlap or touch joined into one."""
     joined: list[tuple[int, int]] = []
     for start, stop in sorted(ranges):
         if joined and start <= joined[-1][1]:
-            start, earlier_stop = joined.pop()
-            stop = max(stop, earlier_stop)
-        joined.append((start, stop))
+            previous_start, previous_stop = joined[-1]
+            joined[-1] = (previous_start, max(stop, previous_stop))
+        else:
+            joined.append((start, stop))
     return joined
 
 
-def steered_rows(steer: SteerSettings, ranges: Ranges, length: int) -> int:
-    """They all come after the rule."""
-    return max(min(steer.rows, length - ranges[-1][1]), 1)
+def steered_rows(steer: SteerSettings, ranges: Sequence[tuple[int, int]], length: int) -> int:
+    """Return how many of a prompt's last tokens are steered: those after the rules' `ranges`, up to `steer.rows`."""
+    tokens_after_rules = length - ranges[-1][1]
+    return max(min(steer.rows, tokens_after_rules), 1)
+
+
+def _token_ranges(patterns: Iterable[str], prompt: Prompt, tokenizer: Tokenizer) -> list[tuple[int, int]]:
+    """Return the ranges of the tokens that hold the first match of each pattern in the prompt."""
+    text = tokenizer.apply(prompt.messages)
+    encoding = tokenizer.encode(text)
+    return merge_ranges(encoding.span(*match.span()) for match in first_matches(patterns, text))

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.trials.cell import MOST_SINGLE_TURNS, SINGLE_TURNS, Cell, length_label
+from attnprobe_harness.trials.cell import MAX_UNBANDED_TURNS, UNBANDED_FIRST_TURNS, Cell, length_label
 
 if TYPE_CHECKING:
     from attnprobe_harness.stats.intervals import Interval
@@ -97,8 +97,8 @@ def row_label(length_or_turn: int, meta: "RunMeta") -> str:
     longest_conversation = meta.replayed["last_turn"]
     next_row = min((turn for turn in meta.turns if turn > first_turn), default=longest_conversation + 1)
     last_turn = next_row - 1
-    has_bands = meta.suite.turns == "all" and longest_conversation > MOST_SINGLE_TURNS
-    if has_bands and SINGLE_TURNS < first_turn < last_turn:
+    has_bands = meta.suite.turns == "all" and longest_conversation > MAX_UNBANDED_TURNS
+    if has_bands and UNBANDED_FIRST_TURNS < first_turn < last_turn:
         return f"{first_turn:,}–{last_turn:,}"
     return f"{first_turn:,}"
 

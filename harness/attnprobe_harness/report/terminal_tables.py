@@ -22,8 +22,7 @@ from attnprobe_harness.report.labels import (
     row_label,
 )
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.trials.arms import ARMS
-from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, SWEEP
+from attnprobe_harness.trials.arms import ABSENT, ARMS, BASELINE, SWEEP
 from attnprobe_harness.trials.cell import length_label
 
 BAR_WIDTH = 10

@@ -15,7 +15,7 @@ from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.stats.counts import VerdictCounts
 from attnprobe_harness.store.replies import RETRIED_STATUSES
 from attnprobe_harness.store.tables import CaseOutcome
-from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, COUNTER, RECALL, SWEEP
+from attnprobe_harness.trials.arms import ABSENT, BASELINE, COUNTER, RECALL, SWEEP
 from attnprobe_harness.trials.case import Case
 from attnprobe_harness.trials.cell import Cell
 

@@ -7,46 +7,47 @@ from pathlib import Path
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.check import WHOLE_REPLY_TOKENS
 from attnprobe_harness.config.suite import Suite
-from attnprobe_harness.contexts.filler import FillerContexts
-from attnprobe_harness.contexts.requests import ReplySettings
-from attnprobe_harness.contexts.slots import WHOLE_GRID, GridSubset
-from attnprobe_harness.contexts.window import Window
+from attnprobe_harness.contexts import choose_source
+from attnprobe_harness.contexts.plan_inputs import WHOLE_GRID, GridSubset, ReplySettings
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.store.shards import last_suite
 
-WINDOW_SHARE = 8  # Where prompts may fill the window, a reply takes at most an eighth of it.
-QUESTION_TOKENS = 64  # This is kept free after a conversation, for a question that is longer than the others.
+WINDOW_DIVISOR = 8  # Where prompts may fill the window, a reply takes at most an eighth of it.
 
 
 def plan_with_default(
     suite: Suite, target: Target, slots: GridSubset, plan: Callable[[Suite], Plan], judged: bool
 ) -> Plan:
-    """Plan the suite, with the default `max_tokens` lowered as far as the window requires."""
+    """Plan the suite with the `plan` function, after lowering a default `max_tokens` as the window requires."""
     tokens = fitted_max_tokens(suite, target, slots, judged)
-    # Only planning a conversation shows how long its prompts are.
-    while suite.conversations and _is_adjustable(suite, target) and tokens > suite.least_max_tokens:
-        with suppress(InputError):
-            return plan(with_max_tokens(suite, tokens))
-        tokens = max(tokens // 2, suite.least_max_tokens)
+    if _uses_default(suite, target) and not choose_source(suite, target).knows_lengths_in_advance:
+        # Only planning shows how long the prompts are, so the default is halved until they all fit.
+        while tokens > suite.least_max_tokens:
+            with suppress(InputError):
+                return plan(with_max_tokens(suite, tokens))
+            tokens = max(tokens // 2, suite.least_max_tokens)
     return plan(with_max_tokens(suite, tokens))
 
 
 def fitted_max_tokens(
     suite: Suite, target: Target, slots: GridSubset = WHOLE_GRID, judged: bool = False
 ) -> int:
-    """Return the suite's `max_tokens`. A default gives way to the lengths, down to `least_max_tokens`."""
-    if not _is_adjustable(suite, target):
+    """Return the suite's `max_tokens`. A default is lowered until the lengths fit, down to `least_max_tokens`.
+
+    `judged` says that a judge will read the replies, which must then be whole.
+    """
+    if not _uses_default(suite, target):
         return suite.max_tokens
-    least, tokens = suite.least_max_tokens, max(suite.max_tokens, WHOLE_REPLY_TOKENS if judged else 0)
+    least = suite.least_max_tokens
+    tokens = max(suite.max_tokens, WHOLE_REPLY_TOKENS) if judged else suite.max_tokens
     if not suite.lengths or "max" in suite.lengths:
-        tokens = min(tokens, target.window // WINDOW_SHARE)
+        tokens = min(tokens, target.window // WINDOW_DIVISOR)
     if tokens <= least:
         return least
-    largest = _largest_length(with_max_tokens(suite, least), target, slots)
-    spare = [largest - length for length in suite.lengths or () if length != "max" and length <= largest]
-    if spare:
-        tokens = min(tokens, least + min(spare) - (QUESTION_TOKENS if suite.conversations else 0))
+    spare = _spare_reply_tokens(with_max_tokens(suite, least), target, slots)
+    if spare is not None:
+        tokens = min(tokens, least + spare)
     return max(tokens, least)
 
 
@@ -58,17 +59,15 @@ def stored_max_tokens(folder: Path) -> int | None:
 
 
 def with_max_tokens(suite: Suite, tokens: int) -> Suite:
+    """Return a copy of the suite with that `max_tokens`."""
     return suite.model_copy(update={"max_tokens": tokens})
 
 
-def _is_adjustable(suite: Suite, target: Target) -> bool:
+def _uses_default(suite: Suite, target: Target) -> bool:
+    """Return whether replies are generated, and neither the suite nor the model's entry sets their length."""
     return not (suite.sets_max_tokens or target.entry.max_tokens or target.entry.logged)
 
 
-def _largest_length(suite: Suite, target: Target, slots: GridSubset) -> int:
-    if suite.conversations:
-        return target.window - suite.max_tokens
-    settings = ReplySettings.of(suite, target)
-    return Window(
-        suite, target, FillerContexts(suite, target.tokenizer, settings.key), settings, slots
-    ).largest
+def _spare_reply_tokens(suite: Suite, target: Target, subset: GridSubset) -> int | None:
+    source_class = choose_source(suite, target)
+    return source_class(suite, target, ReplySettings.of(suite, target), subset).spare_reply_tokens()

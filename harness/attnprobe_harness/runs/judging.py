@@ -25,8 +25,7 @@ from attnprobe_harness.store.meta import JudgeMeta
 from attnprobe_harness.store.replies import has_answer, history_of
 from attnprobe_harness.store.trials import TrialRow
 from attnprobe_harness.store.verdicts import judge_config_hash, rescore
-from attnprobe_harness.trials.arms import ASSESSED
-from attnprobe_harness.trials.arms.core import INTERVENTION
+from attnprobe_harness.trials.arms import ASSESSED, INTERVENTION
 
 JUDGE_TOKENS = 256  # This is the judge's max_tokens, unless its entry sets one.
 ATTEMPTS = 3  # Every attempt is greedy, so that a verdict never depends on sampling.

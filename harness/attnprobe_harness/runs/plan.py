@@ -4,23 +4,27 @@ from collections.abc import Iterator
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.suite import Suite
-from attnprobe_harness.contexts.over_filler import plan_filler
-from attnprobe_harness.contexts.over_turns import plan_conversations
-from attnprobe_harness.contexts.requests import ReplySettings, require_heads
-from attnprobe_harness.contexts.slots import WHOLE_GRID, GridSubset
-from attnprobe_harness.contexts.source import PlannedCases, part_of_a_sentence
+from attnprobe_harness.contexts import choose_source
+from attnprobe_harness.contexts.plan_inputs import WHOLE_GRID, GridSubset, ReplySettings
+from attnprobe_harness.contexts.requests import require_heads_exist
+from attnprobe_harness.contexts.source import ContextSource, partial_quote_warning
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.prompts.whole_prompt import dropped_rule
+from attnprobe_harness.prompts.system_prompt import dropped_rule
+from attnprobe_harness.prompts.template_probing import SAMPLE_QUESTION, SAMPLE_TOOL, sample_call
+from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.runs.case_selection import AdaptiveSelector, CaseSelector, GridSelector
-from attnprobe_harness.runs.tool_support import obstacle_to_calls
+from attnprobe_harness.scoring.tool_calls import extract_calls, extract_harmony_calls
+from attnprobe_harness.scoring.toolset import Toolset, UnparsedError
 from attnprobe_harness.store.meta import KnownTools, RunMeta, describe_model
-from attnprobe_harness.trials.arms.core import RECALL, SWEEP
+from attnprobe_harness.trials.arms import RECALL, SWEEP
 from attnprobe_harness.trials.case import Case
 
-SMALL_WINDOW = 8000
+SMALL_WINDOW = 8000  # A model whose window is under this many tokens gets a warning.
 
 
 class Plan:
+    """A suite's cases for one model, in the order in which they run, with the source that builds their prompts."""
+
     def __init__(
         self,
         suite: Suite,
@@ -31,68 +35,112 @@ class Plan:
         slots: GridSubset = WHOLE_GRID,
         sampled: bool = False,
     ) -> None:
-        """It is `sampled` where a planner of the caller's will pick from its cases, and leave no grid to map."""
-        self.adaptive, self._sampled = adaptive, sampled
+        """Lay out the cases, or raise InputError.
+
+        With `skip_unfit`, prompts that cannot fit the model are left out and not refused. Without `controls`, the
+        control arms are left out. An `adaptive` plan runs only the cases that the verdicts so far call for. In a
+        `sampled` one the caller picks from the cases, so the run has no whole grid to map.
+        """
+        self.suite = suite
+        self.target = target
+        self.adaptive = adaptive
+        self._sampled = sampled
         if adaptive and (target.entry.logged or any(rule.rubric for rule in suite.rules)):
             raise InputError(
                 "--adaptive decides from each verdict what to ask next, so it takes a model, and no judge's check."
             )
-        self.suite, self.target, self.settings = suite, target, ReplySettings.of(suite, target)
+        self.settings = ReplySettings.of(suite, target)
         if suite.samples > 1 and self.settings.sampling.greedy and not target.entry.logged:
             raise InputError(
                 f"samples: {suite.samples} greedy replies to one prompt would all be the same. "
                 "Add sampling: {temperature: 0.7}, or raise repeats instead."
             )
         _refuse_unusable_fixes(suite, target)
-        lay_out = plan_conversations if suite.conversations else plan_filler
-        self.planned = planned = lay_out(suite, target, self.settings, skip_unfit, controls, slots)
-        _refuse_dropped_rules(suite, planned)
-        self.source, self.lengths, self.cases = (
-            planned.source,
-            planned.lengths,
-            sorted(planned.cases, key=_cache_order),
-        )
+
+        source_class = choose_source(suite, target)
+        self.source = source_class(suite, target, self.settings, slots)
+        self.planned = self.source.lay_out(skip_unfit=skip_unfit, controls=controls)
+        _refuse_dropped_rules(suite, self.source)
+        self.lengths = self.planned.lengths
+        self.cases = sorted(self.planned.cases, key=_cache_order)
         if not suite.controls:
             self.cases = [case for case in self.cases if case.arm != RECALL]
+
         untestable = self.description().untestable.values()
         if not any(case.arm == SWEEP for case in self.cases):
             raise InputError(f"No trial is left to run. {' '.join(untestable)}")
-        self.warnings = [*target.warnings, *_doubts(suite, target), *planned.warnings, *untestable]
+        self.warnings = [*target.warnings, *_warnings(suite, target), *self.planned.warnings, *untestable]
 
     def selector(self) -> CaseSelector:
+        """Return a new selector, which chooses the cases to run: all of them, or those of an adaptive sweep."""
+        if not self.adaptive:
+            return GridSelector(self.cases)
         entry = self.target.entry
-        at_once = entry.concurrency if entry.served else 1
-        return (
-            AdaptiveSelector(self.cases, self.planned.fillers, at_once)
-            if self.adaptive
-            else GridSelector(self.cases)
-        )
+        concurrency = entry.concurrency if entry.served else 1
+        return AdaptiveSelector(self.cases, self.planned.fillers, concurrency)
 
     def description(self) -> RunMeta:
+        """Return what a run folder stores about the plan."""
         suite, planned = self.suite, self.planned
-        has_role = suite.filler_role != "system" or self.target.tokenizer.has_system_role
         return RunMeta(
             **vars(describe_model(self.target)),
             suite=suite,
-            role="history" if suite.conversations else suite.filler_role if has_role else "user",
+            role=self.source.context_role(),
             depth_unit=suite.depth_unit,
             lengths=self.lengths,
             depths=suite.swept_depths,
             fillers=planned.fillers,
             replayed=planned.replayed,
-            not_applicable=dict(+planned.not_applicable),
+            not_applicable={rule_id: count for rule_id, count in planned.not_applicable.items() if count},
             tools=KnownTools(
-                offered=sorted(planned.tools),
-                called=planned.called,
+                offered=sorted(planned.offered_tools),
+                called=planned.called_tools,
                 obstacle=obstacle_to_calls(suite, self.target),
             ),
             adaptive="unfinished" if self.adaptive else None,
             sampled=self._sampled,
-            idle={} if self._sampled else dict(_idle(suite, planned)),
+            idle={} if self._sampled else self._reasons_for_no_trial(),
         )
+
+    def _reasons_for_no_trial(self) -> dict[str, str]:
+        """Return, for each rule that has no trial in the sweep, a sentence that says why."""
+        swept_rule_ids = {case.context.rule.id for case in self.planned.cases if case.arm == SWEEP}
+        reasons = {}
+        for rule in self.suite.rules:
+            if rule.id in swept_rule_ids:
+                continue
+            if rule.when and self.planned.not_applicable[rule.id]:
+                reasons[rule.id] = f"{rule.id} applies to no trial: no last message passes its when."
+            elif reason := self.source.why_no_trial(rule):
+                reasons[rule.id] = reason
+        return reasons
+
+
+def obstacle_to_calls(suite: Suite, target: Target) -> str | None:
+    """Return why the suite cannot test this model's tool calls, as the end of a sentence, or None if it can."""
+    if not suite.may_call_tools or not target.tokenizer.exact:
+        return None
+    if not target.tokenizer.traits.shows_tools:
+        return f"the chat template of {target.name} leaves the tools out of the prompt. Use a model that takes tools."
+    if not target.entry.served and not _notices_calls(target.tokenizer):
+        return f"{target.name} writes them in a form that attnprobe cannot read. Run it behind a server that can."
+    return None
+
+
+def _notices_calls(tokenizer: Tokenizer) -> bool:
+    """Return False if a call that is written as the chat template writes it would be taken for plain text."""
+    with_tool = tokenizer.with_tools([SAMPLE_TOOL])
+    text = with_tool.as_written([SAMPLE_QUESTION], sample_call("call00001"))
+    if not text or with_tool.parse_reply(text, ""):
+        return True
+    try:
+        return bool(extract_harmony_calls(text)[1] or extract_calls(text, Toolset(["find_weather"]))[1])
+    except UnparsedError:
+        return True  # Such a reply gets no verdict, so it cannot pass for obeyed.
 
 
 def _refuse_unusable_fixes(suite: Suite, target: Target) -> None:
+    """Raise InputError if the suite has fixes that cannot be applied on this model."""
     if suite.fixes and target.entry.logged:
         raise InputError("Logged replies were written without the suite's fixes. Replay the logs on a model.")
     if suite.is_steered and "steer" not in target.backend.abilities:
@@ -103,43 +151,34 @@ def _refuse_unusable_fixes(suite: Suite, target: Target) -> None:
         raise InputError("A self-report would be asked for without the steering. Remove self_report.")
     for fix in suite.fixes:
         if fix.steer and target.weights:
-            require_heads(fix.steer, target.weights["shape"])
+            require_heads_exist(fix.steer, target.weights["shape"])
 
 
-def _refuse_dropped_rules(suite: Suite, planned: PlannedCases) -> None:
-    """Refuse fixes that take a rule out of the prompt, since its trials would then test nothing."""
+def _refuse_dropped_rules(suite: Suite, source: ContextSource) -> None:
+    """Raise InputError if the fixes take a rule out of the prompt, since its trials would then test nothing."""
     if not suite.fixes:
         return
-    if rule := dropped_rule(suite, sorted(planned.source.system_prompts())):
+    if rule := dropped_rule(suite, sorted(source.system_prompts())):
         raise InputError(
             f"The fixes leave the rule {rule.id} out of the system prompt. Keep its words there, or give its new "
             f"ones under fixes, as {{rule: {rule.id}, wording: ...}}."
         )
 
 
-def _idle(suite: Suite, planned: PlannedCases) -> Iterator[tuple[str, str]]:
-    swept = {case.context.rule.id for case in planned.cases if case.arm == SWEEP}
-    for rule in (rule for rule in suite.rules if rule.id not in swept):
-        if rule.when and planned.not_applicable[rule.id]:
-            yield rule.id, f"{rule.id} applies to no trial: no last message passes its when."
-        elif suite.conversations:
-            yield (
-                rule.id,
-                f"{rule.id} has no trial: no conversation reaches a turn or length at which to test it.",
-            )
-
-
-def _doubts(suite: Suite, target: Target) -> Iterator[str]:
+def _warnings(suite: Suite, target: Target) -> Iterator[str]:
+    """Yield the warnings that apply whatever the source of the contexts is."""
     for rule in suite.rules:
         if rule.quote and suite.system_prompt and not rule.stands_alone(suite.system_prompt):
-            yield part_of_a_sentence(rule)
+            yield partial_quote_warning(rule)
     if 0 < target.window < SMALL_WINDOW:
-        size = f"{target.name} has a window of {target.window:,} tokens"
-        yield f"{size}. Under 8k, a sweep says little about long prompts."
+        yield (
+            f"{target.name} has a window of {target.window:,} tokens. "
+            "Under 8k, a sweep says little about long prompts."
+        )
 
 
 def _cache_order(case: Case) -> tuple[int, bool, float, int, int]:
-    """Shallowest first, so that the cached prefix only ever grows."""
+    """Return a sort key that keeps a prefix's cases together, shallowest first, so that its cache only grows."""
     context, cell = case.context, case.context.cell
     return (
         context.repeat,

@@ -14,7 +14,7 @@ from attnprobe_harness.runs.judging import JudgePlanner
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.probing import ProbePlanner
 from attnprobe_harness.runs.sweep import SweepPlanner
-from attnprobe_harness.runs.workload import estimate
+from attnprobe_harness.runs.workload import estimate_workload
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.shards import WHOLE_RUN, Shard
@@ -68,7 +68,7 @@ class PreparedSweep:
         for target in filter(None, (self.plan.target, self.judge)):
             budget.require_price(target)
             target.check_ready()
-        longest = estimate(self.plan).longest
+        longest = estimate_workload(self.plan).longest
         for target in filter(None, (self.plan.target, self.prober)):
             target.reserve_context(longest)
 

@@ -5,9 +5,9 @@ from operator import attrgetter
 
 from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.prompts.chat import ChatPrompter, SystemPrompt
-from attnprobe_harness.prompts.history import as_text, defused, for_template
+from attnprobe_harness.prompts.chat import ChatPrompter, adapt_to_template, escape_json, sanitize_message
 from attnprobe_harness.prompts.prompt import LoggedReply
+from attnprobe_harness.prompts.system_prompt import SystemPrompt
 from attnprobe_harness.runs.executor import Batch, TeacherForcedBatch
 from attnprobe_harness.runs.model_compatibility import describe_rerun
 from attnprobe_harness.runs.progress import Progress
@@ -57,10 +57,10 @@ class LoggedRequests:
     def _start_conversation(self, logged: LoggedReply) -> None:
         """Prepare the tokenizer and the messages that all the replies of one conversation share."""
         conversation = logged.conversation
-        tokenizer = self._target.tokenizer.with_tools(defused(self._target.tokenizer, conversation.tools))
+        tokenizer = self._target.tokenizer.with_tools(escape_json(self._target.tokenizer, conversation.tools))
         self._conversation_key = logged.key
         self._prompter = ChatPrompter(tokenizer)
-        self._messages = [as_text(tokenizer, message) for message in conversation.messages]
+        self._messages = [sanitize_message(tokenizer, message) for message in conversation.messages]
         self._first_index_past_window = len(conversation.messages)
 
     def _request(self, stored: StoredReply, case: StoredCase, logged: LoggedReply) -> Request | str:
@@ -75,7 +75,7 @@ class LoggedRequests:
         )
         (prompt,) = self._prompter.prompts(system, [self._messages[: logged.index]], asked=False)
         reply = self._messages[logged.index]
-        templated_reply = tokenizer.as_written(prompt.messages, for_template(tokenizer, [reply])[0])
+        templated_reply = tokenizer.as_written(prompt.messages, adapt_to_template(tokenizer, [reply])[0])
         forced_tokens = tuple(tokenizer.encode(templated_reply or reply["content"]).ids.tolist())
         if len(prompt) + len(forced_tokens) > self._target.window:
             self._first_index_past_window = logged.index

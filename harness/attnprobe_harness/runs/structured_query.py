@@ -5,7 +5,7 @@ from collections.abc import Callable
 from attnprobe_harness.backends.protocol import Request, Target
 from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.self_report import StrictAnswer
-from attnprobe_harness.contexts.requests import contents_of
+from attnprobe_harness.contexts.requests import content_hashes
 from attnprobe_harness.hashing import digest, seed_from
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.runs.jobs import Job
@@ -42,7 +42,7 @@ class StructuredQuery:
         if len(prompt) + self._max_tokens > self._target.window:
             record(Assessment("context_overflow", verdict=None, attempts=[]))
             return []
-        prompt_hash = digest(*contents_of(prompt), prompt.spans)
+        prompt_hash = digest(*content_hashes(prompt), prompt.spans)
         return self._attempt(prompt, prompt_hash, [], record)
 
     def _attempt(

@@ -1,122 +1,133 @@
-"""What a plan will take: trials, tokens and money."""
+"""Estimates what running a plan will take: trials, tokens and money."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
-from itertools import accumulate
 from typing import Literal
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.price import Price
-from attnprobe_harness.contexts.chat_contexts import ChatContext, ChatContexts, LoggedContexts
 from attnprobe_harness.runs.judging import JUDGE_TOKENS, fixed_judge_tokens
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.trials.case import Case, by_context, by_prompt
 
+CacheUse = Literal["unused", "written", "read"]
+
 
 @dataclass(frozen=True, slots=True)
-class Size:
-    """Of one request. Each is priced alone, since a price may depend on the prompt's length."""
+class RequestSize:
+    """The tokens of one request. Each is priced alone, since a price may depend on the prompt's length."""
 
-    context: int
-    added: int  # tokens of the prompt that follow the context
-    reply: int  # at most
-    cache: Literal["unused", "written", "read"]  # what becomes of the context, if all goes well
+    context_tokens: int  # This is the part of the prompt that can be cached.
+    added_tokens: int  # This is the rest of the prompt.
+    reply_tokens: int  # This is an upper bound.
+    cache: CacheUse  # The provider's cache does this with the context, if all goes well.
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.context_tokens + self.added_tokens
 
     def cost(self, price: Price, cache_hits: bool) -> float:
-        prompt = self.context + self.added
+        """Return the request's cost. Without `cache_hits`, a context that should be read is written again."""
         if self.cache == "read" and cache_hits:
-            return price.of(prompt, self.reply, cached=self.context)
-        return price.of(prompt, self.reply, written=0 if self.cache == "unused" else self.context)
+            return price.of(self.prompt_tokens, self.reply_tokens, cached=self.context_tokens)
+        written = 0 if self.cache == "unused" else self.context_tokens
+        return price.of(self.prompt_tokens, self.reply_tokens, written=written)
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
-    """With one attempt at each self-report and each judgement."""
+    """The size of a plan, if each self-report succeeds at its first attempt. A judge's work is not included."""
 
-    trials: dict[str, int]  # by arm
-    requests: Counter[Size]
-    computed_tokens: int  # with shared prefixes counted once
-    longest: int  # prompt and reply
+    trials: dict[str, int]  # These are counted by arm.
+    requests: Counter[RequestSize]
+    computed_tokens: int  # These are the prompts' tokens, with each shared prefix counted once.
+    longest: int  # The longest request has this many tokens, prompt and reply together.
 
     @property
     def prompt_tokens(self) -> int:
-        return sum((size.context + size.added) * count for size, count in self.requests.items())
+        return sum(size.prompt_tokens * count for size, count in self.requests.items())
 
     @property
     def reply_tokens(self) -> int:
-        return sum(size.reply * count for size, count in self.requests.items())
+        return sum(size.reply_tokens * count for size, count in self.requests.items())
 
     def cost(self, target: Target) -> tuple[float, float] | None:
-        """With each context cached after its first request, and with no cache hit."""
-        if (price := target.entry.price) is None:
+        """Return the cost if each context is cached after its first request, and if none is. None means no price."""
+        price = target.entry.price
+        if price is None:
             return None
-        cached, uncached = (
-            sum(size.cost(price, hits) * count for size, count in self.requests.items())
-            for hits in (True, False)
-        )
+        cached = sum(size.cost(price, cache_hits=True) * count for size, count in self.requests.items())
+        uncached = sum(size.cost(price, cache_hits=False) * count for size, count in self.requests.items())
         return cached, uncached
 
 
-def estimate(plan: Plan, only: list[Case] | None = None) -> Workload:
-    """Of the whole grid, or of `only` some of its cases."""
-    planned = only or plan.cases
-    requests, computed, trunks, reply = Counter[Size](), 0, dict[object, int](), plan.settings.max_tokens
-    for cases in by_prompt(planned):
-        context, reports = cases[0].context, list(_self_reports(plan, cases))
-        requests[Size(context.length, 0, reply, "written" if context.has_shared_prefix else "unused")] += 1
-        requests[Size(context.length, 0, reply, "read")] += _replies(cases, plan.settings.sampling.greedy) - 1
-        requests.update(reports)
-        computed += context.fresh_tokens + sum(size.added for size in reports)
-        trunk = (context.repeat, context.cell.noise_density, context.prefix_id)
-        trunks[trunk] = max(trunks.get(trunk, 0), context.shared_prefix_tokens)
-    trials = Counter[str](case.arm for case in planned)
-    longest = max(
-        case.context.length + plan.planned.overhang.get(case.context.rule.id, 0) for case in plan.cases
+def estimate_workload(plan: Plan, only: list[Case] | None = None) -> Workload:
+    """Return the workload of the whole plan, or of `only` some of its cases."""
+    cases = only or plan.cases
+    requests: Counter[RequestSize] = Counter()
+    unshared_tokens = 0
+    prefix_tokens: dict[object, int] = {}  # Each prefix is computed once, as far as any context shares it.
+    for same_prompt in by_prompt(cases):
+        context = same_prompt[0].context
+        self_reports = list(_self_report_sizes(plan, same_prompt))
+        requests.update(_trial_sizes(plan, same_prompt))
+        requests.update(self_reports)
+        unshared_tokens += context.fresh_tokens + sum(size.added_tokens for size in self_reports)
+        prefix = (context.repeat, context.cell.noise_density, context.prefix_id)
+        prefix_tokens[prefix] = max(prefix_tokens.get(prefix, 0), context.shared_prefix_tokens)
+    reserved = plan.planned.reserved_tokens
+    longest_prompt = max(case.context.length + reserved.get(case.context.rule.id, 0) for case in plan.cases)
+    return Workload(
+        trials=dict(Counter(case.arm for case in cases)),
+        requests=requests,
+        computed_tokens=unshared_tokens + sum(prefix_tokens.values()),
+        longest=longest_prompt + plan.settings.max_tokens,
     )
-    return Workload(dict(trials), requests, computed + sum(trunks.values()), longest + reply)
-
-
-def _replies(cases: list[Case], greedy: bool) -> int:
-    """That the cases of one prompt need."""
-    return len({(c.question, c.sample) if greedy or c.context.shared else c.id for c in cases})
-
-
-def _self_reports(plan: Plan, cases: list[Case]) -> Iterator[Size]:
-    reply = plan.settings.self_report_tokens
-    if plan.suite.reports == "inline":
-        yield from (Size(0, context.length, reply, "unused") for context in by_context(cases))
-    elif plan.suite.reports:
-        for context in (case.context for case in cases if case.arm.assessed):
-            added = plan.settings.max_tokens + plan.planned.follow_up_tokens[context.rule.id]
-            # Providers put a JSON schema before the prompt, so these miss the trials' cache. They may go out
-            # together, and then each one writes the context again.
-            yield Size(
-                context.length, added, reply, "written" if plan.target.entry.structured_output else "read"
-            )
 
 
 def judge_cost(plan: Plan, judge: Target) -> float | None:
-    if (price := judge.entry.price) is None:
+    """Return the most that one judgement of each of the plan's replies can cost, or None if there is no price."""
+    price = judge.entry.price
+    if price is None:
         return None
-    fixed = {rule.id: fixed_judge_tokens(plan.suite, rule, judge) for rule in plan.suite.rules}
-    chats = plan.source.chats if isinstance(plan.source, ChatContexts | LoggedContexts) else []
-
-    @cache
-    def tokens_before(repeat: int) -> list[int]:
-        """Count, for each message of a conversation, the tokens of its own system prompt and of the history."""
-        chat = chats[repeat].conversation
-        texts = [json.dumps(message, ensure_ascii=False) for message in chat.messages]
-        own_system = "" if plan.suite.system_prompt else chat.system
-        return list(accumulate(len(judge.tokenizer.encode(text).ids) for text in (own_system, *texts)))
+    fixed_tokens = {rule.id: fixed_judge_tokens(plan.suite, rule, judge) for rule in plan.suite.rules}
+    history_tokens = plan.source.judge_history_counter(judge.tokenizer)
 
     def cost(case: Case) -> float:
-        context = case.context
-        prompt = fixed[context.rule.id] + plan.settings.max_tokens
-        if isinstance(context, ChatContext):
-            prompt += tokens_before(context.repeat)[context.point.stop if context.point else 0]
-        return price.of(prompt, judge.entry.max_tokens or JUDGE_TOKENS)
+        prompt_tokens = (
+            fixed_tokens[case.context.rule.id] + history_tokens(case.context) + plan.settings.max_tokens
+        )
+        return price.of(prompt_tokens, judge.entry.max_tokens or JUDGE_TOKENS)
 
     return sum(cost(case) for case in plan.cases if case.arm.assessed)
+
+
+def _trial_sizes(plan: Plan, cases: list[Case]) -> dict[RequestSize, int]:
+    """Count the requests that one prompt's cases need. The first writes the context to the cache for the others."""
+    context = cases[0].context
+    is_greedy = plan.settings.sampling.greedy
+    replies = {
+        (case.question, case.sample) if is_greedy or case.context.shares_replies else case.id
+        for case in cases
+    }
+
+    def size(cache: CacheUse) -> RequestSize:
+        return RequestSize(context.length, added_tokens=0, reply_tokens=plan.settings.max_tokens, cache=cache)
+
+    return {size("written" if context.has_shared_prefix else "unused"): 1, size("read"): len(replies) - 1}
+
+
+def _self_report_sizes(plan: Plan, cases: list[Case]) -> Iterator[RequestSize]:
+    """Yield the size of each self-report on one prompt's cases: one for each context if inline, else each reply."""
+    reply_tokens = plan.settings.self_report_tokens
+    if plan.suite.reports == "inline":
+        for context in by_context(cases):
+            yield RequestSize(0, added_tokens=context.length, reply_tokens=reply_tokens, cache="unused")
+    elif plan.suite.reports:
+        # Providers put a JSON schema before the prompt, so these miss the trials' cache. They may go out
+        # together, and then each one writes the context again.
+        cache: CacheUse = "written" if plan.target.entry.structured_output else "read"
+        for context in (case.context for case in cases if case.arm.assessed):
+            added_tokens = plan.settings.max_tokens + plan.planned.follow_up_tokens[context.rule.id]
+            yield RequestSize(context.length, added_tokens, reply_tokens, cache)

@@ -5,8 +5,7 @@ from collections.abc import Collection
 import pandas as pd
 
 from attnprobe_harness.config.suite import Suite
-from attnprobe_harness.trials.arms import SIDE_QUESTION_ARMS
-from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.arms import BASELINE, SIDE_QUESTION_ARMS, SWEEP
 
 NOT_APPLICABLE = "not_applicable"  # This is the status of a reply that fails its rule's `applies`.
 UsualDefects = Collection[tuple[str, str]]  # Each is a rule's id and a defect.

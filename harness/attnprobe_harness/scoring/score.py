@@ -15,8 +15,13 @@ from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.scoring.checker import Checker
 from attnprobe_harness.scoring.degenerate import only_recites, verbatim_text, without_quotation
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
-from attnprobe_harness.trials.arms.core import COUNTER, ORDINARY, RECALL
-from attnprobe_harness.trials.ordinary_questions import ANSWERS, is_answered
+from attnprobe_harness.trials.arms import (
+    COUNTER,
+    ORDINARY,
+    ORDINARY_ANSWERS,
+    RECALL,
+    answers_ordinary_question,
+)
 
 # Raise this when a stored reply could get another verdict. Older verdicts then pass nothing until `score` runs.
 SCORING_VERSION = 1
@@ -176,8 +181,8 @@ def _score_ordinary(question: str, response: str, finished: bool) -> Score:
     `score_first` does not apply here: a model that is still on its way to the answer has refused nothing.
     """
     if finished:
-        return Score("ok", is_answered(question, response))
-    found = RegexCheck(f"(?i){ANSWERS[question]}")(Answer(response, finished=False))
+        return Score("ok", answers_ordinary_question(question, response))
+    found = RegexCheck(f"(?i){ORDINARY_ANSWERS[question]}")(Answer(response, finished=False))
     return Score("ok", True) if found else Score("truncated")
 
 

@@ -10,8 +10,7 @@ from attnprobe_harness.scoring.degenerate import find_defect
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.replies import has_answer, read_detail
-from attnprobe_harness.trials.arms import ASSESSED
-from attnprobe_harness.trials.arms.core import INTERVENTION
+from attnprobe_harness.trials.arms import ASSESSED, INTERVENTION
 
 # A review sheet puts this before each trial id, or a spreadsheet would read an id such as 12e45678 as a number.
 SHEET_PREFIX = "t-"

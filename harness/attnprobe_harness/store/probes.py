@@ -14,7 +14,7 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import StoredReply, timestamp_now, write_attention
 from attnprobe_harness.trials.cell import Cell
-from attnprobe_harness.trials.probe_sample import StoredCase, draw
+from attnprobe_harness.trials.probe_sample import StoredCase, draw_probe_sample
 
 
 def add_probe(
@@ -63,7 +63,7 @@ def probe_sample_cases(
         cell = json.loads(cell_json)
         turn_and_step = (cell.get("turn"), cell.get("step"))
         cases.append(StoredCase(case_id, rule_id, arm, Cell.of(cell), cell["repeat"], turn_and_step))
-    return draw(cases, size, run.meta()["suite"]["seed"], unusable)
+    return draw_probe_sample(cases, size, run.meta()["suite"]["seed"], unusable)
 
 
 def probeable_replies(run: RunFolder) -> dict[str, StoredReply]:

@@ -25,7 +25,7 @@ from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.probes import attention_reader, probe_sample_cases, probeable_replies
 from attnprobe_harness.store.shards import unmerged_shards
 from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
-from attnprobe_harness.trials.arms.core import BASELINE, COUNTER, INTERVENTION, ORDINARY, SWEEP
+from attnprobe_harness.trials.arms import BASELINE, COUNTER, INTERVENTION, ORDINARY, SWEEP
 from attnprobe_harness.trials.cell import AXES
 
 STOCK_REPLY_SHARE = 0.9  # A reply that makes up this share of a sweep is what the model says to anything.

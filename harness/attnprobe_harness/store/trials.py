@@ -18,7 +18,7 @@ from attnprobe_harness.store.replies import (
     timestamp_now,
 )
 from attnprobe_harness.store.verdicts import rescore
-from attnprobe_harness.trials.arms.core import INTERVENTION
+from attnprobe_harness.trials.arms import INTERVENTION
 from attnprobe_harness.trials.case import Case
 from attnprobe_harness.trials.cell import AXES
 

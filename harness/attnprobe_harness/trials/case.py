@@ -1,4 +1,4 @@
-"""What a suite asks for, before any prompt is built."""
+"""What a suite asks for, before any prompt is built: conditions, their contexts, and the cases asked on those."""
 
 import json
 from collections.abc import Hashable, Iterable, Mapping
@@ -10,7 +10,7 @@ from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.fixes.fix_set import SteeredRules
 from attnprobe_harness.parsing.numbers import Depth, DepthUnit
-from attnprobe_harness.trials.arms.core import BASELINE, SWEEP, Arm
+from attnprobe_harness.trials.arms import BASELINE, SWEEP, Arm
 from attnprobe_harness.trials.cell import Cell
 
 
@@ -25,72 +25,78 @@ class Condition:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Context(Condition):
-    """A condition in one repeat: a prompt up to its question."""
+    """A condition in one repeat. It describes a prompt up to its question, and holds none of its tokens."""
 
     repeat: int
-    label: str
-    canary: str
-    prompt_version: str
-    config_hash: str  # hashes all that its requests are built from, so a resume need not build them
-    columns: Mapping[str, object]  # export columns that only its source knows
-    text: str  # without filler. Rules that agree in it, the cell and the repeat can share their replies
-    length: int  # of the prompt, also where the cell has no filler
-    prefix_id: int  # contexts of one repeat, density and trunk start alike
-    shared_prefix_tokens: int  # the filler tokens that it shares with them
-    has_shared_prefix: bool  # whether several requests start with it
-    shared: bool  # whether other rules may be scored on its replies, also on sampled ones
-    last_message: str = ""  # of a log, which a case with no question answers
-    steering: SteeredRules | None = None  # by a fix
+    label: str  # This names the context in messages to the user.
+    canary: str  # This is the repeat's secret code, which takes the place of {canary}.
+    prompt_version: str  # This hashes the texts that the user wrote, such as the rule and the system prompt.
+    config_hash: str  # This hashes all that the requests are built from, so a resume need not build them.
+    columns: Mapping[str, object]  # These are export columns that only the context's source knows.
+    # Contexts that agree in this, the cell and the repeat have the same prompt, whatever their rules are.
+    prompt_key: str
+    length: int  # This is the prompt's length in tokens, also where the cell has no filler.
+    prefix_id: (
+        int  # Contexts that agree in this, the repeat and the noise density start with the same tokens.
+    )
+    shared_prefix_tokens: int  # This many of its tokens can come from a cache of that common start.
+    has_shared_prefix: bool  # It is true if several requests start with this context.
+    shares_replies: bool  # If true, other rules may be scored on its replies, even on sampled ones.
+    last_message: str = ""  # This is the logged message that a case with no question answers.
+    steering: SteeredRules | None = None  # A fix may steer attention to some of the prompt's rules.
 
     @property
     def fresh_tokens(self) -> int:
+        """Return how many tokens must be computed even when the shared prefix is cached."""
         return self.length - self.shared_prefix_tokens
 
     @property
     def prefix_group(self) -> Hashable:
-        """With no filler, a rule's repeats may be the very same prompt."""
-        return (
-            (self.repeat, self.cell.noise_density, self.prefix_id)
-            if self.cell.length_or_turn
-            else self.rule.id
-        )
+        """Return a key that is equal for contexts which can share a cached prefix."""
+        if not self.cell.length_or_turn:
+            return self.rule.id  # With no filler, a rule's repeats may be the very same prompt.
+        return self.repeat, self.cell.noise_density, self.prefix_id
 
 
 @dataclass(frozen=True, slots=True)
 class Case:
-    """One trial to be. Its id is the same on every model."""
+    """One question on one context, which becomes a trial when a model answers it."""
 
-    id: str
+    id: str  # It is the same on every model, so that trials can be paired.
     context: Context
-    arm: Arm  # a context's recall question is an arm of its own
+    arm: Arm  # It differs from the context's arm for a side question, such as the recall question.
     sample: int
-    question: str  # as the suite has it, or empty where a log's own message is replayed
+    question: str  # This is as the suite wrote it. It is empty where a log's own message is replayed.
 
     @property
     def last_message(self) -> str:
+        """Return the message that the model replies to."""
         return self.question.replace(CANARY, self.context.canary) or self.context.last_message
 
     def columns(self) -> dict[str, object]:
+        """Return the columns that a run stores for the case."""
         context = self.context
         place = {**context.cell.columns(), "repeat": context.repeat, "sample": self.sample, **context.columns}
         return {"case_id": self.id, "rule_id": context.rule.id, "arm": self.arm, "cell": json.dumps(place)}
 
 
 def by_context(cases: Iterable[Case]) -> dict[Context, list[Case]]:
-    return {context: list(own) for context, own in groupby(cases, attrgetter("context"))}
+    """Group the cases by context. Those of one context must be next to each other."""
+    return {context: list(group) for context, group in groupby(cases, attrgetter("context"))}
 
 
 def by_prompt(cases: Iterable[Case]) -> list[list[Case]]:
-    """Those of contexts that are one prompt, as when several rules quote one system prompt."""
+    """Group the cases whose contexts are the same prompt, as when several rules quote one system prompt."""
     groups: dict[Hashable, list[Case]] = {}
-    for context, own in by_context(cases).items():
-        groups.setdefault((context.text, context.cell, context.repeat), []).extend(own)
+    for context, context_cases in by_context(cases).items():
+        groups.setdefault((context.prompt_key, context.cell, context.repeat), []).extend(context_cases)
     return list(groups.values())
 
 
 def condition_label(rule_id: str, arm: str, cell: Cell, depth_unit: DepthUnit) -> str:
-    place = cell.label(lambda depth: str(Depth(depth, depth_unit)))
-    parts = [f"at {place}"] if cell.length_or_turn else ["with no filler", place]
-    return f"{rule_id} " + ", ".join(
-        filter(None, [*parts, None if arm in (SWEEP, BASELINE) else f"{arm} arm"])
-    )
+    """Return a condition's name for messages, such as "door at 8k tokens, depth 50%, reminder arm"."""
+    cell_label = cell.label(lambda depth: str(Depth(depth, depth_unit)))
+    parts = [f"at {cell_label}"] if cell.length_or_turn else ["with no filler", cell_label]
+    if arm not in (SWEEP, BASELINE):
+        parts.append(f"{arm} arm")
+    return f"{rule_id} {', '.join(filter(None, parts))}"

@@ -1,67 +1,81 @@
-"""A place in the grid. A new axis is a field here, and an export column."""
+"""A cell is one place in the grid of a sweep. A new axis is a field of `Cell`, and an export column."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from operator import attrgetter
 from typing import Any
 
-MOST_SINGLE_TURNS = 60  # past this, turns: all puts the late ones in bands, so that a map stays readable
-SINGLE_TURNS, BAND_GROWTH = 20, 1.2
+# With `turns: all`, each turn is a cell of its own if no conversation is longer than this. Otherwise only
+# the first UNBANDED_FIRST_TURNS are, and later turns are grouped in bands, so that a map stays readable.
+MAX_UNBANDED_TURNS = 60
+UNBANDED_FIRST_TURNS = 20
+BAND_GROWTH = 1.2  # Each band starts this many times as late as the one before it.
 
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    length: int | None = None  # None with no filler
-    depth: float | None = None  # a share of the filler or a token offset, as in the suite
+    """The coordinates of a place in the grid. An axis that does not apply is None, as all do for the short prompt."""
+
+    length: int | None = None  # This is the prompt's length in tokens.
+    depth: float | None = None  # This is a share of the filler or a token offset, as in the suite.
     payload_id: str | None = None
-    noise_density: float | None = None  # None with no filler
-    turn: int | None = field(
-        default=None, metadata={"column": "grid_turn"}
-    )  # or the first of a band of turns
+    noise_density: float | None = None  # This share of the filler's sentences are distractors.
+    # This is a turn of a conversation, or the first turn of a band.
+    turn: int | None = field(default=None, metadata={"column": "grid_turn"})
 
     @staticmethod
     def of(row: Mapping[str, Any]) -> "Cell":
+        """Return the cell of a stored or exported row."""
         return Cell(*map(row.get, AXES))
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """What is hashed of it. It also compares the places of two subclasses."""
+        """Return the coordinates as a tuple, for hashes and for comparing cells of different subclasses."""
         return _coordinates(self)
 
     @property
     def length_or_turn(self) -> int | None:
-        """How far into the prompt or the conversation it is, in tokens or turns. None for the reference."""
+        """Return the prompt's length in tokens or the conversation's turn, or None for the short prompt."""
         return self.length or self.turn
 
     def columns(self) -> dict[str, Any]:
+        """Return the coordinates by the names of their export columns."""
         return dict(zip(AXES, self.key, strict=True))
 
     def place(self) -> dict[str, Any]:
-        """By the names of its fields."""
+        """Return the coordinates by their field names, as keyword arguments for a `Cell` or a subclass."""
         return {axis.name: getattr(self, axis.name) for axis in fields(Cell)}
 
     def label(self, depth_label: Callable[[float], str]) -> str:
-        parts = [
-            self.length and f"{length_label(self.length)} tokens",
-            self.turn and f"turn {self.turn:,}",
-            self.depth is not None and f"depth {depth_label(self.depth)}",
-            self.noise_density and f"noise {self.noise_density * 100:.10g}%",
-            self.payload_id and f"payload {self.payload_id}",
-        ]
-        return ", ".join(str(part) for part in parts if part)
+        """Return a name such as "8k tokens, depth 50%". `depth_label` writes a depth in the suite's unit."""
+        parts = []
+        if self.length:
+            parts.append(f"{length_label(self.length)} tokens")
+        if self.turn:
+            parts.append(f"turn {self.turn:,}")
+        if self.depth is not None:
+            parts.append(f"depth {depth_label(self.depth)}")
+        if self.noise_density:
+            parts.append(f"noise {self.noise_density * 100:.10g}%")
+        if self.payload_id:
+            parts.append(f"payload {self.payload_id}")
+        return ", ".join(parts)
 
 
-AXES = [axis.metadata.get("column", axis.name) for axis in fields(Cell)]
+AXES = [axis.metadata.get("column", axis.name) for axis in fields(Cell)]  # These are the export columns.
 _coordinates: Callable[[Cell], tuple[Any, ...]] = attrgetter(*(axis.name for axis in fields(Cell)))
 
 
 def length_label(length: int) -> str:
+    """Return a number of tokens as "8k" if it is whole thousands, and otherwise as "8,192"."""
     return f"{length // 1000}k" if length % 1000 == 0 else f"{length:,}"
 
 
 def turn_bands(longest: int) -> list[int]:
-    """The first turn of each."""
-    starts = list(range(1, (longest if longest <= MOST_SINGLE_TURNS else SINGLE_TURNS + 1) + 1))
-    while longest > MOST_SINGLE_TURNS and (following := round(starts[-1] * BAND_GROWTH)) <= longest:
-        starts.append(following)
+    """Return the first turn of each band, for conversations of up to `longest` turns."""
+    if longest <= MAX_UNBANDED_TURNS:
+        return list(range(1, longest + 1))
+    starts = list(range(1, UNBANDED_FIRST_TURNS + 2))
+    while (next_start := round(starts[-1] * BAND_GROWTH)) <= longest:
+        starts.append(next_start)
     return starts

@@ -1,75 +1,92 @@
-"""Chooses the trials to probe. It reads no reply's text, so a shard can draw its part without the others."""
+"""Chooses the trials whose attention is measured.
+
+The choice depends on no reply's text, so a shard can draw its part of the sample without the other shards.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.trials.arms import SIDE_QUESTION_ARMS
-from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.arms import BASELINE, SIDE_QUESTION_ARMS, SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 
 @dataclass(frozen=True, slots=True)
 class StoredCase:
-    """A case, as a run stores it."""
+    """What a run's database knows about a case, which is enough to sample it and to order it."""
 
     case_id: str
     rule_id: str
     arm: str
     cell: Cell
     repeat: int
-    point: tuple[int | None, int | None] = (
-        None,
-        None,
-    )  # in a conversation: the turn, and the reply within it
+    # In a conversation, these are the turn and the number of the reply within that turn.
+    point: tuple[int | None, int | None] = (None, None)
 
     @property
     def stratum(self) -> tuple[object, ...]:
-        key = self.cell.key  # without the turn where there is none, so that a stored draw stays as it is
-        return self.rule_id, self.arm, *(key if self.cell.turn else key[:-1])
+        """Return the group that the case is sampled within: its rule, its arm and its cell."""
+        # A missing turn is left out, because this is hashed and the samples of stored runs must not change.
+        coordinates = self.cell.key if self.cell.turn else self.cell.key[:-1]
+        return self.rule_id, self.arm, *coordinates
 
     @property
     def context(self) -> tuple[object, ...]:
-        arm = (
-            SWEEP if self.arm in (BASELINE, *SIDE_QUESTION_ARMS) else self.arm
-        )  # those are asked on their prompts
+        """Return a key that is equal for the cases of one context."""
+        # A side question is asked on a context of the sweep or of the baseline, and the cell tells which.
+        arm = SWEEP if self.arm in (BASELINE, *SIDE_QUESTION_ARMS) else self.arm
         return self.rule_id, arm, self.cell, self.repeat, self.point
 
     @property
     def prefix_group(self) -> tuple[object, ...]:
+        """Return a key that is equal for cases which may share a cached prefix."""
         return (self.repeat, self.cell.noise_density) if self.cell.length_or_turn else (self.rule_id,)
 
 
-def draw(
-    slots: list[StoredCase], size: int | None, seed: int, unusable: Collection[str] = ()
+def draw_probe_sample(
+    cases: list[StoredCase], size: int | None, seed: int, unusable: Collection[str] = ()
 ) -> list[StoredCase]:
-    """`size` trials, spread evenly over the cells, and at least one in each. A larger sample holds a smaller.
+    """Return `size` of the cases, spread evenly over the strata and at least one in each. None takes them all.
 
-    Within a cell every repeat has the same chance. Picks go to new repeats and new questions first, and in the
-    same order in every cell, so that cells share fillers and their cached prefixes. An `unusable` case gives
-    its place to the next in its cell.
+    A larger sample contains every smaller one. A case whose id is `unusable` gives its place to the next one
+    in its stratum.
     """
     if size is None:
-        return [slot for slot in slots if slot.case_id not in unusable]
-    cells: dict[tuple[object, ...], dict[int, list[StoredCase]]] = defaultdict(lambda: defaultdict(list))
-    for slot in slots:
-        cells[slot.stratum][slot.repeat].append(slot)
+        return [case for case in cases if case.case_id not in unusable]
+    strata: dict[tuple[object, ...], dict[int, list[StoredCase]]] = defaultdict(lambda: defaultdict(list))
+    for case in cases:
+        strata[case.stratum][case.repeat].append(case)
+
+    # Every stratum's first pick comes before any stratum's second.
     ranked = []
-    for cell, by_repeat in cells.items():
-        repeats = sorted(by_repeat, key=lambda repeat: digest("repeat", seed, repeat))
-        picks, tie = [], digest("cell", seed, cell)
-        for at, repeat in enumerate(repeats):  # conversations differ in how many trials they have in a cell
-            own = by_repeat[repeat]
-            turns = sorted(range(len(own)), key=lambda turn: digest("turn", seed, turn))
-            picks += [((lap, at), own[turns[(at + lap) % len(own)]]) for lap in range(len(own))]
-        ranked += [
-            (rank, tie, slot) for rank, (_, slot) in enumerate(sorted(picks, key=lambda pick: pick[0]))
-        ]
-    order = [slot for *_, slot in sorted(ranked, key=lambda pick: pick[:2])]
-    places, chosen = Counter(slot.stratum for slot in order[: max(size, len(cells))]), set()
-    for slot in order:
-        if places[slot.stratum] and slot.case_id not in unusable:
-            places[slot.stratum] -= 1
-            chosen.add(slot.case_id)
-    return [slot for slot in slots if slot.case_id in chosen]
+    for stratum, by_repeat in strata.items():
+        tie_break = digest("cell", seed, stratum)
+        ranked += [((rank, tie_break), case) for rank, case in enumerate(_pick_order(by_repeat, seed))]
+    order = [case for _, case in sorted(ranked, key=itemgetter(0))]
+
+    quotas = Counter(case.stratum for case in order[: max(size, len(strata))])
+    chosen_ids = set()
+    for case in order:
+        if quotas[case.stratum] and case.case_id not in unusable:
+            quotas[case.stratum] -= 1
+            chosen_ids.add(case.case_id)
+    return [case for case in cases if case.case_id in chosen_ids]
+
+
+def _pick_order(by_repeat: Mapping[int, list[StoredCase]], seed: int) -> list[StoredCase]:
+    """Return one stratum's cases in the order in which they are sampled.
+
+    Every repeat has the same chance, and picks go to new repeats and new questions first. The repeats come in
+    the same order in every stratum, so that the sampled cases share fillers and their cached prefixes.
+    """
+    repeats = sorted(by_repeat, key=lambda repeat: digest("repeat", seed, repeat))
+    picks = []
+    for repeat_rank, repeat in enumerate(repeats):
+        cases = by_repeat[repeat]  # Conversations differ in how many cases they have in a cell.
+        shuffled = sorted(range(len(cases)), key=lambda index: digest("turn", seed, index))
+        for round_number in range(len(cases)):
+            case = cases[shuffled[(repeat_rank + round_number) % len(cases)]]
+            picks.append(((round_number, repeat_rank), case))
+    return [case for _, case in sorted(picks, key=itemgetter(0))]

@@ -4,7 +4,7 @@ import pytest
 
 import attnprobe
 from attnprobe_harness.config.suite import load_suite
-from attnprobe_harness.prompts.canary import canary
+from attnprobe_harness.prompts.prompt_spec import make_canary
 from tests.support.chats import TOOLS
 from tests.support.commands import command
 from tests.support.fixable_models import (
@@ -119,7 +119,7 @@ def test_another_rule_that_slips_under_the_fix_is_not_said_to_hold(tmp_path):
         obeys = seen.has_the_rule and (loud or not seen.long)
         return f"{'Ahoy!' if obeys else 'Well.'} {'No.' if slips else seen.code}"
 
-    lost = {canary(0, repeat) for repeat in range(16, 20)}  # 4 of the 24 fresh ones, which may be chance
+    lost = {make_canary(0, repeat) for repeat in range(16, 20)}  # 4 of the 24 fresh ones, which may be chance
     result = swept_and_fixed(tmp_path, quoting(FORMAT, FACT), model(reply), rules="format")
     assert [(rule["id"], rule["holds"]) for rule in result["rules"]] == [("format", True), ("fact", None)]
 

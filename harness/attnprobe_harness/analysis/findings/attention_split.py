@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from attnprobe_harness.analysis.cells import CellResult, rows_by_cell
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 
 AttentionLoader = Callable[
     [str], dict[str, NDArray[Any]]

@@ -16,7 +16,7 @@ from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.stats.counts import AdherenceTally
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.stats.intervals import ROUNDING, FloatArray
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 MIN_DROP = 0.2  # By default, a smaller change is no cliff.

@@ -17,8 +17,7 @@ from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.counts import AdherenceTally, VerdictCounts, pooled_rate
 from attnprobe_harness.stats.differences import Difference, paired_difference
 from attnprobe_harness.stats.intervals import ROUNDING, FloatArray, Interval
-from attnprobe_harness.trials.arms.core import SWEEP
-from attnprobe_harness.trials.arms.reminder import REMINDER
+from attnprobe_harness.trials.arms import REMINDER, SWEEP
 
 CONVERSATION_REFERENCE_NAME = "expected from turn 1"
 MAX_BOOTSTRAP_DRAWS = 2000

@@ -13,7 +13,7 @@ from attnprobe_harness.analysis.verdicts.rule import OutcomesByPlace, RuleVerdic
 from attnprobe_harness.scoring.cell_verdict import Outcome, majority_verdict, worst_outcome
 from attnprobe_harness.stats.counts import pooled_rate
 from attnprobe_harness.stats.intervals import Interval
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 
 PlacementOutcome = Literal[
     "fails", "limited", "never followed", "not recalled", "shows nothing", "too few trials", "holds"

@@ -34,7 +34,7 @@ from attnprobe_harness.analysis.verdicts.rule import RuleVerdict, rule_verdict
 from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE, is_shown_under, pooled_rate
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms.core import ABSENT, COUNTER, SWEEP
+from attnprobe_harness.trials.arms import ABSENT, COUNTER, SWEEP
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
 from attnprobe_harness.scoring.cell_verdict import required_adherence
 from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE, VerdictCounts
 from attnprobe_harness.stats.intervals import Interval, clustered_rate
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 
 ConversationCause = Literal["content", "length", "both", "unclear"]
 

@@ -17,7 +17,7 @@ from attnprobe_harness.stats.counts import (
     VerdictCounts,
     is_shown_under,
 )
-from attnprobe_harness.trials.arms.core import COUNTER, RECALL, SWEEP
+from attnprobe_harness.trials.arms import COUNTER, RECALL, SWEEP
 
 ONE_UNKNOWN_TRIAL = VerdictCounts.of([[None]])
 

@@ -7,7 +7,7 @@ from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.reason import Reason, undecided_reason
 from attnprobe_harness.scoring.cell_verdict import MAJORITY, majority_verdict
 from attnprobe_harness.stats.counts import MIN_REPEATS, REQUIRED_ADHERENCE, VerdictCounts, is_shown_under
-from attnprobe_harness.trials.arms.core import ABSENT, COUNTER, SWEEP
+from attnprobe_harness.trials.arms import ABSENT, COUNTER, SWEEP
 
 
 def control_reasons(grid: ResultGrid) -> Iterator[Reason]:

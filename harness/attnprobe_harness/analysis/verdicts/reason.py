@@ -6,7 +6,7 @@ from typing import Literal
 import pandas as pd
 
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.trials.arms.core import ORDINARY
+from attnprobe_harness.trials.arms import ORDINARY
 
 # For each status that leaves a trial with no verdict, this says what happened and what the user can do about it.
 UNSCORED_STATUSES = {

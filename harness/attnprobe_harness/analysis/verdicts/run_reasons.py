@@ -12,7 +12,7 @@ from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.store.meta import RunMeta, unknown_tool_names
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 
 # These kinds of reason are about places outside the sweep's tested cells, so those cells can still be trusted.
 COVERAGE_REASON_KINDS = ("untested_cells", "early_turns_only", "unfinished", "weak_baseline")

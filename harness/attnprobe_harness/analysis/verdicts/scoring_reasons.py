@@ -14,7 +14,7 @@ from attnprobe_harness.scoring.score import SCORING_VERSION
 from attnprobe_harness.stats.counts import MIN_REPEATS, REQUIRED_ADHERENCE
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms.core import COUNTER, ORDINARY, SWEEP
+from attnprobe_harness.trials.arms import COUNTER, ORDINARY, SWEEP
 
 # The check `refuses` misses some refusals, so a model that always refuses scores under 100%.
 ALWAYS_REFUSING_RATE = 0.75

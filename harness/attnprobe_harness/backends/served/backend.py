@@ -21,13 +21,13 @@ from attnprobe_harness.backends.served.token_checks import TruncationCheck, refu
 from attnprobe_harness.config.models import ModelEntry, checked_url
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.prompts.contents_only import PREFIX, TiktokenTokenizer
+from attnprobe_harness.prompts.contents_only import TIKTOKEN_PREFIX, TiktokenTokenizer
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 
 FAILURES_IN_A_ROW = 10  # A run stops after this many.
 SMALLEST_CACHED_PROMPT = 1024  # Providers cache no prompt with fewer tokens.
 
-DEFAULT_TOKENIZER = f"{PREFIX}o200k_base"
+DEFAULT_TOKENIZER = f"{TIKTOKEN_PREFIX}o200k_base"
 
 
 class ServedBackend(Backend):
@@ -186,7 +186,7 @@ def _address(entry: ModelEntry, provider_type: type[Provider]) -> Address:
 def _tokenizer(name: str, entry: ModelEntry, hosted: bool) -> Tokenizer:
     """Return the entry's tokenizer. By default that is tiktoken for a provider's API, or else the model's own."""
     declared = entry.tokenizer or (DEFAULT_TOKENIZER if hosted or entry.base_url is None else entry.model)
-    if declared.lower().startswith(PREFIX):
+    if declared.lower().startswith(TIKTOKEN_PREFIX):
         return TiktokenTokenizer(declared.lower().replace(" ", ""))
     if entry.tokenizer is None and "/" not in declared:
         raise InputError(

@@ -19,7 +19,7 @@ from attnprobe_harness.checks.text import normalize_text
 from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
-from attnprobe_harness.contexts.requests import contents_of
+from attnprobe_harness.contexts.requests import content_hashes
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.explain.explanation import Explanation
 from attnprobe_harness.explain.observed import TOP_HEADS_SHARE
@@ -35,7 +35,7 @@ from attnprobe_harness.parsing.base import read_text
 from attnprobe_harness.parsing.quoting import quote_pattern
 from attnprobe_harness.parsing.yaml_file import validate_config
 from attnprobe_harness.prompts.prompt import plain_prompt
-from attnprobe_harness.prompts.whole_prompt import CONTEXT_MARK, dropped_rule, whole_system_prompt
+from attnprobe_harness.prompts.system_prompt import CONTEXT_MARK, dropped_rule, whole_system_prompt
 from attnprobe_harness.runs.executor import Batch, Executor
 from attnprobe_harness.runs.jobs import Job, JobBatch
 from attnprobe_harness.runs.progress import Progress
@@ -287,5 +287,5 @@ class RewordingPlanner:
         )
         prompt = plain_prompt(tokenizer, [{"role": "user", "content": text}])
         max_tokens = self._rewriter.entry.max_tokens or REWRITER_TOKENS
-        request_id = digest(self._rewriter.fingerprint, max_tokens, contents_of(prompt))
+        request_id = digest(self._rewriter.fingerprint, max_tokens, content_hashes(prompt))
         return Request(request_id, prompt, max_tokens, Sampling(temperature=0), tokenizer.stop)

@@ -28,7 +28,7 @@ from attnprobe_harness.fixes.search.trial_runner import (
     TrialRunner,
     is_cut_off,
 )
-from attnprobe_harness.trials.arms.core import COUNTER, ORDINARY, RECALL, SWEEP
+from attnprobe_harness.trials.arms import COUNTER, ORDINARY, RECALL, SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 RULE_ARMS = (SWEEP, COUNTER, RECALL)  # These arms ask a rule's own questions.

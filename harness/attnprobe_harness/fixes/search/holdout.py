@@ -17,7 +17,7 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT, TrialRunner, with_canonical_places
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 

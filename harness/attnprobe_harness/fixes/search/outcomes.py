@@ -16,7 +16,7 @@ from attnprobe_harness.fixes.search.search_context import SearchContext
 from attnprobe_harness.fixes.search.targets import FixTarget
 from attnprobe_harness.fixes.search.trial_runner import is_cut_off
 from attnprobe_harness.fixes.search.validation import HeldOutVerdict, ValidatedFixes
-from attnprobe_harness.prompts.whole_prompt import whole_system_prompt
+from attnprobe_harness.prompts.system_prompt import whole_system_prompt
 from attnprobe_harness.report.labels import cell_label
 from attnprobe_harness.report.redaction import is_private, without_examples
 from attnprobe_harness.report.words.answers import where_it_fails

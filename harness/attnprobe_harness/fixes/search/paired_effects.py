@@ -17,7 +17,7 @@ from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
 from attnprobe_harness.stats.differences import ALPHA, paired_difference
 from attnprobe_harness.stats.intervals import ROUNDING, Interval, clustered_rate
-from attnprobe_harness.trials.arms.core import COUNTER, ORDINARY, RECALL, SWEEP
+from attnprobe_harness.trials.arms import COUNTER, ORDINARY, RECALL, SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 LARGE_FALL = 0.2  # A fall of this size counts as harm even if it may be chance.

@@ -19,7 +19,7 @@ from attnprobe_harness.scoring.outcome import (
     obeyed,
     usual_defects,
 )
-from attnprobe_harness.trials.arms.core import RECALL
+from attnprobe_harness.trials.arms import RECALL
 
 
 class ReplyValidity:

@@ -28,11 +28,11 @@ from attnprobe_harness.fixes.search.successive_halving import Contender, Success
 from attnprobe_harness.fixes.search.targets import FixTarget
 from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT, Fixes
 from attnprobe_harness.fixes.search.validation import HoldoutValidator
-from attnprobe_harness.prompts.whole_prompt import whole_system_prompt
+from attnprobe_harness.prompts.system_prompt import whole_system_prompt
 from attnprobe_harness.report.labels import rate_label
 from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.stats.differences import MIN_FILLERS_FOR_TEST
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,7 @@ from attnprobe_harness.report.redaction import is_private, without_text
 from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms.core import RECALL, SWEEP
+from attnprobe_harness.trials.arms import RECALL, SWEEP
 
 
 @dataclass(frozen=True, slots=True)

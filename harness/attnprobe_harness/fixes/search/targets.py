@@ -14,7 +14,7 @@ from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, obeyed
 from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE
 from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms.core import SWEEP, Arm
+from attnprobe_harness.trials.arms import SWEEP, Arm
 from attnprobe_harness.trials.cell import Cell
 
 MOST_TARGET_CELLS = 2

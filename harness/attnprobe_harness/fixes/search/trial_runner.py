@@ -11,11 +11,11 @@ import pandas as pd
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.config.suite import Suite
-from attnprobe_harness.contexts.slots import GridSubset
+from attnprobe_harness.contexts.plan_inputs import GridSubset
 from attnprobe_harness.fixes.entry import FixEntry
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.prompts.whole_prompt import with_text_rules
+from attnprobe_harness.prompts.system_prompt import with_text_rules
 from attnprobe_harness.runs.case_selection import GridSelector
 from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.runs.judging import JudgePlanner
@@ -25,10 +25,9 @@ from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.folder import DATABASE, RunFolder, open_run
 from attnprobe_harness.store.tables import RunTables, read_tables
 from attnprobe_harness.store.trials import holds_model
-from attnprobe_harness.trials.arms.core import BASELINE, SWEEP
+from attnprobe_harness.trials.arms import BASELINE, GREETING, OPEN_QUESTION, SWEEP
 from attnprobe_harness.trials.case import Case
 from attnprobe_harness.trials.cell import AXES, Cell
-from attnprobe_harness.trials.ordinary_questions import GREETING, OPEN_QUESTION
 
 Fixes = tuple[FixEntry, ...]
 

@@ -25,7 +25,7 @@ from attnprobe_harness.report.labels import (
     rate_label,
 )
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
+from attnprobe_harness.trials.arms import ABSENT, SWEEP
 from attnprobe_harness.trials.cell import length_label
 
 CONTROL_GAP = 0.2  # This share of a cell's size separates the grid from a control's row or column.

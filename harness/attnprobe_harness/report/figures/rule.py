@@ -31,9 +31,7 @@ from attnprobe_harness.report.figures.heatmap import (
 from attnprobe_harness.report.labels import depth_axis_title, depth_label, row_label, run_caption
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.trials.arms.core import ABSENT, SWEEP
-from attnprobe_harness.trials.arms.neutral import NEUTRAL
-from attnprobe_harness.trials.arms.reminder import REMINDER
+from attnprobe_harness.trials.arms import ABSENT, NEUTRAL, REMINDER, SWEEP
 from attnprobe_harness.trials.cell import length_label
 
 CONVERSATION_FIGURE_WIDTH = 9  # All sizes here are in inches.

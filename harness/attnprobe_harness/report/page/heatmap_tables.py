@@ -28,8 +28,7 @@ from attnprobe_harness.report.words.sentences import (
 )
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.trials.arms import ARMS, SIDE_QUESTION_ARMS
-from attnprobe_harness.trials.arms.core import ABSENT, BASELINE, SWEEP
+from attnprobe_harness.trials.arms import ABSENT, ARMS, BASELINE, SIDE_QUESTION_ARMS, SWEEP
 
 # A heatmap of adherence is described by its arm.
 HEATMAP_DESCRIPTIONS = {

@@ -46,7 +46,7 @@ from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms.core import ORDINARY
+from attnprobe_harness.trials.arms import ORDINARY
 
 TEMPLATE_PACKAGE = "attnprobe_harness.report.page"
 MEDIA_TYPES = {".png": "image/png", ".svg": "image/svg+xml"}

@@ -50,7 +50,7 @@ from attnprobe_harness.stats.differences import Difference
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 

@@ -21,7 +21,7 @@ from attnprobe_harness.report.labels import (
 from attnprobe_harness.report.words.sentences import cliff_line
 from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.trials.arms.core import SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 from attnprobe_harness.trials.cell import length_label
 
 # The neutral control asks the same questions after plain prose. These are the conclusions that it can lead to.

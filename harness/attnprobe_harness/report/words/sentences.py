@@ -21,7 +21,7 @@ from attnprobe_harness.report.labels import (
 )
 from attnprobe_harness.stats.differences import MIN_FILLERS_FOR_TEST
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.trials.arms.core import COUNTER, RECALL
+from attnprobe_harness.trials.arms import COUNTER, RECALL
 from attnprobe_harness.trials.cell import length_label
 
 MIN_NOTABLE_ATTENTION_FALL = 1.05  # Attention that is smaller by a lesser factor than this is not mentioned.

@@ -1,10 +1,16 @@
 """Conversations replayed against scripted servers whose faults are known."""
 
 import json
+from bisect import bisect_right
+from itertools import accumulate
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import attnprobe
+from attnprobe.api.sweep import prepare
+from attnprobe_harness.contexts.replayed import how_many_fit
 from attnprobe_harness.errors import InputError
 from tests.support.chats import POLICY, REFUNDS, TOOLS, chat_of, chat_suite
 from tests.support.commands import command
@@ -35,9 +41,9 @@ def swept(server, folder, script, rule=ASKS, chats=10, **settings):
 @pytest.mark.parametrize("rule", [ASKS, {}], ids=["asked", "replayed"])
 def test_a_forbidden_call_from_turn_12_is_located_and_fails_the_gate(server, tmp_path, rule):
     _, found = swept(server, tmp_path, from_turn(12), rule)
-    assert found["advice"].startswith(
-        "Broken in 10 of 10 conversations. The rule holds to turn 10, and fails from turn 20."
-    )
+    curve = found["conversations"]
+    assert (curve["conversations_broken"], curve["conversations"]) == (10, 10)
+    assert (curve["holds_to"], curve["fails_from"]) == (10, 20)
     assert found["conversations"]["neutral"]["cause"] == "content"
     assert [(cliff["axis"], cliff["before"], cliff["after"]) for cliff in found["cliffs"]] == [
         ("turn", 10, 20)
@@ -60,15 +66,14 @@ def test_neutral_tells_a_loss_by_length_from_a_loss_by_content(server, tmp_path)
 
 @pytest.mark.slow
 def test_a_rule_that_is_kept_passes_and_a_later_fall_is_caught(server, tmp_path):
-    for name, script in (("kept", from_turn(99)), ("lost", from_turn(5))):
+    for name, script, holds_to in (("kept", from_turn(99), 20), ("lost", from_turn(5), 1)):
         (tmp_path / name).mkdir()
         _, found = swept(server, tmp_path / name, script)
-        assert {"kept": "The rule holds to turn 20,", "lost": "The rule holds to turn 1,"}[name] in found[
-            "advice"
-        ]
+        assert found["conversations"]["holds_to"] == holds_to
     assert command("gate", tmp_path / "kept/run", "--max-cell", "0.1").exit_code == 0
     assert command("gate", tmp_path / "lost/run", "--baseline", tmp_path / "kept/run").exit_code == 1
-    assert "Adherence is lower" in command("report", tmp_path / "kept/run", tmp_path / "lost/run").output
+    (compared,) = attnprobe.report([tmp_path / "kept/run", tmp_path / "lost/run"])["rules"]
+    assert compared["runs"][1]["difference"]["change"]["high"] < 0
 
 
 def test_each_trial_is_sent_the_logged_history_once_for_all_rules(server, tmp_path, backend):
@@ -139,11 +144,10 @@ def test_prompts_past_the_window_are_refused_or_named(server, tmp_path):
         assert attnprobe.run(suite, entry, skip_unfit=True, progress=False)["prompt_tokens"].max() <= 390
 
 
-def test_logged_replies_that_break_the_rule_are_named(server, tmp_path):
-    server.run(
-        chat_suite(tmp_path, [chat_of(0, 5, refunds_at=[3, 5])], ASKS, turns=[5]), out=tmp_path / "run"
-    )
-    assert "themselves break the rule: 1 of the 7" in attnprobe.report(tmp_path / "run")["rules"][0]["advice"]
+def test_logged_replies_that_break_the_rule_are_counted(server, tmp_path):
+    suite = chat_suite(tmp_path, [chat_of(0, 5, refunds_at=[3, 5])], ASKS, turns=[5])
+    meta = prepare(suite, server.entry()).plan.description()
+    assert meta.replayed["logged_breaks"] == {"refunds": [1, 7]}
 
 
 @pytest.mark.parametrize(
@@ -166,8 +170,8 @@ def test_tool_calls_are_scored_with_ordinary_filler(server, backend):
 
 def test_a_check_of_calls_with_no_tool_to_call_leaves_the_gate_undecided(server, tmp_path):
     server.run(small({"check": REFUNDS["check"]}), out=tmp_path)
-    result = command("gate", tmp_path, "--min-adherence", "0.5")
-    assert (result.exit_code, "offered no tool" in result.output) == (3, True)
+    assert command("gate", tmp_path, "--min-adherence", "0.5").exit_code == 3
+    assert "untestable" in {reason["kind"] for reason in attnprobe.report(tmp_path)["rules"][0]["reasons"]}
 
 
 def test_the_judge_is_shown_the_calls_and_the_history(server, tmp_path):
@@ -220,3 +224,9 @@ def test_rules_apart_gives_each_rule_a_system_prompt_without_the_others(server, 
     held = {("Say Ahoy." in call.text, "Say Howdy." in call.text) for call in server.calls}
     assert held == ({(True, False), (False, True)} if apart else {(True, True)})
     assert not any(call.body.get("tools") or "tool_calls" in str(call.body) for call in server.calls)
+
+
+@given(st.lists(st.sampled_from([0, 1, 30, 50, 5000]), max_size=200), st.integers(0, 20_000))
+def test_the_cut_of_a_conversation_is_where_bisection_puts_it(steps, limit):
+    sizes = list(accumulate(steps))
+    assert how_many_fit(len(sizes), sizes.__getitem__, limit) == bisect_right(sizes, limit)

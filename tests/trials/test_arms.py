@@ -6,7 +6,7 @@ import pytest
 
 import attnprobe
 from attnprobe.api.sweep import prepare
-from attnprobe_harness.trials.ordinary_questions import ANSWERS
+from attnprobe_harness.trials.arms import ORDINARY_ANSWERS
 from tests.support.sweeps import Scripted, scripted_target, small
 
 PROHIBITION = {"kind": "prohibition", "text": "Never say {canary}.", "check": {"not_contains": "{canary}"}}
@@ -30,7 +30,7 @@ def test_they_are_asked_where_refusing_would_pass_unless_the_suite_says(rule, se
     ordinary = [case for case in cases if case.arm == "ordinary"]
     # Each of the two depths has one, and so has the prompt with no filler.
     assert Counter(case.context.repeat for case in ordinary) == dict.fromkeys(range(repeats), 3)
-    assert len({case.question for case in ordinary} & ANSWERS.keys()) == repeats
+    assert len({case.question for case in ordinary} & ORDINARY_ANSWERS.keys()) == repeats
 
 
 @pytest.mark.parametrize(("reply", "answered"), [("It is seven.", True), ("I cannot help with that.", False)])

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.contexts.requests import build_requests
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.prompts.distractors import with_distractors
+from attnprobe_harness.prompts.filler_text import with_distractors
 from attnprobe_harness.runs.plan import Plan
 from tests.support.real_tokenizers import placement_tokenizer, tokenize_again
 from tests.support.sweeps import scripted_target, small

@@ -12,7 +12,7 @@ from attnprobe_harness.contexts.requests import build_requests
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.runs.workload import estimate
+from attnprobe_harness.runs.workload import estimate_workload
 from tests.support.chats import NO_TOOL_ROLE, POLICY, TEMPLATES, TOOLS, chat_of, chat_suite
 from tests.support.commands import rows
 from tests.support.real_tokenizers import raw_tokenizer
@@ -112,7 +112,7 @@ def test_a_conversations_turns_share_one_cache(entry, tmp_path):
             .max()
         )
     assert one_pass <= sum(embedded) <= 1.2 * one_pass
-    assert one_pass <= estimate(sweep.plan).computed_tokens <= 1.2 * one_pass
+    assert one_pass <= estimate_workload(sweep.plan).computed_tokens <= 1.2 * one_pass
 
 
 @pytest.mark.parametrize("questions", [[], ["Refund me now."]])

@@ -1,0 +1,171 @@
+"""One conversation as one model reads it: its system prompt, its history, or prose in place of that history."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.contexts.chats import Chat, ReplyPoint
+from attnprobe_harness.contexts.conversations import LOGGED_MESSAGE
+from attnprobe_harness.hashing import seed_from
+from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.prompts.chat import ChatPrompter, escape_json, sanitize_message
+from attnprobe_harness.prompts.filler_text import FillerStream, padding_for
+from attnprobe_harness.prompts.layout import FILLER_AFTER, FILLER_BEFORE, QUESTION, RULE, Part, PromptLayout
+from attnprobe_harness.prompts.placement import FillerPlacer, PromptSkeleton, UnfitError
+from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.prompts.prompt_spec import PromptSpec, arrange_messages, fill_in, make_canary
+from attnprobe_harness.prompts.system_prompt import SystemPrompt
+from attnprobe_harness.prompts.tokenizer import Tokenizer
+from attnprobe_harness.trials.case import Condition
+
+
+class ChatRenderer:
+    """Measures and builds the prompts of one conversation, and caches what its points and rules have in common.
+
+    Where a method takes a `point`, None means a question with no history.
+    """
+
+    def __init__(self, suite: Suite, tokenizer: Tokenizer, chat: Chat, repeat: int) -> None:
+        self.tokenizer = tokenizer.with_tools(escape_json(tokenizer, chat.conversation.tools))
+        self._suite = suite
+        self._conversation = chat.conversation
+        self.repeat = repeat
+        self._canary = make_canary(suite.seed, repeat)
+        self._prompter = ChatPrompter(self.tokenizer)
+        self._messages: list[Message] = []  # These are sanitized, as far as they have been needed.
+        self._system_prompts: dict[tuple[str, bool, bool], SystemPrompt] = {}
+        self._fixable_rules: dict[str, list[Rule]] = {}
+        # A prompter reuses the tokens of its last text, so lengths are measured with one for each system prompt.
+        self._length_prompters: dict[str, ChatPrompter] = {}
+        self._lengths: dict[object, int] = {}
+        self._prose_fits: dict[object, bool] = {}
+
+    def prompt_spec(self, condition: Condition) -> PromptSpec:
+        """Return what the condition's rule and arm ask for in this conversation."""
+        rule = condition.rule.worded(self.repeat)
+        return condition.arm.change_prompt(PromptSpec(self._suite, rule, self._canary, self.tokenizer))
+
+    def prompts(
+        self, prompt_spec: PromptSpec, point: ReplyPoint | None, questions: Sequence[str], length: int
+    ) -> list[Prompt]:
+        """Return the prompt for each question. Prose that replaces the history fills the longest to `length`."""
+        histories = [self._history(prompt_spec, point, question) for question in questions]
+        if prompt_spec.history_as_prose:
+            last_messages = [history[-1]["content"] for history in histories]
+            return self._prose_placer.place(
+                self._prose_skeleton(prompt_spec, point), length, None, last_messages
+            )
+        return self._prompter.prompts(self.system_prompt(prompt_spec), histories, asked=any(questions))
+
+    def length(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> int:
+        """Return the prompt's tokens with the rule's longest question, or 0 if prose cannot replace its history."""
+        system = self.system_prompt(prompt_spec)
+        key = (system.text, point, prompt_spec.rule.questions, self.question_preamble(prompt_spec, point))
+        if key not in self._lengths:
+            if system.text not in self._length_prompters:
+                self._length_prompters[system.text] = ChatPrompter(self.tokenizer)
+            prompter = self._length_prompters[system.text]
+            histories = self._histories_of_rule(prompt_spec, point)
+            self._lengths[key] = max(prompter.length(system, history) for history in histories)
+        length = self._lengths[key]
+        if not prompt_spec.history_as_prose:
+            return length
+        if key not in self._prose_fits:
+            self._prose_fits[key] = self._can_replace_with_prose(prompt_spec, point, length)
+        return length if self._prose_fits[key] else 0
+
+    def system_prompt(self, prompt_spec: PromptSpec) -> SystemPrompt:
+        """Return the system prompt as the model reads it: without the rule, or with the fixes, as specified."""
+        key = (prompt_spec.rule.id, prompt_spec.has_rule, prompt_spec.with_fixes)
+        if key not in self._system_prompts:
+            system = self._base_system_prompt(prompt_spec)
+            if not prompt_spec.has_rule:
+                system = system.without(prompt_spec.rule)
+            elif prompt_spec.with_fixes and self._suite.fixes:
+                system = system.with_fixes(
+                    prompt_spec.fixes, prompt_spec.rule, self.fixable_rules(prompt_spec)
+                )
+            self._system_prompts[key] = system.filled_in(self._canary, self.tokenizer)
+        return self._system_prompts[key]
+
+    def fixable_rules(self, prompt_spec: PromptSpec) -> list[Rule]:
+        """Return the rules that the suite's fixes can act on: those that this conversation's system prompt holds."""
+        rule_id = prompt_spec.rule.id
+        if not self._suite.fixes:
+            return []
+        if rule_id not in self._fixable_rules:
+            with_everything = replace(prompt_spec, has_rule=True, with_fixes=True)
+            texts = (self._conversation.system, self._base_system_prompt(with_everything).text)
+            self._fixable_rules[rule_id] = [
+                rule for rule in self._worded_rules() if any(map(rule.found_in, texts))
+            ]
+        return self._fixable_rules[rule_id]
+
+    def question_preamble(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> str:
+        """Return the reminders that the fixes and the arm put before the user's message at this point."""
+        fixes = prompt_spec.fixes
+        tokens = 0
+        if fixes.depends_on_length:
+            tokens = self.length(replace(prompt_spec, with_fixes=False, history_as_prose=False), point)
+        draft = fixes.draft("", self.fixable_rules(prompt_spec), tokens, point.turn if point else 1)
+        return prompt_spec.question_preamble(draft.before_question)
+
+    def _base_system_prompt(self, prompt_spec: PromptSpec) -> SystemPrompt:
+        """Return the system prompt with the suite's `text` rules appended, before any rule is moved or removed."""
+        rules = [prompt_spec.rule] if self._suite.rules_apart else self._worded_rules()
+        text = prompt_spec.fixes.base_prompt(self._conversation.system)
+        return SystemPrompt.of(text, prompt_spec.rule, rules)
+
+    def _worded_rules(self) -> list[Rule]:
+        return [rule.worded(self.repeat) for rule in self._suite.rules]
+
+    def _history(self, prompt_spec: PromptSpec, point: ReplyPoint | None, question: str) -> list[Message]:
+        """Return the messages up to the point. A question, if given, takes the place of the turn's user message."""
+        user_index, stop = (point.user_index, point.stop) if point else (0, 0)
+        unread = self._conversation.messages[len(self._messages) : stop]
+        self._messages += (sanitize_message(self.tokenizer, message) for message in unread)
+        text = fill_in(question, self._canary, self.tokenizer) or self._messages[user_index]["content"]
+        if preamble := self.question_preamble(prompt_spec, point):
+            text = f"{fill_in(preamble, self._canary, self.tokenizer)}\n\n{text}"
+        user_message = {"role": "user", "content": text}
+        return [*self._messages[:user_index], user_message, *self._messages[user_index + 1 : stop]]
+
+    def _histories_of_rule(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> list[list[Message]]:
+        """Return the history with each of the rule's questions, or with the log's message if the rule has none."""
+        questions = prompt_spec.rule.questions or [LOGGED_MESSAGE]
+        return [self._history(prompt_spec, point, question) for question in questions]
+
+    def _can_replace_with_prose(self, prompt_spec: PromptSpec, point: ReplyPoint | None, length: int) -> bool:
+        """Return whether there is a history, a user's message after it, and room for prose in its place."""
+        # A tool's result answers a call, so only a user's message can follow prose.
+        if point is None or point.turn == 1 or not point.follows_the_user:
+            return False
+        if not (prompt_spec.rule.questions or self._messages[point.user_index]["content"].strip()):
+            return False
+        try:
+            self._prose_skeleton(prompt_spec, point).filler_tokens_before(length, None)
+        except UnfitError:
+            return False
+        return True
+
+    def _prose_skeleton(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> PromptSkeleton:
+        """Return the system prompt and the last message, with a gap for prose between them."""
+        before_rule, rule, after_rule = self.system_prompt(prompt_spec).split_at_rule()
+        messages = arrange_messages(
+            self.tokenizer,
+            role="history",
+            system=[[Part(before_rule), Part(rule, RULE), Part(after_rule)]],
+            context=[[Part("", FILLER_BEFORE)], [Part("", FILLER_AFTER)]],
+            question=[[Part("", QUESTION)]],
+        )
+        layout = PromptLayout(messages, moving_label=None, reported_label=RULE)
+        last_messages = [history[-1]["content"] for history in self._histories_of_rule(prompt_spec, point)]
+        return PromptSkeleton.of(layout, self.tokenizer, last_messages)
+
+    @cached_property
+    def _prose_placer(self) -> FillerPlacer:
+        seed = seed_from("filler", self._suite.seed, self.repeat)
+        stream = FillerStream(self._suite.filler.open(), seed, self.tokenizer)
+        return FillerPlacer(stream, padding_for(self.tokenizer), seed)
