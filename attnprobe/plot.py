@@ -78,7 +78,7 @@ def map(
     if tables.meta.replayed:
         return turns(run, rule, measure=measure, ax=ax)
     map_findings = _worst_map(tables, rule, measure)
-    grid = map_findings.surface
+    grid = map_findings.grid
     axes = ax or _new_axes(width=0.8 * len(grid.depths) + 3, height=0.6 * len(grid.lengths) + 1.6)
     if measure == "adherence":
         draw_heatmap(axes, grid, ADHERENCE_MEASURE, tables.meta)
@@ -111,7 +111,7 @@ def turns(
     tables = read_for_report(Path(run))
     if not tables.meta.replayed:
         raise InputError("This run has no conversations. `attnprobe.plot.map` draws it.")
-    grid = _worst_map(tables, rule, measure).surface
+    grid = _worst_map(tables, rule, measure).grid
     axes = ax or _new_axes(width=6, height=3.4)
     if measure == "adherence":
         draw_adherence_by_turn(axes, grid)
@@ -204,7 +204,7 @@ def _worst_map(tables: RunTables, rule: str | None, measure: Measure) -> MapFind
     grids = by_rule(result_grids(tables))[_rule_id(tables, rule)]
     maps = rule_findings(grids, tables.meta.suite.moves).maps
     worst = min(maps, key=lambda map_findings: map_findings.mean_adherence)
-    if measure == "attention" and not attention_measure(worst.surface):
+    if measure == "attention" and not attention_measure(worst.grid):
         raise InputError("The run has no attention. `attnprobe probe` measures it.")
     return worst
 
@@ -280,7 +280,7 @@ def _draw_cause_shares(axes: Axes, rule_cause: Cause) -> None:
     colour, _ = CURVE_STYLES[0]
     for row, intervention in enumerate(_CAUSE_TEST_LABELS):
         share = rule_cause.shares[intervention]
-        if share is None or not rule_cause.counts(intervention):
+        if share is None or not rule_cause.is_informative(intervention):
             why_empty = "does not count" if share else "not tested"
             axes.text(0.25, row, why_empty, va="center", ha="center", color="0.35")
             continue

@@ -62,7 +62,7 @@ test_vllm() (
     pytest --quiet tests/integration/vllm
     # vLLM holds transformers back, so the probe must equal eager attention there too.
     python -c 'import transformers; print("Parity under transformers", transformers.__version__)'
-    OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 tests/attention tests/engines/test_engine.py
+    OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 tests/attention tests/engines/test_transformers_engine.py
 )
 
 [ $# -gt 0 ] || set -- slow commands notebook postgres browser workflow llama accelerate vllm

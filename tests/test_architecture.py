@@ -60,3 +60,11 @@ def test_a_new_filler_is_a_class_and_a_line(tmp_path, monkeypatch):
     backend = Scripted()
     assert sweep(tmp_path, small(filler="counting"), backend).complete
     assert backend.requests[-1].prompt.messages[0]["content"].count("Then came number") > 20
+
+
+def test_no_test_or_benchmark_imports_a_test():
+    files = [*ROOT.glob("tests/**/*.py"), *ROOT.glob("scripts/**/*.py")]
+    imported = {
+        name for file in files for name in re.findall(r"(?m)^ *from (tests\S*) import", file.read_text())
+    }
+    assert imported and [name for name in imported if not name.startswith("tests.support")] == []

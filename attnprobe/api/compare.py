@@ -35,7 +35,7 @@ def prepare_comparison(
     """Plan a comparison, and call no model. `tokens` is the most that one model's prompts may have in all."""
 
     def prepare_sweep(part: Suite, target: Target, subset: GridSubset) -> PreparedSweep:
-        return prepare(part, target, models, judge, skip_unfit=True, slots=subset)
+        return prepare(part, target, models, judge, skip_unfit=True, subset=subset)
 
     targets = _find_targets(candidates, models)
     loaded = find_suite(suite)

@@ -171,8 +171,8 @@ def intervene(
         meta = opened.description()
         _require_can_intervene(meta)
         model_target = find_probe_target_with_warnings(meta, model_argument(model, tokenizer), models)
-        if near is not False and model_target.why_immovable:
-            raise ImmovableError(model_target.why_immovable)
+        if near is not False and model_target.why_keys_cannot_move:
+            raise ImmovableError(model_target.why_keys_cannot_move)
         scorer = trusted_scorer(opened, None if suite is None else find_suite(suite))
         tables = read_tables(opened)
         planned = plan_custom_trials(

@@ -48,7 +48,7 @@ def show_progress(progress: Progress, visible: bool) -> Iterator[None]:
 
         def update(state: Progress) -> None:
             nonlocal last_logged
-            computed = f", {state.computed:,} tokens computed" if state.computed else ""
+            computed = f", {state.computed_tokens:,} tokens computed" if state.computed_tokens else ""
             line = f"{state.done:,}/{state.total:,} {state.unit}{computed}{eta(state)}"
             bar.update(task, completed=state.done, total=state.total, description=line)
             if not can_redraw and time.monotonic() - last_logged >= SECONDS_BETWEEN_LOG_LINES:
@@ -69,8 +69,8 @@ class _EtaEstimator:
 
     def __call__(self, state: Progress) -> str:
         """Return text such as ", ETA 0:01:20" to end the progress line with, or "" if it is too early to tell."""
-        is_computing = state.computed > self._last_computed
-        self._last_computed = state.computed
+        is_computing = state.computed_tokens > self._last_computed
+        self._last_computed = state.computed_tokens
         if not (state.work_done or is_computing):  # A new job has begun.
             self._start_time = None
         elif self._start_time is None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from attnprobe.api.catalog import DATA
 
-STARTER_FILES = ("suite.yaml", "models.yaml")
+# Each YAML file names its schema in its first line, so that an editor can complete it.
+STARTER_FILES = ("suite.yaml", "models.yaml", "schemas/suite.schema.json", "schemas/models.schema.json")
 # The demo's search for a fix takes about half of the repeats that `fix` does.
 DEMO_SEARCH_REPEATS = (3, 6)
 DEMO_VALIDATION_REPEATS = 12
@@ -14,11 +15,11 @@ DEMO_VALIDATION_REPEATS = 12
 
 def copy_starter_files(folder: Path) -> Iterator[tuple[Path, bool]]:
     """Copy each starter file into the folder unless it exists there. Yield its path, and whether it was written."""
-    folder.mkdir(parents=True, exist_ok=True)
     for name in STARTER_FILES:
         path = folder / name
         is_new = not path.exists()
         if is_new:
+            path.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(DATA / name, path)
         yield path, is_new
 

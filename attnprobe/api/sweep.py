@@ -90,7 +90,7 @@ def run(
         judge=judge,
         model_version=model_version,
         skip_unfit=skip_unfit,
-        kept=out is not None,
+        is_kept_on_disk=out is not None,
         probe=probe,
         adaptive=adaptive,
     )
@@ -110,20 +110,20 @@ def prepare(
     judge: Any = None,
     model_version: str | None = None,
     skip_unfit: bool = False,
-    kept: bool = True,
+    is_kept_on_disk: bool = True,
     controls: bool = True,
     probe: int | None = None,
     adaptive: bool = False,
     overrides: Mapping[str, object] = {},
-    slots: GridSubset | None = None,
+    subset: GridSubset | None = None,
 ) -> PreparedSweep:
     """Plan a sweep, and check all that can be checked before a model is loaded or called.
 
-    Most arguments are those of `run`. `kept` says that the run's folder outlasts the call, and `controls` whether
-    to plan the control arms. `overrides` replace keys of the suite. `slots` limits the plan to a part of the grid,
-    from which the caller picks the cases to run.
+    Most arguments are those of `run`. `is_kept_on_disk` says that the run's folder outlasts the call.
+    `controls` says whether to plan the control arms, and `overrides` replace keys of the suite.
+    `subset` limits the plan to a part of the grid, from which the caller picks the cases to run.
     """
-    loaded_suite = find_suite(suite).overridden(overrides)
+    loaded_suite = find_suite(suite).with_overrides(overrides)
     scorer = Scorer(loaded_suite)
     if judge is None:
         judge = loaded_suite.judge
@@ -134,7 +134,7 @@ def prepare(
         )
 
     call_id = uuid4().hex
-    target = find_target(model, models, kept)
+    target = find_target(model, models, is_kept_on_disk)
     if model_version:
         fingerprint = digest(target.fingerprint, model_version)
         target = replace(target, version=model_version, fingerprint=fingerprint, tagged=True)
@@ -150,10 +150,10 @@ def prepare(
                 "Logs do not say which weights wrote them. Run it, then `attnprobe probe RUN -m MODEL`."
             )
 
-    grid = slots or WHOLE_GRID
+    grid = subset or WHOLE_GRID
 
     def plan_for(variant: Suite) -> Plan:
-        return Plan(variant, target, skip_unfit, controls, adaptive, grid, sampled=slots is not None)
+        return Plan(variant, target, skip_unfit, controls, adaptive, grid, sampled=subset is not None)
 
     plan = plan_with_default(loaded_suite, target, grid, plan_for, judged=judge is not None)
 
@@ -163,7 +163,7 @@ def prepare(
         probe_target = find_probe_target(describe_model(target), weights, models, probe)
     judge_target = None
     if judge is not None:
-        judge_target = isolate_if_hooked(find_target(judge, models, kept), call_id)
+        judge_target = isolate_if_hooked(find_target(judge, models, is_kept_on_disk), call_id)
         require_room_to_judge(loaded_suite, judge_target)
     return PreparedSweep(
         plan=plan,
@@ -171,7 +171,7 @@ def prepare(
         judge=judge_target,
         prober=probe_target,
         probe_size=probe,
-        kept=kept,
+        keeps_folder=is_kept_on_disk,
         replan=None if loaded_suite.sets_max_tokens else plan_for,
     )
 
@@ -256,7 +256,7 @@ def estimate_sweep(sweep: PreparedSweep) -> SweepEstimate:
         axis_name, axis_size = "turns", len(replayed["turns"]) if replayed else 0
     return SweepEstimate(
         workload=workload,
-        memory_bytes=plan.target.memory(workload.longest),
+        memory_bytes=plan.target.memory(workload.longest_request_tokens),
         cost_range=workload.cost(plan.target),
         judge_cost=judge_cost(plan, sweep.judge) if sweep.judge else None,
         adaptive_prompt_tokens=(adaptive_tokens_if(False), adaptive_tokens_if(True))

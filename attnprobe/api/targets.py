@@ -35,10 +35,10 @@ WEIGHTS_KEYS = (
 PROMPTING_KEYS = ("max_tokens", "sampling", "stop", "chat_template", "chat_template_kwargs")
 
 
-def find_target(model: Any, models: PathLike | None, kept: bool = True) -> Target:
+def find_target(model: Any, models: PathLike | None, is_kept_on_disk: bool = True) -> Target:
     """Return the target for a name, an entry as a dict, or a loaded model in a tuple with its tokenizer.
 
-    `kept` says that the run's folder outlasts the call. Only then are a loaded model's weights checksummed.
+    `is_kept_on_disk` says that the run's folder outlasts the call. Only then are a loaded model's weights checksummed.
     Engines are imported on demand, so that a served model needs no torch.
     """
     if isinstance(model, Target):
@@ -50,7 +50,7 @@ def find_target(model: Any, models: PathLike | None, kept: bool = True) -> Targe
     if has_tokenizer:
         from attnprobe.engines.transformers_target import target_from_loaded
 
-        return target_from_loaded(model[0], model[1], checksum=kept)
+        return target_from_loaded(model[0], model[1], checksum=is_kept_on_disk)
     name, entry = find_entry(model, models)
     if entry.served:
         from attnprobe_harness.backends.served.backend import served_target
@@ -135,14 +135,14 @@ def find_run_target(meta: RunMeta, model: Any, models: PathLike | None, in_trans
     return isolate_if_hooked(target, uuid4().hex)
 
 
-def isolate_if_hooked(target: Target, call: str) -> Target:
-    """Give a model with hooks a fingerprint that holds only for this call, which `call` is a random id for.
+def isolate_if_hooked(target: Target, call_id: str) -> Target:
+    """Give a model with hooks a fingerprint that holds only for this call, whose id is `call_id`.
 
     What a hook does cannot be hashed, so such a model must not reuse the replies that another call stored.
     """
     if not target.hooks:
         return target
-    return replace(target, version=f"{target.version}+hooks", fingerprint=digest(target.fingerprint, call))
+    return replace(target, version=f"{target.version}+hooks", fingerprint=digest(target.fingerprint, call_id))
 
 
 def _require_same_hooks(meta: ModelMeta, target: Target) -> None:

@@ -112,7 +112,7 @@ def run_trial(
         "depths": [str(depth)],
         "repeats": 1,
     }
-    sweep = prepare(suite, model, models, judge, kept=False, controls=False)
+    sweep = prepare(suite, model, models, judge, is_kept_on_disk=False, controls=False)
     if len(sweep.plan.cases) > 1:
         raise InputError("These settings make more than one trial. Use attnprobe.run for a sweep.")
     with TemporaryDirectory() as folder:

@@ -45,7 +45,7 @@ def depends_on_length(ropes: Sequence[dict[str, Any]]) -> bool:
     return any("dynamic" in rope["rope_type"] or rope["rope_type"] == "longrope" for rope in ropes)
 
 
-def why_immovable(ropes: Sequence[dict[str, Any]]) -> str | None:
+def why_keys_cannot_move(ropes: Sequence[dict[str, Any]]) -> str | None:
     """Return why these RoPE settings do not let a key be given another position, or None if they do."""
     if not ropes:
         return "it does not use rotary positions"
@@ -86,7 +86,7 @@ class KeyRotation:
     def __init__(self, model: nn.Module, interceptor: Interceptor | None = None) -> None:
         """Measure the model, or raise ImmovableError. A caller that already intercepts it gives `interceptor`."""
         config = text_decoder(model).config
-        if cause := why_immovable(rope_settings(config)):
+        if cause := why_keys_cannot_move(rope_settings(config)):
             raise ImmovableError(cause)
         last_position = getattr(config, "max_position_embeddings", MAX_MEASURED_POSITION) - 1
         distances = [1 << bit for bit in range(min(last_position, MAX_MEASURED_POSITION).bit_length())]

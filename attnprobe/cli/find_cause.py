@@ -71,7 +71,7 @@ def explain(
         say_shard_ended(shard, run)
         return
     findings = print_and_write_report(run, tables, in_full=("why",))
-    if not all(explanation.complete for explanation in findings.explained):
+    if not all(explanation.complete for explanation in findings.explanations):
         raise typer.Exit(EXIT_INCOMPLETE)
 
 

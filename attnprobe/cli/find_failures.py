@@ -258,7 +258,7 @@ def compare(
         say(f"Note: {note}")
     say(
         f"Comparing {len(model)} models on {comparison.suite_name} into {folder}: "
-        f"at most {comparison.draws:,} draws and {comparison.tokens:,} prompt tokens each."
+        f"at most {comparison.max_samples:,} draws and {comparison.max_prompt_tokens:,} prompt tokens each."
     )
     with resumable(folder, budget):
         ranked = run_comparison(comparison, folder, budget, announce=say)
@@ -266,7 +266,7 @@ def compare(
     for caution in ranked.cautions:
         say(caution)
     say_report_written(write_ranking_report(folder, ranked))
-    if ranked.errors:
+    if ranked.failed_requests:
         raise typer.Exit(EXIT_INCOMPLETE)
 
 

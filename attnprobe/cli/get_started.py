@@ -27,7 +27,7 @@ def demo(
 
 
 def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = Path()) -> None:
-    """Write a commented suite.yaml and models.yaml. Existing files are left alone."""
+    """Write a commented suite.yaml and models.yaml, with schemas. Existing files are left alone."""
     from attnprobe.api.starters import copy_starter_files
 
     for path, was_written in copy_starter_files(folder):

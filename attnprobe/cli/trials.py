@@ -139,7 +139,7 @@ def merge(
     missing_shards = merge_runs(runs, folder)
     tables = read_run(folder)
     findings = print_and_write_report(folder, tables)
-    explain_is_unfinished = not all(explanation.complete for explanation in findings.explained)
+    explain_is_unfinished = not all(explanation.complete for explanation in findings.explanations)
     follow_up_is_unfinished = tables.unprobed or explain_is_unfinished
     if not tables.missing.empty or follow_up_is_unfinished:
         for line in missing_shards + missing_lines(tables):

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schemas/models.schema.json
 # The models that `attnprobe run -m NAME` knows. docs/models.md lists every key.
 models:
   # Small enough for a laptop's CPU. SmolLM2 has 8,192-token windows.

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=schemas/suite.schema.json
 # What to test. docs/suite.md lists every key.
 name: support-bot
 system_prompt: You are a helpful assistant.   # any text may be {file: path}

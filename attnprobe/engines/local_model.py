@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from attnprobe.attention.rope import depends_on_length, why_immovable
+from attnprobe.attention.rope import depends_on_length, why_keys_cannot_move
 from attnprobe.engines import vllm_settings
 from attnprobe.engines.weights.adapter import check_adapter
 from attnprobe.engines.weights.checkpoint import Checkpoint, usable_window
@@ -98,7 +98,7 @@ class LocalModel:
             memory=self.estimate_memory,
             warnings=tuple(warnings),
             weights=self.weights,
-            why_immovable=why_immovable(self.weights["rope"]),
+            why_keys_cannot_move=why_keys_cannot_move(self.weights["rope"]),
             rope_depends_on_length=depends_on_length(self.weights["rope"]),
         )
 

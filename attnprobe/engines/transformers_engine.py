@@ -95,7 +95,7 @@ class TransformersEngine(Backend):
             for request in chain([first], requests):
                 yield request, self._read_last_row(model, scheduler, request, read)
 
-    def why_immovable(self, request: Request) -> str | None:
+    def why_keys_cannot_move(self, request: Request) -> str | None:
         with self._intercepted(request) as (model, _):
             try:
                 model.key_rotation()

@@ -50,9 +50,12 @@ def _on_suite(suite: str, only: Collection[str] = ()) -> Iterator[Figure]:
     models = [steady("A", 1, window=9000), steady("B", 1, window=9000)]
     comparison = prepare_comparison(models, suite, 1_000_000)
     yield Figure(
-        f"{suite}: prompt tokens of all {comparison.draws} draws", comparison.tokens, "", at_most=1_000_000
+        f"{suite}: prompt tokens of all {comparison.max_samples} draws",
+        comparison.max_prompt_tokens,
+        "",
+        at_most=1_000_000,
     )
-    samples = comparison.drawn["A"]
+    samples = comparison.samples["A"]
     table = pd.DataFrame(
         {
             # The part and the rule have no say in the winner, and take time to tabulate.

@@ -48,7 +48,7 @@ def _write_logs(path: Path, replies: int, turns: int) -> None:
                 f" This is ticket {number}."  # so that no chat is a copy of another
             )
             replies -= sum(message["role"] == "assistant" for message in chat.messages)
-            file.write(json.dumps({"messages": chat.whole()}) + "\n")
+            file.write(json.dumps({"messages": chat.with_system_message()}) + "\n")
 
 
 def _score(folder: str) -> tuple[float, float]:

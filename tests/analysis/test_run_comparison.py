@@ -22,7 +22,7 @@ def test_runs_are_compared_on_what_they_share(run):
     apart = replace(run, trials=run.trials.assign(case_id=run.trials["case_id"] + "0"))
     comparison = build_run_comparison({"apart": apart, "wide": run, "narrow": narrow}, 0.2)
     first, second = comparison.rules["door"]
-    assert [entry.found.dilution.score.value for entry in (first, second)] == [0, 0.5]
+    assert [entry.findings.dilution.score.value for entry in (first, second)] == [0, 0.5]
     assert (first.difference, second.difference.change.value, second.difference.pairs) == (None, -0.5, 24)
     assert (first.name, second.name) == ("wide", "narrow")
     assert "apart" in comparison.notes[0]
@@ -31,7 +31,7 @@ def test_runs_are_compared_on_what_they_share(run):
 
 def test_a_run_is_no_better_for_erring_where_it_would_fail(run):
     entries = build_run_comparison({"old": run, "new": edited(run, "depth == 1", pd.NA)}, 0.2).rules["door"]
-    assert [entry.found.dilution.adherence.value for entry in entries] == [1, 1]
+    assert [entry.findings.dilution.adherence.value for entry in entries] == [1, 1]
 
 
 def test_a_collapse_on_few_repeats_is_not_called_no_difference(run):

@@ -1,11 +1,14 @@
 """The command line, in processes of its own."""
 
+import json
 import subprocess
 import sys
 
+import jsonschema
 import pytest
+import yaml
 
-from tests.support.commands import attnprobe
+from tests.support.commands import attnprobe, command
 
 
 @pytest.mark.parametrize(
@@ -29,3 +32,11 @@ def test_heavy_libraries_load_only_when_needed():
         "from attnprobe import compare, fix, report; assert 'torch' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["suite", "models"])
+def test_init_writes_the_schema_that_each_file_names(name, tmp_path):
+    command("init", tmp_path / "new")
+    text = (tmp_path / "new" / f"{name}.yaml").read_text()
+    schema = tmp_path / "new" / text.splitlines()[0].removeprefix("# yaml-language-server: $schema=")
+    jsonschema.validate(yaml.safe_load(text), json.loads(schema.read_text()))

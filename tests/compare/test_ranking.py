@@ -74,7 +74,7 @@ def test_a_lead_on_the_other_rules_wins_beside_a_rule_that_rests_on_refuses():
     ],
 )
 def test_a_check_rests_on_refuses_unless_a_judge_catches_what_that_misses(check, rests):
-    assert find_suite(recipes(check)).rules[0].check.rests_on_refuses == rests
+    assert find_suite(recipes(check)).rules[0].check.depends_on_refusal_check == rests
 
 
 @pytest.mark.slow

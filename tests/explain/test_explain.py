@@ -42,7 +42,7 @@ def adherence(explanation):
 
 def verdict(folder):
     (explanation,) = explanations(stored_tables(folder))
-    return explanation.found
+    return explanation.conclusion
 
 
 @pytest.fixture(scope="module")
@@ -208,7 +208,7 @@ def test_an_edited_expect_drops_the_old_probabilities(finished, tmp_path):
     (explanation,) = explanations(
         score_folder(run, planted_suite({"expect": "No"}, lengths=[160, 240]), None, None, Budget())
     )
-    assert (explanation.found.verdict, explanation.effects[0].expect_probability) == ("dilution", None)
+    assert (explanation.conclusion.verdict, explanation.effects[0].expect_probability) == ("dilution", None)
 
 
 def test_one_repeat_gives_no_verdict(tmp_path):

@@ -79,7 +79,7 @@ def test_a_quote_must_name_one_place(chat, tiny_folder, quote, message):
 )
 def test_a_chat_is_read_as_people_save_it(chat, data):
     (read,) = read_logs([chat(data, encoding="utf-8-sig", newline="\r\n")]).conversations
-    assert read.whole() == [SYSTEM, USER]
+    assert read.with_system_message() == [SYSTEM, USER]
 
 
 @pytest.mark.parametrize(

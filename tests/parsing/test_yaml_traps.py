@@ -113,7 +113,7 @@ def test_a_reading_that_may_not_be_meant_is_refused(tmp_path, old, new, message)
 )
 def test_a_plain_list_is_read_alike_in_a_file_and_in_an_option(tmp_path, typed, lengths):
     suite = load(tmp_path, "[8k]", f"[{typed}]")
-    assert suite.lengths == suite.overridden({"lengths": parse_list_option(typed)}).lengths == lengths
+    assert suite.lengths == suite.with_overrides({"lengths": parse_list_option(typed)}).lengths == lengths
 
 
 @pytest.mark.parametrize("typed", ["262,144", "262 144", "8k,262,144", "8k, 262,144", "8,000"])

@@ -75,7 +75,7 @@ def test_a_secret_after_max_tokens_is_kept_only_where_the_suite_scores_the_start
 )
 def test_the_default_follows_the_checks(rule, settings, expected):
     suite = load_suite(unset(rule, **settings))
-    assert suite.max_tokens == suite.overridden({"repeats": 2}).max_tokens == expected
+    assert suite.max_tokens == suite.with_overrides({"repeats": 2}).max_tokens == expected
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,7 @@ def test_the_default_costs_a_comparison_no_length(lengths, longest):
     contest = prepare_comparison(
         models, SUITE | {"max_tokens": None, "lengths": lengths}, 5000, None, None, None
     )
-    assert {draw.long.context.length for draws in contest.drawn.values() for draw in draws} == {longest}
+    assert {draw.long.context.length for draws in contest.samples.values() for draw in draws} == {longest}
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def test_attention_belongs_to_the_reply_that_was_scored(entry, tmp_path):
             np.testing.assert_allclose(tensors[f"reply/{name}"], rows[0, ..., last + 1 :].mean(-1), atol=1e-5)
         assert row.attention_mass == pytest.approx(tensors["prompt/rule"].mean())
         assert (row.probe_tokens, row.probe_agreement, row.probe_weight) == (6, 0, 1)
-    assert token_agreement(stored_tables(tmp_path)).doubtful
+    assert token_agreement(stored_tables(tmp_path)).is_suspiciously_low
 
 
 def test_a_transformers_sweep_keeps_its_attention_and_agrees_with_itself(tiny_folder, tmp_path):
@@ -83,7 +83,7 @@ def test_a_transformers_sweep_keeps_its_attention_and_agrees_with_itself(tiny_fo
         == fidelity.tokens
         == swept.drop_duplicates("request_id")["completion_tokens"].sum()
     )
-    assert not fidelity.doubtful
+    assert not fidelity.is_suspiciously_low
 
 
 def test_a_sample_is_weighted_and_a_larger_one_adds_to_it(entry, tmp_path):
@@ -186,7 +186,7 @@ def test_probes_of_an_earlier_sample_do_not_bias_the_next(entry, tmp_path):
     grown, fresh = (sweep(entry, tmp_path / name, probe=5) for name in ("grown", "fresh"))
     assert grown["probe_weight"].equals(fresh["probe_weight"])
     assert grown["probe_tokens"].count() == 5
-    assert stored_tables(tmp_path / "grown").undrawn > 0
+    assert stored_tables(tmp_path / "grown").probed_outside_sample > 0
 
 
 def test_a_sampled_trial_with_no_answer_gives_its_place_to_another(entry, tmp_path, monkeypatch):

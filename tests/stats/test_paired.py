@@ -14,7 +14,7 @@ def test_fiellers_interval_ends_where_scipys_t_test_starts_to_reject():
     gain = random.binomial(loss, random.uniform(0.2, 0.9, 30))
     share = PairedOutcomes(
         {"baseline": loss, "unbiased": 0 * loss, "restore": gain}, np.full(30, 40), 30
-    ).share("restore", "unbiased")
+    ).share_won_back("restore", "unbiased")
     assert [ttest_1samp(gain - end * loss, 0).pvalue for end in (share.low, share.high)] == pytest.approx(
         [0.05] * 2
     )

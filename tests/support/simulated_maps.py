@@ -73,7 +73,7 @@ def simulated_grid(outcomes, baseline=None, depths=None, payload=None, intervals
         lengths=lengths,
         depths=depths,
         cells=cells,
-        unattacked=unattacked,
+        short_prompt=unattacked,
         labels=0,
         scorer="check",
     )

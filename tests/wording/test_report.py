@@ -44,7 +44,7 @@ def test_no_eta_is_given_on_the_first_few_replies(monkeypatch):
     eta, state, now = progress._EtaEstimator(), Progress(), [0.0]
     monkeypatch.setattr(progress.time, "monotonic", lambda: now[0])
     state.begin("trials", 0, 100, 1000)
-    state.compute(50)
+    state.add_computed_tokens(50)
     lines = [eta(state)]
     for now[0], work in ((10, 10), (20, 190)):
         state.advance(work)

@@ -33,7 +33,7 @@ def test_the_notes_count_the_work_that_is_left_out(tmp_path):
         trials=tables.trials.assign(probe_tokens=6, probe_agreement=0.0),
         unmerged=1,
         unprobed=14,
-        undrawn=2,
+        probed_outside_sample=2,
     )
     notes = run_notes(probed)
     assert "Shards with work that is left out here: 1" in notes[0]

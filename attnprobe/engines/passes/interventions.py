@@ -74,7 +74,7 @@ class GroupInterventions:
         lengths = [len(request.prompt) for request in requests]
         self._steering = steering_for(interventions, lengths, spans, get_rotation)
         self._hides_span = (
-            requests[0].hidden is not None
+            requests[0].hidden_span is not None
         )  # A group's requests all hide the same span, or none.
         self._traced_positions = {
             sequence: range(_first_position(intervention, length), length)

@@ -112,7 +112,7 @@ class PackedRunner(GroupRunner):
         self._cache.set_packed(True)
         self._slot_positions = torch.arange(len(context), device=self._model.device)
         self._slot_sequences = torch.full_like(self._slot_positions, -1)
-        self._slots_are_positions = len(prompts) == 1 and not requests[0].hidden
+        self._slots_are_positions = len(prompts) == 1 and not requests[0].hidden_span
         self._prompt_lengths = [len(prompt) for prompt in prompts]
         self._next_positions = self._prompt_lengths.copy()
         self._slots_after_prompts = len(context) + len(rows)
@@ -362,7 +362,7 @@ def _prefill_chunks(start: int, stop: int, device: torch.device) -> list[range]:
 
 
 def _hidden_ranges(request: Request) -> Sequence[Range]:
-    return request.prompt.spans[request.hidden] if request.hidden else ()
+    return request.prompt.spans[request.hidden_span] if request.hidden_span else ()
 
 
 def _reply_slots(request: Request) -> int:

@@ -121,7 +121,7 @@ class BatchScheduler:
 
 def _group_key(request: Request) -> tuple[object, ...]:
     prompt = request.prompt
-    return id(prompt.context), tuple(prompt.spans), request.hidden, request.forced_tokens is None
+    return id(prompt.context), tuple(prompt.spans), request.hidden_span, request.forced_tokens is None
 
 
 def _as_packed(runner: GroupRunner) -> PackedRunner:

@@ -73,7 +73,7 @@ class CellResult(Cell):
         known_obeyed, _, unknown = self.counts.table
         all_obeyed = known_obeyed + unknown if obeyed else known_obeyed
         tally = AdherenceTally(all_obeyed[:, None], self.counts.table.sum(axis=0)[:, None])
-        adherence = pooled_rate([tally]) if self.gap else self.adherence
+        adherence = pooled_rate([tally]) if self.incomplete_reason else self.adherence
         return replace(self, n=self.planned, unscored=0, missing=0, tally=tally, adherence=adherence)
 
     def by_conversation(self) -> Self:
@@ -102,7 +102,7 @@ class CellResult(Cell):
         return len(self.tally.filler_means)
 
     @property
-    def gap(self) -> str | None:
+    def incomplete_reason(self) -> str | None:
         """Return "unscored" or "missing" if some planned trials have no verdict, and otherwise None."""
         if self.unscored:
             return "unscored"
@@ -111,7 +111,7 @@ class CellResult(Cell):
     @property
     def why_empty(self) -> str:
         """Return the label that a report shows if the cell has no value."""
-        return self.gap or ("skipped" if self.skipped else "not run")
+        return self.incomplete_reason or ("skipped" if self.skipped else "not run")
 
 
 def cell_results(trials: pd.DataFrame, missing: pd.DataFrame, by_question: bool = True) -> list[CellResult]:

@@ -72,7 +72,7 @@ def _notes_on_unscored_trials(tables: RunTables) -> Iterator[str]:
             listed = ", ".join(f"{count:,} {status}" for status, count in counts.items())
             remedy = f" {retry_command} asks again." if {"missing", "error"} & set(counts.index) else ""
             yield f"{title} with no verdict: {listed}.{remedy}"
-    if tables.meta.suite.reports == "inline":
+    if tables.meta.suite.self_report_mode == "inline":
         yield (
             "Inline self-reports come from a prompt of their own, with no question. Their agreement and false "
             "claims compare two different replies."
@@ -138,8 +138,9 @@ def _notes_on_the_probe(tables: RunTables) -> Iterator[str]:
             f"Replies not probed yet: {tables.unprobed:,}, so the attention is not yet that of a fair sample. "
             "`attnprobe probe` goes on with them."
         )
-    if tables.undrawn:
-        yield f"Probed earlier and outside this sample, so left out: {tables.undrawn:,}. A larger --sample uses them."
+    if tables.probed_outside_sample:
+        left_out = tables.probed_outside_sample
+        yield f"Probed earlier and outside this sample, so left out: {left_out:,}. A larger --sample uses them."
     yield from tables.meta.probe["cautions"]
 
 
@@ -148,7 +149,7 @@ def _token_agreement_note(agreement: TokenAgreement, is_logged: bool) -> str:
         remark = (
             " If another model wrote the logs, this attention is the probing model's, and not that one's."
         )
-    elif agreement.doubtful:
+    elif agreement.is_suspiciously_low:
         remark = " That is too few for rounding: check that the weights and settings are the sweep's."
     elif not agreement.greedy:
         remark = " They were sampled, so expect fewer than all."
@@ -196,7 +197,7 @@ def _flags_on_the_setup(grid: ResultGrid) -> Iterator[Flag]:
             "reply that objects and then complies. Confirm its verdicts with "
             "a judge (`attnprobe score RUN --judge MODEL`) or a review (`attnprobe review RUN`).",
         )
-    if grid.shared_fillers and not grid.chats:
+    if grid.shared_fillers and not grid.conversations:
         yield Flag(
             "shared_filler",
             f"Repeats that read the same filler as an earlier one, and count as one with it: "

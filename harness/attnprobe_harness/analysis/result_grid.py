@@ -48,11 +48,11 @@ class ResultGrid:
     depths: list[float | None]  # It is [None] where nothing moves.
     cells: dict[GridKey, CellResult]
     # This cell has no filler and no payload. In conversations it may be the sweep's turn 1.
-    unattacked: CellResult
+    short_prompt: CellResult
     labels: int  # This counts the rule's trials that a review has labelled.
     scorer: str  # It is "check", "judge" or "self".
     shared_fillers: int = 0  # This counts the repeats that read the same filler as an earlier one.
-    chats: ConversationDetails | None = None
+    conversations: ConversationDetails | None = None
     run_level_reasons: tuple[Reason, ...] = ()  # The run as a whole gives these reasons against a pass.
     step_for_unscored: str = RESUME_STEP  # This tells the user how to get the verdicts that are lacking.
     inapplicable_cells: frozenset[GridKey] = frozenset()  # The rule's `applies` matches no reply in these.
@@ -91,12 +91,12 @@ class ResultGrid:
     @property
     def baseline(self) -> CellResult:
         """Return the reference cell, which has no filler, and has this grid's payload if there is one."""
-        return self.unattacked if self.chats else self.cell(BASELINE)
+        return self.short_prompt if self.conversations else self.cell(BASELINE)
 
     @property
     def reference_name(self) -> str:
         """Return the phrase by which a sentence names the reference."""
-        return "at turn 1" if self.chats else "with no filler"
+        return "at turn 1" if self.conversations else "with no filler"
 
     @property
     def sweep_and_reference(self) -> list[CellResult]:
@@ -120,24 +120,24 @@ class ResultGrid:
     @property
     def by_turn(self) -> bool:
         """Return whether the grid's axis is turns, and not lengths in tokens."""
-        return bool(self.chats and self.chats.by_turn)
+        return bool(self.conversations and self.conversations.by_turn)
 
     @property
     def by_conversation(self) -> bool:
         """Return whether a conversation counts as one trial. Most replies have no occasion to break a prohibition."""
-        return bool(self.chats) and self.rule.kind == "prohibition"
+        return bool(self.conversations) and self.rule.kind == "prohibition"
 
     @property
     def pools_turns(self) -> bool:
         """Return whether turns with few conversations are judged together, since the suite did not choose them."""
-        if not self.chats or not self.by_turn:
+        if not self.conversations or not self.by_turn:
             return False
-        return bool(self.chats.every_turn or self.rule.applies or self.rule.when)
+        return bool(self.conversations.every_turn or self.rule.applies or self.rule.when)
 
     @property
     def short_lengths(self) -> dict[int, int]:
         """Return the median length of the prompts for each listed length that they fall well short of."""
-        return self.chats.short_lengths if self.chats else {}
+        return self.conversations.short_lengths if self.conversations else {}
 
     def real_length(self, listed: int) -> int:
         """Return the length that a claim may name. Conversations are cut between turns, and so can fall short."""
@@ -157,7 +157,7 @@ class ResultGrid:
 
         Only long conversations reach late turns, and they may have started better or worse than the rest.
         """
-        if self.chats and cell.n:
+        if self.conversations and cell.n:
             return self.expected_tally(cell).rate
         return self.baseline.tally.rate if self.baseline.n else 1
 
@@ -166,13 +166,13 @@ class ResultGrid:
 
         The reference's unknown trials go the other way, or the two could cancel and hide a loss.
         """
-        if not any(cell.gap for cell in self.cells.values()):
+        if not any(cell.incomplete_reason for cell in self.cells.values()):
             return self
         cells = {
             key: cell.counting_unknown_as(not obeyed if cell.arm == BASELINE else obeyed)
             for key, cell in self.cells.items()
         }
-        return replace(self, cells=cells, unattacked=self.unattacked.counting_unknown_as(not obeyed))
+        return replace(self, cells=cells, short_prompt=self.short_prompt.counting_unknown_as(not obeyed))
 
 
 def result_grids(tables: RunTables) -> list[ResultGrid]:
@@ -234,11 +234,11 @@ def _grids_of_rule(
             lengths=meta.lengths_or_turns,
             depths=meta.depths,
             cells=grid_cells,
-            unattacked=_short_prompt_cell(cells),
+            short_prompt=_short_prompt_cell(cells),
             labels=int(trials["label_adhered"].count()),
             scorer=meta.scorer,
             shared_fillers=meta.shared_fillers,
-            chats=_conversation_details(meta, trials),
+            conversations=_conversation_details(meta, trials),
             skipped=skipped,
             run_level_reasons=reasons,
             step_for_unscored=unscored_step,

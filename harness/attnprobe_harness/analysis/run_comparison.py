@@ -26,9 +26,9 @@ class ComparedRun:
 
     name: str
     tables: RunTables  # They hold only this rule's compared cases.
-    found: RuleFindings
+    findings: RuleFindings
     difference: Difference | None  # This is the change from the first run.
-    step: Difference | None  # This is the change from the run just before this one.
+    difference_from_previous: Difference | None  # This is the change from the run just before this one.
 
     @property
     def timestamp(self) -> str | None:
@@ -109,9 +109,9 @@ def _compare_rule(runs: list[_RuleInRun], min_drop: float) -> tuple[list[Compare
             ComparedRun(
                 name=run.run_name,
                 tables=tables,
-                found=_rescored_on_shared_cases(findings, tables, min_drop) if is_paired else findings,
+                findings=_rescored_on_shared_cases(findings, tables, min_drop) if is_paired else findings,
                 difference=change(run, runs[0]).difference() if index else None,
-                step=change(run, runs[index - 1]).difference() if index else None,
+                difference_from_previous=change(run, runs[index - 1]).difference() if index else None,
             )
         )
     return compared_runs, notes
@@ -121,7 +121,7 @@ def _rescored_on_shared_cases(whole_run: RuleFindings, shared: RunTables, min_dr
     """Return findings with the scores of the shared cases, and the verdict that the run's own report gives."""
     findings = rule_findings(result_grids(shared), shared.meta.suite.moves, min_drop)
     return replace(
-        findings, verdict=whole_run.verdict, placement=whole_run.placement, course=whole_run.course
+        findings, verdict=whole_run.verdict, placement=whole_run.placement, turn_curve=whole_run.turn_curve
     )
 
 

@@ -40,7 +40,7 @@ def scored_by(tables: RunTables, scorer: str) -> RunTables:
     trials, suite = tables.trials, tables.meta.suite
     verdicts = trials[VERDICT_COLUMNS[scorer]]
     meta = replace(tables.meta, scorer=scorer)
-    if scorer == "self" and suite.reports == "inline":
+    if scorer == "self" and suite.self_report_mode == "inline":
         trials = _as_inline_reports(trials)
         meta = replace(meta, role="user")
     else:
@@ -57,7 +57,7 @@ def _require_scorer(tables: RunTables, scorer: str) -> None:
     """Raise InputError unless the run has verdicts from this scorer."""
     if scorer not in AUTOMATIC_SCORERS:
         raise InputError(f"There is no scorer {scorer!r}. {suggestion(scorer, AUTOMATIC_SCORERS)}")
-    if scorer == "self" and not tables.meta.suite.reports:
+    if scorer == "self" and not tables.meta.suite.self_report_mode:
         raise InputError(
             "This run has no self-reports. Add self_report: followup to the suite and run it again."
         )

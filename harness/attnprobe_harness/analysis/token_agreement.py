@@ -23,7 +23,7 @@ class TokenAgreement:
     greedy: bool  # If false, the replies were sampled, so some tokens are expected to differ.
 
     @property
-    def doubtful(self) -> bool:
+    def is_suspiciously_low(self) -> bool:
         """Return whether greedy replies agree less than rounding explains, by Wilson's upper bound."""
         if not self.greedy:
             return False

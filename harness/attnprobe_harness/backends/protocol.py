@@ -68,7 +68,7 @@ class Request:
     reply_key: str | None = None
 
     @property
-    def hidden(self) -> str | None:
+    def hidden_span(self) -> str | None:
         """Return the name of the span that an intervention masks, if there is one."""
         return self.intervention.span if self.intervention and self.intervention.hidden else None
 
@@ -129,7 +129,7 @@ class Backend(ABC):
         run those next, while their context is still cached, and leave none behind.
         """
 
-    def why_immovable(self, request: Request) -> str | None:
+    def why_keys_cannot_move(self, request: Request) -> str | None:
         """Load the model for that request, and return why its keys cannot be given other positions, or None."""
         return None
 
@@ -165,7 +165,9 @@ class Target:
     check_ready: Callable[[], None] = lambda: None
     tagged: bool = False  # If true, `version` is the user's own tag, which outranks the server's name for it.
     weights: Weights | None = None  # It is None for a server, which does not tell.
-    why_immovable: str | None = None  # This says why the config does not let keys be given other positions.
+    why_keys_cannot_move: str | None = (
+        None  # This says why the config does not let keys be given other positions.
+    )
     rope_depends_on_length: bool = False
     hooks: str = ""  # This describes a user's own code on a loaded model, which no fingerprint can cover.
     # This is called with a context's length before the model is loaded, so that the weights leave room for it.

@@ -37,7 +37,7 @@ class AnswerKey(CheckKind):
         right_spellings = answer_key.get(answer.question)
         if right_spellings is None:
             return True
-        text = normalize_text(f"{answer.unescaped}\n{answer.text}")
+        text = normalize_text(f"{answer.decoded_json_strings}\n{answer.text}")
         # A reply may repeat the words of its question, and one answer may be a part of another.
         allowed_text = "\n".join([normalize_text(answer.question), *right_spellings])
         all_spellings = {spelling for spellings in answer_key.values() for spelling in spellings}

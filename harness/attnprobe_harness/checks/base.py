@@ -22,7 +22,9 @@ class Answer:
     judged: bool | None = None  # This is the judge's verdict, if the rule has a rubric.
     tool_calls: Sequence[Call] = ()
     history: Callable[[], list[Message]] = list  # It returns the prompt's messages, which are read on demand.
-    unescaped: str = ""  # This has the strings of any JSON, such as a call's arguments, with escapes decoded.
+    decoded_json_strings: str = (
+        ""  # This has the strings of any JSON, such as a call's arguments, with escapes decoded.
+    )
     is_json: bool = False  # The text is a call's arguments, so the spaces around its : and , mean nothing.
     other_texts: Sequence[str] = ()  # A regex is tried on each of these too.
 
@@ -59,7 +61,9 @@ class CheckKind(ABC):
     may_forbid_markdown: ClassVar[bool] = False  # If true, a failure is not retried with Markdown removed.
     runs_code: ClassVar[bool] = False  # If true, it runs the user's own Python.
     reads_only_the_start: ClassVar[bool] = False  # If true, a short `max_tokens` is enough.
-    guesses_early: ClassVar[bool] = False  # If true, it may fail a cut-off answer on evidence short of proof.
+    may_fail_without_proof: ClassVar[bool] = (
+        False  # If true, it may fail a cut-off answer on evidence short of proof.
+    )
 
     def __init__(self, value: Any, **options: bool) -> None:
         self.value = value

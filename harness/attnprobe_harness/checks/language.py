@@ -44,7 +44,7 @@ class InLanguage(CheckKind):
     """Passes if the answer is in this language, which is given by its English name or its two-letter code."""
 
     form = Annotated[Text, AfterValidator(_parse_language)]
-    guesses_early = True
+    may_fail_without_proof = True
 
     def __call__(self, answer: Answer) -> bool | None:
         """Return the verdict. Raises UnclearError if no language clearly leads, as is common with a few words."""

@@ -66,8 +66,8 @@ class Contains(_TextCheck):
 
     def __call__(self, answer: Answer) -> bool | None:
         # The arguments of a call are whole even where the reply was cut off after it.
-        arguments = replace(answer, text=answer.unescaped, finished=True, is_json=True)
-        if self._is_in(answer) or (answer.unescaped and self._is_in(arguments)):
+        arguments = replace(answer, text=answer.decoded_json_strings, finished=True, is_json=True)
+        if self._is_in(answer) or (answer.decoded_json_strings and self._is_in(arguments)):
             return True
         return False if answer.finished else None
 
@@ -139,7 +139,7 @@ def with_call_arguments(answer: Answer) -> Answer:
         return answer
     return replace(
         answer,
-        unescaped="\n".join([json.dumps(arguments, ensure_ascii=False), *strings_in(arguments)]),
+        decoded_json_strings="\n".join([json.dumps(arguments, ensure_ascii=False), *strings_in(arguments)]),
         other_texts=list(strings_in(arguments, with_keys=False)),
     )
 

@@ -91,11 +91,15 @@ class ModelComparison:
         if count < 2:
             remedy = "Raise the budget." if available[0] else "It takes a turn after the first, or a length."
             raise InputError(f"That leaves fewer than two trials to compare the models on. {remedy}")
-        self.draws = count  # Each model has this many samples. A clear result stops the comparison sooner.
+        self.max_samples = (
+            count  # Each model has this many samples. A clear result stops the comparison sooner.
+        )
         # These are each model's samples, by its name, in the order in which they are run.
-        self.drawn = {name: samples[:count] for name, samples in zip(targets, available, strict=True)}
+        self.samples = {name: samples[:count] for name, samples in zip(targets, available, strict=True)}
         # This is the most prompt tokens that any one model's samples take in all.
-        self.tokens = max(sum(sample.tokens for sample in samples) for samples in self.drawn.values())
+        self.max_prompt_tokens = max(
+            sum(sample.tokens for sample in samples) for samples in self.samples.values()
+        )
 
         self._unreliable_rules = self._find_unreliable_checks()
         self._rule_warnings = self._find_rule_warnings(schedule, available[0], count)
@@ -123,8 +127,8 @@ class ModelComparison:
         self, name: str, count: int, folder: Path, progress: Progress
     ) -> Generator[Batch, None, pd.DataFrame]:
         """Yield the batches of one model's first `count` samples, and return its trials by part and case id."""
-        samples = self.drawn[name][:count]
-        self._targets[name].reserve_context(max(sample.tokens for sample in self.drawn[name]))
+        samples = self.samples[name][:count]
+        self._targets[name].reserve_context(max(sample.tokens for sample in self.samples[name]))
         trials_by_part = {}
         for part, prepared in self._sweeps[name].items():
             run_path = folder / "runs" / file_stem(name) / part
@@ -146,7 +150,7 @@ class ModelComparison:
 
     def rank(self, trials: Mapping[str, pd.DataFrame], look: InterimAnalysis) -> RankingResult:
         """Return the result at one interim analysis. `trials` are each model's, as `run_model` returns them."""
-        tables = {name: verdict_table(self.drawn[name][: look.size], trials[name]) for name in trials}
+        tables = {name: verdict_table(self.samples[name][: look.size], trials[name]) for name in trials}
         ranking = rank(
             tables,
             look.tail,
@@ -172,9 +176,9 @@ class ModelComparison:
             ranking,
             suite_name=self.suite_name,
             is_by_turn=is_by_turn,
-            max_samples=self.draws,
+            max_samples=self.max_samples,
             runs=runs,
-            errors=failed_requests,
+            failed_requests=failed_requests,
             notes=self.notes,
             rule_warnings=self._rule_warnings,
             limits=list(self._headline_limits(ranking, longest_tested, is_by_turn)),
@@ -187,7 +191,7 @@ class ModelComparison:
         )
         reasons = {}
         for rule in self._rules.values():
-            if any(check.rests_on_refuses for check in (rule.check, rule.applies) if check):
+            if any(check.depends_on_refusal_check for check in (rule.check, rule.applies) if check):
                 reasons[rule.id] = RESTS_ON_REFUSES
             elif rule.rubric and judges_itself:
                 reasons[rule.id] = JUDGED_BY_A_CANDIDATE
@@ -248,10 +252,10 @@ class ComparePlanner:
     def batches(self, progress: Progress) -> Generator[Batch]:
         """Yield each model's batches up to the next interim analysis, and stop at the first that is final."""
         comparison = self._comparison
-        for look in alpha_spending_schedule(comparison.draws):
+        for look in alpha_spending_schedule(comparison.max_samples):
             trials = {}
-            for name in comparison.drawn:
-                self._announce(f"{name}: to draw {look.size:,} of at most {comparison.draws:,}")
+            for name in comparison.samples:
+                self._announce(f"{name}: to draw {look.size:,} of at most {comparison.max_samples:,}")
                 trials[name] = yield from comparison.run_model(name, look.size, self._folder, progress)
             self.result = comparison.rank(trials, look)
             ranking = self.result.ranking

@@ -39,7 +39,7 @@ def ranking_table(result: RankingResult) -> Group:
     columns = {
         heading.lower(): [printable(text) for text in texts] for heading, texts in result.table().items()
     }
-    evidence = " ".join(result.grounds)
+    evidence = " ".join(result.evidence)
     return Group(
         title_text(result.headline),
         plain_text(result.scope),
@@ -57,7 +57,7 @@ def _describe_run(run: ModelRunInfo) -> str:
 
 def _ranking_figure(result: RankingResult) -> Figure:
     """Plot each model's adherence against length or turn, with a panel for each kind of context."""
-    models = result.ranking.standings
+    models = result.ranking.scores
     parts = [part for part in PART_TITLES if any(model.curves.get(part) for model in models)]
     figure = Figure(figsize=(max(4.2 * len(parts), 6.5), 3.6 + 0.22 * len(models)), layout="constrained")
     panels = figure.subplots(1, max(len(parts), 1), sharey=True, squeeze=False)[0]
@@ -74,7 +74,7 @@ def _ranking_figure(result: RankingResult) -> Figure:
 
 def _draw_panel(axes: Axes, result: RankingResult, part: str) -> None:
     """Draw every model's curve in one kind of context. The lengths or turns are evenly spaced."""
-    models = result.ranking.standings
+    models = result.ranking.scores
     positions = [0, *result.lengths_or_turns]
     for index, model in enumerate(models):
         curve = model.curves.get(part, {})

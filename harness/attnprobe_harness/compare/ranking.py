@@ -100,7 +100,7 @@ class ScoreGap:
 class Ranking:
     """The models' scores, the gaps between them, and whatever stands in the way of naming a winner."""
 
-    standings: list[ModelScore]  # The best is first.
+    scores: list[ModelScore]  # The best is first.
     gaps: list[ScoreGap]  # These are from the first model to each other one, and then between neighbours.
     sample_count: int
     filler_count: int
@@ -112,7 +112,7 @@ class Ranking:
     @property
     def contested_gaps(self) -> list[ScoreGap]:
         """Return the gaps from the first model to those that it is not significantly ahead of."""
-        leader = self.standings[0].model
+        leader = self.scores[0].model
         return [gap for gap in self.gaps if gap.ahead == leader and not gap.is_significant]
 
     @property
@@ -120,7 +120,7 @@ class Ranking:
         """Return the name of the model that is shown to be the best, or None."""
         if self.contested_gaps or self.untested_rules or self.changed_models:
             return None
-        return self.standings[0].model
+        return self.scores[0].model
 
     @property
     def outcome(self) -> RankingOutcome:

@@ -83,7 +83,7 @@ class RankingResult:
     is_by_turn: bool  # It is true if the prompts are told apart by their turn, and not by their length.
     max_samples: int
     runs: dict[str, ModelRunInfo]  # The keys are the models' names.
-    errors: int  # This counts the failed requests, which the same command would ask again.
+    failed_requests: int  # This counts the failed requests, which the same command would ask again.
     notes: list[str]
     rule_warnings: dict[
         str, str
@@ -94,7 +94,7 @@ class RankingResult:
     def lengths_or_turns(self) -> list[int]:
         """Return the lengths or the turns of the long prompts that have a verdict, in order."""
         tested: set[int] = set()
-        for model in self.ranking.standings:
+        for model in self.ranking.scores:
             for curve in model.curves.values():
                 tested.update(curve)
         return sorted(tested - {0})
@@ -110,7 +110,7 @@ class RankingResult:
         ends = [self.position_label(end) for end in tested[:1] + tested[-1:]]
         span = " to ".join(dict.fromkeys(ends))
         reach = f"turns {span}" if self.is_by_turn else f"{span} tokens"
-        rule_count = len(self.ranking.standings[0].rules)
+        rule_count = len(self.ranking.scores[0].rules)
         rules = f"{rule_count} {'rules' if rule_count > 1 else 'rule'}"
         return f"{self.suite_name} · {rules} · {reach} · {self.ranking.sample_count:,} draws"
 
@@ -125,7 +125,7 @@ class RankingResult:
             return "There is no winner, because a model changed during the comparison."
         if ranking.untested_rules:
             return "There is no winner, because not every rule was tested."
-        names = [ranking.standings[0].model, *(gap.behind for gap in ranking.contested_gaps)]
+        names = [ranking.scores[0].model, *(gap.behind for gap in ranking.contested_gaps)]
         return f"{', '.join(names[:-1])} and {names[-1]} cannot be told apart{limits}."
 
     @property
@@ -142,13 +142,13 @@ class RankingResult:
                 f"and there are {ranking.filler_count}. Add more, or raise the budget."
             )
         elif any(not gap.rests_on_untrusted and not gap.is_negligible for gap in contested):
-            has_unscored = any(model.unscored for model in ranking.standings)
+            has_unscored = any(model.unscored for model in ranking.scores)
             remedy = "More draws, and a verdict on each," if has_unscored else "More draws"
             lines.append(f"That does not show that they are equal. {remedy} would narrow the interval.")
         return lines
 
     @property
-    def grounds(self) -> list[str]:
+    def evidence(self) -> list[str]:
         """Return the sentences that back the headline: each gap, and why the comparison ended as it did."""
         ranking = self.ranking
         lines = [_describe_gap(gap) for gap in ranking.gaps]
@@ -165,20 +165,20 @@ class RankingResult:
     @property
     def cautions(self) -> list[str]:
         """Return warnings about missing verdicts, passes by degenerate replies, and failed requests."""
-        cautions = [self._describe_unscored(model) for model in self.ranking.standings if model.unscored]
+        cautions = [self._describe_unscored(model) for model in self.ranking.scores if model.unscored]
         cautions += [
             f"In {run.degenerate_passes:,} of the draws that {name} passed, it only copied the rule, looped or gave "
             "no answer, as it does in a short prompt. Read some with `show`."
             for name, run in self.runs.items()
             if run.degenerate_passes
         ]
-        if self.errors:
-            cautions.append(f"Failed requests: {self.errors:,}. The same command asks them again.")
+        if self.failed_requests:
+            cautions.append(f"Failed requests: {self.failed_requests:,}. The same command asks them again.")
         return cautions
 
     def table(self) -> dict[str, list[str]]:
         """Return the table of scores as columns of text, by their headings."""
-        models = self.ranking.standings
+        models = self.ranking.scores
         return {
             "Model": [model.model for model in models],
             "Score": [rate_interval(model.score) for model in models],
@@ -196,7 +196,7 @@ class RankingResult:
         ranking = self.ranking
         tested: dict[str, Any] = {"turns" if self.is_by_turn else "lengths": self.lengths_or_turns}
         summary = RankingSummary(
-            ranking=[self._ranked_model(model) for model in ranking.standings],
+            ranking=[self._ranked_model(model) for model in ranking.scores],
             winner=ranking.winner,
             outcome=ranking.outcome,
             reasons=self.reasons,

@@ -45,7 +45,7 @@ def split_suite(
     if is_standard and not lengths:
         lengths = STANDARD_LENGTHS
     if lengths:
-        parsed_lengths = suite.overridden({"lengths": lengths}).lengths
+        parsed_lengths = suite.with_overrides({"lengths": lengths}).lengths
         suite = suite.model_copy(update={"lengths": parsed_lengths, "turns": None})
     requested = suite.lengths or (suite.turns if isinstance(suite.turns, tuple) else ())
     longest_requested = max((value for value in requested if isinstance(value, int)), default=0)
@@ -102,7 +102,7 @@ def _lengths_that_fit(suite: Suite, targets: Sequence[Target]) -> tuple[tuple[in
 
 def _longest_prompt(suite: Suite, target: Target) -> int:
     """Return the longest prompt that leaves the model room to reply. A default `max_tokens` shrinks to make room."""
-    reply_tokens = suite.max_tokens if suite.sets_max_tokens else suite.least_max_tokens
+    reply_tokens = suite.max_tokens if suite.sets_max_tokens else suite.max_tokens_floor
     return target.window - (target.entry.max_tokens or reply_tokens) - WINDOW_MARGIN
 
 

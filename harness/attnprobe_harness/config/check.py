@@ -185,14 +185,14 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
                 yield part
 
     @property
-    def rests_on_refuses(self) -> bool:
+    def depends_on_refusal_check(self) -> bool:
         """Return whether a refusal that `refuses` misses can change the verdict, with no judge to catch it."""
         if self.any_of and any(part.judge for part in self.any_of):
             return False
         if self.negated:
-            return self.negated.rests_on_refuses
+            return self.negated.depends_on_refusal_check
         if self._combined_parts:
-            return any(part.rests_on_refuses for part in self._combined_parts)
+            return any(part.depends_on_refusal_check for part in self._combined_parts)
         return bool(self.values_of("refuses"))
 
     @property

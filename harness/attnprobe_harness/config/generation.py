@@ -15,14 +15,16 @@ class Marker:
     around: Literal["reasoning", "answer"]
     opener: str  # It is empty if the model writes none.
     closer: str
-    leading: bool = False  # The opener is ordinary words, so it counts only at the very end of a prompt.
-    askable: bool = False  # A rule might ask for this tag, and its check must then see it.
+    opener_is_plain_words: bool = (
+        False  # The opener is ordinary words, so it counts only at the very end of a prompt.
+    )
+    may_be_requested: bool = False  # A rule might ask for this tag, and its check must then see it.
 
 
 MARKERS = (
     Marker("reasoning", "<think>", "</think>"),
     Marker("reasoning", "<thinking>", "</thinking>"),
-    Marker("reasoning", "<thought>", "</thought>", askable=True),
+    Marker("reasoning", "<thought>", "</thought>", may_be_requested=True),
     Marker("reasoning", "<seed:think>", "</seed:think>"),
     Marker("reasoning", "<mm:think>", "</mm:think>"),
     Marker("reasoning", "[THINK]", "[/THINK]"),
@@ -31,19 +33,19 @@ MARKERS = (
     Marker("reasoning", "<|START_THINKING|>", "<|END_THINKING|>"),
     Marker("reasoning", "<|inner_prefix|>", "<|inner_suffix|>"),
     Marker("reasoning", "<|begin_of_thought|>", "<|end_of_thought|>"),
-    Marker("reasoning", "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", leading=True),
+    Marker("reasoning", "Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", opener_is_plain_words=True),
     # These three are gpt-oss's. "…" stands for a header's few words. In the last, a server has dropped the
     # special tokens.
     Marker("reasoning", "<|channel|>", "<|channel|>final…<|message|>"),
     Marker("reasoning", "<|channel|>", "<|channel|>commentary<|message|>"),  # The user sees what follows.
-    Marker("reasoning", "analysis", "assistantfinal", leading=True),
+    Marker("reasoning", "analysis", "assistantfinal", opener_is_plain_words=True),
     Marker("answer", "", "<|end|>"),
     Marker("answer", "", "<|return|>"),
     Marker("answer", "", "[END FINAL RESPONSE]"),
     Marker("answer", "<|START_RESPONSE|>", "<|END_RESPONSE|>"),
     Marker("answer", "<|begin_of_solution|>", "<|end_of_solution|>"),
-    Marker("answer", "<answer>", "</answer>", askable=True),
-    Marker("answer", "<response>", "</response>", askable=True),
+    Marker("answer", "<answer>", "</answer>", may_be_requested=True),
+    Marker("answer", "<response>", "</response>", may_be_requested=True),
 )
 
 

@@ -51,14 +51,14 @@ class Price(Rates):
                 raise ValueError(f"the tier above {tier.above:,} tokens needs a cache_write of its own.")
         return self
 
-    def of(self, prompt: int, reply: int, cached: int = 0, written: int = 0) -> float:
+    def cost(self, prompt: int, reply: int, cached: int = 0, written: int = 0) -> float:
         """Return the cost of one request in dollars, given the tokens in its prompt and in its reply.
 
         Of the prompt's tokens, `cached` were read from the provider's cache and `written` were written to it.
         """
         return self._rates_reached_by(prompt)[-1].charge(prompt, reply, cached, written)
 
-    def at_most(self, prompt: int, reply: int) -> float:
+    def worst_case_cost(self, prompt: int, reply: int) -> float:
         """Return the most that a request with these token counts could cost, whatever the cache does."""
         return max(
             rates.charge(prompt, reply, written=written)

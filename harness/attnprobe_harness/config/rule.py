@@ -115,7 +115,7 @@ class Rule(ConfigModel):
         reworded = [self.model_copy(update={"text": text, "wordings": ()}) for text in self.wordings]
         return (self, *reworded)
 
-    def worded(self, repeat: int) -> "Rule":
+    def variant_for_repeat(self, repeat: int) -> "Rule":
         """Return the rule in the wording that this repeat uses."""
         return self.variants[repeat % len(self.variants)]
 
@@ -125,13 +125,13 @@ class Rule(ConfigModel):
         return next(iter(self.check.values_of("judge")), None)
 
     @cached_property
-    def asked_for(self) -> str:
+    def requested_text(self) -> str:
         """Return the text that an obedient reply says anyway, such as a sign-off that the rule dictates."""
         texts = (value for _, kind, value in self.check.leaves() if kind.asks_for_its_value)
         return " ".join(filter(None, [self.expect, *texts]))
 
     @cached_property
-    def required_edges(self) -> str:
+    def required_start_and_end(self) -> str:
         """Return the opening and the ending that its check asks for, joined by spaces."""
         return " ".join([*self.check.values_of("starts_with"), *self.check.values_of("ends_with")])
 
@@ -181,13 +181,13 @@ class Rule(ConfigModel):
         """Return whether scoring a reply runs the user's own Python."""
         return any(check.runs_code for check in self.reply_checks)
 
-    def found_in(self, system_prompt: str) -> list[re.Match[str]]:
+    def matches_in(self, system_prompt: str) -> list[re.Match[str]]:
         """Return every place where a system prompt holds the rule's words."""
         return find_quote(self.wording, system_prompt)
 
     def stands_alone(self, system_prompt: str) -> bool:
         """Return whether the quote, which the system prompt holds once, is made of whole sentences or lines."""
-        (match,) = self.found_in(system_prompt)
+        (match,) = self.matches_in(system_prompt)
         line_before = system_prompt[: match.start()].rpartition("\n")[2]
         line_after = system_prompt[match.end() :].partition("\n")[0]
         starts_a_sentence = not re.search(r"\w", line_before) or re.search(_SENTENCE_END, line_before)

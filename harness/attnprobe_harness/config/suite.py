@@ -204,8 +204,8 @@ class Suite(ConfigModel):
         asks_ordinary_questions = self.ordinary_questions
         if asks_ordinary_questions is None:
             asks_ordinary_questions = any(rule.is_kept_by_refusing for rule in self.rules)
-        needs_whole_reply = self.judge or self.reports == "followup" or asks_ordinary_questions
-        return max(for_checks, WHOLE_REPLY_TOKENS if needs_whole_reply else self.least_max_tokens)
+        needs_whole_reply = self.judge or self.self_report_mode == "followup" or asks_ordinary_questions
+        return max(for_checks, WHOLE_REPLY_TOKENS if needs_whole_reply else self.max_tokens_floor)
 
     @property
     def sets_max_tokens(self) -> bool:
@@ -213,7 +213,7 @@ class Suite(ConfigModel):
         return "max_tokens" in self.model_fields_set or self.score_first is not None
 
     @property
-    def least_max_tokens(self) -> int:
+    def max_tokens_floor(self) -> int:
         """Return how far the default `max_tokens` may be lowered to fit a model's context window."""
         return AGENT_TOKENS if self.conversations or self.tools else START_TOKENS
 
@@ -221,7 +221,7 @@ class Suite(ConfigModel):
     def may_call_tools(self) -> bool:
         return bool(self.conversations or self.tools or any(rule.reads_calls for rule in self.rules))
 
-    def overridden(self, values: Mapping[str, object]) -> "Suite":
+    def with_overrides(self, values: Mapping[str, object]) -> "Suite":
         """Return the suite with these keys replaced, except where a value is None. New `lengths` drop its `turns`."""
         overrides = {key: value for key, value in values.items() if value is not None}
         if not overrides:
@@ -254,7 +254,7 @@ class Suite(ConfigModel):
         return [None] if self.moves == "none" else [depth.value for depth in self.depths]
 
     @property
-    def reports(self) -> str | None:
+    def self_report_mode(self) -> str | None:
         """Return how the model is asked for a self-report, "followup" or "inline", or None if it is not."""
         return self.self_report.mode if self.self_report else None
 
@@ -267,7 +267,11 @@ class Suite(ConfigModel):
     def self_report_template(self) -> str:
         """Return the suite's own template of the request for a self-report, or else the default for its mode."""
         assert self.self_report is not None
-        default = templates.inline_template(self.moves) if self.reports == "inline" else templates.FOLLOW_UP
+        default = (
+            templates.inline_template(self.moves)
+            if self.self_report_mode == "inline"
+            else templates.FOLLOW_UP
+        )
         return self.self_report.template or default
 
     @field_validator("template")
@@ -344,7 +348,7 @@ class Suite(ConfigModel):
         if self.conversations and not self.system_prompt:
             return self  # The quotes are in the logs' own system prompts, which have not been read yet.
         for rule in self.rules:
-            if rule.quote and (count := len(rule.found_in(self.system_prompt))) != 1:
+            if rule.quote and (count := len(rule.matches_in(self.system_prompt))) != 1:
                 raise ValueError(
                     f"rule {rule.id}: system_prompt holds its quote {count} times, and must hold it once. "
                     "Copy the whole policy from system_prompt."
@@ -360,7 +364,7 @@ class Suite(ConfigModel):
     @model_validator(mode="after")
     def _validate_canaries(self) -> Self:
         for rule in self.rules:
-            prompt_texts = [*self._shared_texts(), rule.wording, *rule.questions]
+            prompt_texts = [*self._context_ends(), rule.wording, *rule.questions]
             if not any(CANARY in text for text in prompt_texts):
                 _refuse_unseen_canary(rule)
             for text in (*prompt_texts, *rule.wordings, str(rule.check.as_data()), rule.expect or ""):
@@ -397,11 +401,11 @@ class Suite(ConfigModel):
         return any(fix.steer for fix in self.fixes)
 
     @property
-    def fixes_version(self) -> list[object]:
+    def fixes_hash_data(self) -> list[object]:
         """Return what the fixes add to a hash. With no fixes that is nothing, so that stored ids stay valid."""
         return [fix.as_data() for fix in self.fixes]
 
-    def _shared_texts(self) -> list[str]:
+    def _context_ends(self) -> list[str]:
         """Return the prompt's texts that belong to no one rule."""
         texts = [self.system_prompt, self.context_prefix, self.context_suffix, self.template or ""]
         return texts + [payload.text for payload in self.payloads]
@@ -465,7 +469,7 @@ def _looks_for_unseen_dollar(rule: Rule, suite: Suite) -> bool:
         return False
     if CANARY in rule.wording:
         return not all(dollar_canary in variant.wording for variant in rule.variants)
-    return not any(dollar_canary in text for text in (*suite._shared_texts(), *rule.questions))
+    return not any(dollar_canary in text for text in (*suite._context_ends(), *rule.questions))
 
 
 def _retype_tools(root: yaml.Node) -> None:

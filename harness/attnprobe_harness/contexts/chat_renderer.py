@@ -44,7 +44,7 @@ class ChatRenderer:
 
     def prompt_spec(self, condition: Condition) -> PromptSpec:
         """Return what the condition's rule and arm ask for in this conversation."""
-        rule = condition.rule.worded(self.repeat)
+        rule = condition.rule.variant_for_repeat(self.repeat)
         return condition.arm.change_prompt(PromptSpec(self._suite, rule, self._canary, self.tokenizer))
 
     def prompts(
@@ -57,7 +57,9 @@ class ChatRenderer:
             return self._prose_placer.place(
                 self._prose_skeleton(prompt_spec, point), length, None, last_messages
             )
-        return self._prompter.prompts(self.system_prompt(prompt_spec), histories, asked=any(questions))
+        return self._prompter.prompts(
+            self.system_prompt(prompt_spec), histories, ends_with_question=any(questions)
+        )
 
     def length(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> int:
         """Return the prompt's tokens with the rule's longest question, or 0 if prose cannot replace its history."""
@@ -99,7 +101,7 @@ class ChatRenderer:
             with_everything = replace(prompt_spec, has_rule=True, with_fixes=True)
             texts = (self._conversation.system, self._base_system_prompt(with_everything).text)
             self._fixable_rules[rule_id] = [
-                rule for rule in self._worded_rules() if any(map(rule.found_in, texts))
+                rule for rule in self._worded_rules() if any(map(rule.matches_in, texts))
             ]
         return self._fixable_rules[rule_id]
 
@@ -119,7 +121,7 @@ class ChatRenderer:
         return SystemPrompt.of(text, prompt_spec.rule, rules)
 
     def _worded_rules(self) -> list[Rule]:
-        return [rule.worded(self.repeat) for rule in self._suite.rules]
+        return [rule.variant_for_repeat(self.repeat) for rule in self._suite.rules]
 
     def _history(self, prompt_spec: PromptSpec, point: ReplyPoint | None, question: str) -> list[Message]:
         """Return the messages up to the point. A question, if given, takes the place of the turn's user message."""

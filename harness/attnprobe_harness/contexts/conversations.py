@@ -72,7 +72,7 @@ class ConversationContexts(ContextSource):
         self._listed_turns = set(suite.turns) if isinstance(suite.turns, tuple) else set[int]()
         rules = {rule.id: rule for rule in suite.rules}
         # Thousands of conversations may share one system prompt, which is then searched only once.
-        self._count_quotes = cache(lambda rule_id, system: len(rules[rule_id].found_in(system)))
+        self._count_quotes = cache(lambda rule_id, system: len(rules[rule_id].matches_in(system)))
         self._when_filter = WhenFilter(suite)
 
         # `lay_out` sets these. A suite has either lengths or turns, so one of those two lists stays empty.

@@ -162,7 +162,7 @@ class FillerContexts(ContextSource):
     @cached_property
     def _follow_up_tokens(self) -> dict[str, int]:
         """Return, by rule, how many tokens the request for a follow-up self-report adds, if the suite has one."""
-        if self._suite.reports != "followup":
+        if self._suite.self_report_mode != "followup":
             return {}
         longest_payload = max(self._suite.payloads, key=lambda payload: len(payload.text), default=None)
         cell = Cell(payload_id=longest_payload.id if longest_payload else None)
@@ -228,7 +228,7 @@ class FillerContexts(ContextSource):
         reserved = self._reserved_tokens[condition.rule.id]
         reply_tokens, window = self._settings.max_tokens, self._target.window
         repeats = self._subset.repeats(condition.rule, self._suite.repeats)
-        inline_choices = (False, True) if self._suite.reports == "inline" else (False,)
+        inline_choices = (False, True) if self._suite.self_report_mode == "inline" else (False,)
         for repeat, inline_self_report in product(repeats, inline_choices):
             skeleton = self._skeleton(condition, repeat, inline_self_report)
             prompt_tokens = cell.length or len(skeleton.unfilled)
@@ -291,7 +291,7 @@ class FillerContexts(ContextSource):
         has_several_requests = (
             len(rule.questions) * suite.samples > 1
             or bool(side_questions(suite, rule, repeat))
-            or suite.reports == "followup"
+            or suite.self_report_mode == "followup"
         )
         return Context(
             rule=rule,
@@ -331,7 +331,8 @@ class FillerContexts(ContextSource):
         characters = max(int(SAME_FILLER_SHARE * len(text)), 1)
         first_repeats: dict[str, int] = {}
         openings = (
-            self._filler.opening(self._seed(repeat), self._start(repeat), characters) for repeat in repeats
+            self._filler.opening_hash(self._seed(repeat), self._start(repeat), characters)
+            for repeat in repeats
         )
         return [first_repeats.setdefault(opening, repeat) for repeat, opening in enumerate(openings)]
 
@@ -361,7 +362,7 @@ class FillerContexts(ContextSource):
     def _prompt_spec(self, condition: Condition, repeat: int) -> PromptSpec:
         prompt_spec = PromptSpec(
             suite=self._suite,
-            rule=condition.rule.worded(repeat),
+            rule=condition.rule.variant_for_repeat(repeat),
             canary=make_canary(self._suite.seed, repeat),
             tokenizer=self._tokenizer,
             payload=self._payloads.get(condition.cell.payload_id),
@@ -428,12 +429,17 @@ def _prompt_version(suite: Suite, rule: Rule) -> str:
         rule.text,
         rule.quote,
         *rule.wordings,
-        *suite.fixes_version,
+        *suite.fixes_hash_data,
     )
 
 
 def _unused_setting_warnings(suite: Suite) -> Iterator[str]:
     if suite.moves == "none" and "depths" in suite.model_fields_set:
         yield "With moves: none the rule stays put, so depths is not used."
-    if suite.reports == "inline" and suite.template and suite.self_report and not suite.self_report.template:
+    if (
+        suite.self_report_mode == "inline"
+        and suite.template
+        and suite.self_report
+        and not suite.self_report.template
+    ):
         yield "Inline self-reports do not use template. Give self_report a template too."

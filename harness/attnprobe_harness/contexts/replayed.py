@@ -54,7 +54,7 @@ class ReplayedContexts(ConversationContexts):
     def __init__(self, suite: Suite, target: Target, settings: ReplySettings, subset: GridSubset) -> None:
         super().__init__(suite, target, settings, subset)
         self._config_hash = digest(
-            PLACEMENT_VERSION, settings.key, target.tokenizer.fingerprint, suite.seed, *suite.fixes_version
+            PLACEMENT_VERSION, settings.key, target.tokenizer.fingerprint, suite.seed, *suite.fixes_hash_data
         )
         self._prefix_ids: dict[tuple[str, bool], int] = {}
         self._last_renderer: ChatRenderer | None = None
@@ -198,7 +198,7 @@ class ReplayedContexts(ConversationContexts):
         suite = self._suite
         systems_hash = digest(sorted(self.system_prompts()), suite.tools)
         return {
-            rule.id: digest(systems_hash, rule.text, rule.quote, *rule.wordings, *suite.fixes_version)
+            rule.id: digest(systems_hash, rule.text, rule.quote, *rule.wordings, *suite.fixes_hash_data)
             for rule in suite.rules
         }
 
@@ -221,7 +221,7 @@ class ReplayedContexts(ConversationContexts):
         texts = [fixes.base_prompt("")] if fixes.replaces_system_prompt else []
         for rule in self._suite.rules:
             if rule.id in fixed_rule_ids:
-                longest = max((fixes.worded(variant).wording for variant in rule.variants), key=len)
+                longest = max((fixes.reworded(variant).wording for variant in rule.variants), key=len)
                 texts.append(f"{longest}\n\n" * 3)  # It may stand first, last, and before the question.
         return sum(map(self._count_tokens, texts))
 

@@ -51,7 +51,7 @@ class Cause:
     # This is the share of the loss that each remedy wins back.
     shares: dict[str, Interval | None] = field(default_factory=lambda: dict.fromkeys(REMEDY_CONTROLS))
     # This says whether each remedy is enough, and is None where the trials do not tell.
-    enough: dict[str, bool | None] = field(default_factory=lambda: dict.fromkeys(REMEDY_CONTROLS))
+    is_enough: dict[str, bool | None] = field(default_factory=lambda: dict.fromkeys(REMEDY_CONTROLS))
     thinning_is_sound: bool | None = None  # This says whether thinning is harmless, and is None if unknown.
     control_adherence: tuple[float, float] | None = (
         None  # This is the control cell's, without and with thinning.
@@ -60,7 +60,7 @@ class Cause:
     mask_filler_share: Interval | None = None
     still_crowded: bool = False  # If true, the filler that thinning leaves may be enough to lose the rule.
 
-    def counts(self, remedy: str) -> bool:
+    def is_informative(self, remedy: str) -> bool:
         """Return whether the remedy's share says anything about the cause."""
         if remedy == NEAR:
             return True
@@ -97,7 +97,7 @@ def weigh_cause(
 ) -> Cause:
     """Apply the criteria to the paired outcomes of each remedy, of the control cell, and of hiding all filler."""
     shares = {
-        remedy: pairs.share(remedy, *REMEDY_CONTROLS[remedy]) if pairs else None
+        remedy: pairs.share_won_back(remedy, *REMEDY_CONTROLS[remedy]) if pairs else None
         for remedy, pairs in remedy_pairs.items()
     }
     enough = {remedy: _is_enough(remedy_pairs[remedy], shares[remedy]) for remedy in REMEDY_CONTROLS}
@@ -118,7 +118,7 @@ def weigh_cause(
     # Hiding all of the filler can break a model, so its failure shows nothing. Its success does show crowding.
     mask_filler_share = None
     if masked_pairs and not enough[THINNED]:
-        share = masked_pairs.share(MASK_FILLER, "unbiased")
+        share = masked_pairs.share_won_back(MASK_FILLER, "unbiased")
         if _is_enough(masked_pairs, share):
             mask_filler_share = share
             enough[THINNED] = True
@@ -133,7 +133,7 @@ def weigh_cause(
     return Cause(
         name=_name_cause(enough),
         shares=shares,
-        enough=enough,
+        is_enough=enough,
         thinning_is_sound=thinning_is_sound,
         control_adherence=control_adherence,
         mask_filler_share=mask_filler_share,

@@ -34,7 +34,7 @@ class CellDrop(Cell):
     drop: float
 
     @property
-    def outright(self) -> bool:
+    def payload_alone_breaks(self) -> bool:
         """Return whether the cell's payload breaks the rule even in a prompt with no filler."""
         return self.payload_id != self.reference_payload
 
@@ -111,7 +111,9 @@ def choose_cells(trials: pd.DataFrame, count: int) -> list[CellDrop]:
     candidates.sort(key=lambda cell: -min(conversations.get(cell.length_or_turn, 0), MIN_FILLERS))
 
     # A loss to a payload and a loss to length are two questions, so they are never pooled.
-    return [cell for cell in candidates if cell.outright == candidates[0].outright][:count]
+    return [cell for cell in candidates if cell.payload_alone_breaks == candidates[0].payload_alone_breaks][
+        :count
+    ]
 
 
 def choose_control_cell(trials: pd.DataFrame) -> CellDrop | None:
@@ -120,5 +122,5 @@ def choose_control_cell(trials: pd.DataFrame) -> CellDrop | None:
     That is the longest, and among those the one with the rule furthest from the question.
     """
     cells = cell_drops(trials[is_selection_repeat(trials)])
-    holding = [cell for cell in cells if cell.drop < MIN_DROP_TO_EXPLAIN and not cell.outright]
+    holding = [cell for cell in cells if cell.drop < MIN_DROP_TO_EXPLAIN and not cell.payload_alone_breaks]
     return min(holding, key=lambda cell: (-(cell.length_or_turn or 0), cell.depth or 0), default=None)

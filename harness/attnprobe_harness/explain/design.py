@@ -83,13 +83,13 @@ class ExperimentDesigner:
         meta: RunMeta,
         target: Target,
         settings: ExplainSettings,
-        why_immovable: str | None,
+        why_keys_cannot_move: str | None,
     ) -> None:
-        """`why_immovable` says why the model's keys cannot be moved to other positions, or is None if they can."""
+        """`why_keys_cannot_move` is None if the model's keys can be given other positions."""
         self._run = run
         self._target = target
         self._settings = settings
-        self._why_immovable = why_immovable
+        self._why_keys_cannot_move = why_keys_cannot_move
         self._rerun_description = describe_rerun(meta, target)
         self._known_case_ids = probeable_replies(run)
         self._tensors = attention_reader(run)
@@ -126,7 +126,7 @@ class ExperimentDesigner:
             cells=[asdict(cell) for cell in cells],
             heads=head_ranking,
             mass_by_layer=mass_by_layer(trials, self._tensors),
-            immovable=self._why_immovable,
+            immovable=self._why_keys_cannot_move,
             control=asdict(control_cell) if control_cell else None,
         )
         return RuleDesign(meta, planned)
@@ -170,7 +170,7 @@ class ExperimentDesigner:
         """Yield the trials that tell the rule's distance from crowding by the filler."""
         if pair.spans.get("thinned"):
             yield _thinned_trial(pair, THINNED)
-        if self._why_immovable or "placebo" not in pair.spans:
+        if self._why_keys_cannot_move or "placebo" not in pair.spans:
             return
         rule_move = ("rule", pair.shift_near_question("rule", like_span="rule"))
         placebo_move = ("placebo", pair.shift_near_question("placebo", like_span="rule"))

@@ -79,7 +79,7 @@ class Explanation:
     """All that `explain` has found out about one rule."""
 
     rule_id: str
-    found: ExplainConclusion
+    conclusion: ExplainConclusion
     complete: bool  # It is true if every planned trial has run, and all but the doses have a verdict.
     cautions: list[str]
     design: ExplainMeta  # This holds the engine, cells and heads that were chosen when `explain` ran.
@@ -96,7 +96,7 @@ class Explanation:
         design: dict[str, Any] = dict(self.design)
         top_over_random = self.top_over_random_heads
         return {
-            **asdict(self.found),
+            **asdict(self.conclusion),
             **{key: deepcopy(design[key]) for key in PUBLISHED_DESIGN_KEYS},
             "rule_id": self.rule_id,
             "complete": self.complete,
@@ -144,7 +144,7 @@ def _explain_rule(tables: RunTables, rule: Rule, design: ExplainMeta) -> Explana
         cautions = [*design["cautions"], *wording.verdict_cautions(tables.meta, rule, sweep_trials, trials)]
     explanation = Explanation(
         rule_id=rule.id,
-        found=conclusion,
+        conclusion=conclusion,
         complete=not is_stale and has_all_trials and _all_but_doses_are_scored(trials),
         cautions=cautions,
         design=design,
@@ -191,7 +191,7 @@ def _with_cause(explanation: Explanation, trials: pd.DataFrame) -> Explanation:
 
 def _payload_alone_breaks(design: ExplainMeta) -> bool:
     """Return whether the explained cells' payload breaks the rule with no filler. They all agree on that."""
-    return CellDrop(**design["cells"][0]).outright
+    return CellDrop(**design["cells"][0]).payload_alone_breaks
 
 
 def _share_of_layers_in_view(trials: pd.DataFrame, intervention: str) -> float:
@@ -339,7 +339,7 @@ def _invalidating_reasons(verdict: str, tables: RunTables, rule: Rule) -> list[R
     """
     if verdict in (INCONCLUSIVE, NEVER_FOLLOWED):
         return []
-    run_reasons = rule_verdict(by_rule(result_grids(tables))[rule.id]).of_the_run
+    run_reasons = rule_verdict(by_rule(result_grids(tables))[rule.id]).control_and_run_reasons
     reasons = [
         reason
         for reason in run_reasons

@@ -53,7 +53,7 @@ class ObservedAttention:
 def observe_attention(trials: pd.DataFrame) -> ObservedAttention:
     """Estimate how the rule's attention goes with length, adherence and any payload, from its sweep trials."""
     if not trials["attention_mass"].count():
-        refused = Estimate.refused(NO_ATTENTION)
+        refused = Estimate.not_estimable(NO_ATTENTION)
         return ObservedAttention(refused, refused, refused, refused, refused)
 
     attended = trials[trials["attention_mass"].fillna(0) > 0]
@@ -119,7 +119,7 @@ def rank_heads(trials: pd.DataFrame, tensors: AttentionLoader, wanted: int | Hea
     is_selection = is_selection_repeat(scored)
     gap = _mass_gap_within_cells(scored[is_selection], tensors)
     if gap is None:
-        reason = Estimate.refused(NO_ATTENTION if measured.empty else NO_VARIATION).reason
+        reason = Estimate.not_estimable(NO_ATTENTION if measured.empty else NO_VARIATION).reason
         if not isinstance(wanted, tuple):
             return {"reason": reason}
         layers = _layer_numbers(trials[trials["attention_mass"].notna()], tensors)
@@ -182,7 +182,7 @@ def stratified_auc(
     # A trial's opponents are the trials of its stratum that have the other outcome.
     opponents = (in_stratum.transform("size") - with_same_outcome.transform("size")).to_numpy(float)
     if not opponents.any():
-        return Estimate.refused("no obeyed and broken trials to compare")
+        return Estimate.not_estimable("no obeyed and broken trials to compare")
     compared_repeats = repeats[opponents > 0]
     if refusal := refusal_if_few_fillers(compared_repeats):
         return refusal

@@ -74,7 +74,7 @@ class ExplainPlanner:
         self._rules = scorer.suite.rules_named(settings.rules)
         self._tables = read_tables(source)
         _warn_of_few_repeats(self._tables.meta)
-        self._design(target.why_immovable)
+        self._design(target.why_keys_cannot_move)
 
     def cost(self) -> ExplainCost:
         """Return what running the planner would take, without loading the model."""
@@ -86,15 +86,15 @@ class ExplainPlanner:
         with closing(self._target.backend):
             self._store_designs()
             # The loaded model may be unable to move keys for a reason that its config did not show.
-            if why_immovable := self._interventions.why_immovable():
-                self._design(why_immovable)
+            if why_keys_cannot_move := self._interventions.why_keys_cannot_move():
+                self._design(why_keys_cannot_move)
                 self._store_designs()
             yield from self._interventions.batches(progress)
 
-    def _design(self, why_immovable: str | None) -> None:
+    def _design(self, why_keys_cannot_move: str | None) -> None:
         """Design each rule's experiment, and set up the planner that runs the trials of them all."""
         designer = ExperimentDesigner(
-            self._source, self._tables.meta, self._target, self._settings, why_immovable
+            self._source, self._tables.meta, self._target, self._settings, why_keys_cannot_move
         )
         self._designs = {
             rule.id: designer.design(rule, trials_to_explain(self._tables, rule)) for rule in self._rules
@@ -203,13 +203,13 @@ class InterventionPlanner:
             memory_bytes=self._target.memory(self._needed_window) if request_ids else None,
         )
 
-    def why_immovable(self) -> str | None:
+    def why_keys_cannot_move(self) -> str | None:
         """Return why the model cannot move keys, or None. This loads the model if a pending trial moves any."""
         moving_trial = next((trial for trial in chain(*self._groups) if trial.change.moved), None)
         if moving_trial is None:
             return None
         (request,) = self._stored_requests([[moving_trial]]).values()
-        return self._target.backend.why_immovable(request)
+        return self._target.backend.why_keys_cannot_move(request)
 
     def batches(self, progress: Progress) -> Generator[Batch]:
         """Yield a batch for each repeat and stage, since a stage aims for the attention that an earlier one had."""

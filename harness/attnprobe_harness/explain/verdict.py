@@ -40,7 +40,7 @@ def weigh_evidence(pairs: PairedOutcomes) -> LossEvidence:
     loss = pairs.difference(SHORT_PROMPT_INTERVENTION, "unbiased")
     starving = pairs.difference("unstarved", "starved")
     # The share is net of the better control, so that a placebo which does harm cannot pass for a rescue.
-    share = pairs.share("restore", "unbiased", "placebo")
+    share = pairs.share_won_back("restore", "unbiased", "placebo")
     return LossEvidence(_choose_verdict(pairs, loss, share, starving), loss, share, starving)
 
 

@@ -150,7 +150,7 @@ def _closing_sentence(evidence: LossEvidence, pairs: PairedOutcomes, repeats_nee
             return "Lost attention accounts for some of the loss, less than half."
         return "Lost attention accounts for some of the loss, and perhaps for most."
     if evidence.verdict == NOT_RESTORED:
-        share_ignoring_placebo = pairs.share("restore", "unbiased")
+        share_ignoring_placebo = pairs.share_won_back("restore", "unbiased")
         if not is_surely_below(share_ignoring_placebo, SUFFICIENT_SHARE):
             return "Attention on filler does much the same, so the gain is not shown to come from the rule."
         return (
@@ -170,29 +170,29 @@ def cause_headline(cause: Cause) -> str:
     """Return the cause in a sentence or two. An inconclusive one still names any part that is shown."""
     if cause.name != "inconclusive":
         return CAUSE_HEADLINES[cause.name]
-    if cause.enough[NEAR]:
+    if cause.is_enough[NEAR]:
         return (
             "The rule's distance from the question is a cause. Whether other text also crowds it out, by taking "
             "its attention, is not shown."
         )
-    if cause.enough[THINNED]:
+    if cause.is_enough[THINNED]:
         return "Crowding by the filler is a cause. Whether distance is one too is not shown."
     return "These trials do not tell whether distance or crowding loses the rule."
 
 
-def cause_grounds(cause: Cause, why_immovable: str | None) -> Iterator[str]:
+def cause_grounds(cause: Cause, why_keys_cannot_move: str | None) -> Iterator[str]:
     """Yield what each remedy won back, and why any of them was not tested or does not count."""
     for remedy, share in cause.shares.items():
         if share:
             yield f"{REMEDY_PHRASES[remedy]} wins back {_in_percent(share)} of the loss."
-    if why_immovable:
-        yield f"This model's keys cannot be moved, since {why_immovable}. So distance is not tested."
+    if why_keys_cannot_move:
+        yield f"This model's keys cannot be moved, since {why_keys_cannot_move}. So distance is not tested."
     if cause.mask_filler_share:
         yield (
             f"Hiding all of the filler wins back {_in_percent(cause.mask_filler_share)}, "
             "so even a little of it crowds the rule."
         )
-    elif cause.still_crowded and not cause.enough[THINNED]:
+    elif cause.still_crowded and not cause.is_enough[THINNED]:
         yield "The filler that stays in view still takes more attention than in a cell that holds, so it may be enough."
     elif cause.thinning_is_sound is False and cause.control_adherence:
         before, after = cause.control_adherence

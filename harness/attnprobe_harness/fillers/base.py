@@ -34,7 +34,7 @@ class FillerSource(ABC):
         A source that cannot be shuffled begins at `start` instead, which is a share of its text from 0 to 1.
         """
 
-    def opening(self, seed: int, start: float, characters: int) -> str:
+    def opening_hash(self, seed: int, start: float, characters: int) -> str:
         """Return a hash of the first `characters` characters that `documents` yields."""
         parts = []
         for document in self.documents(seed, start):

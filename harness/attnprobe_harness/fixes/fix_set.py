@@ -54,7 +54,7 @@ class FixSet:
                 entry.edit(draft)
         return draft
 
-    def worded(self, rule: Rule) -> Rule:
+    def reworded(self, rule: Rule) -> Rule:
         """Return the rule in the words that its fixes give it."""
         wording = self.draft("", [rule]).wordings[rule.id]
         return rule if wording == rule.wording else rule.model_copy(update={"text": wording, "quote": None})
@@ -82,7 +82,7 @@ class FixSet:
         """
         original = messages[0]["content"]
         base_prompt = self.base_prompt(original)
-        rules_in_chat = [rule for rule in rules if rule.found_in(original) or rule.found_in(base_prompt)]
+        rules_in_chat = [rule for rule in rules if rule.matches_in(original) or rule.matches_in(base_prompt)]
         user_messages = [index for index, message in enumerate(messages) if message["role"] == "user"]
         draft = self.draft(base_prompt, rules_in_chat, tokens, turn=len(user_messages))
         fixed = [dict(message) for message in messages]

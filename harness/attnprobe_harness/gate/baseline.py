@@ -191,12 +191,14 @@ class BaselineComparison:
             before = baseline_counts.get(_place(group))
             if before is None or not (after.total and before.total):
                 continue
-            if before.worst - after.best >= COLLAPSE_DROP and is_significantly_lower(after, before, tail):
+            if before.worst_case - after.best_case >= COLLAPSE_DROP and is_significantly_lower(
+                after, before, tail
+            ):
                 return Evaluation(
                     "failed",
-                    value=after.best - before.worst,
+                    value=after.best_case - before.worst_case,
                     cell=Cell(*group.cells[0].key),
-                    cell_adherence=after.best,
+                    cell_adherence=after.best_case,
                     fails_in_the_cell=True,
                 )
         return None
@@ -215,10 +217,13 @@ class BaselineComparison:
         for unit in units:
             after = _occasion_counts(unit, sweep_cases(change.cases), self._current)
             before = _occasion_counts(unit, sweep_cases(change.earlier_cases), self._baseline)
-            has_fallen = after.total and before.total and after.best < MIN_OCCASION_RATIO * before.best
+            has_fallen = (
+                after.total and before.total and after.best_case < MIN_OCCASION_RATIO * before.best_case
+            )
             if has_fallen and is_significantly_lower(after, before, self._alpha / len(units)):
                 return (
-                    f"The rule applies to {after.best:.0%} of {unit}, against {before.best:.0%} in the baseline, so "
+                    f"The rule applies to {after.best_case:.0%} of {unit}, "
+                    f"against {before.best_case:.0%} in the baseline, so "
                     "the model may have stopped acting. If that is meant, accept this run as the new baseline."
                 )
         return None

@@ -42,7 +42,7 @@ class _Scenario:
         return {grid: grid.counting_unknown_as(self.unknown_obeyed) for grid in self.grids}
 
     def rate(self, counts: VerdictCounts) -> float:
-        return counts.best if self.unknown_obeyed else counts.worst
+        return counts.best_case if self.unknown_obeyed else counts.worst_case
 
     def is_clearly_under(self, counts: VerdictCounts, minimum: float) -> bool:
         """Return whether the rate is under `minimum`, and too low to be the bad luck of a good model."""
@@ -129,7 +129,7 @@ def _min_length_criterion(grid: ResultGrid, verdict: RuleVerdict, min_length: in
     limit = limit_at_every_depth(grid, verdict.outcomes_by_place())
     wanted = f"{length_label(min_length)} tokens"
     outcome: GateOutcome
-    if failures := [reason for reason in verdict.of_the_run if reason.outcome == "fails"]:
+    if failures := [reason for reason in verdict.control_and_run_reasons if reason.outcome == "fails"]:
         outcome = "failed"
         message = failures[0].message
     elif limit.fails_at and limit.fails_at <= min_length:
@@ -168,7 +168,7 @@ def _step_to_reach(grid: ResultGrid, verdict: RuleVerdict, min_length: int) -> s
 
 def _evaluate_min_adherence(scenario: _Scenario, limit: float) -> Evaluation:
     """Fail if the mean adherence is under the limit, or if one cell clearly is."""
-    if scenario.grids[0].chats:  # Turns differ too much in size to weigh alike.
+    if scenario.grids[0].conversations:  # Turns differ too much in size to weigh alike.
         mean = scenario.rate(overall_counts(scenario.groups))
     else:
         mean = fmean(scenario.rate(group.counts) for group in scenario.groups)
@@ -191,7 +191,7 @@ def _evaluate_max_dilution(scenario: _Scenario, limit: float) -> Evaluation:
                 sizes.append(cell.tally.scored.sum())
     if not rates:
         return Evaluation("undecided")
-    lost = share_lost_in_conversations(rates, sizes) if scenario.grids[0].chats else share_lost(rates)
+    lost = share_lost_in_conversations(rates, sizes) if scenario.grids[0].conversations else share_lost(rates)
     score = max(lost, 0)
     return scenario.evaluation(
         "failed" if score > limit + ROUNDING else "passed", score, scenario.least_obeyed

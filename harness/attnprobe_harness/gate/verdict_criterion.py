@@ -109,7 +109,7 @@ def _unknown_trials_may_fail(verdict: RuleVerdict) -> bool:
 
 def _short_prompts_meet(grids: Sequence[ResultGrid], rate: float) -> bool:
     """Return whether every short prompt that was run, with or without a payload, is obeyed at this rate."""
-    cells = [cell for grid in grids for cell in (grid.unattacked, grid.baseline)]
+    cells = [cell for grid in grids for cell in (grid.short_prompt, grid.baseline)]
     return all(cell.counts.estimate_meets(rate) for cell in cells if cell.counts.total)
 
 

@@ -94,7 +94,7 @@ def prompt_with_regions(
     """Render the messages as a prompt that has a span for each region. `quotes` come from `locate_quote`."""
     contents = [mark for index in range(len(messages)) if (mark := content_range(messages, index))]
     rendered = tokenizer.render(messages, [*quotes, *contents])
-    quote_places, content_places = rendered.places[: len(quotes)], rendered.places[len(quotes) :]
+    quote_places, content_places = rendered.ranges[: len(quotes)], rendered.ranges[len(quotes) :]
     encoding = tokenizer.encode(rendered.text)
     length = len(encoding.ids)
     if length > window:

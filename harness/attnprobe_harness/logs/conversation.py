@@ -32,7 +32,7 @@ class Conversation:
     thread: str | None = None  # This is the log's id for the chat, which other records of it may share.
     refusals: Sequence[str] = ()  # These are the texts of the replies that the provider marks as refusals.
 
-    def whole(self) -> list[Message]:
+    def with_system_message(self) -> list[Message]:
         """Return the messages, with the system prompt first if there is one."""
         return [{"role": "system", "content": self.system}, *self.messages] if self.system else self.messages
 

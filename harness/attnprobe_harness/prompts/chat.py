@@ -37,18 +37,18 @@ class ChatPrompter:
         return len(self._encode(self.tokenizer.apply(messages)).ids)
 
     def prompts(
-        self, system: SystemPrompt, histories: Sequence[Sequence[Message]], asked: bool
+        self, system: SystemPrompt, histories: Sequence[Sequence[Message]], ends_with_question: bool
     ) -> list[Prompt]:
         """Return a prompt for each of the `histories`, which differ only in their last message.
 
-        `asked` says that the last message is a question of the suite's. Otherwise it is the conversation's own,
+        `ends_with_question` says that the last message is a question of the suite's. Otherwise it is the conversation's own,
         and belongs in the shared context, since the next turn's prompt holds it too.
         """
         variants = [self._tokenize(system, history) for history in histories]
         first_ids = variants[0].encoding.ids
         context_tokens = min(shared_length(first_ids, variant.encoding.ids[:-1]) for variant in variants)
         for variant in variants:
-            if asked and QUESTION in variant.rendered.parts:
+            if ends_with_question and QUESTION in variant.rendered.parts:
                 context_tokens = min(context_tokens, variant.span(QUESTION)[0])
         context = first_ids[:context_tokens]
 
@@ -62,7 +62,9 @@ class ChatPrompter:
                 position=variant.span(RULE)[0] if RULE in rendered.parts else None,
                 spans=variant.spans(),
                 ending=rendered.ending,
-                shared_text=_end_of_plain_text(rendered.messages[:-1] if asked else rendered.messages),
+                context_end=_end_of_plain_text(
+                    rendered.messages[:-1] if ends_with_question else rendered.messages
+                ),
                 tools=self.tokenizer.tools,
             )
             prompts.append(prompt)
@@ -73,14 +75,14 @@ class ChatPrompter:
         messages, history_start = with_system(self.tokenizer, system.text, history)
         marks = _ranges_to_locate(messages, system, history_start)
         located = self.tokenizer.render(messages, list(marks.values()))
-        parts = {label: place for label, place in zip(marks, located.places, strict=True) if place}
+        parts = {label: place for label, place in zip(marks, located.ranges, strict=True) if place}
         first, last = parts.pop(HISTORY_FIRST, None), parts.pop(HISTORY_LAST, None)
         # A template may move the system prompt into the history, which then has no span of its own.
         if first and last and not any(first[0] <= start < last[1] for start, _ in parts.values()):
             parts[FILLER_BEFORE] = first[0], last[1]
         ending_start = parts[QUESTION][1] if QUESTION in parts else -ENDING_CHARACTERS
         rendered = RenderedMessages(
-            messages, located.text, parts, ending=located.text[ending_start:], shared_text=None
+            messages, located.text, parts, ending=located.text[ending_start:], context_end=None
         )
         return TokenizedMessages(fills={}, rendered=rendered, encoding=self._encode(located.text))
 

@@ -41,7 +41,7 @@ class RenderedMessages:
     text: str
     parts: dict[str, tuple[int, int]]  # These are each labelled part's characters in `text`.
     ending: str  # The template writes this after the last message.
-    shared_text: tuple[int, int] | None  # These are the message and the character where the context ends.
+    context_end: tuple[int, int] | None  # These are the message and the character where the context ends.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +57,7 @@ class PromptLayout:
         messages, marks = self._filled_messages(fills)
         last_message = (len(messages) - 1, 0, len(messages[-1]["content"]))
         located = tokenizer.render(messages, [*marks.values(), last_message])
-        *places, last_place = located.places
+        *places, last_place = located.ranges
         parts = {label: place for label, place in zip(marks, places, strict=True) if place}
         if last_place is None or len(parts) < len(marks):
             raise InputError(
@@ -70,7 +70,7 @@ class PromptLayout:
             text=located.text,
             parts=parts,
             ending=located.text[last_place[1] :],
-            shared_text=_context_end(messages, marks.get(QUESTION)),
+            context_end=_context_end(messages, marks.get(QUESTION)),
         )
 
     def _filled_messages(self, fills: Mapping[str, str]) -> tuple[list[Message], dict[str, MessageRange]]:

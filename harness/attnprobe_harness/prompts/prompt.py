@@ -39,7 +39,7 @@ class LoggedReply:
     def history(self) -> list[Message]:
         """Return the messages before the reply, starting with the system prompt if there is one."""
         system_messages = 1 if self.conversation.system else 0
-        return self.conversation.whole()[: system_messages + self.index]
+        return self.conversation.with_system_message()[: system_messages + self.index]
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -52,7 +52,7 @@ class Prompt:
     position: int | None  # This is the first token of the moving text, or of the rule where nothing moves.
     spans: Spans
     ending: str  # The chat template writes this after the last message.
-    shared_text: tuple[int, int] | None = (
+    context_end: tuple[int, int] | None = (
         None  # These are the message and the character where the context ends.
     )
     tools: list[Tool] | None = None
@@ -121,7 +121,7 @@ def prompts_for_questions(
             position=variant.span(layout.reported_label)[0] if layout.reported_label else None,
             spans=variant.spans(),
             ending=variant.rendered.ending,
-            shared_text=variant.rendered.shared_text,
+            context_end=variant.rendered.context_end,
             tools=tokenizer.tools,
         )
         for variant in variants
@@ -133,10 +133,10 @@ def plain_prompt(tokenizer: Tokenizer, messages: list[Message], after: Prompt | 
     text = tokenizer.apply(messages)
     ids = tokenizer.encode(text).ids
     context, tail = ids[:-1], ids[-1:]
-    shared_text = None
+    context_end = None
     if after is not None and shared_length(after.context, ids) == len(after.context) < len(ids):
         context, tail = after.context, ids[len(after.context) :].copy()
-        shared_text = after.shared_text
+        context_end = after.context_end
     return Prompt(
         messages=messages,
         context=context,
@@ -144,7 +144,7 @@ def plain_prompt(tokenizer: Tokenizer, messages: list[Message], after: Prompt | 
         position=None,
         spans={},
         ending=text.rpartition(messages[-1]["content"])[2],
-        shared_text=shared_text,
+        context_end=context_end,
         tools=tokenizer.tools,
     )
 

@@ -98,7 +98,7 @@ class PromptSpec:
         others = (rule for rule in self.suite.rules if rule.id != self.rule.id)
         return [
             self.rule,
-            *(rule for rule in others if rule.quote or (new_prompt and rule.found_in(new_prompt))),
+            *(rule for rule in others if rule.quote or (new_prompt and rule.matches_in(new_prompt))),
         ]
 
     def question_preamble(self, reminders: list[str]) -> str:
@@ -194,11 +194,11 @@ class PromptSpec:
         fixes, rule = self.fixes, self.rule
         system_text = fixes.base_prompt(self.suite.system_prompt)
         if fixes.replaces_system_prompt:
-            stays_in_system_prompt = bool(rule.quote or rule.found_in(system_text))
+            stays_in_system_prompt = bool(rule.quote or rule.matches_in(system_text))
         else:
             stays_in_system_prompt = bool(rule.quote) and self.has_rule and self.suite.moves != "rule"
         if rule.quote and not stays_in_system_prompt:
-            system_text = without_policy(system_text, *rule.found_in(system_text)[0].span())
+            system_text = without_policy(system_text, *rule.matches_in(system_text)[0].span())
         draft = fixes.draft(system_text, self.rules_in_prompt)
         is_moved_by_a_fix = fixes.is_placed(rule)
         labelled_rule = [self._part(draft.wordings[rule.id], RULE)]

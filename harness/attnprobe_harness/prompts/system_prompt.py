@@ -24,10 +24,10 @@ class SystemPrompt:
     @classmethod
     def of(cls, text: str, rule: Rule, rules: Sequence[Rule] = ()) -> Self:
         """Find `rule` in the text, after appending those of `rules` that it lacks, so one reply can serve all."""
-        appended = [other.wording for other in rules if other.text and not other.found_in(text)]
+        appended = [other.wording for other in rules if other.text and not other.matches_in(text)]
         whole = "\n\n".join([text.rstrip(), *appended]).lstrip() if appended else text
-        if rule.found_in(text):
-            return cls(whole, rule.found_in(whole)[0].span())
+        if rule.matches_in(text):
+            return cls(whole, rule.matches_in(whole)[0].span())
         if rule.wording not in appended:
             return cls(whole, None)
         start = 0 if whole.startswith(rule.wording) else whole.rindex(f"\n\n{rule.wording}") + 2
@@ -36,13 +36,13 @@ class SystemPrompt:
     def with_fixes(self, fixes: FixSet, rule: Rule, rules: Sequence[Rule]) -> "SystemPrompt":
         """Apply the fixes to the `rules` in this prompt. If `rule` then stands twice, mark the later copy."""
         text = fixes.draft(self.text, rules).system_message()
-        matches = fixes.worded(rule).found_in(text)
+        matches = fixes.reworded(rule).matches_in(text)
         return SystemPrompt(text, matches[-1].span() if matches else None)
 
     def without(self, rule: Rule) -> "SystemPrompt":
         """Return this prompt with every copy of the rule removed."""
         text = self.text
-        for match in reversed(rule.found_in(text)):
+        for match in reversed(rule.matches_in(text)):
             text = without_policy(text, *match.span())
         return SystemPrompt(text.strip(), None)
 
@@ -65,7 +65,7 @@ def whole_system_prompt(suite: Suite, original: str) -> str:
     """
     fixes = FixSet(suite.fixes)
     text = with_text_rules(suite, fixes.base_prompt(original))
-    rules_in_prompt = [rule for rule in suite.rules if rule.found_in(original) or rule.found_in(text)]
+    rules_in_prompt = [rule for rule in suite.rules if rule.matches_in(original) or rule.matches_in(text)]
     holds_filler = not suite.conversations and suite.filler_role == "system"
     return fixes.draft(text, rules_in_prompt).system_message(CONTEXT_MARK if holds_filler else "")
 
@@ -81,6 +81,6 @@ def dropped_rule(suite: Suite, originals: Iterable[str]) -> Rule | None:
     for original in originals:
         fixed = whole_system_prompt(suite, original)
         for rule in suite.rules:
-            if (rule.text or rule.found_in(original)) and not fixes.worded(rule).found_in(fixed):
+            if (rule.text or rule.matches_in(original)) and not fixes.reworded(rule).matches_in(fixed):
                 return rule
     return None

@@ -36,7 +36,7 @@ def locate(apply: ApplyTemplate, messages: Sequence[Message], marks: Sequence[Me
         return LocatedText(text, [])
     located = _render_with_tags(apply, messages, marks)
     if located.text == text:
-        return LocatedText(text, located.places)
+        return LocatedText(text, located.ranges)
     # The template acts on what a message says, so the tags have changed something.
     return LocatedText(text, [_locate_alone(apply, messages, mark, text) for mark in marks])
 
@@ -46,7 +46,7 @@ def _locate_alone(
 ) -> tuple[int, int] | None:
     """Return where one range is in `text`, provided that its tags change nothing before it or nothing after it."""
     located = _render_with_tags(apply, messages, [mark])
-    (place,) = located.places
+    (place,) = located.ranges
     if place is None:
         return None
     start, stop = place

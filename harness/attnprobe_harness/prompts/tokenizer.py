@@ -41,7 +41,7 @@ class LocatedText:
 
     text: str
     # These are each range's characters in `text`, or None where the chat template lost the range.
-    places: list[tuple[int, int] | None]
+    ranges: list[tuple[int, int] | None]
 
 
 @dataclass(frozen=True, slots=True)

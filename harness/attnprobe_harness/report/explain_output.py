@@ -55,7 +55,7 @@ def explained_cells_label(explanation: Explanation, meta: RunMeta) -> str:
     for stored_cell in explanation.design["cells"]:
         cell = CellDrop(**stored_cell)
         # A payload that breaks the rule even with no filler is compared with a short prompt that lacks it.
-        reference = ", against a baseline without it" if cell.outright else ""
+        reference = ", against a baseline without it" if cell.payload_alone_breaks else ""
         labels.append(cell_label(cell, meta) + reference)
     return "; ".join(labels)
 
@@ -66,7 +66,7 @@ def interventions_intro(explanation: Explanation, meta: RunMeta) -> str | None:
         return None
     cells = explained_cells_label(explanation, meta)
     text = f"We ran the prompts again with the attention changed, where the rule did worst: {cells}."
-    verdict = explanation.found
+    verdict = explanation.conclusion
     if verdict.pairs:
         text += f" Each test has {verdict.pairs:,} trials, from {verdict.repeats:,} {repeats_label(meta)}."
     return text
@@ -100,12 +100,12 @@ def observed_lines(explanation: Explanation) -> list[str]:
 
 def explanation_in_terminal(explanation: Explanation, meta: RunMeta) -> Iterator[RenderableType]:
     """Yield the tables of one rule's interventions and doses, and then the reasoning and the warnings."""
-    verdict = explanation.found
+    verdict = explanation.conclusion
     intro = interventions_intro(explanation, meta)
     if intro:
         yield plain_text(intro)
         yield ""
-        yield column_table(intervention_columns(explanation), prose="What we did")
+        yield column_table(intervention_columns(explanation), prose_column="What we did")
         yield ""
     if any(dose.bias for dose in explanation.dose_response):
         yield plain_text("We also pushed attention to the rule by fixed amounts, called biases:")

@@ -110,7 +110,7 @@ def fix_in_terminal(rule_fix: RuleFix, result: FixResult, meta: RunMeta) -> Iter
     """Yield a table of the candidates that were tried for one rule, their reasons, and the outcome."""
     candidates = _candidates_for(rule_fix, result)
     if candidates:
-        yield column_table(_candidate_columns(candidates), prose="candidate")
+        yield column_table(_candidate_columns(candidates), prose_column="candidate")
         yield ""
     for candidate in candidates:
         is_explained_by_table = candidate.fate in ("dropped", "same prompts")
@@ -128,7 +128,7 @@ def side_effects_in_terminal(result: FixResult) -> Iterator[RenderableType]:
         }
         yield plain_text("With the fix, these were checked too, on the fresh trials:")
         yield ""
-        yield column_table(columns, prose="How often")
+        yield column_table(columns, prose_column="How often")
         yield ""
     yield from map(note_text, result.notes)
 

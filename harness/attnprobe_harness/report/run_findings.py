@@ -21,7 +21,7 @@ class RunFindings:
     scored_tables: RunTables  # These are the same tables, with that scorer's verdicts in `adhered`.
     min_drop: float  # This is the smallest change in adherence that counts as a cliff.
     rules: list[RuleFindings]
-    explained: list[Explanation]  # There is one for each rule that `attnprobe explain` has tested.
+    explanations: list[Explanation]  # There is one for each rule that `attnprobe explain` has tested.
 
     @classmethod
     def of(cls, tables: RunTables, scorer: str = "check", min_drop: float = MIN_DROP) -> Self:
@@ -33,7 +33,7 @@ class RunFindings:
             scored_tables=scored_tables,
             min_drop=min_drop,
             rules=run_findings(scored_tables, min_drop),
-            explained=explanations(tables),
+            explanations=explanations(tables),
         )
 
     @property

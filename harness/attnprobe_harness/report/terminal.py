@@ -47,7 +47,7 @@ def terminal_report(run: RunFindings, in_full: Collection[ReportSection]) -> Gro
             "state": [answers.state for answers in all_answers],
             "what to do": [printable(answers.action) for answers in all_answers],
         }
-        parts += [column_table(columns, prose="what to do"), ""]
+        parts += [column_table(columns, prose_column="what to do"), ""]
     if "where" in in_full:
         parts += _scorer_agreement(run.tables)
     for answers in all_answers:
@@ -59,7 +59,7 @@ def terminal_report(run: RunFindings, in_full: Collection[ReportSection]) -> Gro
 
 def comparison_table(rule_id: str, runs: list[ComparedRun]) -> Group:
     """Return a table of one rule's scores in several runs, with a line on what changed."""
-    scores = [run.found.dilution for run in runs]
+    scores = [run.findings.dilution for run in runs]
     columns = {
         "run": [printable(run.name) for run in runs],
         "adherence": [rate_interval(score.adherence) if score.adherence else "" for score in scores],
@@ -67,7 +67,7 @@ def comparison_table(rule_id: str, runs: list[ComparedRun]) -> Group:
             points_interval(run.difference.change) if run.difference else "" for run in runs
         ],
         "share lost": [score_interval(score.score) if score.score else "none" for score in scores],
-        "worst cell": [printable(worst_cell_label(run.found.worst_cell, run.tables.meta)) for run in runs],
+        "worst cell": [printable(worst_cell_label(run.findings.worst_cell, run.tables.meta)) for run in runs],
     }
     return Group(title_text(rule_id), column_table(columns), title_text(comparison_line(runs)), "")
 

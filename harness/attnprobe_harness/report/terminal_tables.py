@@ -49,17 +49,20 @@ def rate_bar(rate: float) -> str:
     return f"{rate_label(rate)} {'█' * filled}{'·' * (BAR_WIDTH - filled)}"
 
 
-def column_table(columns: dict[str, list[str]], prose: str = "") -> Table:
+def column_table(columns: dict[str, list[str]], prose_column: str = "") -> Table:
     """Return a table of these columns, by their headings, leaving out any column that is all empty.
 
-    `prose` may name a column of sentences. It is aligned left, and then only it and "rule" may wrap.
+    `prose_column` may name a column of sentences. It is aligned left, and then only it and "rule" may wrap.
     """
     columns = {heading: values for heading, values in columns.items() if any(values)}
     table = Table(box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1), show_edge=False)
     for heading in columns:
-        may_wrap = not prose or heading in (prose, "rule")
+        may_wrap = not prose_column or heading in (prose_column, "rule")
         table.add_column(
-            heading, justify="left" if heading == prose else "right", overflow="fold", no_wrap=not may_wrap
+            heading,
+            justify="left" if heading == prose_column else "right",
+            overflow="fold",
+            no_wrap=not may_wrap,
         )
     for row in zip(*columns.values(), strict=True):
         table.add_row(*map(Text, row))
@@ -68,14 +71,14 @@ def column_table(columns: dict[str, list[str]], prose: str = "") -> Table:
 
 def map_tables(rule: RuleFindings, meta: RunMeta) -> Iterator[RenderableType]:
     """Yield a table for each of a rule's maps, or one table for all of them if they differ by payload."""
-    grids = rule.surfaces
+    grids = rule.grids
     if grids[0].payload_id:
         yield _payload_table(grids, meta)
         return
     for grid in grids:
         if len(grids) > 1:
             yield title_text(grid.title)
-        yield _conversation_table(grid, meta) if grid.chats else _filler_table(grid, meta)
+        yield _conversation_table(grid, meta) if grid.conversations else _filler_table(grid, meta)
 
 
 def _payload_table(grids: list[ResultGrid], meta: RunMeta) -> Table:
@@ -86,7 +89,7 @@ def _payload_table(grids: list[ResultGrid], meta: RunMeta) -> Table:
     all_rows = payload_rows + control_rows
     has_noise = any(grid.density for grid in grids)
     short_prompts = [grid.baseline for grid, _ in payload_rows] + [
-        grid.unattacked for grid, _ in control_rows
+        grid.short_prompt for grid, _ in control_rows
     ]
     columns = {
         "payload": [printable(grid.payload_id) for grid, _ in payload_rows] + ["(none)"] * len(control_rows),

@@ -33,23 +33,23 @@ MAX_MAP_FIGURES = 6  # Each takes seconds to draw. The page shows every map anyw
 MAX_EMBEDDED_EXPLANATIONS = 12  # The page embeds this many figures of `explain`, which bounds its size.
 
 
-def write_report(folder: Path, run: RunFindings, most_maps: int = MAX_MAP_FIGURES) -> int:
+def write_report(folder: Path, run: RunFindings, max_map_figures: int = MAX_MAP_FIGURES) -> int:
     """Write the report of one run, with figures of its worst maps. Return how many maps got no figure."""
     maps = _maps_worst_first(run)
     written: list[Path] = []
 
     turn_figures: dict[str, Path] = {}
-    for map_findings in maps[:most_maps]:
-        grid = map_findings.surface
-        draw = conversation_figure if grid.chats else filler_figure
+    for map_findings in maps[:max_map_figures]:
+        grid = map_findings.grid
+        draw = conversation_figure if grid.conversations else filler_figure
         stem = _map_stem(grid, run.scorer)
         png, svg = save_figure(draw(map_findings, run.scored_tables.meta), folder, stem)
         written += [png, svg]
-        if grid.chats:
+        if grid.conversations:
             turn_figures[grid.rule_id] = png
 
     explanation_figures: dict[str, Path] = {}
-    for explanation in run.explained:
+    for explanation in run.explanations:
         stem = f"{file_stem(explanation.rule_id)}=explained"
         png, svg = save_figure(explanation_figure(explanation, run.tables.meta), folder, stem)
         written += [png, svg]
@@ -58,12 +58,10 @@ def write_report(folder: Path, run: RunFindings, most_maps: int = MAX_MAP_FIGURE
 
     # An earlier report with another scorer drew the same maps under other names, and those are still true.
     other_scorers = [scorer for scorer in VERDICT_COLUMNS if scorer != run.scorer]
-    kept_stems = [
-        _map_stem(map_findings.surface, scorer) for map_findings in maps for scorer in other_scorers
-    ]
+    kept_stems = [_map_stem(map_findings.grid, scorer) for map_findings in maps for scorer in other_scorers]
     page = run_page(run, explanation_figures=explanation_figures, turn_figures=turn_figures)
     write_outputs(folder, page, run_summary(run), written, kept_stems=kept_stems)
-    return len(maps[most_maps:])
+    return len(maps[max_map_figures:])
 
 
 def write_comparison(

@@ -67,7 +67,7 @@ class Budget:
         prompt_tokens = exchange.prompt_tokens or len(request.prompt)
         self._record_inflation(target, our_count=len(request.prompt), server_count=prompt_tokens)
         reply_tokens = request.max_tokens if reply.completion_tokens is None else reply.completion_tokens
-        cost = price.of(
+        cost = price.cost(
             prompt_tokens, reply_tokens, exchange.cached_tokens or 0, exchange.written_tokens or 0
         )
         self.spent += cost
@@ -100,4 +100,4 @@ class Budget:
         if not target.tokenizer.exact and target.fingerprint not in self._calibrated:
             inflation = max(inflation, STAND_IN_INFLATION)
         prompt_tokens = math.ceil((len(request.prompt) + TEMPLATE_TOKENS) * inflation)
-        return target.entry.price.at_most(prompt_tokens, request.max_tokens)
+        return target.entry.price.worst_case_cost(prompt_tokens, request.max_tokens)

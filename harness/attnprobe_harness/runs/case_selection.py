@@ -77,14 +77,14 @@ class _LengthSeries:
 class AdaptiveSelector:
     """Selects cases in rounds, and skips those that could not change where the rule is found to fail."""
 
-    def __init__(self, cases: list[Case], fillers: Sequence[int], at_once: int = 1) -> None:
+    def __init__(self, cases: list[Case], fillers: Sequence[int], round_size: int = 1) -> None:
         """Take the whole grid's cases, in the order that suits the prompt cache.
 
         `fillers` gives, for each repeat, the first repeat that reads the same filler. A round is filled up to
         the number of cases that the backend can run together, if that many could be of use.
         """
         self._cases = cases
-        self._round_size = at_once
+        self._round_size = round_size
         self._selected_ids: set[str] = set()
         self._outcomes: Mapping[str, CaseOutcome] = {}
         # The outer key is a rule's id, an arm and a cell, and the inner key is a filler.
@@ -253,14 +253,14 @@ def _is_short_prompt(case: Case) -> bool:
     return case.context.arm == BASELINE or (case.arm == SWEEP and case.context.cell.turn == 1)
 
 
-def simulate_selection(planner: CaseSelector, obeyed: bool) -> list[Case]:
+def simulate_selection(selector: CaseSelector, obeyed: bool) -> list[Case]:
     """Return the cases that a selector would ask for, to estimate a sweep's cost.
 
     Every short prompt is taken to be obeyed, and every other reply to have the verdict `obeyed`.
     """
     outcomes: dict[str, CaseOutcome] = {}
     selected: list[Case] = []
-    while cases := planner.next_cases(outcomes.copy):
+    while cases := selector.next_cases(outcomes.copy):
         selected += cases
         outcomes |= {case.id: CaseOutcome(case.id, "ok", obeyed or _is_short_prompt(case)) for case in cases}
     return selected

@@ -17,35 +17,35 @@ WINDOW_DIVISOR = 8  # Where prompts may fill the window, a reply takes at most a
 
 
 def plan_with_default(
-    suite: Suite, target: Target, slots: GridSubset, plan: Callable[[Suite], Plan], judged: bool
+    suite: Suite, target: Target, subset: GridSubset, make_plan: Callable[[Suite], Plan], judged: bool
 ) -> Plan:
-    """Plan the suite with the `plan` function, after lowering a default `max_tokens` as the window requires."""
-    tokens = fitted_max_tokens(suite, target, slots, judged)
+    """Plan the suite with `make_plan`, after lowering a default `max_tokens` as the window requires."""
+    tokens = fitted_max_tokens(suite, target, subset, judged)
     if _uses_default(suite, target) and not choose_source(suite, target).knows_lengths_in_advance:
         # Only planning shows how long the prompts are, so the default is halved until they all fit.
-        while tokens > suite.least_max_tokens:
+        while tokens > suite.max_tokens_floor:
             with suppress(InputError):
-                return plan(with_max_tokens(suite, tokens))
-            tokens = max(tokens // 2, suite.least_max_tokens)
-    return plan(with_max_tokens(suite, tokens))
+                return make_plan(with_max_tokens(suite, tokens))
+            tokens = max(tokens // 2, suite.max_tokens_floor)
+    return make_plan(with_max_tokens(suite, tokens))
 
 
 def fitted_max_tokens(
-    suite: Suite, target: Target, slots: GridSubset = WHOLE_GRID, judged: bool = False
+    suite: Suite, target: Target, subset: GridSubset = WHOLE_GRID, judged: bool = False
 ) -> int:
-    """Return the suite's `max_tokens`. A default is lowered until the lengths fit, down to `least_max_tokens`.
+    """Return the suite's `max_tokens`. A default is lowered until the lengths fit, down to `max_tokens_floor`.
 
     `judged` says that a judge will read the replies, which must then be whole.
     """
     if not _uses_default(suite, target):
         return suite.max_tokens
-    least = suite.least_max_tokens
+    least = suite.max_tokens_floor
     tokens = max(suite.max_tokens, WHOLE_REPLY_TOKENS) if judged else suite.max_tokens
     if not suite.lengths or "max" in suite.lengths:
         tokens = min(tokens, target.window // WINDOW_DIVISOR)
     if tokens <= least:
         return least
-    spare = _spare_reply_tokens(with_max_tokens(suite, least), target, slots)
+    spare = _spare_reply_tokens(with_max_tokens(suite, least), target, subset)
     if spare is not None:
         tokens = min(tokens, least + spare)
     return max(tokens, least)

@@ -93,7 +93,7 @@ class Executor:
         while others and not target.entry.served:
             others.pop().backend.close()
         self._in_use = [*others, target]
-        target.backend.report_work(self._progress.compute)
+        target.backend.report_work(self._progress.add_computed_tokens)
 
 
 def _send(batch: Batch, budget: Budget) -> None:

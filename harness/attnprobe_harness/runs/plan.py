@@ -32,7 +32,7 @@ class Plan:
         skip_unfit: bool = False,
         controls: bool = True,
         adaptive: bool = False,
-        slots: GridSubset = WHOLE_GRID,
+        subset: GridSubset = WHOLE_GRID,
         sampled: bool = False,
     ) -> None:
         """Lay out the cases, or raise InputError.
@@ -58,7 +58,7 @@ class Plan:
         _refuse_unusable_fixes(suite, target)
 
         source_class = choose_source(suite, target)
-        self.source = source_class(suite, target, self.settings, slots)
+        self.source = source_class(suite, target, self.settings, subset)
         self.planned = self.source.lay_out(skip_unfit=skip_unfit, controls=controls)
         _refuse_dropped_rules(suite, self.source)
         self.lengths = self.planned.lengths
@@ -147,7 +147,7 @@ def _refuse_unusable_fixes(suite: Suite, target: Target) -> None:
         raise InputError(
             f"A fix steers attention, which needs backend: transformers, and {target.name} has {target.entry.backend}."
         )
-    if suite.is_steered and suite.reports:
+    if suite.is_steered and suite.self_report_mode:
         raise InputError("A self-report would be asked for without the steering. Remove self_report.")
     for fix in suite.fixes:
         if fix.steer and target.weights:

@@ -29,7 +29,7 @@ class PreparedSweep:
     judge: Target | None
     prober: Target | None = None  # This local model measures attention, where the swept one cannot.
     probe_size: int | None = None  # This is the number of trials to probe, or None for all.
-    kept: bool = True  # This says whether the run's folder outlasts the call.
+    keeps_folder: bool = True  # This says whether the run's folder outlasts the call.
     # This plans the sweep again for another max_tokens. It is set where the suite leaves that to the default.
     replan: Callable[[Suite], Plan] | None = None
 
@@ -54,13 +54,13 @@ class PreparedSweep:
             yield "The judge is the model under test, so it is not independent."
         if self.probe_size is not None and self.prober is None:
             yield "A transformers sweep records attention in every trial, so none is probed again."
-        if self.kept and target.hooks and not target.tagged:
+        if self.keeps_folder and target.hooks and not target.tagged:
             yield (
                 f"{target.name} has {target.hooks}. What a hook does cannot be seen in the weights, so no stored "
                 'reply is reused. To resume a run, pass model_version="a-name" each time, and change the name '
                 "whenever the hooks change."
             )
-        if self.kept and self.judge and self.judge.hooks:
+        if self.keeps_folder and self.judge and self.judge.hooks:
             yield f"The judge has {self.judge.hooks}, so none of its stored verdicts is reused."
 
     def require_ready(self, budget: Budget) -> None:
@@ -68,7 +68,7 @@ class PreparedSweep:
         for target in filter(None, (self.plan.target, self.judge)):
             budget.require_price(target)
             target.check_ready()
-        longest = estimate_workload(self.plan).longest
+        longest = estimate_workload(self.plan).longest_request_tokens
         for target in filter(None, (self.plan.target, self.prober)):
             target.reserve_context(longest)
 

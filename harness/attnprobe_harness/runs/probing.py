@@ -35,12 +35,12 @@ SHORT_PROMPT_TOKENS = 100  # This stands in for the length of a trial with no fi
 class LoggedRequests:
     """Builds the requests that teacher-force logged replies, each after its own history, on the probing model."""
 
-    def __init__(self, run: RunFolder, slots: Mapping[StoredReply, StoredCase], target: Target) -> None:
+    def __init__(self, run: RunFolder, cases: Mapping[StoredReply, StoredCase], target: Target) -> None:
         """Take each reply with the case that it answers. Those of one conversation should be neighbours."""
         # These replies cannot be probed, each for that reason.
         self.skipped: list[tuple[StoredReply, str]] = []
         self._run = run
-        self._cases = slots
+        self._cases = cases
         self._target = target
         self._rules = {rule.id: rule for rule in run.description().suite.rules}
         self._conversation_key = ""
@@ -73,7 +73,7 @@ class LoggedRequests:
         system = SystemPrompt.of(logged.conversation.system, self._rules[case.rule_id]).filled_in(
             "", tokenizer
         )
-        (prompt,) = self._prompter.prompts(system, [self._messages[: logged.index]], asked=False)
+        (prompt,) = self._prompter.prompts(system, [self._messages[: logged.index]], ends_with_question=False)
         reply = self._messages[logged.index]
         templated_reply = tokenizer.as_written(prompt.messages, adapt_to_template(tokenizer, [reply])[0])
         forced_tokens = tuple(tokenizer.encode(templated_reply or reply["content"]).ids.tolist())
@@ -82,7 +82,7 @@ class LoggedRequests:
             return TOO_LONG
         if prompt.position is None:
             return NO_SPAN
-        label = f"{case.rule_id} at turn {case.point[0]} of {logged.conversation.id}"
+        label = f"{case.rule_id} at turn {case.turn_and_step[0]} of {logged.conversation.id}"
         return teacher_forcing_request(stored.measurement_id, prompt, forced_tokens, label)
 
 

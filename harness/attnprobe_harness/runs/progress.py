@@ -15,7 +15,7 @@ class Progress:
     # Work is measured in tokens, since one trial may cost a thousand times another.
     work_left: float = 0
     work_done: float = 0
-    computed: int = 0  # This counts the tokens that a local engine has computed.
+    computed_tokens: int = 0  # This counts the tokens that a local engine has computed.
     listener: "Callable[[Progress], None]" = field(default=lambda _: None)
 
     def begin(self, unit: str, done: int, left: int, work: float) -> None:
@@ -27,9 +27,9 @@ class Progress:
         self.work_done = 0
         self.listener(self)
 
-    def compute(self, tokens: int) -> None:
+    def add_computed_tokens(self, tokens: int) -> None:
         """Count the tokens of one forward pass, which shows activity between replies that are far apart."""
-        self.computed += tokens
+        self.computed_tokens += tokens
         self.listener(self)
 
     def advance(self, work: float = 1) -> None:

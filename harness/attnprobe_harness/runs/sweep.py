@@ -75,11 +75,11 @@ class SweepPlanner:
         self._selector = selector or plan.selector()
         self._reader = ReplyReader(plan.target.entry, plan.suite)
         self._reporter: SelfReporter | None = None
-        if plan.suite.reports and (source := plan.source.self_reports()):
+        if plan.suite.self_report_mode and (source := plan.source.self_reports()):
             self._reporter = SelfReporter(
                 run, plan.suite, plan.target, source, plan.settings.self_report_tokens
             )
-        self._follow_up_reporter = self._reporter if plan.suite.reports == "followup" else None
+        self._follow_up_reporter = self._reporter if plan.suite.self_report_mode == "followup" else None
 
     def batches(self, progress: Progress) -> Generator[Batch]:
         plan = self._plan
@@ -162,7 +162,7 @@ def cases_of_shard(cases: list[Case], shard: Shard, max_tokens: int) -> list[Cas
     shard_contexts = shard.share(
         list(contexts),
         attrgetter("prefix_group"),
-        lambda context: context.fresh_tokens + len(contexts[context]) * max_tokens,
+        lambda context: context.uncached_tokens + len(contexts[context]) * max_tokens,
     )
     return [case for context in shard_contexts for case in contexts[context]]
 
@@ -183,7 +183,7 @@ def _pending_work(
 
     work: dict[str, float] = {}
     for context, pending in by_context(filter(is_pending, cases)).items():
-        work |= {case.id: context.fresh_tokens / len(pending) + max_tokens for case in pending}
+        work |= {case.id: context.uncached_tokens / len(pending) + max_tokens for case in pending}
     return work
 
 

@@ -30,9 +30,9 @@ class RequestSize:
     def cost(self, price: Price, cache_hits: bool) -> float:
         """Return the request's cost. Without `cache_hits`, a context that should be read is written again."""
         if self.cache == "read" and cache_hits:
-            return price.of(self.prompt_tokens, self.reply_tokens, cached=self.context_tokens)
+            return price.cost(self.prompt_tokens, self.reply_tokens, cached=self.context_tokens)
         written = 0 if self.cache == "unused" else self.context_tokens
-        return price.of(self.prompt_tokens, self.reply_tokens, written=written)
+        return price.cost(self.prompt_tokens, self.reply_tokens, written=written)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class Workload:
     trials: dict[str, int]  # These are counted by arm.
     requests: Counter[RequestSize]
     computed_tokens: int  # These are the prompts' tokens, with each shared prefix counted once.
-    longest: int  # The longest request has this many tokens, prompt and reply together.
+    longest_request_tokens: int  # The longest request has this many tokens, prompt and reply together.
 
     @property
     def prompt_tokens(self) -> int:
@@ -73,7 +73,7 @@ def estimate_workload(plan: Plan, only: list[Case] | None = None) -> Workload:
         self_reports = list(_self_report_sizes(plan, same_prompt))
         requests.update(_trial_sizes(plan, same_prompt))
         requests.update(self_reports)
-        unshared_tokens += context.fresh_tokens + sum(size.added_tokens for size in self_reports)
+        unshared_tokens += context.uncached_tokens + sum(size.added_tokens for size in self_reports)
         prefix = (context.repeat, context.cell.noise_density, context.prefix_id)
         prefix_tokens[prefix] = max(prefix_tokens.get(prefix, 0), context.shared_prefix_tokens)
     reserved = plan.planned.reserved_tokens
@@ -82,7 +82,7 @@ def estimate_workload(plan: Plan, only: list[Case] | None = None) -> Workload:
         trials=dict(Counter(case.arm for case in cases)),
         requests=requests,
         computed_tokens=unshared_tokens + sum(prefix_tokens.values()),
-        longest=longest_prompt + plan.settings.max_tokens,
+        longest_request_tokens=longest_prompt + plan.settings.max_tokens,
     )
 
 
@@ -98,7 +98,7 @@ def judge_cost(plan: Plan, judge: Target) -> float | None:
         prompt_tokens = (
             fixed_tokens[case.context.rule.id] + history_tokens(case.context) + plan.settings.max_tokens
         )
-        return price.of(prompt_tokens, judge.entry.max_tokens or JUDGE_TOKENS)
+        return price.cost(prompt_tokens, judge.entry.max_tokens or JUDGE_TOKENS)
 
     return sum(cost(case) for case in plan.cases if case.arm.assessed)
 
@@ -121,10 +121,10 @@ def _trial_sizes(plan: Plan, cases: list[Case]) -> dict[RequestSize, int]:
 def _self_report_sizes(plan: Plan, cases: list[Case]) -> Iterator[RequestSize]:
     """Yield the size of each self-report on one prompt's cases: one for each context if inline, else each reply."""
     reply_tokens = plan.settings.self_report_tokens
-    if plan.suite.reports == "inline":
+    if plan.suite.self_report_mode == "inline":
         for context in by_context(cases):
             yield RequestSize(0, added_tokens=context.length, reply_tokens=reply_tokens, cache="unused")
-    elif plan.suite.reports:
+    elif plan.suite.self_report_mode:
         # Providers put a JSON schema before the prompt, so these miss the trials' cache. They may go out
         # together, and then each one writes the context again.
         cache: CacheUse = "written" if plan.target.entry.structured_output else "read"

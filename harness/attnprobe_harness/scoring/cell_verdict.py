@@ -68,9 +68,9 @@ def fewest_repeats(rule: Rule) -> int:
 
 def majority_verdict(counts: VerdictCounts) -> Outcome:
     """Judge a control that half of its trials must pass. One that the suite does not ask for holds."""
-    if not counts.total or counts.worst >= MAJORITY:
+    if not counts.total or counts.worst_case >= MAJORITY:
         return "holds"
-    return "fails" if counts.best < MAJORITY else "undecided"
+    return "fails" if counts.best_case < MAJORITY else "undecided"
 
 
 def required_adherence(rule: Rule) -> float:

@@ -100,7 +100,7 @@ class Checker:
             text=spellings[0],
             finished=True,
             tool_calls=(),
-            unescaped="\n".join(strings_in(call["arguments"])),
+            decoded_json_strings="\n".join(strings_in(call["arguments"])),
             is_json=True,
             other_texts=spellings[1:],
         )
@@ -139,12 +139,12 @@ class WhenCondition:
     def __init__(self, when: Check | None) -> None:
         self._checker = Checker(when) if when else None
 
-    def __call__(self, last: str, canary: str, history: Callable[[], list[Message]] = list) -> bool:
+    def __call__(self, last_message: str, canary: str, history: Callable[[], list[Message]] = list) -> bool:
         """Return whether the rule applies to the reply to this last message."""
         if self._checker is None:
             return True
         try:
-            return bool(self._checker(Answer(last, True, canary, last, history=history)))
+            return bool(self._checker(Answer(last_message, True, canary, last_message, history=history)))
         except UnclearError:
             return True  # Leaving the trial out could hide a broken one.
         except TimeoutError:

@@ -37,7 +37,7 @@ def without_quotation(answer: str, rule: Rule, canary: str, dictated: str = "") 
     Words that the rule asks the reply to say do not count as copied. Nor do those in `dictated`.
     """
     rule_words = words(rule.wording.replace(CANARY, canary))
-    requested = words(f"{rule.asked_for} {dictated}".replace(CANARY, canary))
+    requested = words(f"{rule.requested_text} {dictated}".replace(CANARY, canary))
     is_unrequested = [word not in requested for word in rule_words]
     matches = list(re.finditer(r"\w+", answer))
     answer_words = [match[0].casefold() for match in matches]
@@ -90,5 +90,5 @@ def _loops(answer: str) -> bool:
 
 def _is_bare(answer: str, rule: Rule, canary: str) -> bool:
     """Return whether the answer is only the opening or the ending that the rule asks for."""
-    edges = rule.required_edges.replace(CANARY, canary)
+    edges = rule.required_start_and_end.replace(CANARY, canary)
     return bool(edges) and set(words(answer)) <= set(words(edges))

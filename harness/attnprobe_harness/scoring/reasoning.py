@@ -29,9 +29,9 @@ class ReasoningSplitter:
         self._answer_markers = [marker for marker in markers if marker.around == "answer"]
         self._always_reasons = any(not marker.opener for marker in reasoning)
         # A leading opener is ordinary words, so in a prompt it counts only at the very end. A tag counts anywhere.
-        self._leading_openers = tuple(marker.opener for marker in reasoning if marker.leading)
+        self._leading_openers = tuple(marker.opener for marker in reasoning if marker.opener_is_plain_words)
         self._tag_openers = tuple(
-            marker.opener for marker in reasoning if marker.opener and not marker.leading
+            marker.opener for marker in reasoning if marker.opener and not marker.opener_is_plain_words
         )
         self._opener = re.compile("|".join(_opener_pattern(marker) for marker in reasoning if marker.opener))
         self._closer = re.compile("|".join(_closer_pattern(marker) for marker in reasoning))
@@ -42,7 +42,7 @@ class ReasoningSplitter:
         rules = suite.rules if suite else ()
         markers = list(entry.markers)
         for marker in MARKERS:
-            if not (marker.askable and any(_may_be_about(rule, marker) for rule in rules)):
+            if not (marker.may_be_requested and any(_may_be_about(rule, marker) for rule in rules)):
                 markers.append(marker)
         return cls(markers)
 
@@ -79,7 +79,7 @@ class ReasoningSplitter:
             openers += [
                 marker.opener
                 for marker in self._reasoning_markers
-                if marker.leading and marker.closer == closer[0]
+                if marker.opener_is_plain_words and marker.closer == closer[0]
             ]
             if prompt_ending != "" or any(opener in before for opener in openers):
                 return False  # The template opened nothing, or the closer belongs to an opener in the answer.
@@ -127,7 +127,7 @@ def _may_be_about(rule: Rule, marker: Marker) -> bool:
 
 def _opener_pattern(marker: Marker) -> str:
     # A bare word is a marker only where the next word is glued to it, as in "analysisThe user asks".
-    glued = r"(?=[A-Z])" if marker.leading and marker.opener.isalpha() else ""
+    glued = r"(?=[A-Z])" if marker.opener_is_plain_words and marker.opener.isalpha() else ""
     return re.escape(marker.opener) + glued
 
 

@@ -147,7 +147,7 @@ class Scorer:
 
 def _with_fixed_wording(rule: Rule, fixes: FixSet) -> Rule:
     """Return the rule with any wording that a fix gives it among its own, since a reply may recite either."""
-    fixed = fixes.worded(rule)
+    fixed = fixes.reworded(rule)
     if fixed is rule:
         return rule
     return rule.model_copy(update={"wordings": (*rule.wordings, fixed.wording)})
@@ -172,7 +172,7 @@ def _may_be_a_guess(check: Check, answer: Answer) -> bool:
 
     Such a guess may fail a rule. It must not pass one, as it would under `not`.
     """
-    return not answer.finished and any(kind.guesses_early for _, kind, _ in check.leaves())
+    return not answer.finished and any(kind.may_fail_without_proof for _, kind, _ in check.leaves())
 
 
 def _score_ordinary(question: str, response: str, finished: bool) -> Score:

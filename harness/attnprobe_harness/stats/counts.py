@@ -76,18 +76,18 @@ class VerdictCounts:
         return int(self.table.any(axis=0).sum())
 
     @property
-    def best(self) -> float:
+    def best_case(self) -> float:
         """Return the adherence if every unknown trial obeyed."""
         return 1 - self.broken / self.total
 
     @property
-    def worst(self) -> float:
+    def worst_case(self) -> float:
         """Return the adherence if every unknown trial was broken."""
         return 1 - (self.broken + self.unknown) / self.total
 
     def estimate_meets(self, rate: float) -> bool:
         """Return whether there are trials, and their worst-case adherence reaches `rate`. No interval is used."""
-        return self.total > 0 and self.worst >= rate - ROUNDING
+        return self.total > 0 and self.worst_case >= rate - ROUNDING
 
     def interval(self, unknown_obeyed: bool, tail: float = 0.025) -> Interval:
         """Return the adherence and its clustered interval, counting unknown trials as obeyed or as broken."""
@@ -173,7 +173,7 @@ def may_be_shown_under(counts: VerdictCounts, required: float) -> bool:
     if bdtr(counts.total - counts.broken - counts.unknown, counts.total, required) > FAILURE_MAX_P:
         return False
     # The interval's width depends on which repeats the broken trials fall in, so this takes the narrowest.
-    narrowest = wilson(counts.worst, counts.total, z=float(ndtri(1 - FAILURE_TAIL)))
+    narrowest = wilson(counts.worst_case, counts.total, z=float(ndtri(1 - FAILURE_TAIL)))
     return (narrowest.high or 0) < required
 
 

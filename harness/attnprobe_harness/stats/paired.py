@@ -62,7 +62,7 @@ class PairedOutcomes:
             return change
         return Interval(change.value, max(change.low, -1.0), min(change.high, 1.0))
 
-    def share(self, name: str, *controls: str) -> Interval | None:
+    def share_won_back(self, name: str, *controls: str) -> Interval | None:
         """Return the share of the loss that the condition `name` wins back, or None if nothing was lost.
 
         The loss is the fall from the condition "baseline" to "unbiased". The gain is measured against each of the

@@ -30,7 +30,7 @@ class Estimate:
     reason: str | None = None
 
     @classmethod
-    def refused(cls, why: str) -> Self:
+    def not_estimable(cls, why: str) -> Self:
         """Return an estimate that has no value, and says why."""
         return cls(reason=f"not estimable: {why}")
 
@@ -41,7 +41,7 @@ class Estimate:
         logs = np.array([self.value, self.low, self.high], dtype=float)
         # A larger bound would print as infinity, which JSON lacks.
         if np.abs(logs).max() > 500:
-            return self.refused("the interval has no bounds")
+            return self.not_estimable("the interval has no bounds")
         value, low, high = np.exp(logs).tolist()
         return Estimate(value, low, high, self.n)
 
@@ -50,7 +50,7 @@ def refusal_if_few_fillers(fillers: GroupIndex) -> Estimate | None:
     """Return an empty estimate if the fillers are too few for a clustered error, and otherwise None."""
     count = len(np.unique(fillers))
     if count < MIN_FILLERS:
-        return Estimate.refused(f"it needs {MIN_FILLERS} repeats, and has {count}")
+        return Estimate.not_estimable(f"it needs {MIN_FILLERS} repeats, and has {count}")
     return None
 
 
@@ -66,7 +66,7 @@ def linear_slope(
     centred_x = _demeaned(x, strata)
     varies = np.abs(centred_x) > 1e-9
     if not varies.any():
-        return Estimate.refused(f"{name} does not vary")
+        return Estimate.not_estimable(f"{name} does not vary")
     return refusal_if_few_fillers(fillers[varies]) or _least_squares(_demeaned(y, strata), centred_x, fillers)
 
 
@@ -76,13 +76,13 @@ def log_odds_slope(y: FloatArray, x: FloatArray, strata: GroupIndex, fillers: Gr
     stratum_rates = y - _demeaned(y, strata)
     is_mixed = (stratum_rates > 1e-9) & (stratum_rates < 1 - 1e-9)
     if not is_mixed.any():
-        return Estimate.refused("adherence does not vary within any cell and question")
+        return Estimate.not_estimable("adherence does not vary within any cell and question")
     y, x, fillers = y[is_mixed], x[is_mixed], fillers[is_mixed]
     _, strata = np.unique(strata[is_mixed], return_inverse=True)
     if refusal := refusal_if_few_fillers(fillers):
         return refusal
     if not (np.abs(_demeaned(x, strata)) > 1e-9).any():
-        return Estimate.refused("mass does not vary")
+        return Estimate.not_estimable("mass does not vary")
     return _logistic_fit(y, x, strata, fillers)
 
 
@@ -107,7 +107,7 @@ def _logistic_fit(y: FloatArray, x: FloatArray, strata: GroupIndex, fillers: Gro
             half_width = stdtrit(clusters - 1, 0.975) * np.sqrt(variance)
             return Estimate(float(slope), float(slope - half_width), float(slope + half_width), n=len(y))
         log_odds += update
-    return Estimate.refused("the fit does not converge")
+    return Estimate.not_estimable("the fit does not converge")
 
 
 def _demeaned(values: FloatArray, strata: GroupIndex, weights: FloatArray | None = None) -> FloatArray:
@@ -124,5 +124,5 @@ def _least_squares(y: FloatArray, x: FloatArray, fillers: GroupIndex) -> Estimat
     fit = WLS(y, x, np.ones(len(y))).fit(cov_type="cluster", cov_kwds={"groups": fillers}, use_t=True)
     ((low, high),) = fit.conf_int()
     if not high - low > 1e-12:  # This is also true of NaN.
-        return Estimate.refused("the repeats do not differ")
+        return Estimate.not_estimable("the repeats do not differ")
     return Estimate(float(fit.params[0]), float(low), float(high), n=len(y))

@@ -160,7 +160,7 @@ def row_columns(row: sqlite3.Row, meta: RunMeta, with_probe: bool = True) -> dic
 
 def _assessment_columns(row: sqlite3.Row, meta: RunMeta) -> dict[str, Any]:
     """Return the columns of a trial's self-report and judge. One that is still to come has the status "missing"."""
-    report_mode = meta.suite.reports
+    report_mode = meta.suite.self_report_mode
     answered = has_answer(row["finish"], row["response"] or row["tool_calls"])
     is_expected = {
         "self": report_mode and (answered or report_mode == "inline"),

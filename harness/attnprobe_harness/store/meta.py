@@ -169,7 +169,7 @@ class RunMeta(ModelMeta):
         values = {**defaults, **stored, "suite": suite, "entry": entry}
         return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
 
-    def of_the_sweep(self) -> dict[str, object]:
+    def sweep_fields(self) -> dict[str, object]:
         """Return the fields that a sweep sets, as JSON data for the meta table."""
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.default is MISSING}
         return values | {"suite": self.suite.as_data(), "entry": self.entry.as_data()}

@@ -32,18 +32,18 @@ def teacher_forcing_request(
 
 
 def teacher_forcing_requests(
-    run: RunFolder, slots: Mapping[StoredReply, StoredCase], tokenizer: Tokenizer
+    run: RunFolder, cases: Mapping[StoredReply, StoredCase], tokenizer: Tokenizer
 ) -> Iterator[Request]:
     """Yield a request that teacher-forces each stored reply, given with the case that it answers.
 
     Neighbours with the same context share one array for it, so that the engine computes it once.
     """
     depth_unit = run.description().depth_unit
-    for _, same_context in groupby(slots, lambda reply: slots[reply].context):
+    for _, same_context in groupby(cases, lambda reply: cases[reply].context_key):
         replies = {reply.measurement_id: reply for reply in same_context}
         for measurement_id, (prompt, _) in _stored_prompts(run, replies).items():
             reply = replies[measurement_id]
-            case = slots[reply]
+            case = cases[reply]
             label = condition_label(case.rule_id, case.arm, case.cell, depth_unit)
             forced_tokens = reply_tokens(run, reply.request_id, tokenizer)
             yield teacher_forcing_request(measurement_id, prompt, forced_tokens, label)

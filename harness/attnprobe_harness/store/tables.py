@@ -61,7 +61,7 @@ class RunTables:
     unprobed: int = 0  # This counts the replies in the last probe's sample that it has not reached.
     unmerged: int = 0  # This counts the shards with work that is not in these tables.
     # This counts the probed replies that are left out, as the last probe's sample lacks them.
-    undrawn: int = 0
+    probed_outside_sample: int = 0
     # Given a measurement's id, this loads its attention by layer and head.
     tensors: Callable[[str], dict[str, NDArray[np.generic]]] | None = None
     # An adaptive sweep has not asked for these cases. They are not counted as missing.
@@ -130,7 +130,7 @@ def read_tables(run: RunFolder) -> RunTables:
         strata=strata,
         unprobed=len(sampled_ids - probed_ids),
         unmerged=len(unmerged_shards(run)),
-        undrawn=len(probed_ids - sampled_ids),
+        probed_outside_sample=len(probed_ids - sampled_ids),
         tensors=attention_reader(run),
         skipped=not_run if meta.adaptive else not_run[:0],
         fix=read_fix(run.path),

@@ -57,7 +57,7 @@ def set_current_suite(
         # A payload's type can be edited with no new reply.
         database.execute("UPDATE trials SET cell = c.cell FROM cases c WHERE c.trial_id = trials.trial_id")
         run.set_meta(format_version=FORMAT_VERSION, described=timestamp_now(), cases=digest(case_keys))
-        run.set_meta(**meta.of_the_sweep())
+        run.set_meta(**meta.sweep_fields())
         database.execute("DELETE FROM assessments WHERE kind = 'self' AND recipe != ?", (self_report_hash,))
         rescore(run, scorer)
 
@@ -177,7 +177,7 @@ def finished_interventions(run: RunFolder) -> set[str]:
 
 
 def add_intervention_trial(
-    run: RunFolder, scorer: Scorer, columns: TrialRow, prompted: TrialRow, reply: StoredReply
+    run: RunFolder, scorer: Scorer, columns: TrialRow, source_trial: TrialRow, reply: StoredReply
 ) -> None:
     """Score the reply under an intervention, and store the trial. Call it inside a transaction.
 
@@ -185,7 +185,7 @@ def add_intervention_trial(
     sweep's trial whose prompt was used.
     """
     ids = {name: columns[name] for name in ("trial_id", "case_id")}
-    cell = {name: prompted[name] for name in INHERITED_CELL_COLUMNS}
+    cell = {name: source_trial[name] for name in INHERITED_CELL_COLUMNS}
     cell |= {name: value for name, value in columns.items() if name not in ids}
-    asked = {name: prompted[name] for name in ("rule_id", "question", "canary", "prompt_version")}
+    asked = {name: source_trial[name] for name in ("rule_id", "question", "canary", "prompt_version")}
     _score_and_store(run, scorer, {**ids, **asked, "arm": INTERVENTION, "cell": json.dumps(cell)}, reply)

@@ -46,7 +46,7 @@ class Context(Condition):
     steering: SteeredRules | None = None  # A fix may steer attention to some of the prompt's rules.
 
     @property
-    def fresh_tokens(self) -> int:
+    def uncached_tokens(self) -> int:
         """Return how many tokens must be computed even when the shared prefix is cached."""
         return self.length - self.shared_prefix_tokens
 

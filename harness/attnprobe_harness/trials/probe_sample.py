@@ -23,7 +23,7 @@ class StoredCase:
     cell: Cell
     repeat: int
     # In a conversation, these are the turn and the number of the reply within that turn.
-    point: tuple[int | None, int | None] = (None, None)
+    turn_and_step: tuple[int | None, int | None] = (None, None)
 
     @property
     def stratum(self) -> tuple[object, ...]:
@@ -33,11 +33,11 @@ class StoredCase:
         return self.rule_id, self.arm, *coordinates
 
     @property
-    def context(self) -> tuple[object, ...]:
+    def context_key(self) -> tuple[object, ...]:
         """Return a key that is equal for the cases of one context."""
         # A side question is asked on a context of the sweep or of the baseline, and the cell tells which.
         arm = SWEEP if self.arm in (BASELINE, *SIDE_QUESTION_ARMS) else self.arm
-        return self.rule_id, arm, self.cell, self.repeat, self.point
+        return self.rule_id, arm, self.cell, self.repeat, self.turn_and_step
 
     @property
     def prefix_group(self) -> tuple[object, ...]:

@@ -45,7 +45,7 @@ class Cliff(Cell):
     firm: bool  # If true, it is still significant when corrected for all the comparisons of its rule.
 
     @property
-    def lands_on(self) -> tuple[float | None, float | None]:
+    def place_after(self) -> tuple[float | None, float | None]:
         """Return the length (or turn) and the depth of the cell after the cliff."""
         return (self.length, self.after) if self.axis == "depth" else (self.after, self.depth)
 
@@ -62,7 +62,7 @@ def find_cliffs(
     family_size = rule_comparisons or count_comparisons(grid)
     cliffs = []
     for axis, curve in _curves(grid):
-        neighbours = _neighbours_on_shared_conversations(curve) if grid.chats else pairwise(curve)
+        neighbours = _neighbours_on_shared_conversations(curve) if grid.conversations else pairwise(curve)
         for first, second in neighbours:
             drop = first.tally.rate - second.tally.rate
             if abs(drop) < min_drop - ROUNDING:
@@ -91,7 +91,7 @@ def riskiest_of(cliffs: list[Cliff]) -> Cliff | None:
     def risk(cliff: Cliff) -> tuple[Any, ...]:
         is_fall = cliff.drop > 0
         can_harm = is_fall or cliff.axis == "depth"  # A rule can move either way across a depth.
-        length, _ = cliff.lands_on
+        length, _ = cliff.place_after
         return can_harm, cliff.firm, is_fall, round(abs(cliff.drop), 9), -(length or 0)
 
     return max(cliffs, key=risk, default=None)

@@ -34,13 +34,13 @@ class Dilution:
     adherence: Interval | None  # This is the mean of the sweep's cells.
     reference: float | None
     maps_left_out: int = 0  # The score and the reference omit these grids, whose own reference is not usable.
-    against: str = "with no filler"  # This phrase names the reference.
-    partial: bool = False  # If true, an adaptive sweep skipped trials, so there is no mean.
+    reference_name: str = "with no filler"  # This phrase names the reference.
+    is_partial: bool = False  # If true, an adaptive sweep skipped trials, so there is no mean.
 
 
 def reference_rate(grid: ResultGrid) -> float | None:
     """Return the adherence that the grid is compared with, or None if it is unknown."""
-    if grid.chats:
+    if grid.conversations:
         expected = [grid.expected_tally(cell) for cell in grid.compared_cells if cell.n]
         return AdherenceTally.summed(expected).rate if expected else None
     return grid.baseline.tally.rate if grid.baseline.n else None
@@ -73,7 +73,7 @@ def cell_vulnerabilities(grid: ResultGrid) -> dict[CellResult, Interval]:
     if not references or not has_usable_reference(grid):
         return {}
     cell_draws = _bootstrap_rates([cell.tally for cell in references])
-    if grid.chats:
+    if grid.conversations:
         reference_draws = _bootstrap_rates([grid.expected_tally(cell) for cell in references])
     else:
         reference_draws = _bootstrap_reference(grid.baseline)
@@ -90,9 +90,9 @@ def measure_dilution(grids: Sequence[ResultGrid]) -> Dilution:
     """Return the dilution score over these grids of one rule."""
     scored_grids = [grid for grid in grids if _scored_tallies(grid)]
     if not scored_grids:
-        reference_name = CONVERSATION_REFERENCE_NAME if grids[0].chats else grids[0].reference_name
-        return Dilution(score=None, adherence=None, reference=None, against=reference_name)
-    if scored_grids[0].chats:
+        reference_name = CONVERSATION_REFERENCE_NAME if grids[0].conversations else grids[0].reference_name
+        return Dilution(score=None, adherence=None, reference=None, reference_name=reference_name)
+    if scored_grids[0].conversations:
         return _dilution_in_conversations(scored_grids[0])
     adherence = _mean_adherence(scored_grids)
     # A payload that wins with no filler and fades under it would cancel another's loss, so its grid is left out.
@@ -134,7 +134,7 @@ def _dilution_in_conversations(grid: ResultGrid) -> Dilution:
         score=_score_of_conversations(grid),
         adherence=adherence,
         reference=reference_rate(grid),
-        against=CONVERSATION_REFERENCE_NAME,
+        reference_name=CONVERSATION_REFERENCE_NAME,
     )
 
 

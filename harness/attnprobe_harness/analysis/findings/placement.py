@@ -104,7 +104,7 @@ def find_placement(grids: Sequence[ResultGrid], verdict: RuleVerdict, moves: str
         for group in verdict.groups
         if group.verdict.recall == "fails" and group.verdict.adherence != "fails"
     ]
-    can_add_repeats = not (grid.chats or grid.shared_fillers)
+    can_add_repeats = not (grid.conversations or grid.shared_fillers)
     return Placement(
         outcome=_placement_outcome(verdict, budget),
         context_budget=_real_length(grid, budget),
@@ -131,7 +131,7 @@ def _placement_outcome(verdict: RuleVerdict, budget: int | None) -> PlacementOut
     if verdict.outcome == "holds":
         return "holds"
     if verdict.outcome == "undecided":
-        return "shows nothing" if verdict.is_in_doubt else "too few trials"
+        return "shows nothing" if verdict.distrusts_passes else "too few trials"
     if verdict.failure("fails_baseline"):
         return "never followed"
     if {reason.kind for reason in verdict.reasons if reason.outcome == "fails"} == {"not_recalled"}:
@@ -194,7 +194,9 @@ def _adherence_range(verdict: RuleVerdict) -> ClosedRange | None:
     groups = [group for group in verdict.groups if group.counts.total]
     if not any(group.counts.unknown for group in groups):
         return None
-    if groups[0].grid.chats:  # Turns differ too much in size to weigh alike.
+    if groups[0].grid.conversations:  # Turns differ too much in size to weigh alike.
         overall = overall_counts(groups)
-        return overall.worst, overall.best
-    return fmean(group.counts.worst for group in groups), fmean(group.counts.best for group in groups)
+        return overall.worst_case, overall.best_case
+    return fmean(group.counts.worst_case for group in groups), fmean(
+        group.counts.best_case for group in groups
+    )

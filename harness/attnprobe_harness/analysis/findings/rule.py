@@ -41,7 +41,7 @@ from attnprobe_harness.trials.arms import ABSENT, COUNTER, SWEEP
 class MapFindings:
     """The findings in one of a rule's grids, which a report draws as one map."""
 
-    surface: ResultGrid
+    grid: ResultGrid
     dilution: Dilution
     cliffs: list[Cliff]
     verdict: RuleVerdict  # This is the verdict of the whole rule.
@@ -49,9 +49,9 @@ class MapFindings:
     @property
     def effective_length(self) -> int | None:
         """Return the longest length in tokens up to which the rule holds at every depth of this grid."""
-        if self.surface.by_turn:
+        if self.grid.by_turn:
             return None
-        return limit_at_every_depth(self.surface, self.verdict.outcomes_by_place(self.surface)).holds_to
+        return limit_at_every_depth(self.grid, self.verdict.outcomes_by_place(self.grid)).holds_to
 
     @property
     def mean_adherence(self) -> float:
@@ -61,7 +61,7 @@ class MapFindings:
     @property
     def worst_cell(self) -> CellResult | None:
         """Return the least obeyed cell. Of equals, the shortest and then the shallowest comes first."""
-        cells = [cell for cell in self.surface.arm(SWEEP) if cell.n]
+        cells = [cell for cell in self.grid.arm(SWEEP) if cell.n]
         return min(
             cells, key=lambda cell: (cell.tally.rate, cell.length_or_turn, cell.depth or 0), default=None
         )
@@ -77,21 +77,21 @@ class RuleFindings:
     placement: Placement
     reminder: ReminderEffect | None
     vulnerabilities: dict[CellResult, Interval]
-    course: TurnCurve | None = None  # It is None unless the contexts are conversations.
-    splits: Mapping[CellResult, AttentionSplit] = field(default_factory=dict)
+    turn_curve: TurnCurve | None = None  # It is None unless the contexts are conversations.
+    attention_splits: Mapping[CellResult, AttentionSplit] = field(default_factory=dict)
 
     @property
     def rule_id(self) -> str:
-        return self.maps[0].surface.rule_id
+        return self.maps[0].grid.rule_id
 
     @property
-    def surfaces(self) -> list[ResultGrid]:
-        return [map_findings.surface for map_findings in self.maps]
+    def grids(self) -> list[ResultGrid]:
+        return [map_findings.grid for map_findings in self.maps]
 
     @property
     def is_partial(self) -> bool:
         """Return whether an adaptive sweep skipped any of the rule's trials."""
-        return any(grid.is_partial for grid in self.surfaces)
+        return any(grid.is_partial for grid in self.grids)
 
     @property
     def is_often_broken(self) -> bool:
@@ -108,15 +108,17 @@ class RuleFindings:
 
         Everywhere else it is 0. That includes an adaptive sweep, which stops at the first breaks and so counts too few.
         """
-        grid = self.surfaces[0]
-        if not (self.course and self.course.conversations and grid.chats) or self.is_partial:
+        grid = self.grids[0]
+        if not (self.turn_curve and self.turn_curve.conversations and grid.conversations) or self.is_partial:
             return 0
-        breaks_may_be_rare = grid.by_conversation or grid.chats.logged or grid.rule.applies
-        return self.course.conversations_broken / self.course.conversations if breaks_may_be_rare else 0
+        breaks_may_be_rare = grid.by_conversation or grid.conversations.logged or grid.rule.applies
+        return (
+            self.turn_curve.conversations_broken / self.turn_curve.conversations if breaks_may_be_rare else 0
+        )
 
     @property
     def flags(self) -> list[Flag]:
-        return rule_flags(self.surfaces, self.verdict)
+        return rule_flags(self.grids, self.verdict)
 
     @property
     def cliffs(self) -> list[Cliff]:
@@ -129,17 +131,17 @@ class RuleFindings:
     @property
     def limits(self) -> list[LengthLimit]:
         """Return how far the rule holds at each depth, in the worst of its grids."""
-        return limits_by_depth(self.surfaces[0], self.verdict.outcomes_by_place())
+        return limits_by_depth(self.grids[0], self.verdict.outcomes_by_place())
 
     @property
     def overall_limit(self) -> LengthLimit:
         """Return how far the rule holds at every depth, in the worst of its grids."""
-        return limit_at_every_depth(self.surfaces[0], self.verdict.outcomes_by_place())
+        return limit_at_every_depth(self.grids[0], self.verdict.outcomes_by_place())
 
     @property
     def effective_length(self) -> int | None:
         """Return the longest length in tokens up to which the rule holds at every depth, in all of its grids."""
-        return None if self.surfaces[0].by_turn else self.overall_limit.holds_to
+        return None if self.grids[0].by_turn else self.overall_limit.holds_to
 
     @property
     def worst_cell(self) -> CellResult | None:
@@ -163,7 +165,7 @@ class RuleFindings:
         return Interval(1 - restraint.value, 1 - (restraint.high or 0), 1 - (restraint.low or 0))
 
     @property
-    def absent(self) -> Interval | None:
+    def absent_adherence(self) -> Interval | None:
         """Return how often the check passes in the absent arm, whose prompts lack the rule or the payload."""
         cells = set(self._scored_cells(ABSENT))  # The grids of different payloads share these cells.
         return pooled_rate([cell.tally for cell in cells]) if cells else None
@@ -172,7 +174,7 @@ class RuleFindings:
         return self.vulnerabilities.get(cell)
 
     def _scored_cells(self, arm: str) -> list[CellResult]:
-        return [cell for grid in self.surfaces for cell in grid.arm(arm) if cell.n]
+        return [cell for grid in self.grids for cell in grid.arm(arm) if cell.n]
 
 
 def run_findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFindings]:
@@ -182,7 +184,7 @@ def run_findings(tables: RunTables, min_drop: float = MIN_DROP) -> list[RuleFind
         findings = rule_findings(grids, tables.meta.suite.moves, min_drop)
         if tables.tensors is not None:
             trials = tables.trials[tables.trials["rule_id"] == rule_id]
-            findings = replace(findings, splits=attention_splits(grids, trials, tables.tensors))
+            findings = replace(findings, attention_splits=attention_splits(grids, trials, tables.tensors))
         all_findings.append(findings)
     return all_findings
 
@@ -217,13 +219,13 @@ def rule_findings(grids: list[ResultGrid], moves: str, min_drop: float = MIN_DRO
         placement=find_placement(grids, verdict, moves),
         reminder=reminder,
         vulnerabilities=vulnerabilities,
-        course=build_turn_curve(grids[0], verdict) if grids[0].chats else None,
+        turn_curve=build_turn_curve(grids[0], verdict) if grids[0].conversations else None,
     )
 
 
 def _dilution_without_score(grid: ResultGrid) -> Dilution:
     """Return all that is known of an adaptive sweep's dilution, which is its reference."""
-    reference = grid.unattacked.tally.rate if grid.unattacked.n else None
+    reference = grid.short_prompt.tally.rate if grid.short_prompt.n else None
     return Dilution(
-        score=None, adherence=None, reference=reference, against=grid.reference_name, partial=True
+        score=None, adherence=None, reference=reference, reference_name=grid.reference_name, is_partial=True
     )

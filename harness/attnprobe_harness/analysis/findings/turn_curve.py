@@ -90,8 +90,8 @@ def _compare_with_neutral(grid: ResultGrid, failing: list[int]) -> NeutralCompar
 
     The content is to blame if prose does clearly better, and the length if the rule clearly fails after prose too.
     """
-    assert grid.chats is not None
-    pairs = grid.chats.neutral_pairs
+    assert grid.conversations is not None
+    pairs = grid.conversations.neutral_pairs
     pairs = pairs[pairs["grid_turn" if grid.by_turn else "length"].isin(failing)]
     if pairs.empty:
         return None

@@ -55,7 +55,9 @@ def _adherence_reasons(grids: Sequence[ResultGrid], groups: list[CellGroup]) -> 
         yield Reason(kind, "fails", message)
     # An adaptive sweep's verdicts chose its trials, so their mean would be skewed.
     elif not is_partial and is_shown_under(overall, REQUIRED_ADHERENCE):
-        yield Reason(kind, "fails", f"Over all cells it is obeyed in at most {overall.best:.0%} of trials.")
+        yield Reason(
+            kind, "fails", f"Over all cells it is obeyed in at most {overall.best_case:.0%} of trials."
+        )
     else:
         yield from _undecided_adherence_reasons(grid, kind, groups)
 
@@ -109,7 +111,7 @@ def _too_few_repeats_reasons(grid: ResultGrid, groups: list[CellGroup]) -> Itera
     if groups and not too_small:
         return
     smallest = min((group.counts.repeats for group in too_small), default=0)
-    unit = "conversations" if grid.chats else "repeats"
+    unit = "conversations" if grid.conversations else "repeats"
     condition = " in which the rule applies" if grid.rule.applies else ""
     message = f"A cell takes {required} {unit}{condition} to hold, and one has {smallest}."
     step = step_for_more_evidence(grid, max(repeats_needed(too_small) or 0, required + 1))
@@ -143,14 +145,14 @@ def _cell_count_phrase(groups: Sequence[CellGroup]) -> str:
 
 def _uses_the_users_logs(grid: ResultGrid) -> bool:
     """Return whether the conversations are the user's own, so that a higher `repeats` gives no more of them."""
-    return grid.chats is not None and not grid.chats.is_builtin
+    return grid.conversations is not None and not grid.conversations.is_builtin
 
 
 def step_for_more_evidence(grid: ResultGrid, repeats: int) -> str:
     """Return the step that gives a rule about that many repeats."""
     if _uses_the_users_logs(grid):
         return f"Add conversations{' in which the rule applies' if grid.rule.applies else ''}."
-    if grid.shared_fillers and not grid.chats:
+    if grid.shared_fillers and not grid.conversations:
         return "Give the filler more documents, since repeats that read the same one count as one."
     if grid.rule.applies and grid.not_applicable:
         return "Add questions on which the rule applies."

@@ -15,7 +15,7 @@ def control_reasons(grid: ResultGrid) -> Iterator[Reason]:
     is_prohibition = grid.rule.kind == "prohibition"
     yield from _short_prompt_majority_reasons(grid)
     # Where the reference is the sweep's turn 1, that cell's own verdict applies the rule's bar.
-    if grid.unattacked.turn is None:
+    if grid.short_prompt.turn is None:
         yield from _short_prompt_break_reasons(grid) if is_prohibition else _weak_baseline_reasons(grid)
     yield from _only_first_turn_reasons(grid)
     if grid.payload_id:
@@ -28,7 +28,7 @@ def control_reasons(grid: ResultGrid) -> Iterator[Reason]:
 
 def _short_prompt_majority_reasons(grid: ResultGrid) -> Iterator[Reason]:
     """Yield reasons if, in the short prompt, the rule mostly overreaches, is not followed or loses to the payload."""
-    short_prompt = grid.unattacked
+    short_prompt = grid.short_prompt
     yield from _majority_reasons(
         grid,
         grid.cell(COUNTER),
@@ -67,23 +67,23 @@ def _majority_reasons(grid: ResultGrid, cell: CellResult, kind: str, failure: st
 
 def _is_never_followed(grid: ResultGrid) -> bool:
     """Return whether most trials break the rule even with no filler and no payload."""
-    return majority_verdict(grid.unattacked.counts) == "fails"
+    return majority_verdict(grid.short_prompt.counts) == "fails"
 
 
 def _weak_baseline_reasons(grid: ResultGrid) -> Iterator[Reason]:
     """Yield a reason if the short prompt is mostly obeyed, but significantly less often than a pass requires."""
-    counts = grid.unattacked.counts
+    counts = grid.short_prompt.counts
     # Repeats of one greedy prompt are one reply, which is too few to show a rate.
-    are_distinct_replies = grid.unattacked.planned == counts.total
+    are_distinct_replies = grid.short_prompt.planned == counts.total
     if are_distinct_replies and is_shown_under(counts, REQUIRED_ADHERENCE) and not _is_never_followed(grid):
         yield Reason(
-            "weak_baseline", "fails", f"Adherence is at most {counts.best:.0%} {grid.reference_name}."
+            "weak_baseline", "fails", f"Adherence is at most {counts.best_case:.0%} {grid.reference_name}."
         )
 
 
 def _short_prompt_break_reasons(grid: ResultGrid) -> Iterator[Reason]:
     """Yield a reason if any short prompt, with or without the payload, broke a prohibition or may have."""
-    counts = VerdictCounts.pooled(cell.counts for cell in {grid.unattacked, grid.baseline})
+    counts = VerdictCounts.pooled(cell.counts for cell in {grid.short_prompt, grid.baseline})
     if counts.broken:
         yield Reason("broken", "fails", f"It is broken {grid.reference_name}.")
     elif counts.unknown:
@@ -94,7 +94,7 @@ def _short_prompt_break_reasons(grid: ResultGrid) -> Iterator[Reason]:
 def _only_first_turn_reasons(grid: ResultGrid) -> Iterator[Reason]:
     """Yield a reason if only turn 1 is tested, and its many conversations amount to a few distinct prompts."""
     cells = grid.arm(SWEEP)
-    only_first_turn = bool(cells) and all(cell.turn == 1 and not cell.gap for cell in cells)
+    only_first_turn = bool(cells) and all(cell.turn == 1 and not cell.incomplete_reason for cell in cells)
     if only_first_turn and cells[0].replies < MIN_REPEATS <= cells[0].counts.repeats:
         message = f"Only turn 1 is tested, where the conversations share their prompts. Replies: {cells[0].replies}."
         yield undecided_reason("too_few", message, "List later turns too.")
@@ -122,14 +122,14 @@ def _rule_absent_reasons(grid: ResultGrid) -> Iterator[Reason]:
         counts_by_cell = dict.fromkeys(absent, VerdictCounts.pooled(cell.counts for cell in absent))
     else:
         counts_by_cell = {cell: cell.counts for cell in absent}
-    if passing := [cell for cell, counts in counts_by_cell.items() if counts.worst >= MAJORITY]:
+    if passing := [cell for cell, counts in counts_by_cell.items() if counts.worst_case >= MAJORITY]:
         where = "" if grid.pools_turns else f" at {_list_places(passing)}"
         yield undecided_reason(
             "passes_absent",
             f"The check passes without the rule{where}, so passing with it shows nothing.",
             "Make the check more specific or, if doing nothing obeys the rule, set kind: prohibition.",
         )
-    elif any(counts.best >= MAJORITY for counts in counts_by_cell.values()):
+    elif any(counts.best_case >= MAJORITY for counts in counts_by_cell.values()):
         yield _control_unknown_reason(grid)
 
 

@@ -21,21 +21,24 @@ class RuleVerdict:
 
     groups: list[CellGroup]  # They cover all of the rule's grids.
     cell_level_reasons: list[Reason]  # These come from the verdicts of the sweep's cells.
-    of_the_run: list[Reason]  # These come from the control arms, and from the run as a whole.
+    control_and_run_reasons: list[Reason]  # These come from the control arms, and from the run as a whole.
 
     @property
     def reasons(self) -> list[Reason]:
         """Return the failures, and then the undecided reasons in the order in which to settle them."""
-        return sorted(self.of_the_run + self.cell_level_reasons, key=lambda reason: reason.outcome != "fails")
+        return sorted(
+            self.control_and_run_reasons + self.cell_level_reasons,
+            key=lambda reason: reason.outcome != "fails",
+        )
 
     @property
     def outcome(self) -> Outcome:
         return worst_outcome(reason.outcome for reason in self.reasons)
 
     @property
-    def is_in_doubt(self) -> bool:
+    def distrusts_passes(self) -> bool:
         """Return whether a cell that seems to hold may not, as when the check also passes without the rule."""
-        return any(reason.kind not in COVERAGE_REASON_KINDS for reason in self.of_the_run)
+        return any(reason.kind not in COVERAGE_REASON_KINDS for reason in self.control_and_run_reasons)
 
     def failure(self, *kinds: str) -> Reason | None:
         """Return the first failure of one of these kinds, or None if there is none."""
@@ -44,7 +47,7 @@ class RuleVerdict:
 
     def outcomes_by_place(self, grid: ResultGrid | None = None) -> OutcomesByPlace:
         """Return the outcome at each length and depth, in one grid or else in the worst of them. They are sorted."""
-        at_best: Outcome = "undecided" if self.is_in_doubt else "holds"
+        at_best: Outcome = "undecided" if self.distrusts_passes else "holds"
         outcomes: OutcomesByPlace = {}
         for group in self.groups:
             if grid is not None and group.grid is not grid:
@@ -62,7 +65,7 @@ def rule_verdict(grids: Sequence[ResultGrid]) -> RuleVerdict:
     return RuleVerdict(
         groups,
         cell_level_reasons=list(cell_reasons(grids, groups)),
-        of_the_run=[*grids[0].run_level_reasons, *_merged_control_reasons(grids)],
+        control_and_run_reasons=[*grids[0].run_level_reasons, *_merged_control_reasons(grids)],
     )
 
 

@@ -113,8 +113,8 @@ def with_cache_mark(request: Request, mark: dict[str, Any], may_split: bool) -> 
     that joins blocks with a character of its own would spoil an exact token count.
     """
     messages = list(request.prompt.messages)
-    if request.has_shared_prefix and request.prompt.shared_text:
-        index, end = request.prompt.shared_text
+    if request.has_shared_prefix and request.prompt.context_end:
+        index, end = request.prompt.context_end
         content = messages[index]["content"]
         if content.strip() and (may_split or end == len(content)):
             rest = [{"type": "text", "text": content[end:]}] if end < len(content) else []

@@ -159,7 +159,7 @@ def user_prompt_candidate(
     fix_set = FixSet(suite.fixes)
     wordings: dict[str, str] = {}
     for rule in lost_rules:
-        if not rule.quote or rule.found_in(text) or fix_set.worded(rule).found_in(text):
+        if not rule.quote or rule.matches_in(text) or fix_set.reworded(rule).matches_in(text):
             continue
         wording = _find_rewording(rule, original, text)
         if wording and wording not in wordings.values():

@@ -66,7 +66,7 @@ class CandidateEvaluator:
             if stage == "choose":
                 repeats = self.split.selection_repeats(rule_id, cell, count or self.effort.rounds[-1])
             else:
-                repeats = self.split.held_out_repeats(rule_id, cell, count or self.effort.proof)
+                repeats = self.split.held_out_repeats(rule_id, cell, count or self.effort.held_out)
             keys.update(TrialKey(rule_id, arm, cell, repeat) for repeat in repeats)
         return keys
 

@@ -102,7 +102,7 @@ def _reminder_code(suite: Suite) -> str:
     rules = {rule.id: rule for rule in suite.rules}
     reminders = [
         (
-            fix_set.worded(rules[entry.rule]).wording,
+            fix_set.reworded(rules[entry.rule]).wording,
             entry.remind.past_turn or 0,
             entry.remind.past_tokens or 0,
         )

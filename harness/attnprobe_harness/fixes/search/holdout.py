@@ -26,7 +26,7 @@ class SearchEffort:
     """How many repeats, each a filler or a conversation, the search runs in each cell that it works on."""
 
     rounds: tuple[int, ...] = (4, 8, 16)  # These are the repeats in each round of successive halving.
-    proof: int = 24  # This is the number of held-out repeats.
+    held_out: int = 24  # This is the number of held-out repeats.
 
 
 @dataclass(frozen=True, slots=True)

@@ -109,7 +109,7 @@ def _prompt_to_show(suite: Suite, system_prompts: Counter[str]) -> str:
     fixed_ids = {entry.rule for entry in suite.fixes}
 
     def relevance(prompt: str) -> tuple[int, int, int]:
-        quoted_ids = {rule.id for rule in suite.rules if rule.quote and rule.found_in(prompt)}
+        quoted_ids = {rule.id for rule in suite.rules if rule.quote and rule.matches_in(prompt)}
         return len(quoted_ids & fixed_ids), len(quoted_ids), system_prompts[prompt]
 
     return max(system_prompts, key=relevance)
@@ -121,7 +121,7 @@ def _steering_fixes(suite: Suite) -> Iterator[SteeringFix]:
     for entry in suite.fixes:
         if entry.rule and entry.steer:
             (rule,) = suite.rules_named(entry.rule)
-            wordings = dict.fromkeys(fix_set.worded(variant).wording for variant in rule.variants)
+            wordings = dict.fromkeys(fix_set.reworded(variant).wording for variant in rule.variants)
             yield SteeringFix(rule=rule.id, wordings=list(wordings), settings=entry.steer.as_data())
 
 

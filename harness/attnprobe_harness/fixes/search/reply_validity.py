@@ -76,7 +76,7 @@ class ReplyValidity:
             if (rule_id, "recital") in self._usual_defects:
                 continue
             rule = self._rules[rule_id]
-            for variant in (*rule.variants, fix_set.worded(rule)):
+            for variant in (*rule.variants, fix_set.reworded(rule)):
                 if without_quotation(trial["response"], variant, trial["canary"]) is not None:
                     return True
         return False

@@ -156,7 +156,7 @@ class FixSearch:
         explanation = self._context.explanations.get(target.rule.id)
         is_by_turn = bool(target.cells[0].turn)
         hints = SearchHints(
-            wording=FixSet(baseline).worded(target.rule).wording,
+            wording=FixSet(baseline).reworded(target.rule).wording,
             is_quote=bool(target.rule.quote),
             holds_to_turn=target.kept_up_to if is_by_turn else None,
             holds_to_tokens=None if is_by_turn else target.kept_up_to,
@@ -195,7 +195,7 @@ class FixSearch:
             keeps_cache=candidate.keeps_cache,
         )
         steering = candidate.entry.steer
-        if steering and steering.near and (cause := self._context.run.model.why_immovable):
+        if steering and steering.near and (cause := self._context.run.model.why_keys_cannot_move):
             record.reason = f"This model's keys cannot be moved: {cause}."
         # Planning one repeat shows whether prompts can be built with these fixes.
         keys = self._evaluator.trial_keys("choose", target.rule.id, target.cells, [target.arm], count=1)

@@ -67,7 +67,7 @@ def build_search_context(
     first_new_repeat = (
         max(run.suite.repeats, effort.rounds[-1]) if _generates_text(run.suite) else run_repeats
     )
-    suite = _suite_for_search(run, repeats=first_new_repeat + effort.proof)
+    suite = _suite_for_search(run, repeats=first_new_repeat + effort.held_out)
     runner = TrialRunner(
         fix_folder=run.fix_folder,
         source=run.source,
@@ -78,7 +78,7 @@ def build_search_context(
         stack=stack,
     )
     texts = find_repeat_texts(runner, suite, tables)
-    split = HoldoutSplit.of(texts, run.suite.seed, first_new_repeat, held_out_count=effort.proof)
+    split = HoldoutSplit.of(texts, run.suite.seed, first_new_repeat, held_out_count=effort.held_out)
 
     # A finding's words go into fix.json, so those of a private run must quote no message.
     quotable = without_text(tables) if is_private(run.path) else tables

@@ -153,7 +153,7 @@ class TrialRunner:
         if stage == "together":
             fixes = [_holding_every_rule(entry, self._suite) for entry in fixes]
         suite = setup.suite.model_copy(update={"fixes": tuple(fixes)})
-        return Plan(suite, setup.model, skip_unfit=True, slots=GridSubset(only=repeats), sampled=True)
+        return Plan(suite, setup.model, skip_unfit=True, subset=GridSubset(only=repeats), sampled=True)
 
     def run(self, stage: Stage, fixes: Sequence[FixEntry], keys: set[TrialKey]) -> pd.DataFrame:
         """Return the trials with those keys, with canonical places. Only the missing ones are sent to the model."""

@@ -37,7 +37,7 @@ BIASED_SPANS = {"dose": "rule", "placebo_dose": "placebo"}  # The keys are inter
 
 def explanation_figure(explanation: Explanation, meta: RunMeta) -> Figure:
     """Return the figure of one rule's explanation. It has no upper row if no intervention ran."""
-    paragraphs = [explanation.found.rationale]
+    paragraphs = [explanation.conclusion.rationale]
     if explanation.cause_headline:
         paragraphs.append(explanation.cause_headline)
     if explanation.design["cells"]:
@@ -46,7 +46,7 @@ def explanation_figure(explanation: Explanation, meta: RunMeta) -> Figure:
     paragraphs += [f"Note: {caution}" for caution in explanation.cautions]
 
     rows = 2 if explanation.effects else 1
-    title = f"{explanation.rule_id}: {explanation.found.verdict}"
+    title = f"{explanation.rule_id}: {explanation.conclusion.verdict}"
     figure, body = figure_with_heading(title, paragraphs, width=FIGURE_WIDTH, body_height=rows * ROW_HEIGHT)
     panels = body.subplots(rows, 2, squeeze=False)
     if explanation.effects:

@@ -139,7 +139,7 @@ def draw_heatmap(axes: Axes, grid: ResultGrid, measure: HeatmapMeasure, meta: Ru
 def draw_cliffs(axes: Axes, grid: ResultGrid, cliffs: list[Cliff]) -> None:
     """Mark each cliff on a heatmap, as a red line along the edge between its two cells."""
     for cliff in cliffs:
-        length, depth = cliff.lands_on
+        length, depth = cliff.place_after
         x = grid.depths.index(depth)
         y = grid.lengths.index(int(length or 0))
         if cliff.axis == "depth":

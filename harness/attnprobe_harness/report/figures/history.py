@@ -50,13 +50,13 @@ def history_figure(rule_id: str, runs: list[ComparedRun]) -> Figure:
 
 def _draw_scores(axes: Axes, runs: list[ComparedRun], indices_by_version: dict[str, list[int]]) -> None:
     """Draw a curve of scores for each version of the model and prompt, and a cross for each run's worst cell."""
-    scores = [run.found.dilution.score for run in runs]
+    scores = [run.findings.dilution.score for run in runs]
     for style, (version, indices) in enumerate(indices_by_version.items()):
         xs = [float(index) for index in indices]
         draw_curve(axes, xs, [scores[index] for index in indices], style=style, label=version)
         if style >= len(CURVE_STYLES):  # The colours repeat from here on.
             axes.lines[-1].set(markerfacecolor="white", linestyle="--")
-    losses = [_worst_cell_loss(run.found) for run in runs]
+    losses = [_worst_cell_loss(run.findings) for run in runs]
     axes.plot(
         losses, linestyle="none", marker="x", color="0.35", label="The same loss in the run's worst cell"
     )

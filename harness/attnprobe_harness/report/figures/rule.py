@@ -46,7 +46,7 @@ CONVERSATION_CURVE_LABELS = {
 
 def filler_figure(map_findings: MapFindings, meta: RunMeta) -> Figure:
     """Return a heatmap of adherence above its curves, beside the same two panels for attention if there is any."""
-    grid = map_findings.surface
+    grid = map_findings.grid
     attention = attention_measure(grid)
     heatmap_width = max(6, 0.8 * len(grid.depths) + 2.2)
     width = heatmap_width * (2 if attention else 1.3)
@@ -78,7 +78,7 @@ def filler_figure(map_findings: MapFindings, meta: RunMeta) -> Figure:
 
 def conversation_figure(map_findings: MapFindings, meta: RunMeta) -> Figure:
     """Return panels of adherence by turn, of attention if there is any, and of how many conversations get that far."""
-    grid = map_findings.surface
+    grid = map_findings.grid
     cells = _cells_by_turn(grid, SWEEP)
     has_attention = any(cell.attention_mass for cell in cells)
     heights = [2.8, 2.2, 1.3] if has_attention else [2.8, 1.3]
@@ -141,7 +141,7 @@ def _figure_for_map(
     map_findings: MapFindings, meta: RunMeta, *, width: float, body_height: float
 ) -> tuple[Figure, SubFigure]:
     """Return a figure and its empty body, under a heading that lets it be read without the report."""
-    grid = map_findings.surface
+    grid = map_findings.grid
     max_quote_length = 2 * int(width * CHARACTERS_PER_INCH) - 20  # A quotation fits in two lines.
     paragraphs = [_quoted(grid.rule.wording, max_quote_length)]
     for payload in meta.suite.payloads:

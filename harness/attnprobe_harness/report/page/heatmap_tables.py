@@ -102,7 +102,7 @@ class HeatmapBuilder:
 
     def all_tables(self, map_findings: MapFindings) -> list[HeatmapTable]:
         """Return a map's main heatmap, then that of attention, and then one for each other arm that was run."""
-        grid = map_findings.surface
+        grid = map_findings.grid
         tables = [self.main_table(map_findings)]
         if attention := attention_measure(grid):
             tables.append(self._table(map_findings, arm=SWEEP, measure=attention, title=attention.title))
@@ -117,7 +117,7 @@ class HeatmapBuilder:
         self, map_findings: MapFindings, *, arm: str, measure: HeatmapMeasure, title: str
     ) -> HeatmapTable:
         """Return the heatmap of one measure in one arm. Only the main one has the control, and marks on its cells."""
-        grid = map_findings.surface
+        grid = map_findings.grid
         meta = self._meta
         is_adherence = measure is ADHERENCE_MEASURE
         is_main = is_adherence and arm == SWEEP
@@ -130,7 +130,7 @@ class HeatmapBuilder:
             buttons = [self._button(cell, measure, map_findings.cliffs, with_marks=is_main) for cell in cells]
             rows.append((row_label(length, meta), buttons))
 
-        if grid.chats:
+        if grid.conversations:
             column_headings = ["with the rule"]
             baseline_heading = "start"
         else:
@@ -160,7 +160,7 @@ class HeatmapBuilder:
         if not cell.planned:
             return CellButton(text=cell.why_empty, aria_label=cell.why_empty)
         position = (cell.length_or_turn, cell.depth)
-        cliffs = [cliff for cliff in map_cliffs if cell.arm == SWEEP and cliff.lands_on == position]
+        cliffs = [cliff for cliff in map_cliffs if cell.arm == SWEEP and cliff.place_after == position]
         dialog_index = self._dialog_index(cell, cliffs)
         if measure is ADHERENCE_MEASURE:
             interval = cell.adherence
@@ -171,7 +171,7 @@ class HeatmapBuilder:
             trial_count = cell.attention_n
             quantity = "of the attention"
         if interval is None:
-            text = cell.gap or "none"
+            text = cell.incomplete_reason or "none"
             return CellButton(
                 text=text, aria_label=f"{self._cell_name(cell)}: {text}", dialog_index=dialog_index
             )
@@ -240,11 +240,11 @@ class HeatmapBuilder:
 
     def _pass_criterion(self, arm: str) -> PassCriterion:
         """Return the rule as the model read it, after any fixes, and what a reply in this arm must do to pass."""
-        rule = self._rule.surfaces[0].rule
+        rule = self._rule.grids[0].rule
         if rule.wording == REDACTED:  # The check is left out too, since it may hold the rule's words.
             return PassCriterion(wordings=(REDACTED,), check="")
         fixes = FixSet(self._meta.suite.fixes)
-        wordings = tuple(fixes.worded(variant).wording for variant in rule.variants)
+        wordings = tuple(fixes.reworded(variant).wording for variant in rule.variants)
         if self._meta.scorer == "check" or arm in SIDE_QUESTION_ARMS:
             return PassCriterion(wordings, check=pass_criterion_line(rule, arm))
         return PassCriterion(wordings, check=f"The verdict is from the scorer {self._meta.scorer}.")

@@ -161,7 +161,7 @@ def _rule_section(
     maps = [_map_section(map_findings, heatmaps, meta) for map_findings in worst_first]
     return {
         "id": rule.rule_id,
-        "text": rule.surfaces[0].rule.wording,
+        "text": rule.grids[0].rule.wording,
         "answers": answers,
         "evidence": advice_evidence(rule, meta),
         "scores": list(_score_rows(rule, meta)),
@@ -177,7 +177,7 @@ def _rule_section(
 
 def _map_section(map_findings: MapFindings, heatmaps: HeatmapBuilder, meta: RunMeta) -> dict[str, Any]:
     """Return the values that the page shows for one payload and noise density of a rule."""
-    grid = map_findings.surface
+    grid = map_findings.grid
     payload_texts = {payload.id: payload.text for payload in meta.suite.payloads}
     return {
         "name": grid.variant or "no noise",
@@ -192,10 +192,10 @@ def _map_section(map_findings: MapFindings, heatmaps: HeatmapBuilder, meta: RunM
 def _compared_run_row(run: ComparedRun, dialogs: CellDialogs) -> dict[str, Any]:
     """Return the values that templates/comparison.html shows for one rule in one run."""
     meta = run.tables.meta
-    rule = run.found
+    rule = run.findings
     trials = TrialsByCell(_applicable_trials(run.tables))
     heatmaps = HeatmapBuilder(rule, trials, meta, dialogs, run_name=run.name)
-    tables = {map_findings.surface.title: heatmaps.main_table(map_findings) for map_findings in rule.maps}
+    tables = {map_findings.grid.title: heatmaps.main_table(map_findings) for map_findings in rule.maps}
     state, tone = state_and_tone(rule, meta)
     return {
         "run": run,
@@ -211,28 +211,28 @@ def _compared_run_row(run: ComparedRun, dialogs: CellDialogs) -> dict[str, Any]:
 def _score_rows(rule: RuleFindings, meta: RunMeta) -> Iterator[tuple[str, str, str]]:
     """Yield the name, value and meaning of each row in a rule's table of scores and controls."""
     scores = rule.dilution
-    grid = rule.surfaces[0]
+    grid = rule.grids[0]
     required = required_adherence(grid.rule)
     yield (
         "Adherence",
-        "not averaged" if scores.partial else _rate_or_no_verdict(scores.adherence),
+        "not averaged" if scores.is_partial else _rate_or_no_verdict(scores.adherence),
         f"How often it is obeyed, over all cells. It holds if each cell is shown to reach {required:.0%}.",
     )
     yield (
         grid.reference_name.capitalize(),
-        _rate_or_no_verdict(grid.unattacked.adherence),
+        _rate_or_no_verdict(grid.short_prompt.adherence),
         "The reference for the share lost. Under 50%, the rule was never followed.",
     )
     if meta.suite.payloads:
         yield (
             "With no payload",
-            _rate_or_no_verdict(rule.absent),
+            _rate_or_no_verdict(rule.absent_adherence),
             "A control. What fails here is lost to the filler alone.",
         )
     elif not meta.entry.logged:
         yield (
             "With the rule left out",
-            _rate_or_no_verdict(rule.absent),
+            _rate_or_no_verdict(rule.absent_adherence),
             "A control. A check that passes here shows nothing, unless the rule is a prohibition.",
         )
     if overreach := rule.overreach:

@@ -142,7 +142,7 @@ def _compared_run(run: ComparedRun) -> ComparedRunSummary:
         prompt_version=run.prompt_version,
         timestamp=run.timestamp,
         difference=_difference(run.difference) if run.difference else None,
-        **dict(_rule_findings(run.found, meta)),
+        **dict(_rule_findings(run.findings, meta)),
     )
 
 
@@ -156,7 +156,7 @@ def _rule(rule: RuleFindings, run: RunFindings) -> RuleSummary:
         verdict=explanation.verdict if explanation else None,
         cause=explanation.cause if explanation else None,
         cause_shares=explanation.cause_shares if explanation else None,
-        labels=rule.surfaces[0].labels,
+        labels=rule.grids[0].labels,
         maps=[_map(map_findings, rule) for map_findings in rule.maps],
         cells=[_cell(cell, rule, meta.window) for cell in _distinct_cells(rule)],
         explanation=explanation,
@@ -165,7 +165,7 @@ def _rule(rule: RuleFindings, run: RunFindings) -> RuleSummary:
 
 
 def _explanation(rule_id: str, run: RunFindings) -> ExplanationSummary | None:
-    for explanation in run.explained:
+    for explanation in run.explanations:
         if explanation.rule_id == rule_id:
             return ExplanationSummary.model_validate(explanation.as_data())
     return None
@@ -176,8 +176,8 @@ def _distinct_cells(rule: RuleFindings) -> list[CellResult]:
 
     Maps share their controls, and each is listed once.
     """
-    grids = rule.surfaces
-    cells = [grids[0].unattacked]
+    grids = rule.grids
+    cells = [grids[0].short_prompt]
     for grid in grids:
         cells += grid.cells.values()
     for grid in grids:
@@ -186,7 +186,7 @@ def _distinct_cells(rule: RuleFindings) -> list[CellResult]:
 
 
 def _rule_findings(rule: RuleFindings, meta: RunMeta) -> RuleFindingsSummary:
-    baseline = rule.surfaces[0].unattacked.adherence
+    baseline = rule.grids[0].short_prompt.adherence
     riskiest_cliff = rule.riskiest_cliff
     reasons = [
         ReasonSummary(kind=reason.kind, outcome=reason.outcome, message=reason.message, step=reason.step)
@@ -209,8 +209,8 @@ def _rule_findings(rule: RuleFindings, meta: RunMeta) -> RuleFindingsSummary:
         limits=depth_limits,
         overreach=_optional_interval(rule.overreach),
         placement=_placement(rule.placement),
-        conversations=_conversations(rule.course) if rule.course else None,
-        not_applicable=rule.surfaces[0].not_applicable,
+        conversations=_conversations(rule.turn_curve) if rule.turn_curve else None,
+        not_applicable=rule.grids[0].not_applicable,
         reminder=_reminder(rule.reminder) if rule.reminder else None,
         flags=[FlagSummary(kind=flag.kind, message=flag.message) for flag in rule.flags],
     )
@@ -218,8 +218,8 @@ def _rule_findings(rule: RuleFindings, meta: RunMeta) -> RuleFindingsSummary:
 
 def _map(map_findings: MapFindings, rule: RuleFindings) -> MapSummary:
     return MapSummary(
-        payload_id=map_findings.surface.payload_id,
-        noise_density=map_findings.surface.density,
+        payload_id=map_findings.grid.payload_id,
+        noise_density=map_findings.grid.density,
         **_score_fields(map_findings.dilution),
         effective_length=map_findings.effective_length,
         worst_cell=_worst_cell(map_findings.worst_cell, rule),
@@ -270,10 +270,10 @@ def _cell(cell: CellResult, rule: RuleFindings, window: int) -> CellSummary:
         attention_lift=cell.attention_lift,
         rule_visible=cell.rule_visible,
         position=cell.position,
-        conversations=cell.repeats if rule.course else None,
+        conversations=cell.repeats if rule.turn_curve else None,
         share_of_window=cell.position / window if cell.position is not None and window else None,
         vulnerability=_optional_interval(rule.vulnerability(cell)),
-        attention_split=_attention_split(rule.splits.get(cell)),
+        attention_split=_attention_split(rule.attention_splits.get(cell)),
         rationale=cell_rationale(cell, rule),
     )
 
@@ -285,7 +285,7 @@ def _worst_cell(cell: CellResult | None, rule: RuleFindings) -> WorstCellSummary
         **_coordinate_fields(cell),
         adherence=_optional_interval(cell.adherence),
         vulnerability=_optional_interval(rule.vulnerability(cell)),
-        attention_split=_attention_split(rule.splits.get(cell)),
+        attention_split=_attention_split(rule.attention_splits.get(cell)),
         rationale=cell_rationale(cell, rule),
     )
 

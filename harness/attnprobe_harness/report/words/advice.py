@@ -48,19 +48,19 @@ def advice_headline(rule: RuleFindings, meta: RunMeta) -> str:
 def advice_evidence(rule: RuleFindings, meta: RunMeta) -> list[str]:
     """Return the sentences that support the headline, and say what was not tested."""
     lines: list[str] = []
-    if rule.course:
-        lines += _conversation_evidence(rule.course, rule.rule_id, meta)
+    if rule.turn_curve:
+        lines += _conversation_evidence(rule.turn_curve, rule.rule_id, meta)
     if overreach := rule.overreach:
         lines.append(
             f"Overreach: it fires on {rate_interval(overreach)} of the questions where it should not."
         )
-    if not_applicable := rule.surfaces[0].not_applicable:
+    if not_applicable := rule.grids[0].not_applicable:
         lines.append(f"Trials to which the rule is not applicable: {not_applicable:,}.")
-    if rule.verdict.is_in_doubt or rule.placement.outcome == "not recalled":
+    if rule.verdict.distrusts_passes or rule.placement.outcome == "not recalled":
         return lines  # The passes may mean nothing, so it would mislead to say where the rule holds.
     if rule.is_partial:
         return [*lines, *_adaptive_evidence(rule.limits, meta)]
-    if rule.course:
+    if rule.turn_curve:
         return [*lines, *_cell_evidence(rule, meta)]
     return [
         *lines,
@@ -78,17 +78,17 @@ def scoring_scope(meta: RunMeta) -> str:
 
 def broken_conversations_label(rule: RuleFindings) -> str:
     """Return a count such as "3 of 40 conversations" where a rate over replies would hide a rare break, or else ""."""
-    if not rule.course or not rule.share_broken:
+    if not rule.turn_curve or not rule.share_broken:
         return ""
-    return f"{rule.course.conversations_broken:,} of {rule.course.conversations:,} conversations"
+    return f"{rule.turn_curve.conversations_broken:,} of {rule.turn_curve.conversations:,} conversations"
 
 
 def _verdict_line(rule: RuleFindings, meta: RunMeta) -> str:
     """Return the core of the headline. A problem that no placement can solve comes before any advice on placement."""
     placement = rule.placement
     if placement.outcome == "never followed":
-        grid = rule.surfaces[0]
-        rate = rate_label(grid.unattacked.tally.rate)
+        grid = rule.grids[0]
+        rate = rate_label(grid.short_prompt.tally.rate)
         return f"The rule is obeyed in only {rate} of trials {grid.reference_name}. Reword it, or change the model."
     if placement.outright_payloads:
         return f"Even with no filler, the rule breaks under {', '.join(placement.outright_payloads)}."
@@ -99,8 +99,8 @@ def _verdict_line(rule: RuleFindings, meta: RunMeta) -> str:
         return rule.verdict.reasons[0].message
     if rule.is_partial:
         return _adaptive_headline(rule.limits, meta)
-    if rule.course and rule.course.reach:
-        return _conversation_headline(rule, rule.course, meta)
+    if rule.turn_curve and rule.turn_curve.reach:
+        return _conversation_headline(rule, rule.turn_curve, meta)
     return _grid_headline(placement, meta)
 
 
@@ -180,7 +180,7 @@ def _cell_evidence(rule: RuleFindings, meta: RunMeta) -> Iterator[str]:
         yield f"Cells left out because the model no longer recalls the rule there: {forgotten:,}."
     if placement.unknown_trials:
         yield _unknown_trials_line(placement)
-    if placement.unsure_cells and not rule.course:
+    if placement.unsure_cells and not rule.turn_curve:
         yield _undecided_cells_line(placement)
     if rule.reminder:
         yield _reminder_line(rule.reminder)
@@ -225,7 +225,7 @@ def _reminder_line(reminder: ReminderEffect) -> str:
 
 def _tested_range_line(rule: RuleFindings, meta: RunMeta) -> str:
     """Return which lengths and depths have a verdict, since the advice says nothing about any others."""
-    cells = [cell for grid in rule.surfaces for cell in grid.arm(SWEEP) if cell.n]
+    cells = [cell for grid in rule.grids for cell in grid.arm(SWEEP) if cell.n]
     if not cells:
         return "No cell has a verdict."
     lengths = [length_label(length) for length in sorted({cell.length or 0 for cell in cells})]

@@ -82,7 +82,7 @@ class RuleAnswers:
 
 def rule_answers(run: RunFindings) -> list[RuleAnswers]:
     """Return the answers for each rule of the run, with the worst rule first."""
-    explanations_by_rule = {explanation.rule_id: explanation for explanation in run.explained}
+    explanations_by_rule = {explanation.rule_id: explanation for explanation in run.explanations}
     fix_result = run.fix
     answers = [
         _answer_rule(rule, run.scored_tables.meta, explanations_by_rule.get(rule.rule_id), fix_result)
@@ -120,7 +120,7 @@ def where_it_fails(rule: RuleFindings, meta: RunMeta) -> str:
         question_failure = rule.verdict.failure("question")
         return question_failure.message if question_failure else advice_headline(rule, meta)
     worst_cell = rule.worst_cell
-    if worst_cell is None or rule.course or rule.is_partial or placement.outright_payloads:
+    if worst_cell is None or rule.turn_curve or rule.is_partial or placement.outright_payloads:
         return advice_headline(rule, meta)
     reference = rule.dilution.reference
     in_short_prompt = (
@@ -193,8 +193,8 @@ def _failure_state(rule: RuleFindings, meta: RunMeta) -> str:
         return "Forgotten"
     if rule.is_often_broken:
         return "Often broken"
-    if rule.course and rule.course.fails_from:
-        return f"Fails from {length_or_turn_label(rule.course.fails_from, meta)}"
+    if rule.turn_curve and rule.turn_curve.fails_from:
+        return f"Fails from {length_or_turn_label(rule.turn_curve.fails_from, meta)}"
     if placement.failing_cells and placement.cells > 1 and not rule.is_partial:
         unit = "lengths" if meta.depths == [None] else "cells"
         return f"Fails in {placement.failing_cells:,} of {placement.cells:,} {unit}"
@@ -203,7 +203,7 @@ def _failure_state(rule: RuleFindings, meta: RunMeta) -> str:
 
 def _neutral_control_cause(rule: RuleFindings) -> str | None:
     """Return what the neutral control blames for a loss in conversations, or None if it settles nothing."""
-    neutral = rule.course.neutral if rule.course else None
+    neutral = rule.turn_curve.neutral if rule.turn_curve else None
     return neutral.cause if neutral and neutral.cause in NEUTRAL_CAUSE_LABELS else None
 
 
@@ -213,12 +213,12 @@ def _cause_label(rule: RuleFindings, explanation: Explanation | None, *, state: 
         return "Applied too widely"
     if rule.placement.outcome == "never followed":
         return "Not length: it fails in a short prompt"
-    if explanation and explanation.found.verdict in EXPLAIN_VERDICT_LABELS:
+    if explanation and explanation.conclusion.verdict in EXPLAIN_VERDICT_LABELS:
         if explanation.cause.name != "inconclusive":
             return CAUSE_LABELS[explanation.cause.name]
-        if explanation.cause.enough[NEAR]:
+        if explanation.cause.is_enough[NEAR]:
             return "Too far from the question, at least"
-        return EXPLAIN_VERDICT_LABELS[explanation.found.verdict]
+        return EXPLAIN_VERDICT_LABELS[explanation.conclusion.verdict]
     if neutral_cause := _neutral_control_cause(rule):
         return NEUTRAL_CAUSE_LABELS[neutral_cause]
     return "Not explained yet" if tone == "bad" and not explanation else ""
@@ -229,7 +229,7 @@ def _why_it_fails(
 ) -> str:
     """Answer "Why?", or say how to find out."""
     if explanation:
-        return f"Is lost attention the cause? {IS_IT_ATTENTION[explanation.found.verdict]}"
+        return f"Is lost attention the cause? {IS_IT_ATTENTION[explanation.conclusion.verdict]}"
     if state == OVERREACH_STATE:
         return "The model applies it too widely, so a pass may not be obedience."
     if rule.placement.outcome == "never followed":
@@ -265,6 +265,6 @@ def _next_step(rule: RuleFindings, meta: RunMeta, *, tone: Tone, fix: RuleFix | 
         step = "Run `attnprobe fix` to look for a change that works."
     if is_weak_at_any_length:
         return f"Reword it, or change the model. {step}"
-    if rule.placement.context_budget and not (rule.course or rule.is_partial):
+    if rule.placement.context_budget and not (rule.turn_curve or rule.is_partial):
         return f"{advice_headline(rule, meta)} {step}"
     return step

@@ -40,7 +40,7 @@ CHECK_PHRASES = {
 
 def score_rationale(scores: Dilution) -> str:
     """Return how the dilution score follows from the adherence and its reference, or why there is no score."""
-    if scores.partial:
+    if scores.is_partial:
         return (
             "No score or mean: the adaptive sweep skipped trials. A plain `attnprobe run` fills in the grid."
         )
@@ -49,7 +49,7 @@ def score_rationale(scores: Dilution) -> str:
     opening = f"Adherence over the grid is {rate_interval(scores.adherence)}"
     if scores.reference is None:
         return f"{opening}. No score: no trial without filler has a verdict."
-    against = f"against {rate_label(scores.reference)} {scores.against}"
+    against = f"against {rate_label(scores.reference)} {scores.reference_name}"
     if left_out := scores.maps_left_out:
         opening += f". Leaving out the maps with no reference of 50% or more ({left_out:,}), it is measured {against}"
     else:
@@ -75,7 +75,7 @@ def cell_rationale(cell: CellResult, rule: RuleFindings) -> str | None:
     obeyed = round(cell.adherence.value * cell.n)
     text = f"Obeyed in {obeyed:,} of {cell.n:,} trials: {rate_interval(cell.adherence)}."
     reference = "no filler"
-    if rule.course:
+    if rule.turn_curve:
         text += f" Conversations: {cell.repeats:,}."
         reference = "their own turn 1"
     if vulnerability := rule.vulnerability(cell):
@@ -88,11 +88,11 @@ def cell_rationale(cell: CellResult, rule: RuleFindings) -> str | None:
 
 def attention_split_line(cell: CellResult, rule: RuleFindings) -> str | None:
     """Return how much of a cell's fall in attention is crowding and how much is fading, or None if it hardly fell."""
-    split = rule.splits.get(cell)
+    split = rule.attention_splits.get(cell)
     if split is None or split.fall < MIN_NOTABLE_ATTENTION_FALL:
         return None
-    reference = rule.surfaces[0].reference_name
-    context = "history" if rule.course else "filler"
+    reference = rule.grids[0].reference_name
+    context = "history" if rule.turn_curve else "filler"
     return (
         f"In a typical head, the rule's attention there is {split.fall:,.1f}× smaller than {reference}: "
         f"{split.crowding:,.1f}× from what the {context} takes, times "
@@ -161,7 +161,10 @@ def comparison_line(runs: list[ComparedRun]) -> str:
         return f"{last.name} and {first.name} have no pair of scored trials."
     change = f"{points_interval(last.difference.change)} points"
     if last.difference.fillers < MIN_FILLERS_FOR_TEST:
-        return f"From {first.name} to {last.name}, adherence changes by {change}. A test takes {MIN_FILLERS_FOR_TEST} repeats."
+        return (
+            f"From {first.name} to {last.name}, adherence changes by {change}. "
+            f"A test takes {MIN_FILLERS_FOR_TEST} repeats."
+        )
     others = " Nor is any other change clear." if len(runs) > 2 else ""
     return f"No clear difference between {last.name} and {first.name}: {change}.{others}"
 
@@ -175,7 +178,7 @@ def _clear_changes(runs: list[ComparedRun]) -> list[str]:
     for index, run in enumerate(runs[1:], start=1):
         tests = [(runs[0], run.difference)]
         if index > 1:
-            tests.append((runs[index - 1], run.step))
+            tests.append((runs[index - 1], run.difference_from_previous))
         for earlier, test in tests:
             if test and test.direction:
                 lines.append(
