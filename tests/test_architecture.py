@@ -1,4 +1,4 @@
-"""What docs/architecture.md promises to someone who adds to the code."""
+"""What docs/architecture.md and CONTRIBUTING.md promise to someone who adds to the code."""
 
 import re
 import subprocess
@@ -9,8 +9,10 @@ import attnprobe
 from attnprobe_harness.fillers import FILLERS
 from attnprobe_harness.fillers.documents import DocumentSource
 from attnprobe_harness.trials.arms import ARMS, Arm
-from tests.support.docs import ROOT
+from tests.support.docs import ROOT, blocks
 from tests.support.sweeps import Scripted, small, sweep
+
+GUIDES = [ROOT / "docs/architecture.md", ROOT / "CONTRIBUTING.md"]
 
 
 def test_no_package_but_the_store_reaches_the_database():
@@ -24,8 +26,21 @@ def test_no_package_but_the_store_reaches_the_database():
 
 def test_the_examples_are_the_products_own_code():
     source = "".join(file.read_text() for file in ROOT.glob("harness/**/*.py"))
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    examples = [text for page in GUIDES for language, text in blocks(page) if language == "python"]
     assert len(examples) >= 4 and [example for example in examples if example not in source] == []
+
+
+def test_every_file_and_name_that_the_guides_mention_exists():
+    files = [
+        file
+        for folder in ("attnprobe", "harness", "tests", "scripts")
+        for file in ROOT.glob(f"{folder}/**/*.*")
+    ]
+    words = set(re.findall(r"\w+", "".join(file.read_text() for file in files if file.suffix == ".py")))
+    mentioned = re.findall(r"`([\w./]+)`", "".join(page.read_text() for page in GUIDES))
+    paths = [name for name in mentioned if name.endswith((".py", ".sql", ".sh"))]
+    assert [path for path in paths if not any(file.as_posix().endswith(f"/{path}") for file in files)] == []
+    assert [name for name in mentioned if name.isidentifier() and name not in words] == []
 
 
 def test_a_users_own_harness_hides_nothing(tmp_path):

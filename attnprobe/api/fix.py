@@ -177,6 +177,5 @@ def fix(
     if not result.complete:
         for note in result.notes:
             warnings.warn(note, stacklevel=2)
-    return json.loads(
-        json.dumps(result.as_data())
-    )  # The round trip gives exactly the types that the file has.
+    # The round trip gives exactly the types that the file has.
+    return json.loads(json.dumps(result.as_data()))

@@ -36,11 +36,11 @@ def runnable(language, text):
     ]
 
 
-# The architecture page quotes the source, and tests/test_docs.py holds it to that.
+# The pages for contributors quote the source, and tests/test_architecture.py holds them to that.
 EXAMPLES = {
     name_of(page): [step for block in blocks(page) for step in runnable(*block)]
     for page in PAGES
-    if page.name != "architecture.md"
+    if page.name not in ("architecture.md", "CONTRIBUTING.md")
 }
 
 

@@ -220,3 +220,8 @@ def test_the_studys_suites_give_its_published_verdicts(tmp_path, model):
         .trials["adhered"]
         .equals(published)
     )
+
+
+def test_too_many_repeats_are_refused_before_the_default_is_fitted_to_each():
+    with pytest.raises(InputError, match="over the limit"):
+        prepare(unset(repeats=10**9), scripted_target())

@@ -19,9 +19,9 @@ def check_adapter(checkpoint: Checkpoint) -> None:
     if not entry.adapter:
         return
     # vLLM always builds the whole of an image-text model, where the modules have longer names.
-    for_vllm = entry.backend == "vllm"
-    model = empty_model(checkpoint.config, torch.float32, entry.trust_remote_code, with_vision=for_vllm)
-    if model is not None and (cause := _why_incompatible(model, entry.adapter, for_vllm)):
+    with_vision = not entry.can("skip_vision")
+    model = empty_model(checkpoint.config, torch.float32, entry.trust_remote_code, with_vision=with_vision)
+    if model is not None and (cause := _why_incompatible(model, entry.adapter, with_vision)):
         raise InputError(
             f"The adapter {entry.adapter} does not fit {entry.model}: {cause}. Name the model that it was "
             f"trained on. If this is that model, save the adapter again from a {type(model).__name__}, or "
@@ -29,7 +29,7 @@ def check_adapter(checkpoint: Checkpoint) -> None:
         )
 
 
-def _why_incompatible(model: Any, adapter: str, for_vllm: bool) -> str | None:
+def _why_incompatible(model: Any, adapter: str, with_vision: bool) -> str | None:
     """Return why the adapter does not fit the model, or None if it does."""
     modules = dict(model.named_modules())
     decoder = next((name for name, module in modules.items() if module is model.get_decoder()), "")
@@ -46,7 +46,7 @@ def _why_incompatible(model: Any, adapter: str, for_vllm: bool) -> str | None:
         return str(error).splitlines()[-1].strip().rstrip(".")
     except (TypeError, ValueError, ImportError) as error:
         # vLLM adapts some kinds of module that peft cannot.
-        if for_vllm and all(_module_of(key) in modules for key in keys):
+        if with_vision and all(_module_of(key) in modules for key in keys):
             return None
         return first_line(error).rstrip(".")
     # A vision tower never runs here, so it needs no weights.

@@ -95,7 +95,7 @@ def usable_window(name: str, entry: ModelEntry, config: Any) -> tuple[int, list[
     excess = f"context_window {window:,} is beyond the {trained:,} positions of {name}"
     if not rope_settings(text_config):
         raise InputError(f"{excess}. Lower it.")
-    if entry.backend == "vllm":  # vLLM's table of rotations ends at the trained length.
+    if not entry.can("extrapolate_rope"):  # vLLM's table of rotations ends at the trained length.
         raise InputError(f"{excess}. Lower it, or extend them with rope: {{rope_type: yarn, factor: ...}}.")
     return window, [f"{excess}. Failures past that length may come from positions that it never learnt."]
 

@@ -1,9 +1,9 @@
-"""The `regex` check. It runs under a time limit, since some patterns take hours on a short reply.
+r"""The `regex` check. It runs under a time limit, since some patterns take hours on a short reply.
 
 For a reply that was cut off, the user's pattern is rewritten into two. The certain one matches only where the
 original would, however the text goes on. The possible one matches wherever the original still could. The `regex`
 library's own partial matching cannot tell them apart, because it takes the cut for the end of the text in `$`, in
-`\\b` and in a lookahead.
+`\b` and in a lookahead.
 """
 
 import re

@@ -17,8 +17,13 @@ from attnprobe_harness.parsing.yaml_file import load_yaml, with_yaml_types
 
 LOGGED = "logged"  # This is no model: its replies are those that a suite's conversations already hold.
 
-# A backend may record the attention on a prompt's spans, teacher-force a given reply, and apply an intervention.
-Ability = Literal["measure", "teacher_force", "steer"]
+Ability = Literal[
+    "measure",  # It records the attention on a prompt's spans.
+    "teacher_force",  # It reads a given reply in place of writing one.
+    "steer",  # It applies an intervention.
+    "skip_vision",  # It can load an image-text model's text part alone.
+    "extrapolate_rope",  # It takes positions past the trained length with no RoPE scaling.
+]
 
 
 class EngineRegistration(NamedTuple):
@@ -31,7 +36,7 @@ class EngineRegistration(NamedTuple):
 ENGINES = {
     "transformers": EngineRegistration(
         "attnprobe.engines.transformers_target:transformers_target",
-        frozenset(("measure", "teacher_force", "steer")),
+        frozenset(("measure", "teacher_force", "steer", "skip_vision", "extrapolate_rope")),
     ),
     "vllm": EngineRegistration("attnprobe.engines.vllm_engine:vllm_target"),
     "logged": EngineRegistration("attnprobe_harness.backends.logged:logged_target"),

@@ -107,6 +107,7 @@ class FillerContexts(ContextSource):
         )
 
     def spare_reply_tokens(self) -> int | None:
+        refuse_too_many(self._trial_count())  # Finding the largest length visits every repeat.
         return smallest_margin(self._suite, self._largest_length())
 
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:

@@ -45,9 +45,8 @@ class PlannedCases:
     lengths: list[int]  # These are the suite's lengths, with `max` as a number.
     # For each repeat, this is the first repeat that reads the same filler or conversation. Those count as one.
     fillers: list[int]
-    not_applicable: Counter[
-        str
-    ]  # By rule, this many trials of the sweep are left out, since it does not apply.
+    # By rule, this many trials of the sweep are left out, since it does not apply.
+    not_applicable: Counter[str]
     offered_tools: set[str]
     warnings: list[str]
     called_tools: list[str] | None = None  # Where logged replies are scored, they call these tools.

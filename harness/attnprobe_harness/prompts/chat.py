@@ -41,8 +41,8 @@ class ChatPrompter:
     ) -> list[Prompt]:
         """Return a prompt for each of the `histories`, which differ only in their last message.
 
-        `ends_with_question` says that the last message is a question of the suite's. Otherwise it is the conversation's own,
-        and belongs in the shared context, since the next turn's prompt holds it too.
+        `ends_with_question` says that the last message is a question of the suite's. Otherwise it is the
+        conversation's own, and belongs in the shared context, since the next turn's prompt holds it too.
         """
         variants = [self._tokenize(system, history) for history in histories]
         first_ids = variants[0].encoding.ids

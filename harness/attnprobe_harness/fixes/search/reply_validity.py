@@ -38,7 +38,7 @@ class ReplyValidity:
         return bool(self._secrets)
 
     def annotate(self, trials: pd.DataFrame, fixes: Sequence[FixEntry]) -> pd.DataFrame:
-        """Return the trials with these columns:
+        """Return the trials with the columns below.
 
         - `obeyed` is 1, 0, or NaN where there is no verdict.
         - `acted` is 0 if the rule does not apply to the reply, which then had no occasion to break it.
