@@ -204,6 +204,7 @@ def run_sweep(
             with open_executor(budget, visible, progress) as executor:
                 for planner in sweep.planners(opened, shard or WHOLE_RUN):
                     executor.run(planner)
+                    executor.unload()  # A served judge may share the device, and may take hours.
         except RunStopped as stop:
             stop.trials = read_tables(opened).trials
             raise

@@ -1,11 +1,15 @@
 """The one loop: planners and selectors can act on earlier replies, and the executor manages the models."""
 
+import sqlite3
 from dataclasses import replace
+
+import pytest
 
 from attnprobe_harness.backends.protocol import Request
 from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.config.suite import load_suite
+from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.runs.executor import Executor, TeacherForcedBatch
 from attnprobe_harness.runs.plan import Plan
@@ -87,3 +91,21 @@ def test_one_local_model_is_loaded_at_a_time_and_a_served_one_unloads_none():
         executor.run(InTurn(first, served, first, second))
     local = [event for event in events if "served" not in event]
     assert local == ["ask first", "ask first", "close first", "ask second", "close second"]
+
+
+class InFolder(InTurn):
+    def __init__(self, folder, *targets):
+        super().__init__(*targets)
+        self._folder = folder
+
+    def batches(self, progress):
+        with open_run(self._folder, create=True):
+            yield from super().batches(progress)
+
+
+def test_a_storage_error_reaches_the_folder_that_the_planner_holds_open(tmp_path):
+    def locked(request):
+        raise sqlite3.OperationalError("database is locked")
+
+    with Executor() as executor, pytest.raises(InputError, match="locked"):
+        executor.run(InFolder(tmp_path, scripted_target(Scripted(locked))))

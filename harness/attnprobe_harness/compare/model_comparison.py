@@ -128,11 +128,12 @@ class ModelComparison:
     ) -> Generator[Batch, None, pd.DataFrame]:
         """Yield the batches of one model's first `count` samples, and return its trials by part and case id."""
         samples = self.samples[name][:count]
-        self._targets[name].reserve_context(max(sample.tokens for sample in self.samples[name]))
+        longest_prompt = max(sample.tokens for sample in self.samples[name])
         trials_by_part = {}
         for part, prepared in self._sweeps[name].items():
             run_path = folder / "runs" / file_stem(name) / part
             sweep = prepared.resuming(run_path)
+            self._targets[name].reserve_context(longest_prompt + sweep.plan.settings.max_tokens)
             case_ids = {case.id for sample in samples if sample.part == part for case in sample.cases}
             cases = [case for case in sweep.plan.cases if case.id in case_ids]
             if not cases:

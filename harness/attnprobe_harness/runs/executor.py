@@ -77,6 +77,10 @@ class Executor:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.unload()
+
+    def unload(self) -> None:
+        """Free the memory of the models used so far. One that is needed again is loaded again."""
         while self._in_use:
             self._in_use.pop().backend.close()
 
@@ -85,7 +89,12 @@ class Executor:
         with closing(planner.batches(self._progress)) as batches:
             for batch in batches:
                 self._switch_to(batch.target)
-                _send(batch, self._budget if batch.is_charged else Budget())
+                try:
+                    _send(batch, self._budget if batch.is_charged else Budget())
+                except Exception as error:
+                    # The planner may hold a run folder open, which turns a storage error into advice.
+                    batches.throw(error)
+                    raise
 
     def _switch_to(self, target: Target) -> None:
         """Keep one local model in memory at a time. A served model takes none, so it unloads nothing."""

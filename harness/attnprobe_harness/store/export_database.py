@@ -57,8 +57,10 @@ def _parse(address: str) -> sql.URL:
         driver = DRIVERS[url.get_backend_name().lower()]
     except (ArgumentError, KeyError, ValueError):
         raise InputError("--db takes postgresql://USER@HOST/DATABASE or sqlite:///FILE.") from None
-    if "@" in (url.host or ""):  # The host would hold the end of the password, and an error would print it.
-        raise InputError("Write an @ in --db's password as %40, or set PGPASSWORD.")
+    # A password ends at its first @, so its rest would be taken for these parts, which errors print.
+    after_password = address.partition("@")[2] if url.password is not None else url.host or ""
+    if "@" in after_password:
+        raise InputError("Write each @ in --db's address as %40, but for the one before the host. Or set PGPASSWORD.")
     if driver == "sqlite" and (url.host or url.database in (None, "", ":memory:")):
         raise InputError("Name SQLite's file after three slashes: sqlite:///FILE.")
     return url.set(drivername=driver)

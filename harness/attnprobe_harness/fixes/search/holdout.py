@@ -6,7 +6,7 @@ Repeats may read the same text, so the split also deduplicates them. No held-out
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import pandas as pd
@@ -63,9 +63,8 @@ def find_repeat_texts(runner: TrialRunner, suite: Suite, tables: RunTables) -> R
     cases = with_canonical_places(pd.concat([tables.trials, tables.missing, tables.skipped]))
     rows: Any = cases[cases["arm"] == SWEEP][["rule_id", "cell", "repeat", "turn"]].itertuples(index=False)
     places = (TrialPlace(rule_id, cell, int(repeat), turn) for rule_id, cell, repeat, turn in rows)
-    return RepeatTexts(
-        first_duplicates, plan.source.text_keys(plan.planned, places), plan.source.system_prompts()
-    )
+    text_keys = plan.source.text_keys(replace(plan.planned, cases=plan.cases), places)
+    return RepeatTexts(first_duplicates, text_keys, plan.source.system_prompts())
 
 
 @dataclass(frozen=True, slots=True)

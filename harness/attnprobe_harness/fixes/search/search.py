@@ -77,6 +77,7 @@ def fix_run(
                 rewordings = approved_rewordings(
                     run.fix_folder, lost_rules, options.rewriter, options.approve, executor
                 )
+                executor.unload()
             with progress_display:
                 search.run(rewordings)
         except RunStopped:
