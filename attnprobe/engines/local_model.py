@@ -1,4 +1,7 @@
-"""What every local engine knows of a model before it is loaded, and the `Target` that is made from it."""
+"""What every local engine knows of a model before it is loaded, and the `Target` that is made from it.
+
+A `Target` is what the harness plans with: a model's tokenizer, window and identity, with the engine that runs it.
+"""
 
 import platform
 from collections.abc import Collection
@@ -29,11 +32,11 @@ class LocalModel:
     """A model's config and tokenizer, with the device and the dtype that it will run on."""
 
     name: str
-    entry: ModelEntry
+    entry: ModelEntry  # These are the model's settings, as in models.yaml.
     config: Any
     tokenizer: Any
-    version: str
-    weights: Weights
+    version: str  # This is the name and revision that reports show.
+    weights: Weights  # This identifies the weights, and holds no tensors.
     device: str
     dtype: torch.dtype
 

@@ -1,4 +1,8 @@
-"""The transformers backend, which generates replies and records their attention in the same passes."""
+"""The transformers backend, which generates replies and records their attention in the same passes.
+
+Requests whose prompts share a long prefix, the *context*, form a group on one KV cache, and a decode batch is the
+groups that run in the same forward passes.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -52,8 +56,8 @@ class TransformersEngine(Backend):
     ) -> None:
         """Make the engine. `reserve_context` is told the first request's length, before the model is loaded.
 
-        A `hooked` model runs one trial at a time, in the passes that `generate` would make. A hook may read any
-        row of a pass or count the passes, so no self-check could show that a faster runner suits it.
+        `hooked` says that the user has attached hooks or patches to the model. It then runs one request at a time,
+        in the passes that `generate` would make, since a hook may read any token of a pass or count the passes.
         """
         self._load_model = load_model
         self._tokenizer = tokenizer
@@ -84,7 +88,7 @@ class TransformersEngine(Backend):
     def last_rows(
         self, requests: Iterable[Request], read: Callable[[Request, LayerCall], ReadResult]
     ) -> Iterator[tuple[Request, dict[int, ReadResult]]]:
-        """Run each prompt, and yield by layer what `read` returns for the call that holds its last row.
+        """Yield each request with, by layer, what `read` returns for the attention call on its last prompt token.
 
         Nothing is generated. Prompts that start alike share a cache.
         """
@@ -176,7 +180,10 @@ class TransformersEngine(Backend):
 
     @contextmanager
     def _intercepted(self, first: Request) -> Iterator[tuple[InstrumentedModel, BatchScheduler]]:
-        """Load the model if need be, and intercept its attention. The weights and caches outlast the block."""
+        """Yield the model, loaded if need be and with its attention intercepted, and its scheduler.
+
+        `first` is the first request, for which memory is reserved. The weights and caches outlast the block.
+        """
         if self._model is None:
             self._reserve_context(len(first.prompt) + first.max_tokens)
             with self._stop_if_out_of_memory(first, when="while loading the model for"):

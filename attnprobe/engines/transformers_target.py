@@ -1,4 +1,7 @@
-"""Describes a model as a `Target` of the transformers engine: from its entry, or already loaded."""
+"""Describes a model as a `Target` of the transformers engine: from its entry, or already loaded.
+
+An entry is a model's settings, as in models.yaml. A `Target` is a model that the harness can plan for and call.
+"""
 
 from dataclasses import replace
 from typing import Any

@@ -24,7 +24,8 @@ from attnprobe_harness.errors import InputError, RunStopped, first_line
 from attnprobe_harness.prompts.prompt import shared_length
 
 # A batch's replies arrive together, so these bound what a killed run loses. The tokens counted are those not shared
-# with the prompt before. They are few enough that a batch's contexts are still cached when its follow-ups run.
+# with the prompt before. They are few enough that a batch's prefixes are still cached when its follow-ups run:
+# the requests that the caller adds in answer to a reply.
 BATCH_REQUESTS = 512
 BATCH_TOKENS = 200_000
 EXIT_SECONDS = 20
@@ -35,7 +36,7 @@ MEMORY_REMEDIES = (
 
 
 def vllm_target(name: str, entry: ModelEntry) -> Target:
-    """Return the target for a model's entry. vLLM need not be installed until a request is made."""
+    """Describe a model of models.yaml for the harness. vLLM need not be installed until a request is made."""
     checkpoint = Checkpoint.of(name, vllm_settings.with_portable_keys(entry))
     model = LocalModel.of(name, checkpoint, devices=("cuda",))
     window, _ = usable_window(name, model.entry, model.config)
@@ -161,7 +162,7 @@ def _shut_down(llm: Any, engines: Collection[Any]) -> None:
 
 
 def batches(requests: Iterable[Request]) -> Iterator[list[Request]]:
-    """Split the requests into batches in the order given, in which vLLM computes a shared prefix only once."""
+    """Split the requests into batches. Their order is kept, so that vLLM computes a shared prefix only once."""
     batch: list[Request] = []
     unshared_tokens = 0
     previous_context = None
@@ -186,7 +187,7 @@ def batches(requests: Iterable[Request]) -> Iterator[list[Request]]:
 def _token_lists(batch: list[Request]) -> Iterator[list[int]]:
     """Yield each prompt's token ids as a list.
 
-    The prompts of one context share its integer objects, which take four times the memory of the list itself.
+    Prompts with the same prefix share its int objects, which take four times the memory of the list itself.
     """
     context = None
     context_ids: list[int] = []

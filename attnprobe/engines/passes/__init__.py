@@ -5,5 +5,6 @@
   advances the group's sequences on its own KV cache.
 - A *slot* is a token's index in a KV cache, and a *position* is its index in its own sequence. They differ where
   several sequences are packed into one cache.
+- A *row* is one input token of a pass, and so one row of the attention matrix.
 - A *decode batch* is a set of prefix groups that advance in the same forward passes.
 """

@@ -48,7 +48,7 @@ class CpuMatmul:
         return nullcontext()
 
     def padding_rows(self, rows: int) -> int:
-        """Return how many dummy rows would make a product of `rows` rows faster."""
+        """Return how many dummy rows to add to an input of `rows` tokens, to get it out of MKL's slow range."""
         return MKL_SLOW_ROWS.stop - rows if self._uses_mkl and rows in MKL_SLOW_ROWS else 0
 
 

@@ -1,4 +1,9 @@
-"""Runs one forward pass of a model, on one KV cache or on several, and records the attention in it."""
+"""Runs one forward pass of a model, on one KV cache or on several, and records the attention in it.
+
+A *row* is one input token of the pass, and so one row of the attention matrix. A *slot* is a token's index in a KV
+cache. A *span* is a named set of tokens, such as the rule under test, and its *mass* is the sum of the attention
+weights on them.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -26,16 +31,16 @@ from attnprobe_harness.errors import InputError
 
 @dataclass(frozen=True, slots=True)
 class PassInput:
-    """The rows that one forward pass adds to one KV cache."""
+    """The new tokens that one forward pass adds to one KV cache, and what to measure and steer on them."""
 
     tokens: Sequence[int]
-    positions: Sequence[int]
-    cache: Any
-    spans: SpanTable  # They index the cache's slots.
+    positions: Sequence[int]  # Each token's index in its own sequence, which the model gets as position_ids.
+    cache: Any  # It is None if the model is to make its own.
+    spans: SpanTable  # The attention on these is recorded. They index the cache's slots.
     measured_rows: int = 1  # Logits and attention are recorded for this many of the last rows.
-    # Where sequences are packed into the cache, this is each slot's position and each slot's sequence.
+    # Where several sequences share the cache, this is each slot's position, and its sequence (-1 in the prefix).
     packing: tuple[Tensor, Tensor] | None = None
-    edit: LayerEdit | None = None
+    edit: LayerEdit | None = None  # It is applied to each layer's call, to bias or move keys.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,9 +48,9 @@ class PassOutput:
     """The logits and the attention of each row that a pass measured."""
 
     logits: Tensor  # [rows, vocabulary]
-    mass: Tensor  # [rows, spans, layers, heads]
-    visible: Tensor  # [rows, spans, layers]
-    layers: list[int]
+    mass: Tensor  # [rows, spans, layers, heads]: the share of the row's attention that the span gets.
+    visible: Tensor  # [rows, spans, layers]: how many of the span's tokens the mask lets the row see.
+    layers: list[int]  # The model's index of each layer on the `layers` axis. Recurrent layers are left out.
 
     def require_finite(self) -> None:
         if not self.logits.amax(dim=-1).isfinite().all():
@@ -75,7 +80,7 @@ class InstrumentedModel:
         self._takes_logits_to_keep = "logits_to_keep" in parameters
         self._name = model_name(model)
         self._matmul = CpuMatmul(self.device, model.dtype)
-        self._attender: Attender = LayerCall.output
+        self._attender: Attender = LayerCall.output  # It computes each layer of the current pass.
         self._rotation: KeyRotation | None = None
 
     @property
@@ -83,19 +88,22 @@ class InstrumentedModel:
         return self.model.config.get_text_config(decoder=True)
 
     def attend(self, call: LayerCall) -> Tensor:
-        """Return a layer's output, computed as the pass in progress wants it."""
+        """Compute one layer's attention for the current pass. `intercept` calls this in place of the model's own."""
         if self.observer:
             self.observer(call)
         return self._attender(call)
 
     def key_rotation(self) -> KeyRotation:
-        """Return the model's key rotation, which is measured on first use, or raise ImmovableError."""
+        """Return the object that re-applies RoPE to cached keys, so that they seem to stand at other positions.
+
+        The first call fits it by running the model, and raises ImmovableError if the model's keys cannot be moved.
+        """
         if self._rotation is None:
             self._rotation = KeyRotation(self.model, interceptor=self._attending_with)
         return self._rotation
 
     def prefill(self, tokens: Sequence[int], start: int, cache: Any, edit: LayerEdit | None = None) -> None:
-        """Add tokens to the cache from position `start`. Nothing is measured, so the pass ends once it is full."""
+        """Add tokens to the cache from position `start`. The pass is cut short once every layer has cached them."""
         last_layer = None if cache is None else last_cached_layer(cache)
 
         def attend_until_filled(call: LayerCall) -> Tensor:
@@ -109,14 +117,14 @@ class InstrumentedModel:
         with suppress(_CacheFilled):
             self._forward(tokens, positions, cache, logits_to_keep=1, attender=attend_until_filled)
 
-    def measure(self, rows: PassInput) -> tuple[PassOutput, Any]:
-        """Run a pass on one cache. Return its output, and the cache, which the model makes if `rows` has none."""
-        recorder = _AttentionRecorder(rows, self._name)
+    def measure(self, inputs: PassInput) -> tuple[PassOutput, Any]:
+        """Run a pass on one cache. Return its output and the cache, which the model makes if the input has none."""
+        recorder = _AttentionRecorder(inputs, self._name)
         logits, cache = self._forward(
-            rows.tokens,
-            rows.positions,
-            rows.cache,
-            logits_to_keep=rows.measured_rows,
+            inputs.tokens,
+            inputs.positions,
+            inputs.cache,
+            logits_to_keep=inputs.measured_rows,
             attender=recorder.attend,
         )
         return recorder.output(logits), cache
@@ -129,6 +137,7 @@ class InstrumentedModel:
         recorders = [_AttentionRecorder(part, self._name) for part in parts]
         boundaries = list(accumulate((len(part.tokens) for part in parts), initial=0))
         part_rows = [slice(start, stop) for start, stop in pairwise(boundaries)]
+        # MKL is faster on 64 rows than on 24 to 63, so dummy tokens may be added. Their outputs are dropped.
         padding = self._matmul.padding_rows(boundaries[-1])
 
         def attend_separately(call: LayerCall) -> Tensor:
@@ -160,6 +169,7 @@ class InstrumentedModel:
 
     @contextmanager
     def _attending_with(self, attender: Attender) -> Iterator[None]:
+        """Have `attender` compute each layer's attention within the block."""
         self._attender = attender
         try:
             yield
@@ -175,7 +185,7 @@ class InstrumentedModel:
         logits_to_keep: int | list[int],
         attender: Attender,
     ) -> tuple[Tensor, Any]:
-        """Call the model on a batch of one, and return its logits and its cache."""
+        """Call the model on a batch of one, and return its logits, [kept rows, vocabulary], and its cache."""
         arguments = {self._cache_argument: cache}
         if self._takes_logits_to_keep:
             arguments["logits_to_keep"] = logits_to_keep
@@ -194,25 +204,25 @@ class InstrumentedModel:
 
 @dataclass(frozen=True, slots=True)
 class _CacheWrite:
-    """A layer's new keys and values, and all that its cache held once they were added."""
+    """One layer's write to a cache. The tensors are [batch, key heads, tokens, dim]."""
 
-    new_key: Tensor
+    new_key: Tensor  # The whole pass's keys and values, kept to recognise a later layer that reuses them.
     new_value: Tensor
-    key: Tensor
+    key: Tensor  # The keys and values that the cache returned: the earlier ones, and then the new.
     value: Tensor
-    end_slot: int
+    end_slot: int  # This is one past the last slot that was written.
 
 
 class _AttentionRecorder:
     """Computes each layer's attention for one `PassInput`, and records the mass of its measured rows."""
 
-    def __init__(self, rows: PassInput, model_name: str) -> None:
-        self._rows = rows
+    def __init__(self, inputs: PassInput, model_name: str) -> None:
+        self._inputs = inputs
         self._model_name = model_name
         self._masks: dict[LazyMask, LazyMask] = {}  # For each mask of the model's, the one for this cache.
         self._visible_by_mask: dict[LazyMask, Tensor] = {}
-        self._mass: dict[int, Tensor] = {}
-        self._visible: dict[int, Tensor] = {}
+        self._mass: dict[int, Tensor] = {}  # By layer, [1, heads, measured rows, spans].
+        self._visible: dict[int, Tensor] = {}  # By layer, the unmasked tokens as [1, measured rows, spans].
         self._writes: list[_CacheWrite] = []
 
     def attend(self, call: LayerCall) -> Tensor:
@@ -220,13 +230,17 @@ class _AttentionRecorder:
         return self._attend(call, call.mask.queries, call.mask.keys)
 
     def attend_part(self, call: LayerCall, rows: slice) -> Tensor:
-        """Return the output of `rows` in a pass that several caches share, none of which the model was given."""
+        """Return the attention output of this input's `rows`, in a pass that concatenates several inputs.
+
+        The model has no real cache in such a pass, so this writes the rows' keys and values to the input's own
+        cache, and attends over that.
+        """
         written = self._write_to_cache(call, rows)
         part = replace(call, query=call.query[:, :, rows], key=written.key, value=written.value)
         end = written.end_slot
         return self._attend(
             part,
-            queries=range(end - len(self._rows.tokens), end),
+            queries=range(end - len(self._inputs.tokens), end),
             keys=range(end - written.key.shape[2], end),
         )
 
@@ -240,18 +254,19 @@ class _AttentionRecorder:
         if len({layer_mass.shape for layer_mass in mass}) > 1:
             raise cannot_measure(self._model_name, "its layers differ in their number of heads")
         return PassOutput(
-            logits=logits[-self._rows.measured_rows :].float(),
+            logits=logits[-self._inputs.measured_rows :].float(),
             mass=torch.cat(mass).permute(2, 3, 0, 1),
             visible=torch.cat(visible).permute(1, 2, 0),
             layers=layers,
         )
 
     def _write_to_cache(self, call: LayerCall, rows: slice) -> _CacheWrite:
+        """Append the keys and values of `rows` to the input's cache, and return what the layer is to attend over."""
         # A layer that is handed an earlier layer's keys has no cache of its own, and reads that layer's.
         for earlier in self._writes:
             if earlier.new_key is call.key and earlier.new_value is call.value:
                 return earlier
-        cache = self._rows.cache
+        cache = self._inputs.cache
         key, value = cache.update(call.key[:, :, rows], call.value[:, :, rows], call.layer)
         self._writes.append(_CacheWrite(call.key, call.value, key, value, cache.get_seq_length(call.layer)))
         return self._writes[-1]
@@ -260,20 +275,24 @@ class _AttentionRecorder:
         """Return the model's mask, set to this cache's slots and keeping its packed sequences apart."""
         if model_mask not in self._masks:
             mask = replace(model_mask, queries=queries, keys=keys)
-            if self._rows.packing is not None:
-                positions, sequences = self._rows.packing
+            if self._inputs.packing is not None:
+                positions, sequences = self._inputs.packing
                 mask = mask.for_packed_sequences(positions.to(mask.device), sequences.to(mask.device))
             self._masks[model_mask] = mask
         return self._masks[model_mask]
 
     def _attend(self, call: LayerCall, queries: range, keys: range) -> Tensor:
+        """Steer one layer's call, record the attention on each span, and return the output, [1, rows, heads, dim].
+
+        `queries` and `keys` are the cache slots of the call's query and key tensors.
+        """
         if call.layer in self._mass:
             raise cannot_measure(self._model_name, f"layer {call.layer} attends twice in one pass")
         call.mask = self._mask_for_cache(call.mask, queries, keys)
-        if self._rows.edit:
-            self._rows.edit(call)
-        members = self._rows.spans.members(keys, call.key.device)
-        measured = slice(len(queries) - self._rows.measured_rows, len(queries))
+        if self._inputs.edit:
+            self._inputs.edit(call)
+        members = self._inputs.spans.members(keys, call.key.device)
+        measured = slice(len(queries) - self._inputs.measured_rows, len(queries))
         if call.mask not in self._visible_by_mask:
             self._visible_by_mask[call.mask] = call.visible(measured, members)
         # Where every row is measured, its weights give the output too, except in float16: they would underflow.

@@ -1,4 +1,9 @@
-"""Translates requests' interventions into `Steering`, and records the attention traces that they ask for."""
+"""Translates requests' interventions into `Steering`, and records the attention traces that they ask for.
+
+An intervention changes the attention on a span, which is a named set of prompt tokens: it biases, moves or hides
+them. A trace is the share of attention on the rule at each of the prompt's last query tokens (rows). A slot is a
+token's index in the KV cache.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -59,12 +64,12 @@ def _sequence_steering(intervention: Intervention, prompt_length: int, spans: Sp
 
 
 def _first_position(intervention: Intervention, prompt_length: int) -> int:
-    """Return where the intervention's rows start. They always include the prompt's last one."""
+    """Return the position of the first token that the intervention changes, at latest the prompt's last."""
     return prompt_length - max(intervention.rows, 1)
 
 
 class GroupInterventions:
-    """Carries out the interventions of a prefix group's requests, each on its own sequence's rows."""
+    """Carries out the interventions of requests that share a KV cache. Sequence i is the i-th request."""
 
     def __init__(
         self, requests: Sequence[Request], spans: Spans, get_rotation: Callable[[], KeyRotation]
@@ -73,9 +78,8 @@ class GroupInterventions:
         interventions = [request.intervention or Intervention() for request in requests]
         lengths = [len(request.prompt) for request in requests]
         self._steering = steering_for(interventions, lengths, spans, get_rotation)
-        self._hides_span = (
-            requests[0].hidden_span is not None
-        )  # A group's requests all hide the same span, or none.
+        # A group's requests all hide the same span, or none.
+        self._hides_span = requests[0].hidden_span is not None
         self._traced_positions = {
             sequence: range(_first_position(intervention, length), length)
             for sequence, (intervention, length) in enumerate(zip(interventions, lengths, strict=True))
@@ -110,6 +114,7 @@ class GroupInterventions:
         return torch.stack([self._traces[layer][:, rows].cpu() for layer in sorted(self._traces)]).numpy()
 
     def _steer_and_trace(self, steer: LayerEdit | None, traced_runs: list[slice], call: LayerCall) -> None:
+        """Steer a layer's call, and record the mass on the rule in the rows that `traced_runs` select."""
         if steer:
             steer(call)
         members = self._rule.members(call.mask.keys, call.key.device)

@@ -1,6 +1,7 @@
 """KV caches that can be rewound to a shared prefix, so that no cache is ever copied for a question.
 
 `PrefixCache` is for models that only attend. `HybridCache` is for models that also have recurrent layers.
+A slot is a token's index in the cache. Sequences are *packed* when several share the slots after one prefix.
 """
 
 from copy import copy, deepcopy
@@ -61,7 +62,7 @@ class FullLayer(DynamicLayer):  # type: ignore[misc]
 
 
 class SlidingLayer(DynamicLayer):  # type: ignore[misc]
-    """A sliding-window layer. It also keeps a bookmark of its window where the next context will diverge."""
+    """A sliding-window layer. It also keeps one earlier window, the bookmark, so that it can be rewound to there."""
 
     is_sliding = True
 
@@ -122,7 +123,10 @@ class _PassthroughLayer(DynamicLayer):  # type: ignore[misc]
 
 
 def passthrough_cache(like: Cache) -> Cache:
-    """Return a cache that stores nothing. Given none, a model makes one, with a copy to the device in each layer."""
+    """Return a cache with the layers of `like` that stores nothing.
+
+    Given no cache, a model would make its own, with a copy to the device in each layer.
+    """
     layers = [_PassthroughLayer() for _ in like.layers]
     for layer, is_sliding in zip(layers, like.is_sliding, strict=True):
         layer.is_sliding = is_sliding
@@ -130,16 +134,15 @@ def passthrough_cache(like: Cache) -> Cache:
 
 
 def last_cached_layer(cache: Cache) -> int | None:
-    """Return the layer by whose attention the whole cache has been written, or None if a recurrent layer is last."""
+    """Return the index of the last layer that writes to the cache, or None if that layer is recurrent."""
     last = max(index for index, layer in enumerate(cache.layers) if not _is_placeholder(layer))
     return None if isinstance(cache.layers[last], LinearAttentionLayer) else last
 
 
 def _is_placeholder(layer: Any) -> bool:
     """Say whether this cache layer holds nothing, because its layer reuses earlier keys or does not attend."""
-    return isinstance(
-        layer, getattr(cache_utils, "DummyLayer", ())
-    )  # Early transformers 5 has no such class.
+    # Early transformers 5 has no such class.
+    return isinstance(layer, getattr(cache_utils, "DummyLayer", ()))
 
 
 def _empty_rewindable_layer(like: Any) -> Any:
@@ -244,7 +247,7 @@ class HybridCache(Cache):  # type: ignore[misc]
                 layer.capacity = slots
 
     def save_snapshot(self, length: int) -> None:
-        """Save the present state, which holds `length` tokens. The earliest non-empty snapshot makes way."""
+        """Save the present state, which holds `length` tokens. Past the limit, drop the earliest non-empty one."""
         if len(self._snapshots) > MAX_SNAPSHOTS:
             del self._snapshots[min(saved for saved in self._snapshots if saved)]
         self._snapshots[length] = deepcopy([_snapshot_attributes(layer) for layer in self.layers])
@@ -259,7 +262,7 @@ class HybridCache(Cache):  # type: ignore[misc]
         return length
 
     def recurrent_states(self) -> list[list[Tensor]]:
-        """Return one list for each kind of state that it holds: convolutions' last inputs, and scans' states."""
+        """Return the recurrent layers' tensors, in a list for each kind: convolution states and scan states."""
         layers = [layer for layer in self.layers if isinstance(layer, LinearAttentionLayer)]
         by_kind = []
         for kind in ("conv_states", "recurrent_states"):

@@ -1,4 +1,10 @@
-"""The three ways to run a prefix group: packed into one cache, in turn on a hybrid's cache, or each from scratch."""
+"""The three ways to run a prefix group: packed into one cache, in turn on a hybrid's cache, or each from scratch.
+
+A *prefix group* is a set of requests whose prompts share a long *context*, and end in different questions. A
+*sequence* is one prompt with its reply so far. A *slot* is a token's index in the KV cache, a *position* is its
+index in its own sequence, and a *row* is one input token of a pass. A *hidden* token is one that an intervention
+masks from all the others.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -35,7 +41,7 @@ class GroupRunner(ABC):
         return 1
 
     def cached_length(self, context: TokenIds) -> int:
-        """Return how many of the context's tokens this runner could lend to another, without computing them."""
+        """Return how many of the context's first tokens can be reused from this runner's cache, or by a fork."""
         return 0
 
     @abstractmethod
@@ -198,7 +204,7 @@ def _question_rows(requests: Sequence[Request], shared: int) -> list[tuple[int, 
 
 
 def _spans_in_slots(prompts: Sequence[Prompt], shared: int, rows: Sequence[tuple[int, int]]) -> Spans:
-    """Translate the prompts' spans from positions to slots.
+    """Translate the prompts' spans, which are named token ranges such as the rule, from positions to slots.
 
     One table serves every sequence, since the mask hides the other sequences' slots.
     """
@@ -266,9 +272,8 @@ class HybridRunner(GroupRunner):
         return self._run(tokens, measured_rows=len(tokens))
 
     def rewind_to_prompts(self) -> None:
-        self.start(
-            [self._request], None
-        )  # The context has a snapshot, so only the question is computed again.
+        # The context has a snapshot, so only the question is computed again.
+        self.start([self._request], None)
 
     def _prefill_to(self, stop: int) -> None:
         for chunk in _prefill_chunks(self._length, stop, self._model.device):
@@ -277,6 +282,7 @@ class HybridRunner(GroupRunner):
         self._length = stop
 
     def _run(self, tokens: Sequence[int], measured_rows: int) -> PassOutput:
+        """Append the tokens to the cache, and return the output of the last `measured_rows` of them."""
         positions = range(self._length, self._length + len(tokens))
         self._length = positions.stop
         edit = self.interventions.for_pass([0] * len(tokens), positions)
@@ -344,6 +350,7 @@ class FullPromptRunner(GroupRunner):
         self.start([self._request], None)
 
     def _run_from(self, start: int) -> PassOutput:
+        """Compute the tokens from position `start` on, and return the last one's output. 0 discards the cache."""
         if start == 0:
             self.cache = None
         elif self.cache is None:  # This model keeps no cache.
@@ -366,5 +373,5 @@ def _hidden_ranges(request: Request) -> Sequence[Range]:
 
 
 def _reply_slots(request: Request) -> int:
-    """Return the most tokens that may follow the prompt: a reply, or the expected tokens that are scored."""
+    """Return the most tokens that may follow the prompt: a reply, or an intervention's `expect` tokens."""
     return max(request.max_tokens, len(request.intervention.expect) if request.intervention else 0)

@@ -1,4 +1,8 @@
-"""Groups requests by their context, and lets several short contexts decode in the same forward passes."""
+"""Groups requests by their context, and lets several short contexts decode in the same forward passes.
+
+A context is the long prefix that several prompts share. A *runner* computes one group of such prompts on its own KV
+cache, whose size is counted in *slots* of one token. A *decode batch* is the groups that share passes.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +23,7 @@ MAX_BATCH_SEQUENCES = 128
 
 @dataclass(frozen=True, slots=True)
 class PrefixGroup:
-    """Requests that share one context, and that measure and hide the same spans."""
+    """Requests that share one context, and that measure and mask the same spans (named parts) of the prompt."""
 
     requests: list[Request]
     next_context: TokenIds | None  # This context will be asked for after the group's own.
@@ -106,6 +110,7 @@ class BatchScheduler:
         self._batch_slots = 0
 
     def _best_runner(self, group: PrefixGroup) -> GroupRunner:
+        """Return the runner whose cache already holds the most of the group's context."""
         context = group.requests[0].prompt.context
         return max(self._runners, key=lambda runner: runner.cached_length(context))
 

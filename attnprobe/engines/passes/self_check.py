@@ -1,4 +1,8 @@
-"""Picks the fastest runner that gives a model's true logits, by its settings and then by trying each."""
+"""Picks the fastest runner that gives a model's true logits, by its settings and then by trying each.
+
+A runner computes prompts that share a prefix. `PackedRunner` puts their questions in one KV cache, `HybridRunner`
+takes them in turn from a saved recurrent state, and `FullPromptRunner` reuses nothing, so it gives the true logits.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -55,7 +59,7 @@ def choose_scheduler(model: InstrumentedModel) -> BatchScheduler:
 
 
 def _test_requests(model: InstrumentedModel) -> list[Request]:
-    """Return a long and then a short question on one context. Packed, the second's slots are not its positions."""
+    """Return two random prompts with one prefix. In a shared cache, the second's indices differ from its positions."""
     tokens = (
         np.random.default_rng(0).integers(3, min(model.text_config.vocab_size, 2000), 36).astype(np.int32)
     )
@@ -71,7 +75,10 @@ def _test_requests(model: InstrumentedModel) -> list[Request]:
 def _try_packed(
     model: InstrumentedModel, model_cache: Any, requests: list[Request], expected: Tensor
 ) -> BatchScheduler:
-    """Return a scheduler of packed runners, with decode batches if the second request gets `expected` in one."""
+    """Return a scheduler of packed runners, or raise unless the second request's logits equal `expected`.
+
+    Several caches share a forward pass only if the logits are right that way too.
+    """
 
     def new_runner() -> PackedRunner:
         return PackedRunner(model, PrefixCache(like=model_cache))
@@ -87,7 +94,7 @@ def _try_packed(
 
 
 def _try_hybrid(model: InstrumentedModel, requests: list[Request], expected: Tensor) -> BatchScheduler:
-    """Return a scheduler of a hybrid runner, if the second request gets `expected` after the first has run."""
+    """Return a scheduler of a hybrid runner, or raise unless the second request's logits equal `expected`."""
     with _errors_as_cannot_share():
         _require_state_is_read(model, requests[0].prompt)
         runner = HybridRunner(model)
@@ -129,7 +136,7 @@ def _require_state_is_read(model: InstrumentedModel, prompt: Prompt) -> None:
 
 
 def _batch_slots(cache: Any) -> int:
-    """Return how many slots a decode batch may hold, given the size of one token in the model's own cache."""
+    """Return how many cached tokens a decode batch may hold, given the size of one in the model's own cache."""
     tensors = [
         states for layer in cache.layers for states in (layer.keys, layer.values) if states is not None
     ]

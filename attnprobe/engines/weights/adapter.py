@@ -1,4 +1,4 @@
-"""Refuses an adapter that does not fit its model. peft and vLLM would skip its weights and run the rest."""
+"""Refuses a PEFT adapter that does not fit its model. peft and vLLM would skip the weights that do not match."""
 
 import warnings
 from typing import Any
@@ -14,7 +14,7 @@ PEFT_PREFIX = "base_model.model."  # peft puts this before a module's name.
 
 
 def check_adapter(checkpoint: Checkpoint) -> None:
-    """Refuse the entry's adapter unless it fits. It is tried on an empty model, so nothing large is downloaded."""
+    """Refuse the checkpoint's adapter unless it fits. It is tried on the meta device, without the model's weights."""
     entry = checkpoint.entry
     if not entry.adapter:
         return

@@ -25,14 +25,14 @@ QUANTISATION_KEYS = ("quantization", "quantization_config", "kv_cache_dtype")
 class Checkpoint:
     """The files that a model's entry names, pinned to one revision."""
 
-    entry: ModelEntry
+    entry: ModelEntry  # These are the model's settings, as in models.yaml.
     commit: str | None  # It pins a Hub model, whose branch may move during a run. A folder has none.
     config: Any  # The entry's rope settings have been applied to it.
-    weights: Weights
+    weights: Weights  # This identifies the weights, and holds no tensors.
 
     @classmethod
     def of(cls, name: str, entry: ModelEntry) -> Self:
-        """Read the config of the entry with this name. No weights are downloaded."""
+        """Read the config of the entry's model. `name` is for errors. No weights are downloaded."""
         revision = stored_revision(entry.model, "config.json", entry.revision)
         commit = None if Path(entry.model).is_dir() else revision
         try:

@@ -20,7 +20,7 @@ MaxMemory = dict[int | str, int]  # As transformers' max_memory, it gives bytes 
 
 AUTOMATIC_DEVICE_MAPS = ("auto", "balanced")  # These values of device_map leave the placement to us.
 WORKSPACE_BYTES = 4_000_000_000  # Each GPU keeps this much for a pass's activations, but at most a tenth.
-# Where the weights do not leave all the memory that is wanted, these shares of it are tried.
+# If the weights leave no room for the whole cache and workspace, these shares of that room are tried.
 FALLBACK_SHARES = (0.75, 0.5, 0.25)
 DEFAULT_FILL = 0.9  # Given no limits, transformers fills this share of the CPU, and of a lone GPU.
 
@@ -114,6 +114,8 @@ class ModelLoader:
 
 
 class _Placement(NamedTuple):
+    """The memory limits under which to load the weights, and whether the KV cache can fit beside them."""
+
     max_memory: MaxMemory | None  # None leaves the choice to transformers.
     cache_may_fit: bool  # It is false only where the cache is known not to fit.
 

@@ -84,7 +84,7 @@ def _elements_per_token(config: Any) -> int:
 
 
 def describe_request(request: Request) -> str:
-    """Name a request in an error message: by its cell, or else by its length."""
+    """Name a request in an error message: by its label, which gives its place in the grid, or by its length."""
     return request.label or f"a prompt of {len(request.prompt):,} tokens"
 
 

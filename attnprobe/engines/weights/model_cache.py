@@ -41,7 +41,7 @@ def keep_loaded() -> Iterator[None]:
 
 
 def load_or_reuse(key: str, reserved_tokens: int, load: Callable[[], Any]) -> Any:
-    """Return the kept model if it has this key and leaves enough memory for the context, and otherwise load it."""
+    """Return the kept model if it has this key and leaves room to cache `reserved_tokens`, or else call `load`."""
     cache = _active_cache.get()
     if cache is None:
         return load()
