@@ -1,4 +1,8 @@
-"""Routes each of a model's attention layers to a function of ours, and puts the model back afterwards."""
+"""Routes each of a model's attention layers to a function of ours, and puts the model back afterwards.
+
+It plugs into transformers' `AttentionInterface`. "The probe" is that replacement attention, and a row is one query
+token.
+"""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -68,7 +72,7 @@ def require_stock_attention(model: nn.Module) -> None:
 
 
 def drops_rows_in_generate(model: nn.Module) -> bool:
-    """Say whether `generate` gives the last layers only the prompt's last row, where the probe gives them all."""
+    """Say whether `generate` runs the last layers on the prompt's last token only. The probe runs them on all."""
     decoder = text_decoder(model)
     shares_keys = getattr(decoder.config, "num_kv_shared_layers", 0)
     keeps_rows = decoder.config.output_hidden_states
@@ -130,9 +134,9 @@ class _BypassGuard:
 
 
 def _may_drop_rows(module: nn.Module) -> bool:
-    """Say whether this is a stack of layers that is told which logits are wanted.
+    """Say whether this module is a decoder stack that takes `logits_to_keep`.
 
-    Such a stack skips the other rows in the layers that reuse an earlier layer's keys.
+    In the layers that reuse an earlier layer's keys, such a stack skips the tokens whose logits are not wanted.
     """
     return (
         isinstance(module, PreTrainedModel)

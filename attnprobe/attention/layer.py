@@ -2,6 +2,9 @@
 
 The output comes from a fused kernel wherever one applies. Weights are computed explicitly, in float32, for a
 bounded block of rows at a time, so that memory stays linear in the context's length.
+
+A *row* is one query token. A *span* is a named set of keys, and its *mass* is the sum of a row's weights on them.
+A row's *reachable* keys are the slice outside which the mask hides everything. *Steering* biases or moves keys.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,14 +42,14 @@ class LayerCall:
     layer: int
     query: Tensor  # [batch, heads, queries, dim], after RoPE
     key: Tensor  # [batch, key heads, keys, dim]
-    value: Tensor
+    value: Tensor  # [batch, key heads, keys, value dim]
     mask: LazyMask
     scaling: float
-    softcap: float | None
+    softcap: float | None  # If set, tanh squashes the logits to within ±softcap.
     sinks: Tensor | None  # [heads]: a learned logit that takes part in the softmax and has no value.
-    bias: KeyBias | None = None
+    bias: KeyBias | None = None  # Steering adds this to the logits.
     sink_key: bool = False  # If true, an extra key that every row sees comes before those of the mask.
-    moves: Sequence[KeyMove] = ()
+    moves: Sequence[KeyMove] = ()  # Steering has some rows read these keys as if at other positions.
 
     @property
     def groups(self) -> int:
@@ -77,7 +80,11 @@ class LayerCall:
         return output
 
     def span_mass(self, rows: slice, members: Tensor, by_value: bool = False) -> Tensor:
-        """Return the share of these rows' attention that each span gets, as [batch, heads, rows, spans]."""
+        """Return the share of these rows' attention that each span gets, as [batch, heads, rows, spans].
+
+        With `by_value`, each key's weight is scaled by the norm of its value vector, and the row is normalised
+        again.
+        """
         # Under autocast these products would silently run in half precision.
         with torch.no_grad(), torch.autocast(self.query.device.type, enabled=False):
             masses = [
@@ -87,7 +94,7 @@ class LayerCall:
             return torch.cat(masses, dim=2)
 
     def last_row(self, by_value: bool) -> Tensor:
-        """Return the last query's attention on each slot up to its own, as float32 [batch, heads, slots]."""
+        """Return the last query's attention on each token up to itself, as float32 [batch, heads, tokens]."""
         row = slice(self.query.shape[2] - 1, self.query.shape[2])
         slots = self.mask.keys[self.mask.reachable_keys(row)]
         with torch.no_grad(), torch.autocast(self.query.device.type, enabled=False):
@@ -282,7 +289,7 @@ class LayerCall:
         return torch.cat([logits, sinks], dim=-1)
 
     def _apply_move(self, move: KeyMove, rows: slice, query: Tensor, logits: Tensor) -> None:
-        """Overwrite the readers' `logits` on the move's keys with their logits on the moved keys."""
+        """Recompute `logits` in place from the moved keys, for the heads and rows in `move.readers`."""
         reachable = self.mask.reachable_keys(rows)
         start, stop = max(move.keys.start, reachable.start), min(move.keys.stop, reachable.stop)
         if start < stop and rows.stop > move.first_row:

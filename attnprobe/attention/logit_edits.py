@@ -1,4 +1,8 @@
-"""The two ways in which one layer's attention logits can be changed: a bias on spans, and moved keys."""
+"""The two ways in which one layer's attention logits can be changed: a bias on spans, and moved keys.
+
+A span is a named set of keys, and its mass is the sum of the attention weights on them. A row is one query token. A
+sink is a learned logit, one for each head, that takes part in the softmax and has no value.
+"""
 
 from dataclasses import dataclass
 
@@ -73,8 +77,9 @@ def with_sink_key(bias: KeyBias | None, sinks: Tensor, key_count: int) -> KeyBia
 def solve_bias(targets: Tensor, logits: Tensor, members: Tensor) -> Tensor:
     """Return what to add to the `logits` of disjoint spans so that each span's mass equals its target.
 
-    `targets` and the result are [batch, heads, rows, spans]. The result is 0 for a target of NaN, and where
-    the row cannot see the span or sees nothing else.
+    `targets` and the result are [batch, heads, rows, spans]. `logits` is [batch, heads, rows, keys], and
+    `members` is as in `KeyBias`. The result is 0 for a target of NaN, and where the row cannot see the span or
+    sees nothing else.
     """
     outside_members = 1 - members.sum(dim=1, keepdim=True)
     log_members = torch.cat([members, outside_members], dim=1).log()

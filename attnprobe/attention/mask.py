@@ -48,13 +48,13 @@ class LazyMask:
     """
 
     rule: MaskRule
-    batch: int
+    batch: int  # This is the batch size.
     queries: range
     keys: range
-    padding: Tensor | None
+    padding: Tensor | None  # [batch, slots]: transformers' attention_mask, or None if no token is padding.
     causal: bool  # If true, no query sees a later slot, and none sees further back than `window`.
-    window: int | None
-    use_vmap: bool
+    window: int | None  # This is the size of a sliding window or chunk, in tokens.
+    use_vmap: bool  # It is passed on to transformers, which then evaluates `rule` with vmap.
     device: torch.device | str
     model_name: str
     _cached_blocks: dict[tuple[Any, ...], Tensor] = field(default_factory=dict, init=False)
@@ -80,7 +80,8 @@ class LazyMask:
     def additive(self, rows: slice, like: Tensor, repeat: int = 1, sink_key: bool = False) -> Tensor:
         """Return a block of 0 and -inf, [batch, 1, repeat × rows, reachable keys], of `like`'s dtype and device.
 
-        `sink_key` puts a column of 0 first. The next call may overwrite the block.
+        `repeat` stacks copies of the rows, for query heads that share a key head. `sink_key` puts a column of 0
+        first, for an extra key that every row sees. The next call may overwrite the block.
         """
         cache_key = (rows.start, rows.stop, like.dtype, like.device, repeat, sink_key)
         if cache_key in self._cached_blocks:

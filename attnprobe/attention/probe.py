@@ -1,4 +1,8 @@
-"""`AttentionProbe`, which measures and steers the attention that a prompt's last positions pay to named spans."""
+"""`AttentionProbe`, which measures and steers the attention that a prompt's last positions pay to named spans.
+
+A span is a set of the prompt's tokens, and its mass is the sum of the attention weights on them. A row is one query
+position. To steer is to change the attention: by a bias, to a target mass, or by moving a span's keys.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -187,7 +191,7 @@ class AttentionProbe:
             raise ValueError("A prompt in the batch ends in padding. Pad on the left: padding_side='left'.")
 
     def _stack_by_span(self, by_layer: dict[int, list[Tensor]]) -> dict[str, Tensor]:
-        """Join each layer's passes along the rows, stack the layers, and split the result by span."""
+        """Turn each layer's list of [batch, ..., rows, spans] tensors into [batch, layers, ..., rows] by span."""
         if not by_layer:
             raise ValueError("Nothing was measured: the model has not reached the end of the prompt.")
         layers = [torch.cat(by_layer[layer], dim=-2).cpu() for layer in self.layers]
@@ -244,7 +248,10 @@ class _SteeringArguments:
                 )
 
     def require_fit_to_layer(self, call: LayerCall, layer_rank: int, prompt_length: int) -> None:
-        """Refuse a target that has no prompt row to be solved on, or a tensor whose shape misses this layer."""
+        """Refuse a target that has no prompt row to be solved on, or a tensor whose shape does not fit this layer.
+
+        `layer_rank` is the layer's index among the attention layers.
+        """
         if self._targets and self._bias_from >= prompt_length:
             raise ValueError(
                 f"A target is solved on the prompt's rows, so bias_from must be under {prompt_length}."
@@ -263,6 +270,7 @@ class _SteeringArguments:
                 raise _shape_error(name, values, f"{count} attention layers")
 
     def _validated_shifts(self, near: Mapping[str, int]) -> list[PositionShift]:
+        """Turn `near` into one shift for each span that has tokens, and refuse a bad name or distance."""
         shifts: list[PositionShift] = []
         for name, distance in near.items():
             if name not in self._spans.ranges:

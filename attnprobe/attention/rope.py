@@ -96,7 +96,10 @@ class KeyRotation:
     def moves(
         self, call: LayerCall, ranges: Sequence[Range], distance: int, readers: Tensor, first_row: int
     ) -> Iterator[KeyMove]:
-        """Yield a `KeyMove` for the part of each range that the layer still has in its cache."""
+        """Yield the cached keys of each token range, rotated to stand `distance` positions later.
+
+        `readers` and `first_row` say which heads and queries are to read them, as in `KeyMove`.
+        """
         cached = call.mask.keys
         for start, stop in ranges:
             keys = slice(max(start - cached.start, 0), min(stop, cached.stop) - cached.start)

@@ -1,4 +1,7 @@
-"""Finds spans of tokens in a prompt, validates them, and marks which keys belong to each."""
+"""Finds spans of tokens in a prompt, validates them, and marks which keys belong to each.
+
+A span is a part of the prompt whose attention is measured, such as a rule, given as ranges of token indices.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence

@@ -3,6 +3,9 @@
 `AttentionProbe`, the transformers engine and `attnprobe.steer` all steer through this module. A forward pass
 may hold the rows of several sequences, and each sequence has its own `SequenceSteering`.
 
+A *row* is one query token. A *span* is a named set of tokens, and its *mass* is the sum of a row's attention
+weights on them. A *target* is a mass to reach, for which the bias is solved in each layer.
+
 Whatever does not depend on the layer is worked out once, and goes to the device once for all layers, because
 a copy in every layer would make the host wait for the GPU.
 """
@@ -74,7 +77,7 @@ class Steering:
         rotation: KeyRotation | None = None,
         always_fuse_bias: bool = False,
     ) -> None:
-        """Prepare the steering, where `spans` index the KV cache's slots and `rotation` is needed for shifts.
+        """Prepare the steering, where `spans` hold indices into the KV cache and `rotation` is needed for shifts.
 
         Where only the last few rows of a long pass are biased, the layer computes those apart in float32.
         With `always_fuse_bias` they take the same kernel as biased rows in any other pass.
@@ -93,7 +96,7 @@ class Steering:
         self._has_chosen_heads = any(sequence.heads is not None for sequence in sequences)
         self._targets_meet_biases = any(sequence.biases and sequence.targets for sequence in sequences)
 
-        self._layer_ranks: dict[int, int] = {}
+        self._layer_ranks: dict[int, int] = {}  # By layer, its index among the attention layers.
         self._tables: dict[tuple[str, torch.device, int], Tensor] = {}
         # By layer, the bias of each prompt's last row, as [batch, heads, sequences, columns].
         self._last_row_biases: dict[int, Tensor] = {}
@@ -138,6 +141,7 @@ class Steering:
             yield from self._rotation.moves(call, self._spans[span], distance, readers, reader_rows.first)
 
     def _set_bias(self, rows: "_PassRows", call: LayerCall, rank: int, first_row: int) -> None:
+        """Set `call.bias` to the given biases plus those solved for targets. Rows before `first_row` have none."""
         device = call.key.device
         members = self._column_spans.members(call.mask.keys, device)
         biases = self._table_for_layer(self._bias_table, call, rank)
@@ -298,10 +302,12 @@ class _PassRows:
 
         biased = positions >= per_row([sequence.first_position for sequence in sequences])
         self.first_biased = int(biased.argmax()) if biased.any() else None
+        # These are the biased rows of prompts and of replies, each with the sequences that the rows belong to.
         self.prompt = _Selection(np.flatnonzero(biased & in_prompt))
         self.prompt_sequences = _Selection(row_sequences[biased & in_prompt])
         self.reply = _Selection(np.flatnonzero(biased & ~in_prompt))
         self.reply_sequences = _Selection(row_sequences[biased & ~in_prompt])
+        # `last` is each prompt's last row, in the order of the sequences.
         last_rows = np.flatnonzero(offsets == -1)
         self.last = _Selection(last_rows[np.argsort(row_sequences[last_rows])])
 

@@ -2,6 +2,7 @@
 
 Hooks and patches change a model's replies but not its weights, so stored replies must not be reused for it.
 A custom attention function would never be called at all, because the probe computes attention itself.
+"Stock" code is transformers' own, unpatched.
 """
 
 import sys
