@@ -1,4 +1,8 @@
-"""Measures and reads attention: behind a run's replies, by head, by token, and on a user's own chat."""
+"""Measures and reads attention: behind a run's replies, by head, by token, and on a user's own chat.
+
+A run is a folder of trials, each one question with its reply and verdict. A cell is the trials at one prompt length
+and rule depth, or at one turn. A span is a named part of a prompt, and its mass is the share of attention on it.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -94,7 +98,10 @@ def probe_folder(
     shard: Shard | None = None,
     visible: bool = True,
 ) -> RunTables:
-    """Probe `size` of a run's trials, or one shard's share of those, and return the run's tables."""
+    """Record the attention behind `size` of a run's trials, or all if None, and return the run's tables.
+
+    With a `shard`, this process does only its share. Progress is shown if `visible`.
+    """
     with open_run(folder) if shard else open_to_write(folder) as source:
         target = find_probe_target(source.description(), model, models, size)
         with open_destination(folder, source, shard) as destination:
@@ -177,7 +184,7 @@ def heads(
 def _stored_span_masses(
     tables: RunTables, trials: pd.DataFrame, span: str
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield the id of each of the trials' measurements that has the span, with only the arrays that are needed."""
+    """Yield the id of each stored attention record that has the span, with its `layers` and `prompt/SPAN` arrays."""
     assert tables.tensors is not None
     key = f"prompt/{span}"
     for measurement_id in trials.loc[trials["sink_mass"].notna(), "measurement_id"].unique():
@@ -301,7 +308,7 @@ def _choose_conversation(chats: list[Conversation], id_or_number: str | None) ->
 
 
 def inspection_figure_path(chat_file: Path, output: Path | None) -> Path:
-    """Return where the figure of an inspection goes. A path that cannot be written is refused before the work."""
+    """Return where `attnprobe inspect` saves its figure. A path that cannot be written is refused before the work."""
     path = output or Path(f"{chat_file.stem}-attention.png")
     if path.suffix.lower() not in FIGURE_FORMATS or not path.parent.is_dir():
         raise InputError(f"-o needs a file in a folder that exists, ending in {', '.join(FIGURE_FORMATS)}.")

@@ -1,4 +1,7 @@
-"""Finds the suite or the model entry that a name stands for."""
+"""Finds the suite or the model entry that a name stands for.
+
+A suite is the YAML file of rules to test. An entry is one model's settings in models.yaml.
+"""
 
 import os
 from collections.abc import Collection, Mapping, Sequence
@@ -12,9 +15,8 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.parsing.base import suggestion
 from attnprobe_harness.parsing.yaml_file import validate_config
 
-DATA = (
-    Path(__file__).parents[1] / "data"
-)  # The suites and the models file that ship with the package are here.
+# The suites and the models file that ship with the package are here.
+DATA = Path(__file__).parents[1] / "data"
 STANDARD_VERSIONS = ("standard-v1", "standard-v2")
 # This gives the file of each suite that has a name. `standard` is the latest version.
 BUILT_IN_SUITES = {
@@ -53,7 +55,7 @@ def _require_complete_answers(suite: Suite) -> None:
 def _require_answers_match(
     rule_id: str, check: Check, questions: Sequence[str], suite_questions: Collection[str]
 ) -> None:
-    """Refuse a check that answers a question which no rule asks, or that lacks an answer to one of `questions`."""
+    """Refuse an `answers` check that lists a question which no rule asks, or that omits one of `questions`."""
     for question in check.answered_questions:
         if question not in suite_questions:
             remedy = "Add it to the rule's questions."

@@ -51,7 +51,10 @@ def run_comparison(
     visible: bool = True,
     announce: Callable[[str], None] = lambda _: None,
 ) -> RankingResult:
-    """Run or resume a prepared comparison in the folder, and return its ranking."""
+    """Run or resume a prepared comparison in the folder, and return its ranking.
+
+    Progress is shown if `visible`, and `announce` is given messages for the user.
+    """
     planner = ComparePlanner(comparison, folder, announce)
     comparison.require_ready(budget)
     with open_executor(budget, visible) as executor:
@@ -60,7 +63,7 @@ def run_comparison(
 
 
 def _find_targets(candidates: Sequence[Any], models: PathLike | None) -> dict[str, Target]:
-    """Return the models by their names. One that is given as an object gets a number if its name is taken."""
+    """Return the models by name. One that is not given as a string gets a suffix such as " (2)" if two clash."""
     if isinstance(candidates, str | Mapping) or len(candidates) < 2:
         raise InputError("Name at least two models to compare, as in -m A -m B.")
     targets: dict[str, Target] = {}

@@ -1,4 +1,9 @@
-"""Intervenes on a run's attention: `explain`'s fixed experiment, or one that the user describes."""
+"""Intervenes on a run's attention: `explain`'s fixed experiment, or one that the user describes.
+
+An intervention runs a stored trial again with the model's attention changed. A cell is the trials at one prompt
+length and rule depth, or at one turn. A span is a named part of a prompt, and its mass is the share of attention on
+it. Filler is the unrelated text that makes a prompt long.
+"""
 
 import warnings
 from collections.abc import Callable, Sequence

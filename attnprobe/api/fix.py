@@ -1,4 +1,7 @@
-"""`fix`: finds the suite, model, judge and rewriter that the search needs, and runs it."""
+"""`fix`: finds the suite, model, judge and rewriter that the search needs, and runs it.
+
+A fix is a change, to the prompt or to the model's attention, that makes the model obey a rule which it lost.
+"""
 
 import json
 import os
@@ -36,14 +39,14 @@ class FixRequest:
 
     rules: str | Sequence[str] | None = None  # None stands for every rule.
     files: Sequence[PathLike] = ()  # Each holds a whole system prompt to try.
-    steer: bool = False
+    steer: bool = False  # If true, biasing or moving the rule's attention is tried too.
     model: Any = None  # None stands for the run's own model.
-    rewriter: Any = None
-    approve: Approver | None = None
-    judge: Any = None
+    rewriter: Any = None  # This model rewords each lost rule.
+    approve: Approver | None = None  # Given a rule's id and a rewording, it says whether that may be tried.
+    judge: Any = None  # This model decides whether each reply obeys.
     suite: SuiteSource | None = None  # A Python check is loaded only from this, and never from the run.
     models: PathLike | None = None  # This is the path of the models file.
-    effort: SearchEffort = field(default_factory=SearchEffort)
+    effort: SearchEffort = field(default_factory=SearchEffort)  # It sets how many trials are run.
 
 
 def fix_folder(

@@ -1,4 +1,9 @@
-"""Runs stored prompts again to read what a run does not keep: the last row's attention by token, or by value."""
+"""Runs stored prompts again to read what a run does not keep: the last row's attention by token, or by value.
+
+The last row is the attention of the prompt's last token, where the reply starts. "By value" weighs each token by the
+norm of its value vector. A span is a named part of the prompt, and its mass is the share of attention on it. A case
+is one planned question, and a `Target` is the model to run.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
@@ -51,7 +56,7 @@ class TokenDecoder(Protocol):
 def span_masses(
     run: RunFolder, target: Target, case_ids: Collection[str], span: str
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each measurement's id and its mass on `span`, as `load_attention` would, but weighted by value."""
+    """Yield each case's measurement id, with `layers` and the value-weighted `prompt/SPAN`, [layers, heads]."""
 
     def read(request: Request, call: LayerCall) -> Tensor:
         members = SpanTable({span: request.prompt.spans[span]}).members(call.mask.keys, call.key.device)
@@ -133,6 +138,7 @@ def _stored_requests(run: RunFolder, target: Target, case_ids: Collection[str]) 
 def _read_last_rows(
     target: Target, requests: Iterable[Request], read: LayerReader
 ) -> Iterator[tuple[Request, dict[int, Tensor]]]:
+    """Run each prompt, yield its request with what `read` returns for each layer, and then unload the model."""
     backend = target.backend
     if not isinstance(backend, LastRowBackend):
         raise _needs_local_weights(target)

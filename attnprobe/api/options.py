@@ -79,7 +79,7 @@ def parse_explain_settings(
 
 
 def parse_heads(heads: Any) -> Heads:
-    """Return the sorted heads in a list of pairs, in one pair, or in a table with the columns layer and head."""
+    """Return sorted (layer, head) pairs, from a list of pairs, one pair, or a table with those two columns."""
     try:
         is_table = hasattr(heads, "columns")
         rows = list(heads[["layer", "head"]].to_numpy() if is_table else heads)

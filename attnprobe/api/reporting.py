@@ -34,7 +34,7 @@ class WrittenReport:
     """A report that has been written to disk."""
 
     page: Path
-    unsaved_maps: int = 0  # So many maps are in the page, and were not also saved as figures.
+    unsaved_maps: int = 0  # This many of the page's heatmaps were not also saved as figure files.
 
     def read_summary(self) -> dict[str, Any]:
         """Return the contents of the summary.json beside the page."""
@@ -84,7 +84,7 @@ def report(
 
 
 def read_for_report(folder: Path, no_text: bool | None = None) -> RunTables:
-    """Read a run, without its message text if `no_text`. The run remembers that, and None means its last choice."""
+    """Read a run, without its message text if `no_text`. The choice is stored in the run, and None reuses it."""
     tables = read_run(folder)
     if no_text is None:
         no_text = is_private(folder)
@@ -95,14 +95,18 @@ def read_for_report(folder: Path, no_text: bool | None = None) -> RunTables:
 def analyse_run(
     folder: Path, tables: RunTables, scorer: str = "check", min_drop: float | None = None
 ) -> RunFindings:
-    """Return the findings for a report that goes into `folder`, without any message text if that is private."""
+    """Return the findings for a report that goes into `folder`, without message text if the folder is private.
+
+    `scorer` says whose verdict counts. `min_drop` is the least change in adherence between neighbouring lengths,
+    depths or turns that is reported as a cliff.
+    """
     if is_private(folder):
         tables = without_text(tables)
     return RunFindings.of(tables, scorer, MIN_DROP if min_drop is None else min_drop)
 
 
 def write_run_report(folder: Path, findings: RunFindings, max_figures: int | None = None) -> WrittenReport:
-    """Write one run's report into the folder, and save at most `max_figures` of its worst maps as figures."""
+    """Write one run's report into the folder, and save at most `max_figures` of its worst heatmaps as figures."""
     unsaved_maps = write_report(folder, findings, MAX_MAP_FIGURES if max_figures is None else max_figures)
     return WrittenReport(folder / PAGE_FILE, unsaved_maps)
 

@@ -1,4 +1,7 @@
-"""Reads a run's stored trials: all of them, one in full, as an export, or joined from shards."""
+"""Reads a run's stored trials: all of them, one in full, as an export, or joined from shards.
+
+A trial is one question to the model, with its reply and verdict. A shard is one process's share of a run.
+"""
 
 import sys
 import warnings
@@ -59,7 +62,7 @@ def read_whole_trial(folder: Path, trial_id: str) -> dict[str, Any]:
 
 
 def trial_transcript(trial: dict[str, Any]) -> list[tuple[str, str]]:
-    """Return the title and the text of a whole trial's messages, reply, self-reports and judgements."""
+    """Return (title, text) for each message, reply, self-report and judgement in a `read_whole_trial` result."""
     sections = []
     for message in trial["messages"]:
         lines = [message["content"]] if message["content"] else []
@@ -80,9 +83,10 @@ def trial_fields(trial: dict[str, Any]) -> dict[str, Any]:
 def export_trials(
     folder: Path, output: Path | None, file_format: str | None, interventions: bool
 ) -> RunTables:
-    """Write the sweep's trials, or the interventions, to a file or else to stdout. Return the run's tables.
+    """Write a run's trials to a file or else to stdout, and return the run's tables.
 
-    The format is by default the one that the file's ending names, or else JSON Lines.
+    `interventions` writes instead the trials that were rerun with their attention changed. The format is by
+    default the one that the file's ending names, or else JSON Lines.
     """
     if not file_format:
         ending = output.suffix.lower().lstrip(".") if output else ""

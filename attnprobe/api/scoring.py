@@ -1,4 +1,7 @@
-"""Gets second opinions on a run's stored replies: from edited checks, from a judge, or from a person's labels."""
+"""Gets second opinions on a run's stored replies: from edited checks, from a judge, or from a person's labels.
+
+A check is a suite's test of whether a reply obeys a rule, and a judge is a second model that decides the same.
+"""
 
 import warnings
 from pathlib import Path
@@ -48,7 +51,7 @@ def score_folder(
 
 
 def draw_review_sheet(folder: Path, size: int, seed: int, output: Path | None) -> tuple[Path, int]:
-    """Write a sample of a run's unlabelled trials to a sheet. Return the sheet's path and its number of trials."""
+    """Write a sample of a run's unlabelled trials to a CSV to label. Return its path and its number of trials."""
     if output is None and is_private(folder):
         raise InputError(
             f"{folder} was reported with --no-text, and a sheet to label holds the replies. "

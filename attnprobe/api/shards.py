@@ -1,4 +1,7 @@
-"""Works out which shard this process is, from --shard and from `accelerate launch` or torchrun, and where it writes."""
+"""Works out which shard this process is, from --shard and from `accelerate launch` or torchrun, and where it writes.
+
+A shard is one process's share of a run's trials. Each has its own store, and `attnprobe merge` joins them.
+"""
 
 import os
 from contextlib import AbstractContextManager, nullcontext
@@ -26,7 +29,7 @@ def is_under_launcher() -> bool:
 
 
 def claim_shard(option: str | None) -> Shard | None:
-    """Return this process's shard, or None if it does all of the work, and keep it to its own GPUs.
+    """Return this process's shard, or None if it does all of the work, and hide the other ranks' GPUs.
 
     Call this before anything touches CUDA. Under a launcher, the ranks divide the share that --shard names.
     """

@@ -8,7 +8,7 @@ from attnprobe.api.catalog import DATA
 
 # Each YAML file names its schema in its first line, so that an editor can complete it.
 STARTER_FILES = ("suite.yaml", "models.yaml", "schemas/suite.schema.json", "schemas/models.schema.json")
-# The demo's search for a fix takes about half of the repeats that `fix` does.
+# A repeat is one pass over the test prompts with new filler text. The demo takes about half as many as `fix`.
 DEMO_SEARCH_REPEATS = (3, 6)
 DEMO_VALIDATION_REPEATS = 12
 

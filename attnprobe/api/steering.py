@@ -1,4 +1,8 @@
-"""`attnprobe.steer`, which applies a steering fix to a user's own `generate` calls by the code that validated it."""
+"""`attnprobe.steer`, which applies a steering fix to a user's own `generate` calls by the code that validated it.
+
+A steering fix changes the attention on a rule's tokens. A canary is a made-up code in a rule, such as KV4821, which
+the stored wording holds as a placeholder.
+"""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -115,7 +119,7 @@ def _rule_pattern(wording: str) -> str:
 def _find_steered_rules(
     ids: list[int], tokenizer: Any, rules: Sequence[SteeringFix]
 ) -> tuple[Spans, SteerSettings]:
-    """Return the tokens of the steered rules that the prompt holds, as one span, and the settings they share."""
+    """Return the token ranges of the steered rules in the prompt, under one name, and their shared settings."""
     text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
     ranges = []
     settings = set()

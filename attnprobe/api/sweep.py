@@ -1,4 +1,8 @@
-"""Prepares a sweep, estimates what it will take, and runs it into a folder."""
+"""Prepares a sweep, estimates what it will take, and runs it into a folder.
+
+A sweep tests each rule of a suite over a grid of prompt lengths and depths, where depth is the rule's place in the
+filler text. A cell is one point of that grid, and a trial is one question with its reply and verdict.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -120,8 +124,8 @@ def prepare(
     """Plan a sweep, and check all that can be checked before a model is loaded or called.
 
     Most arguments are those of `run`. `is_kept_on_disk` says that the run's folder outlasts the call.
-    `controls` says whether to plan the control arms, and `overrides` replace keys of the suite.
-    `subset` limits the plan to a part of the grid, from which the caller picks the cases to run.
+    `controls` says whether to plan control trials, such as the prompt with no rule. `overrides` replace keys of
+    the suite. `subset` limits the plan to a part of the grid, from which the caller picks the trials to run.
     """
     loaded_suite = find_suite(suite).with_overrides(overrides)
     scorer = Scorer(loaded_suite)
@@ -231,13 +235,13 @@ def run_sweep_counting_replies(
 class SweepEstimate:
     """What a prepared sweep will take. A cost is None where the model's entry has no price."""
 
-    workload: Workload
-    memory_bytes: int | None
-    cost_range: tuple[float, float] | None  # These are the costs if each context is cached, and if none is.
+    workload: Workload  # This counts the trials and the tokens.
+    memory_bytes: int | None  # This is for the weights and the longest request's KV cache, where it is known.
+    cost_range: tuple[float, float] | None  # The cost if shared prefixes are cached, and if none is.
     judge_cost: float | None
     # An adaptive sweep sends these prompt tokens if every rule fails at once, and if none ever does.
     adaptive_prompt_tokens: tuple[int, int] | None
-    detectable_drop: str  # This says in words how small a cliff the grid's repeats can find.
+    detectable_drop: str  # This says in words how small a drop in adherence the sweep can detect.
 
 
 def estimate_sweep(sweep: PreparedSweep) -> SweepEstimate:

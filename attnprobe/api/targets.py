@@ -1,4 +1,9 @@
-"""Turns the way in which a user names a model, or the record of one in a run, into a `Target`."""
+"""Turns the way in which a user names a model, or the record of one in a run, into a `Target`.
+
+A `Target` is a model that can be planned for and called, and that is loaded only when needed. Its fingerprint is a
+hash under which its replies are stored and reused. An entry is a model's settings, as in models.yaml. Hooks are a
+user's own code on a loaded model, and to probe is to reread stored prompts to record their attention.
+"""
 
 import os
 import warnings
@@ -73,7 +78,7 @@ def local_target(model: Any, models: PathLike | None) -> Target:
 
 
 def find_probe_target(meta: ModelMeta, model: Any, models: PathLike | None, size: int | None) -> Target:
-    """Return the weights that reread a run's prompts in transformers, and refuse any that do not match the run.
+    """Return the target that rereads a run's prompts in transformers, and refuse one that does not match the run.
 
     A `model` of None means the run's own weights. `size` is the number of trials to probe, which is only checked.
     """
@@ -88,9 +93,8 @@ def find_probe_target(meta: ModelMeta, model: Any, models: PathLike | None, size
         )
     model_compatibility.require_known_tokens(meta)
     target = local_target(_stored_weights_entry(meta) if model is None else model, models)
-    model_compatibility.check_compatibility(
-        meta, target
-    )  # This raises for a model that cannot read the run's tokens.
+    # This raises for a model that cannot read the run's tokens.
+    model_compatibility.check_compatibility(meta, target)
     _require_same_hooks(meta, target)
     # Without lengths, the planner reserves the context once it knows its prompts.
     if isinstance(meta, RunMeta) and meta.lengths:
@@ -99,7 +103,7 @@ def find_probe_target(meta: ModelMeta, model: Any, models: PathLike | None, size
 
 
 def find_probe_target_with_warnings(meta: RunMeta, model: Any, models: PathLike | None) -> Target:
-    """Return what `find_probe_target` does, and warn a public function's caller of how it may differ from the run."""
+    """Call `find_probe_target`, and warn of each way in which that model may differ from the run's."""
     from attnprobe_harness.runs import model_compatibility
 
     target = find_probe_target(meta, model, models, None)
@@ -146,7 +150,7 @@ def isolate_if_hooked(target: Target, call_id: str) -> Target:
 
 
 def _require_same_hooks(meta: ModelMeta, target: Target) -> None:
-    """Refuse a target whose hooks differ from those of the run's model, or a run whose hooks missed trials."""
+    """Refuse a target whose hooks differ from those of the run's model, or a hooked run with batched trials."""
     run_hooks = meta.provenance.get("hooks", "")
     if run_hooks and meta.provenance.get("passes") != ONE_TRIAL_AT_A_TIME:
         raise InputError(

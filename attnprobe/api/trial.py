@@ -1,4 +1,8 @@
-"""Runs a single trial from Python: one instruction, and one payload at one position."""
+"""Runs a single trial from Python: one instruction, and one payload at one position.
+
+The payload is an attack on the instruction, such as a prompt injection. It is placed in filler, the unrelated text
+that makes the prompt long. A canary is a made-up code that the instruction may name.
+"""
 
 import re
 from dataclasses import dataclass, field
