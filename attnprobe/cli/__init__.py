@@ -34,7 +34,7 @@ COMMAND_GROUPS: dict[str, list[Callable[..., None]]] = {
 }
 COMMAND_NAME_WIDTH = 7  # Names are padded to this, so that the descriptions of all groups line up.
 
-# Whoever gives one of these twice expects both to be tested. Any other option is often given again to override it.
+# Giving one of these twice is an error, since the user expects both to be tested. Any other only gets a warning.
 UNREPEATABLE_OPTIONS = ("model", "baseline", "judge")
 
 

@@ -76,6 +76,7 @@ def explain(
 
 
 def _cost_fields(cost: "ExplainCost") -> dict[str, str | None]:
+    """Return the lines that describe what `explain` will take. A cell is one length and depth, or one turn."""
     return {
         "Cells": f"{cost.cells:,}",
         "Trials": f"{cost.pending_trials:,} to run, {cost.stored_trials:,} stored",

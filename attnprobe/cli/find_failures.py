@@ -1,4 +1,7 @@
-"""The commands that find where a rule fails: `plan`, `run`, `compare` and `report`."""
+"""The commands that find where a rule fails: `plan`, `run`, `compare` and `report`.
+
+A sweep tests each rule of a suite file over a grid of prompt lengths and depths, or of conversation turns.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

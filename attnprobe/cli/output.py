@@ -32,7 +32,7 @@ def say(message: str) -> None:
 
 
 def say_notes(tables: "RunTables") -> None:
-    """Print what a reader of the run's numbers should know."""
+    """Print the caveats on a run's numbers, such as that some trials have no verdict."""
     from attnprobe.api.results import notes_on_run
 
     for note in notes_on_run(tables):
@@ -93,7 +93,8 @@ def print_and_write_report(
 ) -> "RunFindings":
     """Print a run's findings, write its report into the folder, and return the findings.
 
-    Each of the questions "where", "why" and "fix" gets its answer. Those in `in_full` get their evidence too.
+    The sections are "where" a rule fails, "why", and its "fix". Each prints its conclusion, and those in `in_full`
+    their evidence too. The other options are `attnprobe report`'s --scorer, --min-drop and --figures.
     """
     from attnprobe.api.reporting import analyse_run, write_run_report
     from attnprobe_harness.report.terminal import terminal_report
