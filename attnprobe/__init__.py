@@ -1,6 +1,7 @@
 """Map where a model stops obeying a rule in a long prompt, with the attention on that rule beside it.
 
 `run` finds where a rule fails, `explain` tests why, `fix` finds and validates a change, and `report` writes it all up.
+A rule is an instruction that the model is to follow, such as "Begin every reply with Ahoy".
 """
 
 from importlib import import_module

@@ -1,6 +1,8 @@
 """Draws single panels of a run, for a paper or a notebook.
 
 Each public function draws into `ax`, or into a new pyplot figure, and returns the matplotlib figure.
+Adherence is the share of trials that obey a rule, and depth is the rule's place in the filler text that makes a
+prompt long. A span is a named part of the prompt, and its mass is the share of attention on it.
 """
 
 from pathlib import Path
@@ -198,7 +200,10 @@ def _rule_id(tables: RunTables, rule: str | None) -> str:
 
 
 def _worst_map(tables: RunTables, rule: str | None, measure: Measure) -> MapFindings:
-    """Return the rule's map with the lowest adherence, after checking that it has the measure."""
+    """Return the findings on the rule's grid with the lowest adherence, and refuse one that lacks the measure.
+
+    A rule has a grid for each payload (an attack hidden in the filler) and each noise density.
+    """
     if measure not in ("adherence", "attention"):
         raise InputError(f'measure is {measure!r}. Give "adherence" or "attention".')
     grids = by_rule(result_grids(tables))[_rule_id(tables, rule)]
@@ -218,9 +223,8 @@ def _finish_figure(axes: Axes, legend: bool = False) -> Figure:
     axes.spines[["top", "right"]].set_visible(False)
     if legend:
         axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize=8)
-    return with_fonts(
-        axes.figure.figure
-    )  # `axes.figure` may be a subfigure, whose `figure` is the whole one.
+    # `axes.figure` may be a subfigure, whose `figure` is the whole one.
+    return with_fonts(axes.figure.figure)
 
 
 def _draw_heads(axes: Axes, table: pd.DataFrame) -> None:
@@ -276,7 +280,7 @@ def _label_top_tokens(axes: Axes, attended: pd.DataFrame, last_position: int) ->
 
 
 def _draw_cause_shares(axes: Axes, rule_cause: Cause) -> None:
-    """Draw a row for each test of the cause, with the share of the loss that it wins back."""
+    """Draw a row for each of `explain`'s tests of the cause, with the share of lost adherence that it wins back."""
     colour, _ = CURVE_STYLES[0]
     for row, intervention in enumerate(_CAUSE_TEST_LABELS):
         share = rule_cause.shares[intervention]
@@ -287,9 +291,8 @@ def _draw_cause_shares(axes: Axes, rule_cause: Cause) -> None:
         axes.plot(share.value, row, "o", color=colour)
         if share.low is not None and share.high is not None:
             axes.hlines(row, share.low, share.high, color=colour)
-    axes.axvline(
-        0.5, color="0.35", linestyle="--", linewidth=1
-    )  # A test must win back half to name the cause.
+    # A test must win back half to name the cause.
+    axes.axvline(0.5, color="0.35", linestyle="--", linewidth=1)
     axes.set_yticks(range(len(_CAUSE_TEST_LABELS)), list(_CAUSE_TEST_LABELS.values()))
     low, high = axes.get_xlim()
     axes.set(xlim=(min(low, -0.05), max(high, 1.05)), ylim=(len(_CAUSE_TEST_LABELS) - 0.5, -0.5))
