@@ -1,4 +1,8 @@
-"""The attention that a local engine records for one reply, and the columns drawn from it."""
+"""The attention that a local model paid to each part of one prompt, and the export columns computed from it.
+
+A span is a named set of prompt tokens, such as "rule" (the instruction under test) or "filler" (the padding).
+A span's mass is the sum of one query position's attention weights over those tokens, from 0 to 1.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,23 +10,23 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-PerSpan = dict[str, NDArray[np.float32]]  # Its keys are the names of spans, such as "rule" and "filler".
+PerSpan = dict[str, NDArray[np.float32]]  # This maps a span's name to an array for that span.
 
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    """The attention mass on each span of one prompt. The field names are the prefixes of the stored tensors."""
+    """The mass on each span of one prompt, from several query positions. The field names are stored keys."""
 
-    layers: list[int]
-    prompt: PerSpan  # [layers, heads]: the mass at the last prompt position.
-    visible: PerSpan  # [layers]: how many of the span's tokens that position can see.
-    reply: PerSpan  # [layers, heads]: the mean over the reply's positions. It is empty if there were none.
-    answer: PerSpan  # [layers, heads]: the mass where the answer starts. It is empty unless the model reasoned first.
-    # [layers, heads, question rows]: the mass at each traced row.
+    layers: list[int]  # This has the model's layer number for each index of the arrays' `layers` axis.
+    prompt: PerSpan  # [layers, heads]: the mass from the prompt's last token.
+    visible: PerSpan  # [layers]: how many of the span's tokens are in that token's attention window.
+    reply: PerSpan  # [layers, heads]: the mean mass from the reply's tokens. A one-token reply has none.
+    answer: PerSpan  # [layers, heads]: the mass where reasoning gives way to the answer. It is empty without reasoning.
+    # [layers, heads, rows]: the rule's mass from each of the prompt's last tokens, if `Intervention.traced` is set.
     rows: PerSpan = field(default_factory=dict)
 
     def only(self, names: Mapping[str, str]) -> "Attention":
-        """Return the attention on some of the spans. `names` maps the new name of each to its name here."""
+        """Return a copy with only the spans in `names`, which maps each new name to the old one. `rows` is kept."""
 
         def select(spans: PerSpan) -> PerSpan:
             return {new: spans[old] for new, old in names.items()} if spans else {}
@@ -37,7 +41,7 @@ class Attention:
         )
 
     def tensors(self) -> dict[str, NDArray[np.generic]]:
-        """Return the arrays under the names that they are stored by, such as "prompt/rule"."""
+        """Return the arrays to save in a safetensors file, keyed by field and span, such as "prompt/rule"."""
         groups = {name: getattr(self, name) for name in ("prompt", "visible", "reply", "answer", "rows")}
         named = {
             f"{group}/{span}": np.ascontiguousarray(values)
@@ -47,7 +51,7 @@ class Attention:
         return {"layers": np.array(self.layers, dtype=np.int32), **named}
 
     def summary(self) -> dict[str, float]:
-        """Return the export columns, which are means over layers and heads. An unknown one is left out."""
+        """Return export columns such as `attention_mass`, averaged over layers and heads. Omit unmeasured ones."""
         means = {
             "attention_mass": self.prompt.get("rule"),
             "attention_mass_reply": self.reply.get("rule"),
@@ -64,8 +68,9 @@ class Attention:
         return columns
 
     def lift(self, span: str, reference: str, layer: int | None = None) -> float | None:
-        """Return the span's mass per token divided by the reference span's, or None if that cannot be measured.
+        """Return the mass per token of `span` divided by that of the span `reference`, or None if it is undefined.
 
+        A lift of 2 means twice the attention per token, from the prompt's last token. `layer` selects one layer.
         Only the layers that see both spans count, since a span outside a sliding window is not being neglected.
         """
         if span not in self.prompt or reference not in self.prompt:

@@ -1,4 +1,4 @@
-"""The model `logged`, whose replies are those that the conversations already hold."""
+"""The pseudo-model `logged`, which replays the replies in conversation logs so that they can be scored."""
 
 import platform
 from collections import deque
@@ -21,14 +21,14 @@ class LoggedBackend(Backend):
             message = request.prompt.logged.reply
             text = message["content"]
             reasoning = message.get("reasoning_content")
-            # As with a server's reply, a refusal in other words must not be taken for compliance.
+            # If the log marks a refusal that `refuses` misses, checks would take the text for compliance.
             is_marked_refusal = text in request.prompt.logged.conversation.refusals
             finish: Finish = "filtered" if is_marked_refusal and not refuses(text) else "stop"
             yield Reply(request, text, finish, latency_s=0, reasoning=reasoning, calls=calls_in(message))
 
 
 def logged_target(name: str, entry: ModelEntry) -> Target:
-    """Return the target that stands for whichever model wrote the logs."""
+    """Return a `Target` that stands for whichever model wrote the logs. It has no real tokenizer or window."""
     return Target(
         name=name,
         entry=entry,

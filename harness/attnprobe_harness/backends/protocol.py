@@ -1,4 +1,8 @@
-"""What passes between the harness and a model: requests, replies, and the backend that turns one into the other."""
+"""What passes between the harness and a model: requests, replies, and the backend that turns one into the other.
+
+A span is a named set of prompt tokens, such as "rule", and its mass is the share of attention that it gets.
+A prompt's context is the prefix that several questions share, and its tail is the rest.
+"""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -16,13 +20,13 @@ from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import RawCall, TokenIds, Tokenizer
 
 Finish = Literal["stop", "length", "context_overflow", "filtered", "error"]
-# The provenance of a hooked model has this under "passes". A run with hooks and without it has wrong replies.
+# A model with a user's hooks records this as provenance["passes"]. Without it, the hooks may have missed some prompts.
 ONE_TRIAL_AT_A_TIME = "one trial at a time"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Intervention:
-    """A change to the attention on one span. Reply rows keep the bias of the prompt's last row.
+    """A change to the attention on one span. Generated tokens keep the bias of the prompt's last row.
 
     A row is one query position of the attention matrix. The field names are hashed into stored ids.
     """
@@ -30,13 +34,13 @@ class Intervention:
     span: str = "rule"
     rows: int = 0  # The change applies to this many of the prompt's last rows, which lie in its tail.
     bias: float = 0  # This is added to the span's attention logits.
-    target: NDArray[np.float32] | None = None  # [layers, heads, rows]: the mass to reach. NaN is no change.
-    hidden: bool = False  # If true, the span is masked from every row, in place of all the above.
+    target: NDArray[np.float32] | None = None  # [layers, heads, rows]: the mass to set; NaN keeps it.
+    hidden: bool = False  # If true, the span is masked from every row, and `bias` and `target` are unused.
     traced: bool = False  # If true, the mass on the rule is recorded at each of `rows`.
     expect: tuple[int, ...] = ()  # The probability that the reply starts with these tokens is measured.
-    # This is a span and a distance. `rows` and the reply read its keys as if they were that many positions later.
+    # (span, distance): the changed rows and the reply see that span's keys as if `distance` positions later.
     moved: tuple[str, int] | None = None
-    # `bias` and `moved` apply only to these. None is all heads.
+    # `bias` and `moved` apply only to these (layer, head) pairs. None is all heads.
     heads: tuple[tuple[int, int], ...] | None = None
 
     @property
@@ -59,12 +63,12 @@ class Request:
     seed: int | None = None  # It is None for greedy decoding.
     schema: dict[str, Any] | None = None  # The reply is constrained to this JSON schema.
     has_shared_prefix: bool = False  # If true, other requests start with the same context.
-    label: str = ""  # This names the request's cell in error messages.
-    # This reply is teacher-forced in place of generating one. Its last token is None if that is unknown.
+    label: str = ""  # This names the test condition, such as the rule and the length, in error messages.
+    # If set, these tokens are teacher-forced as the reply. A last None stands for an unknown end-of-turn token.
     forced_tokens: tuple[int | None, ...] | None = None
     intervention: Intervention | None = None
-    next_context: TokenIds | None = None  # The next call will start with this context, where that is known.
-    # This is like `id`, without the spans. Requests that agree in it share one reply.
+    next_context: TokenIds | None = None  # If known, the next `generate` call starts with this context.
+    # This is a hash like `id` that leaves out the spans. Requests with the same key share one reply.
     reply_key: str | None = None
 
     @property
@@ -114,11 +118,11 @@ class Backend(ABC):
     """Answers requests with one model. It loads the model for the first request, and keeps it until closed."""
 
     abilities: ClassVar[frozenset[Ability]] = frozenset()
-    # It raises these where the loaded model turns out not to support a request.
+    # The backend raises these where the loaded model turns out not to support a request.
     unsupported_errors: ClassVar[tuple[type[Exception], ...]] = ()
 
     def report_work(self, listener: Callable[[int], None]) -> None:  # noqa: B027
-        """Call `listener` with the tokens that each forward pass computes, if replies may be minutes apart."""
+        """Register a progress `listener`, which a slow backend calls with each forward pass's number of tokens."""
 
     @abstractmethod
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
@@ -130,7 +134,7 @@ class Backend(ABC):
         """
 
     def why_keys_cannot_move(self, request: Request) -> str | None:
-        """Load the model for that request, and return why its keys cannot be given other positions, or None."""
+        """Load the model for that request, and return why it cannot apply `Intervention.moved`, or None if it can."""
         return None
 
     def close(self) -> None:  # noqa: B027
@@ -138,22 +142,22 @@ class Backend(ABC):
 
 
 class Weights(TypedDict):
-    """What a rerun on another engine must have in common with the sweep."""
+    """Identifies a local model's weights, to check that a rerun on another engine uses the same ones."""
 
     revision: str
-    shape: dict[str, Any]
+    shape: dict[str, Any]  # These are the architecture's sizes, from the model's config.
     adapter: str | None  # This is a hash of the adapter's files.
-    rope: list[dict[str, Any]]
+    rope: list[dict[str, Any]]  # These are the settings of the rotary position embeddings.
     quantisation: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """A model that is known well enough to plan for, and is not loaded yet."""
+    """A model to send requests to, with what is needed to plan a run before the model is loaded."""
 
     name: str
-    entry: ModelEntry
-    version: str
+    entry: ModelEntry  # These are the user's settings for the model.
+    version: str  # This is stored as `model_version`.
     fingerprint: str  # This hashes all that changes the reply to a given request.
     tokenizer: Tokenizer
     window: int  # This is the context window, in tokens.
@@ -164,11 +168,10 @@ class Target:
     # This raises InputError for what would stop the model later, such as a missing API key.
     check_ready: Callable[[], None] = lambda: None
     tagged: bool = False  # If true, `version` is the user's own tag, which outranks the server's name for it.
-    weights: Weights | None = None  # It is None for a server, which does not tell.
-    why_keys_cannot_move: str | None = (
-        None  # This says why the config does not let keys be given other positions.
-    )
-    rope_depends_on_length: bool = False
+    weights: Weights | None = None  # It is None for a server, whose weights are unknown.
+    # This says why the model's config rules out `Intervention.moved`, if it does.
+    why_keys_cannot_move: str | None = None
+    rope_depends_on_length: bool = False  # If true, the RoPE frequencies change with the prompt's length.
     hooks: str = ""  # This describes a user's own code on a loaded model, which no fingerprint can cover.
     # This is called with a context's length before the model is loaded, so that the weights leave room for it.
     reserve_context: Callable[[int], None] = lambda _: None

@@ -12,7 +12,7 @@ from attnprobe_harness.backends.served.provider import Completion, Provider, wit
 from attnprobe_harness.logs.conversation import NO_ARGUMENTS, Message
 
 NO_TEXT = "(no text)"  # The API refuses an empty message.
-CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
+CACHE_MARK = {"cache_control": {"type": "ephemeral"}}  # The server caches the prompt up to a block with this.
 
 
 class AnthropicMessages(Provider):

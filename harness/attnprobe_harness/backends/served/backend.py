@@ -1,6 +1,7 @@
-"""Makes a `Target` of a model behind an API, with a backend that sends it several requests at a time.
+"""The backend for a model behind an HTTP API, and `served_target`, which sets one up from the user's settings.
 
-The requests go in an order that lets the server's prompt cache hit.
+Requests go several at a time. Those with the same context (a shared prompt prefix) wait for the first of them,
+so that the server's prompt cache hits.
 """
 
 import os
@@ -78,7 +79,7 @@ class ServedBackend(Backend):
             raise stop_cause
 
     def _has_room(self, in_flight: int) -> bool:
-        """Return whether another request may be sent. While they fail, no more go than it takes to stop the run."""
+        """Return whether another request may be sent. Each failure in a row lowers the limit, to waste fewer."""
         limit = self._max_in_flight
         if self._failures_in_a_row:
             limit = min(limit, max(FAILURES_IN_A_ROW - self._failures_in_a_row, 1))
@@ -137,7 +138,7 @@ class _CacheAwareQueue:
 
 
 def served_target(name: str, entry: ModelEntry) -> Target:
-    """Return the target for a served model's entry. Only its window may take a request to the server."""
+    """Return the `Target` for a served model. The server is contacted only if the entry lacks `context_window`."""
     refuse_truncation(name, entry.params)
     provider_type = provider_class(entry.backend)
     address = _address(entry, provider_type)

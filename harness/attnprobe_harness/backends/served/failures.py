@@ -93,6 +93,7 @@ def http_hooks() -> dict[str, list[Callable[[Any], None]]]:
 
 
 def _set_deadline(request: Any) -> None:
+    """Record on an HTTP request the time by which its whole response must have arrived."""
     request.extensions[DEADLINE] = time.monotonic() + request.extensions["timeout"]["read"]
 
 

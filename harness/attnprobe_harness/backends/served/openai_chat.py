@@ -26,7 +26,7 @@ class OpenAIChat(Provider):
 
     def __init__(self, entry: ModelEntry, hosted: bool, exact: bool) -> None:
         super().__init__(entry, hosted, exact)
-        # OpenAI's reasoning models refuse the old name, and some other servers ignore the new one.
+        # OpenAI's reasoning models refuse max_tokens, and some other servers ignore max_completion_tokens.
         self._limit_name = "max_completion_tokens" if hosted else "max_tokens"
         self._fallback_limit_name = "max_tokens" if hosted else "max_completion_tokens"
         self.optional = (

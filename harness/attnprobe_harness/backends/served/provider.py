@@ -1,4 +1,4 @@
-"""The interface of one provider's chat API, and how the completion that any of them returns has ended."""
+"""The base class for a chat API's wire format (OpenAI's or Anthropic's), and the test of whether a reply is whole."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
@@ -13,12 +13,12 @@ from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.prompts.tokenizer import RawCall
 
 NO_ANSWER = "The response holds no answer."
-# `score` recognises a stored error by this start, and reads that reply again.
+# `attnprobe score` recognises a stored error by this prefix, and parses that reply again.
 UNKNOWN_FINISH = "The reply may be broken off: it has the finish reason"
 
 TOOL_CALL_REASONS = ("tool_calls", "tool_use", "function_call")
-# These are the servers' words for each way to finish. Any other is an error, since half of a reply could keep a
-# prohibition that the whole one breaks.
+# These are the servers' words for each way to finish. Any other is an error, since half of a reply could pass a
+# check that the whole one fails.
 FINISHES: dict[Finish, tuple[str, ...]] = {
     "stop": (
         "",
@@ -55,12 +55,12 @@ class Completion:
     finish_reason: str | None  # This is in the server's own words.
     reasoning: str | None = None
     prompt_tokens: int | None = None
-    cached_tokens: int | None = None
-    written_tokens: int | None = None
+    cached_tokens: int | None = None  # The server read these prompt tokens from its cache.
+    written_tokens: int | None = None  # The server wrote these prompt tokens to its cache.
     completion_tokens: int | None = None
     prompt_token_ids: list[int] | None = None
-    token_ids: list[int] | None = None
-    calls: tuple[RawCall, ...] = ()
+    token_ids: list[int] | None = None  # These are the reply's tokens, which vLLM returns on request.
+    calls: tuple[RawCall, ...] = ()  # Each is a tool call's name and arguments.
     refused: bool = False  # The provider marks the reply as a refusal.
 
 
@@ -69,10 +69,10 @@ class Provider(ABC):
 
     sdk: Any  # This is the module of the provider's Python SDK.
     client_class: Any
-    hosted_url: ClassVar[str]
+    hosted_url: ClassVar[str]  # This is the base URL of the provider's own service.
     chat_path: ClassVar[str]
     models_path: ClassVar[str]
-    # People may end base_url with this, though the paths already start with it.
+    # This suffix is removed from a user's base_url, since the paths above already start with it.
     url_ending: ClassVar[str] = ""
     counts_in_tiktoken: ClassVar[bool] = False  # If true, the hosted models count tokens as tiktoken does.
     spoken_by_vllm: ClassVar[bool] = False  # If true, a server with this API may be vLLM.
@@ -107,9 +107,9 @@ def provider_class(backend: str) -> type[Provider]:
 
 
 def with_cache_mark(request: Request, mark: dict[str, Any], may_split: bool) -> list[Message]:
-    """Return the request's messages, with the cache `mark` on the text block that ends their shared context.
+    """Return the request's messages, with the cache `mark` on the block that ends the shared prompt prefix.
 
-    Where that context ends inside a message, the message is split into two blocks only if `may_split`. A server
+    Where that prefix ends inside a message, the message is split into two blocks only if `may_split`. A server
     that joins blocks with a character of its own would spoil an exact token count.
     """
     messages = list(request.prompt.messages)
@@ -155,7 +155,7 @@ def reply_ending(
             finish = "stop"
     if reason.lower() in TOOL_CALL_REASONS and not completion.calls:
         return ReplyEnding(text, "error", f"The response ends with {reason}, and holds no tool call.")
-    # Checks read only the text, so they would take a refusal in other words for compliance.
+    # If the provider marks a refusal that `refuses` misses, checks would take the text for compliance.
     return ReplyEnding(text, "filtered" if completion.refused and not refuses(text) else finish)
 
 

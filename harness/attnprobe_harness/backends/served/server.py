@@ -55,9 +55,9 @@ class Address:
     """A server's URL and its API key. The repr leaves the key out."""
 
     url: str
-    key_variable: str | None
+    key_variable: str | None  # This names the environment variable that the key is read from.
     key: str | None
-    # If true, the entry names the URL, and the provider's variables are not meant for it.
+    # If true, the user gave a `base_url` of their own, which must not get credentials such as OPENAI_API_KEY.
     is_custom: bool = False
 
     def __repr__(self) -> str:
@@ -129,7 +129,7 @@ class Server:
     def check_tokens(self, client: Any, request: Request, tokenizer: Tokenizer) -> None:
         """Find out whether the server is vLLM, and if so raise InputError unless it tokenizes the request as we do.
 
-        A server that cannot be asked is left to fail, or not, on the request itself.
+        If the server cannot list its models or tokenize, the check is skipped.
         """
         with suppress(InputError):
             self._is_vllm = token_checks.is_vllm(self.listing())
@@ -226,7 +226,7 @@ class Server:
         mismatch = None
         if self._token_check and completion.prompt_token_ids and not ending.error:
             token_ids = completion.token_ids and [int(token) for token in completion.token_ids]
-            if request.prompt.spans:  # Only a prompt with something placed in it has depths to get wrong.
+            if request.prompt.spans:  # Token positions matter only where a span, such as the rule, is marked.
                 mismatch = self._token_check.mismatch(request.prompt, completion.prompt_token_ids)
         if mismatch:
             ending = ReplyEnding(ending.text, "error", str(mismatch))

@@ -1,4 +1,4 @@
-"""Checks that a server read the prompt that we counted, since otherwise its length and depths would be wrong.
+"""Checks that a server read the prompt as we tokenized it, so that reported lengths and positions are right.
 
 Any server's token count shows whether it shortened the prompt. vLLM also shows the token ids themselves.
 """
@@ -19,12 +19,12 @@ from attnprobe_harness.hashing import digest
 from attnprobe_harness.prompts.prompt import Prompt, shared_length
 from attnprobe_harness.prompts.tokenizer import FIXED_DAY, TokenIds, Tokenizer
 
-# With a stand-in tokenizer, the server's count may be as little as this share of ours with nothing cut.
+# Where our tokenizer is not the server's, its count may be as little as this share of ours with nothing cut.
 STAND_IN_SHARE = 0.8
 TEMPLATE_SLACK = 32  # A server's chat template may be shorter than ours by up to this many tokens.
 # A cut this small at either end of a prompt takes only the template's own tokens.
 HARMLESS_SHORTFALL = 2
-PLACEHOLDER = "Hi"
+PLACEHOLDER = "Hi"  # This replaces each message's text in the request that measures the server's template.
 
 # It sends a request, and returns the server's count of its prompt.
 ServerCount = Callable[[Request], int | None]
@@ -36,8 +36,7 @@ TEMPLATE_KEYS = ("model", "messages", "chat_template_kwargs", "chat_template", "
 class TruncationCheck:
     """Decides from a server's token count whether it read the whole prompt.
 
-    A count slightly under ours may mean a shorter chat template, or a lost rule. One short request tells
-    which.
+    A count slightly under ours may mean a shorter chat template, or lost text. One short extra request tells which.
     """
 
     def __init__(self, tokenizer: Tokenizer, stand_in: bool) -> None:
@@ -60,7 +59,7 @@ class TruncationCheck:
         return shortfall > self._template_shortfall(request, server_count) + HARMLESS_SHORTFALL
 
     def _template_shortfall(self, request: Request, server_count: ServerCount) -> int:
-        """Return the server's shortfall on the same messages with one word in each, which no window would cut."""
+        """Return how many tokens shorter the server's chat template is than ours, measured on one-word messages."""
         tools = request.prompt.tools
         messages = [
             {**message, "content": PLACEHOLDER} if message["content"] else message
@@ -130,7 +129,7 @@ class VllmTokenCheck:
         )
 
     def _differs_harmlessly(self, prompt: Prompt, server_ids: TokenIds) -> bool:
-        """Return whether another date, or leaving out those line breaks, gives the server's ids."""
+        """Return whether our template gives the server's ids with another date, or without gpt-oss's line breaks."""
         # The server may be in another time zone.
         days = [date.today() + timedelta(days=offset) for offset in (0, -1, 1)] + [FIXED_DAY]
         tried = set()
