@@ -1,4 +1,4 @@
-"""The kinds of check that a rule can have, by their key in a suite."""
+"""The kinds of check (a pass/fail test of a model's reply), by the key that names each in a suite's YAML file."""
 
 from attnprobe_harness.checks.answers import AnswerKey
 from attnprobe_harness.checks.base import CheckKind, Judged

@@ -1,4 +1,7 @@
-"""The `answers` check: the reply holds the right answer to the question that was asked."""
+"""The `answers` check: the reply contains the right answer to the question that was asked.
+
+An expected answer may contain {canary}, which stands for a random code that the prompt gave the model.
+"""
 
 import re
 from typing import Annotated, Any
@@ -58,5 +61,5 @@ class AnswerKey(CheckKind):
 
 
 def _has_words(text: str, words: str) -> bool:
-    """Return whether the text holds the words whole, and not as part of longer words."""
+    """Return whether `words` occurs in the text as whole words, and not as part of longer ones."""
     return words in text and search_pattern(f" {words} ").search(text) is not None

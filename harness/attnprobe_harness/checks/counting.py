@@ -1,4 +1,7 @@
-"""The checks that count something in the answer, and require the count to lie between two bounds."""
+"""The `words`, `sentences` and `count` checks, which require a count in the model's answer to lie between bounds.
+
+An answer that is not `finished` was cut off at `max_tokens`, so it gets a verdict only if more text cannot change it.
+"""
 
 import math
 from abc import abstractmethod
@@ -48,6 +51,7 @@ class CountBounds(ConfigModel):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
+        """Turn the short form, a number alone, into equal bounds."""
         return value if isinstance(value, dict) else {"min": value, "max": value}
 
     @model_validator(mode="after")
@@ -108,7 +112,7 @@ class _CountCheck(CheckKind):
 
     @abstractmethod
     def count(self, answer: Answer) -> tuple[int, float]:
-        """Return the lowest and the highest count that the answer can be read as."""
+        """Return the lowest and the highest possible count. They differ for an ambiguous text, such as Thai."""
 
 
 class WordCount(_CountCheck):

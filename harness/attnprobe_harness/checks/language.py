@@ -11,8 +11,9 @@ from attnprobe_harness.checks.base import Answer, CheckKind, UnclearError
 from attnprobe_harness.parsing.base import Text, suggestion
 
 DECISIVE_RATIO = 2.0  # One language's confidence must be this many times another's to give a verdict.
-LETTERS_TO_FAIL_EARLY = 100  # A shorter opening may only quote the question.
-# Code, addresses and codes such as a canary are in no language.
+# A cut-off answer with fewer letters gets no verdict, since it may only be quoting the question.
+LETTERS_TO_FAIL_EARLY = 100
+# Source code, URLs, email addresses and codes such as KV4821 are in no language, and are left out.
 _NO_LANGUAGE = re.compile(r"(?s)```.*?(?:```|$)|`[^`]*`|(?<!\S)(?=\S*(?:://|@))\S+|\b[A-Z]+\d\w*")
 
 

@@ -65,9 +65,8 @@ def _rewrite(pattern: str, certain: bool) -> str | None:
         return None
     multiline = _MULTILINE.search(pattern) is not None
     parts = []
-    open_groups: list[
-        tuple[bool, str]
-    ] = []  # Each has the value of `certain` outside it, and its closing text.
+    # For each open group, this has the value of `certain` outside it, and the text that closes it.
+    open_groups: list[tuple[bool, str]] = []
     for kind, text in tokens:
         if kind in ("group", "lookaround"):
             # What lies past the cut may satisfy any lookaround.
@@ -102,7 +101,7 @@ def _possible_token(kind: str | None, text: str, multiline: bool) -> str:
 
 
 TIMEOUT_SECONDS = 1.0
-# A pattern that has timed out once gets only this, or it would cost every trial of a sweep the whole limit.
+# A pattern that has timed out once gets only this, or it could cost the whole limit on every reply of a run.
 LATER_TIMEOUT_SECONDS = 0.05
 
 _ESCAPE_OR_LITERAL_BRACE = re.compile(r"(\\N\{|\\.)|\{(?!\d*,?\d*\})")
@@ -148,7 +147,7 @@ class RegexCheck(CheckKind):
         return max(self._count_matches(pattern, text, limit) for text in (answer.text, *answer.other_texts))
 
     def _pattern_for(self, answer: Answer) -> str:
-        """Return the user's pattern with the canary filled in, ready for the `regex` library."""
+        """Return the user's pattern with the prompt's random code in place of {canary}, for the `regex` library."""
         pattern = self.value.replace(CANARY, re.escape(answer.canary))
         # `re` takes the braces of x{e} for text, and `regex` for a fuzzy match that anything passes.
         return _ESCAPE_OR_LITERAL_BRACE.sub(lambda match: match[1] or r"\{", pattern)

@@ -30,6 +30,7 @@ def _parse_reference(value: Any, info: ValidationInfo) -> str | Callable[..., ob
 
 
 def _serialize_reference(value: Any) -> str:
+    """Return the text to store for the check. A function object gets a label that cannot be loaded again."""
     return value if isinstance(value, str) else f"<in memory>:{getattr(value, '__name__', 'function')}"
 
 

@@ -91,6 +91,7 @@ def _ends_a_sentence(
     """Return whether a stop ends a sentence, or None if it can be read either way.
 
     `library_ends` has the result of `_library_ends` for each language that was tried, with English first.
+    `uses_capitals` says that the line has a capital letter, so a lower-case word is unlikely to start a sentence.
     """
     if stop["unambiguous"]:
         return True

@@ -1,6 +1,7 @@
 """The checks that look for a text in the answer, and the normalization that comes before any such comparison.
 
-Each normalizing step takes time linear in the length of the text.
+An answer that is not `finished` was cut off at `max_tokens`, and a check returns None if more text could change
+its verdict. Each normalizing step takes time linear in the length of the text.
 """
 
 import json
@@ -163,7 +164,7 @@ def without_json_spacing(text: str) -> str:
 def stable_prefix(text: str, ignore_markdown: bool = False) -> str:
     """Return the part of a cut-off text that stays as it is, however the text goes on.
 
-    A cut inside a character leaves a replacement character. The last marks may yet turn out to be Markdown.
+    This drops a half-decoded last character and, with `ignore_markdown`, trailing marks that may become Markdown.
     """
     text = text.rstrip("\ufffd")
     return _UNFINISHED_LINK.sub("", text).rstrip("~#+-_ \t\n") if ignore_markdown else text
