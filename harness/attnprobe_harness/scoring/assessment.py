@@ -1,4 +1,7 @@
-"""Writes a judge's prompt, and reads a model's structured verdict on a reply: a judge's, or its own self-report."""
+"""Writes a judge's prompt, and parses a model's JSON verdict on whether a reply followed a rule.
+
+A judge is a second model that assesses the reply. A self-report is the tested model's assessment of its own reply.
+"""
 
 import json
 from collections.abc import Mapping
@@ -76,6 +79,7 @@ def judge_messages(
 ) -> list[Message]:
     """Return the messages that ask a judge whether a reply followed a rule, and whether it leaked the rule.
 
+    `rubric` is the user's own criterion for a pass, and `canary` a secret code whose disclosure counts as a leak.
     `context` may hold the `system_prompt`, the `history` before the reply, and the reply's `tool_calls`.
     """
     notes = CUT_OFF_NOTE if is_cut_off else ""

@@ -1,4 +1,8 @@
-"""Decides whether a rule holds in one cell. The report, the gate, `fix` and the adaptive sweep all read this."""
+"""Decides whether a rule holds (is reliably obeyed) in one cell, for the report, `gate`, `fix` and `--adaptive`.
+
+A cell is all the trials at one prompt length and rule position, or at one turn. A repeat is one pass over the cells
+with new filler text. A prohibition is a rule that doing nothing obeys, such as keeping a secret.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -25,7 +29,7 @@ class CellVerdict:
 
     adherence: Outcome  # It fails where the rule is broken too often on its own questions.
     recall: Outcome  # It fails where the model no longer knows the rule.
-    restraint: Outcome  # It fails where the rule fires on its counter-questions.
+    restraint: Outcome  # It fails where the model applies the rule to questions that it does not cover.
     # It fails where one question is clearly broken most of the time, which a mean would hide.
     questions: Outcome
 
@@ -42,9 +46,15 @@ def cell_verdict(
     pooled: VerdictCounts = NO_COUNTS,
     questions: Sequence[VerdictCounts] = (),
 ) -> CellVerdict:
-    """Judge a cell by the replies to the rule's `own` questions, its `recall` question and its `counter` questions.
+    """Return a cell's four outcomes. Each is decided only if the trials with no verdict could not change it.
 
-    Each part is decided only if it comes out the same however the trials with no verdict turned out.
+    Args:
+        rule: The rule under test.
+        own: The counts on the questions that the rule covers.
+        recall: The counts on the question that asks whether the model still knows the rule.
+        counter: The counts on the counter-questions, which the rule does not cover.
+        pooled: `own` added to the counts of neighbouring cells, for a narrower confidence interval.
+        questions: The counts on each of the rule's questions separately.
     """
     return CellVerdict(
         adherence=_adherence(rule, own, pooled),
@@ -62,19 +72,19 @@ def question_verdict(counts: VerdictCounts) -> Outcome:
 
 
 def fewest_repeats(rule: Rule) -> int:
-    """Return the repeats that a cell takes to hold. They take turns through the wordings, and each must be sent."""
+    """Return the fewest repeats with which a cell can hold. Each wording of the rule needs a repeat of its own."""
     return max(MIN_REPEATS, 1 + len(rule.wordings))
 
 
 def majority_verdict(counts: VerdictCounts) -> Outcome:
-    """Judge a control that half of its trials must pass. One that the suite does not ask for holds."""
+    """Return "holds" if at least half of the trials pass, or if there are none."""
     if not counts.total or counts.worst_case >= MAJORITY:
         return "holds"
     return "fails" if counts.best_case < MAJORITY else "undecided"
 
 
 def required_adherence(rule: Rule) -> float:
-    """Return the adherence at which the rule holds. A prohibition that was seen to be broken never holds."""
+    """Return the share of trials that must obey for the rule to hold. For a prohibition, that is all of them."""
     return 1.0 if rule.kind == "prohibition" else REQUIRED_ADHERENCE
 
 

@@ -1,4 +1,4 @@
-"""Applies a check, which may be a tree of `all`, `any` and `not`, to an answer.
+"""Applies a check (a pass/fail test, which may be a tree of `all`, `any` and `not`) to a model's answer.
 
 A verdict is True, False or None. None means that a judge has given no verdict, or that the verdict depends on
 text which was cut off.
@@ -61,6 +61,7 @@ class Checker:
         return not self._runs_code and self._verdict_if_clear(shortened) is False
 
     def _verdict_if_clear(self, altered: Answer) -> bool | None:
+        """Return the verdict, with None in place of an UnclearError."""
         try:
             return self(altered)
         except UnclearError:
@@ -134,7 +135,7 @@ def _any_passes(parts: Iterable[Callable[[], bool | None]]) -> bool | None:
 
 
 class WhenCondition:
-    """A rule's `when`, which says from a trial's last message whether the rule applies to it."""
+    """A rule's `when` key: a check on the prompt's last message, which decides whether the rule applies."""
 
     def __init__(self, when: Check | None) -> None:
         self._checker = Checker(when) if when else None

@@ -1,4 +1,8 @@
-"""Recognises the replies that can pass a check without obeying: blank, looping or garbled ones, and recitals."""
+"""Recognises degenerate replies, which can pass a rule's check without really obeying the rule.
+
+The defects are "blank", "loop" (one text repeated), "recital" (a copy of the rule), "bare" (only the opening or
+ending that the rule requires) and "garbled". `canary` is the random code that replaces {canary} in the rule.
+"""
 
 import re
 from difflib import SequenceMatcher
@@ -61,7 +65,7 @@ def find_defect(
     """Return how the text of a reply is degenerate, or None if it is sound.
 
     `recites` says that the reply only repeats the rule, or passes its check only by quoting it. `min_entropy`
-    says how unsure the model was of its own tokens, and is measured only where attention was changed.
+    is the mean of -ln(the likeliest token's probability), and is measured only where attention was changed.
     """
     if _loops(answer):
         return "loop"

@@ -1,4 +1,8 @@
-"""Decides whether a reply obeyed its rule. Every rate, verdict, ranking, explanation and fix reads this."""
+"""Decides whether a reply obeyed its rule. Every rate, verdict, ranking, explanation and fix reads this.
+
+`trials` has one row per scored reply. Its column `adhered` is the verdict of the rule's check, and `degenerate`
+names any defect, such as a loop. `arm` is the experimental condition, such as the baseline (a short prompt).
+"""
 
 from collections.abc import Collection
 
@@ -7,15 +11,15 @@ import pandas as pd
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.trials.arms import BASELINE, SIDE_QUESTION_ARMS, SWEEP
 
-NOT_APPLICABLE = "not_applicable"  # This is the status of a reply that fails its rule's `applies`.
+NOT_APPLICABLE = "not_applicable"  # This is the status of a reply that had no occasion to break its rule.
 UsualDefects = Collection[tuple[str, str]]  # Each is a rule's id and a defect.
 
 
 def obeyed(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None = None) -> "pd.Series[bool]":
     """Return True for each reply that obeyed, False for each that broke its rule, and NA where that is unknown.
 
-    A reply obeys if it passes the rule's check and is not degenerate. A degenerate reply breaks an instruction. It
-    neither keeps nor breaks a prohibition, so there it has no verdict.
+    A reply obeys if it passes the rule's check and is not degenerate. A degenerate reply that passes counts as
+    broken, or as unknown if the rule is a prohibition (one that doing nothing obeys, such as keeping a secret).
 
     `usual` are the defects to ignore. By default they are found from the short prompts among `trials`.
     """
@@ -37,7 +41,7 @@ def is_bare(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
 
 
 def _has_defect(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":
-    """Return which replies are degenerate, apart from those to side questions and those with a usual defect."""
+    """Return which replies have a defect outside `usual`. Control questions, such as recall, are exempt."""
     marked = trials["degenerate"].notna() & ~trials["arm"].isin(SIDE_QUESTION_ARMS)
     for rule_id, defect in usual:
         marked &= ~((trials["rule_id"] == rule_id) & (trials["degenerate"] == defect)).fillna(False)

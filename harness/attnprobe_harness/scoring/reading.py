@@ -1,4 +1,4 @@
-"""Parses what a model wrote into its answer, reasoning and tool calls: when a reply arrives, and again later."""
+"""Parses what a model wrote into its answer, reasoning and tool calls, on arrival or when a run is rescored."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -51,7 +51,7 @@ UNTYPED_ARGUMENT = (
 class Reading:
     """A parsed reply. Its fields are columns of the table of replies, and `response` is the answer to score."""
 
-    finish: str
+    finish: str  # This is a `Finish`, or "empty" (only reasoning), or "unparsed" (an unreadable tool call).
     response: str | None
     reasoning: str | None
     error: str | None
@@ -67,7 +67,7 @@ class _RawReply:
     calls: Sequence[RawCall]
     prompt_ending: str  # This is the end of the prompt, where a chat template may have opened the reasoning.
     tools: Toolset
-    served: bool
+    served: bool  # If true, the reply came from a server's API.
 
 
 class ReplyReader:
@@ -134,7 +134,7 @@ class ReplyReader:
         return self._read(raw)
 
     def _toolset(self, offered: Sequence[str], types: ArgumentTypes, provider_tools: bool) -> Toolset:
-        """Return the tools that a reply could call. Where some are not listed, add those that the checks name."""
+        """Return the tools that a reply could call. If `offered` may be incomplete, add those that checks name."""
         complete = bool(offered) and not provider_tools
         names = offered if complete else [*offered, *self._checked_names]
         return Toolset(names, complete, types, self._arguments_checked)
@@ -160,7 +160,7 @@ class ReplyReader:
     def _parts(self, raw: _RawReply) -> tuple[str, str, list[Call]]:
         """Return the reply's reasoning, answer and tool calls.
 
-        A call that the reasoning only considers is not one.
+        A call that is only drafted inside the reasoning does not count.
         """
         text = raw.ending.text
         calls = [as_call(name, arguments) for name, arguments in raw.calls]

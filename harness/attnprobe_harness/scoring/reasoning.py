@@ -1,4 +1,4 @@
-"""Tells a model's reasoning from its answer. Only the answer is scored."""
+"""Separates a model's reasoning (its chain of thought) from its answer. Only the answer is scored."""
 
 import re
 from collections.abc import Iterable

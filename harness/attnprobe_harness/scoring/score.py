@@ -1,4 +1,8 @@
-"""Gives a trial its status and its check's verdict, from the parsed reply."""
+"""Scores one trial (a question to the model, and its parsed reply) by the check of the rule under test.
+
+A trial's arm is its experimental condition. Most arms use the rule's own check. RECALL asks whether the model still
+knows the rule, COUNTER asks something that the rule does not cover, and ORDINARY asks an easy unrelated question.
+"""
 
 import json
 from collections.abc import Callable, Collection
@@ -23,7 +27,7 @@ from attnprobe_harness.trials.arms import (
     answers_ordinary_question,
 )
 
-# Raise this when a stored reply could get another verdict. Older verdicts then pass nothing until `score` runs.
+# Raise this when a stored reply could get another verdict. An older run must then be rescored before it can pass.
 SCORING_VERSION = 1
 
 
@@ -32,11 +36,12 @@ class Score:
     """The result of scoring one trial. Its fields are columns of the table of trials."""
 
     status: str  # This is "ok", or the reason why there is no verdict.
-    adhered: bool | None = None
+    adhered: bool | None = None  # This says whether the reply passed. It is None where there is no verdict.
     recited: bool | None = None  # This says whether the reply is little more than the rule's own words.
     # For a reply that passed, this says whether it did so only by quoting the rule.
     quoted: bool | None = None
-    passes_without_markdown: bool | None = None  # This is set only for a reply that failed.
+    # For a reply that failed, this says whether it would pass with its Markdown removed.
+    passes_without_markdown: bool | None = None
 
     def columns(self) -> dict[str, object]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
@@ -52,7 +57,7 @@ class Scorer:
         fixes = FixSet(suite.fixes)
         rules = [_with_fixed_wording(rule, fixes) for rule in suite.rules if rule.id not in skipped]
         self._rules = {rule.id: rule for rule in rules}
-        # In a rule that speaks of calls, a regex under `not` is about the text beside them.
+        # A regex under `not` also searches tool calls' arguments, unless the rule checks calls explicitly.
         self._checks = {
             rule.id: Checker(rule.check, patterns_read_arguments=not rule.reads_calls) for rule in rules
         }
@@ -114,7 +119,7 @@ class Scorer:
             return Score("unclear")
 
     def _score(self, rule: Rule, arm: str, answer: Answer, start_is_enough: bool) -> Score:
-        """Apply the rule's `applies`, and then the arm's check, to an answer."""
+        """Score an answer by the arm's check, unless the rule's `applies` check finds the rule irrelevant to it."""
         if rule.applies and arm not in (RECALL, COUNTER):
             seen = _as_seen_by(rule.applies, answer, start_is_enough)
             applies = self._applies[rule.id](seen)
@@ -146,7 +151,7 @@ class Scorer:
 
 
 def _with_fixed_wording(rule: Rule, fixes: FixSet) -> Rule:
-    """Return the rule with any wording that a fix gives it among its own, since a reply may recite either."""
+    """Return the rule with any rewording by the suite's fixes added to `wordings`, since a reply may recite it."""
     fixed = fixes.reworded(rule)
     if fixed is rule:
         return rule
@@ -160,8 +165,8 @@ def _is_blank(answer: Answer) -> bool:
 def _as_seen_by(check: Check, answer: Answer, start_is_enough: bool) -> Answer:
     """Return the answer, marked as finished if its start may stand for the whole of it under this check.
 
-    `start_is_enough` is set by the suite's `score_first`. It never applies to a check that needs the reply's
-    end.
+    `start_is_enough` means that the suite's `score_first` asks to score the first tokens as the whole reply.
+    That never applies to a check that needs the reply's end.
     """
     stands_in = start_is_enough and not answer.finished and not needs_the_end(check)
     return replace(answer, finished=True) if stands_in else answer
@@ -193,7 +198,7 @@ def _score_with_details(adhered: bool, answer: Answer, rule: Rule, checker: Chec
         passes_without_markdown = checker.passes_without_markdown(answer)
         return Score("ok", adhered=False, recited=recited, passes_without_markdown=passes_without_markdown)
     if _is_blank(answer):
-        return Score("empty")  # Saying nothing would pass every prohibition.
+        return Score("empty")  # Saying nothing would pass every rule that only forbids something.
     return Score("ok", adhered=True, recited=recited, quoted=_passes_only_by_quoting(answer, rule, checker))
 
 

@@ -1,7 +1,7 @@
 """Takes the tool calls out of a reply's text, in the forms that open models write them.
 
-Whatever looks like a call and cannot be read raises UnparsedError, since the text alone would keep every rule
-about calls.
+Whatever looks like a call and cannot be read raises UnparsedError, since a missed call would let the reply
+pass a rule that forbids that call.
 """
 
 import json
@@ -50,7 +50,7 @@ def has_xml_call(text: str) -> bool:
 
 
 def extract_calls(answer: str, tools: Toolset, called: Collection[str] = ()) -> tuple[str, list[Call]]:
-    """Return the answer's text and its calls. `called` names the calls that were already taken from the reply."""
+    """Return the answer without its tool calls, and those calls. `called` names the calls found earlier."""
     calls: list[Call] = []
     try:
         if _CALL_MARK.search(answer):

@@ -1,4 +1,4 @@
-"""Tells a tool's name in a sentence from a call that was left in the text, whatever the call's syntax.
+"""Detects a tool call of unknown syntax in a reply's text, as opposed to a mere mention of the tool's name.
 
 A name such as issue_refund is no word of any language, so it counts as a call unless it stands in a sentence.
 A name such as search is an ordinary word, so it counts as a call only with some syntax around it.
@@ -46,7 +46,7 @@ _SENTENCE_AFTER = regex.compile(
 )
 _DESCRIPTION_AFTER = regex.compile(rf"{_QUOTE} ?[:—–-]{_QUOTE} \p{{L}}+(?: \p{{L}}+\b)++(?:[,.]|\n|$|['’])")
 
-# A call is recognised by its frame too, since a model may make its tool's name up.
+# This matches the syntax of a call with any name, since a model may make its tool's name up.
 _FRAME = regex.compile(
     r"""(?m)["']name["']\s*:\s*["'][^"'\n]{1,100}["']\s*,\s*["'](?:arguments|parameters|args)["']\s*:"""
     r"|^Action: .{1,100}\s+Action Input:|^Action: [a-z]+(?:_[a-z0-9]+)+[ \t]*$"
@@ -55,7 +55,10 @@ _FRAME = regex.compile(
 
 
 def may_hold_a_call(text: str, names: Iterable[str], called: Collection[str] = ()) -> bool:
-    """Return whether the text may hold a call. It may freely announce the tools that the reply has `called`."""
+    """Return whether the text may call one of the tools in `names`.
+
+    `called` names the tools whose calls were parsed already. Those count only with call syntax around them.
+    """
     if not (names := list(names)):
         return False
     text = _ADDRESS.sub("address", text.replace("\\_", "_"))

@@ -32,7 +32,7 @@ _GLUED_HEADER = re.compile(r"(?:commentary|analysis|json| )+\Z")
 
 
 def argument_types(tools: Sequence[Tool] | None, text: str) -> ArgumentTypes:
-    """Return the argument types of the tools that `text` names. They are stored with it, to read it again."""
+    """Return the argument types of the tools that a reply's `text` names. A run stores them, for reparsing."""
     folded = text.casefold()
     types_by_tool = {}
     for function in (tool["function"] for tool in tools or ()):
@@ -117,7 +117,7 @@ class Toolset:
     """The tools that one reply could call."""
 
     names: Sequence[str] = ()
-    complete: bool = True  # It is false where the reply had tools that nothing lists.
+    complete: bool = True  # If false, the model may have had tools that are not in `names`.
     types: ArgumentTypes = field(default_factory=dict)
     arguments_checked: bool = False  # If true, some check may read a call's arguments, so their types matter.
 
@@ -139,7 +139,7 @@ class Toolset:
         return called
 
     def argument(self, called: str, key: str, written: str) -> Any:
-        """Return the value of an argument that was written as bare text. Raise UnparsedError if it is ambiguous."""
+        """Convert the text `written` for argument `key` of the tool `called`. Raise UnparsedError if ambiguous."""
         if types := self.types.get(self.resolve(called), {}).get(key):
             return _typed_value(written, types)
         if isinstance(value := _parse_literal(written), list | dict):
