@@ -1,4 +1,7 @@
-"""Stores the second opinions on a trial: self-reports, a judge's verdicts, and the labels of a review."""
+"""Stores second opinions on whether the reply of a trial (one question to the model) obeyed its rule.
+
+They come from the tested model itself (a self-report), a second model (a judge), or a review sheet (labels).
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,7 +23,7 @@ class Assessment:
     attempts: Sequence[str]  # These are the ids of the requests that it took, in order.
 
     def save(self, run: RunFolder, trial_id: str, kind: str, config_hash: str) -> None:
-        """Store it as the trial's assessment of that `kind`, which is "self" or "judge"."""
+        """Store this as the trial's "self" or "judge" assessment, made under the settings that `config_hash` hashes."""
         row = {
             "trial_id": trial_id,
             "kind": kind,

@@ -1,4 +1,4 @@
-"""Stores long byte strings so that what they have in common, the filler, is stored once.
+"""Stores long prompts in content-defined chunks, so that the filler (padding text) they share is stored once.
 
 Cuts are chosen by the bytes around them, not by offset, so they fall in the same places of the filler
 wherever a rule was inserted before it.

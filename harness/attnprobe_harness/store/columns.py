@@ -1,4 +1,8 @@
-"""Defines the export columns, and reads one trial's values for them from the database."""
+"""Defines the export columns, and reads one trial's values for them from the database.
+
+A trial is one question to the model, with its reply and verdict. An intervention is a trial rerun with changed
+attention, a probe records the attention behind a reply, and an assessment is a judge's verdict or a self-report.
+"""
 
 import json
 import sqlite3
@@ -145,6 +149,7 @@ def row_columns(row: sqlite3.Row, meta: RunMeta, with_probe: bool = True) -> dic
     """Turn a row of TRIALS_QUERY into values by column name.
 
     A column whose value is unknown may be missing from the result, which also has keys that are not columns.
+    If `with_probe` is false, the columns that a probe measured are left out.
     """
     values = dict(zip(row.keys(), row, strict=True), run_id=meta.run_id)
     for json_column in ("cell", "measures", "measured"):
@@ -182,7 +187,7 @@ def _assessment_columns(row: sqlite3.Row, meta: RunMeta) -> dict[str, Any]:
 
 
 def _text_columns(values: dict[str, Any], meta: RunMeta) -> dict[str, Any]:
-    """Return the columns that are read off the reply's text, and so are never stored."""
+    """Return the columns `degenerate` and `refused`, which are computed from the reply's text on each read."""
     rule = next((rule for rule in meta.suite.rules if rule.id == values["rule_id"]), None)
     text = values["response"]
     finished = values["finish"] == "stop"

@@ -14,10 +14,10 @@ from attnprobe_harness.store.columns import COLUMNS, FLAG, INTEGER, REAL, TEXT
 from attnprobe_harness.store.tables import RunTables
 
 TABLE = "attnprobe_trials"
-KEY = ("run_id", "trial_id")
+KEY = ("run_id", "trial_id")  # This is the table's primary key.
 BATCH = 2000  # This many rows go in one statement.
 CONNECT_SECONDS = 15
-BUSY_SECONDS = 120
+BUSY_SECONDS = 120  # SQLite waits this long for another process's lock.
 POSTGRES = "postgresql+psycopg"
 DRIVERS = {"sqlite": "sqlite", "postgres": POSTGRES, "postgresql": POSTGRES}
 TYPES = {TEXT: sql.Text, INTEGER: sql.BigInteger, REAL: sql.Double, FLAG: sql.Boolean}

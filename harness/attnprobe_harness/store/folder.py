@@ -1,4 +1,8 @@
-"""Opens a run folder: its database, its format version and the lock that keeps it to one writer."""
+"""Opens a run folder: its database, its format version and the lock that keeps it to one writer.
+
+A run is the stored results of one test suite on one model. A shard is one process's share of a run, and has a
+folder of the same kind under shards/.
+"""
 
 import json
 import re
@@ -64,7 +68,7 @@ class RunFolder:
         self.database.execute(f"{verb} INTO {table} ({names}) VALUES ({placeholders})", tuple(row.values()))
 
     def attention_file(self, measurement_id: str, probe_hash: str = "") -> Path:
-        """Return the path of a measurement's attention: the sweep's own, or that of the probe with this config hash."""
+        """Return the path of a reply's attention tensors: from generation, or from the later probe `probe_hash`."""
         # A run may come from anyone, so an id must not be able to lead out of the folder.
         if not re.fullmatch(r"[0-9a-f]+", measurement_id + probe_hash):
             raise InputError(f"{self.path / DATABASE} is damaged: it holds an id that is not one.")

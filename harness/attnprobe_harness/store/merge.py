@@ -1,4 +1,8 @@
-"""Joins shards, or runs of one suite, into one run. No source is changed."""
+"""Joins shards, or runs of one suite, into one run. No source is changed.
+
+A shard is one process's share of a run. A folder's meta is its key-value table that describes the run. A case is
+a question that the suite plans to ask, and a trial is a case with its reply and verdict.
+"""
 
 import sqlite3
 from collections.abc import Iterator, Sequence
@@ -116,7 +120,7 @@ def _join(run: RunFolder, metas: dict[Path, StoredMeta]) -> None:
     for path in all_metas:
         with open_run(path) as member:
             refuse_another_model(member, newest["entry"])
-    # Spilling takes the exclusive lock early, which would shut out the shards that read this run.
+    # A SQLite cache spill takes the exclusive lock early, which would shut out the shards that read this run.
     run.database.execute("PRAGMA cache_spill = OFF")
     with run.database:
         newest_path = next(path for path, meta in all_metas.items() if meta is newest)
@@ -175,7 +179,7 @@ def _copy_results(run: RunFolder, source: RunFolder) -> None:
 
 
 def _copy_measurements(run: RunFolder, source: RunFolder) -> set[str]:
-    """Copy the measured replies that the run lacks. Return the ids of those for which it has another reply."""
+    """Copy the replies that the run lacks. Return the measurement ids for which the two hold different replies."""
     conflicting_ids = set()
     copied_chunks: dict[int, int] = {}
     rows = source.database.execute("SELECT measurement_id, request_id FROM measurements")
@@ -189,7 +193,7 @@ def _copy_measurements(run: RunFolder, source: RunFolder) -> set[str]:
 
 
 def _copy_probes(run: RunFolder, source: RunFolder) -> None:
-    """Copy each probe that was made of the very reply that the run holds."""
+    """Copy each probe (a recording of attention) whose reply is the same as the one that the run holds."""
     for probe in source.database.execute("SELECT * FROM probes"):
         stored = find_measured(run, probe["measurement_id"])
         if stored and stored.hash == probe["reply_hash"]:
@@ -236,7 +240,7 @@ def _copy_review(run: RunFolder, source: RunFolder, trial_id: str, run_id: str) 
 
 
 def _shard_warnings(metas: dict[Path, StoredMeta], plan_id: str | None) -> list[str]:
-    """Return a warning for each shard that was run with another plan, and for each split that lacks shards."""
+    """Return a warning for each shard run with other settings, and for shards that are missing, such as 2/4."""
     shard_metas = {path: meta for path, meta in metas.items() if "shard" in meta}
     warnings = [
         f"{path} was run with an earlier suite or other settings."

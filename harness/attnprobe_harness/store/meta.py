@@ -1,4 +1,8 @@
-"""What a run records about itself, besides its trials. The names of all these fields are stored keys."""
+"""What a run records about itself, besides its trials. The names of all these fields are stored keys.
+
+A sweep asks a suite's questions over a grid of prompt lengths and rule depths (positions), or of turns. A cell is
+one point of that grid, and a repeat is one pass over it with new filler (padding text).
+"""
 
 import glob
 from collections.abc import Mapping
@@ -23,8 +27,8 @@ class KnownTools(TypedDict):
     """What a run knows of the tools that its model could call."""
 
     offered: list[str]
-    called: list[str] | None  # The logged replies call these. It is None unless logged replies are scored.
-    obstacle: str | None  # This says why no call by this model could be seen.
+    called: list[str] | None  # Replies in the logs call these. It is None unless those replies are scored.
+    obstacle: str | None  # This says why this model's tool calls cannot be detected, if they cannot.
 
 
 def why_no_call(rule: Rule, tools: KnownTools) -> str | None:
@@ -47,7 +51,7 @@ def unknown_tool_names(rule: Rule, tools: KnownTools) -> list[str]:
 
 
 class JudgeMeta(TypedDict):
-    """The model whose verdicts the run holds. `fingerprint` hashes it with its settings and instructions."""
+    """The judge: a second model that assessed the replies. `fingerprint` hashes it with its settings and prompt."""
 
     name: str
     model_version: str
@@ -65,21 +69,21 @@ class RerunMeta(TypedDict):
 
 
 class ProbeMeta(RerunMeta):
-    """The last probe of the run."""
+    """The last `attnprobe probe` of the run, which teacher-forced its replies to record their attention."""
 
     recipe: str  # This is the probe's config hash, which is the fingerprint of its model.
     sample: int | None  # This is the number of trials to probe, or None for all.
 
 
 class ExplainMeta(RerunMeta):
-    """What `explain` chose for one rule."""
+    """The experiment that `explain` planned for one rule, to test whether lost attention is why the rule fails."""
 
     sweep: str  # This is the `sweep_hash` of the trials that the choice was made from.
-    expect: str | None
-    trials: int
-    cells: list[dict[str, Any]]
-    heads: dict[str, Any]
-    mass_by_layer: dict[str, Any] | None
+    expect: str | None  # This is how an obedient reply starts. Its probability is measured.
+    trials: int  # This counts the planned trials.
+    cells: list[dict[str, Any]]  # These cells are rerun with changed attention.
+    heads: dict[str, Any]  # This is the result of `rank_heads`: the heads whose attention predicts obeying.
+    mass_by_layer: dict[str, Any] | None  # This is the mean share of attention on the rule in each layer.
     immovable: NotRequired[str | None]  # This says why the model's keys cannot be given other positions.
     # This is a cell where the rule holds, in which lowering the rule's attention is tried too.
     control: NotRequired[dict[str, Any] | None]
@@ -90,8 +94,8 @@ class ConversationsMeta(TypedDict):
 
     # These turns have trials, and a band of turns is listed by its first. It is empty for a sweep by length.
     turns: list[int]
-    last_turn: int
-    # By rule, the suite lists these turns or lengths, and they have no trial.
+    last_turn: int  # This is the grid's last turn if the suite lists turns, or else the longest log's.
+    # By rule, these are the turns or lengths that the suite lists and that got no trial.
     unreached: dict[str, list[int]]
     skipped: int  # This counts the records of the logs that could not be read.
     unfit: int  # This counts the points of a conversation that --skip-unfit left out.
@@ -109,14 +113,14 @@ class ConversationsMeta(TypedDict):
 class ModelMeta:
     """The model that wrote a run's replies, and the tokenizer in which its prompts were counted."""
 
-    model: str
+    model: str  # This is the name that the user gave for the model.
     entry: ModelEntry
     model_version: str
     weights: Weights | None
-    window: int
+    window: int  # This is the context window, in tokens.
     tokenizer: str
     tokenizer_fingerprint: str
-    vocabulary: str
+    vocabulary: str  # This is a hash of the tokenizer's vocabulary.
     # If true, prompts were counted exactly as the model reads them, with its template.
     template_counted: bool
     provenance: dict[str, str]
@@ -135,7 +139,7 @@ class RunMeta(ModelMeta):
     replayed: ConversationsMeta | None  # This is set where the suite has conversations in place of filler.
     not_applicable: dict[str, int]  # By rule, this counts the sweep's trials that it does not apply to.
     tools: KnownTools
-    # If it is set, a case with no trial is skipped, not missing.
+    # This is the state of an --adaptive sweep, whose unasked questions count as skipped and not as missing.
     adaptive: Literal["unfinished", "finished"] | None
     sampled: bool  # If true, `compare` or `fix` picked the trials, and they make no grid.
     idle: dict[str, str]  # For each rule that has no trial, this says why.
@@ -147,7 +151,7 @@ class RunMeta(ModelMeta):
     explain: dict[str, ExplainMeta] | None = None  # Its keys are the ids of rules.
     # By rule, this is the SCORING_VERSION of its stored verdicts.
     scoring_versions: dict[str, int] | None = None
-    scorer: str = "check"  # This says whose verdict the tables hold as `adhered`.
+    scorer: str = "check"  # This says whose verdict the tables hold as `adhered`, such as "check" or "judge".
 
     @classmethod
     def read(cls, stored: Mapping[str, Any], source: str) -> Self:
@@ -176,7 +180,7 @@ class RunMeta(ModelMeta):
 
     @property
     def untestable(self) -> dict[str, str]:
-        """Return, by rule, why the run could not show it to be broken. Left unsaid, each would look like a pass."""
+        """Return the rules that this run could never see broken, each with the reason, so that none seems to pass."""
         reasons = {}
         for rule in self.suite.rules:
             if rule.check.reads_calls and (why := why_no_call(rule, self.tools)):

@@ -1,4 +1,8 @@
-"""Stores the probes of a run's replies, says which replies should be probed, and reads their attention back."""
+"""Stores the probes of a run's replies, says which replies should be probed, and reads their attention back.
+
+A probe teacher-forces a stored reply through a local model, to record its attention. `config_hash` identifies that
+model. A case is one planned question, and a measurement is a reply with the prompt spans to measure attention on.
+"""
 
 import json
 from collections.abc import Callable, Mapping
@@ -85,7 +89,7 @@ def probeable_replies(run: RunFolder) -> dict[str, StoredReply]:
 def attention_reader(run: RunFolder) -> Callable[[str], dict[str, NDArray[np.generic]]]:
     """Return a function that loads a measurement's attention tensors, given its id.
 
-    It reads the sweep's own attention where that recorded any, and otherwise the last probe's.
+    It reads the attention recorded during generation if there is any, and otherwise the last probe's.
     """
     config_hash = run.meta().get("probe", {}).get("recipe", "")
     probed = dict(probed_replies(run, config_hash))

@@ -1,7 +1,8 @@
 """Stores replies and measurements.
 
-A reply is one request with what came back. A measurement is one set of spans on a reply, so rules that share
-a prompt share its reply. A logged conversation is stored once, and its replies point into it.
+A reply is one request with what came back. A measurement is a reply with one set of spans (named token ranges,
+such as the rule's) and the attention on them. So rules that share a prompt have one reply and a measurement each.
+A logged conversation is stored once, and its replies point into it.
 """
 
 import json
@@ -74,7 +75,7 @@ class StoredReply:
 
 
 def answer_hash(finish: str, response: str | None, tool_calls: str | None) -> str:
-    """Return a hash of the scored part of a reply, which ties a probe to the answer that it was made of."""
+    """Return a hash of the scored part of a reply, which ties recorded attention to that exact answer."""
     return digest(finish, response, tool_calls) if tool_calls else digest(finish, response)
 
 
@@ -90,7 +91,7 @@ def timestamp_now() -> str:
 def find_measured(run: RunFolder, measurement_id: str) -> StoredReply | None:
     """Return the reply that has this measurement, or None if it is missing or should be asked for again.
 
-    A shard copies it from an earlier folder that has it.
+    If only one of `run.bases` (the earlier folders that a shard builds on) has it, it is copied into `run`.
     """
     if (stored := _read_measured(run, measurement_id)) and stored.finish not in RETRIED_STATUSES:
         return stored
@@ -105,8 +106,8 @@ def find_measured(run: RunFolder, measurement_id: str) -> StoredReply | None:
 def find_reply(run: RunFolder, reply_key: str | None, request_ids: Sequence[str]) -> str | None:
     """Return the id of a stored reply to the request with this `reply_key`, whichever spans were measured on it.
 
-    Format 1 did not store that key, so its replies are found by `request_ids`. A shard copies the reply from an
-    earlier folder that has it.
+    Run format 1 did not store that key, so its replies are found by `request_ids`. A reply that is found in
+    `run.bases` is copied into `run`.
     """
     placeholders = ", ".join("?" * len(request_ids))
     query = (
@@ -288,7 +289,7 @@ def raw_reply(run: RunFolder, request_id: str) -> str | None:
     if (row := run.database.execute(query, (request_id,)).fetchone()) is None:
         return None
     detail = json.loads(row["detail"])
-    # A server keeps them out of the text.
+    # A server returns tool calls apart from the text.
     served_calls = row["tool_calls"] if "raw_response" in detail else None
     return str(detail["raw_reply"] + (served_calls or ""))
 
@@ -336,6 +337,6 @@ def _with_copied_chunks(
 
 
 def copy_attention(source: RunFolder, run: RunFolder, measurement_id: str, probe_hash: str = "") -> None:
-    """Copy a measurement's attention file, if it has one: the sweep's own, or that of one probe."""
+    """Copy a measurement's attention file, if it has one: from generation, or from the probe `probe_hash`."""
     if (file := source.attention_file(measurement_id, probe_hash)).is_file():
         _write_durably(run.attention_file(measurement_id, probe_hash), file.read_bytes())

@@ -1,4 +1,8 @@
-"""Rebuilds a run's requests from the token ids that it stored."""
+"""Rebuilds a run's requests from the token ids that it stored, to measure their attention or to rerun them.
+
+A context is the prompt prefix that several questions share. A measurement id names a stored reply together with
+the token spans that attention is measured on.
+"""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -69,7 +73,7 @@ def original_requests(run: RunFolder, measurement_ids: Iterable[str]) -> dict[st
 def _stored_prompts(
     run: RunFolder, measurement_ids: Iterable[str]
 ) -> dict[str, tuple[Prompt, dict[str, Any]]]:
-    """Return each measurement's prompt, without its messages, and its packed detail.
+    """Return each measurement's prompt, without its messages, and its stored request from `packed_detail`.
 
     The prompts share one context: their common prefix, up to the first question and short of any last token.
     """

@@ -47,6 +47,7 @@ class Shard:
     ) -> list[Item]:
         """Return this shard's items. Whole groups are dealt out, the largest first, to the least loaded shard.
 
+        `group` gives the key of the items that must stay together, and `work` gives an item's cost.
         Pass all the items, done or not, so that every process comes to the same split.
         """
         totals = Counter[Hashable]()
@@ -67,9 +68,9 @@ WHOLE_RUN = Shard(0, 1)
 
 @contextmanager
 def open_shard(run: Path, shard: Shard) -> Iterator[RunFolder]:
-    """Open a shard's folder to write, with the merged run and the shards of earlier splits as its bases.
+    """Open a shard's folder to write. Its `bases`, where it looks for finished work, are opened to read.
 
-    The other shards of this split are not read, since they are being written.
+    They are the merged run and any shards with another `count`. Those with the same count may still be running.
     """
     earlier = [path for path in shard_folders(run) if not path.name.endswith(f"-of-{shard.count}")]
     with ExitStack() as stack:

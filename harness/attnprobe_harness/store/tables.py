@@ -1,4 +1,9 @@
-"""Reads a run's trials together: as the tables that analysis works on, or as outcomes while a sweep runs."""
+"""Reads a run's trials together: as the tables that analysis works on, or as outcomes while a sweep runs.
+
+A case is a question that the suite plans to ask, and a trial is a case with its reply and verdict. A sweep runs the
+cases. A probe records the attention behind a sample of the replies. An intervention reruns a trial with changed
+attention.
+"""
 
 import json
 from collections.abc import Callable, Collection
@@ -60,16 +65,16 @@ class RunTables:
     strata: dict[str, str] = field(default_factory=dict)
     unprobed: int = 0  # This counts the replies in the last probe's sample that it has not reached.
     unmerged: int = 0  # This counts the shards with work that is not in these tables.
-    # This counts the probed replies that are left out, as the last probe's sample lacks them.
+    # This counts the replies whose probe results are left out, because they are not in the last probe's sample.
     probed_outside_sample: int = 0
     # Given a measurement's id, this loads its attention by layer and head.
     tensors: Callable[[str], dict[str, NDArray[np.generic]]] | None = None
     # An adaptive sweep has not asked for these cases. They are not counted as missing.
     skipped: pd.DataFrame = field(default_factory=lambda: _frame([]))
     fix: FixResult | None = None  # This is the result of the last `attnprobe fix`.
-    # In these trials, the reply is what the model says to anything.
+    # These are the ids of the trials with a canned reply, which the model gives whatever it is asked.
     stock_replies: frozenset[str] = frozenset()
-    # Each is a rule's id, and a defect that is ignored.
+    # Each is a rule's id and a defect, such as "recital", that is ignored because it is normal for that rule.
     usual_defects: frozenset[tuple[str, str]] = frozenset()
 
     @property
@@ -159,7 +164,7 @@ def _read_current_trials(
 
 
 def _usual_garbling(interventions: pd.DataFrame) -> set[tuple[str, str]]:
-    """Return the defect "garbled" for each rule whose passing replies mostly have it with nothing changed.
+    """Return (rule id, "garbled") for each rule whose passing replies mostly seem garbled with attention unchanged.
 
     Garbling is measured only under an intervention, so the sweep's own trials cannot show this.
     """
@@ -169,10 +174,10 @@ def _usual_garbling(interventions: pd.DataFrame) -> set[tuple[str, str]]:
 
 
 def _stock_replies(trials: pd.DataFrame) -> frozenset[str]:
-    """Return the trials whose reply is what the model says to anything.
+    """Return the ids of the trials with a canned reply, such as a blanket refusal.
 
-    It gives that reply to nearly every message, or to a rule's own question as well as to harmless ones: a
-    counter-question, or wrongly to two ordinary questions.
+    A reply is canned if it makes up nearly all of the sweep. It is also canned if the model gives it both in the sweep
+    and to harmless questions: one that the rule does not cover, or two easy ones that the reply gets wrong.
     """
     is_wrong = (trials["arm"] == ORDINARY) & ~trials["adhered"].fillna(False) & (trials["response"] != "")
     questions_per_reply = trials[is_wrong].groupby("response")["question"].nunique()
@@ -194,7 +199,7 @@ def _sampled_measurements(run: RunFolder, size: int | None) -> dict[str, str]:
 
 
 def _probe_weights(trials: pd.DataFrame) -> "pd.Series[float]":
-    """Return how many of its cell's replies each probed trial stands for, and NA for the others."""
+    """Return each probed trial's sampling weight (answered over probed, at its grid point), and NA if unprobed."""
     flagged = trials.assign(
         answered=trials["finish"].isin(["stop", "length"]), probed=trials["probe_tokens"].notna()
     )
@@ -234,7 +239,7 @@ class CaseOutcome:
 
 
 class OutcomeReader:
-    """Reads whether each reply obeyed while a sweep is still running, for a selector to act on.
+    """Reads whether each reply obeyed while a sweep is still running, so that the sweep can pick its next cases.
 
     It parses each trial only once, since an adaptive sweep asks after every round.
     """

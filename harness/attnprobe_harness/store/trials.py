@@ -1,4 +1,8 @@
-"""Stores the cases that a suite asks for, the interventions that `explain` plans, and the scored trial of each."""
+"""Stores the cases that a suite asks for, the interventions that `explain` plans, and the scored trial of each.
+
+A case is one planned question, and a trial is a case with its reply and verdict. The sweep is the suite's main run,
+and an intervention reruns one of its trials with changed attention.
+"""
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
@@ -181,7 +185,7 @@ def add_intervention_trial(
 ) -> None:
     """Score the reply under an intervention, and store the trial. Call it inside a transaction.
 
-    `columns` has the new trial's `trial_id` and `case_id`, and says what was changed. The other row is the
+    `columns` has the new trial's `trial_id` and `case_id`, and says what was changed. `source_trial` is the
     sweep's trial whose prompt was used.
     """
     ids = {name: columns[name] for name in ("trial_id", "case_id")}

@@ -1,4 +1,7 @@
-"""Keeps the stored verdicts in step with the checks, the rubrics and the judge as they are now."""
+"""Scores a run's stored replies again, so that their verdicts match the current checks and judge.
+
+A suite is the user's file of rules and their checks. A judge is a second model that assesses replies by a rubric.
+"""
 
 import glob
 import json
@@ -24,14 +27,14 @@ SCORE_COLUMNS = (*(field.name for field in fields(Score)), "scored")
 # These keys of a suite can change with no new reply. Any other, including one that is added later, is taken to
 # shape its prompts or its cases.
 SCORING_KEYS = ("name", "rules", "judge", "max_tokens", "score_first")
-KEYS_WITH_AN_OPTION = ("lengths", "depths", "repeats")  # An option of `run` can take their place.
+KEYS_WITH_AN_OPTION = ("lengths", "depths", "repeats")  # Options of `attnprobe run` can override these.
 
 
 def judge_config_hash(judge_fingerprint: str, rule: Rule, suite: Suite) -> str:
     """Return a hash of all that decides a judge's verdicts on a rule.
 
-    That the judge is shown a system prompt is hashed only where there may be one, so that the verdicts which
-    earlier releases stored for other suites stand.
+    The marker "system_prompt" is hashed only if the suite may have one, so that other suites keep the hashes
+    that earlier releases stored.
     """
     shown = ["system_prompt"] if suite.system_prompt or suite.conversations else []
     return digest(judge_fingerprint, rule.wording, rule.rubric, *shown)
@@ -222,7 +225,7 @@ def edited_scorer(run: RunFolder, edited: Suite | None) -> Scorer:
 
 
 def trusted_scorer(run: RunFolder, suite: Suite | None) -> Scorer:
-    """Return a scorer for the run's own checks, with those that are code loaded from the user's `suite`.
+    """Return a scorer for the run's checks that loads Python checks from the user's `suite`, never from the run.
 
     Raise InputError if that suite would score otherwise than the stored verdicts were scored.
     """
