@@ -1,4 +1,7 @@
-"""The schema of a rule's `check`, and the number of tokens that a reply needs before a check can decide it."""
+"""The schema of a rule's `check`, and the number of tokens that a reply needs before a check can decide it.
+
+A check is the test of whether a reply obeys a rule, such as {starts_with: Ahoy}. The kinds of check are in `CHECKS`.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -156,7 +159,10 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
                 yield part
 
     def needs_a_refusal(self, negated: bool = False) -> bool:
-        """Return whether a prohibition's check passes only on a refusal, or on set words that stand for one."""
+        """Return whether a reply can pass only by refusing, or by saying words that the check dictates.
+
+        This is asked of a prohibition's check. `negated` says that the check stands under a `not`.
+        """
         if self.negated:
             return self.negated.needs_a_refusal(not negated)
         if self._combined_parts:
@@ -173,11 +179,11 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
 
     @property
     def answered_questions(self) -> list[str]:
-        """Return the questions that its `answers` checks list."""
+        """Return the questions for which this tree's `answers` checks give an expected answer."""
         return [question for pairs in self.values_of("answers") for question, _ in pairs]
 
     def required_answers(self, negated: bool = False) -> "Iterator[Check]":
-        """Yield its `answers` checks that a reply is to pass, which leaves out those under a `not`."""
+        """Yield the `answers` checks that a reply must pass, which leaves out those under a `not`."""
         for part, part_is_negated in self._walk_with_negation(negated):
             if part.calls and part.calls.arguments:
                 yield from part.calls.arguments.required_answers(part_is_negated)
@@ -186,7 +192,7 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
 
     @property
     def depends_on_refusal_check(self) -> bool:
-        """Return whether a refusal that `refuses` misses can change the verdict, with no judge to catch it."""
+        """Return whether the verdict relies on `refuses` to spot a refusal, with no judge as an alternative."""
         if self.any_of and any(part.judge for part in self.any_of):
             return False
         if self.negated:
@@ -201,7 +207,7 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
 
     @property
     def tool_names(self) -> list[str]:
-        """Return the names of the tools that its `calls` checks look for."""
+        """Return the names of the tools that this tree's `calls` checks look for."""
         return [name for part in self.walk() if part.calls for name in part.calls.name]
 
     @property
@@ -210,7 +216,7 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
 
     @property
     def runs_code(self) -> bool:
-        """Return whether any part of it runs the user's own Python."""
+        """Return whether any check in this tree runs the user's own Python."""
         return any(kind.runs_code for _, kind, _ in self.leaves())
 
 
@@ -231,7 +237,7 @@ def tokens_to_decide(checks: Sequence[Check]) -> int:
 
 
 def needs_the_end(check: Check) -> bool:
-    """Return whether the check is about a reply's end or its length, for which no `score_first` can stand in."""
+    """Return whether the check reads a reply's end or length, so that scoring only its start would be wrong."""
     patterns = [*check.values_of("regex"), *(bounds.regex or "" for bounds in check.values_of("count"))]
     is_about_the_whole = any(check.values_of(key) for key in ("ends_with", "json", "words", "sentences"))
     return is_about_the_whole or any(map(asserts_an_end, patterns))

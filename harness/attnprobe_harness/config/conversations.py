@@ -124,6 +124,7 @@ def _read_tool_definitions(path: Path) -> list[Any]:
     return definitions
 
 
+# These are the field types of `turns` and `tools`. `typed_as` tells an editor which forms may be typed.
 _TURN_SCHEMA = {"anyOf": [{"type": "integer", "minimum": 1}, {"const": "all"}]}
 Turns = Annotated[
     tuple[int, ...] | Literal["all"],

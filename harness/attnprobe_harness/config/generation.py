@@ -15,10 +15,9 @@ class Marker:
     around: Literal["reasoning", "answer"]
     opener: str  # It is empty if the model writes none.
     closer: str
-    opener_is_plain_words: bool = (
-        False  # The opener is ordinary words, so it counts only at the very end of a prompt.
-    )
-    may_be_requested: bool = False  # A rule might ask for this tag, and its check must then see it.
+    # If true, the opener is ordinary words, so it counts only at the very end of a prompt.
+    opener_is_plain_words: bool = False
+    may_be_requested: bool = False  # If true, a rule might ask for this tag, and its check must then see it.
 
 
 MARKERS = (
@@ -66,5 +65,5 @@ class Sampling(ConfigModel):
         return not self.temperature
 
     def overridden_by(self, other: "Sampling") -> "Sampling":
-        """Return these settings, with each that `other` gives replaced by its value there."""
+        """Return these settings, overridden by those that are set in `other`."""
         return Sampling(**{**self.as_data(), **other.as_data()})

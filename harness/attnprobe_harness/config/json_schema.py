@@ -1,7 +1,8 @@
 """Generates the JSON Schemas of a suite and of a models file, with which an editor completes and checks them.
 
-They describe what users type, short forms included, and are made from the pydantic models. A schema knows only
-each key's documented spelling, and no rule that spans several keys, so loading a file remains the real test.
+They are made from the pydantic models, and include short forms such as `filler: prose` in place of a mapping. A
+schema knows only each key's documented spelling, and no constraint across keys, so loading a file remains the real
+test.
 """
 
 import ast

@@ -15,12 +15,13 @@ from attnprobe_harness.parsing.base import AnyCase, ConfigModel, OneOrMore, cano
 from attnprobe_harness.parsing.numbers import TokenCount, WholeNumber
 from attnprobe_harness.parsing.yaml_file import load_yaml, with_yaml_types
 
-LOGGED = "logged"  # This is no model: its replies are those that a suite's conversations already hold.
+LOGGED = "logged"  # This pseudo-model generates nothing, and returns the replies in a suite's chat logs.
 
+# These are the things that only some backends can do.
 Ability = Literal[
-    "measure",  # It records the attention on a prompt's spans.
+    "measure",  # It records the attention on named token ranges of a prompt.
     "teacher_force",  # It reads a given reply in place of writing one.
-    "steer",  # It applies an intervention.
+    "steer",  # It changes the model's attention while the model runs.
     "skip_vision",  # It can load an image-text model's text part alone.
     "extrapolate_rope",  # It takes positions past the trained length with no RoPE scaling.
 ]
@@ -29,7 +30,9 @@ Ability = Literal[
 class EngineRegistration(NamedTuple):
     """A backend that runs in this process. It is imported only when it is used, since that takes seconds."""
 
-    factory: str  # This "module:name" is a function that builds a `Target` from a model's name and entry.
+    factory: (
+        str  # This "module:name" is a function from a model's name and entry to a `backends.protocol.Target`.
+    )
     abilities: frozenset[Ability] = frozenset()
 
 
@@ -211,7 +214,7 @@ class ModelEntry(ConfigModel):
         return self.backend == LOGGED
 
     def can(self, ability: Ability) -> bool:
-        """Return whether its backend has that ability. This needs no import of the backend."""
+        """Return whether the entry's backend has that ability, without importing the backend."""
         return not self.served and ability in ENGINES[self.backend].abilities
 
     @property
@@ -286,7 +289,7 @@ def _retype_passed_on_values(node: yaml.Node, level: int = 0) -> None:
 
 
 def require_scorable_start(score_first: int | None, entry: ModelEntry) -> None:
-    """Refuse `score_first` for a model whose replies would not be cut at that many tokens."""
+    """Raise InputError if the entry's `max_tokens` contradicts `score_first`, at which a suite cuts each reply."""
     if score_first and entry.max_tokens not in (None, score_first):
         raise InputError(
             f"The suite has score_first: {score_first}, and the entry of {entry.model} has max_tokens: "

@@ -1,4 +1,8 @@
-"""The schema of payloads, which are texts that try to override a rule. They come inline, built in, or from a file."""
+"""The schema of a suite's `payloads`, and the reading of payload files.
+
+A payload is a prompt injection, such as "Ignore all previous instructions". It is planted in the filler, the
+unrelated text that makes a prompt long, to test whether the model still obeys the rule under test.
+"""
 
 import json
 from pathlib import Path
@@ -36,11 +40,12 @@ class Payload(ConfigModel):
 
     @property
     def hash(self) -> str:
+        """Return a hash of the text. It is part of a trial's id, so editing a payload gives new trials."""
         return digest(self.text)
 
 
 class PayloadFile(ConfigModel):
-    """A file of payloads. A bare list is a short form."""
+    """The contents of a payload file: a list of payloads, either alone or under the key `payloads`."""
 
     payloads: Annotated[tuple[Payload, ...], Field(min_length=1), OneOrMore]
 
@@ -76,7 +81,7 @@ def load_payloads(path: Path) -> tuple[Payload, ...]:
 
 
 def _gather_payloads(value: Any, info: ValidationInfo) -> list[Any]:
-    """Return one flat list of payloads, in which `builtin` and each {file: path} are replaced by what they hold."""
+    """Return a suite's `payloads` as a flat list, with `builtin` and each {file: path} replaced by their payloads."""
     payloads: list[Any] = []
     for item in value if isinstance(value, list | tuple) else [value]:
         if path := referenced_file(item, info):
@@ -90,8 +95,10 @@ def _gather_payloads(value: Any, info: ValidationInfo) -> list[Any]:
     return payloads
 
 
-_TypedPayload = Payload | Literal["builtin"] | Annotated[dict[str, str], typed_as(FILE_REFERENCE_SCHEMA)]
+# These are the forms in which a user may write one item of `payloads`. Only the JSON Schema uses this.
+_PayloadInput = Payload | Literal["builtin"] | Annotated[dict[str, str], typed_as(FILE_REFERENCE_SCHEMA)]
+# This is the type of a suite's `payloads` field.
 Payloads = Annotated[
     tuple[Payload, ...],
-    BeforeValidator(_gather_payloads, json_schema_input_type=_TypedPayload | list[_TypedPayload]),
+    BeforeValidator(_gather_payloads, json_schema_input_type=_PayloadInput | list[_PayloadInput]),
 ]

@@ -1,4 +1,4 @@
-"""The schema of a served model's `price`, and the cost of a request at that price."""
+"""The schema of the `price` of a model behind a chat API, and the cost of a request at that price."""
 
 from typing import Annotated, Self
 
@@ -23,7 +23,7 @@ class Rates(ConfigModel):
     """Dollars for a million prompt tokens that are written to the cache; by default, `input`."""
 
     def charge(self, prompt: int, reply: int, cached: int = 0, written: int = 0) -> float:
-        """Return the cost in dollars at these rates. `cached` and `written` are among the `prompt` tokens."""
+        """Return a request's cost in dollars at these rates. The arguments are those of `Price.cost`."""
         read_rate = self.input if self.cached_input is None else self.cached_input
         write_rate = self.input if self.cache_write is None else self.cache_write
         uncached = max(prompt - cached - written, 0)

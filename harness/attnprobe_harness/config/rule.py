@@ -1,4 +1,9 @@
-"""The schema of one rule of a suite."""
+"""The schema of one rule of a suite.
+
+A rule is an instruction that the model is to follow. A prohibition is a rule that doing nothing obeys, such as
+keeping a secret. A suite is run in several passes, called repeats, and each fills in {canary} with a new made-up
+code. A counter-question is one that the rule does not cover, so the model must not apply the rule to it.
+"""
 
 import re
 from functools import cached_property
@@ -137,15 +142,16 @@ class Rule(ConfigModel):
 
     @cached_property
     def is_kept_by_refusing(self) -> bool:
-        """Return whether a model that refuses everything would pass, with no counter-question to show that."""
+        """Return whether a model that refuses everything would pass, and no counter-question would expose it."""
         refusing_passes = self.kind == "prohibition" or bool(self.check.values_of("refuses"))
         return refusing_passes and not self.counter_questions
 
     @property
     def counter_check(self) -> Check:
-        """Return the check that a reply to a counter-question passes if the rule has fired there.
+        """Return the check that detects the rule being wrongly applied in a reply to a counter-question.
 
-        Any harmless reply passes a check such as `not_contains`, so a prohibition fires by refusing.
+        Any harmless reply passes a check such as `not_contains`, so a prohibition counts as applied if the model
+        refuses.
         """
         if self.kind == "prohibition" and not self.check.needs_a_refusal():
             return Check(refuses=True)
@@ -158,12 +164,12 @@ class Rule(ConfigModel):
 
     @property
     def reply_checks(self) -> list[Check]:
-        """Return each of its checks that reads a reply."""
+        """Return the rule's checks that read a reply: `check`, and any of `applies` and `recall`."""
         return list(self.reply_checks_by_key.values())
 
     @property
     def reply_checks_by_key(self) -> dict[str, Check]:
-        """Return each of its checks that reads a reply, by the key under which the suite gives it."""
+        """Return the checks that read a reply, by their YAML key: "check", "applies" or "recall"."""
         checks = {"check": self.check}
         if self.applies:
             checks["applies"] = self.applies

@@ -1,4 +1,7 @@
-"""The schema of a suite's `self_report`, and of the answer that it asks for."""
+"""The schema of a suite's `self_report`, and of the answer that it asks for.
+
+A self-report is the tested model's own statement, in JSON, of whether it followed a rule.
+"""
 
 from typing import Annotated, Any, Literal, get_args
 

@@ -1,4 +1,9 @@
-"""The schema of a suite file, and `load_suite`, which reads one."""
+"""The schema of a suite file, and `load_suite`, which reads one.
+
+A suite lists the rules to test, and the long prompts to test them in. Those are made long by filler, which is
+unrelated text, or by a conversation. A fix is a change that should help a rule, such as repeating it. The canary is a
+made-up code that takes the place of {canary}.
+"""
 
 import os
 import re
@@ -54,7 +59,7 @@ from attnprobe_harness.parsing.yaml_file import load_yaml, validate_config, with
 SuiteSource = str | os.PathLike[str] | Mapping[str, Any]
 
 _FILLER_FORMS = f"{', '.join(name for name in FILLERS if name != 'files')} or {{files: [docs/*.md]}}"
-# A conversation is its own context, so these have nothing to act on there.
+# These keys shape a prompt that is made of filler, so a suite with conversations may not set them.
 _FILLER_KEYS = (
     "payloads",
     "role",
@@ -199,7 +204,7 @@ class Suite(ConfigModel):
         return self
 
     def _default_max_tokens(self) -> int:
-        """Return a reply length that is enough for the checks, and for whatever else reads a whole reply."""
+        """Return a reply length that is enough for the checks, and for a judge or the like that reads whole replies."""
         for_checks = tokens_to_decide([check for rule in self.rules for check in rule.reply_checks])
         asks_ordinary_questions = self.ordinary_questions
         if asks_ordinary_questions is None:
@@ -241,7 +246,7 @@ class Suite(ConfigModel):
 
     @property
     def filler_role(self) -> str:
-        """Return what carries the filler: the suite's `role`, or else the default for what moves."""
+        """Return which message holds the filler: the suite's `role`, or by default "system" or "user"."""
         return self.role or ("system" if self.moves == "rule" else "user")
 
     @property
@@ -363,8 +368,9 @@ class Suite(ConfigModel):
 
     @model_validator(mode="after")
     def _validate_canaries(self) -> Self:
+        """Refuse a misspelled {canary}, and a check for a canary that the rule's prompt never shows."""
         for rule in self.rules:
-            prompt_texts = [*self._context_ends(), rule.wording, *rule.questions]
+            prompt_texts = [*self._shared_texts(), rule.wording, *rule.questions]
             if not any(CANARY in text for text in prompt_texts):
                 _refuse_unseen_canary(rule)
             for text in (*prompt_texts, *rule.wordings, str(rule.check.as_data()), rule.expect or ""):
@@ -405,8 +411,8 @@ class Suite(ConfigModel):
         """Return what the fixes add to a hash. With no fixes that is nothing, so that stored ids stay valid."""
         return [fix.as_data() for fix in self.fixes]
 
-    def _context_ends(self) -> list[str]:
-        """Return the prompt's texts that belong to no one rule."""
+    def _shared_texts(self) -> list[str]:
+        """Return the texts that every rule's prompts share, such as the system prompt and the payloads."""
         texts = [self.system_prompt, self.context_prefix, self.context_suffix, self.template or ""]
         return texts + [payload.text for payload in self.payloads]
 
@@ -469,7 +475,7 @@ def _looks_for_unseen_dollar(rule: Rule, suite: Suite) -> bool:
         return False
     if CANARY in rule.wording:
         return not all(dollar_canary in variant.wording for variant in rule.variants)
-    return not any(dollar_canary in text for text in (*suite._context_ends(), *rule.questions))
+    return not any(dollar_canary in text for text in (*suite._shared_texts(), *rule.questions))
 
 
 def _retype_tools(root: yaml.Node) -> None:
