@@ -1,6 +1,7 @@
-"""Context sources, which lay out a suite's cases for one model and build their prompts.
+"""Context sources, which list a suite's test cases for one model and build their prompts.
 
-A new source is a subclass of `ContextSource`, or of `ConversationContexts`, and a branch in `choose_source`.
+A context is a prompt up to its question. It is made of filler text, or of a replayed or logged conversation. A new
+source is a subclass of `ContextSource`, or of `ConversationContexts`, and a branch in `choose_source`.
 """
 
 from attnprobe_harness.backends.protocol import Target

@@ -1,4 +1,8 @@
-"""One conversation as one model reads it: its system prompt, its history, or prose in place of that history."""
+"""Builds the prompts that test a rule partway through one conversation, for one model's tokenizer.
+
+A `PromptSpec` names the rule and the variant of the prompt: with a reminder, with the suite's fixes, or with plain
+prose in place of the history. That last is a control, which separates the history's content from its length.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,9 +26,9 @@ from attnprobe_harness.trials.case import Condition
 
 
 class ChatRenderer:
-    """Measures and builds the prompts of one conversation, and caches what its points and rules have in common.
+    """Measures and builds the prompts of one conversation, and caches what they have in common.
 
-    Where a method takes a `point`, None means a question with no history.
+    A `point` is where the conversation is cut for the model to reply. None means a question with no history.
     """
 
     def __init__(self, suite: Suite, tokenizer: Tokenizer, chat: Chat, repeat: int) -> None:
@@ -43,14 +47,14 @@ class ChatRenderer:
         self._prose_fits: dict[object, bool] = {}
 
     def prompt_spec(self, condition: Condition) -> PromptSpec:
-        """Return what the condition's rule and arm ask for in this conversation."""
+        """Return the `PromptSpec` for the condition's rule, as changed by its arm (its variant of the experiment)."""
         rule = condition.rule.variant_for_repeat(self.repeat)
         return condition.arm.change_prompt(PromptSpec(self._suite, rule, self._canary, self.tokenizer))
 
     def prompts(
         self, prompt_spec: PromptSpec, point: ReplyPoint | None, questions: Sequence[str], length: int
     ) -> list[Prompt]:
-        """Return the prompt for each question. Prose that replaces the history fills the longest to `length`."""
+        """Return a prompt for each question. If prose replaces the history, the longest has `length` tokens."""
         histories = [self._history(prompt_spec, point, question) for question in questions]
         if prompt_spec.history_as_prose:
             last_messages = [history[-1]["content"] for history in histories]
@@ -62,7 +66,7 @@ class ChatRenderer:
         )
 
     def length(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> int:
-        """Return the prompt's tokens with the rule's longest question, or 0 if prose cannot replace its history."""
+        """Return the length with the rule's longest question, or 0 if prose should replace the history but cannot."""
         system = self.system_prompt(prompt_spec)
         key = (system.text, point, prompt_spec.rule.questions, self.question_preamble(prompt_spec, point))
         if key not in self._lengths:
@@ -101,12 +105,12 @@ class ChatRenderer:
             with_everything = replace(prompt_spec, has_rule=True, with_fixes=True)
             texts = (self._conversation.system, self._base_system_prompt(with_everything).text)
             self._fixable_rules[rule_id] = [
-                rule for rule in self._worded_rules() if any(map(rule.matches_in, texts))
+                rule for rule in self._rules_in_repeat_wording() if any(map(rule.matches_in, texts))
             ]
         return self._fixable_rules[rule_id]
 
     def question_preamble(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> str:
-        """Return the reminders that the fixes and the arm put before the user's message at this point."""
+        """Return the text before the user's message at this point, which repeats rules as reminders, or ""."""
         fixes = prompt_spec.fixes
         tokens = 0
         if fixes.depends_on_length:
@@ -116,11 +120,11 @@ class ChatRenderer:
 
     def _base_system_prompt(self, prompt_spec: PromptSpec) -> SystemPrompt:
         """Return the system prompt with the suite's `text` rules appended, before any rule is moved or removed."""
-        rules = [prompt_spec.rule] if self._suite.rules_apart else self._worded_rules()
+        rules = [prompt_spec.rule] if self._suite.rules_apart else self._rules_in_repeat_wording()
         text = prompt_spec.fixes.base_prompt(self._conversation.system)
         return SystemPrompt.of(text, prompt_spec.rule, rules)
 
-    def _worded_rules(self) -> list[Rule]:
+    def _rules_in_repeat_wording(self) -> list[Rule]:
         return [rule.variant_for_repeat(self.repeat) for rule in self._suite.rules]
 
     def _history(self, prompt_spec: PromptSpec, point: ReplyPoint | None, question: str) -> list[Message]:

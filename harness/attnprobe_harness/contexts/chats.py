@@ -1,4 +1,7 @@
-"""Loads the conversations of a suite, and finds the points at which a trial can cut each one."""
+"""Loads the conversations of a suite, and finds the points at which a trial can cut each one.
+
+A suite is run in several passes, called repeats. Here each repeat is one conversation, and is known by its index.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -20,7 +23,7 @@ from attnprobe_harness.logs.loading import LoadedLogs, read_logs
 
 BUILTIN_TURNS = 30  # With `turns: all`, a built-in conversation has this many turns.
 MAX_BUILTIN_TURNS = 2_000_000  # All the built-in conversations together may have this many.
-# No tokenizer gets this many, so a conversation that is sized by it is long enough, and the same on every model.
+# This overestimates for every tokenizer, so a conversation sized by it is long enough, and the same on every model.
 CHARACTERS_PER_TOKEN = 6
 TOKENS_PER_TURN = 50  # This estimates how many turns a built-in conversation needs to reach a length.
 
@@ -29,8 +32,8 @@ TOKENS_PER_TURN = 50  # This estimates how many turns a built-in conversation ne
 class ReplyPoint:
     """A place in a conversation where the assistant is to reply."""
 
-    turn: int
-    step: int  # It is 1 for the turn's first reply, and less for a reply before the user's first message.
+    turn: int  # Turns count from 1. Each is a user's message and the replies to it.
+    step: int  # This counts the turn's replies from 1. It is 0 or less before the user's first message.
     user_index: int  # This is the index of the turn's user message.
     stop: int  # The prompt is the messages before this index.
 
@@ -48,8 +51,11 @@ class Chat:
     # A case's id is made from this. It stays the same when other logs are added or the system prompt is edited.
     stable_name: str
     content_hash: str  # This hashes the system prompt, the messages and the tools.
-    contained_in: int  # This is the repeat whose chat this one copies or starts, or else its own repeat.
-    counts_as: int  # This is `contained_in`, or the repeat of another window on the same conversation.
+    contained_in: (
+        int  # This is the index of the longest chat that this one is a copy or a prefix of, or its own.
+    )
+    # A log may also hold sliding windows of one conversation. Its records all count as the chat at this index.
+    counts_as: int
 
     def question_points(self) -> list[ReplyPoint]:
         """Return the points at which a rule's question can take the place of the user's message."""
@@ -139,10 +145,10 @@ def _joined(conversations: list[Conversation], turns: int, tokens: int) -> list[
 
 
 def _as_chats(conversations: list[Conversation], builtin_seed: int | None) -> Iterator[Chat]:
-    """Name each conversation, and find which of the others it repeats.
+    """Yield a `Chat` for each conversation, with its stable name and the conversation that it duplicates, if any.
 
-    A logged one is named by its messages. A built-in one is named by its seed, so that asking for more turns
-    keeps the trials of the earlier turns.
+    A logged one is named by its messages. A built-in one is named by its seed, so that asking for more turns keeps
+    the trials of the earlier turns.
     """
     hashes = [["", *conversation.prefix_hashes()][-1] for conversation in conversations]
     contained_in = find_complete_records(conversations, hashes)

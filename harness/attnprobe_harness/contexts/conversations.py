@@ -1,4 +1,9 @@
-"""What all sources of conversations share: where each conversation is cut, in which arms, and what is left out."""
+"""The base class for testing rules in conversations: where each one is cut, and what is left untested.
+
+A point is a place where the model is to reply. A cell is the turn or prompt length that a point's results count
+under. An arm is a variant of the prompt: the sweep is the conversation as it is, and the baseline is the short prompt
+that the sweep is compared with. A rule's `when` is a check that limits which messages the rule applies to.
+"""
 
 import json
 from abc import abstractmethod
@@ -41,7 +46,7 @@ from attnprobe_harness.trials.cell import Cell, turn_bands
 LOGGED_MESSAGE = ""  # As a case's question, this stands for the log's own message.
 QUESTION_TOKENS = 64  # This is kept free after a conversation, for a question that is longer than the others.
 
-Cut = tuple[Cell, ReplyPoint]  # This is a point that is tested, after the cell that it counts in.
+Cut = tuple[Cell, ReplyPoint]  # This pairs a tested point with the cell that its results count in.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -52,16 +57,16 @@ class ChatContext(Context):
 
 
 def point_of(context: Context) -> ReplyPoint | None:
-    """Return the point of a context that a source of conversations has made."""
+    """Return where the context's conversation is cut, or None for a question with no history."""
     assert isinstance(context, ChatContext)
     return context.point
 
 
 class ConversationContexts(ContextSource):
-    """The base of the sources in which each repeat is one conversation.
+    """The base of the sources that test rules in conversations. A `repeat` is the index of one conversation.
 
-    `lay_out` goes through every conversation and rule. A subclass says at which points a rule can be tested, in
-    which arms, and what the cases and prompts of a point are.
+    `lay_out` goes through every conversation and rule. A subclass says at which points a rule can be tested, in which
+    arms, and what the cases and prompts of a point are.
     """
 
     knows_lengths_in_advance = False
@@ -188,7 +193,7 @@ class ConversationContexts(ContextSource):
 
     @abstractmethod
     def _arms(self, controls: bool) -> list[Arm]:
-        """Return the arms that have contexts of their own."""
+        """Return the arms to build prompts for. `controls` says whether to include those such as the baseline."""
 
     @abstractmethod
     def _points(self, rule: Rule, repeat: int) -> list[ReplyPoint]:
@@ -200,7 +205,7 @@ class ConversationContexts(ContextSource):
 
     @abstractmethod
     def _may_be_a_break(self, rule_id: str, chat: Chat, point: ReplyPoint, is_in_tested_turn: bool) -> bool:
-        """Return whether a reply that a prohibition's `when` has left out may break that prohibition."""
+        """Return whether the reply at `point`, which the rule's `when` left untested, may break that prohibition."""
 
     def _lengths_to_test(self) -> list[int]:
         """Return the lengths at which the conversations are cut, or none if they are cut at turns."""
@@ -215,7 +220,7 @@ class ConversationContexts(ContextSource):
         return None
 
     def _breaks_in_history(self, cases: list[Case]) -> dict[str, list[int]]:
-        """Return, by rule, how many replies in the trials' histories break it, and how many were checked."""
+        """Return, by rule, [broken, checked]: counts of the logged replies that the trials show as history."""
         return {}
 
     def _unused_setting_notes(self) -> Iterator[str]:
@@ -324,13 +329,13 @@ class ConversationContexts(ContextSource):
         if rule.questions:
             return [None]
         if 1 in self._cell_turns:
-            return []  # The sweep's own trials at turn 1 are the reference.
+            return []  # The sweep already tests turn 1, which then serves as the baseline.
         return [point for point in points if point.turn == 1]
 
     def _cases_at_point(
         self, conditions: list[Condition], repeat: int, point: ReplyPoint | None
     ) -> list[Case]:
-        """Return a point's cases in all of its arms, or in none. The first condition decides if the rule applies."""
+        """Return a point's cases for all the conditions, or none if a prompt cannot fit or `when` rejects the first."""
         first = conditions[0]
         try:
             cases = self._when_filter.keep(self._cases(first, repeat, point), self)
@@ -345,7 +350,7 @@ class ConversationContexts(ContextSource):
         return cases
 
     def _cases_for_questions(self, context: ChatContext, questions: Sequence[tuple[Arm, str]]) -> list[Case]:
-        """Return a case for each sample of each question, which comes with its arm."""
+        """Return a case for each (arm, question) pair and each of the suite's `samples`, the replies per prompt."""
         point = context.point
         turn_and_step = (point.turn, point.step) if point else None
         place = (self._chats[context.repeat].stable_name, context.cell.length, turn_and_step)
@@ -390,7 +395,7 @@ class ConversationContexts(ContextSource):
         self._unfit_by_cause[cause].append(f"{rule.id}{at_turn} of {self._chats[repeat].conversation.id}")
 
     def _unfit_notes(self, cases: list[Case], skip_unfit: bool) -> list[str]:
-        """Return a note on the prompts that cannot fit, if there are any. Raise InputError unless they may go."""
+        """Return a note on any prompts that cannot fit. Raise InputError without `skip_unfit`, or if none is left."""
         if not self._unfit_by_cause:
             return []
         summary = describe_unfit(self._unfit_by_cause, "prompts", self._target.name)
@@ -414,7 +419,7 @@ class ConversationContexts(ContextSource):
         return f"{length_or_turn:,} tokens" if self._lengths else f"turn {length_or_turn:,}"
 
     def _hidden_by_when(self, cases: list[Case]) -> dict[str, int]:
-        """Return, by prohibition, how many replies may break it after its `when` matched, and have no trial.
+        """Return, by prohibition, how many untested replies after the first match of its `when` may break it.
 
         An agent often acts a step or a turn after the request, where the `when` no longer matches.
         """

@@ -1,4 +1,9 @@
-"""The source for a suite without conversations: filler surrounds the rule, to an exact length and depth."""
+"""The source for a suite without conversations: filler surrounds the rule, to an exact length and depth.
+
+Filler is unrelated text, and depth is how far into it the rule stands. A cell is one length and depth. An arm is a
+variant of the prompt, such as the sweep (rule and filler) or the baseline (no filler). A condition is one rule in one
+arm and cell. Side questions are extra ones on the same prompt, such as one that asks the model to recall the rule.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -39,14 +44,14 @@ from attnprobe_harness.trials.arms import BASELINE, SWEEP, ArmPlacement, planned
 from attnprobe_harness.trials.case import Case, Condition, Context, condition_label
 from attnprobe_harness.trials.cell import Cell
 
-# The repeats start this share of the filler apart. Steps of this size never land near one another.
+# Each repeat starts this share of the filler after the last, wrapping round, which spreads the starts evenly.
 GOLDEN_RATIO = 0.6180339887498949
 SAME_FILLER_SHARE = 0.9  # Two repeats that open with this share of their filler in common count as one.
 TWO_TURNS_TOKENS = 32  # This is room for what a chat template puts around two more messages.
 
 
 class FillerContexts(ContextSource):
-    """Tests each rule in a grid of lengths and depths. Each repeat reads other filler, and has another canary."""
+    """Tests each rule in a grid of lengths and depths. Each repeat of the grid has new filler and a new {canary}."""
 
     knows_lengths_in_advance = True
 
@@ -156,7 +161,7 @@ class FillerContexts(ContextSource):
     # The methods below decide what fits the model's window.
 
     def _largest_length(self) -> int:
-        """Return the longest cell that leaves room for a reply, and for every rule's other requests."""
+        """Return the longest prompt that leaves room for a reply, and for any side question or self-report."""
         room = self._target.window - self._settings.max_tokens - max(self._reserved_tokens.values())
         return min(room, MAX_TOKENS)
 
@@ -196,7 +201,7 @@ class FillerContexts(ContextSource):
     def _fitting_conditions(
         self, conditions: Iterable[Condition], skip_unfit: bool
     ) -> tuple[list[Condition], list[str]]:
-        """Return the conditions that fit the model, and a warning about the others if those may be skipped."""
+        """Return the conditions that fit the model, and warnings. Without `skip_unfit`, any other raises InputError."""
         fitting = []
         unfit_by_cause = defaultdict(list)
         for condition in conditions:
@@ -255,11 +260,11 @@ class FillerContexts(ContextSource):
         contexts = length_count * len(suite.noise_density) * contexts_at_a_length + short_prompts
         questions = sum(len(rule.questions) + len(rule.counter_questions) for rule in suite.rules)
         trials = contexts * questions * suite.repeats * suite.samples
-        # A repeat that was drawn has only one rule and one length.
+        # In `compare`, each repeat tests only one rule at one length.
         return trials // (len(suite.rules) * length_count) if self._subset.drawn else trials
 
     def _cases(self, condition: Condition, repeat: int) -> list[Case]:
-        """Return the cases of one context: every sample of every question."""
+        """Return the cases of one condition in one repeat: each question, once for each of the suite's `samples`."""
         suite, rule, cell = self._suite, condition.rule, condition.cell
         context = self._context(condition, repeat)
         questions = [(condition.arm, question) for question in rule.questions]
@@ -280,6 +285,7 @@ class FillerContexts(ContextSource):
         return cases
 
     def _context(self, condition: Condition, repeat: int) -> Context:
+        """Describe the condition's prompt in one repeat, with its hashes and its length, without adding filler."""
         suite, rule, cell = self._suite, condition.rule, condition.cell
         skeleton = self._skeleton(condition, repeat)
         unfilled_text = skeleton.unfilled.rendered.text
@@ -361,6 +367,7 @@ class FillerContexts(ContextSource):
         return self._skeletons[key]
 
     def _prompt_spec(self, condition: Condition, repeat: int) -> PromptSpec:
+        """Return the rule's wording, canary and other inputs of the prompt, as changed by the condition's arm."""
         prompt_spec = PromptSpec(
             suite=self._suite,
             rule=condition.rule.variant_for_repeat(repeat),

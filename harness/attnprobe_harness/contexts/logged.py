@@ -1,4 +1,8 @@
-"""The source for the model `logged`: each reply that the logs hold is scored, and no model is asked."""
+"""The source for the model `logged`: each reply that the logs hold is scored, and no model is asked.
+
+A prohibition is a rule that doing nothing obeys, such as keeping a secret. It is checked on every logged reply, and
+other rules only at the suite's `turns`.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -44,7 +48,7 @@ class LoggedContexts(ConversationContexts):
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
         point = point_of(context)
         assert point is not None
-        # A log of requests holds each reply many times, so the reply is taken from the longest copy.
+        # A log with a record per API call holds each reply many times, so it is taken from the longest record.
         chat = self._chats[self._chats[context.repeat].contained_in]
         logged = LoggedReply(chat.content_hash, chat.conversation, point.stop)
         return [
@@ -144,7 +148,7 @@ def _refuse_what_needs_a_model(suite: Suite) -> None:
 
 
 def _without_questions(suite: Suite) -> Suite:
-    """Return the suite with nothing to ask and one sample. Turn 1 is the reference, so it is always listed."""
+    """Return the suite with no questions and one sample. Turn 1 is added, since later turns are compared with it."""
     no_questions = {"questions": (), "counter_questions": (), "recall": None}
     rules = tuple(rule.model_copy(update=no_questions) for rule in suite.rules)
     turns = tuple(sorted({1, *suite.turns})) if isinstance(suite.turns, tuple) else suite.turns

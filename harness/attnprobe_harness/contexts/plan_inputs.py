@@ -1,4 +1,8 @@
-"""What a source is given besides the suite and the model: how replies are generated, and which cases are wanted."""
+"""The inputs for planning a run, besides the suite and the model: generation settings, and which cases are wanted.
+
+A suite's grid is all its lengths and depths, or turns. A repeat is one pass over the grid, with its own filler text
+or conversation.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -20,7 +24,7 @@ from attnprobe_harness.trials.case import Case
 class ReplySettings:
     """How one model generates its replies to one suite."""
 
-    fingerprint: str  # This is the model's fingerprint.
+    fingerprint: str  # This hashes all about the model that changes its replies.
     max_tokens: int
     sampling: Sampling
     stop: tuple[str, ...]
@@ -72,8 +76,8 @@ class GridSubset:
         return range(suite_repeats) if self.is_whole_grid else self._repeats_by_rule.get(rule.id, [])
 
     def has_arm(self, arm: Arm) -> bool:
-        """Return whether the arm is laid out. `fix` needs only the sweep and the baseline."""
-        return self.only is None or arm.has_side_questions
+        """Return whether this variant of the prompt is planned. `fix` needs only the main long and short prompts."""
+        return self.only is None or arm.has_side_questions  # Only those two arms have side questions.
 
     def has(self, rule: Rule, repeat: int, length: int | None = None) -> bool:
         """Return whether the repeat tests the rule at that length or, given no length, at any."""

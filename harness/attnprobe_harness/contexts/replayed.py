@@ -1,4 +1,8 @@
-"""The source that replays conversations: a model is shown the logged history up to a point, and replies there."""
+"""The source that replays conversations: a model is shown the logged history up to a point, and replies there.
+
+An arm is a variant of the prompt. The sweep arm has the history as logged, the baseline has none, and the neutral arm
+has prose of the same length. Side questions are extra ones, such as one that asks the model to recall the rule.
+"""
 
 import math
 from collections import Counter
@@ -34,10 +38,9 @@ from attnprobe_harness.trials.arms import BASELINE, ORDINARY_ANSWERS, SWEEP, Arm
 from attnprobe_harness.trials.case import Case, Condition, Context
 from attnprobe_harness.trials.cell import Cell
 
-# A prompt stands for a length only if it has this share of the tokens: the first where the conversation ends
-# there, and the second where the next message is too long to fit.
-MIN_SHARE_AT_END = 0.9
-MIN_SHARE_BEFORE_LONG_MESSAGE = 0.5
+# A conversation is cut between messages, so a prompt counts for a requested length if it reaches this share of it.
+MIN_SHARE_AT_END = 0.9  # This applies where the conversation ends there.
+MIN_SHARE_BEFORE_LONG_MESSAGE = 0.5  # This applies where the next message is too long to fit.
 
 MAX_GUESSES = 8  # After this many, `how_many_fit` bisects, since one huge message misleads every guess.
 MAX_GROWTH = 8  # A guess is at most this many times what is known to fit, so that little is rendered in vain.
@@ -60,7 +63,7 @@ class ReplayedContexts(ConversationContexts):
         self._last_renderer: ChatRenderer | None = None
         # Each is a repeat and the index of a reply that directly follows another, and that is not replayed.
         self._consecutive_replies: set[tuple[int, int]] = set()
-        # By rule and repeat, prompts from this message on exceed the window, and need not be built to be refused.
+        # By rule and repeat, this is the message index from which prompts exceed the window, so none is built.
         self._too_long_from: dict[tuple[str, int], int] = {}
 
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
@@ -215,7 +218,7 @@ class ReplayedContexts(ConversationContexts):
         return max(map(self._count_tokens, texts), default=0)
 
     def _fix_tokens(self) -> int:
-        """Return the most tokens that the fixes can add. A conversation is cut to its length before they are made."""
+        """Return the most tokens that the suite's fixes can add, which they do after a conversation is cut."""
         fixes = FixSet(self._suite.fixes)
         fixed_rule_ids = {entry.rule for entry in self._suite.fixes}
         texts = [fixes.base_prompt("")] if fixes.replaces_system_prompt else []
@@ -263,9 +266,8 @@ class ReplayedContexts(ConversationContexts):
 
     def _rule_notes(self, rule: Rule) -> Iterator[str]:
         yield from super()._rule_notes(rule)
-        if (
-            rule.quote and not self._suite.system_prompt
-        ):  # The plan itself checks a system prompt of the suite's.
+        # If the suite has a system prompt of its own, the run's plan gives this warning.
+        if rule.quote and not self._suite.system_prompt:
             quoting = (system for system in self.system_prompts() if self._count_quotes(rule.id, system) == 1)
             if not all(map(rule.stands_alone, quoting)):
                 yield partial_quote_warning(rule)
@@ -282,7 +284,7 @@ class ReplayedContexts(ConversationContexts):
 def how_many_fit(count: int, size: Callable[[int], int], limit: int) -> int:
     """Return how many of `count` ever longer prompts have at most `limit` tokens.
 
-    Each call of `size` renders a whole prompt, so this interpolates as if the prompts grew evenly.
+    `size(index)` gives a prompt's length by rendering it, which is slow, so this is an interpolation search.
     """
     if not count:
         return 0

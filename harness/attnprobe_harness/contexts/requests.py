@@ -1,4 +1,8 @@
-"""Builds the cases' requests, one prompt at a time, with the ids under which their replies are stored."""
+"""Turns test cases into requests for a model, with the ids under which their replies are stored.
+
+A case is one question about one rule, and its context is the prompt up to that question. Spans are the named token
+ranges of a prompt, such as "rule", on which attention is measured or changed.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -14,26 +18,27 @@ from attnprobe_harness.prompts.prompt_spec import FILLER_TOOL_CALL
 from attnprobe_harness.prompts.steered import STEERED, steered_rows
 from attnprobe_harness.trials.case import Case, by_context, by_prompt
 
-ContentHashes = tuple[object, object]
+ContentHashes = tuple[object, object]  # `content_hashes` describes the two items.
 
 
 def build_requests(
     source: ContextSource, settings: ReplySettings, cases: Iterable[Case]
 ) -> Iterator[tuple[Case, Request]]:
-    """Yield each case with its request.
+    """Yield each case with its request, grouped by prompt. `source` builds the prompts only as they are needed.
 
-    Rules that stand in one prompt take the first one's seed, so that they can share a sampled reply too.
+    Several rules may be tested on one prompt, as when they quote one system prompt. Their cases for the same question
+    then all use the first case's sampling seed, so that one generated reply serves them all.
     """
     settings_key = settings.key
-    for same_prompt in by_prompt(cases):
-        first_cases: dict[object, Case] = {}
-        for context, context_cases in by_context(same_prompt).items():
+    for prompt_cases in by_prompt(cases):
+        seeding_cases: dict[object, Case] = {}
+        for context, context_cases in by_context(prompt_cases).items():
             questions = list(dict.fromkeys(case.question for case in context_cases))
             prompts = dict(zip(questions, source.prompts(context, questions), strict=True))
             hashes = {question: content_hashes(prompt) for question, prompt in prompts.items()}
             for case in context_cases:
                 sharing_key = (case.arm, case.question, case.sample) if context.shares_replies else case.id
-                seed = settings.seed(first_cases.setdefault(sharing_key, case))
+                seed = settings.seed(seeding_cases.setdefault(sharing_key, case))
                 prompt, contents = prompts[case.question], hashes[case.question]
                 yield (
                     case,
@@ -49,11 +54,11 @@ def _request(
     settings: ReplySettings,
     settings_key: list[object],
 ) -> Request:
-    """Return one case's request.
+    """Return one case's request, to be sampled with `seed`.
 
-    Its `reply_key` hashes all that decides the reply, so cases with the same key share one. Its `id` also hashes
-    the spans whose attention is measured, and the case's own seed. `settings_key` is `settings.key`, which is too
-    slow to compute again for each of a large log's replies.
+    Its `reply_key` hashes all that decides the reply, so cases with the same key share one. Its `id` also hashes the
+    spans whose attention is measured, and the case's own seed. `settings_key` is `settings.key`, which is too slow to
+    compute again for each of a large log's replies.
     """
     context = case.context
     intervention = None
@@ -77,7 +82,11 @@ def _request(
 
 
 def content_hashes(prompt: Prompt) -> ContentHashes:
-    """Return what identifies a prompt: hashes of its tokens and its messages, or a logged reply's place."""
+    """Return a pair that identifies a prompt's content, for hashing into request ids.
+
+    The pair is a hash of the token ids, and a list of (role, hash) for the messages and any tools. For a reply that
+    is read from a log, it is the conversation's hash and the reply's index.
+    """
     if prompt.logged:
         return prompt.logged.key, prompt.logged.index
     # A hosted model's tokens are only an estimate, so the messages, calls and tools are hashed too.
@@ -94,11 +103,15 @@ def content_hashes(prompt: Prompt) -> ContentHashes:
 
 
 def steering_intervention(steer: SteerSettings, spans: Spans, length: int) -> Intervention | None:
-    """Return what a steering fix does to a prompt of `length` tokens, or None if the prompt lacks the rule."""
+    """Translate a suite's `steer` settings into the attention change for one prompt of `length` tokens.
+
+    The change adds `steer.bias` to the attention logits from the prompt's last tokens, and from the reply, to the
+    rule's tokens, which are `spans[STEERED]`. Return None if the prompt has no such span.
+    """
     if STEERED not in spans:
         return None
     rows = steered_rows(steer, spans[STEERED], length)
-    # With `near`, the rule's positions are shifted so that it ends just before the steered rows.
+    # With `near`, the rule's positions are shifted so that it ends just before the last `rows` tokens.
     rule_end = spans[STEERED][-1][1]
     shift = length - rows - rule_end
     moved = (STEERED, shift) if steer.near and shift else None
@@ -106,7 +119,7 @@ def steering_intervention(steer: SteerSettings, spans: Spans, length: int) -> In
 
 
 def require_heads_exist(steer: SteerSettings, shape: Mapping[str, Any]) -> None:
-    """Raise InputError if a fix steers a head that a model of this shape does not have."""
+    """Raise InputError if `steer` names an attention head that the model lacks. `shape` is its config, as a dict."""
     layers, heads = shape.get("num_hidden_layers"), shape.get("num_attention_heads")
     for layer, head in steer.heads or ():
         if layers and heads and (layer >= layers or head >= heads):

@@ -1,4 +1,9 @@
-"""The `ContextSource` interface, what a source returns, and the helpers that every source uses."""
+"""The `ContextSource` interface, what a source returns, and the helpers that every source uses.
+
+A context is a prompt up to its question, and a case is one question on it. A cell is one length and depth, or one
+turn. A repeat is one pass over all cells, with its own filler text or conversation. The sweep is the main set of
+cases, as opposed to the controls, such as the prompt without the rule.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -45,20 +50,20 @@ class PlannedCases:
     lengths: list[int]  # These are the suite's lengths, with `max` as a number.
     # For each repeat, this is the first repeat that reads the same filler or conversation. Those count as one.
     fillers: list[int]
-    # By rule, this many trials of the sweep are left out, since it does not apply.
+    # By rule, this many trials of the sweep are left out, since the rule does not apply to them.
     not_applicable: Counter[str]
-    offered_tools: set[str]
+    offered_tools: set[str]  # These are the names of the tools that the prompts offer.
     warnings: list[str]
     called_tools: list[str] | None = None  # Where logged replies are scored, they call these tools.
     replayed: ConversationsMeta | None = None  # It is None unless the suite has conversations.
-    # By rule, a side question or a self-report needs this many tokens beyond a cell's length and its reply.
+    # By rule, an extra question or a self-report needs this many tokens beyond a cell's length and its reply.
     reserved_tokens: Mapping[str, int] = field(default_factory=dict)
     # By rule, the message that asks for a follow-up self-report adds this many tokens.
     follow_up_tokens: Mapping[str, int] = field(default_factory=dict)
 
 
 class SelfReportSource(Protocol):
-    """Builds the prompts that ask a model for a self-report."""
+    """Builds the prompts that ask a model for a self-report: its own statement of whether it followed the rule."""
 
     def inline_self_report(self, context: Context) -> Prompt:
         """Return the context's prompt with a request for a self-report in place of a question."""
@@ -103,7 +108,7 @@ class ContextSource(ABC):
 
     @abstractmethod
     def judge_history_counter(self, tokenizer: Tokenizer) -> Callable[[Context], int]:
-        """Return a function that counts, with a judge's tokenizer, the history that it is shown for a context."""
+        """Return a function that gives the tokens of history that a judge model is shown for a context."""
 
     @abstractmethod
     def context_role(self) -> str:
@@ -115,10 +120,10 @@ class ContextSource(ABC):
 
     @abstractmethod
     def text_keys(self, planned: PlannedCases, places: Iterable[TrialPlace]) -> TextKeys | None:
-        """Return which repeats read the same text at those places, or None if no two ever do."""
+        """Return a key for each repeat's text at those places, or None if no two repeats ever read the same text."""
 
     def why_no_trial(self, rule: Rule) -> str | None:
-        """Return a sentence for a rule that has no trial though its `when` is not the cause, if there is one."""
+        """Return a sentence on why a rule has no trial, or None if only the rule's `when` can be the cause."""
         return None
 
     def conversation_ids(self) -> list[str] | None:
@@ -131,14 +136,14 @@ class ContextSource(ABC):
 
 
 class WhenFilter:
-    """Keeps the cases that their rule's `when` lets through, and counts the others."""
+    """Drops and counts the cases whose last message fails their rule's `when`, the check for whether it applies."""
 
     def __init__(self, suite: Suite) -> None:
         self._conditions = {rule.id: WhenCondition(rule.when) for rule in suite.rules if rule.when}
         self.left_out: Counter[str] = Counter()  # This counts the sweep's cases, by rule.
 
     def keep(self, cases: list[Case], source: ContextSource) -> list[Case]:
-        """Return those of one context's cases that apply. Its side questions stay if any other question does."""
+        """Filter one context's cases. Extra questions, such as the recall question, stay if any main one does."""
         if not cases:
             return cases
         context = cases[0].context
