@@ -1,4 +1,7 @@
-"""The interface of a source of filler, and the places where its text may be cut."""
+"""The interface of a source of filler, and the places where its text may be cut.
+
+Filler is the unrelated text that makes a test prompt long. It is cut between sentences to insert the rule under test.
+"""
 
 import re
 from abc import ABC, abstractmethod
@@ -21,7 +24,7 @@ class FillerSource(ABC):
 
     fingerprint: str  # This hash changes whenever the source's text does.
     unlimited: ClassVar[bool] = False  # If true, `documents` never runs out.
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # These are shown to the user when a run is planned.
 
     def __init__(self, name: str, files: Sequence[str]) -> None:
         """Open the source. `name` is its key in `FILLERS`, and `files` are the suite's glob patterns, if any."""

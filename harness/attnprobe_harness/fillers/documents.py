@@ -1,4 +1,4 @@
-"""Filler from texts that exist already: the user's own files, and Python's language reference."""
+"""Filler, the text that makes a prompt long, from the user's own files or from Python's language reference."""
 
 import re
 from abc import abstractmethod
@@ -17,7 +17,7 @@ MIN_DEDUPLICATED_PARAGRAPH = 80
 
 
 class DocumentSource(FillerSource):
-    """A fixed set of documents, which each repeat reads in an order of its own. A subclass supplies `read`."""
+    """A fixed set of documents, which each seed puts in another order. A subclass supplies `read`."""
 
     def __init__(self, name: str, files: Sequence[str]) -> None:
         super().__init__(name, files)

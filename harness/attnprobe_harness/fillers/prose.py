@@ -1,4 +1,4 @@
-"""Generates filler: plain statements about invented places, with no commands and no borrowed text.
+"""Generates filler to make prompts long: plain statements about invented places, with no commands or borrowed text.
 
 The word lists and the sentence templates are hashed into stored ids, so neither they nor their keys may change.
 """
@@ -17,6 +17,7 @@ def _comma_separated(text: str) -> list[str]:
     return [option.strip() for option in text.split(",")]
 
 
+# In a template, <name> stands for a random one of WORDS[name], and <home> for the paragraph's own town.
 WORDS = {
     "onset": _comma_separated(
         "Al, Ash, Bar, Bel, Bram, Cal, Cor, Dar, Dun, El, Fal, Fen, Gar, Glen, Hal, Har, Hol, Kel, Kir, Lan, "
