@@ -152,7 +152,7 @@ def require_unique(values: Iterable[object], what: str) -> None:
 
 
 def typed_as(*forms: JsonSchema) -> WithJsonSchema:
-    """Return an annotation that tells an editor in which forms a field with its own parser may be typed."""
+    """Return an annotation that sets a field's JSON Schema to any of `forms`, for a field with its own parser."""
     return WithJsonSchema(forms[0] if len(forms) == 1 else {"anyOf": list(forms)}, mode="validation")
 
 

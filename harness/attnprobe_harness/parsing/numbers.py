@@ -1,4 +1,8 @@
-"""Parses token counts, lengths, depths and shares as people type them. What could mean two things is refused."""
+"""Parses token counts, lengths, depths and shares as people type them. What could mean two things is refused.
+
+A length is a prompt's size in tokens. A depth is where the rule under test stands in the filler, the unrelated text
+that makes the prompt long. A share is a fraction from 0 to 1.
+"""
 
 import math
 import re
@@ -15,7 +19,7 @@ from attnprobe_harness.parsing.base import JsonSchema, OneOrMore, require_unique
 
 MAX_TOKENS = 2_000_000
 MIN_BARE_LENGTH = 65  # A smaller length with no unit more likely means thousands of tokens.
-GRID_STEP = 50  # People choose multiples of this for a short grid, and nobody asks for 200,400 tokens.
+GRID_STEP = 50  # Short lengths tend to be multiples of this, so 200,400 more likely means 200 and 400.
 
 _TOKEN_COUNT = re.compile(
     r"(?P<number>\d+(?:\.\d+)?|\d{1,3}(?:[,_' \u00a0\u202f]\d{3})+)\s*(?P<unit>[km]?)(?:\s*tokens?)?"
@@ -107,7 +111,7 @@ def parse_depths(values: list[Any]) -> tuple[Depth, ...]:
 
 
 def parse_densities(values: list[Any]) -> tuple[float, ...]:
-    """Parse a list of noise densities, and return them as shares in ascending order."""
+    """Parse a suite's `noise_density`, the shares of filler sentences that are distractors, in ascending order."""
     if not values:
         raise ValueError("is empty. Give shares such as [0%, 25%].")
     shares = [parse_share(value) for value in values]
@@ -179,7 +183,7 @@ def split_number_warning(items: Sequence[str], separator: str = ",") -> str | No
 
 
 def _is_round_pair(first: str, second: str) -> bool:
-    """Return whether two items look like two lengths of a short grid, as 200 and 400 do."""
+    """Return whether two items are ascending multiples of `GRID_STEP`, and so look like two lengths."""
     return _ascends([first, second]) and all(
         item.isdecimal() and int(item) % GRID_STEP == 0 for item in (first, second)
     )

@@ -1,4 +1,4 @@
-"""Finds a quoted policy in a system prompt, and takes it out."""
+"""Finds the passage of a system prompt that a rule quotes, called a policy, and removes it."""
 
 import re
 

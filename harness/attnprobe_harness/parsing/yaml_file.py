@@ -179,7 +179,7 @@ def _check_keys(keys: list[yaml.Node], path: Path) -> None:
 
 
 def _refuse_traps(root: yaml.Node, text: str, path: Path) -> None:
-    """Raise InputError for the traps that `yaml_traps` finds. The one with a sure remedy is repaired in place."""
+    """Raise InputError where YAML probably misreads the writer. A `regex: |` block loses its final line break."""
     lines = text.split("\n")
     pending = [root]
     traps: set[YamlTrap] = set()
