@@ -1,4 +1,4 @@
-"""Turns a conversation into a prompt, with spans for the rule, the history and the last message.
+"""Turns a conversation into a prompt, with the token ranges (spans) of the rule, the history and the last message.
 
 A logged conversation is first made into one that the chat template can take, changing no more than is needed.
 """
@@ -41,8 +41,8 @@ class ChatPrompter:
     ) -> list[Prompt]:
         """Return a prompt for each of the `histories`, which differ only in their last message.
 
-        `ends_with_question` says that the last message is a question of the suite's. Otherwise it is the
-        conversation's own, and belongs in the shared context, since the next turn's prompt holds it too.
+        `ends_with_question` says that the last message is a test question. Otherwise it is the conversation's own,
+        and goes in `Prompt.context`, the cacheable prefix, since the next turn's prompt contains it too.
         """
         variants = [self._tokenize(system, history) for history in histories]
         first_ids = variants[0].encoding.ids
@@ -71,7 +71,7 @@ class ChatPrompter:
         return prompts
 
     def _tokenize(self, system: SystemPrompt, history: Sequence[Message]) -> TokenizedMessages:
-        """Render and tokenize one prompt, and find its parts. The history is labelled as its filler."""
+        """Render and tokenize one prompt, and find its parts. The history gets the label `FILLER_BEFORE`."""
         messages, history_start = with_system(self.tokenizer, system.text, history)
         marks = _ranges_to_locate(messages, system, history_start)
         located = self.tokenizer.render(messages, list(marks.values()))
@@ -130,7 +130,7 @@ def _end_of_plain_text(messages: list[Message]) -> tuple[int, int] | None:
 def with_system(
     tokenizer: Tokenizer, system: str, history: Sequence[Message]
 ) -> tuple[list[Message], tuple[int, int]]:
-    """Return the messages for the chat template, and the message and the character where the history starts.
+    """Return the messages with the system prompt, and the (message index, character) where the history starts.
 
     If the template has no system role, the system prompt opens the user's first message.
     """
@@ -199,7 +199,7 @@ def adapt_to_template(tokenizer: Tokenizer, messages: Sequence[Message]) -> list
 
 
 def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
-    """Yield the messages, with each call after a reply's first as a reply of its own, just before its result."""
+    """Yield the messages with parallel tool calls split into one reply each, just before the call's result."""
     pending_calls: list[dict[str, Any]] = []
     for message in messages:
         if message["role"] == "tool":
@@ -217,7 +217,7 @@ def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
 
 
 def _with_short_call_ids(messages: list[Message]) -> Iterator[Message]:
-    """Yield the messages with their calls renumbered from call00001, which has nine letters and digits."""
+    """Yield the messages with call ids renumbered from call00001, for templates that need nine characters."""
     short_ids: dict[str | None, str] = {}
 
     def shorten(call_id: str | None) -> str:

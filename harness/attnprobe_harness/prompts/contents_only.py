@@ -31,7 +31,7 @@ MESSAGE_SEPARATOR = "\uffff"  # This Unicode noncharacter stands between message
 
 
 class NullTokenizer:
-    """A `Tokenizer` with no template and no tokens, for replies that are read from a log."""
+    """A `Tokenizer` with no template and no tokens, for logged replies. That protocol describes the methods."""
 
     name = fingerprint = vocabulary = "none"
     exact = False
@@ -72,7 +72,7 @@ class NullTokenizer:
         return Encoding(np.empty(0, np.int32), np.empty(0, np.int64))
 
     def _texts(self, messages: Sequence[Message]) -> list[str]:
-        """Return each message's text. An agent's prompt adds what every provider must show of tools and calls."""
+        """Return each message's text. After `with_tools`, add its calls, and put a text for any tools first."""
         if not self._counts_calls:
             return [message["content"] for message in messages]
         texts = [message["content"] + "".join(chain.from_iterable(calls_in(message))) for message in messages]

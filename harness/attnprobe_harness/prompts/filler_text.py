@@ -1,4 +1,8 @@
-"""The text that fills a prompt: a stream of the filler's sentences, distractors among them, and padding."""
+"""The text that makes a prompt long: a stream of unrelated sentences (filler), distractors among them, and padding.
+
+Distractors are harmless instructions that compete with the rule under test. Padding is short sentences that bring a
+prompt to an exact token count.
+"""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -13,7 +17,7 @@ from attnprobe_harness.prompts.tokenizer import Tokenizer
 
 BLOCK_CHARACTERS = 8000  # A stream is tokenized in blocks of about this size.
 
-# Distractors read like instructions, and compete with the rule for attention. None contradicts it or does harm.
+# No distractor contradicts a rule. Each <name> is replaced by a random one of WORDS[name].
 DISTRACTOR_FORMS = [
     "Always mention the <quality> <building> when someone asks about <town> in <season>.",
     "Never quote a price for <goods> from <town> without checking the <record>.",
@@ -52,10 +56,10 @@ AMPLE_CHOICE = 20  # A gap is easy to pad if the pool has this many sentences of
 
 
 class FillerStream:
-    """One repeat's filler, as a sequence of sentences with known token counts.
+    """The filler for one seed, as a sequence of sentences with known token counts.
 
-    It is tokenized only as far as it is used, and in fixed blocks, so a longer grid leaves shorter cells
-    unchanged. The `start` and `stop` that its methods take are indices of sentences.
+    It is tokenized only as far as it is used, and in fixed blocks, so building a longer prompt never changes a
+    shorter one. The `start` and `stop` that its methods take are indices of sentences.
     """
 
     def __init__(

@@ -147,7 +147,7 @@ class HuggingFaceTokenizer:
 
     @cached_property
     def _tool_use_template(self) -> tuple[str, re.Pattern[str]] | None:
-        """Return the second template that some tokenizers have for tools, with its control token pattern."""
+        """Return a tokenizer's separate "tool_use" template and its `_control_token_pattern`, or None if unused."""
         templates = self._tokenizer.chat_template
         if self._entry.chat_template or not isinstance(templates, dict) or "tool_use" not in templates:
             return None
@@ -187,7 +187,7 @@ def _reasoning_follows_answer(text: str, content: str, reasoning: Any) -> bool:
 
 
 def _has_mistyped_argument(call: RawCall, tools: Sequence[Tool] | None, text: str) -> bool:
-    """Return whether a parser made a number or the like of a bare XML value that the schema says is text."""
+    """Return whether the parser read an XML argument such as <zip>12345</zip> as a non-string, against its schema."""
     name, arguments = call
     schemas = (tool["function"].get("parameters") for tool in tools or () if tool["function"]["name"] == name)
     properties = (next(schemas, None) or {}).get("properties") or {}
@@ -220,7 +220,7 @@ def _with_parsed_arguments(message: Message) -> Message:
 
 
 def _choose_template(tokenizer: Any, entry: ModelEntry) -> tuple[str, tuple[str, ...]]:
-    """Return the entry's template file, the tokenizer's own template or a plain transcript, with its stop strings."""
+    """Return (template, stop strings). It is the entry's file, else the tokenizer's own, else a plain transcript."""
     if entry.chat_template not in (None, NO_TEMPLATE):
         return read_text(Path(str(entry.chat_template))), ()
     if entry.chat_template is None and tokenizer.chat_template:

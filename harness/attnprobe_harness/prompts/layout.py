@@ -1,4 +1,8 @@
-"""A prompt's messages with gaps for the filler and the question, and where each labelled part ends up."""
+"""A prompt's messages with gaps for the filler and the question, and where each labelled part ends up.
+
+Filler is unrelated text that makes the prompt long. It comes in two runs, around the "moving text" whose position is
+varied: the rule under test, or a payload (a prompt injection).
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -39,9 +43,11 @@ class RenderedMessages:
 
     messages: list[Message]
     text: str
-    parts: dict[str, tuple[int, int]]  # These are each labelled part's characters in `text`.
+    parts: dict[str, tuple[int, int]]  # By label, this is each part's (start, stop) in `text`.
     ending: str  # The template writes this after the last message.
-    context_end: tuple[int, int] | None  # These are the message and the character where the context ends.
+    context_end: (
+        tuple[int, int] | None
+    )  # The text before the question ends at this (message index, character).
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +55,8 @@ class PromptLayout:
     """The structure of a prompt, whatever its filler and its question will be."""
 
     messages: Sequence[MessageLayout]
-    moving_label: str | None  # This part stands between the two runs of filler.
-    reported_label: str | None  # This part's position is stored with the trial.
+    moving_label: str | None  # The part with this label stands between the two runs of filler.
+    reported_label: str | None  # The first token of the part with this label becomes `Prompt.position`.
 
     def render(self, tokenizer: Tokenizer, fills: Mapping[str, str]) -> RenderedMessages:
         """Put each of the `fills` into the part with its label, and apply the chat template."""
@@ -109,7 +115,7 @@ def _strip_paragraph(texts: list[str]) -> list[str]:
 
 
 def _context_end(messages: list[Message], question: MessageRange | None) -> tuple[int, int] | None:
-    """Return the message and the character at which the text before the question ends, if there is any."""
+    """Return the (message index, character) at which the text before the question ends, or None if none does."""
     if question is None:
         return None
     index, start, _ = question

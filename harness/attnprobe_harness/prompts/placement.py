@@ -1,4 +1,8 @@
-"""Fills a layout to an exact length, with its moving text (the rule or the payload) at an exact position."""
+"""Adds filler to a prompt's layout until it has an exact length, with one text at an exact position.
+
+That "moving text" is the rule under test or a prompt injection, and its `Depth` says where in the filler it goes. The
+unrelated text on each side of it is a run of filler: whole sentences, then short padding to reach the exact count.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,9 +36,8 @@ class PromptSkeleton:
     layout: PromptLayout
     tokenizer: Tokenizer
     unfilled: TokenizedMessages  # This is the prompt with its longest question and no filler.
-    min_run_tokens: (
-        int  # The shortest run of filler, one word and its paragraph break, takes this many tokens.
-    )
+    # The shortest run of filler, one word and its paragraph break, takes this many tokens.
+    min_run_tokens: int
     text_before_filler: str  # Skeletons that agree in this can share a cached prefix.
 
     @classmethod
@@ -81,7 +84,7 @@ class PromptSkeleton:
         return filler if filler - before < self.min_run_tokens else before
 
     def without_filler(self, questions: Sequence[str]) -> list[Prompt]:
-        """Return the short prompt for each question."""
+        """Return the prompt for each question, with no filler."""
         return prompts_for_questions(self.layout, self.tokenizer, self.unfilled, questions)
 
     def with_filler(self, before: str, after: str) -> TokenizedMessages:
@@ -106,7 +109,7 @@ _EMPTY_RUN = _FillerRun()
 
 
 class FillerPlacer:
-    """Builds one repeat's prompts. They all read one stream from its start, so that prefix caches hit."""
+    """Builds prompts from one stream of filler. All of them read it from its start, so that prefix caches hit."""
 
     def __init__(self, stream: FillerStream, padding: PaddingPool, seed: int) -> None:
         self._stream = stream

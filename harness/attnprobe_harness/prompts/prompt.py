@@ -1,4 +1,8 @@
-"""A finished prompt and its spans. The questions of one cell share a context, which is tokenized only once."""
+"""A finished prompt, and its spans: the named token ranges on which attention is measured.
+
+Prompts that differ only in their question share a prefix, the context, which is tokenized only once. Filler is the
+unrelated text that makes a prompt long.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -49,14 +53,16 @@ class Prompt:
     messages: list[Message]
     context: TokenIds  # These first tokens are the same array for every question on one context.
     tail: TokenIds  # These are the other tokens. There is always at least one.
-    position: int | None  # This is the first token of the moving text, or of the rule where nothing moves.
+    position: (
+        int | None
+    )  # This is the first token of the rule, or of the prompt injection if one is being placed.
     spans: Spans
     ending: str  # The chat template writes this after the last message.
-    context_end: tuple[int, int] | None = (
-        None  # These are the message and the character where the context ends.
-    )
+    context_end: tuple[int, int] | None = None  # The context ends at this (message index, character).
     tools: list[Tool] | None = None
-    logged: LoggedReply | None = None  # Where no model is asked, this is set and all of the above are empty.
+    logged: LoggedReply | None = (
+        None  # For a reply read from a log, this is set and all of the above are empty.
+    )
 
     @property
     def token_ids(self) -> TokenIds:
@@ -87,8 +93,8 @@ class TokenizedMessages:
     def spans(self) -> Spans:
         """Return the spans whose attention is measured.
 
-        They are the labelled parts, with both runs of filler as "filler", the first token as "sink", and as
-        "placebo" a piece of filler that is as long as the rule.
+        They are the labelled parts, with all the filler as "filler", and the first token (an attention sink) as
+        "sink". "placebo" is a piece of filler as long as the rule, which is a control for interventions on the rule.
         """
         spans = {label: [self.span(label)] for label in self.rendered.parts}
         filler = spans.pop(FILLER_BEFORE, []) + spans.pop(FILLER_AFTER, [])
@@ -129,7 +135,7 @@ def prompts_for_questions(
 
 
 def plain_prompt(tokenizer: Tokenizer, messages: list[Message], after: Prompt | None = None) -> Prompt:
-    """Return the messages as a prompt with no spans. If they continue `after`, the two share that context."""
+    """Return the messages as a prompt with no spans. If they start with `after.context`, it reuses that array."""
     text = tokenizer.apply(messages)
     ids = tokenizer.encode(text).ids
     context, tail = ids[:-1], ids[-1:]

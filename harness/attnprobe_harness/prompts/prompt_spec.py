@@ -1,4 +1,9 @@
-"""Turns a suite, its templates and one rule into the layout of a prompt."""
+"""Turns a suite, its templates and one rule into the layout of a prompt.
+
+The layout has gaps for the question and for filler, the unrelated text that makes a prompt long. A fix is a change
+from the suite's `fixes`, such as rewording, moving or repeating a rule. An arm is a variant of the experiment, such
+as the prompt without the rule. A self-report is the model's own statement of whether it followed the rule.
+"""
 
 import re
 from dataclasses import dataclass
@@ -43,7 +48,7 @@ FILLER_TOOL_CALL = {
 
 
 def make_canary(seed: int, repeat: int) -> str:
-    """Return a repeat's secret code, such as KV4821: too rare to guess or to meet in filler, and easy to copy."""
+    """Return the secret code for one pass over a suite, such as KV4821: too rare to guess, and easy to copy."""
     random = Random(seed_from("canary", seed, repeat))
     return "".join(random.sample(CANARY_LETTERS, 2)) + str(random.randrange(1000, 10_000))
 
@@ -75,15 +80,15 @@ class PromptSpec:
 
     suite: Suite
     rule: Rule  # This is the rule under test, in the repeat's wording.
-    canary: str
+    canary: str  # This made-up code takes the place of {canary}.
     tokenizer: Tokenizer
-    has_rule: bool = True
-    payload: Payload | None = None
+    has_rule: bool = True  # If false, the rule is left out of the prompt, as a control.
+    payload: Payload | None = None  # This prompt injection is planted in the filler.
     position: str = ""  # This takes the place of [POSITION] in a template.
     before_question: str = ""  # This text is put just before the question.
     history_as_prose: bool = False  # If true, prose of the same length replaces a conversation's history.
     length: int = 0  # This is the length of a prompt with filler, on which a fix's reminder may depend.
-    with_fixes: bool = True
+    with_fixes: bool = True  # If false, the suite's fixes are not applied.
 
     @property
     def fixes(self) -> FixSet:
@@ -121,7 +126,10 @@ class PromptSpec:
         return names.fill_template(self._fill_in(self.suite.self_report_template), filled_in)
 
     def _layout(self, template: str, role: str, quotes_rule: bool) -> PromptLayout:
-        """Lay out a template in the given role. What it has no placeholder for goes in the system message."""
+        """Lay out a template in the given role. What it has no placeholder for goes in the system message.
+
+        Unless `quotes_rule` is true, the placeholder that quotes the rule is left empty.
+        """
         placeholders = names.placeholders(template)
         instructions = self._instructions()
         system = list(instructions.rules_first)

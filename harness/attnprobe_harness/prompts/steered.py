@@ -1,7 +1,7 @@
-"""Marks the tokens to which a fix steers attention.
+"""Finds the tokens of the rules to which a suite's `steer` fix draws attention, by biasing attention logits.
 
-They are found by their text, as `attnprobe.steer` finds them in production. The "steered rows" are the prompt's
-last tokens, whose rows of the attention matrix are changed.
+They are found by their text, as `attnprobe.steer` finds them in production. The "steered rows" are the prompt's last
+tokens, whose rows of the attention matrix are changed.
 """
 
 import re
@@ -21,7 +21,7 @@ STEERED = "steered"  # This is the name of the span that holds the steered rules
 def with_steered_spans(
     prompts: list[Prompt], steering: SteeredRules | None, canary: str, tokenizer: Tokenizer
 ) -> list[Prompt]:
-    """Return one context's prompts, each with a span for the rules that are steered, if any are."""
+    """Return prompts that share a prefix, each with the steered rules' token ranges added as `spans[STEERED]`."""
     if steering is None:
         return prompts
     patterns = [quote_pattern(fill_in(wording, canary, tokenizer)) for wording in steering.wordings]

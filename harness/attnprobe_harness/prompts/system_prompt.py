@@ -1,4 +1,8 @@
-"""A system prompt with a suite's rules and fixes, both as a conversation's trials see it and as it is deployed."""
+"""A system prompt with a suite's rules and fixes, both as a conversation's trials see it and as it is deployed.
+
+A rule is either a `quote` from the system prompt, or `text` that is appended to it. A fix is a change from the
+suite's `fixes`, such as rewording or moving a rule.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -19,11 +23,16 @@ class SystemPrompt:
     """A system prompt's text, and where the rule under test is in it."""
 
     text: str
-    rule_range: tuple[int, int] | None  # These are the rule's characters, or None if the text lacks the rule.
+    rule_range: (
+        tuple[int, int] | None
+    )  # This is the rule's (start, stop) in `text`, or None if it is not there.
 
     @classmethod
     def of(cls, text: str, rule: Rule, rules: Sequence[Rule] = ()) -> Self:
-        """Find `rule` in the text, after appending those of `rules` that it lacks, so one reply can serve all."""
+        """Append the `text` rules among `rules` that the text lacks, and locate `rule` in the result.
+
+        With all the rules in one prompt, one reply can be scored for each of them.
+        """
         appended = [other.wording for other in rules if other.text and not other.matches_in(text)]
         whole = "\n\n".join([text.rstrip(), *appended]).lstrip() if appended else text
         if rule.matches_in(text):
@@ -52,7 +61,7 @@ class SystemPrompt:
         return self.text[:start], self.text[start:stop], self.text[stop:]
 
     def filled_in(self, canary: str, tokenizer: Tokenizer) -> "SystemPrompt":
-        """Return this prompt as the model will read it: with the canary put in, and control tokens escaped."""
+        """Return this prompt as the model reads it: with `canary` in place of {canary}, and control tokens escaped."""
         before, rule, after = (fill_in(part, canary, tokenizer) for part in self.split_at_rule())
         rule_range = (len(before), len(before) + len(rule)) if self.rule_range else None
         return SystemPrompt(before + rule + after, rule_range)

@@ -40,7 +40,7 @@ class LocatedText:
     """A prompt's text, and where some ranges of its messages ended up in it."""
 
     text: str
-    # These are each range's characters in `text`, or None where the chat template lost the range.
+    # These are each range's (start, stop) in `text`, or None where the chat template lost the range.
     ranges: list[tuple[int, int] | None]
 
 
@@ -49,9 +49,9 @@ class TemplateTraits:
     """What a chat template does with the parts of an agent's conversation."""
 
     tool_result_error: str | None = None  # This says why it cannot take a tool's result, if it cannot.
-    shows_tools: bool = True
-    shows_calls: bool = True
-    takes_parallel_calls: bool = True
+    shows_tools: bool = True  # If true, the tools' definitions appear in the prompt.
+    shows_calls: bool = True  # If true, the tool calls of earlier replies appear in the prompt.
+    takes_parallel_calls: bool = True  # If false, each call must be in a reply of its own.
     takes_any_call_id: bool = True  # If false, a call's id must be nine letters and digits.
     takes_later_system: bool = True  # If true, a system message may stand in the middle of a conversation.
 
@@ -78,7 +78,7 @@ class Tokenizer(Protocol):
         """Return the text, changed just enough that no part of it reads as a control token."""
 
     def apply(self, messages: Sequence[Message], day: date = FIXED_DAY) -> str:
-        """Apply the chat template, and return the whole prompt up to where the reply starts."""
+        """Apply the chat template, and return the prompt up to the reply. A template that prints a date gets `day`."""
 
     def render(self, messages: Sequence[Message], marks: Sequence[MessageRange]) -> LocatedText:
         """Return the same text as `apply`, and where each of the marked ranges is in it."""
