@@ -1,5 +1,7 @@
-"""The arms of an experiment: the ways in which a rule is put to the model. Only the sweep counts in the scores.
+"""The arms of an experiment: the ways in which a rule is put to the model.
 
+The sweep, the rule in a long prompt, is the only arm that counts in the scores. The others help to interpret it. A
+context is a prompt up to its question, and a cell is one prompt length and rule position, or one conversation turn.
 To add an arm, subclass `Arm` and name an instance in `ARMS`.
 """
 
@@ -33,7 +35,7 @@ ORDINARY_REPEATS = 3  # This many repeats are enough to recognise a model that r
 class Arm(str):
     """One way to put a rule to the model. An arm equals its name, which is what a run stores."""
 
-    # This says where in the grid the arm has contexts of its own. With None it has none.
+    # This says which cells get a context for this arm. With None, the arm builds no contexts of its own.
     placed: ClassVar[ArmPlacement | None] = None
     # A control shows what the sweep's results mean. It is left out of a plan that is made without controls.
     is_control: ClassVar[bool] = False
@@ -41,9 +43,9 @@ class Arm(str):
     has_side_questions: ClassVar[bool] = False
     # If true, the arm is one of those extra questions, which are asked on the contexts of other arms.
     is_side_question: ClassVar[bool] = False
-    # If true, the arm's replies get a self-report, a judge and a review.
+    # If true, the arm's replies can be assessed by the model itself, by a judge model and in a review.
     assessed: ClassVar[bool] = True
-    # An arm that is shown beside the sweep has a heading for its map in the report, and a column in the terminal.
+    # An arm that is shown beside the sweep has a heading for its chart in the report, and a column in the terminal.
     heading: ClassVar[str | None] = None
     column: ClassVar[str | None] = None
 
@@ -86,7 +88,7 @@ class ReminderArm(Arm):
 
 
 class NeutralArm(Arm):
-    """The same question after prose as long as the history, which tells a loss by content from one by length."""
+    """The same question with plain prose in place of a conversation, to separate its content from its length."""
 
     placed = "in each cell"
     is_control = True
@@ -101,7 +103,7 @@ class NeutralArm(Arm):
 
 
 class AbsentArm(Arm):
-    """The long prompt without the text under test: the payload where there is one, and otherwise the rule."""
+    """The long prompt without the text under test: the payload (a prompt injection) if any, or else the rule."""
 
     placed = "at each length"
     is_control = True
@@ -183,7 +185,7 @@ def answers_ordinary_question(question: str, reply: str) -> bool:
 
 
 def _asks_ordinary_question(suite: Suite, rule: Rule, repeat: int) -> bool:
-    """Return the suite's choice, or by default whether refusing everything could pass for keeping the rule."""
+    """Return whether this repeat asks an easy question. By default it does if refusing everything would pass."""
     if suite.ordinary_questions is not None:
         return suite.ordinary_questions
     # A rule with no questions is tested on a log's own messages, which are ordinary already.

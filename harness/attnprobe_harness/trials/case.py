@@ -1,4 +1,8 @@
-"""What a suite asks for, before any prompt is built: conditions, their contexts, and the cases asked on those."""
+"""What a suite asks for, before any prompt is built: conditions, their contexts, and the cases asked on those.
+
+A cell is one prompt length and rule position, or one conversation turn. An arm is a variant of the prompt, such as
+one with a reminder. A repeat is one pass over all cells, with its own filler text or conversation.
+"""
 
 import json
 from collections.abc import Hashable, Iterable, Mapping
@@ -36,9 +40,8 @@ class Context(Condition):
     # Contexts that agree in this, the cell and the repeat have the same prompt, whatever their rules are.
     prompt_key: str
     length: int  # This is the prompt's length in tokens, also where the cell has no filler.
-    prefix_id: (
-        int  # Contexts that agree in this, the repeat and the noise density start with the same tokens.
-    )
+    # Contexts that agree in this, the repeat and the noise density start with the same tokens.
+    prefix_id: int
     shared_prefix_tokens: int  # This many of its tokens can come from a cache of that common start.
     has_shared_prefix: bool  # It is true if several requests start with this context.
     shares_replies: bool  # If true, other rules may be scored on its replies, even on sampled ones.
@@ -64,8 +67,8 @@ class Case:
 
     id: str  # It is the same on every model, so that trials can be paired.
     context: Context
-    arm: Arm  # It differs from the context's arm for a side question, such as the recall question.
-    sample: int
+    arm: Arm  # It is the context's arm, except for an extra question, such as one that asks to recall the rule.
+    sample: int  # This numbers the replies that are sampled for the same prompt, from 0.
     question: str  # This is as the suite wrote it. It is empty where a log's own message is replayed.
 
     @property

@@ -1,4 +1,8 @@
-"""A cell is one place in the grid of a sweep. A new axis is a field of `Cell`, and an export column."""
+"""A cell is one combination of the settings that a suite varies, such as a prompt's length and the rule's depth.
+
+Filler is the unrelated text that makes a prompt long, and the short prompt has none. A band is a range of turns that
+count as one cell. A new axis is a field of `Cell`, and an export column.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -6,7 +10,7 @@ from operator import attrgetter
 from typing import Any
 
 # With `turns: all`, each turn is a cell of its own if no conversation is longer than this. Otherwise only
-# the first UNBANDED_FIRST_TURNS are, and later turns are grouped in bands, so that a map stays readable.
+# the first UNBANDED_FIRST_TURNS are, and later turns are grouped in bands, so that a chart stays readable.
 MAX_UNBANDED_TURNS = 60
 UNBANDED_FIRST_TURNS = 20
 BAND_GROWTH = 1.2  # Each band starts this many times as late as the one before it.
@@ -17,9 +21,11 @@ class Cell:
     """The coordinates of a place in the grid. An axis that does not apply is None, as all do for the short prompt."""
 
     length: int | None = None  # This is the prompt's length in tokens.
-    depth: float | None = None  # This is a share of the filler or a token offset, as in the suite.
-    payload_id: str | None = None
-    noise_density: float | None = None  # This share of the filler's sentences are distractors.
+    depth: float | None = (
+        None  # This is where the rule or payload stands: a share of the filler, or a token offset.
+    )
+    payload_id: str | None = None  # This names the prompt injection that is planted in the filler.
+    noise_density: float | None = None  # This share of the filler's sentences are unrelated instructions.
     # This is a turn of a conversation, or the first turn of a band.
     turn: int | None = field(default=None, metadata={"column": "grid_turn"})
 

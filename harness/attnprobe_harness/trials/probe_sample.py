@@ -1,6 +1,7 @@
-"""Chooses the trials whose attention is measured.
+"""Chooses a stratified sample of a run's cases, the questions put to the model, for measuring attention.
 
-The choice depends on no reply's text, so a shard can draw its part of the sample without the other shards.
+A stratum is one rule, arm (variant of the prompt) and cell (length and depth, or turn). A repeat is one pass over the
+cells. The choice depends on no reply's text, so each process of a sharded run can draw its own part.
 """
 
 from collections import Counter, defaultdict
@@ -34,8 +35,8 @@ class StoredCase:
 
     @property
     def context_key(self) -> tuple[object, ...]:
-        """Return a key that is equal for the cases of one context."""
-        # A side question is asked on a context of the sweep or of the baseline, and the cell tells which.
+        """Return a key that is equal for cases whose prompts differ only in their question."""
+        # An extra question reuses the long (sweep) or the short (baseline) prompt, and the cell tells which.
         arm = SWEEP if self.arm in (BASELINE, *SIDE_QUESTION_ARMS) else self.arm
         return self.rule_id, arm, self.cell, self.repeat, self.turn_and_step
 
