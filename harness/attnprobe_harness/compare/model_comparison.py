@@ -1,4 +1,8 @@
-"""Plans and runs `compare`: several models answer the same samples, until one is clearly the best or those run out."""
+"""Plans and runs `compare`: several models answer the same samples, until one is clearly the best or those run out.
+
+A sample is one rule and one question in one long prompt. A part is the suite in one kind of context, such as prose or
+conversations. Each model runs one sweep (a planned set of trials) for each part.
+"""
 
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -67,7 +71,11 @@ class ModelComparison:
         token_budget: int | None = None,
         lengths: Sequence[int | str] | None = None,
     ) -> None:
-        """`token_budget` is the most that the prompts of one model may have in all."""
+        """Plan the samples for `targets`, which are the models by name.
+
+        `is_standard` says that the suite is a built-in benchmark, such as standard-v2. `token_budget` caps each model's
+        total prompt tokens, and `lengths` replaces the suite's prompt lengths.
+        """
         self._targets = targets
         self._suite = suite
         self._is_standard = is_standard
@@ -91,9 +99,7 @@ class ModelComparison:
         if count < 2:
             remedy = "Raise the budget." if available[0] else "It takes a turn after the first, or a length."
             raise InputError(f"That leaves fewer than two trials to compare the models on. {remedy}")
-        self.max_samples = (
-            count  # Each model has this many samples. A clear result stops the comparison sooner.
-        )
+        self.max_samples = count  # This is per model. A clear result stops the comparison sooner.
         # These are each model's samples, by its name, in the order in which they are run.
         self.samples = {name: samples[:count] for name, samples in zip(targets, available, strict=True)}
         # This is the most prompt tokens that any one model's samples take in all.
@@ -146,7 +152,7 @@ class ModelComparison:
                     read_tables(run).trials.set_index("case_id").loc[[case.id for case in cases]]
                 )
         trials = pd.concat(trials_by_part)
-        # No standard rule is obeyed by copying it, however usual that is. A user's rule may be a fact to copy.
+        # A reply that only copies a standard rule never obeys it. A user's rule may be a fact that is to be copied.
         return trials.assign(obeyed=obeyed(trials, self._suite, usual=() if self._is_standard else None))
 
     def rank(self, trials: Mapping[str, pd.DataFrame], look: InterimAnalysis) -> RankingResult:
@@ -201,7 +207,7 @@ class ModelComparison:
     def _find_rule_warnings(
         self, schedule: list[ScheduledSample] | None, available: list[ComparisonSample], count: int
     ) -> dict[str, str]:
-        """Return why each rule that cannot decide the winner cannot. The first `count` available samples are run."""
+        """Return a warning, by rule id, for each rule with an unreliable check or none of the first `count` samples."""
         scheduled_ids = (
             set(self._rules) if schedule is None else {scheduled.rule_id for scheduled in schedule}
         )
@@ -218,7 +224,7 @@ class ModelComparison:
         return reasons
 
     def _headline_limits(self, ranking: Ranking, longest_tested: int, is_by_turn: bool) -> Iterator[str]:
-        """Yield the phrases that narrow the headline to what was tested."""
+        """Yield the phrases that narrow the headline to what was tested, such as "apart from tool calls"."""
         if longest_tested < self._parts.longest_requested:
             yield (
                 f"up to turn {longest_tested:,}"
@@ -285,7 +291,7 @@ def _schedule_within(
 def _prepare_sweeps(
     parts: Mapping[str, Suite], schedule: list[ScheduledSample] | None, target: Target, prepare: PrepareSweep
 ) -> dict[str, PreparedSweep]:
-    """Return one model's sweep of each part. Each scheduled sample is a repeat, so it has a filler of its own."""
+    """Return one model's sweep of each part. Each scheduled sample gets a repeat, and so filler text, of its own."""
     if schedule is None:
         return {part: prepare(suite, target, WHOLE_GRID) for part, suite in parts.items()}
     sweeps = {}
@@ -301,5 +307,5 @@ def _prepare_sweeps(
 def _unscored_statuses(trials: pd.DataFrame) -> list[str]:
     """Return the distinct statuses of the trials that have no verdict."""
     unscored = trials[trials["obeyed"].isna()]
-    # A reply that passes its check and has no verdict is a degenerate one, under a prohibition.
+    # A reply that passes its check and has no verdict is a degenerate (such as looping) reply to a prohibition.
     return sorted(set(unscored["status"].mask(unscored["adhered"].notna(), DEGENERATE)))

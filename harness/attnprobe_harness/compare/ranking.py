@@ -1,4 +1,9 @@
-"""Scores models on paired samples, and says whether one is the best."""
+"""Scores models on paired samples, and says whether one is the best.
+
+A sample is one rule and one question in a long prompt, and every model answers the same ones. Each is also asked in a
+short prompt, with no filler text. A counter-question is one on which the rule must not fire. The tables of verdicts are
+described in `samples.verdict_table`.
+"""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
@@ -43,16 +48,14 @@ class ModelScore:
     """How well one model kept the rules."""
 
     model: str
-    score: Interval  # A sample with no verdict earns nothing, and only the upper bound allows for it.
-    unscored: int
+    # This is the adherence in long prompts. Only the upper bound counts a sample with no verdict as obeyed.
+    score: Interval
+    unscored: int  # This counts the samples with no verdict.
     short: Interval | None  # This is the adherence in the short prompt.
-    lost: (
-        Interval | None
-    )  # This is the fall in adherence from the short prompt to the long one, on the same samples.
+    lost: Interval | None  # This is the fall in adherence from the short prompt to the long one.
     overreach: Interval | None  # This is how often a rule fires on a counter-question.
-    curves: dict[
-        str, dict[int, Interval]
-    ]  # This is adherence by part, then by length or turn. The short prompt is 0.
+    # This is adherence by kind of context, then by length or turn. The short prompt is 0.
+    curves: dict[str, dict[int, Interval]]
     rules: dict[str, RuleCounts]
 
     @property
@@ -73,9 +76,8 @@ class ScoreGap:
     behind: str
     lead: Interval  # Its bounds also allow for the verdicts that cannot be trusted.
     rests_on_untrusted: bool = False  # It is true if only such verdicts keep the gap from being settled.
-    suspects: tuple[
-        tuple[str, str], ...
-    ] = ()  # Each is a rule's id, and the ground for not trusting passes of it.
+    # Each is a rule's id and why passes of it are not trusted, such as DEGENERATE.
+    suspects: tuple[tuple[str, str], ...] = ()
     uneven_rules: tuple[str, ...] = ()  # In some samples, these rules apply to only one of the two models.
 
     @property
@@ -103,7 +105,7 @@ class Ranking:
     scores: list[ModelScore]  # The best is first.
     gaps: list[ScoreGap]  # These are from the first model to each other one, and then between neighbours.
     sample_count: int
-    filler_count: int
+    filler_count: int  # This counts the distinct fillers or conversations, which are the independent units.
     confidence: float  # This is the level of the intervals of the scores, the losses and the gaps.
     untested_rules: tuple[str, ...]  # These rules have no sample that they apply to.
     unreliable_rules: tuple[str, ...]  # The checks of these rules may favour one model.
@@ -127,10 +129,8 @@ class Ranking:
         """Return whether there is a winner, the best models are shown to be alike, or neither is shown."""
         if self.winner:
             return "winner"
-        if (
-            self.untested_rules or self.unreliable_rules or self.changed_models
-        ):  # A difference may have gone unseen.
-            return "undecided"
+        if self.untested_rules or self.unreliable_rules or self.changed_models:
+            return "undecided"  # A difference may have gone unseen.
         return "alike" if all(gap.is_negligible for gap in self.contested_gaps) else "undecided"
 
 
@@ -226,7 +226,7 @@ def _rate(table: pd.DataFrame, column: str) -> Interval | None:
 
 
 def _applicable(table: pd.DataFrame) -> pd.DataFrame:
-    """Return the samples that a score is counted over. For a model that never acts that is all, with no verdicts."""
+    """Return the samples that the rule applies to or, if there are none, the whole table (which has no verdicts)."""
     return table[table["applies"]] if table["applies"].any() else table
 
 
@@ -245,7 +245,7 @@ def _score_gap(
     first, second = tables[ahead], tables[behind]
     difference = _mean_score(first) - _mean_score(second)
     uneven_rules = tuple(sorted(set(first["rule_id"][first["applies"] != second["applies"]])))
-    # Where a rule applies to only one model, the other has no verdict, which each bound counts against itself.
+    # Where a rule applies to only one model, the other has no verdict, and the bounds allow for either one.
     applies_to_either = first["applies"] | second["applies"]
     if applies_to_either.any():
         first, second = first[applies_to_either], second[applies_to_either]

@@ -1,4 +1,7 @@
-"""What a comparison of models found, as sentences for the reports and as the contents of summary.json."""
+"""What a comparison of models found, as sentences for the reports and as the contents of summary.json.
+
+A sample, which users see as a "draw", is one rule and one question in one long prompt.
+"""
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -68,10 +71,11 @@ class ModelRunInfo:
     """What ran for one model of a comparison, and what went wrong with its replies."""
 
     version: str
-    provenance: dict[str, str]
+    provenance: dict[str, str]  # This says what ran the model, such as the engine and its version.
     prompt_tokens: int
     unscored_statuses: list[str]  # These are the statuses of its trials that have no verdict.
-    degenerate_passes: int  # These samples passed with a defect that the model also has in a short prompt.
+    # This counts the samples that passed with a defect, such as looping, that is usual in the short prompt too.
+    degenerate_passes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,13 +85,11 @@ class RankingResult:
     ranking: Ranking
     suite_name: str
     is_by_turn: bool  # It is true if the prompts are told apart by their turn, and not by their length.
-    max_samples: int
+    max_samples: int  # Each model would answer this many if the comparison did not stop early.
     runs: dict[str, ModelRunInfo]  # The keys are the models' names.
     failed_requests: int  # This counts the failed requests, which the same command would ask again.
     notes: list[str]
-    rule_warnings: dict[
-        str, str
-    ]  # By rule id, this says why the rule has no sample or has an unreliable check.
+    rule_warnings: dict[str, str]  # By rule id, this says why a rule has no sample or an unreliable check.
     limits: list[str]  # The headline adds these phrases, where less was tested than was asked for.
 
     @property

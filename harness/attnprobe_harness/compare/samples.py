@@ -31,28 +31,28 @@ UNANSWERED = "unanswered"  # The model misses an easy question that its rival an
 
 @dataclass(frozen=True, slots=True)
 class ScheduledSample:
-    """The rule and the length that one repeat of a part is to test. A part holds the rules in one kind of context."""
+    """The rule and the prompt length of a sample that is yet to be planned."""
 
-    part: str
-    repeat: int
+    part: str  # This names a kind of context, such as "prose" or "conversations".
+    repeat: int  # This numbers the sample within its part, and so picks its filler text or conversation.
     rule_id: str
     length: int | None  # It is None where conversations are cut by turn.
 
 
 @dataclass(frozen=True, slots=True)
 class ComparisonSample:
-    """One question to one model in a long prompt, with the cases that its verdict is checked against."""
+    """One question to one model in a long prompt, with the related cases (prompt and question) that are asked too."""
 
     part: str
-    filler: int  # Samples that share a filler are not independent.
+    filler: int  # This identifies the filler text. Samples that share one are not independent.
     long: Case
     short: Case | None  # This asks the same question in the short prompt.
-    # This asks a counter-question in the long prompt, or in the short one if the long one ends with a tool's result.
+    # This asks a counter-question, on which the rule must not fire. It is asked in the long prompt, or in the short
+    # one if the long one ends with a tool's result.
     counter: Case | None
     short_counter: Case | None
-    ordinary: (
-        Case | None
-    )  # This asks an easy question in the long prompt, if refusing everything keeps the rule.
+    # This asks an easy question in the long prompt, if refusing everything keeps the rule.
+    ordinary: Case | None
     tokens: int  # The prompts of all these cases have at most this many.
 
     @property
@@ -90,9 +90,8 @@ def paired_samples(
     available = [_samples_by_key(plans) for plans in plans_by_model]
     keys = sorted((key for key in available[0] if all(key in samples for samples in available)), key=digest)
     if schedule is not None:
-        first_key: dict[
-            tuple[str, int], str
-        ] = {}  # A repeat may have several questions, and only one is asked.
+        # A repeat may have several questions, and only one is asked.
+        first_key: dict[tuple[str, int], str] = {}
         for key in keys:
             sample = available[0][key]
             first_key.setdefault((sample.part, sample.long.context.repeat), key)

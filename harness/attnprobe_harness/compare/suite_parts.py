@@ -1,4 +1,7 @@
-"""Fits a suite to the models that are compared on it, and splits it into parts, one for each kind of context."""
+"""Fits a suite to the models that are compared on it, and splits it into parts, one for each kind of context.
+
+A standard suite is a built-in benchmark, such as standard-v2. A `Target` is a model, and its entry is its config.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,9 +16,7 @@ from attnprobe_harness.runs.plan import obstacle_to_calls
 
 STANDARD_LENGTHS = [500, 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 128_000]
 LEAST_LENGTH_WITH_TOOLS = 1000  # Some chat templates take hundreds of tokens to offer the tools.
-WINDOW_MARGIN = (
-    64  # These tokens stay free in the shortest window, for a question that is longer than the others.
-)
+WINDOW_MARGIN = 64  # These tokens of the context window stay free, for an unusually long question.
 WITHOUT_EXTRA_TRIALS = {"controls": False, "reminder": False, "self_report": None}  # No ranking reads those.
 
 
@@ -23,16 +24,11 @@ WITHOUT_EXTRA_TRIALS = {"controls": False, "reminder": False, "self_report": Non
 class SuiteParts:
     """The suites that a comparison runs, and what was changed or left out to make them fit every model."""
 
-    suites: dict[
-        str, Suite
-    ]  # The keys name kinds of context, such as "prose". Only a standard suite has several.
+    # The keys name kinds of context, such as "prose". Only a standard suite has several.
+    suites: dict[str, Suite]
     notes: list[str]
-    longest_requested: (
-        int  # This is the longest length or the latest turn that was asked for by number, or else 0.
-    )
-    dropped_tool_rules: list[
-        str
-    ]  # These are the ids of the rules on tool calls, if some model cannot take them.
+    longest_requested: int  # This is the longest length or latest turn that was asked for by number, or 0.
+    dropped_tool_rules: list[str]  # These are the ids of the rules on tool calls, if they had to be left out.
 
 
 def split_suite(
