@@ -1,4 +1,7 @@
-"""The schema of one entry under a suite's `fixes`. It has a key for each kind in `FIXES`."""
+"""The schema of one entry under a suite's `fixes`. It has a key for each kind in `FIXES`.
+
+An example is `{rule: tone, place: last, remind: always}`.
+"""
 
 from collections.abc import Sequence
 from typing import Any, Self

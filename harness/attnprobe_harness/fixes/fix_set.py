@@ -13,10 +13,10 @@ from attnprobe_harness.logs.conversation import Message
 
 @dataclass(frozen=True, slots=True)
 class SteeredRules:
-    """The rules of one prompt that are steered, and how."""
+    """The rules of one prompt that the model's attention is steered towards, and the settings that they share."""
 
     settings: SteerSettings
-    wordings: tuple[str, ...]
+    wordings: tuple[str, ...]  # These are the texts of the rules, after any rewording.
 
 
 class FixSet:
@@ -44,7 +44,7 @@ class FixSet:
         return draft.system
 
     def draft(self, base_prompt: str, rules: Sequence[Rule], tokens: int = 0, turn: int = 1) -> PromptDraft:
-        """Return the prompt's parts after the fixes of `rules`.
+        """Return the parts of a prompt of `tokens` tokens, at that turn, after the fixes of `rules`.
 
         The fixes go in the suite's order, so the prompt is the same whichever rule is scored on it.
         """

@@ -1,5 +1,8 @@
 """The model of fix.json, which records what `attnprobe fix` tried and what it validated.
 
+A candidate is one change that was tried. Held-out trials played no part in choosing among the candidates. A cell is
+one prompt length and rule position, or one turn.
+
 Users' programs rely on these field names, and the descriptions are published as the file's JSON Schema.
 """
 

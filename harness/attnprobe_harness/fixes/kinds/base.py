@@ -1,4 +1,8 @@
-"""The interface that every kind of fix implements, and the draft of a prompt that it edits."""
+"""The interface that every kind of fix implements, and the draft of a prompt that it edits.
+
+A fix is a change that helps a model obey a rule in long prompts. `attnprobe fix` searches for one for each lost rule
+(one that the model stops obeying), and a candidate is one fix that it tries.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,11 +45,11 @@ class SearchHints:
 
     wording: str
     is_quote: bool  # It is true if the rule stands inside the system prompt's own text.
-    holds_to_turn: int | None = None
-    holds_to_tokens: int | None = None
+    holds_to_turn: int | None = None  # The rule is obeyed up to this turn, if that is known.
+    holds_to_tokens: int | None = None  # The rule is obeyed up to this prompt length, if that is known.
     rewordings: Sequence[str] = ()  # The user has approved these.
-    may_steer: bool = False
-    best_bias: float | None = None  # This bias did best in `explain`.
+    may_steer: bool = False  # If true, candidates may change the model's attention.
+    best_bias: float | None = None  # This bias on the rule's attention scores did best in `explain`.
     top_heads: Sequence[Sequence[int]] | None = None  # These layers and heads attend to the rule most.
 
 
@@ -62,7 +66,8 @@ class Fix(ABC, Generic[Value]):
     keeps_cache: ClassVar[bool] = True  # If true, a provider's prompt cache still covers the earlier turns.
     needs_weights: ClassVar[bool] = False  # If true, no server or API can apply it.
     is_text: ClassVar[bool] = False  # If true, `report --no-text` leaves `value` out.
-    # The search tries lower numbers first. The keys are the causes that `explain` finds.
+    # The search tries lower numbers first. The keys are the causes of a loss that `explain` finds: the rule is far
+    # from the question, or other text takes the attention.
     priority: ClassVar[Mapping[str, int]] = {"distance": 9, "crowding": 9}
 
     @abstractmethod

@@ -18,6 +18,7 @@ class RemindSettings(ConfigModel):
 
     @classmethod
     def expand(cls, value: Any) -> Any:
+        """Turn the short form `remind: always` into a mapping with no threshold."""
         if isinstance(value, dict):
             return value
         if str(value).strip().lower() in ("true", "yes", "always"):

@@ -1,4 +1,8 @@
-"""Proposes the fixes to try on a rule. They come from each kind of fix, from the user's files, and from a rewriter."""
+"""Proposes the fixes to try on a rule. They come from each kind of fix, from the user's files, and from a rewriter.
+
+A lost rule is one that the model stops obeying. The rewriter is a second model that rewords rules. CANARY is the
+placeholder, in a rule's text, for a made-up code that each trial fills in.
+"""
 
 import json
 import re
@@ -46,9 +50,7 @@ from attnprobe_harness.store.replies import RETRIED_STATUSES, StoredReply
 # It is given a rule's id and a rewording, and returns whether the user approves, or None for no answer.
 Approver = Callable[[str, str], bool | None]
 
-APPROVALS_FILE = (
-    "rewordings.json"  # It keeps the user's answers, so that a resumed search does not ask again.
-)
+APPROVALS_FILE = "rewordings.json"  # It keeps the user's answers, so a resumed search does not ask again.
 REWRITER_TOKENS = 512
 REWORDING_STYLES = (
     "as short and as direct as it can be",
@@ -107,7 +109,7 @@ def proposed_candidates(rule_id: str, hints: SearchHints) -> Iterator[Candidate]
 
 
 def likeliest_first(candidates: Sequence[Candidate], explanation: Explanation | None) -> list[Candidate]:
-    """Return the candidates in the order that suits the cause. With no known cause, distance is the better guess."""
+    """Sort the candidates by their kind's priority for the cause that `explain` found, by default distance."""
     cause = "crowding" if explanation and explanation.cause.name == "crowding" else "distance"
     return sorted(candidates, key=lambda candidate: candidate.kind.priority[cause])
 
@@ -124,6 +126,7 @@ def most_attentive_heads(trials: pd.DataFrame, tensors: AttentionLoader) -> list
     measurement_ids = trials.loc[trials["attention_mass"].notna(), "measurement_id"].unique()
     if measurement_ids.size == 0:
         return None
+    # The shape is [layers, heads].
     mass = np.mean([tensors(name)["prompt/rule"].astype(float) for name in measurement_ids], axis=0)
     count = max(round(TOP_HEADS_SHARE * mass.size), 1)
     flat_indices = np.argsort(-mass, axis=None, kind="stable")[:count]

@@ -1,4 +1,9 @@
-"""Evaluates a set of fixes against a baseline: it picks the trials to run, pairs them, and measures side effects."""
+"""Evaluates a set of fixes against a baseline: it picks the trials to run, pairs them, and measures side effects.
+
+A target is a rule with the cells (prompt length and rule position, or turn) in which it did worst. A repeat is one
+filler text or conversation. An arm is a kind of trial, such as the rule's own question (SWEEP) or one on which it must
+not fire (COUNTER). A pair is one trial without the fixes and with them. `Stage` lists the stages.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -32,10 +37,8 @@ from attnprobe_harness.trials.arms import COUNTER, ORDINARY, RECALL, SWEEP
 from attnprobe_harness.trials.cell import Cell
 
 RULE_ARMS = (SWEEP, COUNTER, RECALL)  # These arms ask a rule's own questions.
-ORDINARY_ARMS = (
-    ORDINARY,
-    COUNTER,
-)  # In the stage `ordinary`, these ask the built-in questions and the greeting.
+# In the stage `ordinary`, these ask built-in easy questions and a greeting, to show that the model still answers.
+ORDINARY_ARMS = (ORDINARY, COUNTER)
 ORDINARY_REPEATS_PER_CELL = 3
 
 
@@ -140,7 +143,7 @@ class CandidateEvaluator:
         return [*effects, *ordinary_effects(ordinary_pairs, being_fixed, [cell])]
 
     def less_answered_cells(self, baseline: Fixes, fixes: Fixes, target: FixTarget) -> list[Cell]:
-        """Return the cells of the grid in which fewer of a few ordinary questions are answered with the fixes."""
+        """Ask a few ordinary questions in every cell, and return the cells where the fixes get fewer answered."""
         keys = self.trial_keys(
             "prove", target.rule.id, target.adherence, ORDINARY_ARMS, ORDINARY_REPEATS_PER_CELL
         )

@@ -1,6 +1,8 @@
 """Splits the repeats into those that select a fix and those that are held out to validate it.
 
-Repeats may read the same text, so the split also deduplicates them. No held-out trial is on text that selection saw.
+A repeat is one numbered pass over the suite, with its own filler text or conversation. A cell is one prompt length and
+rule position, or one turn. Two repeats may read the same text, as when a filler has few documents, so the split also
+deduplicates them. No held-out trial is on filler or history that selection saw.
 """
 
 import math
@@ -25,24 +27,28 @@ from attnprobe_harness.trials.cell import Cell
 class SearchEffort:
     """How many repeats, each a filler or a conversation, the search runs in each cell that it works on."""
 
-    rounds: tuple[int, ...] = (4, 8, 16)  # These are the repeats in each round of successive halving.
+    # By the end of each round of successive halving, a candidate has had this many repeats.
+    rounds: tuple[int, ...] = (4, 8, 16)
     held_out: int = 24  # This is the number of held-out repeats.
 
 
 @dataclass(frozen=True, slots=True)
 class RepeatTexts:
-    """Which text each repeat of a suite reads."""
+    """Which of a suite's repeats read the same filler or conversation, and which system prompts they have."""
 
-    first_duplicates: list[
-        int
-    ]  # For each repeat, this is the first repeat that reads the same text to its end.
-    # In each rule's cell, repeats that read the same text have equal keys. It is None if no two repeats ever do.
+    # Item i is the first repeat with the same whole text as repeat i: [0, 1, 0] says that repeat 2 duplicates 0.
+    first_duplicates: list[int]
+    # keys[rule id, cell][repeat] is equal for repeats with the same text in that cell. It is None if all differ.
     keys: TextKeys | None
     system_prompts: Counter[str]  # This counts how often each system prompt occurs.
 
 
 def find_repeat_texts(runner: TrialRunner, suite: Suite, tables: RunTables) -> RepeatTexts:
-    """Find which text each repeat reads, with no call to the model. Raise InputError if the run's logs have changed."""
+    """Find which repeats read the same text, with no call to the model.
+
+    `suite` is the search's, and `tables` are those of the run being fixed. Raise InputError if that run has no trial,
+    or if the conversation logs that it replayed have changed since.
+    """
     sweep_trials = tables.trials[tables.trials["arm"] == SWEEP]
     if sweep_trials.empty:
         raise InputError("The run has no trial yet. `attnprobe run` resumes it.")
@@ -69,17 +75,18 @@ def find_repeat_texts(runner: TrialRunner, suite: Suite, tables: RunTables) -> R
 
 @dataclass(frozen=True, slots=True)
 class HoldoutSplit:
-    """The repeats on which candidates are compared, and those on which the winners are validated."""
+    """A split of the distinct repeats, like that of a data set into a validation set and a test set."""
 
-    selection: list[int]
-    held_out: list[int]
-    text_keys: TextKeys | None
+    selection: list[int]  # Candidate fixes are compared on the repeats with these numbers.
+    held_out: list[int]  # The winners are validated on these.
+    text_keys: TextKeys | None  # This is `RepeatTexts.keys`, which finds the duplicates within one cell.
 
     @classmethod
     def of(cls, texts: RepeatTexts, seed: int, first_new_repeat: int, held_out_count: int) -> Self:
-        """Hold out the repeats from `first_new_repeat` on, which neither the run nor selection reads.
+        """Hold out the distinct repeats from `first_new_repeat` on, which the original run has not read.
 
-        If fewer than `held_out_count` of those have text of their own, hold out half of all distinct repeats.
+        If there are fewer than `held_out_count` of them, as with a user's logs, add earlier repeats at random until
+        half of all distinct repeats are held out. The rest are for selection.
         """
         distinct = [repeat for repeat, first in enumerate(texts.first_duplicates) if repeat == first]
         old = [repeat for repeat in distinct if repeat < first_new_repeat]
@@ -99,15 +106,16 @@ class HoldoutSplit:
         return self._deduplicated(self.held_out, rule_id, cell, unlike=self.selection)[:count]
 
     def _deduplicated(self, repeats: list[int], rule_id: str, cell: Cell, unlike: Sequence[int]) -> list[int]:
-        """Return the repeats that reach the cell, less any whose text there equals an earlier one's or one of `unlike`.
+        """Return the `repeats` whose text in this cell differs from each earlier one's, and from that of all `unlike`.
 
-        Two conversations or fillers that differ later on may still give one and the same prompt in this cell.
+        Two conversations or fillers that differ later on may still give the same prompt in this cell. A repeat with no
+        trial in the cell, such as a conversation that ends sooner, is left out too.
         """
         if self.text_keys is None:
             return repeats
         keys = self.text_keys.get((rule_id, cell), {})
         reaching = [repeat for repeat in repeats if repeat in keys]
-        if cell == SHORT_PROMPT:
+        if cell == SHORT_PROMPT:  # It has no filler or history to compare.
             return reaching
         seen = {keys.get(repeat) for repeat in unlike}
         distinct = []

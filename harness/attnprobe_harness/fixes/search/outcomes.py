@@ -1,4 +1,9 @@
-"""Turns a finished or stopped search into its result: each rule's outcome, and the notes on what was not tested."""
+"""Writes the result of `attnprobe fix`: each rule's outcome, and the notes on what was not tested.
+
+The search picks a winner among the candidate fixes of each lost rule, and validates the winners on held-out trials. A
+rule holds if it is obeyed often enough in every cell (prompt length and rule position, or turn). A finding is the
+analysis of one rule in the original run, before any fix.
+"""
 
 import warnings
 from collections import Counter
@@ -23,7 +28,8 @@ from attnprobe_harness.report.words.answers import where_it_fails
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables, sweep_hash
 
-# These kinds of reason are about the suite and its controls. Validation does not test them again, so they still stand.
+# The original run may doubt a pass for these reasons, such as that the check passes without the rule too.
+# Validation does not test them again, so they still stand with the fix.
 REASONS_NOT_RETESTED = (
     "hidden_by_when",
     "passes_absent",
@@ -41,7 +47,7 @@ class SearchHistory:
     """What a search has found so far. It is filled as the search goes, so that a stopped one can be reported too."""
 
     candidates: list[CandidateRecord] = field(default_factory=list)
-    # By rule id, this is the reason to give if the rule gets no fix and none of its candidates was refused.
+    # By rule id, this says why selection found no winner. It is shown only if no candidate's record says more.
     no_winner_reasons: dict[str, str] = field(default_factory=dict)
     validated: ValidatedFixes | None = None  # It is None until the search has ended.
 
@@ -105,7 +111,10 @@ def _fixed_suite(suite: Suite, validated: ValidatedFixes | None) -> Suite | None
 
 
 def _prompt_to_show(suite: Suite, system_prompts: Counter[str]) -> str:
-    """Return the system prompt that holds the most fixed rules, then the most rules, and then is the commonest."""
+    """Pick the system prompt that prompt.md is based on, since a user's logs may have several.
+
+    It is the one that contains the most fixed rules. Ties go to the most rules of any kind, then to the commonest.
+    """
     fixed_ids = {entry.rule for entry in suite.fixes}
 
     def relevance(prompt: str) -> tuple[int, int, int]:
@@ -126,7 +135,7 @@ def _steering_fixes(suite: Suite) -> Iterator[SteeringFix]:
 
 
 def _rule_outcomes(context: SearchContext, history: SearchHistory) -> Iterator[RuleFix]:
-    """Yield the outcome of each requested rule, and of any other that held until another rule was fixed."""
+    """Yield the outcome of each rule that the user asked to fix, and of any that held only without the fixes."""
     meta, validated = context.run.tables.meta, history.validated
     for rule_id, finding in context.findings.items():
         target = context.evaluator.targets[rule_id]
@@ -160,7 +169,11 @@ def _improved_rule(
     candidates: list[CandidateRecord],
     meta: RunMeta,
 ) -> RuleFix:
-    """Return the outcome of a rule whose gain was confirmed. It is `fixed` only if it now holds beyond doubt."""
+    """Return the outcome of a rule whose gain was confirmed on held-out trials.
+
+    It is "fixed" if the rule holds in every cell, with no warning of harm and no doubt left from the original run.
+    Otherwise it is "improved".
+    """
     rule_id = target.rule.id
     gain, verdict = validated.gains[rule_id], validated.verdicts[rule_id]
     harm_warning = validated.harm_warnings.get(rule_id)
@@ -200,7 +213,7 @@ def _improved_rule(
 
 
 def _describe_finding(finding: RuleFindings, meta: RunMeta) -> str:
-    """Return what the original run says of a rule and, if that is undecided, the step that would decide it."""
+    """Return where the rule failed or held in the original run and, if that is undecided, what the user should do."""
     step = finding.verdict.reasons[0].step if finding.verdict.outcome == "undecided" else ""
     return f"{where_it_fails(finding, meta)} {step}".rstrip()
 
@@ -220,7 +233,7 @@ def _describe_verdict(verdict: HeldOutVerdict, meta: RunMeta) -> str:
 
 
 def _why_no_fix(rule_id: str, history: SearchHistory) -> str:
-    """Return why the rule's best candidates were refused or, if none got that far, why there was no winner."""
+    """Return why the rule's best candidates did harm or failed validation or, if none did, why none was selected."""
     refused = [
         record
         for record in history.candidates
@@ -234,7 +247,11 @@ def _why_no_fix(rule_id: str, history: SearchHistory) -> str:
 
 
 def _notes_on_untested_harm(suite: Suite, improved_ids: Collection[str], checked: RunTables) -> Iterator[str]:
-    """Yield the limits of the checks for harm. `checked` are the trials with the fix that were read for faults."""
+    """Yield a note for each side effect that the search could have missed.
+
+    `improved_ids` are the rules that gained. `checked` are the trials with the fix whose replies were searched for
+    loops and for recitals of a rule.
+    """
     cut_off = is_cut_off(checked.trials)
     if cut_off.any():
         yield (

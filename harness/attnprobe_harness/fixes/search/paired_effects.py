@@ -2,6 +2,8 @@
 
 A table of `pairs` has a row for each trial without the fix, with the columns of `ReplyValidity.annotate`. The same
 trial with the fix is in the columns that end in "_after". `being_fixed` are the targets that the fix is meant to raise.
+A target is a rule with the cells (prompt length and rule position, or turn) in which it did worst. Ordinary questions
+are easy ones that no rule is about, which show whether the model still answers at all.
 """
 
 from collections.abc import Collection, Iterator
@@ -40,12 +42,12 @@ PAIRED_COLUMNS = [
 class Gain:
     """How a fix changed a rule's adherence in the cells that it was meant for."""
 
-    before: float
+    before: float  # This is the adherence without the fix, and `after` is that with it.
     after: Interval
     change: Interval
     pairs: int
-    fillers: int
-    example: ExamplePair | None
+    fillers: int  # This counts the pairs' independent units, such as distinct fillers or conversations.
+    example: ExamplePair | None  # In this pair, the rule was obeyed only with the fix.
 
     @property
     def is_significant(self) -> bool:
@@ -71,7 +73,7 @@ def applicable_pairs(pairs: pd.DataFrame) -> pd.DataFrame:
 
 
 def is_targeted(trials: pd.DataFrame, target: FixTarget) -> "pd.Series[bool]":
-    """Return which trials are of the target's rule and arm, and in the cells that it works on."""
+    """Return which trials are of the target's rule, arm (kind of question) and cells."""
     is_of_rule = (trials["rule_id"] == target.rule.id) & (trials["arm"] == target.arm)
     return is_of_rule & trials["cell"].isin(target.cells)
 
@@ -111,7 +113,7 @@ def rule_effects(pairs: pd.DataFrame, being_fixed: Collection[FixTarget]) -> lis
 def action_effects(pairs: pd.DataFrame) -> Iterator[SideEffect]:
     """Yield the change in how often the model acts, since doing nothing keeps most rules.
 
-    It acts where it does what a rule `applies` to. For a rule without that key, it acts where it calls a tool.
+    To act is to meet the rule's `applies` condition or, for a rule that has none, to call a tool.
     """
     sweep_pairs = _distinct(pairs[pairs["arm"] == SWEEP]).dropna(subset=["acted", "acted_after"])
     for rule_id, group in sweep_pairs.groupby("rule_id", sort=False):
@@ -235,7 +237,7 @@ def _by_rule_and_aspect(pairs: pd.DataFrame) -> Iterator[tuple[str, SideEffectAs
 
 
 def _distinct(pairs: pd.DataFrame) -> pd.DataFrame:
-    """Return one of each pair, since with no filler and no canary every repeat is the same prompt."""
+    """Drop duplicate pairs. Repeats send the same prompt if it has no filler and no random code (canary)."""
     return pairs.drop_duplicates(["rule_id", "arm", "request_id", "request_id_after"])
 
 
@@ -255,9 +257,9 @@ def _answered(pairs: pd.DataFrame, suffix: str = "") -> "pd.Series[float]":
 def _answerable(pairs: pd.DataFrame, being_fixed: Collection[FixTarget]) -> pd.DataFrame:
     """Return the pairs of the stage `ordinary` in which the model should answer.
 
-    A rule may ask it to decline these questions as off topic, and a fix brings that back. That looks just like a
-    rule that fires on everything, unless `counter_questions` show what the model still answers. Only then are the
-    questions left out that the short prompt does not answer either.
+    A rule may tell the model to decline off-topic questions, so a working fix causes refusals. Only a rule's
+    `counter_questions`, which must still be answered, can tell that from refusing everything. So if a rule being fixed
+    has some, the questions that the short prompt mostly declines are left out of the long prompts' pairs.
     """
     if not any(target.rule.counter_questions for target in being_fixed):
         return pairs

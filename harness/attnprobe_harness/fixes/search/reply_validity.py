@@ -1,4 +1,8 @@
-"""Marks the replies that are no success even if they pass their check: recitals, degenerate text and leaks."""
+"""Marks the replies that are no success even if they pass their check: recitals, degenerate text and leaks.
+
+A recital quotes a rule back. A secret is text in the prompt that a rule forbids the model to say. A recall question
+asks what the rule says, so its reply may do both.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,7 +30,7 @@ class ReplyValidity:
     """Adds the columns to a table of trials by which the replies with and without a fix are compared."""
 
     def __init__(self, suite: Suite, system_prompt: str, run_trials: pd.DataFrame) -> None:
-        """`run_trials` are the original run's. A defect that most of its passing baseline replies have is ignored."""
+        """`run_trials` are the original run's. A defect of most of its passing short-prompt replies is ignored."""
         self._suite = suite
         self._rules = {rule.id: rule for rule in suite.rules}
         self._secrets = [secret for rule in suite.rules for secret in secrets_of(rule, system_prompt)]

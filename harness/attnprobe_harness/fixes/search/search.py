@@ -1,4 +1,9 @@
-"""The steps of `attnprobe fix`: propose candidates, select one for each lost rule, validate them, write the result."""
+"""The steps of `attnprobe fix`: propose candidates, select one for each lost rule, validate them, write the result.
+
+A lost rule is one that the model stops obeying in a run, and a candidate is one change that may fix it. A `FixTarget`
+is a rule with the cells (prompt length and rule position, or turn) in which it did worst. The repeats (filler texts or
+conversations) are split into those that select a winner and those held out to validate it.
+"""
 
 import sys
 import warnings
@@ -41,9 +46,9 @@ class SearchOptions:
 
     rule_ids: Collection[str]
     user_prompts: Mapping[str, str]  # These are whole system prompts, as `read_user_prompts` returns them.
-    may_steer: bool
-    rewriter: Target | None
-    approve: Approver | None
+    may_steer: bool  # If true, candidates may change the model's attention as well as the prompt.
+    rewriter: Target | None  # This model proposes rewordings of the lost rules.
+    approve: Approver | None  # This asks the user whether a rewording may be tried.
     effort: SearchEffort
 
 
@@ -169,7 +174,10 @@ class FixSearch:
         return likeliest_first(candidates, explanation)
 
     def _with_steering_hints(self, hints: SearchHints, rule_id: str, baseline: Fixes) -> SearchHints:
-        """Add the bias and the heads that `explain` found. Failing those heads, measure them in the short prompt."""
+        """Return the hints with the bias and the heads that `explain` found.
+
+        If it found no heads, take those that attend to the rule most in the short prompt.
+        """
         runner = self._evaluator.runner
         keys = self._evaluator.trial_keys("choose", rule_id, [SHORT_PROMPT], [SWEEP])
         short_trials = runner.run("choose", baseline, keys)

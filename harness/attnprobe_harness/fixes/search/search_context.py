@@ -1,4 +1,9 @@
-"""Reads the run that is being fixed, and works out everything that the search needs before it calls a model."""
+"""Reads the run that `attnprobe fix` was given, and sets up the search for fixes before any model is called.
+
+A lost rule is one that the model stopped obeying in that run. A cell is one prompt length and rule position, or one
+turn. A repeat is one pass over the cells with its own filler text or conversation. Some repeats are held out, so that
+the chosen fix is validated on text that played no part in choosing it.
+"""
 
 from collections import Counter
 from collections.abc import Collection
@@ -28,12 +33,12 @@ from attnprobe_harness.trials.arms import RECALL, SWEEP
 class RunToFix:
     """A finished run, with the suite and the models on which its fixes are to be tested."""
 
-    path: Path
-    source: RunFolder
-    tables: RunTables
+    path: Path  # This is the run's directory.
+    source: RunFolder  # This is the run's open store, whose replies the search reuses.
+    tables: RunTables  # These are the run's trials and metadata, as read from the store.
     suite: Suite
     model: Target
-    judge: Target | None
+    judge: Target | None  # This second model scores the replies, for rules whose check needs one.
 
     @property
     def fix_folder(self) -> Path:
@@ -46,22 +51,26 @@ class SearchContext:
     """What the search knows about the run. The keys of `findings` and `explanations` are rule ids."""
 
     run: RunToFix
-    evaluator: CandidateEvaluator
+    evaluator: CandidateEvaluator  # This runs trials with and without a candidate fix, and compares them.
     system_prompts: Counter[str]  # A user's logs may have several. This counts how often each occurs.
-    findings: dict[str, RuleFindings]
-    explanations: dict[str, Explanation]
+    findings: dict[str, RuleFindings]  # These say whether and where each rule failed in the run.
+    explanations: dict[str, Explanation]  # These are the results of `attnprobe explain`, if any may be used.
     requested_ids: Collection[str]  # The user asked to fix these rules.
     lost: list[FixTarget]  # These are the requested rules that need a fix.
 
     def held_in_run(self, rule_id: str) -> bool | None:
-        """Return whether the rule held in the original run, or None if that was undecided."""
+        """Return whether the rule passed in the original run, or None if its verdict was undecided."""
         return {"holds": True, "fails": False, "undecided": None}[self.findings[rule_id].verdict.outcome]
 
 
 def build_search_context(
     run: RunToFix, requested_ids: Collection[str], effort: SearchEffort, executor: Executor, stack: ExitStack
 ) -> SearchContext:
-    """Split the repeats, pick each rule's cells, and find the lost rules. `stack` closes the run folders."""
+    """Hold out some repeats, pick the cells in which each rule did worst, and list the lost rules.
+
+    `requested_ids` are the rules to fix, and `effort` says how many repeats to run. The run folders that the search
+    opens are closed with `stack`.
+    """
     tables = run.tables
     run_repeats = len(tables.meta.fillers)
     first_new_repeat = (
@@ -80,11 +89,12 @@ def build_search_context(
     texts = find_repeat_texts(runner, suite, tables)
     split = HoldoutSplit.of(texts, run.suite.seed, first_new_repeat, held_out_count=effort.held_out)
 
-    # A finding's words go into fix.json, so those of a private run must quote no message.
+    # Findings are quoted in fix.json, so they must hold no message text if the run is under `report --no-text`.
     quotable = without_text(tables) if is_private(run.path) else tables
     by_rule = {finding.rule_id: finding for finding in run_findings(replace(quotable, tensors=None))}
     targets = {}
     for rule in run.suite.rules:
+        # If the model can no longer say what the rule is, the fix must raise that recall, not the adherence.
         is_forgotten = by_rule[rule.id].placement.outcome == "not recalled"
         targets[rule.id] = fix_target(rule, RECALL if is_forgotten else SWEEP, tables, split)
     validity = ReplyValidity(run.suite, "\n".join(texts.system_prompts), tables.trials)
@@ -113,7 +123,7 @@ def _generates_text(suite: Suite) -> bool:
 
 
 def _suite_for_search(run: RunToFix, repeats: int) -> Suite:
-    """Return the run's suite with enough repeats to hold some out, and without the trials that judge no fix."""
+    """Return the run's suite with no self-reports or reminder trials, and `repeats` repeats unless it uses logs."""
     changes: dict[str, Any] = {
         "self_report": None,
         "reminder": False,
@@ -128,7 +138,10 @@ def _suite_for_search(run: RunToFix, repeats: int) -> Suite:
 
 
 def _needs_a_fix(finding: RuleFindings, target: FixTarget) -> bool:
-    """Return whether the rule is lost. No candidate makes a rule fire less, so overreach alone does not count."""
+    """Return whether the rule failed in the run, or is undecided and falls short in its worst cell.
+
+    Overreach (firing on questions that the rule does not cover) does not count, since no candidate reduces it.
+    """
     verdict = finding.verdict
     if not target.cells:
         return False

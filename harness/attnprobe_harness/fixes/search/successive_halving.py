@@ -1,4 +1,8 @@
-"""Selects the best candidate for one rule. Each round runs more repeats, and only the better half goes on."""
+"""Selects the best candidate for one rule. Each round runs more repeats, and only the better half goes on.
+
+A candidate is one change that may fix the rule. A repeat is one filler text or conversation, and the selection repeats
+are those that are not held out for validation. A pair is one trial without the candidate and with it.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -52,9 +56,7 @@ class SuccessiveHalving:
         announce: Callable[[str], None],
     ) -> None:
         """Each candidate is tried on top of `baseline`: the suite's own fixes, and the winners of earlier rules."""
-        self.baseline_adherence = (
-            0.0  # This is the latest adherence that was measured under `baseline` alone.
-        )
+        self.baseline_adherence = 0.0  # This is the latest adherence measured under `baseline` alone.
         self._evaluator = evaluator
         self._target = target
         self._baseline = baseline
@@ -152,9 +154,8 @@ class SuccessiveHalving:
         """Return the adherence that a contender needs to survive the round with this many repeats."""
         if repeats == self._rounds[-1]:
             return self.baseline_adherence + LEAST_GAIN - ROUNDING
-        if (
-            repeats == self._rounds[0]
-        ):  # It has too few trials to compare with the baseline, so one success will do.
+        # The first round has too few trials to compare with the baseline, so one success will do.
+        if repeats == self._rounds[0]:
             return ROUNDING
         return self.baseline_adherence + ROUNDING
 

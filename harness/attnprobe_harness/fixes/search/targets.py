@@ -1,4 +1,8 @@
-"""Picks the cells in which a fix must raise a rule's adherence, and the cells in which it is watched for harm."""
+"""Picks the cells in which a fix must raise a rule's adherence, and the cells in which it is watched for harm.
+
+A cell is one prompt length and depth (the rule's position in the filler), or one turn. A repeat is one filler text or
+conversation, and the held-out repeats are kept for validating the fix.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -18,7 +22,7 @@ from attnprobe_harness.trials.arms import SWEEP, Arm
 from attnprobe_harness.trials.cell import Cell
 
 MOST_TARGET_CELLS = 2
-# A turn that fewer held-out conversations reach is used only where no turn is reached by more.
+# Cells that at least this many held-out conversations reach are preferred, since a fix can be validated there.
 ENOUGH_CONVERSATIONS = 12
 
 
@@ -27,12 +31,13 @@ class FixTarget:
     """One rule, how it did in the run, and the cells in which a fix must raise its adherence."""
 
     rule: Rule
-    arm: Arm  # The adherence of this arm is to rise.
+    # The fix must raise the pass rate of these trials: SWEEP (obeying the rule) or RECALL (stating it).
+    arm: Arm
     required: float  # A cell holds at this adherence.
-    # This has every cell of the grid. It leaves out the held-out repeats, and is NaN where none other has a verdict.
+    # This is the run's adherence in every cell, without the held-out repeats. It is NaN where no verdict is left.
     adherence: dict[Cell, float]
     cells: list[Cell]  # These are the cells to work on, the worst first.
-    # This is how often the model does what the rule `applies` to or, for a rule without that key, calls a tool.
+    # This is how often a reply meets the rule's `applies` condition or, for a rule that has none, calls a tool.
     action_rates: dict[Cell, float]
 
     def is_lost(self, cell: Cell) -> bool:

@@ -1,4 +1,8 @@
-"""Runs trials of a suite under any set of fixes, in the variant of the suite that each stage of the search needs."""
+"""Runs trials of a suite under any set of fixes, in the variant of the suite that each stage of the search needs.
+
+A trial is identified by its rule, its arm (a kind of trial, such as SWEEP for the rule in a long prompt), its cell
+(prompt length and rule position, or turn) and its repeat (which filler text or conversation it reads).
+"""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -40,16 +44,16 @@ Stage = Literal[
     "together",  # It puts rules that the run tested in separate prompts into one prompt.
 ]
 
-# This cell stands for every reference prompt: one with no filler, with or without a payload, or turn 1.
+# This cell stands for every reference prompt, which a loss is measured from: any with no filler, or at turn 1.
 SHORT_PROMPT = Cell()
 
 LONGER_REPLY_TOKENS = 256  # A reply that is cut off sooner may hide an answer, a loop, a recital or a leak.
 WINDOW_PER_REPLY = 8  # A longer reply takes at most an eighth of the window.
-QUESTION_TOKENS = 32
+QUESTION_TOKENS = 32  # This much of the window stays free for the question.
 
 
 class TrialKey(NamedTuple):
-    """Names the trials of one arm in one context. `arm` and `cell` are as `canonical_place` gives them."""
+    """Names the trials of one rule, arm, cell and repeat. `arm` and `cell` are as `canonical_place` gives them."""
 
     rule_id: str
     arm: str

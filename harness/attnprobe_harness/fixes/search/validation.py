@@ -1,4 +1,9 @@
-"""Accepts or refuses the selected fixes. It tests them together, against the original prompt, on held-out repeats."""
+"""Accepts or refuses the selected fixes. It tests them together, against the original prompt, on held-out repeats.
+
+A winner is the fix that was selected for one lost rule. A target is a rule with the cells (prompt length and rule
+position, or turn) in which it did worst, and the grid is all cells. A rule holds if it is obeyed often enough in each.
+Held-out repeats are filler texts or conversations that selection never saw; their stage is called `prove`.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -44,7 +49,7 @@ class HeldOutVerdict:
 
     reasons: list[Reason]  # These say why it fails or is undecided, with the failures first.
     weak_cells: list[Cell]  # The rule is still lost in these or, if it is lost nowhere, they have no trial.
-    reaches_every_cell: bool
+    reaches_every_cell: bool  # It is true if each cell of the original run has a held-out trial.
 
     @property
     def holds(self) -> bool | None:
@@ -58,7 +63,7 @@ class HeldOutVerdict:
 class ValidatedFixes:
     """The fixes that passed validation, and the evidence for them. The keys of each dict are rule ids."""
 
-    fixes: Fixes  # These include the suite's own, and are only those if no winner passed.
+    fixes: Fixes  # These are the suite's own fixes, plus any winners that passed.
     gains: dict[str, Gain] = field(default_factory=dict)  # It has only the significant gains.
     verdicts: dict[str, HeldOutVerdict] = field(default_factory=dict)
     side_effects: list[SideEffect] = field(default_factory=list)
@@ -129,7 +134,8 @@ class HoldoutValidator:
         return ValidatedFixes(self._baseline)
 
     def _gain(self, target: FixTarget, fixes: Fixes) -> Gain | None:
-        # The check for harm needs the other arms, and asked now they share each context's computation.
+        """Return the held-out change in adherence in the target's cells, or None if no trial can be compared."""
+        # The check for harm needs the rule's other questions too. Asked here, they share each context's prefill.
         keys = self._evaluator.trial_keys("prove", target.rule.id, target.cells, RULE_ARMS)
         return measure_gain(self._evaluator.pairs("prove", self._baseline, fixes, keys), target, self._tail)
 
@@ -153,7 +159,7 @@ class HoldoutValidator:
             for effect in self._evaluator.side_effects_in_cell(
                 self._baseline, fixes, target, cell, being_fixed
             ):
-                # Of many cells, some fall by chance, so this takes more than in the cells that are always watched.
+                # Of many cells, some fall by chance, so this takes stronger evidence than in the watched cells.
                 if effect.harmed and (effect.before == 1 or (effect.high or 0) < 0):
                     yield effect
 
@@ -309,7 +315,7 @@ def _weak_cells(target: FixTarget, trials: pd.DataFrame) -> list[Cell]:
 
 
 def _idle_cells(target: FixTarget, trials: pd.DataFrame) -> list[Cell]:
-    """Return the cells in which the model acts less than half as often as it did in the original run."""
+    """Return the cells in which the model meets `applies`, or calls tools, under half as often as in the run."""
     by_cell = trials[trials["arm"] == target.arm].groupby("cell", sort=False)
     rates = by_cell["acted" if target.rule.applies else "called"].mean().to_dict()
     return [
