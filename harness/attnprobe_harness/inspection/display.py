@@ -1,4 +1,7 @@
-"""The tables and the figure of `attnprobe inspect`."""
+"""The tables and the figure of `attnprobe inspect`.
+
+A span is text that the user quoted from a chat. Its mass is the share of the model's attention that falls on it.
+"""
 
 import math
 from collections.abc import Sequence
@@ -53,6 +56,8 @@ def _layer_columns(inspection: Inspection) -> dict[str, list[str]]:
 
 
 def _part_columns(inspection: Inspection) -> dict[str, list[str]]:
+    """Return the table of the equal parts that the messages' text is cut into, as columns by their headings."""
+
     def overlapping_quotes(part: PromptRegion) -> str:
         numbered = enumerate(inspection.spans, 1)
         return ", ".join(

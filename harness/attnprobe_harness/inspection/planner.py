@@ -1,4 +1,8 @@
-"""The planner that has a model read a user's own chat, and measures the attention where its replies start."""
+"""The planner of `attnprobe inspect`, which measures how much a model attends to quoted text in a user's chat.
+
+The quotes, which the user knows as spans, are passages such as a rule. Attention is read at the last prompt token
+before a reply. Nothing is generated.
+"""
 
 import warnings
 from collections.abc import Generator, Iterator, Sequence
@@ -41,24 +45,29 @@ class InspectPlanner:
         self._inspections: dict[int, Inspection] = {}
 
     def batches(self, progress: Progress) -> Generator[Batch]:
+        """Yield one batch, with a request for the prompt before each reply that is measured.
+
+        Raise InputError first if a quote is missing or ambiguous, or the chat is too long. The executor hands each
+        request's attention to `_record`.
+        """
         target = self._target
         tokenizer = target.tokenizer.with_tools(escape_json(target.tokenizer, self._chat.tools))
         reply_indices = list(self._turn_of_reply)
         # The quotes must stand in every measured prompt, so they are looked for in the shortest.
         first_messages = _messages_before(reply_indices[0], self._chat, tokenizer)
         reply_name = "the first reply" if self._all_turns else "the reply"
-        marks = [
+        quote_ranges = [
             locate_quote(tokenizer.escape_special_tokens(quote), first_messages, reply_name)
             for quote in self._quotes
         ]
 
         def prompt_before(reply_index: int) -> Prompt:
             messages = _messages_before(reply_index, self._chat, tokenizer)
-            return prompt_with_regions(tokenizer, messages, marks, target.window)
+            return prompt_with_regions(tokenizer, messages, quote_ranges, target.window)
 
-        prompt_before(
-            reply_indices[-1]
-        )  # The longest prompt is refused, if it must be, before the model loads.
+        # Building the longest prompt checks that it fits the window, before the model loads.
+        prompt_before(reply_indices[-1])
+        # With no forced tokens, the model only reads the prompt. A request's id is its reply's index.
         requests = (
             Request(str(index), prompt_before(index), 1, Sampling(), forced_tokens=())
             for index in reply_indices

@@ -32,14 +32,14 @@ class PromptRegion:
     """The attention from the prompt's last position on one region, which may have gaps."""
 
     name: str
-    start: int
+    start: int  # This and `stop` are token indices.
     stop: int
-    tokens: int
-    mass: float
+    tokens: int  # This counts the region's tokens, without the gaps.
+    mass: float  # This is the share of attention on the region, averaged over layers and heads.
     lift: float | None  # This is the mass per token, over that of the messages' text outside every quote.
     mass_by_layer: list[float]
     lift_by_layer: list[float | None]
-    visible_by_layer: list[int]  # It is 0 in a layer whose sliding window leaves the region out.
+    visible_by_layer: list[int]  # This counts the region's tokens within each layer's attention window.
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,12 +62,12 @@ class Inspection:
     layers: list[int]
     spans: list[PromptRegion]  # These are the user's quotes.
     others: list[PromptRegion]  # These are the other text, the template and the first token.
-    parts: list[PromptRegion]
-    by_turn: list[TurnAttention] = field(default_factory=list)
+    parts: list[PromptRegion]  # These are the equal parts of the messages' text, in order.
+    by_turn: list[TurnAttention] = field(default_factory=list)  # It is empty unless every reply was measured.
 
 
 def locate_quote(quote: str, messages: list[Message], reply_name: str) -> MessageRange:
-    """Return the one place where the quote stands, although it may break its lines elsewhere than the chat does.
+    """Return the quote's one place in the messages, as (message index, start, stop). Whitespace may differ.
 
     `reply_name` is what an error calls the reply that follows these messages.
     """
@@ -140,7 +140,7 @@ def summarise_regions(
 
     def region(span: str, name: str) -> PromptRegion:
         ranges = prompt.spans[span]
-        mass = attention.prompt[span].astype(float)
+        mass = attention.prompt[span].astype(float)  # [layers, heads]
         return PromptRegion(
             name=name,
             start=ranges[0][0],
