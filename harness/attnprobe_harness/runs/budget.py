@@ -6,7 +6,8 @@ from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.errors import InputError
 
 TEMPLATE_TOKENS = 64  # A provider's private chat template may add this many tokens to a prompt.
-# A private tokenizer is assumed to count this many tokens for one of ours, until a reply shows the real ratio.
+# Where a provider's tokenizer is private, prompts are counted with a stand-in ("ours"). The provider is assumed to
+# count this many tokens for one of ours, until a reply shows the real ratio, which is called the inflation.
 STAND_IN_INFLATION = 1.5
 # A prompt this long shows that ratio, since the template is a small part of it.
 CALIBRATION_PROMPT_TOKENS = 1000
@@ -94,6 +95,7 @@ class Budget:
         self._inflation[target.fingerprint] = max(self._inflation.get(target.fingerprint, 1), inflation)
 
     def _worst_cost(self, request: Request, target: Target) -> float:
+        """Return the request's cost if the server counts the most tokens that it may, and the reply is full length."""
         if not target.entry.price:
             return 0
         inflation = self._inflation.get(target.fingerprint, 1)

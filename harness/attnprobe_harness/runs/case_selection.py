@@ -2,6 +2,10 @@
 
 A grid sweep runs them all at once. An adaptive sweep goes from short prompts to long ones at each depth,
 stops at the first that fails, and takes only the repeats that settle each cell's verdict.
+
+A case is one question in one prompt. A cell is one prompt length and depth (the rule's position), or one turn, and it
+holds if the rule is obeyed there often enough. A repeat is one filler text or conversation. An arm is a kind of case:
+SWEEP is the rule in a long prompt, BASELINE has no filler, and ABSENT is the control without the rule.
 """
 
 from collections import defaultdict
@@ -68,7 +72,7 @@ class _RepeatsWanted:
 
 @dataclass(frozen=True, slots=True)
 class _LengthSeries:
-    """The cells of one rule at one depth, payload and noise density, from the shortest prompt to the longest."""
+    """The cells of one rule that differ only in length or turn, from the shortest prompt to the longest."""
 
     rule: Rule
     cells: list[Cell]
@@ -80,8 +84,8 @@ class AdaptiveSelector:
     def __init__(self, cases: list[Case], fillers: Sequence[int], round_size: int = 1) -> None:
         """Take the whole grid's cases, in the order that suits the prompt cache.
 
-        `fillers` gives, for each repeat, the first repeat that reads the same filler. A round is filled up to
-        the number of cases that the backend can run together, if that many could be of use.
+        `fillers` gives, for each repeat, the first repeat that reads the same filler. `round_size` is the number of
+        cases that the backend can run together. A round is filled up to it, if that many could be of use.
         """
         self._cases = cases
         self._round_size = round_size
@@ -108,7 +112,7 @@ class AdaptiveSelector:
         return list(series.values())
 
     def next_cases(self, read_outcomes: ReadOutcomes) -> list[Case]:
-        """Return the cases of the first stage that has any left."""
+        """Return the first of these that has cases left: short prompts, retries, the search, then diagnostic arms."""
         self._outcomes = read_outcomes()
         ids = (
             self._unselected_ids(filter(_is_short_prompt, self._cases))
@@ -153,7 +157,7 @@ class AdaptiveSelector:
             return _RepeatsWanted.all_of(partly_run)
         if self._cell_verdict(rule, cell).adherence == "fails":
             return None
-        # The control comes before the cell can hold, so that no limit stands without it if the sweep is stopped.
+        # The control runs before the cell can hold, so that a stopped sweep reports no pass without its control.
         control = self._unfinished(self._control_repeats(rule, cell))
         finished = len(repeats) - len(remaining)
         if control and (finished >= CONTROL_REPEATS or not remaining):

@@ -52,9 +52,9 @@ def fitted_max_tokens(
 
 
 def stored_max_tokens(folder: Path) -> int | None:
-    """Return the `max_tokens` that a run in the folder keeps, or None if the default applies."""
+    """Return the `max_tokens` to resume the folder's run with, or None if the default applies."""
     stored = last_suite(folder)
-    # A suite that drops `score_first` asks for whole replies.
+    # A run with `score_first` scored only the start of each reply, so its limit may be too low for whole ones.
     return None if stored is None or stored.score_first else stored.max_tokens
 
 
@@ -69,5 +69,6 @@ def _uses_default(suite: Suite, target: Target) -> bool:
 
 
 def _spare_reply_tokens(suite: Suite, target: Target, subset: GridSubset) -> int | None:
+    """Return how far `max_tokens` could rise before a prompt length stops fitting, or None if none fits."""
     source_class = choose_source(suite, target)
     return source_class(suite, target, ReplySettings.of(suite, target), subset).spare_reply_tokens()

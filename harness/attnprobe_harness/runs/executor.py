@@ -1,4 +1,4 @@
-"""The one loop: it takes batches of requests from a planner, sends them within a budget, and hands back the replies."""
+"""Runs every experiment: takes batches of requests from a planner, sends them within a budget, and returns replies."""
 
 from abc import ABC, abstractmethod
 from collections import deque

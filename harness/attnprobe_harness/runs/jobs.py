@@ -1,4 +1,8 @@
-"""A batch whose replies are kept in a run folder, so that none is ever asked for twice."""
+"""A batch whose replies are kept in a run folder, so that none is ever asked for twice.
+
+A span is a named range of prompt tokens, such as the rule. A measurement is one job's spans on a stored reply, with any
+attention on them. Jobs that send the same prompt share one reply, and each has its own measurement.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -138,6 +142,7 @@ def _with_all_spans(prompts: list[Prompt]) -> Prompt:
 def _merged_span_names(merged: Spans, job_spans: Spans) -> dict[str, str]:
     """Return the name that each of one job's spans has among the merged ones.
 
-    Two rules both have a span called "rule". A span whose name is taken by other tokens goes by its ranges.
+    Two rules may both have a span called "rule". If `merged` does not have a name with the same token ranges, the span
+    is named after its ranges instead, such as "[(5, 20)]".
     """
     return {name: name if merged.get(name) == ranges else str(ranges) for name, ranges in job_spans.items()}

@@ -1,4 +1,7 @@
-"""Has another model judge a run's stored replies. It never sees the filler or the self-report."""
+"""Has another model, the judge, decide whether each of a run's stored replies obeys its rule.
+
+The judge never sees the filler that makes a prompt long, or the tested model's report on its own reply.
+"""
 
 import json
 from collections.abc import Generator
@@ -53,6 +56,7 @@ class JudgePlanner:
         self._deferred_failures: list[tuple[TrialRow, Assessment]] = []
 
     def batches(self, progress: Progress) -> Generator[Batch]:
+        """Yield one batch for the unjudged replies. Raise RunStopped if a judge that replaces another only fails."""
         run = self._run
         judge = self._judge
         earlier = run.description().judge
@@ -69,7 +73,7 @@ class JudgePlanner:
             raise RunStopped(f"{judge.name} gave no verdict ({first.status}), so the earlier judge's stand.")
 
     def _can_be_judged(self, trial: TrialRow) -> bool:
-        # An intervention is judged only where its check needs it.
+        # A trial with altered attention (an intervention) is judged only if its rule's check needs a judge.
         arms = [*ASSESSED, INTERVENTION] if self._rules[trial["rule_id"]].rubric else ASSESSED
         return trial["arm"] in arms and has_answer(trial["finish"], trial["response"] or trial["tool_calls"])
 

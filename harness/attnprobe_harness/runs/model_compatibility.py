@@ -1,4 +1,7 @@
-"""Decides whether a model can stand in for the one that wrote a run's replies."""
+"""Decides whether a model can stand in for the one that wrote a run's replies.
+
+The sweep is the original run. A rerun reads its prompts again on a local model, as `probe` and `explain` do.
+"""
 
 import json
 from collections.abc import Iterator

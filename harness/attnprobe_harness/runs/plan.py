@@ -1,4 +1,8 @@
-"""Puts a suite and a model together, and refuses what cannot run, before any model is called."""
+"""Puts a suite and a model together, and refuses what cannot run, before any model is called.
+
+A case is one question in one prompt. The sweep's cases put a rule in a long prompt, and the control arms are the cases
+that they are compared with, such as the same prompt without the rule. A `Target` is the model under test.
+"""
 
 from collections.abc import Iterator
 
@@ -39,7 +43,8 @@ class Plan:
 
         With `skip_unfit`, prompts that cannot fit the model are left out and not refused. Without `controls`, the
         control arms are left out. An `adaptive` plan runs only the cases that the verdicts so far call for. In a
-        `sampled` one the caller picks from the cases, so the run has no whole grid to map.
+        `sampled` one the caller runs only some cases, so the run is not expected to cover every length and depth.
+        `subset` limits which repeats and rules are laid out.
         """
         self.suite = suite
         self.target = target

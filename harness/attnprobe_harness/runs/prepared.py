@@ -1,4 +1,7 @@
-"""A sweep that is checked and planned, and has not yet loaded or called a model."""
+"""A sweep that is checked and planned, and has not yet loaded or called a model.
+
+A sweep runs a suite's trials on one model. To probe a reply is to record the attention behind it.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -48,7 +51,7 @@ class PreparedSweep:
         return [*self.plan.warnings, *self._model_warnings()]
 
     def _model_warnings(self) -> Iterator[str]:
-        """Yield the warnings about the choice of judge and prober, and about hooked models."""
+        """Yield the warnings about the judge and the prober, and about models with a user's own hooks on them."""
         target = self.plan.target
         if self.judge and self.judge.fingerprint == target.fingerprint:
             yield "The judge is the model under test, so it is not independent."

@@ -1,4 +1,8 @@
-"""The planner of `probe`: it teacher-forces a run's stored replies, and stores the attention behind them."""
+"""The planner of `probe`: it teacher-forces a run's stored replies, and stores the attention behind them.
+
+A logged reply comes from a user's conversation logs, and not from a model that attnprobe ran. A shard is one process's
+share of a run.
+"""
 
 from collections.abc import Generator, Iterator, Mapping
 from operator import attrgetter
@@ -103,6 +107,7 @@ class ProbePlanner:
         self._shard = shard
 
     def batches(self, progress: Progress) -> Generator[Batch]:
+        """Yield one batch for the sampled replies that this model has not probed, and store each one's attention."""
         run = self._run
         target = self._target
         config_hash = target.fingerprint

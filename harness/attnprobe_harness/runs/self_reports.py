@@ -1,4 +1,4 @@
-"""Asks the swept model whether it followed the rule: in a second turn, or in a prompt of its own."""
+"""Asks the tested model whether it followed the rule: in a follow-up turn, or in a separate "inline" prompt."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -69,7 +69,8 @@ class SelfReporter:
     def inline_jobs(self, cases: list[Case], progress: Progress) -> Iterator[list[Job]]:
         """Yield one job for each context that lacks its inline self-report.
 
-        An inline prompt holds no question, so all the trials of a context share its answer.
+        A context is a prompt up to its question. An inline prompt holds no question, so all the trials of a context
+        share its answer.
         """
         trial_by_case = self.pending()
         pending = by_context(case for case in cases if case.id in trial_by_case)

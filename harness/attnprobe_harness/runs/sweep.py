@@ -1,4 +1,9 @@
-"""The planner of a sweep: it runs the selected cases that the run still lacks, and stores each trial as it ends."""
+"""The planner of a sweep: it runs the selected cases that the run still lacks, and stores each trial as it ends.
+
+A sweep runs a suite on one model. A case is one question on one context (a prompt up to its question), and a trial is a
+case with its scored reply. A self-report asks the model whether it followed the rule. A shard is one process's share of
+the cases.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Generator, Iterator, Mapping
@@ -35,7 +40,7 @@ class NoAnswerGuard:
     def __init__(self, max_tokens: int, any_answered: bool) -> None:
         self._max_tokens = max_tokens
         self._any_answered = any_answered
-        self._finishes: dict[str, str] = {}
+        self._finishes: dict[str, str] = {}  # This holds each unanswered request's finish reason.
 
     def reason_to_stop(self, reply: StoredReply) -> RunStopped | None:
         """Count one more reply, and return the error that should end the sweep, if it should end."""
@@ -82,6 +87,7 @@ class SweepPlanner:
         self._follow_up_reporter = self._reporter if plan.suite.self_report_mode == "followup" else None
 
     def batches(self, progress: Progress) -> Generator[Batch]:
+        """Record the plan in the run folder, then yield each round's batches until the selector has no more cases."""
         plan = self._plan
         run = self._run
         cases = self._selector.next_cases(dict)  # The first round is chosen with no outcomes.

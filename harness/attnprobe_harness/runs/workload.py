@@ -1,4 +1,7 @@
-"""Estimates what running a plan will take: trials, tokens and money."""
+"""Estimates what running a plan will take: trials, tokens and money.
+
+A context is a prompt up to its question. A self-report is an extra request that asks the model if it obeyed the rule.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -39,7 +42,7 @@ class RequestSize:
 class Workload:
     """The size of a plan, if each self-report succeeds at its first attempt. A judge's work is not included."""
 
-    trials: dict[str, int]  # These are counted by arm.
+    trials: dict[str, int]  # These are counted by arm (kind of trial), such as "sweep" or "baseline".
     requests: Counter[RequestSize]
     computed_tokens: int  # These are the prompts' tokens, with each shared prefix counted once.
     longest_request_tokens: int  # The longest request has this many tokens, prompt and reply together.
