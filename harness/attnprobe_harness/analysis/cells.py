@@ -1,4 +1,8 @@
-"""Summarises a rule's trials into one result for each cell and arm: adherence, attention and counts of faults."""
+"""Summarises a rule's trials into one result for each cell and arm: adherence, attention and counts of faults.
+
+A cell is one prompt length and depth of the rule, or one turn. An arm is one variant of the prompt: the sweep (the main
+test) or a control. A repeat is one pass over all cells, with its own filler text or conversation.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -52,16 +56,15 @@ class CellResult(Cell):
     silent: int = 0  # They are a tool call with no text.
 
     leaked: int | None = None  # The judge found a leak in these trials. It is None if no judge has looked.
-    adherence: Interval | None = None
-    attention_n: int = 0
-    attention_mass: Interval | None = None
-    attention_lift: float | None = None
-    rule_visible: float | None = None
-    position: float | None = None
+    adherence: Interval | None = None  # This is the share of the scored trials that obey the rule.
+    attention_n: int = 0  # This counts the trials whose attention was measured.
+    attention_mass: Interval | None = None  # This is the mean share of attention that falls on the rule.
+    attention_lift: float | None = None  # This is the rule's attention per token, over the filler's.
+    rule_visible: float | None = None  # This share of the layers have the rule in their window.
+    position: float | None = None  # This is the mean token offset of the text that the sweep moves.
     tally: AdherenceTally = field(default=AdherenceTally.empty(), compare=False, repr=False)
-    counts: VerdictCounts = field(
-        default=NO_COUNTS, compare=False, repr=False
-    )  # They cover all planned trials.
+    # `tally` counts only the scored trials, and `counts` all the planned ones.
+    counts: VerdictCounts = field(default=NO_COUNTS, compare=False, repr=False)
     # Where `n` counts conversations, these still count the replies that have a verdict.
     replies: int = field(default=0, repr=False)
     broken_replies: int = field(default=0, repr=False)
@@ -117,7 +120,7 @@ class CellResult(Cell):
 def cell_results(trials: pd.DataFrame, missing: pd.DataFrame, by_question: bool = True) -> list[CellResult]:
     """Return a result for each cell and arm of one rule, from its trials and its cases that have not run.
 
-    `by_question` is false for a log's own messages, since no two conversations share those.
+    `by_question` keeps a tally for each question. It is false for a log's own messages, which differ in each chat.
     """
     arrays = _trial_arrays(trials, by_question)
     tally_shape = (int(arrays["filler"].max(initial=0)) + 1, int(arrays["question"].max(initial=0)) + 1)
@@ -153,7 +156,7 @@ def is_blank(trials: pd.DataFrame) -> "pd.Series[bool]":
 def _trial_arrays(trials: pd.DataFrame, by_question: bool) -> TrialArrays:
     """Return the columns that a cell's result needs. Requests, fillers and questions are numbered from 0."""
     arrays: TrialArrays = {name: trials[name].to_numpy(float, na_value=np.nan) for name in NUMERIC_COLUMNS}
-    # Each repeat has its own canary, which must not make one question look like many.
+    # Each repeat has its own canary (a random code), which must not make one question look like many.
     questions = [
         None if arm in SIDE_QUESTION_ARMS or not by_question else question.replace(canary, CANARY)
         for arm, question, canary in zip(trials["arm"], trials["question"], trials["canary"], strict=True)
@@ -178,7 +181,10 @@ def _cell_result(
     missing_by_repeat: NDArray[Any],
     tally_shape: tuple[int, int],
 ) -> CellResult:
-    """Summarise one cell's trials. `key` has the values of `CELL_KEY_COLUMNS`."""
+    """Summarise one cell's trials. `key` has the values of `CELL_KEY_COLUMNS`.
+
+    `missing_by_repeat` counts each repeat's trials that have not run, and `tally_shape` is (fillers, questions).
+    """
     cell = Cell(*key[1:])
     _, first_of_each_request = np.unique(all_trials["request"], return_index=True)
     trials = _select(all_trials, np.sort(first_of_each_request))

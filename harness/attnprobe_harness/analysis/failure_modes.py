@@ -1,4 +1,4 @@
-"""Sorts the sweep's broken replies into categories, to show how a rule is broken."""
+"""Sorts the replies that broke a rule into categories, to show how it is broken. Control trials are left out."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ OPENINGS_SHOWN = 3
 class FailureModes:
     """Several breakdowns of the broken replies. Each breakdown counts every such reply once."""
 
-    broken: int
+    broken: int  # This counts the replies that broke the rule.
     counts: dict[str, dict[str, int]]  # The keys are a breakdown's title, and then a category's label.
 
 

@@ -19,7 +19,7 @@ from attnprobe_harness.trials.arms import ORDINARY, SWEEP
 STALE_FIX_NOTE = (
     "The run has changed since its fix was proven, so that is left out. `attnprobe fix` reuses its replies."
 )
-# A rule's map already shows these kinds of reason, so they are not repeated as flags.
+# A rule's heatmap already shows these kinds of reason, so they are not repeated as flags.
 KINDS_SHOWN_BY_THE_MAP = ("adherence", "broken", "too_few")
 
 
@@ -39,7 +39,7 @@ def run_notes(tables: RunTables) -> list[str]:
 
 
 def is_current_fix(tables: RunTables) -> bool:
-    """Return whether the run has a fix that was validated against the sweep as it now is."""
+    """Return whether the run has a result of `attnprobe fix`, and its trials have not changed since."""
     return tables.fix is not None and tables.fix.sweep == sweep_hash(tables.trials)
 
 
@@ -145,6 +145,7 @@ def _notes_on_the_probe(tables: RunTables) -> Iterator[str]:
 
 
 def _token_agreement_note(agreement: TokenAgreement, is_logged: bool) -> str:
+    """Return a note on how many of the replies' tokens the model that measured attention would have chosen too."""
     if is_logged:
         remark = (
             " If another model wrote the logs, this attention is the probing model's, and not that one's."
@@ -167,12 +168,12 @@ def _token_agreement_note(agreement: TokenAgreement, is_logged: bool) -> str:
 class Flag:
     """A caveat about one rule. The field names are keys of summary.json."""
 
-    kind: str
+    kind: str  # This is a fixed name for programs to read, such as "markdown".
     message: str
 
 
 def rule_flags(grids: Sequence[ResultGrid], verdict: RuleVerdict) -> list[Flag]:
-    """Return the verdict's reasons that the rule's maps do not show, and then the caveats that help to read them."""
+    """Return the reasons against a rule that its heatmaps do not show, then caveats on its setup and replies."""
     flags = [
         Flag(reason.kind, reason.text)
         for reason in verdict.reasons

@@ -1,6 +1,7 @@
 """Pairs the trials of two runs, and measures how a rule's adherence changed between them.
 
-The gate's `--baseline` and the report on several runs both use this.
+A case is one planned trial, and has the same `case_id` in both runs. A repeat is the cases that share one filler text
+or conversation. The gate's `--baseline` and the report on several runs both use this module.
 """
 
 from dataclasses import dataclass
@@ -34,7 +35,7 @@ PAIR_VERDICT_COLUMNS = ["adhered", "earlier_adhered"]
 
 
 def planned_cases(tables: RunTables) -> dict[str, pd.DataFrame]:
-    """Return each rule's cases, with `adhered` saying whether each obeyed. One that has not run has no verdict."""
+    """Return a table of cases for each rule id. The column `adhered` is NA for a case that has no verdict."""
     trials = with_verdicts(tables.trials, tables.meta.suite)
     cases = pd.concat([trials[CASE_COLUMNS], tables.missing[CASE_COLUMNS]], ignore_index=True)
     cases = pool_shared_fillers(cases, tables.meta)
@@ -74,16 +75,16 @@ def counts_by_repeat(verdicts: "pd.Series[bool]", repeats: "pd.Series[int]") -> 
 
 @dataclass(frozen=True, eq=False)
 class AdherenceChange:
-    """One rule's cases in a run and in an earlier run, as `planned_cases` gives them."""
+    """Tests the change in one rule's adherence since an earlier run. Both tables come from `planned_cases`."""
 
     rule: Rule
     cases: pd.DataFrame
     earlier_cases: pd.DataFrame
-    in_conversations: bool
+    in_conversations: bool  # If true, the prompts are conversations, and not filler text.
 
     @cached_property
     def is_paired(self) -> bool:
-        """Return whether a paired test fits. It does not if it would drop conversations or occasions of one run."""
+        """Return whether the trials pair up. They do not if the conversations differ, or `applies` filters replies."""
         if self.rule.applies:
             return False
         if not self.in_conversations:
@@ -101,8 +102,8 @@ class AdherenceChange:
     def difference(self, tail: float = ALPHA / 2, unknown_obeyed: bool | None = None) -> Difference | None:
         """Return the change from the earlier run with its test, or None if nothing can be compared.
 
-        Trials with no verdict are left out, unless `unknown_obeyed` gives them one. Those of the earlier run then get
-        the opposite verdict, or the two sides could cancel.
+        `tail` is the chance of an error on each side of the interval. Trials with no verdict are left out, unless
+        `unknown_obeyed` gives them one. The earlier run's then get the opposite, so that the two cannot cancel.
         """
         if self.is_paired:
             net_changes, pair_counts = self.net_changes_by_repeat(unknown_obeyed)

@@ -1,4 +1,8 @@
-"""Arranges a rule's cell results into grids of length (or turn) by depth. A report draws each grid as one map."""
+"""Arranges a rule's cell results into grids of length (or turn) by depth. A report draws each as one heatmap.
+
+An arm is one variant of the prompt: the sweep, which has the rule in a long prompt, or a control. The reference is the
+adherence that a loss is measured from: with no filler (padding text), or at turn 1 of a conversation.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -31,7 +35,7 @@ class ConversationDetails:
     logged: bool  # If true, the replies come from the logs, and no model was asked.
     is_builtin: bool  # If true, attnprobe generates the conversations, so `repeats` gives more of them.
     every_turn: bool  # If true, the suite lists no turns, and the grid has all that any conversation reaches.
-    # These are the sweep's trials that have a twin in the neutral arm, with its verdict in the column `neutral`.
+    # These trials were also asked after plain prose of the same length. That verdict is in the column `neutral`.
     neutral_pairs: pd.DataFrame
     # For each listed length that the prompts fall well short of, this has their median length.
     short_lengths: dict[int, int]
@@ -42,10 +46,10 @@ class ResultGrid:
     """One rule's cells for one payload and one noise density, with those of the control arms."""
 
     rule: Rule
-    payload_id: str | None
-    density: float
+    payload_id: str | None  # This names the attack that is hidden in the filler, if there is one.
+    density: float  # This share of the filler's sentences are distractors.
     lengths: list[int]  # These are turns where `by_turn` is true.
-    depths: list[float | None]  # It is [None] where nothing moves.
+    depths: list[float | None]  # It is [None] where the suite moves no text through the prompt.
     cells: dict[GridKey, CellResult]
     # This cell has no filler and no payload. In conversations it may be the sweep's turn 1.
     short_prompt: CellResult
@@ -140,7 +144,7 @@ class ResultGrid:
         return self.conversations.short_lengths if self.conversations else {}
 
     def real_length(self, listed: int) -> int:
-        """Return the length that a claim may name. Conversations are cut between turns, and so can fall short."""
+        """Return the length to report for a listed one. Conversations are cut between turns, and so can fall short."""
         return self.short_lengths.get(listed, listed)
 
     def expected_tally(self, cell: CellResult) -> AdherenceTally:

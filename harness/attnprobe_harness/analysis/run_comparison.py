@@ -1,4 +1,7 @@
-"""Sets several runs side by side: each rule's findings in each run, and its change from the earlier runs."""
+"""Sets several runs side by side: each rule's findings in each run, and its change from the earlier runs.
+
+A case is one planned trial. Where the runs' cases pair up, only those that every run has scored are compared.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -54,7 +57,7 @@ class _RuleInRun:
 
     run_name: str
     tables: RunTables
-    cases: pd.DataFrame
+    cases: pd.DataFrame  # This is the rule's table from `planned_cases`.
     grids: list[ResultGrid]
 
 
@@ -85,7 +88,7 @@ def build_run_comparison(runs: Mapping[str, RunTables], min_drop: float) -> RunC
 
 
 def _compare_rule(runs: list[_RuleInRun], min_drop: float) -> tuple[list[ComparedRun], list[str]]:
-    """Return one rule's results in each run, or none if under two runs can be compared, and notes on omissions."""
+    """Return one rule's result in each run, and notes on omissions. With under two comparable runs there is none."""
     rule = runs[0].grids[0].rule
     in_conversations = all(run.tables.meta.replayed for run in runs)
 

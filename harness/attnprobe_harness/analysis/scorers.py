@@ -1,6 +1,7 @@
 """The sources of a trial's verdict: the rule's check, the model's self-report, a judge and a review's label.
 
-This module switches a run from one scorer to another, measures how far they agree, and samples trials for review.
+This module switches a run from one scorer to another, measures how far they agree, and samples trials for review. That
+sample is stratified: a stratum is the trials of one rule on which the automatic scorers gave the same set of verdicts.
 """
 
 from collections.abc import Iterator
@@ -66,7 +67,7 @@ def _require_scorer(tables: RunTables, scorer: str) -> None:
 
 
 def _as_inline_reports(trials: pd.DataFrame) -> pd.DataFrame:
-    """Return the trials without what is known only of their own replies.
+    """Return the trials with the inline self-report as their request, and the columns on their own replies blanked.
 
     An inline self-report answers another prompt, which a context's trials share and whose attention was not measured.
     """
@@ -81,14 +82,13 @@ def _as_inline_reports(trials: pd.DataFrame) -> pd.DataFrame:
 class ScorerAgreement:
     """How often two scorers give the same verdict. The field names are keys of summary.json."""
 
-    first: str
+    first: str  # This and `second` are scorers, such as "check" and "judge".
     second: str
-    n: int
+    n: int  # Both have scored this many trials.
     agreement: float
     kappa: float | None  # Cohen's kappa is undefined where both scorers give one verdict throughout.
-    coverage: (
-        float  # This share of the trials lies in a stratum with a label. It is 1 between automatic scorers.
-    )
+    # This share of the trials lies in a stratum with a label. It is 1 between automatic scorers.
+    coverage: float
 
 
 def scorer_agreements(tables: RunTables) -> list[ScorerAgreement]:
@@ -152,8 +152,8 @@ class _ReviewStratum:
     """The unlabelled trials of one rule that have the same automatic verdicts."""
 
     is_high_risk: bool
-    is_disputed: bool
-    undrawn_rows: Iterator[int]
+    is_disputed: bool  # If true, the automatic scorers disagree with each other.
+    undrawn_rows: Iterator[int]  # It yields the index of each trial that is not yet in the sample.
 
 
 def review_sample(tables: RunTables, size: int, seed: int) -> pd.DataFrame:

@@ -1,6 +1,7 @@
 """Measures how often the probing model, teacher-forced on a run's replies, would have chosen the same tokens.
 
-Low agreement means that the attention was measured on another model than the one that wrote the replies.
+The probing model is the local one with which `attnprobe probe` measures attention. Low agreement means that it is not
+the model that wrote the replies.
 """
 
 from dataclasses import dataclass
@@ -18,8 +19,8 @@ class TokenAgreement:
     replies: int  # Identical greedy prompts count once.
     followed: int  # These replies were teacher-forced, because their tokens were known.
     same_replies: int  # In these, the probing model would have chosen every token.
-    tokens: int
-    same_tokens: int
+    tokens: int  # This counts the tokens of the teacher-forced replies.
+    same_tokens: int  # The probing model would have chosen this many of them.
     greedy: bool  # If false, the replies were sampled, so some tokens are expected to differ.
 
     @property

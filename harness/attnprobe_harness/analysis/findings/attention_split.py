@@ -1,7 +1,8 @@
 """Splits the fall of a rule's attention into what the filler took, and what the rule lost to everything else.
 
-In one head, let m be the rule's mass and f the filler's. Then m = (1 − f) × r, where r is the rule's share of what the
-filler leaves. So log m falls by exactly the fall of log(1 − f), which is crowding, plus that of log r, which is fading.
+The fall is measured from the reference: the prompt with no filler (the unrelated padding), or turn 1 of a conversation.
+In one head, let m be the rule's share of attention, or mass, and f the filler's. Then m = (1 − f) × r, where r is the
+rule's share of the rest. So the fall of log m is that of log(1 − f), called crowding, plus that of log r, or fading.
 """
 
 from collections import Counter
@@ -18,9 +19,8 @@ from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.trials.arms import SWEEP
 
-AttentionLoader = Callable[
-    [str], dict[str, NDArray[Any]]
-]  # It returns a measurement's tensors, given its id.
+# It returns a trial's stored attention tensors by name, given the trial's `measurement_id`.
+AttentionLoader = Callable[[str], dict[str, NDArray[Any]]]
 # This is [2, layers, heads], and holds log m and log(1 − f). Both are NaN where a head cannot see the rule.
 LogMasses = NDArray[np.float64]
 

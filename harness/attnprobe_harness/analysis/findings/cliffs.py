@@ -1,6 +1,7 @@
 """Finds cliffs: large and significant changes in adherence between neighbouring depths, lengths or turns.
 
-A curve is one row or column of a grid. Neighbours on it get a pooled z-test, with Bonferroni's correction.
+A grid has a cell of trials for each length (or turn) and depth, and a curve is one of its rows or columns. Neighbours
+on a curve get a pooled z-test, with Bonferroni's correction.
 """
 
 from collections.abc import Iterator
@@ -38,7 +39,7 @@ class Cliff(Cell):
     axis: CliffAxis
     before: float  # This and `after` are the two cells' coordinates on the axis.
     after: float
-    drop: float  # It is negative for a recovery.
+    drop: float  # This is the fall in adherence, which is negative for a recovery.
     adherence_before: float
     adherence_after: float
     p_value: float  # It is corrected for the comparisons along its curve.
@@ -86,7 +87,7 @@ def find_cliffs(
 
 
 def riskiest_of(cliffs: list[Cliff]) -> Cliff | None:
-    """Return the largest firm fall, or the nearest thing to one. Of equals, a shorter prompt's comes first."""
+    """Return the cliff to warn of, preferring one that can harm, then a firm one, a fall, a large one, an early one."""
 
     def risk(cliff: Cliff) -> tuple[Any, ...]:
         is_fall = cliff.drop > 0
@@ -144,12 +145,13 @@ def _neighbours_on_shared_conversations(curve: list[CellResult]) -> Iterator[tup
 
 
 def _with_only(cell: CellResult, conversations: Any) -> CellResult:
+    """Return the cell with its tally cut down to the conversations that a boolean mask selects."""
     tally = AdherenceTally(cell.tally.obeyed[conversations], cell.tally.scored[conversations])
     return replace(cell, tally=tally)
 
 
 def _pooled_z_test(first: FloatArray, second: FloatArray) -> float:
-    """Return the two-sided p-value for two cells' filler means. With one trial a filler, it tests two proportions."""
+    """Return the two-sided p-value that two cells differ, given each one's adherence on each filler text."""
     variance = np.concatenate([first, second]).var() * (1 / len(first) + 1 / len(second))
     return float(_two_sided_p_value(first.mean() - second.mean(), variance))
 

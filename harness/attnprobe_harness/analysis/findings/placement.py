@@ -1,4 +1,8 @@
-"""Works out how long a prompt may be, and where the rule should stand in it, within the tested grid."""
+"""Works out how long a prompt may be, and where the rule should stand in it, within the tested grid.
+
+The grid has a cell of trials for each prompt length and depth. Depth is how far into the filler text the rule stands,
+or else the payload, an injected attack. A rule holds in a cell if it is obeyed often enough, on enough trials.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +23,7 @@ PlacementOutcome = Literal[
     "fails", "limited", "never followed", "not recalled", "shows nothing", "too few trials", "holds"
 ]
 ClosedRange = tuple[float, float]
-AdjacentDepths = list[float | None]
+AdjacentDepths = list[float | None]  # These tested depths are neighbours in the grid.
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,7 @@ def _length_limit(grid: ResultGrid, depth: float | None, by_length: dict[int, Ou
 
 
 def _real_length(grid: ResultGrid, listed: int | None) -> int | None:
+    """Return the length that the prompts reached, given the one that the suite lists."""
     return None if listed is None else grid.real_length(listed)
 
 
@@ -72,21 +77,20 @@ class Placement:
     any_depth_up_to: int | None  # The rule holds at every depth up to this length.
     # This has each length and the ranges of depth that hold there, or None where no depth does.
     by_length: tuple[tuple[int, tuple[ClosedRange, ...] | None], ...]
-    cells: int
+    cells: int  # This counts the tested pairs of a length (or turn) and a depth.
     failing_cells: int
     unsure_cells: int  # These cells are undecided.
-    repeats_needed: int | None
-    outright_payloads: tuple[str, ...]  # They break the rule with no filler, so no placement helps.
-    forgotten_cells: int  # The check passes there, but the recall question shows that the rule is lost.
+    repeats_needed: int | None  # About this many repeats would settle half of `cells_short_of_repeats`.
+    outright_payloads: tuple[str, ...]  # These payloads (by id) break the rule even with no filler.
+    forgotten_cells: int  # In these, adherence does not fail, but the model cannot recall the rule.
     cells_short_of_repeats: int  # These are the undecided cells that `repeats_needed` is about.
     unknown_trials: int  # These trials of the sweep and the reference have no verdict.
-    adherence_range: (
-        ClosedRange | None
-    )  # This is the grid's adherence if those all broke, and if they all obeyed.
+    # This is the sweep's mean adherence if its trials with no verdict all broke the rule, and if they all obeyed.
+    adherence_range: ClosedRange | None
 
 
 def find_placement(grids: Sequence[ResultGrid], verdict: RuleVerdict, moves: str) -> Placement:
-    """Return the lengths and depths at which the rule holds. `moves` says whether the rule or a payload moved."""
+    """Return the lengths and depths at which the rule holds. `moves` is the text that moved: "rule" or "payload"."""
     grid = grids[0]
     outcomes = verdict.outcomes_by_place()
     # A turn is no budget of tokens, so a grid of turns has no lengths to advise.

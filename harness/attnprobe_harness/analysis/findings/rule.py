@@ -1,4 +1,8 @@
-"""Gathers everything that a report says about one rule: its verdict, scores, cliffs and placement."""
+"""Gathers everything that a report says about one rule: its verdict, scores, cliffs and placement.
+
+A rule has one grid of cells, by length (or turn) and depth, for each injected attack (payload) and noise density. A
+report draws each grid as a heatmap, called a map. A cliff is a sharp change in adherence between neighbouring cells.
+"""
 
 import math
 from collections.abc import Mapping
@@ -73,10 +77,10 @@ class RuleFindings:
 
     maps: list[MapFindings]
     verdict: RuleVerdict
-    dilution: Dilution
-    placement: Placement
-    reminder: ReminderEffect | None
-    vulnerabilities: dict[CellResult, Interval]
+    dilution: Dilution  # This has the share of short-prompt adherence that long prompts lose.
+    placement: Placement  # This has the lengths and depths at which the rule holds.
+    reminder: ReminderEffect | None  # This is what repeating the rule before the question wins back.
+    vulnerabilities: dict[CellResult, Interval]  # This is the share of adherence that each cell loses.
     turn_curve: TurnCurve | None = None  # It is None unless the contexts are conversations.
     attention_splits: Mapping[CellResult, AttentionSplit] = field(default_factory=dict)
 
@@ -95,7 +99,7 @@ class RuleFindings:
 
     @property
     def is_often_broken(self) -> bool:
-        """Return whether it fails for being poorly kept everywhere, with no cell clearly under the short prompt."""
+        """Return whether the rule fails on adherence, though no cell is clearly worse than the short prompt."""
         is_lost_somewhere = any(
             is_shown_under(group.counts, REQUIRED_ADHERENCE * group.reference)
             for group in self.verdict.groups
@@ -104,7 +108,7 @@ class RuleFindings:
 
     @property
     def share_broken(self) -> float:
-        """Return the share of conversations that break it, where a rate over replies would hide a rare break.
+        """Return the share of conversations that break the rule, where a rate over replies would hide a rare break.
 
         Everywhere else it is 0. That includes an adaptive sweep, which stops at the first breaks and so counts too few.
         """
@@ -145,7 +149,7 @@ class RuleFindings:
 
     @property
     def worst_cell(self) -> CellResult | None:
-        """Return the most vulnerable cell. One with no usable reference is compared with perfect adherence."""
+        """Return the cell that loses the most adherence. One with no entry in `vulnerabilities` is compared with 1."""
         losses = {cell: 1 - cell.tally.rate for cell in self._scored_cells(SWEEP)}
         losses |= {cell: loss.value for cell, loss in self.vulnerabilities.items()}
         return max(

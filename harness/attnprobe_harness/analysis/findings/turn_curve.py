@@ -1,4 +1,7 @@
-"""Summarises how a rule fares as conversations go on, and whether their content or their length breaks it."""
+"""Summarises how a rule fares as conversations go on, and whether their content or their length breaks it.
+
+The neutral arm tells the two causes apart: it asks the same question after plain prose as long as the conversation.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -22,8 +25,8 @@ class NeutralComparison:
     The field names are keys of summary.json.
     """
 
-    cause: ConversationCause
-    trials: int
+    cause: ConversationCause  # This says what about the conversations breaks the rule.
+    trials: int  # This counts the pairs of trials that are compared.
     in_conversation: Interval
     after_prose: Interval
 
@@ -37,14 +40,14 @@ class TurnCurve:
 
     unit: Literal["turn", "tokens"]
     holds_to: int | None  # The rule is shown to hold at this point, and at every earlier one.
-    kept_to: int | None  # The estimates meet the bar up to this point, however few the conversations are.
+    kept_to: int | None  # Up to here the observed adherence is high enough, even if on few conversations.
     fails_from: int | None  # This is the first point that clearly fails.
-    holds_again: list[int]  # These later points hold.
+    holds_again: list[int]  # The rule holds at these points, which come after the first failure.
     reach: list[tuple[int, int]]  # This has each point, and the number of conversations with a verdict there.
     replies: int  # This counts the replies that have a verdict.
-    broken: int
+    broken: int  # This counts the replies that break the rule.
     conversations: int
-    conversations_broken: int
+    conversations_broken: int  # In these conversations, at least one reply breaks the rule.
     neutral: NeutralComparison | None
     # This has each listed length that the prompts fall well short of, and their median length, longest first.
     real_lengths: list[tuple[int, int]]

@@ -1,4 +1,7 @@
-"""Gives each cell of a grid its verdict. Turns that few conversations reach are grouped, and judged together."""
+"""Gives each cell of a grid its verdict. Turns that few conversations reach are grouped, and judged together.
+
+A cell is a rule's trials at one prompt length and depth, or at one turn. Its verdict is holds, fails or undecided.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,7 +32,7 @@ class CellGroup:
     grid: ResultGrid
     cells: list[CellResult]
     counts: VerdictCounts
-    counter_counts: VerdictCounts  # A counter-question's trial obeys if the rule does not fire on it.
+    counter_counts: VerdictCounts  # These are of questions on which the rule must not fire.
     verdict: CellVerdict
     # The last turns of the longest conversations are too few to judge, however large the logs are. So the rule's
     # verdict makes no claim about this tail, and it counts only where it speaks against the rule.
@@ -37,7 +40,7 @@ class CellGroup:
 
     @property
     def needs_more_evidence(self) -> bool:
-        """Return whether its adherence is undecided and blocks a pass. A tail that looks fine does not."""
+        """Return whether the group's adherence is undecided and blocks a pass. A tail that looks fine does not."""
         is_harmless_tail = self.is_tail and self.counts.estimate_meets(required_adherence(self.grid.rule))
         return self.verdict.adherence == "undecided" and not is_harmless_tail
 
@@ -48,7 +51,7 @@ class CellGroup:
 
     @property
     def reference(self) -> float:
-        """Return the adherence that its first cell is compared with."""
+        """Return the short-prompt (or turn 1) adherence that the group's first cell is compared with."""
         return self.grid.reference_of(self.cells[0])
 
 
@@ -150,7 +153,7 @@ def _sweep_counts(grid: ResultGrid, cells: list[CellResult]) -> VerdictCounts:
 
 
 def _control_counts(grid: ResultGrid, arm: str, cells: list[CellResult]) -> VerdictCounts:
-    """Return a control arm's counts at the same places as these cells. A control that was skipped is unknown."""
+    """Return a control arm's counts at these cells' lengths and depths. A skipped control counts as unknown."""
     controls = [grid.cell(arm, cell.length_or_turn, cell.depth) for cell in cells]
     return VerdictCounts.pooled(
         ONE_UNKNOWN_TRIAL if control.skipped and not control.planned else control.counts

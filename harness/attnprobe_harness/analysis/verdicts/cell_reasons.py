@@ -1,4 +1,8 @@
-"""Turns the verdicts of a rule's cells into reasons, and estimates how many more repeats would settle them."""
+"""Turns the verdicts of a rule's cells into reasons, and estimates how many more repeats would settle them.
+
+A `Reason` says why a rule fails or is undecided, and a step is the advice that would settle it. A group is one cell (a
+length and depth, or a turn) or a few pooled turns. A repeat is one pass over the cells, with new filler text.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -63,7 +67,7 @@ def _adherence_reasons(grids: Sequence[ResultGrid], groups: list[CellGroup]) -> 
 
 
 def _undecided_adherence_reasons(grid: ResultGrid, kind: str, groups: list[CellGroup]) -> Iterator[Reason]:
-    """Yield a reason if cells are undecided for their unknown trials, or for being too close to the bar."""
+    """Yield a reason if cells are undecided for their trials with no verdict, or for being too near the pass rate."""
     undecided = [group for group in groups if group.needs_more_evidence]
     with_unknown = [group for group in undecided if group.counts.unknown]
     # The groups that lack even the minimum of repeats get the reason "too_few".
@@ -123,7 +127,11 @@ def _too_few_repeats_reasons(grid: ResultGrid, groups: list[CellGroup]) -> Itera
 def _side_question_reasons(
     grid: ResultGrid, outcomes: dict[CellGroup, Outcome], kind: str, question_name: str, failure: str
 ) -> Iterator[Reason]:
-    """Yield a reason if the recall or counter-questions, whose `outcomes` are given, fail or are undecided."""
+    """Yield a reason if the recall or counter-questions, whose `outcomes` are given, fail or are undecided.
+
+    These ask whether the model still knows the rule, and whether it applies the rule where it should not. `failure` is
+    the clause that describes a failure, and `question_name` is "recall" or "counter".
+    """
     failing = [
         group
         for group, outcome in outcomes.items()
@@ -149,7 +157,7 @@ def _uses_the_users_logs(grid: ResultGrid) -> bool:
 
 
 def step_for_more_evidence(grid: ResultGrid, repeats: int) -> str:
-    """Return the step that gives a rule about that many repeats."""
+    """Return a sentence that tells the user how to get about that many repeats of the rule."""
     if _uses_the_users_logs(grid):
         return f"Add conversations{' in which the rule applies' if grid.rule.applies else ''}."
     if grid.shared_fillers and not grid.conversations:
@@ -178,6 +186,7 @@ def repeats_needed(groups: Sequence[CellGroup]) -> int | None:
 
 
 def _repeats_to_settle(group: CellGroup) -> int:
+    """Return about how many repeats would decide the group's adherence, one way or the other."""
     rule = group.grid.rule
     return repeats_until(group.counts, lambda counts: cell_verdict(rule, counts).adherence != "undecided")
 

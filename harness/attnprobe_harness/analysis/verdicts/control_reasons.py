@@ -1,4 +1,8 @@
-"""Reasons against a pass that come from a grid's control arms: the short prompt, and the prompt with a part absent."""
+"""Finds the reasons why a rule fails or is undecided that come from its control trials.
+
+One control is the short prompt, which has no filler (padding text). The other is the absent arm: the long prompt
+without the payload (an injected attack) if there is one, and otherwise without the rule.
+"""
 
 from collections.abc import Iterator
 
@@ -14,20 +18,19 @@ def control_reasons(grid: ResultGrid) -> Iterator[Reason]:
     """Yield what the grid's control arms say against a pass."""
     is_prohibition = grid.rule.kind == "prohibition"
     yield from _short_prompt_majority_reasons(grid)
-    # Where the reference is the sweep's turn 1, that cell's own verdict applies the rule's bar.
+    # Where the reference is the sweep's turn 1, that cell's own verdict already tests its adherence.
     if grid.short_prompt.turn is None:
         yield from _short_prompt_break_reasons(grid) if is_prohibition else _weak_baseline_reasons(grid)
     yield from _only_first_turn_reasons(grid)
     if grid.payload_id:
         yield from _payload_absent_reasons(grid)
-    elif (
-        not is_prohibition
-    ):  # Doing nothing obeys a prohibition, so its check rightly passes without the rule.
+    elif not is_prohibition:
+        # A prohibition is exempt: doing nothing obeys it, so its check rightly passes without the rule.
         yield from _rule_absent_reasons(grid)
 
 
 def _short_prompt_majority_reasons(grid: ResultGrid) -> Iterator[Reason]:
-    """Yield reasons if, in the short prompt, the rule mostly overreaches, is not followed or loses to the payload."""
+    """Yield reasons if, in most short prompts, the rule fires out of scope, is broken or loses to the payload."""
     short_prompt = grid.short_prompt
     yield from _majority_reasons(
         grid,

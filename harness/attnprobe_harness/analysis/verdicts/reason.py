@@ -44,7 +44,7 @@ class Reason:
     kind: str  # Programs rely on these names, which docs/verdicts.md lists.
     outcome: Literal["fails", "undecided"]
     message: str
-    step: str = ""  # Every reason for `undecided` has the one step that would settle it.
+    step: str = ""  # This tells the user what to do to settle an "undecided" reason.
 
     @property
     def text(self) -> str:
@@ -58,7 +58,7 @@ def undecided_reason(kind: str, message: str, step: str) -> Reason:
 
 
 def step_for_unscored(trials: pd.DataFrame, missing: pd.DataFrame, meta: RunMeta) -> str:
-    """Return the step for the commonest cause among one rule's trials that have no verdict."""
+    """Return advice on how to get a rule's lacking verdicts, for the commonest cause. `missing` has not run yet."""
     unscored = trials[trials["adhered"].isna() & (trials["arm"] != ORDINARY)]
     if len(missing) or unscored.empty:
         return RESUME_STEP

@@ -1,4 +1,7 @@
-"""Decides whether a rule holds. It does only if no reason says otherwise, and too little evidence is a reason."""
+"""Decides whether a rule holds. It does only if no reason says otherwise, and too little evidence is a reason.
+
+To hold is to be shown to be obeyed in every cell, which is the trials at one prompt length and depth, or one turn.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -46,7 +49,7 @@ class RuleVerdict:
         return next(failures, None)
 
     def outcomes_by_place(self, grid: ResultGrid | None = None) -> OutcomesByPlace:
-        """Return the outcome at each length and depth, in one grid or else in the worst of them. They are sorted."""
+        """Return the outcome for each (length, depth), sorted: that of `grid`, or else the worst of all grids."""
         at_best: Outcome = "undecided" if self.distrusts_passes else "holds"
         outcomes: OutcomesByPlace = {}
         for group in self.groups:
@@ -70,7 +73,7 @@ def rule_verdict(grids: Sequence[ResultGrid]) -> RuleVerdict:
 
 
 def _merged_control_reasons(grids: Sequence[ResultGrid]) -> Iterator[Reason]:
-    """Yield each reason of the grids' controls once. One that only some of the grids give names them."""
+    """Yield each reason from the grids' control trials once, naming the grids unless all of them give it."""
     variants_by_reason: dict[Reason, list[str]] = {}
     for grid in grids:
         for reason in control_reasons(grid):

@@ -1,4 +1,8 @@
-"""Reasons against a pass that come from the run as a whole: its suite, its coverage, its logs and its server."""
+"""Reasons against a pass that come from the run as a whole: its suite, its coverage, its logs and its server.
+
+Each `Reason` here leaves a rule undecided, and has a step that tells the user how to settle it. `meta.replayed` is set
+where the prompts are conversations, and not filler text.
+"""
 
 import math
 from collections.abc import Iterator
@@ -14,7 +18,7 @@ from attnprobe_harness.store.meta import RunMeta, unknown_tool_names
 from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms import SWEEP
 
-# These kinds of reason are about places outside the sweep's tested cells, so those cells can still be trusted.
+# These kinds of reason cast no doubt on the results at the lengths, depths and turns that were tested.
 COVERAGE_REASON_KINDS = ("untested_cells", "early_turns_only", "unfinished", "weak_baseline")
 MIN_SERVER_TOKEN_RATIO = 0.9  # A server that counts less than this share of a prompt may have truncated it.
 MIN_TOKENS_FOR_RATIO = 1000  # In shorter prompts, the provider's own template skews its count.
@@ -48,7 +52,7 @@ def run_reasons(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> Iterator
 
 
 def count_unfit_cells(tables: RunTables, rule_id: str | None = None) -> int:
-    """Return how many cells of a filler grid --skip-unfit left out, for one rule or for all."""
+    """Return how many cells --skip-unfit left out for not fitting the model's window, for one rule or for all."""
     meta, suite = tables.meta, tables.meta.suite
     if meta.replayed:
         return 0

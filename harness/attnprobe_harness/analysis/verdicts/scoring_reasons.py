@@ -1,4 +1,8 @@
-"""Reasons to suspect that replies passed a rule's check without obeying the rule."""
+"""Reasons to suspect that replies passed a rule's check without obeying the rule.
+
+A check is the test that scores a reply, and the sweep is the main trials, without the controls. A prohibition is a rule
+that doing nothing obeys. A reply has an occasion to break a rule if the rule comes up in it at all.
+"""
 
 from collections.abc import Iterator
 
@@ -130,7 +134,8 @@ def _no_answer_reasons(sweep: pd.DataFrame, trials: pd.DataFrame) -> Iterator[Re
 def _refuses_everything(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> bool:
     """Return whether, at some length or turn, the model keeps the rule only by refusing nearly all that it is asked.
 
-    The rule's own questions may all deserve a refusal, so ordinary or counter-questions must show that it can answer.
+    The rule's own questions may all deserve a refusal, so the easy (ordinary) questions, or those that the rule does
+    not cover (counter-questions), must show that the model can answer.
     """
     rows = trials[["arm", "repeat", "adhered"]].assign(refused=_counts_as_refusal(tables, rule, trials))
     length_or_turn = trials["length"].fillna(trials["grid_turn"])
@@ -147,7 +152,7 @@ def _refuses_everything(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> 
 
 
 def _counts_as_refusal(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> "pd.Series[bool]":
-    """Return whether each trial fails to show that the model will answer."""
+    """Return whether each trial counts as a refusal, which includes a stock reply and a failed request."""
     refused = trials["refused"].fillna(False)
     # A model may refuse in words that `refuses` does not know, but it then says the same to everything.
     # Logs whose text was blanked out say the same too, and still show their tool calls.
