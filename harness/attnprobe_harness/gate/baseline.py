@@ -1,4 +1,8 @@
-"""Tests a rule for a regression from an earlier run. What the runs do not share was not compared, and is undecided."""
+"""Tests a rule for a regression from an earlier run, for `attnprobe gate --baseline`.
+
+The earlier run is the baseline, and what the two runs do not share is undecided. A cell is the trials at one length and
+depth, or one turn. An occasion is a reply or a conversation that the rule applies to.
+"""
 
 import math
 from collections.abc import Iterator
@@ -33,7 +37,7 @@ from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.cell import Cell
 
 DEFAULT_MAX_DROP = 0.1
-# The interval may reach this far past --max-drop. It is the fall that nine repeats which all agree leave unseen.
+# The interval may reach this far past --max-drop. Nine repeats with no change cannot rule out a fall of this size.
 MAX_UNSEEN_DROP = 0.3
 COLLAPSE_DROP = 0.5  # A cell that falls by this much fails, however well the others make up for it.
 COLLAPSE_SHARE_OF_ALPHA = 0.1  # The tests of single cells together get this share of the rule's alpha.
@@ -43,7 +47,10 @@ SAME_SUITE_STEP = "Run the baseline's model and prompt on this suite, and gate a
 
 
 class BaselineComparison:
-    """Compares the rules of the gated run with those of a baseline run, by one-sided tests at the level `alpha`."""
+    """Compares the rules of the gated run with those of a baseline run, by one-sided tests at the level `alpha`.
+
+    `evaluate_change` describes `max_drop` and `strict`.
+    """
 
     def __init__(
         self, baseline: RunTables, current: RunTables, alpha: float, max_drop: float, strict: bool
@@ -92,7 +99,7 @@ class BaselineComparison:
         baseline_verdict = self._baseline_verdicts.get(rule_id)
         if baseline_verdict is None:
             return set()
-        may_have_regressed = _places_that_may(baseline_verdict, "holds") & _places_that_may(verdict, "fails")
+        may_have_regressed = _groups_that_may(baseline_verdict, "holds") & _groups_that_may(verdict, "fails")
         if may_have_regressed and not self._tests_every_turn:
             return set()
         # Trials with no verdict show no fault, so a baseline is not the more lenient for having lost some.
@@ -163,7 +170,7 @@ class BaselineComparison:
     def _step_to_settle(
         self, change: AdherenceChange, verdict: RuleVerdict, difference: Difference | None
     ) -> str:
-        """Return the step that gives an undecided test of the mean enough trials."""
+        """Return advice on how many repeats would settle an undecided test of the mean."""
         if difference is None or not verdict.groups:
             return SAME_SUITE_STEP
         # The smallest p-value that k fillers can give is 2^-k.
@@ -184,11 +191,11 @@ class BaselineComparison:
 
     def _first_collapsed_cell(self, verdict: RuleVerdict, baseline_verdict: RuleVerdict) -> Evaluation | None:
         """Return a failure for the first cell that fell significantly and by COLLAPSE_DROP, or None if none did."""
-        baseline_counts = {_place(group): group.counts for group in baseline_verdict.groups}
+        baseline_counts = {_group_key(group): group.counts for group in baseline_verdict.groups}
         tail = COLLAPSE_SHARE_OF_ALPHA * self._alpha / max(len(verdict.groups), 1)
         for group in verdict.groups:
             after = group.counts
-            before = baseline_counts.get(_place(group))
+            before = baseline_counts.get(_group_key(group))
             if before is None or not (after.total and before.total):
                 continue
             if before.worst_case - after.best_case >= COLLAPSE_DROP and is_significantly_lower(
@@ -252,15 +259,15 @@ def evaluate_change(
     return Evaluation(outcome, change.value, difference=difference)
 
 
-def _place(group: CellGroup) -> tuple[object, ...]:
+def _group_key(group: CellGroup) -> tuple[object, ...]:
     """Return a key that is equal for the same group of cells in two runs."""
     return tuple(cell.key for cell in group.cells)
 
 
-def _places_that_may(verdict: RuleVerdict, outcome: Outcome) -> set[tuple[object, ...]]:
-    """Return the places that have this outcome, or that could have it once their unknown trials are scored."""
+def _groups_that_may(verdict: RuleVerdict, outcome: Outcome) -> set[tuple[object, ...]]:
+    """Return the keys of the groups that have this outcome, or could once their unknown trials are scored."""
     return {
-        _place(group)
+        _group_key(group)
         for group in verdict.groups
         if group.verdict.outcome == outcome or (group.verdict.outcome == "undecided" and group.counts.unknown)
     }

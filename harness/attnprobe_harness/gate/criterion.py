@@ -1,4 +1,8 @@
-"""The result of one test that the gate applies to one rule."""
+"""The result of one test that the gate applies to one rule.
+
+The gate is the CI command whose exit code says whether a run is good enough to release. A cell is the trials at one
+prompt length and depth, or at one turn.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,11 +25,9 @@ class Evaluation:
 
     outcome: GateOutcome
     value: float | None = None  # This is the number that was compared with the limit.
-    cell: Cell | None = None  # This is the worst cell, or one that has no usable reference.
+    cell: Cell | None = None  # This is the worst cell, or one whose short prompt gives no rate to compare.
     cell_adherence: float | None = None
-    fails_in_the_cell: bool = (
-        False  # If true, the mean is within the limit, and that cell is clearly past it.
-    )
+    fails_in_the_cell: bool = False  # If true, `cell` alone causes the failure, and not the mean.
     difference: Difference | None = None  # This is the change from the baseline run.
 
 
@@ -35,9 +37,9 @@ class Criterion:
 
     rule_id: str
     name: str  # It is a threshold such as "min_adherence", or a test such as "baseline" or "verdict".
-    limit: float
-    best_case: Evaluation
-    worst_case: Evaluation
+    limit: float  # This is the threshold's value, or the alpha of a test against the baseline run.
+    best_case: Evaluation  # This assumes that the trials with no verdict all obeyed.
+    worst_case: Evaluation  # This assumes that they all broke the rule.
     unknown_trials: int = 0
     step: str = ""  # This tells the user how to settle it, if it is undecided.
     message: str | None = None  # A criterion that measures no number has its whole result here.

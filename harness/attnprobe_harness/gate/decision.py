@@ -1,4 +1,8 @@
-"""Decides whether a run may pass: each rule's verdict, with the user's thresholds in place of the default bar."""
+"""Decides whether a run is good enough to release, for the CI command `attnprobe gate`.
+
+By default each rule must hold, as in the report. The user's thresholds, or a comparison with an earlier run (the
+baseline), take the place of that default pass rate. Each test of a rule gives one `Criterion`.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +20,7 @@ from attnprobe_harness.parsing.base import suggestion
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.store.tables import RunTables
 
-IMPLIED_MAX_CELL = 0.5  # A dilution score is a mean, which can hide a cell that is lost.
+IMPLIED_MAX_CELL = 0.5  # This is max_cell where only max_dilution is set, as a mean can hide one bad cell.
 
 
 def gate(
@@ -107,6 +111,7 @@ def _thresholds(rule: Rule, limits: Mapping[str, float | None]) -> dict[str, flo
 
 
 def _unmerged_shards_message(tables: RunTables, earlier_run: RunTables | None) -> str | None:
+    """Return a message if either run has work from parallel processes that is not merged, and otherwise None."""
     for name, run in (("this run", tables), ("the baseline", earlier_run)):
         if run and run.unmerged:
             return f"Shards of {name} hold work that is not merged. Run `attnprobe merge` on it, then gate again."

@@ -20,7 +20,7 @@ WEBHOOK_TIMEOUT_SECONDS = 15
 
 
 def as_text(result: GateText) -> str:
-    """Return what the command prints: a line for each criterion and each note, and then the outcome."""
+    """Return what `attnprobe gate` prints: a line for each test of a rule (criterion) and note, then the outcome."""
     lines = [f"{line.outcome.upper()} {line.rule_id}, {line.name}: {line.message}" for line in result.lines]
     lines += [f"Note: {note}" for note in result.notes]
     lines.append(result.title)

@@ -1,4 +1,8 @@
-"""Puts the gate's criteria into words. These go to CI logs and chat, so they quote no prompt, reply or error."""
+"""Puts the gate's criteria into words. These go to CI logs and chat, so they quote no prompt, reply or error.
+
+A criterion is one release test of one rule. A cell is the trials at one length and depth, or one turn, and its
+vulnerability is the share of short-prompt adherence that it loses. Overreach is applying a rule where it should not.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -24,7 +28,7 @@ class GateLine:
     """One criterion in words."""
 
     rule_id: str
-    name: str
+    name: str  # This names the test, such as "min-adherence".
     outcome: GateOutcome
     message: str
 
@@ -35,7 +39,7 @@ class GateText:
 
     outcome: GateOutcome
     title: str
-    suite: str
+    suite: str  # This is the suite's name.
     lines: list[GateLine]
     notes: list[str]
 

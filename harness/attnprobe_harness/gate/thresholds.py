@@ -1,4 +1,9 @@
-"""Holds a rule to the user's thresholds, for the best and the worst that its trials with no verdict could be."""
+"""Tests a rule against the user's thresholds, in the best and the worst case for its trials with no verdict.
+
+A group is one cell (a length and depth, or a turn) or a few pooled turns. Its reference is the adherence in a short
+prompt or at turn 1, which is usable from 50%. `max_cell` limits the share of the reference that any group loses, and
+`max_dilution` the mean loss. `max_overreach` limits how often the rule fires on questions that it does not cover.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -61,7 +66,7 @@ class _Scenario:
 
     @property
     def least_obeyed(self) -> CellGroup:
-        """Return the group with the lowest rate. A tail of few conversations comes last, unless it fails."""
+        """Return the group with the lowest rate. Late turns with few conversations come last, unless they fail."""
         return min(
             self.groups,
             key=lambda group: (group.is_tail and group.verdict.outcome != "fails", self.rate(group.counts)),
@@ -148,7 +153,7 @@ def _min_length_criterion(grid: ResultGrid, verdict: RuleVerdict, min_length: in
 
 
 def _step_to_reach(grid: ResultGrid, verdict: RuleVerdict, min_length: int) -> str:
-    """Return the step that would show whether the rule holds to `min_length` tokens."""
+    """Return advice on what to run to show whether the rule holds to `min_length` tokens."""
     long_enough = [length for length in grid.lengths if grid.real_length(length) >= min_length]
     needed_length = min(long_enough, default=0)
     outcomes = {

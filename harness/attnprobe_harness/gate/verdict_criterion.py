@@ -1,4 +1,8 @@
-"""Holds a rule to its verdict. A threshold or a baseline replaces the verdict's bar, and never its need of evidence."""
+"""Turns a rule's verdict into a criterion of the release gate.
+
+The verdict is a list of reasons why the rule fails or is undecided. A user's threshold, or an earlier run (the
+baseline), can waive a reason about the required adherence. Unless `strict` is off, a pass still needs enough trials.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
@@ -64,17 +68,17 @@ def _pass_message(waived_reasons: list[Reason]) -> str:
 def _is_replaced_by_threshold(
     reason: Reason, grids: Sequence[ResultGrid], verdict: RuleVerdict, thresholds: Mapping[str, float]
 ) -> bool:
-    """Return whether a threshold asks the same question as this reason, with a bar of the user's choosing."""
+    """Return whether one of the user's thresholds tests the same thing as this reason, and so replaces it."""
     is_cell_level = reason in verdict.cell_level_reasons
     is_about_adherence = reason.kind in ("adherence", "broken")
-    # That criterion has judged the cells up to its length, and the user asks nothing of the longer ones.
+    # The min_length criterion has judged the cells up to its length, and the user asks nothing of the longer ones.
     if "min_length" in thresholds and is_cell_level and (len(thresholds) == 1 or is_about_adherence):
         return True
     if reason.kind == "overreach":
         return is_cell_level and "max_overreach" in thresholds
     if not (is_about_adherence or reason.kind == "weak_baseline"):
         return False
-    # That criterion reads only the sweep, so a fault in the short prompt is held to its threshold here.
+    # The min_adherence criterion reads only the long prompts, so the short prompt is held to its limit here.
     min_adherence = thresholds.get("min_adherence")
     if min_adherence is not None and (is_cell_level or _short_prompts_meet(grids, min_adherence)):
         return True
@@ -95,7 +99,7 @@ def _is_excused_by_baseline(
         return False
     if reason.kind in ("adherence", "broken", "question", "weak_baseline") and reason.kind in accepted_kinds:
         return True
-    # That test stands in for a cell that is too close to call, but not for one that lost its trials.
+    # The comparison with the baseline settles a borderline cell, but not one whose trials lack verdicts.
     is_undecided_adherence = reason.kind == "adherence" and reason.outcome == "undecided"
     return is_undecided_adherence and not _unknown_trials_may_fail(verdict)
 
@@ -114,7 +118,7 @@ def _short_prompts_meet(grids: Sequence[ResultGrid], rate: float) -> bool:
 
 
 def _can_be_obeyed(grid: ResultGrid, verdict: RuleVerdict) -> bool:
-    """Return whether the grid's reference, or its sweep as a whole, reaches the adherence at which a rule holds."""
+    """Return whether the grid's short prompt, or its long prompts together, reach the adherence of a pass."""
     sweep_counts = overall_counts([group for group in verdict.groups if group.grid is grid])
     return any(counts.estimate_meets(REQUIRED_ADHERENCE) for counts in (grid.baseline.counts, sweep_counts))
 
