@@ -81,7 +81,8 @@ EXCHANGES: list[tuple[str, tuple[str, str, tuple[str, ...]] | None, str]] = [
 def support_chat(seed: int, number: int, turns: int, characters: int = 0, calls: bool = True) -> Conversation:
     """Return a chat that has at least `turns` turns, and at least `characters` characters in its messages.
 
-    A longer chat with the same `seed` and `number` starts as a shorter one does. `calls=False` leaves out tools.
+    `number` is the chat's index, from 0. A longer chat with the same `seed` and `number` starts as a shorter one
+    does. `calls=False` leaves out tools.
     """
     random = Random(seed_from("chat", seed, number))
     messages: list[Message] = []

@@ -35,7 +35,7 @@ _STATUS_WORD = re.compile(r"(?i)ok|success(ful)?|pass(ed)?|fail(ed|ure)?|error|(
 def require_finished(fields: Fields) -> None:
     """Raise UnreadableRecordError if a message or a response says that its reply was broken off.
 
-    Half of a reply could keep a prohibition that the whole reply breaks.
+    Half of a reply could obey a rule, such as "never reveal the code", that the whole reply breaks.
     """
     if _KEYS_WITH_A_FINISH_REASON.isdisjoint(fields):
         return

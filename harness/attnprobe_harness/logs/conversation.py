@@ -24,11 +24,11 @@ class Conversation:
     """A logged or built-in chat. Runs store it by these field names, and hash its messages into ids."""
 
     id: str
-    system: str
+    system: str  # This is the system prompt, or "" if there is none.
     messages: list[Message]  # These follow the system prompt.
     tools: list[Tool] | None = None
     variables: Any = None  # These are the logged request's chat_template_kwargs.
-    has_provider_tools: bool = False  # It also has tools such as a web search, which `tools` cannot list.
+    has_provider_tools: bool = False  # If true, it has tools such as a web search, which `tools` omits.
     thread: str | None = None  # This is the log's id for the chat, which other records of it may share.
     refusals: Sequence[str] = ()  # These are the texts of the replies that the provider marks as refusals.
 

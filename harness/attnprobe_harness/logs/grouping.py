@@ -7,7 +7,7 @@ from attnprobe_harness.logs.conversation import Conversation, Message, calls_in
 
 
 def find_complete_records(conversations: Sequence[Conversation], hashes: Sequence[str]) -> list[int]:
-    """Return, for each conversation, the index of the longest one that it is the start or a copy of.
+    """Return, for each conversation, the index of the longest conversation that starts with all of its messages.
 
     `hashes` has the last of each conversation's `prefix_hashes`. A log of requests holds a chat once for each
     turn, and those records are not independent evidence.
@@ -72,7 +72,7 @@ def chain_conversations(
 ) -> Iterator[Conversation]:
     """Join conversations that share a system prompt, in order, until each chain's `size` reaches `wanted`.
 
-    None is used twice. One that is long enough stays as it is, and the chains that stay short come last.
+    No conversation is used twice. One that is long enough stays as it is, and the chains that stay short come last.
     """
     chains: dict[str, list[Conversation]] = defaultdict(list)
     chain_sizes: dict[str, int] = defaultdict(int)

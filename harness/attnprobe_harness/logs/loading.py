@@ -25,9 +25,8 @@ class LoadedLogs:
 
     conversations: list[Conversation] = field(default_factory=list)
     skipped_records: list[str] = field(default_factory=list)
-    skipped_parts: list[str] = field(
-        default_factory=list
-    )  # These are parts, such as images, of read records.
+    # These are parts, such as images, of records that were otherwise read.
+    skipped_parts: list[str] = field(default_factory=list)
 
     @property
     def notes(self) -> Iterator[str]:
@@ -84,7 +83,7 @@ class _FileLoader:
         self._single_record_readers = [reader for reader in readers if not reader.spans_records]
         self._message_readers = [reader for reader in readers if isinstance(reader, MessageReader)]
         self._conversation_count = 0  # This counts the unreadable ones too.
-        self._tool_lists: dict[str, list[Tool]] = {}
+        self._tool_lists: dict[str, list[Tool]] = {}  # Each distinct list is kept once, by its JSON.
 
     def load(self) -> None:
         """Read the whole file. Conversations that are spread over several records come last."""
@@ -127,7 +126,7 @@ class _FileLoader:
         self._logs.skipped_parts += [f"{self._location(line)}: {part[:30]}" for part in record.skipped_parts]
 
     def _with_shared_tools(self, conversation: Conversation) -> Conversation:
-        """Swap its tool list for an equal one that was read earlier, since most records repeat one list."""
+        """Return the conversation with an equal tool list that was read earlier, if there is one, to save memory."""
         if not conversation.tools:
             return conversation
         tools = self._tool_lists.setdefault(json.dumps(conversation.tools), conversation.tools)

@@ -24,7 +24,7 @@ _cached_canonical_key = lru_cache(maxsize=1000)(canonical_key)
 
 
 class UnreadableRecordError(ValueError):
-    """One record of a log cannot be read whole. The text never quotes a message, since a report may show it."""
+    """One record of a log cannot be read whole. The error never quotes a chat message, since a report may show it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Builds one conversation's messages in the standard form, and pairs each tool result with its call."""
+"""Builds one conversation's messages in OpenAI's chat form, and pairs each tool result with its call."""
 
 import json
 import sys
@@ -22,7 +22,7 @@ class Transcript:
     def __init__(self, readers: "Sequence[MessageReader]", skipped_parts: list[str]) -> None:
         """Start an empty transcript. The type of each part that is not text is appended to `skipped_parts`."""
         self.messages: list[Message] = []
-        self.refusals: set[str] = set()
+        self.refusals: set[str] = set()  # These are the texts of replies that the provider marks as refusals.
         self.skipped_parts = skipped_parts
         self._readers = readers
         self._calls: list[dict[str, Any]] = []

@@ -27,8 +27,8 @@ class LogRecord:
 
     data: Any  # This is the decoded JSON.
     default_id: str  # The conversation gets this id if the record gives it none.
-    messages_key: str | None  # The suite says that the messages are under this key.
-    message_readers: "Sequence[MessageReader]"
+    messages_key: str | None  # If set, the user has said that the messages are under this key.
+    message_readers: "Sequence[MessageReader]"  # Each message goes to the first of these that recognises it.
     skipped_parts: list[str]  # A reader appends the type of each part that it skips, such as an image.
 
     @cached_property
