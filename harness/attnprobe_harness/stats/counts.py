@@ -1,4 +1,8 @@
-"""Counts of obeyed and broken trials, and the tests of whether they show a rate to meet a required one."""
+"""Counts of obeyed and broken trials, and the tests of whether adherence is above or below a required rate.
+
+A trial is one reply, scored against a rule, and adherence is the share of trials that obey. A cell is the trials at one
+prompt length and depth, or one turn. A repeat is one pass over all cells, with its own filler text or conversation.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -10,7 +14,7 @@ from scipy.special import bdtr, ndtri
 
 from attnprobe_harness.stats.intervals import ROUNDING, FloatArray, Interval, clustered_rate_of_counts, wilson
 
-REQUIRED_ADHERENCE = 0.85  # A rule holds at this adherence.
+REQUIRED_ADHERENCE = 0.85  # A rule passes if it is obeyed in this share of trials.
 PASS_MARGIN = 0.15  # To pass, the interval must rule out a rate that is this much lower.
 MIN_REPEATS = 9  # With fewer, even a perfect record does not rule out 70%.
 # A grid has many cells, and an adaptive sweep tests each many times, so a failure takes a 99% interval.
@@ -152,7 +156,7 @@ def pooled_rate(tallies: Sequence[AdherenceTally]) -> Interval:
 
 
 def evenly_spread(seen: int, wanted: int) -> NDArray[np.int_]:
-    """Return `wanted` indices that repeat the `seen` items evenly, to project what more of the same would show."""
+    """Return `wanted` indices that cover range(`seen`) evenly, such as [0, 0, 1, 1] for 2 seen and 4 wanted."""
     return ((np.arange(wanted) + 0.5) * seen / wanted).astype(int)
 
 

@@ -1,5 +1,6 @@
-"""The difference in adherence between two sides, with its interval and p-values.
+"""The difference in adherence (the share of trials that obey a rule) between two conditions, with its test.
 
+A filler is the padding text, or the conversation, that a cluster of trials share. It is the unit of independence.
 Paired trials get the exact sign-flip test over fillers: if the sides were alike, each filler's net count of discordant
 pairs would be as likely with the other sign. The interval holds every change that this test does not reject.
 
@@ -24,7 +25,7 @@ from attnprobe_harness.stats.intervals import (
 
 ALPHA = 0.05
 MIN_FILLERS_FOR_TEST = 6  # Fewer fillers all change in one direction by chance more than 1 time in 20.
-MANY_FILLERS = 20  # Among fewer, a kind of filler that is one in seven goes undrawn more than 1 time in 20.
+MANY_FILLERS = 20  # A smaller sample misses a one-in-seven kind of filler more than 1 time in 20.
 MAX_PROJECTED_FILLERS = 1000
 
 NEGLIGIBLE_PROBABILITY = 1e-18
@@ -38,11 +39,11 @@ MAX_SUBSET_MATRIX_SIZE = 10_000_000  # This bounds the memory that subsets × fi
 class Difference:
     """A change in adherence and its test. The field names are keys of summary.json."""
 
-    change: Interval
+    change: Interval  # This is after minus before, from -1 to 1.
     p_lower: float  # This is the one-sided p-value of a fall.
     p_higher: float  # This is the one-sided p-value of a rise.
-    pairs: int  # It is 0 where the test is unpaired.
-    fillers: int
+    pairs: int  # This counts the pairs of trials, and is 0 where the test is unpaired.
+    fillers: int  # In an unpaired test, this is the smaller side's number of fillers.
 
     @property
     def direction(self) -> str | None:
@@ -76,7 +77,10 @@ def paired_difference(changes: ArrayLike, pairs: ArrayLike, tail: float = ALPHA 
 
 
 def fillers_to_show_a_fall(changes: ArrayLike, alpha: float) -> int | None:
-    """Return how many fillers would make the fall significant if they changed as these did, or None if too many."""
+    """Return how many fillers would make the fall significant if they changed as these did, or None if too many.
+
+    `changes` has each observed filler's count of pairs that got better minus those that got worse.
+    """
     net_changes = np.sort(np.asarray(changes, float))
     fillers = len(net_changes) + 1
     while fillers <= MAX_PROJECTED_FILLERS:

@@ -1,6 +1,6 @@
 """Confidence intervals for a rate or a mean whose trials come in clusters.
 
-A cluster is the trials that share one filler or conversation. They tend to go the same way, so they are not
+A cluster is the trials that share one filler (padding text) or conversation. They tend to agree, so they are not
 independent. Throughout this package, `tail` is the chance of an error on each side: 0.025 gives a 95% interval.
 """
 

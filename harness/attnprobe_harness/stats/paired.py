@@ -1,4 +1,8 @@
-"""95% intervals for the same trials under several conditions, as in `explain`. Each filler is one cluster."""
+"""95% intervals for the same trials under several conditions, as in `attnprobe explain`.
+
+A condition is one way to run a trial, such as with more attention on the rule. A filler is the padding text that
+several trials share, so each filler is one cluster.
+"""
 
 import math
 from collections.abc import Mapping
@@ -45,9 +49,8 @@ class PairedOutcomes:
         """Return the change in a 0/1 outcome from `against` to `name`, with the sign-flip test's interval."""
         net_changes = self.sums[name] - self.sums[against]
         sizes = self.sizes
-        if self.fillers != len(
-            sizes
-        ):  # A projection repeats the observed fillers evenly, from worst to best.
+        # A projection repeats the observed fillers evenly, from worst to best.
+        if self.fillers != len(sizes):
             picked = np.argsort(net_changes / sizes)[evenly_spread(len(sizes), self.fillers)]
             net_changes, sizes = net_changes[picked], sizes[picked]
         difference = paired_difference(net_changes, sizes)
@@ -65,8 +68,9 @@ class PairedOutcomes:
     def share_won_back(self, name: str, *controls: str) -> Interval | None:
         """Return the share of the loss that the condition `name` wins back, or None if nothing was lost.
 
-        The loss is the fall from the condition "baseline" to "unbiased". The gain is measured against each of the
-        `controls`, and the smallest counts. The interval is Fieller's.
+        The loss is the fall from the condition "baseline" (the short prompt) to "unbiased" (the long prompt, with its
+        attention unchanged). The gain is measured against each condition in `controls`, and the smallest counts. The
+        interval is Fieller's.
         """
         loss = self.sums["baseline"] - self.sums["unbiased"]
         gains = [self.sums[name] - self.sums[control] for control in controls]
@@ -105,9 +109,10 @@ class PairedOutcomes:
         return Interval(ratio, float(centre - half_width), float(centre + half_width))
 
     def _unseen_share_of_loss(self, gain: FloatArray, loss: FloatArray) -> float:
-        """Return how much of the loss could be of a kind that no lost trial in the sample showed.
+        """Return the share of the loss that could respond in a way that the sample, by chance, never showed.
 
-        If the fillers are few, or all win back the same share, each counts as at most one lost trial.
+        `gain` and `loss` are sums by filler. If the fillers are few, or all win back the same share, each counts as at
+        most one lost trial.
         """
         lost_per_filler = loss.mean()
         if self.fillers < MANY_FILLERS or np.allclose(gain * loss.sum(), loss * gain.sum()):

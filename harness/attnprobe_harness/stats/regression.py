@@ -1,6 +1,7 @@
 """Regressions with one slope and a fixed effect for each stratum, with standard errors clustered by filler.
 
-The fixed effects are absorbed by subtracting each stratum's mean, and are never estimated.
+A stratum is a set of comparable trials, such as those with one question, length and depth. Its fixed effect is absorbed
+by subtracting its mean. A filler is the padding text that several trials share. Each array has one item per trial.
 """
 
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ class Estimate:
     value: float | None = None
     low: float | None = None
     high: float | None = None
-    n: int = 0
+    n: int = 0  # This counts the observations in the fit.
     reason: str | None = None
 
     @classmethod
@@ -62,7 +63,7 @@ def mean_estimate(values: FloatArray, fillers: GroupIndex) -> Estimate:
 def linear_slope(
     y: FloatArray, x: FloatArray, strata: GroupIndex, fillers: GroupIndex, name: str
 ) -> Estimate:
-    """Return the least-squares slope of `y` on `x` within strata. `name` is what a refusal calls `x`."""
+    """Return the least-squares slope of `y` on `x` within strata. `name` stands for `x` in a `reason`."""
     centred_x = _demeaned(x, strata)
     varies = np.abs(centred_x) > 1e-9
     if not varies.any():
