@@ -1,7 +1,9 @@
 """Decides why a rule lost its attention: its distance from the question, or crowding by the filler.
 
-Three remedies tell the two apart. `near` removes only the distance, `thinned` removes only the crowding, and
-`near_thinned` removes both. A remedy is enough if it surely wins back half of the loss.
+Three interventions, called remedies, tell the two apart. `near` moves the rule's keys next to the question, `thinned`
+hides most of the filler, and `near_thinned` does both. A remedy is enough if its 95% interval shows that it wins back
+over half of the loss, which is the fall in adherence from the short prompt to the long one. The control cell is a
+length and depth at which the rule is still obeyed, and tests whether thinning does harm by itself.
 """
 
 from dataclasses import dataclass, field
@@ -28,7 +30,7 @@ MASK_FILLER = "mask_filler"
 CONTROL = "control"
 THINNED_CONTROL = "thinned_control"
 
-# A remedy's share of the loss is net of the best of its controls.
+# A remedy is credited only with its gain over the best of these trials. "unbiased" is the unchanged long prompt.
 REMEDY_CONTROLS = {
     NEAR: ("unbiased", NEAR_PLACEBO),
     THINNED: ("unbiased",),
@@ -53,9 +55,8 @@ class Cause:
     # This says whether each remedy is enough, and is None where the trials do not tell.
     is_enough: dict[str, bool | None] = field(default_factory=lambda: dict.fromkeys(REMEDY_CONTROLS))
     thinning_is_sound: bool | None = None  # This says whether thinning is harmless, and is None if unknown.
-    control_adherence: tuple[float, float] | None = (
-        None  # This is the control cell's, without and with thinning.
-    )
+    # This is the control cell's adherence without thinning, and with it.
+    control_adherence: tuple[float, float] | None = None
     # This is the share that hiding all of the filler wins back. It is set only if that is enough and thinning is not.
     mask_filler_share: Interval | None = None
     still_crowded: bool = False  # If true, the filler that thinning leaves may be enough to lose the rule.
@@ -95,7 +96,12 @@ def weigh_cause(
     all_layers_see_rule: bool = True,
     still_crowded: bool = False,
 ) -> Cause:
-    """Apply the criteria to the paired outcomes of each remedy, of the control cell, and of hiding all filler."""
+    """Return the cause that the paired outcomes show. Pairs are None where too many trials lack a verdict.
+
+    `control_pairs` are the control cell's, without and with thinning. `masked_pairs` test hiding all of the filler.
+    `all_layers_see_rule` is false if a sliding window hides the rule from more layers in the long prompt than in the
+    short one. `still_crowded` is as in `Cause`.
+    """
     shares = {
         remedy: pairs.share_won_back(remedy, *REMEDY_CONTROLS[remedy]) if pairs else None
         for remedy, pairs in remedy_pairs.items()
@@ -103,6 +109,7 @@ def weigh_cause(
     enough = {remedy: _is_enough(remedy_pairs[remedy], shares[remedy]) for remedy in REMEDY_CONTROLS}
 
     def disregard_failures(*remedies: str) -> None:
+        """Change "not enough" to "unknown" for these remedies."""
         for remedy in remedies:
             if enough[remedy] is False:
                 enough[remedy] = None

@@ -1,7 +1,8 @@
 """Chooses the cells of a sweep that `explain` intervenes on.
 
-The worst cells of a sweep are partly just unlucky, so any rerun of their trials would look like a rescue. The repeats
-are therefore split: the selection repeats choose the cells, and only the other, held-out repeats are evaluated.
+A cell is all trials at one prompt length and depth, and a repeat is one pass over all cells with new filler text. The
+worst cells are partly just unlucky, so any rerun of their trials would look like a rescue. The repeats are therefore
+split: the selection repeats choose the cells, and only the other, held-out repeats are evaluated.
 """
 
 import math
@@ -35,15 +36,15 @@ class CellDrop(Cell):
 
     @property
     def payload_alone_breaks(self) -> bool:
-        """Return whether the cell's payload breaks the rule even in a prompt with no filler."""
+        """Return whether the cell's payload (an attack, such as an injection) breaks the rule even with no filler."""
         return self.payload_id != self.reference_payload
 
 
 def trials_to_explain(tables: RunTables, rule: Rule) -> pd.DataFrame:
-    """Return a rule's trials, with a column `asked` that is equal in a trial and its short-prompt reference.
+    """Return a rule's trials, with a column `asked` on which to match each to the same question in the short prompt.
 
-    A rule with no questions is tested on a log's own messages. The reference is then the conversation's first
-    reply, which is relabelled as a baseline trial.
+    A rule with no questions is tested on a log's own messages. The conversation's first reply then stands for
+    the short prompt, and is relabelled as a baseline trial.
     """
     rule_trials = tables.trials[tables.trials["rule_id"] == rule.id]
     trials = applicable_trials(with_verdicts(rule_trials, tables.meta.suite))
@@ -88,6 +89,7 @@ def cell_drops(trials: pd.DataFrame) -> list[CellDrop]:
 
 
 def _adherence_by_arm_and_cell(trials: pd.DataFrame) -> dict[str, dict[Cell, float]]:
+    """Return each cell's mean adherence, keyed first by the kind of trial, such as "sweep" or "baseline"."""
     scored = trials[trials["adhered"].notna()]
     means: Any = scored.groupby(["arm", *AXES], dropna=False, sort=False)["adhered"].mean()
     adherence: dict[str, dict[Cell, float]] = defaultdict(dict)
@@ -117,9 +119,9 @@ def choose_cells(trials: pd.DataFrame, count: int) -> list[CellDrop]:
 
 
 def choose_control_cell(trials: pd.DataFrame) -> CellDrop | None:
-    """Return the cell in which the rule holds that is most like a failing one.
+    """Return the hardest cell in which the rule is still obeyed, or None. Thinning is tested for harm on it.
 
-    That is the longest, and among those the one with the rule furthest from the question.
+    The hardest is the longest, and among those the one with the rule furthest from the question.
     """
     cells = cell_drops(trials[is_selection_repeat(trials)])
     holding = [cell for cell in cells if cell.drop < MIN_DROP_TO_EXPLAIN and not cell.payload_alone_breaks]

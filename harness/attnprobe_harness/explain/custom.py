@@ -1,4 +1,8 @@
-"""Plans an intervention that the user describes to `attnprobe.intervene`, and tabulates its effect in each cell."""
+"""Plans an intervention that the user describes to `attnprobe.intervene`, and tabulates its effect in each cell.
+
+An intervention reruns a stored trial with the attention on one span changed. A span is a named part of the prompt,
+such as "rule" or "filler", and its mass is the share of the attention that it gets.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,8 +50,10 @@ class CustomIntervention:
 
     span: str
     heads: Heads | None  # These use the model's own layer numbers. None means all heads.
-    bias: float | None
+    bias: float | None  # This is added to the span's attention logits.
+    # This is the mass to steer the span to. "baseline" means the rule's mass in the short prompt.
     target: float | Literal["baseline"] | None
+    # This moves the span's keys by so many positions. True puts them as near the question as in the short prompt.
     near: bool | int
 
     def __post_init__(self) -> None:
@@ -93,7 +99,7 @@ def plan_custom_trials(
     custom: CustomIntervention,
     filters: CellFilters,
 ) -> list[PlannedTrial]:
-    """Plan the intervention, with its controls, on every trial of these rules that the filters keep."""
+    """Plan the intervention and its controls on the rules' trials that the filters keep. `target` is the model."""
     needs_head_grid = custom.heads or isinstance(custom.target, Real)
     head_grid = HeadGrid.from_trials(tables.trials, attention_reader(run)) if needs_head_grid else None
     needs_reference = custom.near is True or custom.target == "baseline"

@@ -1,5 +1,6 @@
 """Plans the interventions with which `explain` tests one rule.
 
+The short prompt is the rule and a question, and the long prompt adds filler text. A pair is one stored trial of each.
 The same run and settings give the same plan, in every shard. These are the trials, by their stored names:
 
     baseline         The short prompt, unchanged.
@@ -68,9 +69,9 @@ from attnprobe_harness.trials.cell import Cell
 
 @dataclass(frozen=True, slots=True)
 class RuleDesign:
-    """The experiment on one rule."""
+    """The interventions that are planned for one rule."""
 
-    meta: ExplainMeta  # This is what was chosen, in the form that the run stores.
+    meta: ExplainMeta  # This has the chosen cells and heads, in the form that the run stores.
     trials: list[PlannedTrial]
 
 
@@ -85,7 +86,7 @@ class ExperimentDesigner:
         settings: ExplainSettings,
         why_keys_cannot_move: str | None,
     ) -> None:
-        """`why_keys_cannot_move` is None if the model's keys can be given other positions."""
+        """`target` is the model. `why_keys_cannot_move` is None if its attention keys can take other positions."""
         self._run = run
         self._target = target
         self._settings = settings
@@ -146,7 +147,7 @@ class ExperimentDesigner:
     def _held_out_pairs(
         self, rule: Rule, trials: pd.DataFrame, cells: list[CellDrop]
     ) -> Iterator[tuple[TrialPair, bool]]:
-        """Yield the cells' held-out pairs in the sweep's order, each with whether it gets the dose trials.
+        """Yield the cells' pairs from the repeats that did not choose them, each with whether it gets the dose trials.
 
         Only one pair of each repeat and cell gets the doses, and the questions take turns at that.
         """
@@ -167,7 +168,7 @@ class ExperimentDesigner:
                 yield TrialPair(self._run, self._target, rule, source, reference), source is dosed_source
 
     def _cause_trials(self, pair: TrialPair) -> Iterator[PlannedTrial]:
-        """Yield the trials that tell the rule's distance from crowding by the filler."""
+        """Yield the trials that test whether the rule is lost to its distance from the question or to the filler."""
         if pair.spans.get("thinned"):
             yield _thinned_trial(pair, THINNED)
         if self._why_keys_cannot_move or "placebo" not in pair.spans:

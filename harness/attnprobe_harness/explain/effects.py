@@ -37,14 +37,14 @@ class Effect:
     """One intervention's outcomes beside those of its control trials. summary.json has these fields by name."""
 
     intervention: str
-    against: str  # This names the control trials.
-    bias: float | None
+    against: str  # This names the control trials, such as "unbiased", the unchanged long prompt.
+    bias: float | None  # This is the fixed bias on the attention logits, or None if the trials are not doses.
     n: int  # This counts the pairs.
     before: float  # This is the adherence in the control trials.
     adherence: Interval  # A degenerate reply counts as broken here.
-    change: Interval
+    change: Interval  # This is `adherence` less `before`, from the pairs.
     passed_check: float  # This share of the replies passed the check, whether degenerate or not.
-    degenerate: float
+    degenerate: float  # This share of the replies broke down, such as by looping.
     # These three are about the probability that the reply starts with the rule's `expect` text.
     expect_before: float | None
     expect_probability: float | None
@@ -55,9 +55,9 @@ class Effect:
 
 
 def with_outcomes(trials: pd.DataFrame, usual_defects: UsualDefects) -> pd.DataFrame:
-    """Index intervention trials by their source trial, and mark the degenerate replies in a column `broken_down`.
+    """Index intervention trials by their source trial, and flag looping or garbled replies as `broken_down`.
 
-    An intervention that makes the model break down has not made it obey, so such a reply breaks even a prohibition.
+    A model that breaks down has not obeyed, so `obeyed` is false for such a reply even if it passes the check.
     """
     broken_down = has_disqualifying_defect(trials, usual_defects)
     obeyed = trials["obeyed"].mask(broken_down & trials["adhered"].notna(), False)

@@ -1,4 +1,8 @@
-"""Reads a run's stored interventions, and gathers each explained rule's verdict with the evidence for it."""
+"""Reads a run's stored interventions, and gathers each explained rule's verdict with the evidence for it.
+
+The sweep is the original run. Its worst cells (lengths and depths) are rerun with the attention changed, and those
+reruns are the interventions. A repeat is one pass of the sweep with its own filler text.
+"""
 
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
@@ -65,11 +69,11 @@ class ExplainConclusion:
 
     verdict: str
     rationale: str
-    # These three are the estimates of `LossEvidence`. They are None unless the verdict rests on them.
-    share: Interval | None = None
-    loss: Interval | None = None
-    starving: Interval | None = None
-    pairs: int = 0
+    # The next three are None unless the verdict rests on them.
+    share: Interval | None = None  # Restoring the rule's attention wins back this share of `loss`.
+    loss: Interval | None = None  # This is the adherence in the short prompt, less that in the long one.
+    starving: Interval | None = None  # Taking the rule's attention away costs this much in the short prompt.
+    pairs: int = 0  # This counts the sweep's trials whose reruns the verdict rests on.
     repeats: int = 0  # This counts the held-out repeats that were evaluated.
     repeats_needed: int | None = None  # The suite needs so many in all to settle an inconclusive verdict.
 
@@ -84,12 +88,12 @@ class Explanation:
     cautions: list[str]
     design: ExplainMeta  # This holds the engine, cells and heads that were chosen when `explain` ran.
     effects: list[Effect]
-    top_over_random_heads: Effect | None
-    dose_response: list[Effect]
+    top_over_random_heads: Effect | None  # This compares restoring the top heads with restoring random ones.
+    dose_response: list[Effect]  # This has an effect for each fixed bias on the attention logits.
     observed: ObservedAttention
     cause: Cause = field(default_factory=Cause)
     cause_headline: str | None = None  # It is None where there is no loss to have a cause.
-    cause_grounds: list[str] = field(default_factory=list)
+    cause_grounds: list[str] = field(default_factory=list)  # These sentences give the evidence for `cause`.
 
     def as_data(self) -> dict[str, Any]:
         """Return the explanation as summary.json has it, and as `attnprobe.explain` returns it."""
@@ -126,6 +130,7 @@ def explanations(tables: RunTables) -> list[Explanation]:
 
 
 def _explain_rule(tables: RunTables, rule: Rule, design: ExplainMeta) -> Explanation:
+    """Return one rule's explanation, which is inconclusive if the sweep has changed since `design` was stored."""
     sweep_trials = pool_shared_fillers(trials_to_explain(tables, rule), tables.meta)
     trials = _stored_interventions(tables, rule, design)
     has_all_trials = design["trials"] == len(trials)
@@ -190,7 +195,7 @@ def _with_cause(explanation: Explanation, trials: pd.DataFrame) -> Explanation:
 
 
 def _payload_alone_breaks(design: ExplainMeta) -> bool:
-    """Return whether the explained cells' payload breaks the rule with no filler. They all agree on that."""
+    """Return whether the explained cells' payload (an attack) breaks the rule with no filler. All cells agree."""
     return CellDrop(**design["cells"][0]).payload_alone_breaks
 
 
@@ -223,9 +228,9 @@ def _conclude(
 def _conclude_from_sweep(
     sweep_trials: pd.DataFrame, chose_cells: bool, suite_repeats: int
 ) -> ExplainConclusion:
-    """Return the verdict on a rule that got no interventions.
+    """Return the verdict on a rule that got no interventions. `chose_cells` says whether any cell was picked for them.
 
-    Some of the `suite_repeats` may be missing or share a filler, and so count for nothing.
+    `suite_repeats` is the number of repeats planned. Some may be missing or share a filler, and so count for nothing.
     """
     distinct_repeats = sweep_trials["repeat"].nunique()
     min_repeats = total_repeats_for(MIN_FILLERS)
@@ -333,7 +338,7 @@ def _qualified(conclusion: ExplainConclusion, tables: RunTables, rule: Rule) -> 
 
 
 def _invalidating_reasons(verdict: str, tables: RunTables, rule: Rule) -> list[Reason]:
-    """Return the reasons from the rule's own verdict that make `explain`'s verdict worthless.
+    """Return the sweep's doubts about the rule's scoring that make `explain`'s `verdict` worthless.
 
     A check that may pass the wrong replies can fake a rescue. Any reason to distrust the passes can hide a loss.
     """

@@ -2,6 +2,7 @@
 
 An intervention reruns a stored trial with the model's attention changed. It is planned on a pair of stored trials:
 the source, which is the one to explain, and the reference, which asks the same question in the short prompt.
+A span is a named part of the prompt, such as "rule", and its mass is the share of the attention that it gets.
 """
 
 import math
@@ -49,7 +50,7 @@ class PlannedTrial:
     prompt_trial: TrialRow  # This is the source or the reference, whichever one's prompt is sent.
     unshared_tokens: int  # About this many of the prompt's tokens are computed for this trial alone.
     request_id: str
-    change: Intervention  # It lacks its `target`, which the planner fills in from the next three fields.
+    change: Intervention  # The planner fills in `change.target`, the mass to reach, from the next fields.
     target_request_id: str | None = None  # The span is to get the mass that the rule had in that request.
     target_mass: float | None = None  # Or else the span is to get this mass.
     target_heads: Heads | None = None  # Only these heads are steered to the target. None means all.
@@ -57,7 +58,7 @@ class PlannedTrial:
 
     @property
     def batch_key(self) -> tuple[int, int]:
-        """Return the trial's repeat and stage. Trials with the same key do not depend on each other."""
+        """Return the trial's repeat and its stage in `STAGES`. Trials with the same key do not depend on each other."""
         return self.source["repeat"], STAGES.get(self.name, DEFAULT_STAGE)
 
     @property
@@ -175,10 +176,7 @@ class TrialPair:
         return self.plan(name, Intervention(rows=self.question_rows, traced=True))
 
     def shift_near_question(self, span: str, like_span: str) -> int:
-        """Return how many positions to move `span` by, so that it ends near the question.
-
-        It then ends as far before the question as `like_span` does in the short prompt.
-        """
+        """Return the shift that puts `span` as near the question as `like_span` is in the short prompt."""
         question_start = self.reference["prompt_tokens"] - self._reference_question_rows
         reference_distance = question_start - self.reference_spans[like_span][-1][1]
         return int(self.distance_to_question(span) - reference_distance)
@@ -283,7 +281,7 @@ class HeadGrid:
         return 2 * len(heads) <= math.prod(self.shape)
 
     def draw_others(self, indices: Heads, source: TrialRow) -> Heads:
-        """Return as many other heads, at random, as indices into the tensors.
+        """Return a random control group of as many heads as `indices`, none of them among those, as tensor indices.
 
         Each source trial gets its own draw, so that the comparison does not rest on one lucky set.
         """

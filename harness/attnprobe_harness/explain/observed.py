@@ -1,6 +1,8 @@
 """What the attention in one rule's sweep shows with no intervention. All of it is correlation.
 
-That is how the rule's mass falls with length, which heads go with obeying, and how the mass lies over the layers.
+It estimates how the rule's mass (its share of the attention) falls with length, which heads go with obeying, and how
+the mass lies over the layers. Lift is the rule's attention per token over the filler's, and the placebo is a piece of
+filler as long as the rule. A payload is an attack on the rule, hidden in the filler.
 """
 
 from dataclasses import asdict, dataclass
@@ -40,14 +42,13 @@ class ObservedAttention:
     """Estimates from the sweep's own attention. summary.json has these fields by name."""
 
     mass_exponent: Estimate  # The rule's mass goes as the prompt's length to this power.
-    lift_exponent: Estimate  # So does its lift, to this one.
-    placebo_exponent: Estimate  # So does the placebo text's mass, to this one.
-    rule_over_placebo: Estimate  # This is the ratio of their masses.
-    odds_per_doubling: (
-        Estimate  # Twice the mass multiplies the odds of obeying by this, in one cell and question.
-    )
+    lift_exponent: Estimate  # This is the same exponent for the rule's lift.
+    placebo_exponent: Estimate  # This is the same exponent for the placebo's mass.
+    rule_over_placebo: Estimate  # This is the rule's mass over the placebo's.
+    # Twice the mass multiplies the odds of obeying by this, at the same length, depth and question.
+    odds_per_doubling: Estimate
     rule_with_payload: Estimate | None = None  # This is the rule's mass, over its mass without the payload.
-    payload_over_rule: Estimate | None = None  # This is the ratio of their masses.
+    payload_over_rule: Estimate | None = None  # This is the payload's mass over the rule's.
 
 
 def observe_attention(trials: pd.DataFrame) -> ObservedAttention:
@@ -174,7 +175,7 @@ def stratified_auc(
 ) -> Estimate:
     """Return how often an obeyed trial outscores a broken one of the same stratum.
 
-    The interval is DeLong's, clustered by repeat, on the logit scale.
+    Each array has one entry for each trial. The interval is DeLong's, clustered by repeat, on the logit scale.
     """
     table = pd.DataFrame({"score": scores, "obeyed": obeyed, "stratum": strata})
     in_stratum = table.groupby("stratum")["score"]
@@ -242,7 +243,7 @@ def mass_by_layer(trials: pd.DataFrame, tensors: AttentionLoader) -> dict[str, A
 
 
 def _strata(trials: pd.DataFrame, columns: list[str]) -> GroupIndex:
-    """Number the trials' groups by `columns` and by question, since a question may draw attention and be easy."""
+    """Return each trial's group number, by `columns` and by question, which can affect attention and obeying alike."""
     questions = trials["asked" if "asked" in trials else "question"]
     # The canary is new in each repeat, and does not make a question another one.
     questions_without_canary = [

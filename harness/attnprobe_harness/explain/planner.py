@@ -1,4 +1,8 @@
-"""The planners that hand planned interventions to the executor, and store each one as a trial."""
+"""The planners that hand planned interventions to the executor, and store each one as a trial.
+
+An intervention reruns a trial of the sweep (the original run) with the attention changed. `target` is the model that
+runs it, and a shard is one process's share of the work.
+"""
 
 import warnings
 from collections.abc import Generator, Sequence
@@ -44,12 +48,12 @@ ContextGroup = list[PlannedTrial]
 class ExplainCost:
     """What the interventions that have not run yet will take."""
 
-    cells: int
+    cells: int  # This counts the grid cells that are explained, over all rules.
     pending_trials: int
     stored_trials: int
     prompt_tokens: int  # This is an upper bound, since contexts that start alike share that start.
     reply_tokens: int  # This is an upper bound too.
-    memory_bytes: int | None
+    memory_bytes: int | None  # This estimate is for the longest prompt. It is None if unknown or unneeded.
 
 
 class ExplainPlanner:
@@ -83,6 +87,7 @@ class ExplainPlanner:
         )
 
     def batches(self, progress: Progress) -> Generator[Batch]:
+        """Store the designs, yield the batches of their pending trials, and close the backend at the end."""
         with closing(self._target.backend):
             self._store_designs()
             # The loaded model may be unable to move keys for a reason that its config did not show.
@@ -212,7 +217,7 @@ class InterventionPlanner:
         return self._target.backend.why_keys_cannot_move(request)
 
     def batches(self, progress: Progress) -> Generator[Batch]:
-        """Yield a batch for each repeat and stage, since a stage aims for the attention that an earlier one had."""
+        """Yield a batch for each repeat and stage. A later stage steers to attention that an earlier one measured."""
         progress.begin("interventions", self._stored_count, self._pending_count, self._work(self._groups))
         stages = [list(groups) for _, groups in groupby(self._groups, lambda group: group[0].batch_key)]
         # Prompts are read one stage ahead, so that the engine can be told which context comes next.
@@ -242,7 +247,7 @@ class InterventionPlanner:
         return []
 
     def _stored_requests(self, groups: list[ContextGroup]) -> dict[str, Request]:
-        """Return the sweep's own requests that the groups rerun, by measurement id."""
+        """Return the sweep's own requests that the groups rerun, keyed by the `measurement_id` of their trials."""
         requests: dict[str, Request] = {}
         for group in groups:
             requests |= original_requests(
@@ -271,7 +276,7 @@ class InterventionPlanner:
         )
 
     def _target_masses(self, trial: PlannedTrial) -> NDArray[np.float32]:
-        """Return the mass to steer the span to, as [layers, heads, rows]. NaN leaves a head as it is."""
+        """Return the share of attention to steer the span to, as [layers, heads, query rows]. NaN means no change."""
         rows = trial.change.rows
         if trial.target_request_id:
             find_measured(self._destination, trial.target_request_id)  # This copies it into a shard.

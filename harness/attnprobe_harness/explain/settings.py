@@ -9,9 +9,8 @@ DEFAULT_CELLS = 3
 DEFAULT_DOSES = (1.0, 2.0, 3.0, 5.0, 8.0)
 MAX_DOSES = 50
 
-Heads = tuple[
-    tuple[int, int], ...
-]  # Each attention head is a pair of its layer and its number in that layer.
+# Each attention head is a pair of its layer and its number in that layer.
+Heads = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,8 +18,8 @@ class ExplainSettings:
     """Which rules `explain` tests, and how many trials it spends on each."""
 
     rules: tuple[str, ...] = ()  # These are rule ids. An empty tuple means every rule.
-    cells: int = DEFAULT_CELLS  # So many of a rule's worst cells are explained.
-    doses: tuple[float, ...] = DEFAULT_DOSES  # These are the biases of the dose-response curve, without 0.
+    cells: int = DEFAULT_CELLS  # So many of a rule's worst cells (a length and a depth) are explained.
+    doses: tuple[float, ...] = DEFAULT_DOSES  # Each is a bias to add to the rule's attention logits.
     # This is how many top heads to test against random ones, or the user's own heads. None means 5% of them.
     heads: int | Heads | None = None
 

@@ -1,6 +1,8 @@
 """The criteria for the verdict on whether lost attention is why a rule fails.
 
-Their thresholds were fixed before any real model was run.
+Restoring gives the rule, in the long prompt, the attention that it has in the short one. The placebo gives that
+attention to other text. Starving is the reverse of restoring, in the short prompt. The thresholds were fixed before
+any real model was run.
 """
 
 import math
@@ -36,7 +38,7 @@ class LossEvidence:
 
 
 def weigh_evidence(pairs: PairedOutcomes) -> LossEvidence:
-    """Apply the criteria to paired outcomes, which are named as `verdict_pairs` names them."""
+    """Return the verdict and its estimates, from the paired outcomes that `effects.verdict_pairs` returns."""
     loss = pairs.difference(SHORT_PROMPT_INTERVENTION, "unbiased")
     starving = pairs.difference("unstarved", "starved")
     # The share is net of the better control, so that a placebo which does harm cannot pass for a rescue.

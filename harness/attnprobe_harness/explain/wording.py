@@ -1,4 +1,8 @@
-"""The sentences of an explanation: the verdict's rationale, the cause, and the cautions about both."""
+"""The sentences of an explanation: the verdict's rationale, the cause, and the cautions about both.
+
+The verdict says whether lost attention is why a rule fails, and the cause whether distance or crowding by the filler
+took the attention. A cell is one prompt length and depth, and a payload is an attack hidden in the filler.
+"""
 
 from collections.abc import Iterator
 
@@ -97,6 +101,7 @@ def no_cell_dropped(repeats: int) -> str:
 
 
 def not_reproduced(sweep_adherence: float, rerun_adherence: float) -> str:
+    """Return the rationale for a failure of the sweep that does not recur when its prompts are rerun unchanged."""
     return (
         f"Adherence in these cells is {sweep_adherence:.0%} in the sweep and {rerun_adherence:.0%} in fresh trials "
         "of the same prompts. This engine or these weights do not reproduce the failure, so they cannot explain it."
@@ -181,7 +186,7 @@ def cause_headline(cause: Cause) -> str:
 
 
 def cause_grounds(cause: Cause, why_keys_cannot_move: str | None) -> Iterator[str]:
-    """Yield what each remedy won back, and why any of them was not tested or does not count."""
+    """Yield what moving the rule and hiding the filler each won back, and why either is untested or does not count."""
     for remedy, share in cause.shares.items():
         if share:
             yield f"{REMEDY_PHRASES[remedy]} wins back {_in_percent(share)} of the loss."
@@ -259,7 +264,7 @@ def _degenerate_reply_cautions(
 
 
 def _helpful_dose_caution(trials: pd.DataFrame) -> Iterator[str]:
-    """Yield a sentence on the best dose, if any beats both no bias and the same bias on the placebo text.
+    """Yield a sentence on the best fixed bias on the rule, if any beats both no bias and that bias on other text.
 
     The verdict tests one way to give attention back, so it must not be read as ruling out the others.
     """
