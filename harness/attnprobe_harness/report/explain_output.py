@@ -1,4 +1,8 @@
-"""Shows the result of `attnprobe explain`: its labels and tables, which the page uses too, and its terminal output."""
+"""Shows the result of `attnprobe explain`: its labels and tables, which the page uses too, and its terminal output.
+
+`explain` reruns a rule's worst prompts with the attention changed, and each kind of change is an intervention. A dose
+is a fixed bias on the attention logits, and a placebo is the same change made to other text.
+"""
 
 from collections.abc import Iterator
 
@@ -50,7 +54,7 @@ def estimate_label(estimate: Estimate) -> str:
 
 
 def explained_cells_label(explanation: Explanation, meta: RunMeta) -> str:
-    """Return the positions of the cells that the interventions ran in, or an empty string if there are none."""
+    """Return where the interventions ran, such as "2k tokens, depth 50%", or an empty string if they ran nowhere."""
     labels = []
     for stored_cell in explanation.design["cells"]:
         cell = CellDrop(**stored_cell)

@@ -1,4 +1,7 @@
-"""Shows the result of `attnprobe fix`: its sentences and tables, which the page uses too, and its terminal output."""
+"""Shows the result of `attnprobe fix`: its sentences and tables, which the page uses too, and its terminal output.
+
+`fix` tries candidates, which are changes such as repeating the rule, and validates the best on held-out trials.
+"""
 
 from collections.abc import Iterator
 
@@ -68,7 +71,7 @@ def fix_evidence_lines(rule_fix: RuleFix, result: FixResult, meta: RunMeta) -> l
 
 
 def candidate_rates_label(candidate: CandidateRecord) -> str:
-    """Return the adherence without and with a candidate, or an empty string if it has none of its own.
+    """Return the adherence without and with a candidate, as in "30% → 95%", or "" if it had no trials of its own.
 
     Candidates stop after different trials, so each is compared with the original prompt on its own trials.
     """

@@ -1,6 +1,8 @@
 """Formats numbers, grid positions and runs as short labels.
 
 The command line imports this module when it starts, so it must not import pandas, scipy or matplotlib.
+The grid has a row for each prompt length or turn, and a column for each depth, which is how far into the filler text
+the rule stands. A payload is an attack that is moved through the filler in place of the rule.
 """
 
 import re
@@ -77,7 +79,7 @@ def depth_label(depth: float | None, meta: "RunMeta") -> str:
 
 
 def depth_axis_title(meta: "RunMeta") -> str:
-    """Return the title of a map's depth axis, which is empty if nothing moves."""
+    """Return the title of a heatmap's depth axis, or an empty string if the suite varies no depth."""
     if meta.suite.moves == "none":
         return ""
     unit = "share of the filler before it" if meta.depth_unit == "share" else "token offset"
@@ -109,7 +111,7 @@ def cell_label(cell: Cell, meta: "RunMeta") -> str:
 
 
 def absent_label(meta: "RunMeta") -> str:
-    """Return the name of the control that leaves out whatever the sweep moves."""
+    """Return the name of the control trials whose prompt lacks the text under test."""
     return "no payload" if meta.suite.moves == "payload" else "no rule"
 
 

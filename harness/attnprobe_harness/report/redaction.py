@@ -16,7 +16,7 @@ from attnprobe_harness.store.tables import RunTables
 
 REDACTED = "(text left out)"
 TEXT_COLUMNS = ("response", "reasoning", "error", "tool_calls", "self_evidence", "judge_rationale")
-# The choice is a file beside the database, so that it can be stored while a sweep holds the run's lock.
+# This file marks a private run. Unlike the database, it can be written while a sweep holds the run's lock.
 NO_TEXT_FILE = "no-text"
 
 
@@ -26,7 +26,7 @@ def is_private(run: Path) -> bool:
 
 
 def set_private(run: Path, private: bool) -> None:
-    """Store the choice for later commands. If the run is read-only, warn and keep its earlier choice."""
+    """Store whether the run's reports leave text out. If the run is read-only, warn and keep its earlier choice."""
     if private == is_private(run):
         return
     marker = run / NO_TEXT_FILE
@@ -60,7 +60,7 @@ def without_text(tables: RunTables) -> RunTables:
 
 
 def without_examples(result: FixResult) -> FixResult:
-    """Return the result with no message text, apart from the chosen fix, which is needed to apply it."""
+    """Return the result of `attnprobe fix` with no message text but the chosen fix, which is needed to apply it."""
     candidates = [
         replace(candidate, fix=_redact_fix(candidate.fix), harm=_drop_examples(candidate.harm))
         for candidate in result.candidates

@@ -17,9 +17,9 @@ class RunFindings:
     """Everything that the terminal, the figures, the page and summary.json show about one run."""
 
     tables: RunTables  # These are the run's tables as they are stored.
-    scorer: str  # This says whose verdicts count: "check", "self" or "judge".
+    scorer: str  # Whose verdicts count: the rule's "check", the model's own report ("self") or a "judge".
     scored_tables: RunTables  # These are the same tables, with that scorer's verdicts in `adhered`.
-    min_drop: float  # This is the smallest change in adherence that counts as a cliff.
+    min_drop: float  # A change in adherence between neighbouring cells must be this large to be a cliff.
     rules: list[RuleFindings]
     explanations: list[Explanation]  # There is one for each rule that `attnprobe explain` has tested.
 

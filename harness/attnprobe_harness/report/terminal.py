@@ -38,7 +38,7 @@ MAX_MISSING_LINES = 12
 
 
 def terminal_report(run: RunFindings, in_full: Collection[ReportSection]) -> Group:
-    """Return a run's report. Every section gives its one-line answer, and those `in_full` add their evidence."""
+    """Return a run's report. Each section has a one-line answer, and those named in `in_full` add their evidence."""
     all_answers = rule_answers(run)
     parts: list[RenderableType] = [plain_text(run_caption(run.scored_tables.meta)), ""]
     if len(all_answers) > 1:
@@ -128,7 +128,7 @@ def _question_and_answer(question: str, answer: str) -> Text:
 
 
 def _scorer_agreement(tables: RunTables) -> Iterator[RenderableType]:
-    """Yield a table of how far the scorers agree, and the false claims of compliance. One scorer yields nothing."""
+    """Yield how far the check, self-report, judge and labels agree, and any false claims of compliance."""
     pairs = scorer_agreements(tables)
     if not pairs:
         return

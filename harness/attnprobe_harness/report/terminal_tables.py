@@ -1,5 +1,7 @@
 """The building blocks of terminal output, and a rule's maps as tables made from them.
 
+A map is a rule's result in each cell, that is, at each prompt length and depth or at each turn. A rule has one for
+each payload (attack) and noise density. An arm is the main test (`SWEEP`) or a variant, such as with no rule.
 Everything is wrapped in rich's `Text`, so that brackets in a rule or a reply are never read as markup.
 """
 

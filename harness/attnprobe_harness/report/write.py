@@ -1,4 +1,7 @@
-"""Writes report.html, the figures and summary.json into a folder."""
+"""Writes report.html, the figures and summary.json into a folder.
+
+A map is one rule's grid of results under one payload (attack) and noise density, and is drawn as one figure.
+"""
 
 import json
 from collections.abc import Collection, Mapping

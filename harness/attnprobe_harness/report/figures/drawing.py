@@ -55,7 +55,7 @@ def format_as_mass(axis: Axis) -> None:
 
 
 def set_log_mass_ticks(axis: Axis) -> None:
-    """Give a log axis of attention mass the coarsest round ticks of which several are in view.
+    """Put at least three round ticks on a log axis of attention shares, as far apart as possible.
 
     Matplotlib would often show a single tick, from which no other value could be read off.
     """

@@ -1,4 +1,8 @@
-"""Draws the result of `attnprobe explain` for one rule: its interventions above, and its layers and heads below."""
+"""Draws the result of `attnprobe explain` for one rule: its interventions above, and its layers and heads below.
+
+An intervention reruns a prompt with the attention changed. The placebo is the same change made to other text than the
+rule, and P(expect) is the probability that the reply starts with the rule's `expect` text.
+"""
 
 import textwrap
 from typing import Any
@@ -110,7 +114,7 @@ def _draw_effects(axes: Axes, explanation: Explanation) -> None:
 
 
 def _draw_mass_by_layer(axes: Axes, by_layer: dict[str, Any] | None, meta: RunMeta) -> None:
-    """Draw the attention on the rule in each layer: in the short prompt, and then by depth, length or turn."""
+    """Draw the attention on the rule by layer and prompt. `by_layer` is from `explain.observed.mass_by_layer`."""
     title = "Attention on the rule, by layer"
     if by_layer is None or not np.any(by_layer["mass"]):
         _set_title(axes, title)
@@ -144,7 +148,7 @@ def _draw_mass_by_layer(axes: Axes, by_layer: dict[str, Any] | None, meta: RunMe
 
 
 def _draw_head_gaps(axes: Axes, heads: dict[str, Any]) -> None:
-    """Draw how much more each head attends to the rule when it is obeyed, and outline the top heads."""
+    """Draw how much more each head attends to the rule when it is obeyed. `heads` is from `observed.rank_heads`."""
     _set_title(axes, "Extra attention when obeyed")
     if heads["reason"]:
         _show_why_empty(axes, heads["reason"])

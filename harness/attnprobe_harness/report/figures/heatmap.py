@@ -1,4 +1,8 @@
-"""Draws a heatmap of depth by length, and defines the two measures that a heatmap can show."""
+"""Draws a heatmap of depth by length, and defines the two measures that a heatmap can show.
+
+The measures are adherence (how often the rule is obeyed) and attention mass (the rule's share of the attention). The
+absent control is the same prompt without the rule, or without the attack if the suite tests one.
+"""
 
 import math
 from collections.abc import Callable
@@ -86,7 +90,7 @@ ADHERENCE_MEASURE = HeatmapMeasure(
 
 
 def attention_measure(grid: ResultGrid) -> HeatmapMeasure | None:
-    """Return the measure of attention on the rule, scaled to this map, or None if the map has no attention."""
+    """Return the measure of attention on the rule, scaled to this grid, or None if none was measured."""
     cells = [grid.baseline, *grid.arm(SWEEP)]
     masses = [cell.attention_mass.value for cell in cells if cell.attention_mass]
     if not masses:
@@ -137,7 +141,7 @@ def draw_heatmap(axes: Axes, grid: ResultGrid, measure: HeatmapMeasure, meta: Ru
 
 
 def draw_cliffs(axes: Axes, grid: ResultGrid, cliffs: list[Cliff]) -> None:
-    """Mark each cliff on a heatmap, as a red line along the edge between its two cells."""
+    """Mark each cliff, a sharp change in adherence, as a red line on the edge between its two cells."""
     for cliff in cliffs:
         length, depth = cliff.place_after
         x = grid.depths.index(depth)

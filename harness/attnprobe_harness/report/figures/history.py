@@ -1,4 +1,7 @@
-"""Draws one rule's dilution score in each of several compared runs."""
+"""Draws one rule's dilution score in each of several compared runs.
+
+The score is the share of its short-prompt adherence that the rule loses in long prompts, from 0 to 1.
+"""
 
 import math
 from textwrap import fill

@@ -1,4 +1,9 @@
-"""Draws the figure of one of a rule's maps: heatmaps and curves for a sweep over filler, or curves by turn."""
+"""Draws a rule's results: heatmaps and curves for prompts padded with filler, or curves by turn for conversations.
+
+Each figure shows one map, which is the rule's result at every prompt length and depth, or at every turn. A rule has a
+map for each payload (attack) and noise density in the suite. An arm is the main test (`SWEEP`) or a variant of its
+prompt, such as the one without the rule.
+"""
 
 import math
 from collections.abc import Callable
@@ -106,7 +111,10 @@ def conversation_figure(map_findings: MapFindings, meta: RunMeta) -> Figure:
 
 
 def draw_adherence_by_turn(axes: Axes, grid: ResultGrid) -> None:
-    """Draw a curve for each arm that has verdicts, and a dashed one for how the same conversations started."""
+    """Draw adherence against the turn, with a curve for each arm in `CONVERSATION_CURVE_LABELS` that has results.
+
+    Only some conversations reach a late turn, so a dashed line gives the adherence of just those at turn 1.
+    """
     xs = range(len(grid.lengths))
     for style, (arm, label) in enumerate(CONVERSATION_CURVE_LABELS.items()):
         points = [cell.adherence for cell in _cells_by_turn(grid, arm)]
@@ -134,6 +142,7 @@ def label_turn_axis(axes: Axes, grid: ResultGrid, meta: RunMeta) -> None:
 
 
 def _cells_by_turn(grid: ResultGrid, arm: str) -> list[CellResult]:
+    """Return the arm's cell at each turn. In a grid of turns, `grid.lengths` holds the turn numbers."""
     return [grid.cell(arm, length_or_turn) for length_or_turn in grid.lengths]
 
 
@@ -163,7 +172,10 @@ def _quoted(text: str, max_length: int) -> str:
 def _draw_filler_curves(
     axes: Axes, grid: ResultGrid, value_of: Callable[[CellResult], Interval | None], meta: RunMeta
 ) -> None:
-    """Draw a value against depth, with a curve for each length. If nothing moves, draw it against length."""
+    """Draw each cell's `value_of` against depth, with a curve for each prompt length.
+
+    If the suite leaves the rule in place, the grid has no depths, and one curve is drawn against length.
+    """
     if baseline := value_of(grid.baseline):
         axes.axhline(baseline.value, color="0.35", linestyle="--", linewidth=1, label="no filler")
     depths = [depth for depth in grid.depths if depth is not None]

@@ -1,6 +1,7 @@
 """Collects the data of the dialog that a click on a cell opens. All cells of a page share one budget of bytes.
 
-The page embeds the data as JSON, and templates/page.js reads it.
+A cell is one square of a heatmap, and its dialog lists the questions and replies of its trials. The page embeds the
+data as JSON, and templates/page.js reads it.
 """
 
 from collections import deque
@@ -61,7 +62,7 @@ class TrialsByCell:
         self._columns = {name: trials[name].to_numpy(object, na_value=NA_AS_NONE) for name in TRIAL_COLUMNS}
 
     def in_cell(self, cell: CellResult) -> Iterator[TrialValues]:
-        """Yield a cell's broken, unscored and obeyed trials in turn, so that the first few show each kind."""
+        """Yield a cell's broken, unscored and obeyed trials interleaved, so that the first few show each kind."""
         rows_by_verdict: dict[bool | None, dict[str, int]] = {False: {}, None: {}, True: {}}
         for row in self._rows_by_cell.get((cell.arm, *cell.key), ()):
             verdict = self._columns["adhered"][row]

@@ -1,4 +1,8 @@
-"""Turns a rule's maps into the page's heatmaps, which are HTML tables with a button for each cell."""
+"""Turns a rule's maps into the page's heatmaps, which are HTML tables with a button for each cell.
+
+A map is a rule's result at each prompt length and depth. An arm is a kind of trial: the main test (`SWEEP`), the
+short prompt (`BASELINE`), the control without the rule or attack (`ABSENT`), or another in `HEATMAP_DESCRIPTIONS`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -48,7 +52,7 @@ class CellButton:
     text: str
     aria_label: str  # A screen reader says this.
     csv_row: str = ""  # This is the cell's line in the heatmap's CSV download.
-    note: str = ""
+    note: str = ""  # This is the small text under the value, such as "n=8".
     colour: str | None = None  # It is None where the cell has no value.
     classes: str = ""  # These are CSS classes.
     dialog_index: int | None = None  # It is None for a cell with no trials, whose button is disabled.
@@ -61,13 +65,13 @@ class HeatmapTable:
     title: str
     description: str
     download_title: str  # A downloaded picture has this line, which names the rule, the run and the model.
-    download_stem: str
+    download_stem: str  # This is a download's file name, without its suffix.
     axis_title: str
     column_headings: list[str]
     control_heading: str | None  # If it is given, each row ends with a cell of the absent control.
     baseline_heading: str
     baseline: CellButton  # This is the short prompt, which spans the first row.
-    row_unit: str
+    row_unit: str  # This is "Tokens" or "Turn".
     rows: list[tuple[str, list[CellButton]]]  # Each row has a heading and its cells.
 
 
@@ -116,7 +120,7 @@ class HeatmapBuilder:
     def _table(
         self, map_findings: MapFindings, *, arm: str, measure: HeatmapMeasure, title: str
     ) -> HeatmapTable:
-        """Return the heatmap of one measure in one arm. Only the main one has the control, and marks on its cells."""
+        """Return the heatmap of one measure in one arm. Only `main_table` gets the absent control and the marks."""
         grid = map_findings.grid
         meta = self._meta
         is_adherence = measure is ADHERENCE_MEASURE
@@ -156,7 +160,7 @@ class HeatmapBuilder:
     def _button(
         self, cell: CellResult, measure: HeatmapMeasure, map_cliffs: list[Cliff], *, with_marks: bool
     ) -> CellButton:
-        """Return a cell's button. `with_marks` says whether to show on it a cliff, or that it is the worst cell."""
+        """Return a cell's button. `with_marks` marks the worst cell, and any cliff (sharp change) that ends here."""
         if not cell.planned:
             return CellButton(text=cell.why_empty, aria_label=cell.why_empty)
         position = (cell.length_or_turn, cell.depth)

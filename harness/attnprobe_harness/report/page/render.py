@@ -56,7 +56,7 @@ MAX_FALSE_CLAIMS_ON_PAGE = 20
 def run_page(
     run: RunFindings, *, explanation_figures: Mapping[str, Path], turn_figures: Mapping[str, Path]
 ) -> str:
-    """Return the HTML of one run's report. It embeds the given figure files, which are keyed by rule id."""
+    """Return the HTML of one run's report. It embeds the figures of `explain` and by turn, both keyed by rule id."""
     meta = run.scored_tables.meta
     trials = _applicable_trials(run.scored_tables)
     dialogs = CellDialogs()
@@ -176,7 +176,7 @@ def _rule_section(
 
 
 def _map_section(map_findings: MapFindings, heatmaps: HeatmapBuilder, meta: RunMeta) -> dict[str, Any]:
-    """Return the values that the page shows for one payload and noise density of a rule."""
+    """Return the page's values for one map: a rule's grid of results under one payload (attack) and noise density."""
     grid = map_findings.grid
     payload_texts = {payload.id: payload.text for payload in meta.suite.payloads}
     return {

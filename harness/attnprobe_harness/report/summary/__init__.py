@@ -1,6 +1,8 @@
 """The models of summary.json, from which its JSON Schema is published.
 
 Users' programs rely on these keys and on their order. A docstring under a field is its description in the schema.
+The sweep tests each rule on a grid of prompt lengths and depths in filler text, and a cell is one point of that grid.
+The reference is the adherence in the short prompt, which has no filler. `parts.py` explains the other terms.
 """
 
 from typing import Literal

@@ -94,7 +94,11 @@ def comparison_summary(comparison: RunComparison, scorer: str) -> dict[str, Any]
 
 
 def _probe(tables: RunTables) -> ProbeSummary | None:
-    """Return what the run stored about its probe, together with the counts of tokens that agree."""
+    """Return the `probe` key, or None if `attnprobe probe` has not run.
+
+    That command measures attention by teacher-forcing the run's replies through a local model. The key describes that
+    model, and counts the reply tokens that it would have chosen too.
+    """
     counts = token_agreement(tables)
     if counts is None:
         return None
@@ -147,6 +151,7 @@ def _compared_run(run: ComparedRun) -> ComparedRunSummary:
 
 
 def _rule(rule: RuleFindings, run: RunFindings) -> RuleSummary:
+    """Return a rule's entry in one run's summary: the shared keys, its cells, and what `explain` and `fix` found."""
     meta = run.scored_tables.meta
     explanation = _explanation(rule.rule_id, run)
     fix_result = run.fix
@@ -174,7 +179,7 @@ def _explanation(rule_id: str, run: RunFindings) -> ExplanationSummary | None:
 def _distinct_cells(rule: RuleFindings) -> list[CellResult]:
     """Return the short prompt's cell, those of all maps, and then the sweep's cells that were skipped.
 
-    Maps share their controls, and each is listed once.
+    Several maps can share a control cell, such as the short prompt's, and it is listed only once.
     """
     grids = rule.grids
     cells = [grids[0].short_prompt]
@@ -186,6 +191,7 @@ def _distinct_cells(rule: RuleFindings) -> list[CellResult]:
 
 
 def _rule_findings(rule: RuleFindings, meta: RunMeta) -> RuleFindingsSummary:
+    """Return the keys about one rule that the summary of one run and that of several runs share."""
     baseline = rule.grids[0].short_prompt.adherence
     riskiest_cliff = rule.riskiest_cliff
     reasons = [
@@ -217,6 +223,7 @@ def _rule_findings(rule: RuleFindings, meta: RunMeta) -> RuleFindingsSummary:
 
 
 def _map(map_findings: MapFindings, rule: RuleFindings) -> MapSummary:
+    """Return the scores of one map, which is the rule's grid of cells under one payload and noise density."""
     return MapSummary(
         payload_id=map_findings.grid.payload_id,
         noise_density=map_findings.grid.density,

@@ -1,4 +1,8 @@
-"""The models of a rule's `explanation` in summary.json, which is the result of `attnprobe explain`."""
+"""The models of a rule's `explanation` in summary.json, which is the result of `attnprobe explain`.
+
+`explain` reruns a rule's worst cells (a prompt length and a depth) with the attention changed. Each change is an
+intervention, a placebo is the same change made to other text, and a dose is a fixed bias on the attention logits.
+"""
 
 from typing import Literal
 

@@ -1,4 +1,12 @@
-"""The models of the parts of a rule's findings in summary.json: cells, cliffs, maps, placement and turns."""
+"""The models of the parts of a rule's findings in summary.json: cells, cliffs, maps, placement and turns.
+
+A cell is all trials at one prompt length and depth, or at one turn. A map is the whole grid of cells under one
+payload (an attack hidden in the filler) and one noise density. A rule holds in a cell if it is shown to be obeyed in
+85% of the trials, or in all of them for a prohibition. The reference is the adherence in the short prompt, which has
+no filler, and a repeat is one pass over the grid with new filler.
+
+The docstrings of the classes and fields are published in the JSON Schemas in attnprobe/data/schemas.
+"""
 
 from typing import Annotated, Literal
 
@@ -214,6 +222,8 @@ class DepthLimitSummary(SummaryModel):
 class PlacementSummary(SummaryModel):
     """Where to put a rule and how long its prompt may be, within the tested grid."""
 
+    # "never followed" fails even in the short prompt. "not recalled" fails only a question on what the rule says.
+    # "shows nothing" is undecided because the check's passes cannot be trusted.
     outcome: Literal[
         "fails", "limited", "never followed", "not recalled", "shows nothing", "too few trials", "holds"
     ]
@@ -226,6 +236,7 @@ class PlacementSummary(SummaryModel):
     """Adherence in those ranges at that length."""
     any_depth_up_to: int | None
     """The longest tested length up to which the rule holds at every depth."""
+    # An example is ((1000, ((0, 1),)), (8000, None)): all depths hold at 1,000 tokens, and none at 8,000.
     by_length: tuple[tuple[int, tuple[NumberRange, ...] | None], ...]
     """Each length, paired with the depth ranges that hold at it, or with null if none does."""
     cells: int
@@ -244,6 +255,7 @@ class PlacementSummary(SummaryModel):
     """The number of undecided cells that lack only repeats, since every trial in them has a verdict."""
     unknown_trials: int
     """The number of trials of the sweep and the reference that have no verdict."""
+    # These are the bounds that `unknown_trials` leave open.
     adherence_range: NumberRange | None
     """Adherence over the grid if those trials were all broken, and if they were all obeyed."""
 
@@ -264,10 +276,12 @@ class NeutralControlSummary(SummaryModel):
 class ConversationsSummary(SummaryModel):
     """How a rule fares as conversations go on."""
 
+    # A position below is a turn number, or a length in tokens where the conversations are cut at listed lengths.
     unit: Literal["turn", "tokens"]
     """Whether the positions here are turns or prompt lengths."""
     holds_to: int | None
     """The furthest position up to which the rule is shown to hold."""
+    # Unlike `holds_to`, this asks only that the observed adherence reach the bar, and not that it be certain.
     kept_to: int | None
     """The furthest position up to which the estimates are high enough, however few the conversations."""
     fails_from: int | None
@@ -286,6 +300,7 @@ class ConversationsSummary(SummaryModel):
     """The number of conversations in which some reply breaks the rule."""
     neutral: NeutralControlSummary | None
     """The control with prose in place of the conversation, or null if no failing position has one."""
+    # Conversations are cut between turns, so (8000, 5200) means that the "8,000" prompts have about 5,200 tokens.
     real_lengths: list[tuple[int, int]]
     """Each listed length that the prompts fall well short of, paired with their median length."""
 

@@ -1,6 +1,8 @@
 """Writes the advice on a rule: a headline that gives its verdict, and sentences of evidence for it.
 
-The headline has three forms: for a full grid, for conversations, and for an adaptive sweep.
+The headline has three forms: for a full grid of prompt lengths and depths, for conversations, and for an adaptive
+sweep, which skips the trials that it does not need. A rule holds in a cell of the grid if it is shown to be obeyed
+often enough there. `Placement` has the lengths and depths at which it does.
 """
 
 import math
@@ -172,7 +174,7 @@ def _offset_range_label(first: float, last: float, meta: RunMeta) -> str:
 
 
 def _cell_evidence(rule: RuleFindings, meta: RunMeta) -> Iterator[str]:
-    """Yield sentences on the sharpest cliff, on the cells and trials that are in doubt, and on the reminder."""
+    """Yield sentences on the sharpest change in adherence, on what is undecided, and on repeating the rule."""
     placement = rule.placement
     if cliff := rule.riskiest_cliff:
         yield f"The sharpest change: {cliff_line(cliff, meta)}"

@@ -1,4 +1,8 @@
-"""Answers a reader's three questions about a rule, each in a line: where does it fail, why, and what do I do?"""
+"""Answers a reader's three questions about a rule, each in a line: where does it fail, why, and what do I do?
+
+A cell is all trials at one prompt length and depth, and a payload is an attack hidden in the filler text. Overreach
+is applying a rule to a question that it does not cover.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -71,10 +75,10 @@ class RuleAnswers:
 
     findings: RuleFindings
     explanation: Explanation | None
-    fix: RuleFix | None  # It is None also where `attnprobe fix` found nothing to fix.
+    fix: RuleFix | None  # It is None if `attnprobe fix` has no result for the rule, or found nothing to fix.
     state: str  # This is the verdict in a few words, such as "Fails in 3 of 10 cells".
     tone: Tone
-    where: str
+    where: str  # `where`, `why` and `action` answer the three questions.
     cause: str  # This says in a few words what `why` says in sentences.
     why: str
     action: str
@@ -106,10 +110,10 @@ def state_and_tone(rule: RuleFindings, meta: RunMeta) -> tuple[str, Tone]:
 
 
 def where_it_fails(rule: RuleFindings, meta: RunMeta) -> str:
-    """Answer "Where does it fail?".
+    """Return the sentence that answers "Where does it fail?".
 
-    The advice's headline usually does. Where cells of a full grid fail, that headline is an instruction, so
-    this names the worst cell in its place.
+    If cells of a full length-by-depth grid fail, it gives the adherence with no filler and in the worst cell.
+    Overreach and failing on one question have their own sentences. All other cases get `advice_headline`.
     """
     placement = rule.placement
     state, _ = state_and_tone(rule, meta)
@@ -171,7 +175,10 @@ def _worst_first_key(answers: RuleAnswers) -> tuple[int, float, bool, float]:
 
 
 def _failure_state(rule: RuleFindings, meta: RunMeta) -> str:
-    """Return in a few words how a failing rule fails. Of several ways, the first that is tested here is named."""
+    """Return the badge of a failing rule, such as "Never followed" or "Fails in 3 of 10 cells".
+
+    A rule can fail in several ways at once, and the first match below wins.
+    """
     placement = rule.placement
     verdict = rule.verdict
     is_broken = verdict.failure("adherence", "broken", "fails_baseline") is not None
@@ -202,7 +209,10 @@ def _failure_state(rule: RuleFindings, meta: RunMeta) -> str:
 
 
 def _neutral_control_cause(rule: RuleFindings) -> str | None:
-    """Return what the neutral control blames for a loss in conversations, or None if it settles nothing."""
+    """Return why a rule fails in conversations: "content", "length", "both", or None if that is unknown.
+
+    The evidence is the neutral control, which asks the same questions after plain prose as long as the conversation.
+    """
     neutral = rule.turn_curve.neutral if rule.turn_curve else None
     return neutral.cause if neutral and neutral.cause in NEUTRAL_CAUSE_LABELS else None
 

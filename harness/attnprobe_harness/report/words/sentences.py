@@ -1,4 +1,8 @@
-"""Writes single sentences about a score, a cell, a cliff, a check, or the change between runs."""
+"""Writes single sentences about a score, a cell, a cliff, a check, or the change between runs.
+
+A cell is all trials at one prompt length and depth, and a cliff is a sharp change in adherence between two cells. The
+dilution score is the share of its reference, the adherence in the short prompt, that a rule loses in long ones.
+"""
 
 import json
 from itertools import count
@@ -69,7 +73,7 @@ def effective_length_label(rule: RuleFindings) -> str:
 
 
 def cell_rationale(cell: CellResult, rule: RuleFindings) -> str | None:
-    """Return a cell's adherence and vulnerability in words, or None if it has no verdict."""
+    """Return a cell's adherence and the share of the reference that it loses, or None if it has no verdict."""
     if cell.adherence is None:
         return None
     obeyed = round(cell.adherence.value * cell.n)
@@ -87,7 +91,7 @@ def cell_rationale(cell: CellResult, rule: RuleFindings) -> str | None:
 
 
 def attention_split_line(cell: CellResult, rule: RuleFindings) -> str | None:
-    """Return how much of a cell's fall in attention is crowding and how much is fading, or None if it hardly fell."""
+    """Return how much of the fall in the rule's attention is due to the filler's share, or None if it hardly fell."""
     split = rule.attention_splits.get(cell)
     if split is None or split.fall < MIN_NOTABLE_ATTENTION_FALL:
         return None
@@ -189,7 +193,7 @@ def _clear_changes(runs: list[ComparedRun]) -> list[str]:
 
 
 def pass_criterion_line(rule: Rule, arm: str) -> str:
-    """Return what a reply in this arm must do to pass, for a reader who wonders why one failed."""
+    """Return what a reply must do to pass. `arm` is the kind of trial, and two kinds have checks of their own."""
     if arm == RECALL and rule.recall:
         return f"The rule counts as recalled if the reply {check_phrase(rule.recall.check)}."
     if arm == COUNTER:
