@@ -212,6 +212,7 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
 
     @property
     def uses_canary(self) -> bool:
+        """Return whether any check in this tree holds `{canary}`, which stands for a code a model cannot guess."""
         return any(kind.takes_canary and CANARY in value for _, kind, value in self.leaves())
 
     @property

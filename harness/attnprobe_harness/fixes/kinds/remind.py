@@ -50,6 +50,10 @@ class Remind(Fix[RemindSettings]):
 
     @classmethod
     def propose(cls, hints: SearchHints) -> Iterator[Proposal]:
+        """Yield the reminders for `attnprobe fix` to try on a rule that the model stops obeying.
+
+        One starts past the last turn or length at which the rule is obeyed, if known. Another is in every prompt.
+        """
         if turn := hints.holds_to_turn:
             yield f"remind past turn {turn:,}", {"remind": {"past_turn": turn}}
         if tokens := hints.holds_to_tokens:
