@@ -144,7 +144,14 @@ def test_the_database_export_is_an_upsert(runs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "url", ["team.db", "mysql://me:hunter2@db/x", "sqlite://team.db", "postgres://me:a@hunter2@db/x"]
+    "url",
+    [
+        "team.db",
+        "mysql://me:hunter2@db/x",
+        "sqlite://team.db",
+        "postgres://me:a@hunter2@db/x",
+        "postgres://me:a@b/hunter2@db/x",
+    ],
 )
 def test_a_bad_database_address_is_refused_without_its_password(runs, url):
     with pytest.raises(InputError, match=r"--db|sqlite:///") as refusal:

@@ -60,7 +60,9 @@ def _parse(address: str) -> sql.URL:
     # A password ends at its first @, so its rest would be taken for these parts, which errors print.
     after_password = address.partition("@")[2] if url.password is not None else url.host or ""
     if "@" in after_password:
-        raise InputError("Write each @ in --db's address as %40, but for the one before the host. Or set PGPASSWORD.")
+        raise InputError(
+            "Write each @ in --db's address as %40, but for the one before the host. Or set PGPASSWORD."
+        )
     if driver == "sqlite" and (url.host or url.database in (None, "", ":memory:")):
         raise InputError("Name SQLite's file after three slashes: sqlite:///FILE.")
     return url.set(drivername=driver)

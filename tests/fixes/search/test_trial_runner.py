@@ -3,6 +3,8 @@
 import pytest
 
 import attnprobe
+from attnprobe_harness.config.suite import load_suite
+from attnprobe_harness.fixes.search.trial_runner import _stage_setups
 from tests.support.fixable_models import (
     AHOY,
     FACT,
@@ -11,6 +13,14 @@ from tests.support.fixable_models import (
     suite_of,
     swept_and_fixed,
 )
+from tests.support.sweeps import scripted_target, suite_data
+
+
+def test_two_lengths_that_nearly_fill_the_window_stay_apart_when_replies_get_more_room():
+    suite = load_suite(suite_data(lengths=[400, 4000, 4050]))
+    longer = _stage_setups(suite, scripted_target(window=4096))["longer"]
+    assert sorted(longer.original_lengths.values()) == [400, 4000, 4050]
+    assert max(longer.suite.lengths) + longer.max_tokens < 4096
 
 
 @pytest.mark.slow

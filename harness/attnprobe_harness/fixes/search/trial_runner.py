@@ -257,8 +257,11 @@ def _with_longer_replies(setup: _StageSetup) -> _StageSetup:
         model = replace(model, entry=model.entry.model_copy(update={"max_tokens": max_tokens}))
     # A length that fills the window is shortened, to make room for the longer reply.
     longest = model.window - max_tokens - QUESTION_TOKENS
-    lengths = {min(length, longest): length for length in setup.suite.lengths or () if length != "max"}
-    changes = {"max_tokens": max_tokens, "score_first": None, "lengths": tuple(lengths) or None}
+    lengths = {}
+    for length in sorted((length for length in setup.suite.lengths or () if length != "max"), reverse=True):
+        lengths[min(length, longest)] = length
+        longest = min(length, longest) - 1  # Two lengths must not become one, or a cell would get no trials.
+    changes = {"max_tokens": max_tokens, "score_first": None, "lengths": tuple(sorted(lengths)) or None}
     return _StageSetup(setup.suite.model_copy(update=changes), model, original_lengths=lengths)
 
 
