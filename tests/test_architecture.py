@@ -27,7 +27,9 @@ def test_no_package_but_the_store_reaches_the_database():
 def test_the_examples_are_the_products_own_code():
     source = "".join(file.read_text() for file in ROOT.glob("harness/**/*.py"))
     examples = [text for page in GUIDES for language, text in blocks(page) if language == "python"]
-    assert len(examples) >= 4 and [example for example in examples if example not in source] == []
+    # The formatter dedents a method that stands alone in a page, so white space is not compared.
+    words = " ".join(source.split())
+    assert len(examples) >= 4 and [text for text in examples if " ".join(text.split()) not in words] == []
 
 
 def test_every_file_and_name_that_the_guides_mention_exists():
