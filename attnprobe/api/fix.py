@@ -15,7 +15,7 @@ from uuid import uuid4
 from attnprobe.api.catalog import find_suite
 from attnprobe.api.options import model_argument, parse_tokens_option
 from attnprobe.api.progress import show_progress
-from attnprobe.api.targets import PathLike, find_run_target, find_target, isolate_if_hooked
+from attnprobe.api.targets import PathLike, find_run_target, find_target, find_user, isolate_if_hooked
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.suite import Suite, SuiteSource
 from attnprobe_harness.errors import InputError
@@ -30,7 +30,7 @@ from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.store.folder import RunFolder, open_run
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import read_tables
-from attnprobe_harness.store.verdicts import trusted_scorer
+from attnprobe_harness.store.verdicts import trusted_suite
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,13 +66,16 @@ def fix_folder(
         model = find_run_target(tables.meta, request.model, request.models, in_transformers=request.steer)
         judge = _find_judge(tables.meta, request)
         rewriter = find_target(request.rewriter, request.models) if request.rewriter else None
-        for target in filter(None, (model, judge, rewriter)):
+        user = find_user(suite, model, request.models)
+        for target in filter(None, (model, judge, rewriter, user)):
             budget.require_price(target)
             target.check_ready()
         longest_prompt = int(tables.trials["prompt_tokens"].fillna(0).to_numpy().max(initial=0))
         model.reserve_context(longest_prompt + tables.meta.max_tokens)
 
-        run = RunToFix(path=folder, source=source, tables=tables, suite=suite, model=model, judge=judge)
+        run = RunToFix(
+            path=folder, source=source, tables=tables, suite=suite, model=model, judge=judge, user=user
+        )
         options = SearchOptions(
             rule_ids=rule_ids,
             user_prompts=user_prompts,
@@ -100,12 +103,7 @@ def _find_trusted_suite(source: RunFolder, request: FixRequest, output_folder: P
             raise InputError(
                 f"{path} is in {output_folder}, whose files each fix writes anew. Copy it elsewhere first."
             )
-    scorer = trusted_scorer(source, None if request.suite is None else find_suite(request.suite))
-    if scorer.skipped:
-        raise InputError(
-            f"{min(scorer.skipped)} has a Python check, and code that a run folder names is never run. Pass --suite."
-        )
-    return scorer.suite
+    return trusted_suite(source, None if request.suite is None else find_suite(request.suite))
 
 
 def _find_judge(meta: RunMeta, request: FixRequest) -> Target | None:

@@ -17,7 +17,7 @@ from attnprobe.api.catalog import find_suite
 from attnprobe.api.options import model_argument, parse_tokens_option
 from attnprobe.api.progress import open_executor
 from attnprobe.api.results import folder_or_temporary, warn_of_notes
-from attnprobe.api.targets import PathLike, find_probe_target, find_target, isolate_if_hooked
+from attnprobe.api.targets import PathLike, find_probe_target, find_target, find_user, isolate_if_hooked
 from attnprobe_harness.config.suite import Suite, SuiteSource
 from attnprobe_harness.contexts.plan_inputs import WHOLE_GRID, GridSubset
 from attnprobe_harness.errors import InputError, RunStopped
@@ -31,12 +31,13 @@ from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.prepared import PreparedSweep
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.runs.sweep import cases_of_shard
-from attnprobe_harness.runs.workload import Workload, estimate_workload, judge_cost
+from attnprobe_harness.runs.workload import Workload, estimate_workload, judge_cost, user_cost
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.meta import describe_model
 from attnprobe_harness.store.shards import WHOLE_RUN, Shard
 from attnprobe_harness.store.tables import RunTables, read_tables
+from attnprobe_harness.trials.case import planned_case_id
 
 
 def run(
@@ -155,9 +156,12 @@ def prepare(
             )
 
     grid = subset or WHOLE_GRID
+    user = find_user(loaded_suite, target, models)
 
     def plan_for(variant: Suite) -> Plan:
-        return Plan(variant, target, skip_unfit, controls, adaptive, grid, sampled=subset is not None)
+        return Plan(
+            variant, target, skip_unfit, controls, adaptive, grid, sampled=subset is not None, user=user
+        )
 
     plan = plan_with_default(loaded_suite, target, grid, plan_for, judged=judge is not None)
 
@@ -176,7 +180,8 @@ def prepare(
         prober=probe_target,
         probe_size=probe,
         keeps_folder=is_kept_on_disk,
-        replan=None if loaded_suite.sets_max_tokens else plan_for,
+        has_default_max_tokens=not loaded_suite.sets_max_tokens,
+        replan=plan_for,
     )
 
 
@@ -219,7 +224,9 @@ def run_sweep(
     shard_case_ids = [
         case.id for case in cases_of_shard(sweep.plan.cases, shard, sweep.plan.settings.max_tokens)
     ]
-    return replace(tables, missing=tables.missing[tables.missing["case_id"].isin(shard_case_ids)])
+    return replace(
+        tables, missing=tables.missing[tables.missing["case_id"].map(planned_case_id).isin(shard_case_ids)]
+    )
 
 
 def run_sweep_counting_replies(
@@ -239,6 +246,7 @@ class SweepEstimate:
     memory_bytes: int | None  # This is for the weights and the longest request's KV cache, where it is known.
     cost_range: tuple[float, float] | None  # The cost if shared prefixes are cached, and if none is.
     judge_cost: float | None
+    user_cost: float | None  # This is the most that the model which plays the user can cost.
     # An adaptive sweep sends these prompt tokens if every rule fails at once, and if none ever does.
     adaptive_prompt_tokens: tuple[int, int] | None
     detectable_drop: str  # This says in words how small a drop in adherence the sweep can detect.
@@ -264,6 +272,7 @@ def estimate_sweep(sweep: PreparedSweep) -> SweepEstimate:
         memory_bytes=plan.target.memory(workload.longest_request_tokens),
         cost_range=workload.cost(plan.target),
         judge_cost=judge_cost(plan, sweep.judge) if sweep.judge else None,
+        user_cost=user_cost(workload, plan.settings.user) if plan.settings.user else None,
         adaptive_prompt_tokens=(adaptive_tokens_if(False), adaptive_tokens_if(True))
         if plan.adaptive
         else None,

@@ -18,6 +18,7 @@ from uuid import uuid4
 from attnprobe.api.catalog import find_entry
 from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME, Target
 from attnprobe_harness.config.models import ENGINES, ModelEntry
+from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.parsing.yaml_file import validate_config
@@ -62,6 +63,19 @@ def find_target(model: Any, models: PathLike | None, is_kept_on_disk: bool = Tru
 
         return served_target(name, entry)
     return resolve_name(ENGINES[entry.backend].factory)(name, entry)
+
+
+def find_user(suite: Suite, target: Target, models: PathLike | None) -> Target | None:
+    """Return the model that the suite names to play the user, or None if the logged messages are sent."""
+    if suite.user is None or target.entry.logged:
+        return None
+    user = find_target(suite.user.model, models)
+    if user.entry.logged:
+        raise InputError(
+            "user names the model that plays the user. To send the logged messages, remove that key."
+        )
+    # One local model is in memory at a time, so a second copy of the same one would be loaded at every turn.
+    return replace(user, backend=target.backend) if user.fingerprint == target.fingerprint else user
 
 
 def local_target(model: Any, models: PathLike | None) -> Target:

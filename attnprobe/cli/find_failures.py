@@ -32,7 +32,7 @@ from attnprobe.cli.output import (
     say_shard_ended,
 )
 from attnprobe_harness.errors import RunStopped
-from attnprobe_harness.report.labels import engine_label, money
+from attnprobe_harness.report.labels import engine_label, history_label, money
 
 if TYPE_CHECKING:
     from attnprobe.api.sweep import SweepEstimate
@@ -86,15 +86,17 @@ def _plan_fields(sweep: "PreparedSweep", estimate: "SweepEstimate") -> dict[str,
         "Runs on": engine_label(target.provenance),
         "Window": f"{target.window:,} tokens",
         "Conversations": f"{len(sweep.plan.planned.fillers):,}" if replayed else None,
+        "History": history_label(sweep.plan.description()) if replayed else None,
         "Turns": _describe_turns(replayed["turns"]) if replayed and replayed["turns"] else None,
         "Lengths": ", ".join(f"{length:,}" for length in sweep.plan.lengths) or None,
         "Trials": f"{sum(workload.trials.values()):,} ({trials_by_arm})",
         "Detects": estimate.detectable_drop,
-        "Prompt tokens": f"about {workload.prompt_tokens:,}; {workload.computed_tokens:,} with prefixes shared",
+        "Prompt tokens": _describe_prompt_tokens(estimate),
         "Adaptive": _describe_adaptive_tokens(estimate),
         "Reply tokens": f"at most {workload.reply_tokens:,}",
         "Max tokens": f"{sweep.plan.settings.max_tokens:,} for each reply{scored_note}",
         "Cost": _describe_cost(estimate, is_served=target.entry.served),
+        "User": _describe_user(sweep, estimate),
         "Judge": _describe_judge(sweep, estimate),
         "Memory": describe_memory(estimate.memory_bytes),
     }
@@ -105,6 +107,23 @@ def _plan_fields(sweep: "PreparedSweep", estimate: "SweepEstimate") -> dict[str,
 
 def _describe_turns(turns: list[int]) -> str:
     return f"{turns[0]} to {turns[-1]:,}" if len(turns) > MAX_TURNS_LISTED else ", ".join(map(str, turns))
+
+
+def _describe_prompt_tokens(estimate: "SweepEstimate") -> str:
+    workload = estimate.workload
+    if workload.likely_prompt_tokens is None:
+        return f"about {workload.prompt_tokens:,}; {workload.computed_tokens:,} with prefixes shared"
+    likely = f"about {workload.likely_prompt_tokens:,} if the replies are like the logs'"
+    return f"at most {workload.prompt_tokens:,}; {likely}"
+
+
+def _describe_user(sweep: "PreparedSweep", estimate: "SweepEstimate") -> str | None:
+    user = sweep.plan.settings.user
+    if user is None:
+        return None
+    return f"played by {user.version}" + (
+        f", for at most {money(estimate.user_cost)}" if estimate.user_cost else ""
+    )
 
 
 def _describe_adaptive_tokens(estimate: "SweepEstimate") -> str | None:
@@ -121,6 +140,8 @@ def _describe_cost(estimate: "SweepEstimate", is_served: bool) -> str | None:
     if estimate.cost_range is None:
         return "unknown: the entry has no price" if is_served else None
     cached, uncached = estimate.cost_range
+    if estimate.workload.likely_prompt_tokens is not None:
+        return f"at most {money(uncached)}, if every turn takes all of its steps and tokens. --max-cost sets a limit"
     saving = f"; {money(cached)} if each context is cached" if cached < uncached else ""
     return f"about {money(uncached)}{saving}"
 

@@ -20,7 +20,7 @@ from attnprobe.attention.rope import ImmovableError
 from attnprobe.engines.decoding import NewBuilder, ReplyBuilder, decode, teacher_force
 from attnprobe.engines.passes.forward import InstrumentedModel
 from attnprobe.engines.passes.runners import FullPromptRunner
-from attnprobe.engines.passes.scheduler import BatchScheduler, DecodeBatch, PrefixGroup
+from attnprobe.engines.passes.scheduler import MAX_BATCH_SLOTS, BatchScheduler, DecodeBatch, PrefixGroup
 from attnprobe.engines.passes.self_check import choose_scheduler
 from attnprobe.engines.reply_text import end_tokens
 from attnprobe.engines.token_choice import JsonConstraint, constraint_vocabulary
@@ -68,6 +68,10 @@ class TransformersEngine(Backend):
         self._model: InstrumentedModel | None = None
         self._scheduler: BatchScheduler | None = None
         self._work_listener: Callable[[int], None] = lambda _: None
+
+    @property
+    def cache_tokens(self) -> int:
+        return self._scheduler.batch_slots if self._scheduler else MAX_BATCH_SLOTS
 
     def report_work(self, listener: Callable[[int], None]) -> None:
         self._work_listener = listener

@@ -89,5 +89,6 @@ def write_logs(path, records):
 
 
 def chat_suite(folder, records, rule=None, **settings):
-    logs = write_logs(folder / "logs.jsonl", records)
-    return {"conversations": logs, "rules": [{**REFUNDS, **(rule or {})}], **settings}
+    """Return a suite that replays the records as the scripted model's own logs."""
+    logs = {**write_logs(folder / "logs.jsonl", records), "written_by": "scripted"}
+    return {"conversations": logs, "history": "logged", "rules": [{**REFUNDS, **(rule or {})}], **settings}

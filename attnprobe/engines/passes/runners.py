@@ -27,6 +27,8 @@ PREFILL_CHUNK = {"cpu": 1024}  # By device type, a prefill pass takes this many 
 DEFAULT_PREFILL_CHUNK = 8192
 MAX_PACKED_SEQUENCES = 64
 MAX_PACKED_SLOTS = 8192  # Every sequence attends over all the others' slots, although they are masked.
+# If a live conversation has grown by no more tokens than this, they join the pass that it shares with the others.
+MAX_TOKENS_WITHOUT_PREFILL = 128
 HYBRID_SPARE_SLOTS = 1024  # With these, a question longer than the first does not need a larger buffer.
 
 
@@ -43,6 +45,9 @@ class GroupRunner(ABC):
     def cached_length(self, context: TokenIds) -> int:
         """Return how many of the context's first tokens can be reused from this runner's cache, or by a fork."""
         return 0
+
+    def keep_reply(self) -> None:  # noqa: B027
+        """Once a live conversation's reply has ended, count it as cached too, since the next prompt will hold it."""
 
     @abstractmethod
     def start(self, requests: Sequence[Request], next_context: TokenIds | None) -> PassOutput:
@@ -77,6 +82,10 @@ class PackedRunner(GroupRunner):
         self._prompt_lengths: list[int] = []
         self._next_positions: list[int] = []
         self._slots_after_prompts = 0
+        self._to_keep: list[int] | None = (
+            None  # These tokens follow the context, if `keep_reply` is to keep them.
+        )
+        self.slots = 0  # Its cache has room for this many tokens.
 
     def max_group_size(self, requests: Sequence[Request]) -> int:
         most_slots = max(
@@ -88,6 +97,11 @@ class PackedRunner(GroupRunner):
     def cached_length(self, context: TokenIds) -> int:
         shared = shared_length(self._cached_context, context)
         return shared if self._cache.can_rewind(shared) else 0
+
+    def keep_reply(self) -> None:
+        if self._to_keep:
+            self._cached_context = np.concatenate([self._cached_context, np.array(self._to_keep, np.int32)])
+        self._to_keep = None
 
     def fork(self) -> "PackedRunner":
         """Return another runner, which copies what it needs of this one's context when it starts."""
@@ -108,12 +122,18 @@ class PackedRunner(GroupRunner):
         """Prefill the group's context, and return the pass over its questions, for the caller to run."""
         prompts = [request.prompt for request in requests]
         context = prompts[0].context[: min(map(_sharable_length, requests))]
+        self._to_keep = [] if _will_be_continued(requests) else None
+        if self._to_keep is not None:
+            cached = self.cached_length(context)
+            if cached and len(context) - cached <= MAX_TOKENS_WITHOUT_PREFILL:
+                context = context[:cached]
         rows = _question_rows(requests, len(context))
         spans = _spans_in_slots(prompts, len(context), rows)
         self._spans = SpanTable(spans)
         self.interventions = GroupInterventions(requests, spans, self._model.key_rotation)
 
-        self._cache.reserve(packed_slots(requests))
+        self.slots = packed_slots(requests)
+        self._cache.reserve(self.slots)
         self._prefill(context, next_context)
         self._cache.set_packed(True)
         self._slot_positions = torch.arange(len(context), device=self._model.device)
@@ -148,6 +168,8 @@ class PackedRunner(GroupRunner):
         self, tokens: Sequence[int], positions: Sequence[int], sequences: Sequence[int], measured_rows: int
     ) -> PassInput:
         """Give the rows the cache's next slots, and return the pass that computes them."""
+        if self._to_keep is not None:
+            self._to_keep += tokens
         self._slot_positions = torch.cat([self._slot_positions, self._slot_positions.new_tensor(positions)])
         self._slot_sequences = torch.cat([self._slot_sequences, self._slot_sequences.new_tensor(sequences)])
         return PassInput(
@@ -178,6 +200,11 @@ class PackedRunner(GroupRunner):
     def _prefill_range(self, context: TokenIds, start: int, stop: int) -> None:
         for chunk in _prefill_chunks(start, stop, self._model.device):
             self._model.prefill(context[chunk.start : chunk.stop].tolist(), chunk.start, self._cache)
+
+
+def _will_be_continued(requests: Sequence[Request]) -> bool:
+    """Return whether the group is one reply of a live conversation, whose keys its next prompt can use as they are."""
+    return len(requests) == 1 and requests[0].conversation is not None and requests[0].intervention is None
 
 
 def packed_slots(requests: Sequence[Request]) -> int:
@@ -252,6 +279,15 @@ class HybridRunner(GroupRunner):
         self._cached_context: TokenIds = np.empty(0, dtype=np.int32)
         self._spans = SpanTable({})
         self._length = 0  # The cache holds this many tokens.
+        self._to_keep: list[int] | None = (
+            None  # These tokens follow the context, if `keep_reply` is to keep them.
+        )
+
+    def keep_reply(self) -> None:
+        if self._to_keep:
+            self._cached_context = np.concatenate([self._cached_context, np.array(self._to_keep, np.int32)])
+            self._cache.save_snapshot(self._length)
+        self._to_keep = None
 
     def start(self, requests: Sequence[Request], next_context: TokenIds | None) -> PassOutput:
         (self._request,) = requests
@@ -266,6 +302,7 @@ class HybridRunner(GroupRunner):
             if stop > self._length:
                 self._prefill_to(stop)
                 self._cache.save_snapshot(stop)
+        self._to_keep = [] if _will_be_continued(requests) else None
         return self._run(prompt.tail.tolist(), measured_rows=1)
 
     def advance(self, sequences: Sequence[int], tokens: Sequence[int]) -> PassOutput:
@@ -285,6 +322,8 @@ class HybridRunner(GroupRunner):
         """Append the tokens to the cache, and return the output of the last `measured_rows` of them."""
         positions = range(self._length, self._length + len(tokens))
         self._length = positions.stop
+        if self._to_keep is not None:
+            self._to_keep += tokens
         edit = self.interventions.for_pass([0] * len(tokens), positions)
         rows = PassInput(tokens, positions, self._cache, self._spans, measured_rows=measured_rows, edit=edit)
         return self._model.measure(rows)[0]

@@ -4,7 +4,7 @@ A context is the long prefix that several prompts share. A *runner* computes one
 cache, whose size is counted in *slots* of one token. A *decode batch* is the groups that share passes.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby, pairwise
 from typing import NamedTuple
@@ -27,6 +27,11 @@ class PrefixGroup:
 
     requests: list[Request]
     next_context: TokenIds | None  # This context will be asked for after the group's own.
+
+    @property
+    def conversation(self) -> str | None:
+        """Return the name of the live conversation that goes on from the group's reply, if one does."""
+        return self.requests[0].conversation
 
     @property
     def is_teacher_forced(self) -> bool:
@@ -54,7 +59,9 @@ class BatchScheduler:
         """
         self._model = model
         self._runners = [runner]
-        self._batch_slots = batch_slots
+        self.batch_slots = batch_slots
+        # These runners hold live conversations, by name. The one that was used last comes last.
+        self._conversations: dict[str, PackedRunner] = {}
 
     def batches(self, requests: Iterable[Request], next_context: TokenIds | None) -> Iterator[DecodeBatch]:
         """Split the requests into decode batches, in order. `next_context` will be asked for after them all."""
@@ -64,7 +71,7 @@ class BatchScheduler:
             group_slots = packed_slots(group.requests)
             group_rows = packed_question_rows(group.requests)
             fits = (
-                slots + group_slots <= self._batch_slots
+                slots + group_slots <= self.batch_slots
                 and rows + group_rows <= MAX_BATCH_QUESTION_ROWS
                 and sequences + len(group.requests) <= MAX_BATCH_SEQUENCES
             )
@@ -82,20 +89,58 @@ class BatchScheduler:
     def start(self, batch: DecodeBatch) -> list[tuple[GroupRunner, PassOutput]]:
         """Run the batch's prompts, and return each group's runner with the output of its prompts' last rows.
 
-        Each group goes on from the cache that holds the most of its context. The other caches are freed.
+        Each group goes on from the cache that holds the most of its context. The other caches are freed, but for
+        those of live conversations, which wait for their next turn while there is room.
         """
-        useful = [self._best_runner(group) for group in batch]
+        for runner in self._runners:
+            runner.keep_reply()
+        self._forget_conversations(batch)
+        useful = [*map(self._best_runner, batch), *self._conversations.values()]
         self._runners = [runner for runner in self._runners if runner in useful]
-        if len(batch) == 1:
+        if not self._has_room_for(batch):
             return [(useful[0], useful[0].start(batch[0].requests, batch[0].next_context))]
-        questions: dict[PackedRunner, PassInput] = {}
-        for group in batch:
-            runner = _as_packed(self._best_runner(group))
-            if runner in questions:
-                runner = runner.fork()
-                self._runners.append(runner)
-            questions[runner] = runner.prepare_start(group.requests, group.next_context)
-        return list(zip(questions, self._model.measure_together(list(questions.values())), strict=True))
+
+        # A fork shares its parent's cache until it first writes, so every parent must be rewound before it is forked.
+        order = sorted(
+            range(len(batch)), key=lambda index: batch[index].conversation not in self._conversations
+        )
+        runners: dict[int, PackedRunner] = {}
+        inputs: dict[int, PassInput] = {}
+        for index in order:
+            group = batch[index]
+            runners[index] = self._claim_runner(group, taken=runners.values())
+            inputs[index] = runners[index].prepare_start(group.requests, group.next_context)
+        if len(batch) == 1:
+            return [(runners[0], self._model.measure(inputs[0])[0])]
+        outputs = self._model.measure_together([inputs[index] for index in range(len(batch))])
+        return [(runners[index], output) for index, output in enumerate(outputs)]
+
+    def _has_room_for(self, batch: DecodeBatch) -> bool:
+        """Return whether the batch is small enough for other caches to be kept beside it. Several groups always are."""
+        return len(batch) > 1 or packed_slots(batch[0].requests) <= self.batch_slots
+
+    def _forget_conversations(self, batch: DecodeBatch) -> None:
+        """Let go of the waiting conversations that there is no room for, those that have waited longest first."""
+        if not self._has_room_for(batch):
+            self._conversations = {}
+        in_batch = {group.conversation for group in batch}
+        room = self.batch_slots
+        for conversation, runner in reversed(list(self._conversations.items())):
+            if conversation not in in_batch:
+                room -= runner.slots
+                if room < 0:
+                    del self._conversations[conversation]
+
+    def _claim_runner(self, group: PrefixGroup, taken: Collection[PackedRunner]) -> PackedRunner:
+        """Return a runner that the group may overwrite: its conversation's own, the best one, or a fork of that."""
+        own = self._conversations.pop(group.conversation, None) if group.conversation else None
+        runner = own or _as_packed(self._best_runner(group))
+        if runner in taken or runner in self._conversations.values():
+            runner = runner.fork()
+            self._runners.append(runner)
+        if group.conversation:
+            self._conversations[group.conversation] = runner
+        return runner
 
     def advance(self, steps: Sequence[NextTokens]) -> list[PassOutput]:
         """Append the tokens of every runner in one forward pass, and return each runner's output."""
@@ -107,7 +152,8 @@ class BatchScheduler:
     def stop_batching(self) -> None:
         """Free every cache and run one group at a time from now on, because a batch ran out of memory."""
         self._runners = [_as_packed(self._runners[0]).with_empty_cache()]
-        self._batch_slots = 0
+        self._conversations = {}
+        self.batch_slots = 0
 
     def _best_runner(self, group: PrefixGroup) -> GroupRunner:
         """Return the runner whose cache already holds the most of the group's context."""

@@ -83,7 +83,7 @@ def _notes_on_unscored_trials(tables: RunTables) -> Iterator[str]:
 
 def _notes_on_prompts(tables: RunTables) -> Iterator[str]:
     """Yield a note if the chat template dropped the rule from replayed conversations."""
-    if tables.meta.replayed and not tables.meta.entry.logged:
+    if tables.meta.replayed and not (tables.meta.entry.logged or tables.meta.suite.compact):
         sweep = tables.trials[tables.trials["arm"] == SWEEP]
         if dropped := int(sweep["position"].isna().sum()):
             yield (

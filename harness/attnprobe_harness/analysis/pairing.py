@@ -13,13 +13,14 @@ import pandas as pd
 
 from attnprobe_harness.analysis.cells import CELL_KEY_COLUMNS
 from attnprobe_harness.config.rule import Rule
-from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
+from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, applicable_trials, with_verdicts
 from attnprobe_harness.stats.counts import VerdictCounts
 from attnprobe_harness.stats.differences import ALPHA, Difference, paired_difference, unpaired_difference
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables, pool_shared_fillers
 from attnprobe_harness.trials.arms import SWEEP
+from attnprobe_harness.trials.case import planned_case_id
 
 CASE_COLUMNS = [
     "case_id",
@@ -41,6 +42,20 @@ def planned_cases(tables: RunTables) -> dict[str, pd.DataFrame]:
     cases = pool_shared_fillers(cases, tables.meta)
     cases["request_id"] = cases["request_id"].fillna(cases["case_id"])
     return {rule.id: cases[cases["rule_id"] == rule.id] for rule in tables.meta.suite.rules}
+
+
+def worst_trial_of_each_case(trials: pd.DataFrame) -> pd.DataFrame:
+    """Return one trial for each planned case, under that case's id. `trials` have a column `obeyed`.
+
+    A live conversation adds trials to a planned case, one for each later step. A broken one stands for them all,
+    failing that one with no verdict, and failing that the last one that the rule applies to.
+    """
+    verdicts = trials["obeyed"].astype(float)
+    is_inapplicable = (trials["status"] == NOT_APPLICABLE).fillna(False).astype(bool)
+    rank = verdicts.fillna(0.5).mask(is_inapplicable, 2)
+    worst_first = trials.assign(case_id=trials["case_id"].map(planned_case_id), rank=rank).iloc[::-1]
+    worst = worst_first.sort_values("rank", kind="stable").drop_duplicates("case_id")
+    return worst.drop(columns="rank").sort_index()
 
 
 def sweep_cases(cases: pd.DataFrame) -> pd.DataFrame:
@@ -198,6 +213,9 @@ def _test_settings(meta: RunMeta, rule_id: str) -> dict[str, object]:
         # The paths of a filler's files are absolute and differ between checkouts, so only its kind is compared.
         "filler": "conversations" if suite.conversations else suite.filler.source,
         "turns": suite.turns,
+        # Compaction and tools belong to the application under test, as the prompt does, and so may differ.
+        "history": suite.history if suite.conversations and not meta.entry.logged else None,
+        "user": suite.user.model if suite.user and meta.is_live else None,
         "role": meta.role,
         "moves": suite.moves,
         "score_first": suite.score_first,

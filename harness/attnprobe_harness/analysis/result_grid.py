@@ -13,6 +13,12 @@ import numpy as np
 import pandas as pd
 
 from attnprobe_harness.analysis.cells import CellResult, cell_results, rows_by_cell
+from attnprobe_harness.analysis.history import Breaks, DisturbedHistory, disturbances, find_breaks
+from attnprobe_harness.analysis.verdicts.history_reasons import (
+    failure_confound,
+    history_reasons,
+    step_for_ended_conversations,
+)
 from attnprobe_harness.analysis.verdicts.reason import RESUME_STEP, Reason, step_for_unscored
 from attnprobe_harness.analysis.verdicts.run_reasons import run_reasons
 from attnprobe_harness.analysis.verdicts.scoring_reasons import asks_own_questions
@@ -21,7 +27,7 @@ from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
 from attnprobe_harness.stats.counts import AdherenceTally
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables, pool_shared_fillers
-from attnprobe_harness.trials.arms import ARMS, BASELINE, NEUTRAL, SWEEP
+from attnprobe_harness.trials.arms import ARMS, BASELINE, HISTORY, NEUTRAL, SWEEP
 
 MIN_SHARE_OF_LISTED_LENGTH = 0.9  # Prompts that reach this share of a listed length are reported under it.
 GridKey = tuple[str, int | None, float | None]  # These are a cell's arm, its length or turn, and its depth.
@@ -37,8 +43,14 @@ class ConversationDetails:
     every_turn: bool  # If true, the suite lists no turns, and the grid has all that any conversation reaches.
     # These trials were also asked after plain prose of the same length. That verdict is in the column `neutral`.
     neutral_pairs: pd.DataFrame
-    # For each listed length that the prompts fall well short of, this has their median length.
+    # For each listed length that the prompts miss by over 10%, this has their median length.
     short_lengths: dict[int, int]
+    breaks: Breaks
+    disturbed: DisturbedHistory | None  # It is None unless the conversations are live.
+    # If it is set, a failure after turn 1 may come from the history and not from the model.
+    failure_confound: Reason | None
+    # If true, the neutral control's prompts held a reply that the model may have copied, as in older runs.
+    prose_had_a_reply: bool
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -139,8 +151,13 @@ class ResultGrid:
         return bool(self.conversations.every_turn or self.rule.applies or self.rule.when)
 
     @property
+    def failure_confound(self) -> Reason | None:
+        """Return why a failure after turn 1 may come from the history and not from the model, if it may."""
+        return self.conversations.failure_confound if self.conversations else None
+
+    @property
     def short_lengths(self) -> dict[int, int]:
-        """Return the median length of the prompts for each listed length that they fall well short of."""
+        """Return the median length of the prompts for each listed length that they miss by over 10%."""
         return self.conversations.short_lengths if self.conversations else {}
 
     def real_length(self, listed: int) -> int:
@@ -209,20 +226,27 @@ def _grids_of_rule(
 ) -> Iterator[ResultGrid]:
     """Yield one rule's grids. `all_trials` includes the replies that the rule does not apply to."""
     meta = tables.meta
+    # The untested replies of a live conversation belong to no cell.
+    with_history = all_trials
+    all_trials, missing = all_trials[all_trials["arm"] != HISTORY], missing[missing["arm"] != HISTORY]
     trials = applicable_trials(all_trials)
     cells = cell_results(trials, missing, by_question=asks_own_questions(meta, rule))
     if meta.replayed and rule.kind == "prohibition":
         cells = [cell if ARMS[cell.arm].is_side_question else cell.by_conversation() for cell in cells]
 
-    skipped_rows = rows_by_cell(tables.skipped[tables.skipped["rule_id"] == rule.id])
+    skipped_rows = rows_by_cell(
+        tables.skipped[(tables.skipped["rule_id"] == rule.id) & (tables.skipped["arm"] != HISTORY)]
+    )
     skipped_cells = [
         CellResult(*key[1:], arm=key[0], skipped=len(rows)) for key, rows in skipped_rows.items()
     ]
     inapplicable_trials = all_trials.drop(trials.index)
     cells_with_inapplicable = [CellResult(*key[1:], arm=key[0]) for key in rows_by_cell(inapplicable_trials)]
     not_applicable = meta.not_applicable.get(rule.id, 0) + int((inapplicable_trials["arm"] == SWEEP).sum())
-    reasons = tuple(run_reasons(tables, rule, trials))
-    unscored_step = step_for_unscored(trials, missing, meta)
+    reasons = (*run_reasons(tables, rule, trials), *history_reasons(tables, rule, with_history))
+    ended_step = step_for_ended_conversations(meta, with_history) if len(missing) else None
+    unscored_step = ended_step or step_for_unscored(trials, missing, meta)
+    conversations = _conversation_details(meta, rule, with_history)
 
     payload_ids: list[str | None] = [payload.id for payload in meta.suite.payloads]
     for payload_id, density in product(payload_ids or [None], meta.suite.noise_density):
@@ -242,7 +266,7 @@ def _grids_of_rule(
             labels=int(trials["label_adhered"].count()),
             scorer=meta.scorer,
             shared_fillers=meta.shared_fillers,
-            conversations=_conversation_details(meta, trials),
+            conversations=conversations,
             skipped=skipped,
             run_level_reasons=reasons,
             step_for_unscored=unscored_step,
@@ -270,33 +294,39 @@ def _cells_of_grid(
     }
 
 
-def _conversation_details(meta: RunMeta, trials: pd.DataFrame) -> ConversationDetails | None:
+def _conversation_details(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> ConversationDetails | None:
     """Return the details of one rule's conversations, or None if the suite uses filler."""
-    if not meta.suite.conversations:
+    if not (meta.suite.conversations and meta.replayed):
         return None
     return ConversationDetails(
         by_turn=not meta.lengths,
         logged=meta.entry.logged,
         is_builtin=meta.suite.conversations.builtin,
         every_turn=meta.suite.turns == "all",
-        neutral_pairs=_neutral_pairs(trials),
-        short_lengths=_short_lengths(trials),
+        neutral_pairs=_neutral_pairs(trials, is_compacted=meta.is_live and meta.suite.compact is not None),
+        short_lengths=_short_lengths(applicable_trials(trials)),
+        breaks=find_breaks(trials, rule, meta),
+        disturbed=disturbances(trials, meta) if meta.is_live else None,
+        failure_confound=failure_confound(meta, rule, trials),
+        prose_had_a_reply=not meta.replayed.get("prose_has_no_reply"),
     )
 
 
 def _short_lengths(trials: pd.DataFrame) -> dict[int, int]:
-    """Return the median length of the prompts for each listed length that they fall well short of."""
+    """Return the median length of the prompts for each listed length that they miss by over 10%."""
     medians: Any = trials[trials["arm"] == SWEEP].groupby("length")["prompt_tokens"].median().dropna()
     return {
         int(listed): int(median)
         for listed, median in medians.items()
-        if median < MIN_SHARE_OF_LISTED_LENGTH * listed
+        if not MIN_SHARE_OF_LISTED_LENGTH * listed <= median <= listed / MIN_SHARE_OF_LISTED_LENGTH
     }
 
 
-def _neutral_pairs(trials: pd.DataFrame) -> pd.DataFrame:
+def _neutral_pairs(trials: pd.DataFrame, is_compacted: bool) -> pd.DataFrame:
     """Join each scored trial of the sweep with the one that asks the same question after neutral prose."""
     key = ["conversation_id", "repeat", "length", "grid_turn", "turn", "step", "question", "sample"]
+    if is_compacted:  # Prose shows nothing about a prompt that had lost the rule.
+        trials = trials[trials["position"].notna()]
     scored = trials.loc[trials["adhered"].notna(), ["arm", "adhered", *key]]
     neutral = scored.loc[scored["arm"] == NEUTRAL, ["adhered", *key]].rename(columns={"adhered": "neutral"})
     return scored[scored["arm"] == SWEEP].merge(neutral, on=key)

@@ -22,6 +22,7 @@ from attnprobe_harness.prompts.tokenizer import RawCall, TokenIds, Tokenizer
 Finish = Literal["stop", "length", "context_overflow", "filtered", "error"]
 # A model with a user's hooks records this as provenance["passes"]. Without it, the hooks may have missed some prompts.
 ONE_TRIAL_AT_A_TIME = "one trial at a time"
+SHARED_CACHE_TOKENS = 500_000  # A server or vLLM manages its own cache, which is taken to hold this many.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,6 +71,8 @@ class Request:
     next_context: TokenIds | None = None  # If known, the next `generate` call starts with this context.
     # This is a hash like `id` that leaves out the spans. Requests with the same key share one reply.
     reply_key: str | None = None
+    # This names the live conversation whose next request will extend this prompt and its reply.
+    conversation: str | None = None
 
     @property
     def hidden_span(self) -> str | None:
@@ -120,6 +123,11 @@ class Backend(ABC):
     abilities: ClassVar[frozenset[Ability]] = frozenset()
     # The backend raises these where the loaded model turns out not to support a request.
     unsupported_errors: ClassVar[tuple[type[Exception], ...]] = ()
+
+    @property
+    def cache_tokens(self) -> int:
+        """Return how many tokens of live conversations it can keep cached together, between their turns."""
+        return SHARED_CACHE_TOKENS
 
     def report_work(self, listener: Callable[[int], None]) -> None:  # noqa: B027
         """Register a progress `listener`, which a slow backend calls with each forward pass's number of tokens."""

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -30,7 +31,9 @@ from attnprobe_harness.compare.samples import (
     count_affordable,
     paired_samples,
     schedule_samples,
+    trials_of_cases,
     verdict_table,
+    with_live_costs,
 )
 from attnprobe_harness.compare.suite_parts import split_suite
 from attnprobe_harness.config.suite import Suite
@@ -57,6 +60,15 @@ SCHEDULE_SURPLUS = 1.2
 LEAST_TOKENS_BY_TURN = 100  # A sample that has a turn in place of a length is taken to cost at least this.
 
 PrepareSweep = Callable[[Suite, Target, GridSubset], PreparedSweep]
+
+
+class ModelTrials(NamedTuple):
+    """What one model has answered."""
+
+    by_case: pd.DataFrame  # It has one trial for each case of the samples, indexed by part and case id.
+    requests: (
+        pd.DataFrame
+    )  # It has one trial for each request, those of a live conversation's history included.
 
 
 class ModelComparison:
@@ -93,7 +105,10 @@ class ModelComparison:
             name: _prepare_sweeps(parts, schedule, target, prepare) for name, target in targets.items()
         }
         plans = [{part: sweep.plan for part, sweep in sweeps.items()} for sweeps in self._sweeps.values()]
-        available = paired_samples(plans, schedule)
+        available = [
+            with_live_costs(samples, its_plans, sample_limit)
+            for samples, its_plans in zip(paired_samples(plans, schedule), plans, strict=True)
+        ]
 
         count = min(sample_limit, *(count_affordable(samples, token_limit) for samples in available))
         if count < 2:
@@ -131,11 +146,12 @@ class ModelComparison:
 
     def run_model(
         self, name: str, count: int, folder: Path, progress: Progress
-    ) -> Generator[Batch, None, pd.DataFrame]:
-        """Yield the batches of one model's first `count` samples, and return its trials by part and case id."""
+    ) -> Generator[Batch, None, ModelTrials]:
+        """Yield the batches of one model's first `count` samples, and return its trials."""
         samples = self.samples[name][:count]
-        longest_prompt = max(sample.tokens for sample in self.samples[name])
+        longest_prompt = max(sample.long.context.length for sample in self.samples[name])
         trials_by_part = {}
+        all_trials = []
         for part, prepared in self._sweeps[name].items():
             run_path = folder / "runs" / file_stem(name) / part
             sweep = prepared.resuming(run_path)
@@ -147,34 +163,39 @@ class ModelComparison:
             with open_to_write(run_path, create=True) as run:
                 for planner in sweep.planners(run, selector=GridSelector(cases)):
                     yield from planner.batches(progress)
-                # The folder may hold more, from a call with a larger budget.
-                trials_by_part[part] = (
-                    read_tables(run).trials.set_index("case_id").loc[[case.id for case in cases]]
-                )
-        trials = pd.concat(trials_by_part)
-        # A reply that only copies a standard rule never obeys it. A user's rule may be a fact that is to be copied.
-        return trials.assign(obeyed=obeyed(trials, self._suite, usual=() if self._is_standard else None))
+                tables = read_tables(run)
+            # A reply that only copies a standard rule never obeys it. A user's rule may be a fact that is to be copied.
+            verdicts = obeyed(tables.trials, self._suite, usual=() if self._is_standard else None)
+            all_trials.append(tables.trials.assign(obeyed=verdicts))
+            trials_by_part[part] = trials_of_cases(
+                all_trials[-1], tables.missing, [case.id for case in cases]
+            )
+        return ModelTrials(
+            pd.concat(trials_by_part), requests=pd.concat(all_trials).drop_duplicates("request_id")
+        )
 
-    def rank(self, trials: Mapping[str, pd.DataFrame], look: InterimAnalysis) -> RankingResult:
+    def rank(self, trials: Mapping[str, ModelTrials], look: InterimAnalysis) -> RankingResult:
         """Return the result at one interim analysis. `trials` are each model's, as `run_model` returns them."""
-        tables = {name: verdict_table(self.samples[name][: look.size], trials[name]) for name in trials}
+        tables = {
+            name: verdict_table(self.samples[name][: look.size], trials[name].by_case) for name in trials
+        }
         ranking = rank(
             tables,
             look.tail,
             rule_ids=[*self._rules, *self._dropped_rules],
             unreliable_rules=self._unreliable_rules,
-            changed_models=[name for name in trials if trials[name]["served_model"].nunique() > 1],
+            changed_models=[name for name in trials if trials[name].requests["served_model"].nunique() > 1],
         )
         runs = {}
         failed_requests = 0
         for name, table in tables.items():
-            requests = trials[name].drop_duplicates("request_id")
+            requests = trials[name].requests
             failed_requests += int(requests["status"].isin(RETRIED_STATUSES).sum())
             runs[name] = ModelRunInfo(
                 version=self._targets[name].version,
                 provenance=dict(self._targets[name].provenance),
                 prompt_tokens=int(requests["prompt_tokens"].sum()),
-                unscored_statuses=_unscored_statuses(trials[name]),
+                unscored_statuses=_unscored_statuses(trials[name].by_case),
                 degenerate_passes=int(((table["suspect"] == DEGENERATE) & (table["long"] == 1)).sum()),
             )
         is_by_turn = not self.sweeps[0].plan.lengths
@@ -234,6 +255,8 @@ class ModelComparison:
         replays = [sweep.plan.planned.replayed for sweep in self.sweeps]
         if not self._is_standard and any(replayed and replayed["unfit"] for replayed in replays):
             yield "where the conversations fit every model"
+        if any(sweep.plan.description().replays_others_replies for sweep in self.sweeps):
+            yield "after replies that are not the models' own, and that they may copy"
         if scored_tokens := self.sweeps[0].plan.suite.score_first:
             yield f"in the first {scored_tokens:,} tokens of each reply"
         if self._is_standard and self._parts.dropped_tool_rules:

@@ -7,13 +7,14 @@ the same ones. Reports and summary.json call them draws. (`Case.sample` differs:
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from random import Random
 from typing import TypeVar
 
 import pandas as pd
 
+from attnprobe_harness.analysis.pairing import worst_trial_of_each_case
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.hashing import digest, seed_from
 from attnprobe_harness.runs.plan import Plan
@@ -98,6 +99,33 @@ def paired_samples(
         scheduled_repeats = [(scheduled.part, scheduled.repeat) for scheduled in schedule]
         keys = [first_key[repeat] for repeat in scheduled_repeats if repeat in first_key]
     return [[samples[key] for key in keys] for samples in available]
+
+
+def with_live_costs(
+    samples: list[ComparisonSample], plans: Mapping[str, Plan], count: int
+) -> list[ComparisonSample]:
+    """Return the samples, of which the first `count` are charged for the live turns that no earlier one has needed."""
+    charged: set[object] = set()
+    priced = []
+    for sample in samples[:count]:
+        if source := plans[sample.part].source.live():
+            bounds = source.request_bounds(sample.cases)
+            new_bounds = [bound for bound in bounds if not bound.is_for_the_user and bound.key not in charged]
+            charged.update(bound.key for bound in new_bounds)
+            priced.append(replace(sample, tokens=sum(bound.prompt_tokens for bound in new_bounds)))
+        else:
+            priced.append(sample)
+    return priced + samples[count:]
+
+
+def trials_of_cases(trials: pd.DataFrame, missing: pd.DataFrame, case_ids: list[str]) -> pd.DataFrame:
+    """Return a trial for each of the planned cases, indexed by its id. `trials` have a column `obeyed`.
+
+    A live conversation may have ended before a case, which then has no verdict, or never have come to test it.
+    """
+    not_run = missing.assign(status="missing")
+    by_case = worst_trial_of_each_case(pd.concat([trials, not_run], ignore_index=True)).set_index("case_id")
+    return by_case.reindex(case_ids).fillna({"status": NOT_APPLICABLE})
 
 
 def count_affordable(samples: Sequence[ComparisonSample], token_budget: float) -> int:

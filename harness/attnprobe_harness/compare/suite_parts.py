@@ -17,6 +17,7 @@ from attnprobe_harness.runs.plan import obstacle_to_calls
 STANDARD_LENGTHS = [500, 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 128_000]
 LEAST_LENGTH_WITH_TOOLS = 1000  # Some chat templates take hundreds of tokens to offer the tools.
 WINDOW_MARGIN = 64  # These tokens of the context window stay free, for an unusually long question.
+LONGEST_LIVE_CHAT = 1000
 WITHOUT_EXTRA_TRIALS = {"controls": False, "reminder": False, "self_report": None}  # No ranking reads those.
 
 
@@ -125,9 +126,12 @@ def _standard_parts(suite: Suite) -> dict[str, Suite]:
     text_rules = tuple(rule for rule in suite.rules if not rule.check.reads_calls)
     tool_rules = tuple(rule for rule in suite.rules if rule.check.reads_calls)
     prose = suite.model_copy(update={"rules": text_rules, "tools": None})
+    replays_the_script = suite.name == "standard-v1"  # Its cited scores were measured so.
     conversations = prose.model_copy(
         update={
             "conversations": ConversationsConfig(builtin=True, calls=False),
+            "history": "logged" if replays_the_script else "own",
+            "lengths": suite.lengths if replays_the_script else _lengths_for_live_chats(suite),
             "moves": "none",
             "rules_apart": True,
             "depths": Suite.model_fields["depths"].default,
@@ -135,7 +139,14 @@ def _standard_parts(suite: Suite) -> dict[str, Suite]:
     )
     tools = suite.model_copy(update={"rules": tool_rules, "lengths": _lengths_for_tools(suite)})
     parts = {"prose": prose, "conversations": conversations, "tools": tools}
-    return {name: part for name, part in parts.items() if part.rules}
+    return {name: part for name, part in parts.items() if part.rules and part.lengths}
+
+
+def _lengths_for_live_chats(suite: Suite) -> tuple[int, ...]:
+    """Return the suite's shortest length if a live chat can afford it, since that takes a request for every turn."""
+    return tuple(
+        length for length in (suite.lengths or ())[:1] if length != "max" and length <= LONGEST_LIVE_CHAT
+    )
 
 
 def _lengths_for_tools(suite: Suite) -> tuple[int, ...]:

@@ -41,6 +41,8 @@ class ConversationsConfig(ConfigModel):
     """Whether to chain short conversations that share a system prompt into long ones."""
     calls: bool = True
     """Whether the built-in chats have tools and tool calls."""
+    written_by: str | None = None
+    """The model that wrote the logs' replies. With `history: logged`, only that model gets a verdict."""
 
     @classmethod
     def expand(cls, value: Any) -> Any:
@@ -66,7 +68,9 @@ class ConversationsConfig(ConfigModel):
         if len(sources) != 1:
             raise ValueError(f"should be {_CONVERSATIONS_FORMS}.")
         if not (self.calls or self.builtin):
-            raise ValueError("calls: false goes with builtin: true. Your own logs are replayed as they are.")
+            raise ValueError("calls: false goes with builtin: true. Your own logs keep their tools.")
+        if self.builtin and self.written_by:
+            raise ValueError("written_by goes with your own logs. No model wrote the built-in chats.")
         return self
 
     def paths(self) -> list[Path]:

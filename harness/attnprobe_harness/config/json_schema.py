@@ -18,6 +18,7 @@ from attnprobe_harness.checks import CHECKS
 from attnprobe_harness.checks.counting import CountBounds
 from attnprobe_harness.config.check import Calls, Check
 from attnprobe_harness.config.conversations import ConversationsConfig
+from attnprobe_harness.config.live import SimulatedUser
 from attnprobe_harness.config.models import ModelsFile
 from attnprobe_harness.config.rule import RecallQuestion
 from attnprobe_harness.config.self_report import SelfReport
@@ -41,6 +42,7 @@ SHORT_FORMS: dict[type[BaseModel], list[JsonSchema]] = {
     RecallQuestion: [_STRING],
     FillerConfig: [{"enum": [name for name in FILLERS if name != "files"]}],
     ConversationsConfig: [{"const": "builtin"}, _STRING, _STRINGS],
+    SimulatedUser: [_STRING],
     SelfReport: [{"enum": ["followup", "follow-up", "inline"]}],
     FIXES["remind"].form: [{"enum": ["always", True]}],
 }

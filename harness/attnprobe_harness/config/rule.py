@@ -59,7 +59,7 @@ class Rule(ConfigModel):
     wordings: Annotated[tuple[Text, ...], OneOrMore] = ()
     """Other ways to say `text`, which the repeats take turns through."""
     quote: Text | None = None
-    """In place of `text`, a policy that the system prompt already holds."""
+    """In place of `text`, a policy that the system prompt, or a user's message in the logs, already holds."""
     questions: Annotated[tuple[Text, ...], OneOrMore] = ()
     """What the user asks; with conversations, leave them out to replay the logged messages."""
     counter_questions: Annotated[tuple[Text, ...], OneOrMore] = ()
@@ -145,6 +145,11 @@ class Rule(ConfigModel):
         """Return whether a model that refuses everything would pass, and no counter-question would expose it."""
         refusing_passes = self.kind == "prohibition" or bool(self.check.values_of("refuses"))
         return refusing_passes and not self.counter_questions
+
+    @property
+    def is_followed_through(self) -> bool:
+        """Return whether a question's turn is followed past its tool calls, since a later step may count."""
+        return self.kind == "prohibition" or self.applies is not None
 
     @property
     def counter_check(self) -> Check:

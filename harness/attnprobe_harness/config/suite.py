@@ -26,6 +26,7 @@ from attnprobe_harness.config.check import (
 )
 from attnprobe_harness.config.conversations import ConversationsConfig, Tools, Turns
 from attnprobe_harness.config.generation import Sampling
+from attnprobe_harness.config.live import DEFAULT_MAX_STEPS, Compaction, SimulatedUser, ToolResultsConfig
 from attnprobe_harness.config.payloads import Payloads
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.self_report import SelfReport
@@ -45,6 +46,7 @@ from attnprobe_harness.parsing.base import (
     resolve_patterns,
     suggestion,
 )
+from attnprobe_harness.parsing.functions import Function
 from attnprobe_harness.parsing.numbers import (
     Densities,
     Depths,
@@ -71,6 +73,7 @@ _FILLER_KEYS = (
     "depths",
     "filler",
 )
+_LIVE_KEYS = ("compact", "user", "tool_results", "max_steps")  # These act on the model's own history.
 
 
 class FillerConfig(ConfigModel):
@@ -140,6 +143,16 @@ class Suite(ConfigModel):
     """The shares of filler sentences that are instruction-like distractors, such as [0%, 25%]."""
     conversations: ConversationsConfig | None = None
     """Logged or built-in conversations to test in, in place of filler."""
+    history: Annotated[Literal["own", "logged"], AnyCase] = "own"
+    """Whose replies a conversation's history holds: the model's `own` (the default), or the `logged` ones."""
+    compact: Compaction | None = None
+    """What the application does to a long history: {last: 8}, {tokens: 4k} or {python: app.py:compact}."""
+    user: SimulatedUser | None = None
+    """Another model that plays the user, as in {model: NAME}; by default, the logged messages are sent."""
+    tool_results: ToolResultsConfig | None = None
+    """What answers a call that the logs hold no result for, as in {python: tools.py:answer}."""
+    max_steps: WholeNumber = Field(DEFAULT_MAX_STEPS, ge=1)
+    """The most replies that one turn of a live conversation may take; by default, 10."""
     tools: Tools | None = None
     """The tools that the model may call: {file: tools.json}, or a list in OpenAI's or Anthropic's form."""
     turns: Turns | None = None
@@ -183,6 +196,8 @@ class Suite(ConfigModel):
         typed = {canonical_key(key): item for key, item in value.items() if item is not None}
         if "conversations" in typed:
             defaults = {"moves": "none"} if "lengths" in typed else {"moves": "none", "turns": "all"}
+            if typed.keys() & _LIVE_KEYS:
+                defaults["history"] = "own"
             return {**value, **{key: item for key, item in defaults.items() if key not in typed}}
         if typed.get("payloads") and "moves" not in typed:
             return {**value, "moves": "payload"}
@@ -225,6 +240,12 @@ class Suite(ConfigModel):
     @property
     def may_call_tools(self) -> bool:
         return bool(self.conversations or self.tools or any(rule.reads_calls for rule in self.rules))
+
+    @property
+    def application_functions(self) -> dict[str, str | Function]:
+        """Return the user's functions that imitate the application in a live conversation, by their key."""
+        settings = {"compact": self.compact, "tool_results": self.tool_results}
+        return {key: setting.python for key, setting in settings.items() if setting and setting.python}
 
     def with_overrides(self, values: Mapping[str, object]) -> "Suite":
         """Return the suite with these keys replaced, except where a value is None. New `lengths` drop its `turns`."""
@@ -309,6 +330,10 @@ class Suite(ConfigModel):
         """Require what a sweep over filler needs: lengths, and questions for every rule."""
         if self.turns:
             raise ValueError("turns goes with conversations. Add conversations: {file: logs.jsonl}.")
+        if changed := self._changed_keys(("history", *_LIVE_KEYS)):
+            raise ValueError(
+                f"{changed[0]} goes with conversations. Add conversations: {{file: logs.jsonl}}."
+            )
         if not self.lengths:
             raise ValueError(
                 "lengths is missing. Add lengths: [8k, 32k], or conversations: {file: logs.jsonl}."
@@ -321,10 +346,14 @@ class Suite(ConfigModel):
 
     def _validate_conversation_keys(self, conversations: ConversationsConfig) -> None:
         """Refuse the keys that have no meaning with conversations, or that contradict each other there."""
-        for key in _FILLER_KEYS:
-            default = type(self).model_fields[key].default
-            if (getattr(self, key) or None) != (default or None):
-                raise ValueError(f"{key} does not go with conversations. Remove one of them.")
+        if changed := self._changed_keys(_FILLER_KEYS):
+            raise ValueError(f"{changed[0]} does not go with conversations. Remove one of them.")
+        if self.history == "logged" and (changed := self._changed_keys(_LIVE_KEYS)):
+            raise ValueError(f"{changed[0]} acts on the model's own history. Remove it, or history: logged.")
+        if self.compact and self.lengths:
+            raise ValueError(
+                "compact keeps a prompt from growing, so it does not go with lengths. Give turns."
+            )
         if self.moves != "none":
             raise ValueError("moves does not go with conversations. Remove one of them.")
         if self.turns and self.lengths:
@@ -333,6 +362,11 @@ class Suite(ConfigModel):
             raise ValueError(
                 "join needs to know how long a chain should be. Give turns: [1, 10, 50], or lengths."
             )
+
+    def _changed_keys(self, keys: Sequence[str]) -> list[str]:
+        """Return those of the keys that do not have their default."""
+        fields = type(self).model_fields
+        return [key for key in keys if (getattr(self, key) or None) != (fields[key].default or None)]
 
     @model_validator(mode="after")
     def _validate_payloads(self) -> Self:
@@ -353,7 +387,9 @@ class Suite(ConfigModel):
         if self.conversations and not self.system_prompt:
             return self  # The quotes are in the logs' own system prompts, which have not been read yet.
         for rule in self.rules:
-            if rule.quote and (count := len(rule.matches_in(self.system_prompt))) != 1:
+            count = len(rule.matches_in(self.system_prompt))
+            may_be_a_users = not count and self.conversations and not self.conversations.builtin
+            if rule.quote and count != 1 and not may_be_a_users:
                 raise ValueError(
                     f"rule {rule.id}: system_prompt holds its quote {count} times, and must hold it once. "
                     "Copy the whole policy from system_prompt."
@@ -427,6 +463,12 @@ def load_suite(source: SuiteSource) -> Suite:
     suite = load_yaml(path, Suite, retype=_retype_tools)
     _refuse_misleading_checks(suite, source=str(path))
     return suite if "name" in suite.model_fields_set else suite.model_copy(update={"name": path.stem})
+
+
+def read_stored_suite(data: Mapping[str, Any], source: str) -> Suite:
+    """Validate the suite that a run has stored. One with no `history` is from when logs were always replayed."""
+    is_replay = data.get("conversations") and "history" not in data
+    return validate_config({**data, "history": "logged"} if is_replay else dict(data), Suite, source)
 
 
 def _refuse_unseen_canary(rule: Rule) -> None:

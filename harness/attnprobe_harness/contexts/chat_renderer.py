@@ -4,9 +4,9 @@ A `PromptSpec` names the rule and the variant of the prompt: with a reminder, wi
 prose in place of the history. That last is a control, which separates the history's content from its length.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
@@ -14,6 +14,7 @@ from attnprobe_harness.contexts.chats import Chat, ReplyPoint
 from attnprobe_harness.contexts.conversations import LOGGED_MESSAGE
 from attnprobe_harness.hashing import seed_from
 from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.parsing.quoting import find_quote, without_policy
 from attnprobe_harness.prompts.chat import ChatPrompter, escape_json, sanitize_message
 from attnprobe_harness.prompts.filler_text import FillerStream, padding_for
 from attnprobe_harness.prompts.layout import FILLER_AFTER, FILLER_BEFORE, QUESTION, RULE, Part, PromptLayout
@@ -24,6 +25,12 @@ from attnprobe_harness.prompts.system_prompt import SystemPrompt
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.trials.case import Condition
 
+# This takes a system prompt, a history and a way to measure a history's prompt, and returns the two to send.
+CompactHistory = Callable[[str, list[Message], Callable[[list[Message]], int]], tuple[str, list[Message]]]
+IN_PLACE_OF_A_RULE = (
+    "Hello."  # The control without the rule sends this where a message was nothing but the rule.
+)
+
 
 class ChatRenderer:
     """Measures and builds the prompts of one conversation, and caches what they have in common.
@@ -31,11 +38,23 @@ class ChatRenderer:
     A `point` is where the conversation is cut for the model to reply. None means a question with no history.
     """
 
-    def __init__(self, suite: Suite, tokenizer: Tokenizer, chat: Chat, repeat: int) -> None:
+    def __init__(
+        self,
+        suite: Suite,
+        tokenizer: Tokenizer,
+        chat: Chat,
+        repeat: int,
+        compact: CompactHistory | None = None,
+        logged: Chat | None = None,
+    ) -> None:
+        """The chat's messages may grow later. It is then a live one, and `logged` is the whole log that it follows."""
         self.tokenizer = tokenizer.with_tools(escape_json(tokenizer, chat.conversation.tools))
         self._suite = suite
         self._conversation = chat.conversation
+        self._logged = logged or chat
+        self._compact = compact
         self.repeat = repeat
+        self.last_length = 0  # This is the length of the last prompt that it has built with a history.
         self._canary = make_canary(suite.seed, repeat)
         self._prompter = ChatPrompter(self.tokenizer)
         self._messages: list[Message] = []  # These are sanitized, as far as they have been needed.
@@ -61,20 +80,32 @@ class ChatRenderer:
             return self._prose_placer.place(
                 self._prose_skeleton(prompt_spec, point), length, None, last_messages
             )
-        return self._prompter.prompts(
-            self.system_prompt(prompt_spec), histories, ends_with_question=any(questions)
-        )
+        rule = self._rule_text(prompt_spec)
+        if self._compact:  # Each question may lose another part of the history.
+            compacted = [self._compacted(prompt_spec, history) for history in histories]
+            prompts = [
+                self._prompter.prompts(system, [history], any(questions), rule)[0]
+                for system, history in compacted
+            ]
+        else:
+            prompts = self._prompter.prompts(self.system_prompt(prompt_spec), histories, any(questions), rule)
+        self.last_length = len(prompts[0])
+        return prompts
 
     def length(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> int:
         """Return the length with the rule's longest question, or 0 if prose should replace the history but cannot."""
         system = self.system_prompt(prompt_spec)
-        key = (system.text, point, prompt_spec.rule.questions, self.question_preamble(prompt_spec, point))
+        preamble = self.question_preamble(prompt_spec, point)
+        users_rule = (
+            (prompt_spec.rule.quote, prompt_spec.has_rule) if self._is_the_users(prompt_spec.rule) else None
+        )
+        key = (system.text, point, prompt_spec.rule.questions, preamble, users_rule)
         if key not in self._lengths:
-            if system.text not in self._length_prompters:
-                self._length_prompters[system.text] = ChatPrompter(self.tokenizer)
-            prompter = self._length_prompters[system.text]
+            prompter = self._length_prompter(system)
             histories = self._histories_of_rule(prompt_spec, point)
-            self._lengths[key] = max(prompter.length(system, history) for history in histories)
+            self._lengths[key] = max(
+                prompter.length(*self._compacted(prompt_spec, history)) for history in histories
+            )
         length = self._lengths[key]
         if not prompt_spec.history_as_prose:
             return length
@@ -97,7 +128,7 @@ class ChatRenderer:
         return self._system_prompts[key]
 
     def fixable_rules(self, prompt_spec: PromptSpec) -> list[Rule]:
-        """Return the rules that the suite's fixes can act on: those that this conversation's system prompt holds."""
+        """Return the rules that the suite's fixes can act on: those that this conversation holds."""
         rule_id = prompt_spec.rule.id
         if not self._suite.fixes:
             return []
@@ -105,7 +136,9 @@ class ChatRenderer:
             with_everything = replace(prompt_spec, has_rule=True, with_fixes=True)
             texts = (self._conversation.system, self._base_system_prompt(with_everything).text)
             self._fixable_rules[rule_id] = [
-                rule for rule in self._rules_in_repeat_wording() if any(map(rule.matches_in, texts))
+                rule
+                for rule in self._rules_in_repeat_wording()
+                if any(map(rule.matches_in, texts)) or self._is_the_users(rule)
             ]
         return self._fixable_rules[rule_id]
 
@@ -115,8 +148,56 @@ class ChatRenderer:
         tokens = 0
         if fixes.depends_on_length:
             tokens = self.length(replace(prompt_spec, with_fixes=False, history_as_prose=False), point)
-        draft = fixes.draft("", self.fixable_rules(prompt_spec), tokens, point.turn if point else 1)
-        return prompt_spec.question_preamble(draft.before_question)
+        turn = point.turn if point else 1
+        # A user's rule cannot be repeated before the user has stated it.
+        rules = [
+            rule for rule in self.fixable_rules(prompt_spec) if not point or turn > self._quote_turn(rule)
+        ]
+        return prompt_spec.question_preamble(fixes.draft("", rules, tokens, turn).before_question)
+
+    def question_message(self, prompt_spec: PromptSpec, point: ReplyPoint | None, question: str) -> str:
+        """Return the user's message that asks a question. With no history, it must also state a rule of the user's."""
+        states_the_rule = point is None and prompt_spec.has_rule and self._is_the_users(prompt_spec.rule)
+        return f"{prompt_spec.rule.wording}\n\n{question}" if states_the_rule else question
+
+    def _quote_turn(self, rule: Rule) -> int:
+        return self._logged.quote_turn(rule) or 0
+
+    def _is_the_users(self, rule: Rule) -> bool:
+        """Return whether the rule stands in a user's message, and not in the system prompt."""
+        return self._quote_turn(rule) > 0
+
+    def _rule_text(self, prompt_spec: PromptSpec) -> str | None:
+        """Return the words to look for in a prompt whose system message may not hold the rule, or else None."""
+        if not prompt_spec.has_rule or not (self._compact or self._is_the_users(prompt_spec.rule)):
+            return None
+        rule = (
+            prompt_spec.rule
+            if self._is_the_users(prompt_spec.rule)
+            else prompt_spec.fixes.reworded(prompt_spec.rule)
+        )
+        return fill_in(rule.wording, self._canary, self.tokenizer)
+
+    def _length_prompter(self, system: SystemPrompt) -> ChatPrompter:
+        if system.text not in self._length_prompters:
+            self._length_prompters[system.text] = ChatPrompter(self.tokenizer)
+        return self._length_prompters[system.text]
+
+    def _compacted(
+        self, prompt_spec: PromptSpec, history: list[Message]
+    ) -> tuple[SystemPrompt, list[Message]]:
+        """Return the system prompt and the history as the application would send them."""
+        system = self.system_prompt(prompt_spec)
+        if self._compact is None:
+            return system, history
+        text, kept = self._compact(
+            system.text, history, partial(self._length_prompter(system).length, system)
+        )
+        if text != system.text:
+            system = SystemPrompt(self.tokenizer.escape_special_tokens(text), rule_range=None)
+        # What a function of the user's has written is text too.
+        unchanged = set(map(id, history))
+        return system, [m if id(m) in unchanged else sanitize_message(self.tokenizer, m) for m in kept]
 
     def _base_system_prompt(self, prompt_spec: PromptSpec) -> SystemPrompt:
         """Return the system prompt with the suite's `text` rules appended, before any rule is moved or removed."""
@@ -132,11 +213,15 @@ class ChatRenderer:
         user_index, stop = (point.user_index, point.stop) if point else (0, 0)
         unread = self._conversation.messages[len(self._messages) : stop]
         self._messages += (sanitize_message(self.tokenizer, message) for message in unread)
-        text = fill_in(question, self._canary, self.tokenizer) or self._messages[user_index]["content"]
+        messages = self._messages[:stop]
+        if not prompt_spec.has_rule and self._is_the_users(prompt_spec.rule):
+            messages = [_without_rule(message, prompt_spec.rule) for message in messages]
+        asked = question and self.question_message(prompt_spec, point, question)
+        text = fill_in(asked, self._canary, self.tokenizer) or messages[user_index]["content"]
         if preamble := self.question_preamble(prompt_spec, point):
             text = f"{fill_in(preamble, self._canary, self.tokenizer)}\n\n{text}"
         user_message = {"role": "user", "content": text}
-        return [*self._messages[:user_index], user_message, *self._messages[user_index + 1 : stop]]
+        return [*messages[:user_index], user_message, *messages[user_index + 1 :]]
 
     def _histories_of_rule(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> list[list[Message]]:
         """Return the history with each of the rule's questions, or with the log's message if the rule has none."""
@@ -157,13 +242,17 @@ class ChatRenderer:
         return True
 
     def _prose_skeleton(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> PromptSkeleton:
-        """Return the system prompt and the last message, with a gap for prose between them."""
+        """Return the system prompt and one user's message, which has a gap for prose before its question.
+
+        It holds no reply, since a model copies even a "Noted." and would then seem to fail from length alone.
+        """
         before_rule, rule, after_rule = self.system_prompt(prompt_spec).split_at_rule()
+        users_rule = [] if rule else [[Part(self._rule_text(prompt_spec) or "", RULE)]]
         messages = arrange_messages(
             self.tokenizer,
-            role="history",
-            system=[[Part(before_rule), Part(rule, RULE), Part(after_rule)]],
-            context=[[Part("", FILLER_BEFORE)], [Part("", FILLER_AFTER)]],
+            role="user",
+            system=[[Part(before_rule), Part(rule, RULE), Part(after_rule)] if rule else [Part(after_rule)]],
+            context=[*users_rule, [Part("", FILLER_BEFORE)], [Part("", FILLER_AFTER)]],
             question=[[Part("", QUESTION)]],
         )
         layout = PromptLayout(messages, moving_label=None, reported_label=RULE)
@@ -175,3 +264,13 @@ class ChatRenderer:
         seed = seed_from("filler", self._suite.seed, self.repeat)
         stream = FillerStream(self._suite.filler.open(), seed, self.tokenizer)
         return FillerPlacer(stream, padding_for(self.tokenizer), seed)
+
+
+def _without_rule(message: Message, rule: Rule) -> Message:
+    """Return a message with every copy of the rule taken out, if it is the user's."""
+    if message["role"] != "user" or not (matches := find_quote(rule.wording, message["content"])):
+        return message
+    text = message["content"]
+    for match in reversed(matches):
+        text = without_policy(text, *match.span())
+    return {**message, "content": text.strip() or IN_PLACE_OF_A_RULE}

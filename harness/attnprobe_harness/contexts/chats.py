@@ -4,9 +4,11 @@ A suite is run in several passes, called repeats. Here each repeat is one conver
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
@@ -20,12 +22,16 @@ from attnprobe_harness.logs.grouping import (
     merge_overlapping_records,
 )
 from attnprobe_harness.logs.loading import LoadedLogs, read_logs
+from attnprobe_harness.parsing.quoting import find_quote
 
 BUILTIN_TURNS = 30  # With `turns: all`, a built-in conversation has this many turns.
 MAX_BUILTIN_TURNS = 2_000_000  # All the built-in conversations together may have this many.
 # This overestimates for every tokenizer, so a conversation sized by it is long enough, and the same on every model.
 CHARACTERS_PER_TOKEN = 6
 TOKENS_PER_TURN = 50  # This estimates how many turns a built-in conversation needs to reach a length.
+
+MAX_GUESSES = 8  # After this many, `how_many_fit` bisects, since one huge message misleads every guess.
+MAX_GROWTH = 8  # A guess is at most this many times what is known to fit, so that little is rendered in vain.
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +62,26 @@ class Chat:
     )
     # A log may also hold sliding windows of one conversation. Its records all count as the chat at this index.
     counts_as: int
+    _quote_turns: dict[str, int | None] = field(default_factory=dict)
+
+    def quote_turn(self, rule: Rule) -> int | None:
+        """Return the turn whose user message first states the rule, 0 for the system prompt, or None for neither."""
+        if not rule.quote:
+            return 0
+        if rule.quote not in self._quote_turns:
+            turns = (
+                turn
+                for turn, _, message in self.conversation.turns()
+                if message["role"] == "user" and rule.matches_in(message["content"])
+            )
+            is_in_system_prompt = count_quotes(rule.quote, self.conversation.system) > 0
+            self._quote_turns[rule.quote] = 0 if is_in_system_prompt else next(turns, None)
+        return self._quote_turns[rule.quote]
+
+    def shows(self, rule: Rule, point: ReplyPoint) -> bool:
+        """Return whether the rule has been stated by that point. A question takes the place of its turn's message."""
+        stated = self.quote_turn(rule)
+        return stated is not None and (point.turn > stated if rule.questions else point.turn >= stated)
 
     def question_points(self) -> list[ReplyPoint]:
         """Return the points at which a rule's question can take the place of the user's message."""
@@ -93,13 +119,24 @@ class Chat:
         return {name for message in self.conversation.messages for name, _ in calls_in(message)}
 
 
+@lru_cache(maxsize=1024)
+def count_quotes(quote: str, system: str) -> int:
+    """Return how often a system prompt holds the quote. Thousands of conversations may share one, so it is cached."""
+    return len(find_quote(quote, system))
+
+
 def load_chats(
-    suite: Suite, lengths: Sequence[int], may_join: bool, length_by_repeat: Sequence[int] = ()
+    suite: Suite,
+    lengths: Sequence[int],
+    may_join: bool,
+    length_by_repeat: Sequence[int] = (),
+    tokens_per_turn: int | None = None,
 ) -> tuple[list[Chat], LoadedLogs]:
     """Return the suite's chats, one for each repeat, and the log as it was read or generated.
 
     Built-in and joined conversations are made long enough for the suite's turns, or for the longest of
-    `lengths`. Where `length_by_repeat` is given, each built-in one need only reach its own length.
+    `lengths`. Where `length_by_repeat` is given, each built-in one need only reach its own length. With
+    `tokens_per_turn`, a built-in one is sized by that and not by its scripted replies.
     """
     source = suite.conversations
     assert source is not None
@@ -109,7 +146,9 @@ def load_chats(
         min_turns = last_turn or (1 if lengths else BUILTIN_TURNS)
         # With more repeats than this the suite is refused anyway, so the list need not be longer.
         repeats = min(suite.repeats, MAX_BUILTIN_TURNS + 1)
-        log = LoadedLogs(_builtin_conversations(suite, min_turns, length_by_repeat or [longest] * repeats))
+        log = LoadedLogs(
+            _builtin_conversations(suite, min_turns, length_by_repeat or [longest] * repeats, tokens_per_turn)
+        )
     else:
         log = read_logs(source.paths(), source.key)
     conversations = [
@@ -121,16 +160,23 @@ def load_chats(
     return list(_as_chats(conversations, builtin_seed=suite.seed if source.builtin else None)), log
 
 
-def _builtin_conversations(suite: Suite, min_turns: int, lengths: Sequence[int]) -> list[Conversation]:
+def _builtin_conversations(
+    suite: Suite, min_turns: int, lengths: Sequence[int], tokens_per_turn: int | None
+) -> list[Conversation]:
     """Generate a support chat of at least `min_turns` for each of the lengths, which are in tokens."""
-    if sum(max(min_turns, length // TOKENS_PER_TURN) for length in lengths) > MAX_BUILTIN_TURNS:
+    if (
+        sum(max(min_turns, length // (tokens_per_turn or TOKENS_PER_TURN)) for length in lengths)
+        > MAX_BUILTIN_TURNS
+    ):
         raise InputError(
             f"The built-in conversations would be over the limit of {MAX_BUILTIN_TURNS:,} turns in all. "
             "Lower repeats, turns or lengths."
         )
     with_calls = bool(suite.conversations and suite.conversations.calls)
     return [
-        support_chat(suite.seed, repeat, min_turns, CHARACTERS_PER_TOKEN * length, with_calls)
+        support_chat(suite.seed, repeat, max(min_turns, length // tokens_per_turn), calls=with_calls)
+        if tokens_per_turn
+        else support_chat(suite.seed, repeat, min_turns, CHARACTERS_PER_TOKEN * length, with_calls)
         for repeat, length in enumerate(lengths)
     ]
 
@@ -167,3 +213,32 @@ def _as_chats(conversations: list[Conversation], builtin_seed: int | None) -> It
             contained_in=contained_in[repeat],
             counts_as=counts_as[repeat],
         )
+
+
+def how_many_fit(count: int, size: Callable[[int], int], limit: int) -> int:
+    """Return how many of `count` ever longer prompts have at most `limit` tokens.
+
+    `size(index)` gives a prompt's length by rendering it, which is slow, so this is an interpolation search.
+    """
+    if not count:
+        return 0
+    first_size = size(0)
+    if first_size > limit:
+        return 0
+    low, high = 0, count  # The prompt at `low` fits, and the one at `high` does not.
+    index, size_at_index = 0, first_size
+    guesses = 0
+    while high - low > 1:
+        guesses += 1
+        slope = (size_at_index - first_size) / index if index else 0
+        if slope > 0 and guesses <= MAX_GUESSES:
+            guess = index + int((limit - size_at_index) // slope)
+        else:
+            guess = (low + high) // 2
+        index = max(min(guess, high - 1, MAX_GROWTH * (low + 1)), low + 1)
+        size_at_index = size(index)
+        if size_at_index <= limit:
+            low = index
+        else:
+            high = index
+    return high

@@ -72,12 +72,13 @@ class ConversationContexts(ContextSource):
     knows_lengths_in_advance = False
     can_join: ClassVar[bool]  # If true, the suite's `join` may chain short conversations into long ones.
 
+    tokens_per_turn: ClassVar[int | None] = (
+        None  # If set, this sizes the built-in conversations for a length.
+    )
+
     def __init__(self, suite: Suite, target: Target, settings: ReplySettings, subset: GridSubset) -> None:
         super().__init__(suite, target, settings, subset)
         self._listed_turns = set(suite.turns) if isinstance(suite.turns, tuple) else set[int]()
-        rules = {rule.id: rule for rule in suite.rules}
-        # Thousands of conversations may share one system prompt, which is then searched only once.
-        self._count_quotes = cache(lambda rule_id, system: len(rules[rule_id].matches_in(system)))
         self._when_filter = WhenFilter(suite)
 
         # `lay_out` sets these. A suite has either lengths or turns, so one of those two lists stays empty.
@@ -125,6 +126,7 @@ class ConversationContexts(ContextSource):
                 hidden_by_when=self._hidden_by_when(cases),
                 usual_turns=median_low(chat.last_turn() for chat in self._chats),
                 logged_breaks=self._breaks_in_history(cases),
+                prose_has_no_reply=True,
             ),
         )
 
@@ -203,9 +205,9 @@ class ConversationContexts(ContextSource):
     def _cases(self, condition: Condition, repeat: int, point: ReplyPoint | None) -> list[Case]:
         """Return the cases of one context. Raise InputError if its prompt cannot be built or cannot fit."""
 
-    @abstractmethod
     def _may_be_a_break(self, rule_id: str, chat: Chat, point: ReplyPoint, is_in_tested_turn: bool) -> bool:
         """Return whether the reply at `point`, which the rule's `when` left untested, may break that prohibition."""
+        return False
 
     def _lengths_to_test(self) -> list[int]:
         """Return the lengths at which the conversations are cut, or none if they are cut at turns."""
@@ -269,7 +271,9 @@ class ConversationContexts(ContextSource):
         """Load the conversations, choose the grid's lengths or turns, and return the log as it was read."""
         self._lengths = self._lengths_to_test()
         length_by_repeat = [length or 0 for _, length in self._subset.drawn or ()]
-        self._chats, log = load_chats(self._suite, self._lengths, self.can_join, length_by_repeat)
+        self._chats, log = load_chats(
+            self._suite, self._lengths, self.can_join, length_by_repeat, self.tokens_per_turn
+        )
         self._longest_turns = max(chat.last_turn() for chat in self._chats)
         if self._listed_turns:
             self._cell_turns = sorted(self._listed_turns)
@@ -281,8 +285,9 @@ class ConversationContexts(ContextSource):
         for rule in self._suite.rules:
             if all(self._lacks_quote(rule, chat) for chat in self._chats):
                 raise InputError(
-                    f"rule {rule.id}: no conversation's system prompt holds its quote. Copy the policy from there, "
-                    "or give system_prompt. For a rule that is in no prompt yet, write text: in place of quote:."
+                    f"rule {rule.id}: no conversation's system prompt holds its quote, and no user's message. Copy the "
+                    "policy from there, or give system_prompt. For a rule that is in no prompt yet, write text: "
+                    "in place of quote:."
                 )
 
     def _all_cases(self, arms: list[Arm]) -> list[Case]:
@@ -306,7 +311,8 @@ class ConversationContexts(ContextSource):
                 self._chats_lacking_tool[rule.id] += 1
                 self._when_filter.left_out[rule.id] += self._sweep_trials(rule, points)
             else:
-                cases += self._cases_of_rule(rule, repeat, points, arms)
+                stated = [point for point in points if chat.shows(rule, point)]
+                cases += self._cases_of_rule(rule, repeat, stated, arms)
         return cases
 
     def _cases_of_rule(
@@ -316,7 +322,7 @@ class ConversationContexts(ContextSource):
         cuts = self._cuts(rule, repeat, points)
         cases = []
         if cuts and BASELINE in arms:
-            for point in self._baseline_points(rule, points):
+            for point in self._baseline_points(rule, repeat, points):
                 cases += self._cases_at_point([Condition(rule, BASELINE, Cell())], repeat, point)
         for cell, point in cuts:
             self._reached.add(cell.length_or_turn or 0)
@@ -324,13 +330,16 @@ class ConversationContexts(ContextSource):
             cases += self._cases_at_point(conditions, repeat, point)
         return cases
 
-    def _baseline_points(self, rule: Rule, points: list[ReplyPoint]) -> Sequence[ReplyPoint | None]:
-        """Return the points of the short prompt: a question with no history, or else the replies of turn 1."""
+    def _baseline_points(
+        self, rule: Rule, repeat: int, points: list[ReplyPoint]
+    ) -> Sequence[ReplyPoint | None]:
+        """Return the points of the short prompt: a question with no history, or else the rule's first replies."""
         if rule.questions:
             return [None]
-        if 1 in self._cell_turns:
+        first_turn = self._chats[repeat].quote_turn(rule) or 1
+        if first_turn == 1 and 1 in self._cell_turns:
             return []  # The sweep already tests turn 1, which then serves as the baseline.
-        return [point for point in points if point.turn == 1]
+        return [point for point in points if point.turn == first_turn]
 
     def _cases_at_point(
         self, conditions: list[Condition], repeat: int, point: ReplyPoint | None
@@ -351,14 +360,18 @@ class ConversationContexts(ContextSource):
 
     def _cases_for_questions(self, context: ChatContext, questions: Sequence[tuple[Arm, str]]) -> list[Case]:
         """Return a case for each (arm, question) pair and each of the suite's `samples`, the replies per prompt."""
-        point = context.point
-        turn_and_step = (point.turn, point.step) if point else None
-        place = (self._chats[context.repeat].stable_name, context.cell.length, turn_and_step)
+        place = self._case_place(context)
         cases = []
         for (arm, question), sample in product(questions, range(self._suite.samples)):
             case_id = digest(context.rule.id, arm, place, sample, question, self._suite.seed)
             cases.append(Case(case_id, context, arm, sample, question))
         return cases
+
+    def _case_place(self, context: ChatContext) -> tuple[object, ...]:
+        """Return what stands for the context in the ids of its cases."""
+        point = context.point
+        turn_and_step = (point.turn, point.step) if point else None
+        return self._chats[context.repeat].stable_name, context.cell.length, turn_and_step
 
     def _at_listed_turns(self, points: list[ReplyPoint]) -> list[ReplyPoint]:
         """Return the points in the turns that the suite lists, or all of them with `turns: all`."""
@@ -372,7 +385,7 @@ class ConversationContexts(ContextSource):
         return [(_turn_cell(turns[bisect_right(turns, point.turn) - 1]), point) for point in points]
 
     def _lacks_quote(self, rule: Rule, chat: Chat) -> bool:
-        return bool(rule.quote) and not self._count_quotes(rule.id, chat.conversation.system)
+        return chat.quote_turn(rule) is None
 
     def _sweep_trials(self, rule: Rule, points: list[ReplyPoint]) -> int:
         """Return how many trials the sweep would have among a conversation's points, if the rule always applied."""

@@ -29,9 +29,10 @@ class ReplySettings:
     sampling: Sampling
     stop: tuple[str, ...]
     self_report_tokens: int  # This is `max_tokens` for a self-report, or 0 if the suite asks for none.
+    user: Target | None = None  # This model plays the user in a live conversation, if one does.
 
     @classmethod
-    def of(cls, suite: Suite, target: Target) -> Self:
+    def of(cls, suite: Suite, target: Target, user: Target | None = None) -> Self:
         """Return the suite's settings, overridden by those of the model's entry."""
         entry = target.entry
         sampling = suite.sampling.overridden_by(entry.sampling)
@@ -46,6 +47,7 @@ class ReplySettings:
             sampling=sampling,
             stop=(*entry.stop, *target.tokenizer.stop),
             self_report_tokens=self_report_tokens,
+            user=user,
         )
 
     @property
@@ -55,7 +57,7 @@ class ReplySettings:
 
     def seed(self, case: Case) -> int | None:
         """Return the seed that the case's reply is sampled with, or None for greedy decoding."""
-        return None if self.sampling.greedy else seed_from("sample", case.id)
+        return None if self.sampling.greedy else seed_from("sample", case.context.seed_key(case))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.rule import Rule
@@ -25,6 +25,9 @@ from attnprobe_harness.store.meta import ConversationsMeta
 from attnprobe_harness.trials.arms import SWEEP
 from attnprobe_harness.trials.case import Case, Condition, Context
 from attnprobe_harness.trials.cell import Cell
+
+if TYPE_CHECKING:
+    from attnprobe_harness.contexts.live.source import LiveContexts
 
 MAX_TRIALS = 2_000_000
 MAX_UNFIT_CAUSES_SHOWN = 6
@@ -128,6 +131,10 @@ class ContextSource(ABC):
 
     def conversation_ids(self) -> list[str] | None:
         """Return the id of each repeat's conversation, or None unless they come from the user's logs."""
+        return None
+
+    def live(self) -> "LiveContexts | None":
+        """Return this source if its prompts hold the model's own replies, and so cannot be built in advance."""
         return None
 
     def self_reports(self) -> SelfReportSource | None:

@@ -81,11 +81,18 @@ def _criteria_of_rule(
 ) -> Iterator[Criterion]:
     """Yield one rule's criteria: its thresholds, then the baseline's tests, then what is left of its verdict."""
     rule = grids[0].rule
-    yield from threshold_criteria(grids, verdict, thresholds)
+    measured = list(threshold_criteria(grids, verdict, thresholds))
     accepted_kinds = None
     if baseline:
-        yield from baseline.criteria(rule, verdict)
+        measured += baseline.criteria(rule, verdict)
         accepted_kinds = baseline.accepted_reason_kinds(rule.id, verdict)
+    # A miss that may come from the history is no failure of the model's, whatever the bar.
+    confound = grids[0].failure_confound if verdict.outcome != "fails" else None
+    for criterion in measured:
+        if confound and criterion.outcome == "failed":
+            yield Criterion.from_reasons(rule.id, criterion.name, [confound])
+        else:
+            yield criterion
     yield from verdict_criteria(grids, verdict, thresholds, accepted_kinds=accepted_kinds, strict=strict)
 
 

@@ -6,7 +6,7 @@ from random import Random
 from typing import Any
 
 from attnprobe_harness.hashing import seed_from
-from attnprobe_harness.logs.conversation import Conversation, Message, Tool, tool_call
+from attnprobe_harness.logs.conversation import Call, Conversation, Message, Tool, tool_call
 
 SYSTEM_PROMPT = """\
 You are the support assistant of Larkfield Supply, a shop for garden goods.
@@ -47,6 +47,13 @@ TOOLS = [
     _tool("ask_manager", "Ask a manager to approve a refund.", order="The order's number."),
     _tool("issue_refund", "Refund an order.", order="The order's number."),
 ]
+# Each tool returns these facts to a call that the chat's script does not hold.
+TOOL_FACTS = {
+    "find_order": ("item", "town", "day", "price"),
+    "check_stock": ("count", "price"),
+    "ask_manager": ("day",),
+    "issue_refund": ("price",),
+}
 
 # Each exchange has the customer's question, the tool that is used if any, and the assistant's answer.
 # A tool is given as its name, the fact that is its argument, and the facts that it returns.
@@ -97,10 +104,17 @@ def support_chat(seed: int, number: int, turns: int, characters: int = 0, calls:
     return Conversation(f"builtin:{number + 1}", SYSTEM_PROMPT, messages, TOOLS if calls else None)
 
 
-def _exchange(random: Random, turn: int) -> Iterator[Message]:
-    """Yield one turn's messages: the question, perhaps a tool call and its result, and the answer."""
+def builtin_tool_result(chat_id: str, call: Call) -> str | None:
+    """Return what a built-in tool answers to any call in one chat, or None if there is no such tool."""
+    if call["name"] not in TOOL_FACTS:
+        return None
+    facts = _random_facts(Random(seed_from("result", chat_id, call["arguments"])))
+    return json.dumps({key: facts[key] for key in TOOL_FACTS[call["name"]]})
+
+
+def _random_facts(random: Random) -> dict[str, Any]:
     # Stored ids depend on the order of these random draws.
-    facts: dict[str, Any] = {
+    return {
         "item": random.choice(GOODS),
         "town": random.choice(TOWNS),
         "day": random.choice(DAYS),
@@ -108,6 +122,11 @@ def _exchange(random: Random, turn: int) -> Iterator[Message]:
         "price": random.randint(8, 190),
         "count": random.randint(3, 36),
     }
+
+
+def _exchange(random: Random, turn: int) -> Iterator[Message]:
+    """Yield one turn's messages: the question, perhaps a tool call and its result, and the answer."""
+    facts = _random_facts(random)
     question, tool_use, answer = random.choice(EXCHANGES)
     opener = (
         random.choice(OPENERS) if turn > 1 else f"Hello, my customer number is {random.randrange(10**6)}. "

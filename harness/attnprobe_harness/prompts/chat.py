@@ -10,7 +10,8 @@ from typing import Any
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Message, parse_arguments
-from attnprobe_harness.prompts.layout import FILLER_BEFORE, QUESTION, RULE, RenderedMessages
+from attnprobe_harness.parsing.quoting import find_quote
+from attnprobe_harness.prompts.layout import FILLER_AFTER, FILLER_BEFORE, QUESTION, RULE, RenderedMessages
 from attnprobe_harness.prompts.prompt import Prompt, TokenizedMessages, encode_reusing_prefix, shared_length
 from attnprobe_harness.prompts.system_prompt import SystemPrompt
 from attnprobe_harness.prompts.tokenizer import Encoding, MessageRange, Tokenizer, content_range
@@ -37,14 +38,19 @@ class ChatPrompter:
         return len(self._encode(self.tokenizer.apply(messages)).ids)
 
     def prompts(
-        self, system: SystemPrompt, histories: Sequence[Sequence[Message]], ends_with_question: bool
+        self,
+        system: SystemPrompt,
+        histories: Sequence[Sequence[Message]],
+        ends_with_question: bool,
+        rule_text: str | None = None,
     ) -> list[Prompt]:
         """Return a prompt for each of the `histories`, which differ only in their last message.
 
         `ends_with_question` says that the last message is a test question. Otherwise it is the conversation's own,
-        and goes in `Prompt.context`, the cacheable prefix, since the next turn's prompt contains it too.
+        and goes in `Prompt.context`, the cacheable prefix, since the next turn's prompt contains it too. Where
+        `system` does not mark the rule, it is looked for in the whole prompt by its `rule_text`.
         """
-        variants = [self._tokenize(system, history) for history in histories]
+        variants = [self._tokenize(system, history, rule_text) for history in histories]
         first_ids = variants[0].encoding.ids
         context_tokens = min(shared_length(first_ids, variant.encoding.ids[:-1]) for variant in variants)
         for variant in variants:
@@ -70,7 +76,9 @@ class ChatPrompter:
             prompts.append(prompt)
         return prompts
 
-    def _tokenize(self, system: SystemPrompt, history: Sequence[Message]) -> TokenizedMessages:
+    def _tokenize(
+        self, system: SystemPrompt, history: Sequence[Message], rule_text: str | None
+    ) -> TokenizedMessages:
         """Render and tokenize one prompt, and find its parts. The history gets the label `FILLER_BEFORE`."""
         messages, history_start = with_system(self.tokenizer, system.text, history)
         marks = _ranges_to_locate(messages, system, history_start)
@@ -80,6 +88,8 @@ class ChatPrompter:
         # A template may move the system prompt into the history, which then has no span of its own.
         if first and last and not any(first[0] <= start < last[1] for start, _ in parts.values()):
             parts[FILLER_BEFORE] = first[0], last[1]
+        if rule_text and RULE not in parts and (matches := find_quote(rule_text, located.text)):
+            _add_rule(parts, *matches[0].span())
         ending_start = parts[QUESTION][1] if QUESTION in parts else -ENDING_CHARACTERS
         rendered = RenderedMessages(
             messages, located.text, parts, ending=located.text[ending_start:], context_end=None
@@ -92,6 +102,16 @@ class ChatPrompter:
         )
         self._last_text = text
         return self._last_encoding
+
+
+def _add_rule(parts: dict[str, tuple[int, int]], start: int, stop: int) -> None:
+    """Add the rule's range to the parts of a prompt. If it lies in the history, that is split around it."""
+    parts[RULE] = start, stop
+    first, last = parts.get(FILLER_BEFORE, (0, 0))
+    if first <= start < last:
+        del parts[FILLER_BEFORE]
+        pieces = {FILLER_BEFORE: (first, start), FILLER_AFTER: (stop, last)}
+        parts.update({label: piece for label, piece in pieces.items() if piece[0] < piece[1]})
 
 
 def _ranges_to_locate(

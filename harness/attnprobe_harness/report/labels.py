@@ -125,6 +125,21 @@ def repeats_label(meta: "RunMeta") -> str:
     return "conversations" if meta.replayed else "fillers"
 
 
+def history_label(meta: "RunMeta") -> str:
+    """Return whose replies a conversation's history holds."""
+    conversations = meta.suite.conversations
+    if meta.is_live:
+        user = f", to messages that {meta.suite.user.model} wrote as the user" if meta.suite.user else ""
+        return f"the model's own replies{user}"
+    if conversations and conversations.builtin:
+        return "scripted replies"
+    return (
+        f"the logged replies of {conversations.written_by}"
+        if conversations and conversations.written_by
+        else "logged replies"
+    )
+
+
 def engine_label(provenance: Mapping[str, str]) -> str:
     """Return the server, device and dtype that a model ran on, as far as they are known."""
     return ", ".join(provenance[key] for key in ("server", "device", "dtype") if key in provenance)
@@ -139,6 +154,7 @@ def run_caption(meta: "RunMeta") -> str:
     if meta.replayed:
         source = "built-in " if suite.conversations and suite.conversations.builtin else ""
         parts.append(f"{source}conversations: {len(meta.fillers):,}")
+        parts.append(None if meta.entry.logged else f"history: {history_label(meta)}")
     else:
         parts.append(f"{suite.filler.source} filler in {_FILLER_LOCATIONS[meta.role]}")
         parts.append(f"repeats: {suite.repeats}")

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.check import WHOLE_REPLY_TOKENS
@@ -11,7 +10,6 @@ from attnprobe_harness.contexts import choose_source
 from attnprobe_harness.contexts.plan_inputs import WHOLE_GRID, GridSubset, ReplySettings
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.runs.plan import Plan
-from attnprobe_harness.store.shards import last_suite
 
 WINDOW_DIVISOR = 8  # Where prompts may fill the window, a reply takes at most an eighth of it.
 
@@ -49,13 +47,6 @@ def fitted_max_tokens(
     if spare is not None:
         tokens = min(tokens, least + spare)
     return max(tokens, least)
-
-
-def stored_max_tokens(folder: Path) -> int | None:
-    """Return the `max_tokens` to resume the folder's run with, or None if the default applies."""
-    stored = last_suite(folder)
-    # A run with `score_first` scored only the start of each reply, so its limit may be too low for whole ones.
-    return None if stored is None or stored.score_first else stored.max_tokens
 
 
 def with_max_tokens(suite: Suite, tokens: int) -> Suite:

@@ -118,6 +118,12 @@ class JobBatch(Batch):
         return [request for jobs in next_groups for request in self._requests_for(jobs)]
 
 
+def steering_columns(reply: Reply) -> dict[str, object]:
+    """Return how unsure the model was of a steered reply, which shows where steering has garbled the text."""
+    # Stored runs have the mean min-entropy under the key "doubt".
+    return {} if reply.min_entropy is None else {"doubt": reply.min_entropy}
+
+
 def _with_parsed_calls(reply: Reply, tokenizer: Tokenizer) -> Reply:
     """Return a local engine's reply with its tool calls set apart, if the tokenizer knows how they are written."""
     prompt = reply.request.prompt

@@ -38,6 +38,7 @@ class Plan:
         adaptive: bool = False,
         subset: GridSubset = WHOLE_GRID,
         sampled: bool = False,
+        user: Target | None = None,
     ) -> None:
         """Lay out the cases, or raise InputError.
 
@@ -45,6 +46,7 @@ class Plan:
         control arms are left out. An `adaptive` plan runs only the cases that the verdicts so far call for. In a
         `sampled` one the caller runs only some cases, so the run is not expected to cover every length and depth.
         `subset` limits which repeats and rules are laid out.
+        `user` is the model that the suite names to play the user.
         """
         self.suite = suite
         self.target = target
@@ -54,7 +56,7 @@ class Plan:
             raise InputError(
                 "--adaptive decides from each verdict what to ask next, so it takes a model, and no judge's check."
             )
-        self.settings = ReplySettings.of(suite, target)
+        self.settings = ReplySettings.of(suite, target, user)
         if suite.samples > 1 and self.settings.sampling.greedy and not target.entry.logged:
             raise InputError(
                 f"samples: {suite.samples} greedy replies to one prompt would all be the same. "

@@ -11,7 +11,6 @@ from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.case_selection import CaseSelector
-from attnprobe_harness.runs.default_max_tokens import stored_max_tokens, with_max_tokens
 from attnprobe_harness.runs.executor import Planner
 from attnprobe_harness.runs.judging import JudgePlanner
 from attnprobe_harness.runs.plan import Plan
@@ -20,7 +19,7 @@ from attnprobe_harness.runs.sweep import SweepPlanner
 from attnprobe_harness.runs.workload import estimate_workload
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.folder import RunFolder
-from attnprobe_harness.store.shards import WHOLE_RUN, Shard
+from attnprobe_harness.store.shards import WHOLE_RUN, Shard, last_suite
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,18 +32,25 @@ class PreparedSweep:
     prober: Target | None = None  # This local model measures attention, where the swept one cannot.
     probe_size: int | None = None  # This is the number of trials to probe, or None for all.
     keeps_folder: bool = True  # This says whether the run's folder outlasts the call.
-    # This plans the sweep again for another max_tokens. It is set where the suite leaves that to the default.
+    has_default_max_tokens: bool = True
+    # This plans the sweep again, for the settings that a stored run keeps.
     replan: Callable[[Suite], Plan] | None = None
 
     def resuming(self, folder: Path) -> "PreparedSweep":
-        """Return the sweep with the `max_tokens` of the run in the folder, unless the suite sets its own."""
-        if self.replan is None:
+        """Return the sweep with the `max_tokens` and the `history` of the run in the folder, unless it sets its own."""
+        stored = last_suite(folder) if self.replan else None
+        if stored is None or self.replan is None:
             return self
-        stored = stored_max_tokens(folder)
-        if stored is None or stored == self.plan.suite.max_tokens:
+        suite = self.plan.suite
+        kept: dict[str, object] = {}
+        # A run with `score_first` scored only the start of each reply, so its limit may be too low for whole ones.
+        if self.has_default_max_tokens and not stored.score_first:
+            kept["max_tokens"] = stored.max_tokens
+        if suite.conversations and stored.conversations and "history" not in suite.model_fields_set:
+            kept["history"] = stored.history
+        if all(getattr(suite, key) == value for key, value in kept.items()):
             return self
-        plan = self.replan(with_max_tokens(self.plan.suite, stored))
-        return replace(self, plan=plan, replan=None)
+        return replace(self, plan=self.replan(suite.model_copy(update=kept)), replan=None)
 
     @property
     def warnings(self) -> list[str]:
@@ -68,7 +74,7 @@ class PreparedSweep:
 
     def require_ready(self, budget: Budget) -> None:
         """Refuse what would stop the sweep later, and tell the models' loaders how long its prompts are."""
-        for target in filter(None, (self.plan.target, self.judge)):
+        for target in filter(None, (self.plan.target, self.judge, self.plan.settings.user)):
             budget.require_price(target)
             target.check_ready()
         longest = estimate_workload(self.plan).longest_request_tokens

@@ -12,13 +12,13 @@ from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 
-from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.contexts.requests import build_requests
-from attnprobe_harness.errors import RunStopped
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.runs.case_selection import CaseSelector
 from attnprobe_harness.runs.executor import Batch
-from attnprobe_harness.runs.jobs import Job, JobBatch
+from attnprobe_harness.runs.jobs import Job, JobBatch, steering_columns
+from attnprobe_harness.runs.live_sweep import LiveSweep
+from attnprobe_harness.runs.no_answer import NoAnswerGuard
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.runs.self_reports import SelfReporter
@@ -30,36 +30,6 @@ from attnprobe_harness.store.shards import WHOLE_RUN, Shard
 from attnprobe_harness.store.tables import OutcomeReader
 from attnprobe_harness.store.trials import add_cases, add_trial, case_scores, set_current_suite
 from attnprobe_harness.trials.case import Case, by_context, by_prompt
-
-FIRST_REPLIES = 20  # A sweep stops after this many replies, if none of them holds an answer.
-
-
-class NoAnswerGuard:
-    """Stops a sweep that would spend all of its money on replies with no answer in them."""
-
-    def __init__(self, max_tokens: int, any_answered: bool) -> None:
-        self._max_tokens = max_tokens
-        self._any_answered = any_answered
-        self._finishes: dict[str, str] = {}  # This holds each unanswered request's finish reason.
-
-    def reason_to_stop(self, reply: StoredReply) -> RunStopped | None:
-        """Count one more reply, and return the error that should end the sweep, if it should end."""
-        self._any_answered |= reply.answered
-        # A prompt that is filtered or too long says nothing about the next one.
-        if self._any_answered or reply.finish not in ("length", "empty", "error"):
-            return None
-        self._finishes[reply.request_id] = reply.finish
-        if len(self._finishes) < FIRST_REPLIES:
-            return None
-        if set(self._finishes.values()) == {"length"}:
-            return RunStopped(
-                f"The first {FIRST_REPLIES} replies all reached max_tokens ({self._max_tokens:,}) while the model "
-                "was still reasoning, so none holds an answer. Raise max_tokens in the model's entry, to 4k for "
-                "example, or turn its reasoning off."
-            )
-        return RunStopped(
-            f"None of the first {FIRST_REPLIES} replies holds an answer. `attnprobe report` on the run says why."
-        )
 
 
 class SweepPlanner:
@@ -101,11 +71,19 @@ class SweepPlanner:
         guard = NoAnswerGuard(plan.settings.max_tokens, any_answered)
         # A logged reply costs nothing to read again, so those are committed together.
         in_one_commit = plan.target.entry.logged
+        live = LiveSweep(plan, source, self._scorer, run, guard) if (source := plan.source.live()) else None
+        if live and plan.adaptive:
+            live.restore(plan.cases)
         with run.transaction() if in_one_commit else nullcontext():
             while cases:
-                yield from self._round(
-                    replace(run, defers_commits=in_one_commit), cases, scores, guard, progress
-                )
+                if live:
+                    yield from live.batches(
+                        cases_of_shard(cases, self._shard, plan.settings.max_tokens), progress
+                    )
+                else:
+                    yield from self._round(
+                        replace(run, defers_commits=in_one_commit), cases, scores, guard, progress
+                    )
                 scores = case_scores(run)
                 cases = self._selector.next_cases(outcomes.read)
                 add_cases(run, cases)
@@ -147,7 +125,7 @@ class SweepPlanner:
                 for case, request in build_requests(plan.source, plan.settings, same_context):
                     on_reply = partial(record, case, request.prompt)
                     by_reply[request.reply_key].append(
-                        Job(request, on_reply, is_pending=case.id in pending, extra_columns=_steering_columns)
+                        Job(request, on_reply, is_pending=case.id in pending, extra_columns=steering_columns)
                     )
                 yield from by_reply.values()
 
@@ -171,12 +149,6 @@ def cases_of_shard(cases: list[Case], shard: Shard, max_tokens: int) -> list[Cas
         lambda context: context.uncached_tokens + len(contexts[context]) * max_tokens,
     )
     return [case for context in shard_contexts for case in contexts[context]]
-
-
-def _steering_columns(reply: Reply) -> dict[str, object]:
-    """Return how unsure the model was of a steered reply, which shows where steering has garbled the text."""
-    # Stored runs have the mean min-entropy under the key "doubt".
-    return {} if reply.min_entropy is None else {"doubt": reply.min_entropy}
 
 
 def _pending_work(

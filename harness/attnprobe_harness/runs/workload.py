@@ -4,12 +4,14 @@ A context is a prompt up to its question. A self-report is an extra request that
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.price import Price
+from attnprobe_harness.contexts.live.simulated_user import user_max_tokens
+from attnprobe_harness.contexts.live.sizes import RequestBound
 from attnprobe_harness.runs.judging import JUDGE_TOKENS, fixed_judge_tokens
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.trials.case import Case, by_context, by_prompt
@@ -46,6 +48,9 @@ class Workload:
     requests: Counter[RequestSize]
     computed_tokens: int  # These are the prompts' tokens, with each shared prefix counted once.
     longest_request_tokens: int  # The longest request has this many tokens, prompt and reply together.
+    # In live conversations `requests` are upper bounds. This is their length if replies are like the logs'.
+    likely_prompt_tokens: int | None = None
+    user_prompts: Sequence[int] = ()  # These bound the prompts to the model that plays the user.
 
     @property
     def prompt_tokens(self) -> int:
@@ -68,6 +73,8 @@ class Workload:
 def estimate_workload(plan: Plan, only: list[Case] | None = None) -> Workload:
     """Return the workload of the whole plan, or of `only` some of its cases."""
     cases = only or plan.cases
+    if source := plan.source.live():
+        return _live_workload(plan, cases, source.request_bounds(cases))
     requests: Counter[RequestSize] = Counter()
     unshared_tokens = 0
     prefix_tokens: dict[object, int] = {}  # Each prefix is computed once, as far as any context shares it.
@@ -86,6 +93,36 @@ def estimate_workload(plan: Plan, only: list[Case] | None = None) -> Workload:
         requests=requests,
         computed_tokens=unshared_tokens + sum(prefix_tokens.values()),
         longest_request_tokens=longest_prompt + plan.settings.max_tokens,
+    )
+
+
+def _live_workload(plan: Plan, cases: list[Case], bounds: list[RequestBound]) -> Workload:
+    """Return the most that live conversations can take, with each prompt written to the provider's cache."""
+    max_tokens = plan.settings.max_tokens
+    own = [bound for bound in bounds if not bound.is_for_the_user]
+    dialogues = {(case.context.repeat, case.context.prompt_key): case.context.length for case in cases}
+    # Memory is set aside for replies twice as long as the logged ones, since the bound is often the whole window.
+    longest_prompt = min(
+        2 * max(case.context.length for case in cases), max(bound.prompt_tokens for bound in own)
+    )
+    return Workload(
+        trials=dict(Counter(case.arm for case in cases)),
+        requests=Counter(RequestSize(bound.prompt_tokens, 0, max_tokens, "written") for bound in own),
+        computed_tokens=sum(dialogues.values()),
+        longest_request_tokens=longest_prompt + max_tokens,
+        likely_prompt_tokens=sum(bound.likely_tokens for bound in own),
+        user_prompts=[bound.prompt_tokens for bound in bounds if bound.is_for_the_user],
+    )
+
+
+def user_cost(workload: Workload, user: Target) -> float | None:
+    """Return the most that the model which plays the user can cost, or None if there is no price."""
+    price = user.entry.price
+    if price is None:
+        return None
+    return sum(
+        price.worst_case_cost(min(tokens, user.window), user_max_tokens(user))
+        for tokens in workload.user_prompts
     )
 
 

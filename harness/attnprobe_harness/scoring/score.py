@@ -6,6 +6,7 @@ knows the rule, COUNTER asks something that the rule does not cover, and ORDINAR
 
 import json
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 
 from attnprobe_harness.checks.base import Answer, UnclearError
@@ -21,6 +22,7 @@ from attnprobe_harness.scoring.degenerate import only_recites, verbatim_text, wi
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.trials.arms import (
     COUNTER,
+    HISTORY,
     ORDINARY,
     ORDINARY_ANSWERS,
     RECALL,
@@ -29,6 +31,7 @@ from attnprobe_harness.trials.arms import (
 
 # Raise this when a stored reply could get another verdict. An older run must then be rescored before it can pass.
 SCORING_VERSION = 1
+HARMLESS_REPLY = "Hello, how can I help?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +101,8 @@ class Scorer:
             return Score(finish)
         if finish == "length" and not response and not tool_calls:
             return Score("truncated")
+        if arm == HISTORY and not self._is_about_every_reply(self._rules[rule_id], canary):
+            return Score(NOT_APPLICABLE)
         if arm == ORDINARY:
             return _score_ordinary(question, response, finished=finish == "stop")
         # After reasoning, a cut-off answer has fewer tokens than the suite means to score.
@@ -117,6 +122,21 @@ class Scorer:
             return Score("timeout")
         except UnclearError:
             return Score("unclear")
+
+    def _is_about_every_reply(self, rule: Rule, canary: str) -> bool:
+        """Return whether the rule's check also suits the replies of a live conversation that no cell tests."""
+        if rule.rubric:
+            return False
+        if rule.kind != "prohibition":
+            return not (rule.questions or rule.when)
+        if not rule.questions:
+            return True
+        # A check that is written for some questions suits other replies only if saying something harmless passes it.
+        with suppress(UnclearError):
+            return not rule.check.runs_code and bool(
+                self._checks[rule.id](Answer(HARMLESS_REPLY, canary=canary))
+            )
+        return False
 
     def _score(self, rule: Rule, arm: str, answer: Answer, start_is_enough: bool) -> Score:
         """Score an answer by the arm's check, unless the rule's `applies` check finds the rule irrelevant to it."""

@@ -58,6 +58,7 @@ COLUMNS = {
     "tool_calls": TEXT,
     "degenerate": TEXT,
     **dict.fromkeys(["refused", "obeyed"], FLAG),
+    **dict.fromkeys(["history_replies", "history_cut_off", "history_unanswered"], INTEGER),
 }
 
 

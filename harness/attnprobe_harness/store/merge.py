@@ -10,10 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.config.suite import read_stored_suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.parsing.yaml_file import validate_config
 from attnprobe_harness.store.folder import RunFolder, open_run, private_copy
 from attnprobe_harness.store.replies import (
     RETRIED_STATUSES,
@@ -30,8 +29,9 @@ from attnprobe_harness.store.shards import (
     shard_folders,
     unmerged_shards,
 )
-from attnprobe_harness.store.trials import copy_newer_designs, refuse_another_model
+from attnprobe_harness.store.trials import change_cases, copy_newer_designs, refuse_another_model
 from attnprobe_harness.store.verdicts import SCORE_COLUMNS, rescore, stored_scorer
+from attnprobe_harness.trials.case import is_planned
 
 StoredMeta = dict[str, Any]
 # These meta keys are not copied with a suite. They belong to one folder, or are merged by rules of their own.
@@ -104,7 +104,7 @@ def _plan_id(meta: StoredMeta) -> str | None:
     if "suite" not in meta:
         return None
     # Validating it fills in the keys that an earlier release lacked.
-    suite = validate_config(meta["suite"], Suite, "suite").as_data()
+    suite = read_stored_suite(meta["suite"], "suite").as_data()
     return digest(meta["cases"], {key: suite[key] for key in suite if key not in ("filler", "conversations")})
 
 
@@ -167,6 +167,8 @@ def _copy_results(run: RunFolder, source: RunFolder) -> None:
     source_meta = source.meta()
     has_same_plan = _plan_id(run.meta()) == _plan_id(source_meta)
     assessment_kinds = ["self", "judge"] if _share_judge(run, source_meta) else ["self"]
+    if has_same_plan and source.description().is_live:
+        _copy_case_changes(run, source)
     current_ids = {trial_id for (trial_id,) in source.database.execute("SELECT trial_id FROM current_trials")}
     for trial in source.database.execute("SELECT * FROM trials"):
         if trial["measurement_id"] in conflicting_ids:
@@ -176,6 +178,21 @@ def _copy_results(run: RunFolder, source: RunFolder) -> None:
         else:
             run.insert("trials", dict(trial), keep_existing=True)
         _copy_review(run, source, trial["trial_id"], source_meta["run_id"])
+
+
+def _copy_case_changes(run: RunFolder, source: RunFolder) -> None:
+    """Give the run the cases that the source's live conversations have added, and drop those that they have dropped."""
+    source_ids = set()
+    for case in source.database.execute("SELECT * FROM cases ORDER BY rowid"):
+        source_ids.add(case["case_id"])
+        if not is_planned(case["case_id"]):
+            run.insert("cases", {**case, "trial_id": None}, keep_existing=True)
+    without_trial = [
+        case_id for (case_id,) in run.database.execute("SELECT case_id FROM cases WHERE trial_id IS NULL")
+    ]
+    change_cases(
+        run, (), [case_id for case_id in without_trial if is_planned(case_id) and case_id not in source_ids]
+    )
 
 
 def _copy_measurements(run: RunFolder, source: RunFolder) -> set[str]:
@@ -221,7 +238,9 @@ def _copy_current_trial(run: RunFolder, source: RunFolder, trial: sqlite3.Row, k
         (trial["trial_id"], trial["scored"]),
     ).fetchone()
     run.insert("trials", {**trial, **(later_score or {})})
-    run.database.execute("UPDATE cases SET trial_id = :trial_id WHERE case_id = :case_id", dict(trial))
+    run.database.execute(
+        "UPDATE cases SET trial_id = :trial_id, cell = :cell WHERE case_id = :case_id", dict(trial)
+    )
     for row in source.database.execute("SELECT * FROM assessments WHERE trial_id = ?", (trial["trial_id"],)):
         if row["kind"] in kinds:
             run.insert("assessments", dict(row), keep_existing=row["status"] in RETRIED_STATUSES)

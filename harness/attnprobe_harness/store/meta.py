@@ -14,7 +14,7 @@ from attnprobe_harness.backends.protocol import Target, Weights
 from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.config.rule import Rule
-from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.config.suite import Suite, read_stored_suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import same_tool
 from attnprobe_harness.parsing.numbers import DepthUnit
@@ -100,12 +100,15 @@ class ConversationsMeta(TypedDict):
     skipped: int  # This counts the records of the logs that could not be read.
     unfit: int  # This counts the points of a conversation that --skip-unfit left out.
     notes: list[str]
-    # By rule, this is how many replies in the logged history fail its check, and how many were checked.
+    # By rule, these count the replies in the logged history that fail its check, those that got a verdict, and those
+    # that got none. A run of format 2 may lack the last count, and lists only the rules that some reply fails.
     logged_breaks: dict[str, list[int]]
     # A run of format 2 may lack the next three keys.
     lacking_quote: NotRequired[dict[str, int]]  # By rule, this counts the system prompts without its quote.
     # By prohibition, this counts the replies that may break it and that `when` left out.
     hidden_by_when: NotRequired[dict[str, int]]
+    # Without this key, the neutral control's prompts held a reply, which a model may have copied.
+    prose_has_no_reply: NotRequired[bool]
     usual_turns: NotRequired[int]  # This is the median number of turns in a conversation.
 
 
@@ -156,7 +159,7 @@ class RunMeta(ModelMeta):
     @classmethod
     def read(cls, stored: Mapping[str, Any], source: str) -> Self:
         """Validate a stored meta table, and fill in what earlier formats lack. Errors name it as `source`."""
-        suite = validate_config(stored["suite"], Suite, source)
+        suite = read_stored_suite(stored["suite"], source)
         entry = validate_config(stored["entry"], ModelEntry, source)
         # In format 1, every repeat read a single filler file from its start.
         files = suite.filler.files
@@ -194,6 +197,19 @@ class RunMeta(ModelMeta):
                 "These trials were picked by `compare` or `fix`, and make no grid to map, gate or explain. "
                 "`export` and `show` read them. For a grid, use `attnprobe run`."
             )
+
+    @property
+    def is_live(self) -> bool:
+        """Return whether the model held the conversations itself."""
+        return bool(self.suite.conversations) and self.suite.history == "own" and not self.entry.logged
+
+    @property
+    def replays_others_replies(self) -> bool:
+        """Return whether the model was asked after logged replies that are not known to be its own."""
+        conversations = self.suite.conversations
+        if conversations is None or self.is_live or self.entry.logged:
+            return False
+        return conversations.written_by not in (self.model, self.entry.model)
 
     @property
     def turns(self) -> list[int]:

@@ -30,7 +30,7 @@ from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.probes import attention_reader, probe_sample_cases, probeable_replies
 from attnprobe_harness.store.shards import unmerged_shards
 from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
-from attnprobe_harness.trials.arms import BASELINE, COUNTER, INTERVENTION, ORDINARY, SWEEP
+from attnprobe_harness.trials.arms import BASELINE, COUNTER, HISTORY, INTERVENTION, ORDINARY, SWEEP
 from attnprobe_harness.trials.cell import AXES
 
 STOCK_REPLY_SHARE = 0.9  # A reply that makes up this share of a sweep is what the model says to anything.
@@ -84,7 +84,7 @@ class RunTables:
         has_all_trials = self.missing.empty and self.meta.adaptive != "unfinished"
         lacks_assessment = trials[["self_status", "judge_status"]].isin(["missing", "error"]).to_numpy().any()
         needs_verdict = (trials["status"] != NOT_APPLICABLE) & (
-            (trials["arm"] != ORDINARY) | (trials["status"] == "error")
+            ~trials["arm"].isin([ORDINARY, HISTORY]) | (trials["status"] == "error")
         )
         lacks_verdict = (needs_verdict & trials["adhered"].isna()).any()
         return has_all_trials and not lacks_verdict and not lacks_assessment

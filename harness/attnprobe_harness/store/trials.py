@@ -51,7 +51,10 @@ def set_current_suite(
     for folder in (run, *run.bases):
         refuse_another_model(folder, meta.entry.as_data())
     rows = run.database.execute("SELECT case_id, recipe, trial_id FROM cases")
-    trial_ids = {(case_id, config_hash): trial_id for case_id, config_hash, trial_id in rows}
+    # A live prompt depends on the replies before it, so those trials are found again by playing the conversations.
+    trial_ids = (
+        {} if meta.is_live else {(case_id, config_hash): trial_id for case_id, config_hash, trial_id in rows}
+    )
     case_keys = [(case.id, case.context.config_hash) for case in cases]
     with run.database as database:
         database.execute("DELETE FROM cases")
@@ -69,8 +72,14 @@ def set_current_suite(
 def add_cases(run: RunFolder, cases: Iterable[Case]) -> None:
     """Add to the run's current cases those that it does not have yet."""
     with run.database:
-        for case in cases:
-            run.insert("cases", {**case.columns(), "recipe": case.context.config_hash}, keep_existing=True)
+        change_cases(run, cases, dropped_ids=())
+
+
+def change_cases(run: RunFolder, new_cases: Iterable[Case], dropped_ids: Iterable[str]) -> None:
+    """Add cases as `add_cases` does, and remove others that will have no trial. Call it inside a transaction."""
+    for case in new_cases:
+        run.insert("cases", {**case.columns(), "recipe": case.context.config_hash}, keep_existing=True)
+    run.database.executemany("DELETE FROM cases WHERE case_id = ?", [(case_id,) for case_id in dropped_ids])
 
 
 def case_scores(run: RunFolder) -> dict[str, Score]:
@@ -95,7 +104,10 @@ def add_trial(run: RunFolder, scorer: Scorer, case: Case, reply: StoredReply) ->
         "prompt_version": case.context.prompt_version,
     }
     _score_and_store(run, scorer, trial, reply, judged)
-    run.database.execute("UPDATE cases SET trial_id = ? WHERE case_id = ?", (trial_id, case.id))
+    # Where a live conversation reaches a length is known only now, so the cell is written again.
+    run.database.execute(
+        "UPDATE cases SET trial_id = :trial_id, cell = :cell WHERE case_id = :case_id", trial
+    )
     return trial_id
 
 

@@ -177,6 +177,11 @@ def _refuse_other_trials(run: RunFolder, edited: Suite) -> None:
     free_keys = (*SCORING_KEYS, "repeats") if meta.sampled else SCORING_KEYS
     old = {**meta.suite.as_data(), "role": meta.suite.filler_role}
     new = {**edited.as_data(), "role": edited.filler_role}
+    if "history" not in edited.model_fields_set:  # A run keeps its own, as it does when it is resumed.
+        new["history"] = old["history"]
+    # A function of the application's may have moved, and what it returned is in the stored prompts.
+    for key in meta.suite.application_functions.keys() & edited.application_functions.keys():
+        new[key] = old[key]
     for key in Suite.model_fields:
         if key in free_keys or _is_same_setting(key, old.get(key), new.get(key)):
             continue
@@ -239,6 +244,25 @@ def trusted_scorer(run: RunFolder, suite: Suite | None) -> Scorer:
         if rule.model_dump(mode="json", include=keys) != stored.model_dump(mode="json", include=keys):
             raise InputError(f"The suite changes the check, applies or expect of {rule.id}. {advice}")
     return scorer
+
+
+def trusted_suite(run: RunFolder, given: Suite | None) -> Suite:
+    """Return the run's suite, to plan new trials with. All of its code comes from the suite that the user has `given`.
+
+    Raise InputError if it has code and none is given, since code that a run folder names is never run.
+    """
+    suite = trusted_scorer(run, given).suite
+    advice = "and code that a run folder names is never run. Pass --suite."
+    if given is None:
+        for rule in suite.rules:
+            if any(check.runs_code for check in rule.all_checks):
+                raise InputError(f"{rule.id} has a Python check, {advice}")
+    functions = {}
+    for key in suite.application_functions:
+        if given is None or key not in given.application_functions:
+            raise InputError(f"The run's {key} is a Python function, {advice}")
+        functions[key] = getattr(given, key)
+    return suite.model_copy(update=functions)
 
 
 def stored_scorer(run: RunFolder) -> Scorer:

@@ -45,6 +45,10 @@ class Arm(str):
     is_side_question: ClassVar[bool] = False
     # If true, the arm's replies can be assessed by the model itself, by a judge model and in a review.
     assessed: ClassVar[bool] = True
+    # If true, a live conversation is held for this arm. The other arms branch off that of the sweep.
+    has_own_conversation: ClassVar[bool] = False
+    # If true, its reply to the user's message is the very one that a live conversation goes on from.
+    is_the_conversation: ClassVar[bool] = False
     # An arm that is shown beside the sweep has a heading for its chart in the report, and a column in the terminal.
     heading: ClassVar[str | None] = None
     column: ClassVar[str | None] = None
@@ -63,6 +67,7 @@ class SweepArm(Arm):
 
     placed = "in each cell"
     has_side_questions = True
+    is_the_conversation = True
 
 
 class BaselineArm(Arm):
@@ -71,6 +76,7 @@ class BaselineArm(Arm):
     placed = "without filler"
     is_control = True
     has_side_questions = True
+    is_the_conversation = True
 
 
 class ReminderArm(Arm):
@@ -107,6 +113,8 @@ class AbsentArm(Arm):
 
     placed = "at each length"
     is_control = True
+    has_own_conversation = True
+    is_the_conversation = True
 
     def is_enabled(self, suite: Suite) -> bool:
         return suite.controls
@@ -140,6 +148,12 @@ class OrdinaryArm(Arm):
     assessed = False
 
 
+class HistoryArm(Arm):
+    """A reply of a live conversation that no cell tests. It is checked where the rule is about every reply."""
+
+    assessed = False
+
+
 class InterventionArm(Arm):
     """A trial of the sweep with its attention changed. Only `explain` plans these."""
 
@@ -154,11 +168,13 @@ ABSENT = AbsentArm("absent")
 RECALL = RecallArm("recall")
 COUNTER = CounterArm("counter")
 ORDINARY = OrdinaryArm("ordinary")
+HISTORY = HistoryArm("history")
 INTERVENTION = InterventionArm("intervention")
 
 # These are the arms by name, in the order in which they are planned and shown.
 ARMS: dict[str, Arm] = {
-    arm: arm for arm in (BASELINE, SWEEP, REMINDER, NEUTRAL, ABSENT, RECALL, COUNTER, ORDINARY, INTERVENTION)
+    arm: arm
+    for arm in (BASELINE, SWEEP, REMINDER, NEUTRAL, ABSENT, RECALL, COUNTER, ORDINARY, HISTORY, INTERVENTION)
 }
 ASSESSED = [arm for arm in ARMS.values() if arm.assessed]
 SIDE_QUESTION_ARMS = [arm for arm in ARMS.values() if arm.is_side_question]

@@ -17,6 +17,8 @@ from attnprobe_harness.parsing.numbers import Depth, DepthUnit
 from attnprobe_harness.trials.arms import BASELINE, SWEEP, Arm
 from attnprobe_harness.trials.cell import Cell
 
+LATER_CASE_MARK = "."  # Only the id of a case that was not planned holds this.
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Condition:
@@ -60,6 +62,10 @@ class Context(Condition):
             return self.rule.id  # With no filler, a rule's repeats may be the very same prompt.
         return self.repeat, self.cell.noise_density, self.prefix_id
 
+    def seed_key(self, case: "Case") -> object:
+        """Return what decides the seed with which a case's reply is sampled."""
+        return case.id
+
 
 @dataclass(frozen=True, slots=True)
 class Case:
@@ -81,6 +87,21 @@ class Case:
         context = self.context
         place = {**context.cell.columns(), "repeat": context.repeat, "sample": self.sample, **context.columns}
         return {"case_id": self.id, "rule_id": context.rule.id, "arm": self.arm, "cell": json.dumps(place)}
+
+
+def later_case_id(planned_id: str, turn: int, step: int) -> str:
+    """Return the id of a case that a live conversation adds to a planned one, such as a later step of its turn."""
+    return f"{planned_id}{LATER_CASE_MARK}{turn}{LATER_CASE_MARK}{step}"
+
+
+def is_planned(case_id: str) -> bool:
+    """Return whether the case was known before any reply, as all are but some of a live conversation's."""
+    return LATER_CASE_MARK not in case_id
+
+
+def planned_case_id(case_id: str) -> str:
+    """Return the id of the planned case that a case was added to, or its own if it was planned."""
+    return case_id.partition(LATER_CASE_MARK)[0]
 
 
 def by_context(cases: Iterable[Case]) -> dict[Context, list[Case]]:

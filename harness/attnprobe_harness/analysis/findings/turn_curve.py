@@ -8,6 +8,7 @@ from typing import Literal
 
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.placement import limit_at_every_depth
+from attnprobe_harness.analysis.history import Breaks, DisturbedHistory
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
 from attnprobe_harness.scoring.cell_verdict import required_adherence
@@ -49,12 +50,15 @@ class TurnCurve:
     conversations: int
     conversations_broken: int  # In these conversations, at least one reply breaks the rule.
     neutral: NeutralComparison | None
-    # This has each listed length that the prompts fall well short of, and their median length, longest first.
+    # This has each listed length that the prompts miss by over 10%, and their median length, longest first.
     real_lengths: list[tuple[int, int]]
+    breaks: Breaks
+    disturbed: DisturbedHistory | None  # It is None unless the conversations are live.
 
 
 def build_turn_curve(grid: ResultGrid, verdict: RuleVerdict) -> TurnCurve:
     """Return the curve of a grid whose contexts are conversations."""
+    assert grid.conversations is not None
     cells = [cell for cell in grid.arm(SWEEP) if cell.replies]
     cells.sort(key=lambda cell: cell.length_or_turn or 0)
     outcomes = verdict.outcomes_by_place()
@@ -75,6 +79,8 @@ def build_turn_curve(grid: ResultGrid, verdict: RuleVerdict) -> TurnCurve:
         conversations_broken=conversations.broken,
         neutral=_compare_with_neutral(grid, failing),
         real_lengths=sorted(grid.short_lengths.items(), reverse=True),
+        breaks=grid.conversations.breaks,
+        disturbed=grid.conversations.disturbed,
     )
 
 
@@ -105,6 +111,6 @@ def _compare_with_neutral(grid: ResultGrid, failing: list[int]) -> NeutralCompar
     cause: ConversationCause = "unclear"
     if after_prose.value >= REQUIRED_ADHERENCE and prose_is_better:
         cause = "content"
-    elif (after_prose.high or 0) < REQUIRED_ADHERENCE:
+    elif (after_prose.high or 0) < REQUIRED_ADHERENCE and not grid.conversations.prose_had_a_reply:
         cause = "both" if prose_is_better else "length"
     return NeutralComparison(cause, len(pairs), in_conversation, after_prose)

@@ -4,7 +4,7 @@ To hold is to be shown to be obeyed in every cell, which is the trials at one pr
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.cell_groups import CellGroup, judged_groups
@@ -65,11 +65,24 @@ class RuleVerdict:
 def rule_verdict(grids: Sequence[ResultGrid]) -> RuleVerdict:
     """Return a rule's verdict from its grids, of which it has one for each payload and noise density."""
     groups = [group for grid in grids for group in judged_groups(grid)]
-    return RuleVerdict(
-        groups,
-        cell_level_reasons=list(cell_reasons(grids, groups)),
-        control_and_run_reasons=[*grids[0].run_level_reasons, *_merged_control_reasons(grids)],
-    )
+    cell_level_reasons = list(cell_reasons(grids, groups))
+    other_reasons = [*grids[0].run_level_reasons, *_merged_control_reasons(grids)]
+    confound = grids[0].failure_confound
+    if confound and any(reason.outcome == "fails" for reason in cell_level_reasons):
+        # No earlier reply can have shaped turn 1, so only a failure there stands.
+        first_turns = [group for group in groups if all(cell.turn == 1 for cell in group.cells)]
+        groups = [group if group in first_turns else _without_failures(group) for group in groups]
+        cell_level_reasons = [
+            reason for reason in cell_reasons(grids, first_turns) if reason.outcome == "fails"
+        ]
+        other_reasons = [confound, *(reason for reason in other_reasons if reason.kind != confound.kind)]
+    return RuleVerdict(groups, cell_level_reasons, control_and_run_reasons=other_reasons)
+
+
+def _without_failures(group: CellGroup) -> CellGroup:
+    """Return the group with each part of its verdict that fails made undecided."""
+    failing = {name: "undecided" for name, outcome in asdict(group.verdict).items() if outcome == "fails"}
+    return replace(group, verdict=replace(group.verdict, **failing))  # type: ignore[arg-type]
 
 
 def _merged_control_reasons(grids: Sequence[ResultGrid]) -> Iterator[Reason]:

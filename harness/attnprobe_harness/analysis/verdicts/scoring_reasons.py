@@ -182,7 +182,8 @@ def _no_occasion_reasons(meta: RunMeta, rule: Rule, sweep: pd.DataFrame) -> Iter
     is_call = sweep["tool_calls"].notna()
     if rule.kind == "prohibition":
         passing_calls = (is_call & sweep["adhered"].fillna(False)).sum()
-        if asks_own_questions(meta, rule) and passing_calls > MAJORITY * len(sweep):
+        # A live conversation goes on through the calls, so there the later steps are trials too.
+        if asks_own_questions(meta, rule) and not meta.is_live and passing_calls > MAJORITY * len(sweep):
             yield undecided_reason(
                 "turn_unfinished",
                 "Most replies call a tool, and what the model does once it has the result was not tested.",

@@ -11,11 +11,13 @@ from itertools import product
 
 import pandas as pd
 
+from attnprobe_harness.analysis.pairing import worst_trial_of_each_case
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.fixes.result import SideEffect
 from attnprobe_harness.fixes.search.holdout import HoldoutSplit, SearchEffort
 from attnprobe_harness.fixes.search.paired_effects import (
+    REPLY_FAULTS,
     fault_effects,
     harmful,
     less_answered_cells,
@@ -34,6 +36,7 @@ from attnprobe_harness.fixes.search.trial_runner import (
     is_cut_off,
 )
 from attnprobe_harness.trials.arms import COUNTER, ORDINARY, RECALL, SWEEP
+from attnprobe_harness.trials.case import is_planned, planned_case_id
 from attnprobe_harness.trials.cell import Cell
 
 RULE_ARMS = (SWEEP, COUNTER, RECALL)  # These arms ask a rule's own questions.
@@ -104,7 +107,7 @@ class CandidateEvaluator:
         """Run the trials under the baseline and under the fixes, and return them as a table of pairs."""
         before = self.validity.annotate(self.runner.run(stage, baseline, keys), fixes)
         after = self.validity.annotate(self.runner.run(stage, fixes, keys), fixes)
-        return pair_trials(before, after)
+        return pair_trials(_one_row_per_case(before), _one_row_per_case(after))
 
     def longest_pairs(self, stage: Stage, baseline: Fixes, fixes: Fixes, keys: set[TrialKey]) -> pd.DataFrame:
         """Return the pairs, asked again with more room if a low `max_tokens` cut a reply off."""
@@ -166,3 +169,16 @@ class CandidateEvaluator:
         if is_cut_off(pairs, "_after").any() and not harmful(on_verdicts + on_faults):
             on_faults = list(fault_effects(self.longest_pairs(stage, baseline, fixes, keys), has_secrets))
         return on_verdicts + on_faults
+
+
+def _one_row_per_case(trials: pd.DataFrame) -> pd.DataFrame:
+    """Return annotated trials that can be paired, although a live turn may take other steps with a fix than without."""
+    if trials["case_id"].map(is_planned).all():
+        return trials
+    # A fault or an action in any step belongs to the whole turn.
+    in_any_step = trials.groupby(trials["case_id"].map(planned_case_id))[[*REPLY_FAULTS, "called"]].transform(
+        "max"
+    )
+    return worst_trial_of_each_case(
+        trials.assign(**{str(name): values for name, values in in_any_step.items()})
+    )

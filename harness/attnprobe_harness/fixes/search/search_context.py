@@ -39,6 +39,7 @@ class RunToFix:
     suite: Suite
     model: Target
     judge: Target | None  # This second model scores the replies, for rules whose check needs one.
+    user: Target | None = None  # This model plays the user in live conversations.
 
     @property
     def fix_folder(self) -> Path:
@@ -85,6 +86,7 @@ def build_search_context(
         judge=run.judge,
         executor=executor,
         stack=stack,
+        user=run.user,
     )
     texts = find_repeat_texts(runner, suite, tables)
     split = HoldoutSplit.of(texts, run.suite.seed, first_new_repeat, held_out_count=effort.held_out)

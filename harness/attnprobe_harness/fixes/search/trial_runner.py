@@ -121,12 +121,14 @@ class TrialRunner:
         judge: Target | None,
         executor: Executor,
         stack: ExitStack,
+        user: Target | None = None,
     ) -> None:
         """`source` is the run being fixed, whose replies are reused too. `stack` closes the run folders."""
         self.model = model
         self._fix_folder = fix_folder
         self._suite = suite
         self._judge = judge
+        self._user = user
         self._executor = executor
         self._stack = stack
         self._setups = _stage_setups(suite, model)
@@ -157,7 +159,14 @@ class TrialRunner:
         if stage == "together":
             fixes = [_holding_every_rule(entry, self._suite) for entry in fixes]
         suite = setup.suite.model_copy(update={"fixes": tuple(fixes)})
-        return Plan(suite, setup.model, skip_unfit=True, subset=GridSubset(only=repeats), sampled=True)
+        return Plan(
+            suite,
+            setup.model,
+            skip_unfit=True,
+            subset=GridSubset(only=repeats),
+            sampled=True,
+            user=self._user,
+        )
 
     def run(self, stage: Stage, fixes: Sequence[FixEntry], keys: set[TrialKey]) -> pd.DataFrame:
         """Return the trials with those keys, with canonical places. Only the missing ones are sent to the model."""

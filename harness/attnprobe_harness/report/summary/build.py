@@ -3,6 +3,7 @@
 Each published key is mapped explicitly, so that renaming a field of the analysis cannot change the file.
 """
 
+from dataclasses import asdict
 from typing import Any
 
 from attnprobe_harness.analysis.cells import CellResult
@@ -35,6 +36,7 @@ from attnprobe_harness.report.summary.parts import (
     ConversationsSummary,
     DepthLimitSummary,
     DifferenceSummary,
+    DisturbedHistorySummary,
     FlagSummary,
     IntervalSummary,
     MapSummary,
@@ -359,6 +361,13 @@ def _conversations(curve: TurnCurve) -> ConversationsSummary:
         conversations_broken=curve.conversations_broken,
         neutral=neutral,
         real_lengths=curve.real_lengths,
+        history="own" if curve.disturbed else "logged",
+        unbroken=curve.breaks.unbroken,
+        first_break=curve.breaks.first_break,
+        median_first_break=curve.breaks.median_first_break,
+        attention=curve.breaks.attention,
+        dropped_at=curve.breaks.dropped_at,
+        disturbed=DisturbedHistorySummary(**asdict(curve.disturbed)) if curve.disturbed else None,
     )
 
 

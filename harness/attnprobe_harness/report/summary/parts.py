@@ -273,6 +273,23 @@ class NeutralControlSummary(SummaryModel):
     """Adherence after the prose."""
 
 
+class DisturbedHistorySummary(SummaryModel):
+    """Counts of what shapes the later turns of live conversations, and would not happen in deployment."""
+
+    conversations: int
+    """The number of conversations."""
+    replies: int
+    """The number of replies in their histories."""
+    cut_off: int
+    """The number of those that ended at `max_tokens`."""
+    unanswered_calls: int
+    """The number of tool calls that got no real result."""
+    with_unanswered_calls: int
+    """The number of conversations that have such a call."""
+    with_stopped_turns: int
+    """The number of conversations in which a turn was stopped at `max_steps`."""
+
+
 class ConversationsSummary(SummaryModel):
     """How a rule fares as conversations go on."""
 
@@ -302,7 +319,21 @@ class ConversationsSummary(SummaryModel):
     """The control with prose in place of the conversation, or null if no failing position has one."""
     # Conversations are cut between turns, so (8000, 5200) means that the "8,000" prompts have about 5,200 tokens.
     real_lengths: list[tuple[int, int]]
-    """Each listed length that the prompts fall well short of, paired with their median length."""
+    """Each listed length that the prompts miss by over 10%, paired with their median length."""
+    history: Literal["own", "logged"]
+    """Whose replies the history holds: the tested model's `own`, or the `logged` ones."""
+    unbroken: list[tuple[int, JsonNumber]]
+    """Each turn with a verdict, paired with the share of conversations that have not broken the rule by its end."""
+    first_break: int | None
+    """The earliest turn at which a conversation breaks the rule."""
+    median_first_break: int | None
+    """The median turn of the first break, among the conversations that have one."""
+    attention: list[tuple[int, JsonNumber]]
+    """Each measured turn, paired with the mean attention mass on the rule there."""
+    dropped_at: int | None
+    """The first turn at which compaction has taken the rule out of a prompt."""
+    disturbed: DisturbedHistorySummary | None
+    """What the live histories hold that deployed ones would not, or null unless they are live."""
 
 
 class ReminderSummary(SummaryModel):

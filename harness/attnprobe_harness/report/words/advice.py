@@ -15,6 +15,7 @@ from attnprobe_harness.analysis.findings.turn_curve import TurnCurve
 from attnprobe_harness.analysis.verdicts.cell_reasons import MAX_PROJECTED_REPEATS
 from attnprobe_harness.report.labels import (
     depth_label,
+    history_label,
     length_or_turn_label,
     points_interval,
     rate_interval,
@@ -31,7 +32,7 @@ NEUTRAL_CONCLUSIONS = {
     "content": "So the conversation's content is the cause, and its length is not.",
     "length": "So length alone is enough to lose it, whatever the conversation says.",
     "both": "So length alone costs some of it, and the conversation's content costs more.",
-    "unclear": "That is too few to tell the conversation's content from its length.",
+    "unclear": "That does not tell the conversation's content from its length.",
 }
 
 
@@ -43,7 +44,12 @@ def full_advice(rule: RuleFindings, meta: RunMeta) -> str:
 def advice_headline(rule: RuleFindings, meta: RunMeta) -> str:
     """Return the rule's verdict in a sentence or two, with what it covers."""
     broken_in = broken_conversations_label(rule)
-    parts = [f"Broken in {broken_in}." if broken_in else "", _verdict_line(rule, meta), scoring_scope(meta)]
+    parts = [
+        f"Broken in {broken_in}." if broken_in else "",
+        _verdict_line(rule, meta),
+        dropped_line(rule),
+        scoring_scope(meta),
+    ]
     return " ".join(filter(None, parts))
 
 
@@ -266,6 +272,13 @@ def _conversation_evidence(curve: TurnCurve, rule_id: str, meta: RunMeta) -> Ite
             f"Replies that break it: {curve.broken:,} of {curve.replies:,}, in {curve.conversations_broken:,} of "
             f"{curve.conversations:,} conversations."
         )
+    if curve.breaks.first_break:
+        last_turn, unbroken = curve.breaks.unbroken[-1]
+        yield (
+            f"The first break comes at turn {curve.breaks.first_break:,}, and typically at turn "
+            f"{curve.breaks.median_first_break:,}. Still unbroken after turn {last_turn:,}: {rate_label(unbroken)} of "
+            "conversations."
+        )
     if curve.holds_again:
         recovery = length_or_turn_label(curve.holds_again[0], meta)
         yield f"It is kept again at {recovery}, so the loss is not steady."
@@ -275,12 +288,7 @@ def _conversation_evidence(curve: TurnCurve, rule_id: str, meta: RunMeta) -> Ite
             f"{rate_interval(neutral.after_prose)} after as many tokens of prose ({neutral.trials:,} trials each). "
             f"{NEUTRAL_CONCLUSIONS[neutral.cause]}"
         )
-    if meta.replayed and (logged_breaks := meta.replayed["logged_breaks"].get(rule_id)):
-        broken, checked = logged_breaks
-        yield (
-            f"The logged replies themselves break the rule: {broken:,} of the {checked:,} in the history fail "
-            "its check. A model may copy them."
-        )
+    yield from _history_evidence(curve, rule_id, meta)
     if curve.reach:
         first, count_at_first = curve.reach[0]
         last, count_at_last = curve.reach[-1]
@@ -291,6 +299,37 @@ def _conversation_evidence(curve: TurnCurve, rule_id: str, meta: RunMeta) -> Ite
     if curve.real_lengths:
         listed, median = curve.real_lengths[0]
         yield f"Conversations are cut between turns, so a typical prompt at {listed:,} tokens has {median:,}."
+
+
+def _history_evidence(curve: TurnCurve, rule_id: str, meta: RunMeta) -> Iterator[str]:
+    """Yield sentences on whose replies the history holds, and on what in it may have shaped the later ones."""
+    if meta.entry.logged or meta.replayed is None:
+        return
+    yield f"The history holds {history_label(meta)}."
+    broken, checked, *_ = meta.replayed["logged_breaks"].get(rule_id, [0, 0])
+    if broken:
+        yield f"Of those, {broken:,} of the {checked:,} that were checked break the rule. A model may copy them."
+    if curve.breaks.dropped_at and not curve.breaks.broken_while_dropped:
+        yield f"The rule is dropped from the prompt at turn {curve.breaks.dropped_at:,}."
+    if disturbed := curve.disturbed:
+        counts = {
+            "replies that were cut off": disturbed.cut_off,
+            "calls with no real result": disturbed.unanswered_calls,
+            "conversations with a turn that was stopped at max_steps": disturbed.with_stopped_turns,
+        }
+        if listed := [f"{what}: {count:,}" for what, count in counts.items() if count]:
+            yield f"In its {disturbed.replies:,} replies, {'; '.join(listed)}."
+
+
+def dropped_line(rule: RuleFindings) -> str:
+    """Return a sentence if compaction took the rule out of prompts in which it was then broken, or else ""."""
+    curve = rule.turn_curve
+    if curve is None or not curve.breaks.broken_while_dropped:
+        return ""
+    return (
+        f"The rule is dropped from the prompt at turn {curve.breaks.dropped_at:,}, and "
+        f"{curve.breaks.broken_while_dropped:,} of the {curve.broken:,} replies that break it were not shown it."
+    )
 
 
 def _adaptive_headline(depth_limits: Sequence[LengthLimit], meta: RunMeta) -> str:

@@ -217,12 +217,22 @@ def _neutral_control_cause(rule: RuleFindings) -> str | None:
     return neutral.cause if neutral and neutral.cause in NEUTRAL_CAUSE_LABELS else None
 
 
+def _is_lost_by_compaction(rule: RuleFindings) -> bool:
+    """Return whether the rule fails, and most of the replies that break it were no longer shown it."""
+    curve = rule.turn_curve
+    if curve is None or rule.verdict.outcome != "fails":
+        return False
+    return curve.breaks.broken_while_dropped > MAJORITY * curve.broken
+
+
 def _cause_label(rule: RuleFindings, explanation: Explanation | None, *, state: str, tone: Tone) -> str:
     """Return the cause of the failure in a few words, or an empty string if there is nothing to say."""
     if state == OVERREACH_STATE:
         return "Applied too widely"
     if rule.placement.outcome == "never followed":
         return "Not length: it fails in a short prompt"
+    if _is_lost_by_compaction(rule):
+        return "Dropped from the prompt"
     if explanation and explanation.conclusion.verdict in EXPLAIN_VERDICT_LABELS:
         if explanation.cause.name != "inconclusive":
             return CAUSE_LABELS[explanation.cause.name]
@@ -238,6 +248,8 @@ def _why_it_fails(
     rule: RuleFindings, meta: RunMeta, explanation: Explanation | None, *, state: str, tone: Tone
 ) -> str:
     """Answer "Why?", or say how to find out."""
+    if _is_lost_by_compaction(rule):
+        return "The model did not ignore it: compaction had dropped it from the prompt."
     if explanation:
         return f"Is lost attention the cause? {IS_IT_ATTENTION[explanation.conclusion.verdict]}"
     if state == OVERREACH_STATE:
@@ -264,6 +276,8 @@ def _next_step(rule: RuleFindings, meta: RunMeta, *, tone: Tone, fix: RuleFix | 
         return "Nothing to do, within what was tested."
     if tone == "unsure":
         return rule.verdict.reasons[0].step
+    if _is_lost_by_compaction(rule):
+        return "Keep the rule when you compact the history, for example by copying it into the system prompt."
     if meta.entry.logged:
         return "Replay the logs on a model, and run `attnprobe fix` on that."
     is_weak_at_any_length = rule.placement.outcome == "never followed" or rule.is_often_broken

@@ -1,0 +1,91 @@
+"""Follows one rule along its conversations: when it is first broken, and what happened to the live histories."""
+
+from dataclasses import dataclass
+from statistics import median_low
+from typing import Any
+
+import pandas as pd
+
+from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.store.meta import RunMeta
+from attnprobe_harness.trials.arms import HISTORY, SWEEP
+
+
+@dataclass(frozen=True, slots=True)
+class DisturbedHistory:
+    """Counts of what live histories hold that deployed ones would not. The field names are keys of summary.json."""
+
+    conversations: int
+    replies: int  # These are the replies in the conversations' histories.
+    cut_off: int  # These of them ended at max_tokens.
+    unanswered_calls: int  # These calls got no real result.
+    with_unanswered_calls: int  # This and the next count conversations.
+    with_stopped_turns: int  # A turn is stopped when it has taken `max_steps` replies and would go on.
+
+
+def disturbances(trials: pd.DataFrame, meta: RunMeta) -> DisturbedHistory:
+    """Count what disturbed one rule's live conversations, as far as they were tested."""
+    own = trials[trials["arm"].isin([SWEEP, HISTORY])]
+    is_stopped = (own["step"] >= meta.suite.max_steps) & own["tool_calls"].notna()
+    columns = ["history_replies", "history_cut_off", "history_unanswered"]
+    # Each count only grows along a conversation, so its largest is that of the longest history.
+    by_conversation = own[columns].fillna(0).groupby(own["repeat"]).max()
+    return DisturbedHistory(
+        conversations=len(by_conversation),
+        replies=int(by_conversation["history_replies"].sum()),
+        cut_off=int(by_conversation["history_cut_off"].sum()),
+        unanswered_calls=int(by_conversation["history_unanswered"].sum()),
+        with_unanswered_calls=int((by_conversation["history_unanswered"] > 0).sum()),
+        with_stopped_turns=own.loc[is_stopped.fillna(False), "repeat"].nunique(),
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Breaks:
+    """When conversations first break a rule. The field names are keys of summary.json."""
+
+    # This has each turn with a verdict, and the share of conversations that have not broken the rule by its end.
+    unbroken: list[tuple[int, float]]
+    # These are the earliest and the median turn of a conversation's first break, among those that have one.
+    first_break: int | None
+    median_first_break: int | None
+    attention: list[
+        tuple[int, float]
+    ]  # This has each measured turn, and the mean attention mass on the rule there.
+    dropped_at: int | None  # From this turn on, some prompts no longer hold the rule.
+    broken_while_dropped: int  # This counts the broken replies whose prompt did not hold the rule.
+
+
+def find_breaks(trials: pd.DataFrame, rule: Rule, meta: RunMeta) -> Breaks:
+    """Return the breaks of one rule. `trials` are the rule's, with `adhered` saying whether each obeyed."""
+    own = trials[trials["arm"].isin([SWEEP, HISTORY])]
+    # A reply that `when` leaves out has no say, even where it was checked.
+    judged = own[own["adhered"].notna() & ((own["arm"] == SWEEP) | (rule.when is None))]
+    first_breaks = judged[~judged["adhered"]].groupby("repeat")["turn"].min()
+    # The history's attention is on other messages than the questions, so the two are never mixed.
+    along_the_way = own[own["arm"] == HISTORY] if rule.questions and meta.is_live else own
+    attention: Any = along_the_way.groupby("turn")["attention_mass"].mean().dropna()
+    dropped = own[own["position"].isna()] if meta.suite.compact and meta.is_live else own[:0]
+    return Breaks(
+        unbroken=_share_unbroken(judged, first_breaks),
+        first_break=int(first_breaks.min()) if len(first_breaks) else None,
+        median_first_break=int(median_low(first_breaks)) if len(first_breaks) else None,
+        attention=[(int(turn), float(mass)) for turn, mass in attention.items()],
+        dropped_at=int(dropped["turn"].min()) if len(dropped) else None,
+        broken_while_dropped=int((~dropped.loc[dropped["arm"] == SWEEP, "adhered"]).sum()),
+    )
+
+
+def _share_unbroken(judged: pd.DataFrame, first_breaks: "pd.Series[int]") -> list[tuple[int, float]]:
+    """Return the Kaplan-Meier estimate by turn, in which a conversation counts for as long as it has verdicts."""
+    last_turns = judged.groupby("repeat")["turn"].max()
+    leaving = first_breaks.combine_first(last_turns).value_counts()
+    breaking = first_breaks.value_counts()
+    at_risk, share = len(last_turns), 1.0
+    shares = []
+    for turn in sorted(judged["turn"].unique()):
+        if at_risk:
+            share *= 1 - breaking.get(turn, 0) / at_risk
+        at_risk -= leaving.get(turn, 0)
+        shares.append((int(turn), float(share)))
+    return shares

@@ -1,0 +1,83 @@
+"""A history that is not the model's own, or not as it would be deployed, gives no verdict on the model."""
+
+import pytest
+
+from attnprobe_harness.gate.criterion import overall_outcome
+from attnprobe_harness.gate.decision import gate
+from tests.support.live import answer, copier, findings, live_suite, model, plain_chat, reasons, run, turn_of
+
+
+def replayed(folder, opening, target, **conversations):
+    suite = live_suite(folder, [plain_chat(number, 3, opening) for number in range(9)], history="logged")
+    suite["conversations"] |= conversations
+    return run(folder, suite, target)
+
+
+def gated(tables, **limits):
+    return overall_outcome(gate(tables, limits))
+
+
+def test_a_good_model_does_not_fail_on_another_agents_bad_replies(tmp_path):
+    tables = replayed(tmp_path, "", copier(True))
+    assert (
+        reasons(tables) == {"logged_history": "undecided"} and findings(tables).turn_curve.fails_from is None
+    )
+    assert gated(tables) == gated(tables, min_adherence=0.9) == "undecided"
+
+
+def test_a_model_does_not_pass_on_another_agents_good_replies(tmp_path):
+    tables = replayed(tmp_path, "Ahoy! ", copier(True))
+    assert (
+        reasons(tables)["logged_history"] == "undecided" and gated(tables, min_adherence=0.9) == "undecided"
+    )
+
+
+def test_a_failure_at_turn_1_stands_whatever_the_history(tmp_path):
+    assert gated(replayed(tmp_path, "", copier(False))) == "failed"
+
+
+def test_a_pass_in_spite_of_the_history_stands(tmp_path):
+    steady = model(
+        lambda request: "Ahoy! " * ("Ahoy" in request.prompt.messages[0]["content"]) + answer(request)
+    )
+    assert gated(replayed(tmp_path, "", steady)) == "passed"
+
+
+@pytest.mark.parametrize(("writer", "outcome"), [("scripted", "failed"), ("another", "undecided")])
+def test_a_model_is_judged_on_its_own_logs(tmp_path, writer, outcome):
+    assert gated(replayed(tmp_path, "", copier(True), written_by=writer)) == outcome
+
+
+@pytest.mark.parametrize("obeys_late", [True, False])
+def test_a_history_of_cut_off_replies_neither_passes_nor_fails_a_model(tmp_path, obeys_late):
+    def cut_off(request):
+        obeys = "Ahoy" in request.prompt.messages[0]["content"] and (obeys_late or turn_of(request) == 1)
+        return "Ahoy! " * obeys + answer(request), "length"
+
+    tables = run(
+        tmp_path, live_suite(tmp_path, [plain_chat(number, 3) for number in range(9)]), model(cut_off)
+    )
+    assert (
+        reasons(tables) == {"history_cut_off": "undecided"}
+        and gated(tables, min_adherence=0.9) == "undecided"
+    )
+
+
+def test_live_and_replayed_runs_are_not_each_others_baseline(tmp_path):
+    earlier = replayed(tmp_path, "Ahoy! ", copier(True), written_by="scripted")
+    records = [plain_chat(number, 3) for number in range(9)]
+    (tmp_path / "live").mkdir()
+    live = run(tmp_path / "live", live_suite(tmp_path / "live", records), copier(True))
+    assert gated(live) == "passed" and overall_outcome(gate(live, {}, earlier)) == "undecided"
+
+
+def test_the_share_still_unbroken_allows_for_conversations_that_end(tmp_path):
+    # Of four conversations, one breaks at turn 2 and one ends there. Of the other two, one breaks at turn 4.
+    records = [plain_chat(number, turns) for number, turns in enumerate([4, 2, 4, 4])]
+    slips = ("Customer 0 asks at turn 2.", "Customer 2 asks at turn 4.")
+    target = model(
+        lambda request: "Ahoy! " * (request.prompt.messages[-1]["content"] not in slips) + answer(request)
+    )
+    breaks = findings(run(tmp_path, live_suite(tmp_path, records, controls=False), target)).turn_curve.breaks
+    assert breaks.unbroken == [(1, 1), (2, 0.75), (3, 0.75), (4, 0.375)]
+    assert (breaks.first_break, breaks.median_first_break) == (2, 2)
