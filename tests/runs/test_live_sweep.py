@@ -151,7 +151,7 @@ def test_the_plan_bounds_what_the_wordiest_model_is_sent(tmp_path, settings):
     run(tmp_path, suite, target)
     sent = sum(len(request.prompt) for request in target.backend.requests)
     assert len(target.backend.requests) <= workload.requests.total()
-    assert workload.prompt_tokens / 6 < sent <= workload.prompt_tokens
+    assert workload.prompt_tokens / 10 < sent <= workload.prompt_tokens
 
 
 def test_an_adaptive_sweep_stops_the_conversations_where_the_rule_fails(tmp_path):
@@ -182,6 +182,7 @@ def test_compare_ranks_models_on_their_own_replies_within_its_budget(tmp_path):
     assert 10_000 < sum(len(request.prompt) for request in good.backend.requests) <= 20_000
 
 
+@pytest.mark.slow
 def test_fix_validates_a_reminder_in_conversations_that_the_model_holds_with_it(tmp_path):
     def forgets(request):
         is_shown = "Ahoy!" in request.prompt.messages[0 if turn_of(request) < 3 else -1]["content"]

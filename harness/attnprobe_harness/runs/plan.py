@@ -175,7 +175,7 @@ def _refuse_dropped_rules(suite: Suite, source: ContextSource) -> None:
 def _warnings(suite: Suite, target: Target) -> Iterator[str]:
     """Yield the warnings that apply whatever the source of the contexts is."""
     for rule in suite.rules:
-        if rule.quote and suite.system_prompt and not rule.stands_alone(suite.system_prompt):
+        if rule.quote and rule.matches_in(suite.system_prompt) and not rule.stands_alone(suite.system_prompt):
             yield partial_quote_warning(rule)
     if 0 < target.window < SMALL_WINDOW:
         yield (

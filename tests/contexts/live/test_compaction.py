@@ -13,7 +13,8 @@ CAPTAIN = {"id": "captain", "quote": RULE, "check": {"contains": "Captain"}}
 
 def last_request(folder, compact):
     target = model(answer)
-    run(folder, live_suite(folder, [plain_chat(0, 6)], turns=[6], compact=compact, controls=False), target)
+    suite = live_suite(folder, [plain_chat(0, 6)], turns=[6], compact=compact, controls=False)
+    attnprobe.run(suite, target, progress=False)
     return target.backend.requests[-1]
 
 
