@@ -34,7 +34,7 @@ from tests.support.tiny_models import (
     tokens,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::attnprobe.engines.passes.choose_pass.SlowPathWarning")
+pytestmark = pytest.mark.filterwarnings("error::attnprobe.engines.passes.self_check.SlowPathWarning")
 
 KINDS = [*SHARED_KEYS, *HYBRIDS, *ATTENTION_ONLY, *IMAGE_TEXT]
 SPANS = {"early": [(3, 9)], "late": [(30, 36)]}
