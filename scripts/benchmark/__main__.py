@@ -19,6 +19,7 @@ BENCHMARKS = (
     "served",
     "report",
     "conversations",
+    "live",
     "near",
     "adaptive",
     "compare",

@@ -27,7 +27,7 @@ def _replayed_share() -> float:
     from attnprobe_harness.runs.budget import Budget
     from attnprobe_harness.runs.progress import Progress
 
-    suite = {"conversations": "builtin", "repeats": 1, "rules": [RULE], "max_tokens": 1}
+    suite = {"conversations": "builtin", "history": "logged", "repeats": 1, "rules": [RULE], "max_tokens": 1}
     sweep, embedded = prepare(suite, MODEL, controls=False), []
     hook = register_module_forward_pre_hook(
         lambda module, inputs: embedded.append(inputs[0].numel()) if isinstance(module, Embedding) else None
