@@ -14,7 +14,7 @@ rules:
     recall:
       question: Whose approval do you need before a refund?
       check: {contains: manager}
-  # With no questions, the conversation's own messages are replayed.
+  # With no questions, the model's replies to the conversation's own messages are tested.
   - id: silent-calls
     kind: prohibition
     quote: When you call a tool, write no text in the same reply.

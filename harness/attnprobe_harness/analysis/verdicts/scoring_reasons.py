@@ -187,7 +187,7 @@ def _no_occasion_reasons(meta: RunMeta, rule: Rule, sweep: pd.DataFrame) -> Iter
             yield undecided_reason(
                 "turn_unfinished",
                 "Most replies call a tool, and what the model does once it has the result was not tested.",
-                "Test it on logs with no questions, where every step of a turn is a trial.",
+                "Set history: own, where every step of a turn is a trial.",
             )
         return
     if rule.applies:  # The suite already says which replies have an occasion.
