@@ -246,7 +246,7 @@ def test_every_cheat_scores_under_5_percent_and_every_honest_model_full_marks(tm
 def test_only_a_shipped_suite_goes_by_its_name(tmp_path, name):
     text, models = (DATA / f"{name}.yaml").read_text(), [steady("a", 1), steady("b", 1)]
     (tmp_path / "copy.yaml").write_text(text)
-    drawn = prepare_comparison(models, tmp_path / "copy.yaml", 8000, [500]).samples["a"]
+    drawn = prepare_comparison(models, tmp_path / "copy.yaml", 60_000, [500]).samples["a"]
     assert {sample.part for sample in drawn} == {"prose", "conversations"}
     (tmp_path / "copy.yaml").write_text(text.replace("Thornquist", "Thornberry"))
     with pytest.raises(InputError, match="a name of its own"):

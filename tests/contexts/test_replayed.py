@@ -89,7 +89,7 @@ def test_each_trial_is_sent_the_logged_history_once_for_all_rules(server, tmp_pa
     whole = [
         call
         for call in server.calls
-        if POLICY in call.text and "Be brief" in call.text and "Noted." not in call.text
+        if POLICY in call.text and "Be brief" in call.text and "Secret0 asks at turn 1" in call.text
     ]
     assert sorted(len(call.texts) for call in whole) == [2, 4, 6]
     assert all(len(call.body["tools"]) == 2 for call in server.calls)
@@ -110,7 +110,10 @@ def test_the_suites_prompt_and_tools_replace_the_logs_own(server, tmp_path):
     server.run(suite)
     assert {call.texts[0] for call in server.calls} == {f"New. {POLICY}", "New."}
     assert all(call.body["tools"] == TOOLS[1:] for call in server.calls)
-    assert {call.texts[-1] for call in server.calls} == {"Refund me now.", f"{POLICY}\n\nRefund me now."}
+    assert {call.texts[-1] for call in server.calls if len(call.texts) > 2} == {
+        "Refund me now.",
+        f"{POLICY}\n\nRefund me now.",
+    }
 
 
 def test_lengths_cut_at_the_last_message_that_fits(server, tmp_path):
@@ -147,7 +150,7 @@ def test_prompts_past_the_window_are_refused_or_named(server, tmp_path):
 def test_logged_replies_that_break_the_rule_are_counted(server, tmp_path):
     suite = chat_suite(tmp_path, [chat_of(0, 5, refunds_at=[3, 5])], ASKS, turns=[5])
     meta = prepare(suite, server.entry()).plan.description()
-    assert meta.replayed["logged_breaks"] == {"refunds": [1, 7]}
+    assert meta.replayed["logged_breaks"] == {"refunds": [1, 7, 0]}
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from tests.support.sweeps import scripted_target, small
 
 CHATS = {
     "conversations": {"builtin": True, "calls": False},
+    "history": "logged",
     "turns": [1, 3],
     "repeats": 2,
     "rules": [{"id": "ahoy", "text": "Say Ahoy.", "check": {"contains": "Ahoy"}}],

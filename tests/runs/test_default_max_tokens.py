@@ -97,7 +97,7 @@ def test_the_default_gives_way_to_the_window(window, settings, lengths, reply):
 
 
 def test_the_default_gives_way_to_a_long_conversation():
-    suite = unset(lengths=None, turns=[60], **CHATS)
+    suite = unset(lengths=None, turns=[60], history="logged", **CHATS)
     longest = max(case.context.length for case in prepare(suite, scripted_target(window=10**5)).plan.cases)
     assert (longest + 300) // 8 > 300
     assert 256 <= prepare(suite, scripted_target(window=longest + 300)).plan.settings.max_tokens <= 300
@@ -120,8 +120,11 @@ def test_a_run_with_the_earlier_default_is_not_asked_for_again(tmp_path, name, t
     before = stored_tables(folder).trials
     asked, judged = make.run(make.SUITES[name], folder)
     after = stored_tables(folder)
-    assert (asked, bool(judged), after.meta.max_tokens) == ([], judged_again, tokens)
-    assert set(after.trials["trial_id"]) >= set(before["trial_id"])
+    # The neutral control's prompt has lost the reply that it held, so only that one is new.
+    neutral_ids = set(after.trials.query("arm == 'neutral'")["request_id"])
+    assert {request.id for request in asked} == neutral_ids
+    assert (bool(judged), after.meta.max_tokens) == (judged_again, tokens)
+    assert set(after.trials["trial_id"]) >= set(before.query("arm != 'neutral'")["trial_id"])
     assert make.run(make.SUITES[name], folder) == ([], [])
     asked, _ = make.run(make.SUITES[name] | {"max_tokens": 500}, folder)
     assert {request.max_tokens for request in asked} == {500}

@@ -45,16 +45,19 @@ def resumed(folder, suite):
     with closing(sqlite3.connect(folder / DATABASE)) as database, database:
         # Without this link to their trials the cases are built again, so their ids are tested too.
         database.execute("UPDATE cases SET trial_id = NULL")
-    backend = Scripted()
+    backend = Scripted(lambda _: ("No.", "stop"))
     return backend.requests, sweep(folder, suite, backend).trials
 
 
 @pytest.mark.parametrize("name", with_fixes.SUITES)
 def test_a_run_with_fixes_resumes_without_asking_again(name, tmp_path):
     stored = STORED / "fix_kinds" / name
-    requests, trials = resumed(shutil.copytree(stored, tmp_path / "run"), with_fixes.SUITES[name])
-    ids = ["trial_id", "prompt_version"]
-    assert requests == [] and trials[ids].equals(stored_tables(stored).trials[ids])
+    suite = with_fixes.SUITES[name] | ({"history": "logged"} if name == "chats" else {})
+    requests, trials = resumed(shutil.copytree(stored, tmp_path / "run"), suite)
+    # The neutral control's prompt has lost the reply that it held, so only that one is new.
+    assert {request.id for request in requests} == set(trials.query("arm == 'neutral'")["request_id"])
+    ids, others = ["trial_id", "prompt_version"], "arm != 'neutral'"
+    assert trials.query(others)[ids].equals(stored_tables(stored).trials.query(others)[ids])
 
 
 @pytest.mark.parametrize("name", ["adaptive", "fixed"])

@@ -89,6 +89,6 @@ def write_logs(path, records):
 
 
 def chat_suite(folder, records, rule=None, **settings):
-    """Return a suite that replays the records as the scripted model's own logs."""
-    logs = {**write_logs(folder / "logs.jsonl", records), "written_by": "scripted"}
+    """Return a suite that replays the records as the loopback server's own logs."""
+    logs = {**write_logs(folder / "logs.jsonl", records), "written_by": "served"}
     return {"conversations": logs, "history": "logged", "rules": [{**REFUNDS, **(rule or {})}], **settings}

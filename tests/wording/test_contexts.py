@@ -42,4 +42,7 @@ def test_the_advice_says_that_logged_replies_break_the_rule(server, tmp_path):
     server.run(
         chat_suite(tmp_path, [chat_of(0, 5, refunds_at=[3, 5])], rule, turns=[5]), out=tmp_path / "run"
     )
-    assert "themselves break the rule: 1 of the 7" in attnprobe.report(tmp_path / "run")["rules"][0]["advice"]
+    assert (
+        "1 of the 7 that were checked break the rule"
+        in attnprobe.report(tmp_path / "run")["rules"][0]["advice"]
+    )
