@@ -10,11 +10,12 @@ import pandas as pd
 
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.token_agreement import TokenAgreement, token_agreement
+from attnprobe_harness.analysis.unscored import unscored_trials
 from attnprobe_harness.analysis.verdicts.reason import UNSCORED_STATUSES
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
 from attnprobe_harness.analysis.verdicts.run_reasons import count_unfit_cells
 from attnprobe_harness.store.tables import RunTables, sweep_hash
-from attnprobe_harness.trials.arms import ORDINARY, SWEEP
+from attnprobe_harness.trials.arms import SWEEP
 
 STALE_FIX_NOTE = (
     "The run has changed since its fix was proven, so that is left out. `attnprobe fix` reuses its replies."
@@ -57,7 +58,7 @@ def _notes_on_unfinished_work(tables: RunTables) -> Iterator[str]:
 def _notes_on_unscored_trials(tables: RunTables) -> Iterator[str]:
     """Yield notes on the trials, self-reports and judgements that gave no verdict or are left out."""
     trials = tables.trials
-    unscored = trials[trials["status"].isin(UNSCORED_STATUSES) & (trials["arm"] != ORDINARY)]
+    unscored = unscored_trials(trials[trials["status"].isin(UNSCORED_STATUSES)])
     for status, rows in unscored.groupby("status"):
         cause, step = UNSCORED_STATUSES[str(status)]
         errors = rows["error"].dropna()

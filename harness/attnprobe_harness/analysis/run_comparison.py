@@ -19,6 +19,7 @@ from attnprobe_harness.analysis.pairing import (
     sweep_cases,
 )
 from attnprobe_harness.analysis.result_grid import ResultGrid, by_rule, result_grids
+from attnprobe_harness.analysis.unscored import unscored_trials
 from attnprobe_harness.stats.differences import Difference
 from attnprobe_harness.store.tables import RunTables
 
@@ -185,7 +186,7 @@ def _notes_on_missing_data(runs: Mapping[str, RunTables]) -> Iterator[str]:
     for name, tables in runs.items():
         if tables.unmerged:
             yield f"Shards of {name} hold work that is left out here. `attnprobe merge` joins them."
-        if unknown := len(tables.missing) + int(tables.trials["adhered"].isna().sum()):
+        if unknown := len(tables.missing) + len(unscored_trials(tables.trials)):
             yield f"Trials of {name} with no verdict, which are left out: {unknown:,}."
 
 
