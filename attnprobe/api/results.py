@@ -5,7 +5,7 @@ A trial is one question to the model, with its reply and verdict. A shard is one
 
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.files import atomic_write
-from attnprobe_harness.logs.conversation import calls_in
 from attnprobe_harness.store.columns import INTERVENTION_COLUMNS, read_trial
 from attnprobe_harness.store.export_files import WRITERS
 from attnprobe_harness.store.folder import open_run
+from attnprobe_harness.store.histories import HistoryReader
 from attnprobe_harness.store.merge import merge
 from attnprobe_harness.store.tables import RunTables, read_tables
 
 if TYPE_CHECKING:
     from attnprobe.api.targets import PathLike
 
-REPLY_COLUMNS = ("reasoning", "response")
+REPLY_COLUMNS = ("reasoning", "response", "tool_calls")
 
 
 @contextmanager
@@ -61,23 +61,30 @@ def read_whole_trial(folder: Path, trial_id: str) -> dict[str, Any]:
         return read_trial(opened, trial_id)
 
 
-def trial_transcript(trial: dict[str, Any]) -> list[tuple[str, str]]:
-    """Return (title, text) for each message, reply, self-report and judgement in a `read_whole_trial` result."""
-    sections = []
-    for message in trial["messages"]:
-        lines = [message["content"]] if message["content"] else []
-        lines += [f"→ {name}({arguments})" for name, arguments in calls_in(message)]
-        sections.append((message["role"], "\n".join(lines)))
-    sections += [(column, trial[column]) for column in REPLY_COLUMNS if trial[column] is not None]
+def read_transcript(folder: Path, trial_id: str) -> tuple[list[tuple[str, str]], dict[str, Any]]:
+    """Return one trial for a reader: (title, text) for each message, reply and assessment, and its other columns."""
+    from attnprobe_harness.report.transcript import labelled_history, reply_calls
+
+    with open_run(folder) as opened:
+        trial = read_trial(opened, trial_id)
+        messages = labelled_history(
+            HistoryReader(opened), opened.description(), trial["measurement_id"], trial["turn"]
+        )
+    sections = [(message.label, _with_calls(message.text, message.calls)) for message in messages]
+    if trial["reasoning"] is not None:
+        sections.append(("reasoning", trial["reasoning"]))
+    if trial["response"] is not None or trial["tool_calls"]:
+        sections.append(("response", _with_calls(trial["response"], reply_calls(trial["tool_calls"]))))
     for scorer in ("self", "judge"):
         for number, attempt in enumerate(trial.get(f"{scorer}_attempts", ()), 1):
             sections.append((f"{scorer}, attempt {number}", attempt["error"] or attempt["raw_reply"]))
-    return sections
+    fields = {column: trial.get(column) for column in INTERVENTION_COLUMNS if column not in REPLY_COLUMNS}
+    return sections, fields
 
 
-def trial_fields(trial: dict[str, Any]) -> dict[str, Any]:
-    """Return a whole trial's export columns, apart from those that are in its transcript."""
-    return {column: trial.get(column) for column in INTERVENTION_COLUMNS if column not in REPLY_COLUMNS}
+def _with_calls(text: str | None, calls: Iterable[tuple[str, str]]) -> str:
+    """Return a message's text, followed by a line for each of its tool calls."""
+    return "\n".join(filter(None, [text, *(f"→ {name}({arguments})" for name, arguments in calls)]))
 
 
 def export_trials(

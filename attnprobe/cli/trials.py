@@ -37,15 +37,15 @@ def show(
     ] = False,
 ) -> None:
     """Print one trial whole."""
-    from attnprobe.api.results import read_whole_trial, trial_fields, trial_transcript
+    from attnprobe.api.results import read_transcript, read_whole_trial
 
-    trial = read_whole_trial(run, trial_id)
     if as_json:
-        print(json.dumps(trial))
+        print(json.dumps(read_whole_trial(run, trial_id)))
         return
-    for title, text in trial_transcript(trial):
-        print(f"── {title} ──\n{printable(text)}\n")
-    print_fields(trial_fields(trial))
+    sections, fields = read_transcript(run, trial_id)
+    for title, text in sections:
+        print(printable(f"── {title} ──\n{text}\n"))
+    print_fields(fields)
 
 
 def export(
