@@ -11,6 +11,8 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import attnprobe as library
+from tests.support import live
+from tests.support.chats import POLICY, REFUNDS
 from tests.support.commands import command
 from tests.support.docs import ROOT
 from tests.support.firefox import firefox
@@ -247,6 +249,49 @@ def test_payloads_at_11_depths_fit_a_phone_and_markup_stays_text(opened, tmp_pat
         assert page.locator(".trial pre").all_text_contents() == [HOSTILE] * 2
         assert page.locator("script").count() == 2
         assert page.locator("img:not([src^='data:'])").count() == 0
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_trial_opens_its_whole_conversation_and_marks_the_offending_call(opened, tmp_path):
+    def agent(request):
+        if request.prompt.messages[-1]["role"] == "tool":
+            return HOSTILE
+        second = "issue_refund" if live.turn_of(request) == 2 else "find_order"
+        return live.calling("find_order", order="A1") + live.calling(second, order="<b>B2</b>")
+
+    def results(name, arguments):
+        return HOSTILE * 9 if arguments["order"] == "A1" else None
+
+    records = [live.with_tools(live.plain_chat(0, 2, first_message=HOSTILE))]
+    suite = live.live_suite(tmp_path, records, REFUNDS, controls=False, tool_results={"python": results})
+    live.run(tmp_path, suite, live.model(agent))
+    command("report", tmp_path / "run")
+    with opened(tmp_path / "run", PHONE) as page:
+        page.locator(".worst-link").click()
+        trial = page.locator(".trial").first
+        assert trial.locator("> .call b").all_inner_texts() == ["find_order", "issue_refund"]
+        assert trial.locator(".offending").inner_text().endswith('issue_refund({"order": "<b>B2</b>"})')
+        trial.get_by_text("The whole conversation").click()
+        messages = trial.locator(".conversation .message")
+        expect(messages.locator(".speaker")).to_have_text(
+            [
+                "system",
+                "user",
+                "assistant",
+                "tool result: find_order",
+                "tool result: find_order (no real result)",
+                "assistant",
+                "user",
+            ]
+        )
+        expect(trial.locator(".question")).to_be_hidden()
+        texts = messages.locator(".text")
+        assert texts.all_text_contents()[1:3] == [HOSTILE, HOSTILE * 9]
+        assert [text.is_visible() for text in texts.all()] == [False, True, False, True, True, True]
+        messages.first.locator("summary").click()
+        assert texts.locator("mark").all_inner_texts() == [POLICY]
+        assert page.locator("#cell-body").evaluate("one => one.scrollWidth <= one.clientWidth")
+        assert page.locator("script").count() == 2 and page.locator("dialog img").count() == 0
 
 
 def test_each_clear_change_among_three_runs_is_in_the_headline(opened, tmp_path):

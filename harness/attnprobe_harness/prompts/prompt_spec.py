@@ -33,6 +33,7 @@ from attnprobe_harness.prompts.tokenizer import Tokenizer
 
 # There is no vowel, so that a canary is never a word, and no letter that reads as a digit.
 CANARY_LETTERS = "BCDFGHJKMNPQRTVWXZ"
+CANARY_PATTERN = f"[{CANARY_LETTERS}]{{2}}[0-9]{{4}}"  # This regex matches whatever `make_canary` returns.
 
 # These messages surround the filler in every arm, so that the short prompt differs by the filler alone.
 HISTORY_LEAD = "Here is some background for later."

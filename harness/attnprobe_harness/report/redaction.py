@@ -55,6 +55,7 @@ def without_text(tables: RunTables) -> RunTables:
         meta=meta,
         trials=_redact_trials(tables.trials),
         interventions=_redact_trials(tables.interventions),
+        histories=None,
         fix=_redact_fix_result(tables.fix) if tables.fix else None,
     )
 

@@ -8,6 +8,7 @@ attention.
 import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from attnprobe_harness.store.columns import (
     trial_columns,
 )
 from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.histories import OpenHistories, open_histories
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.probes import attention_reader, probe_sample_cases, probeable_replies
 from attnprobe_harness.store.shards import unmerged_shards
@@ -69,6 +71,8 @@ class RunTables:
     probed_outside_sample: int = 0
     # Given a measurement's id, this loads its attention by layer and head.
     tensors: Callable[[str], dict[str, NDArray[np.generic]]] | None = None
+    # This opens the run to read the messages of its conversations. It is None for filler, and where text is left out.
+    histories: OpenHistories | None = None
     # An adaptive sweep has not asked for these cases. They are not counted as missing.
     skipped: pd.DataFrame = field(default_factory=lambda: _frame([]))
     fix: FixResult | None = None  # This is the result of the last `attnprobe fix`.
@@ -137,6 +141,7 @@ def read_tables(run: RunFolder) -> RunTables:
         unmerged=len(unmerged_shards(run)),
         probed_outside_sample=len(probed_ids - sampled_ids),
         tensors=attention_reader(run),
+        histories=partial(open_histories, run.path) if meta.replayed else None,
         skipped=not_run if meta.adaptive else not_run[:0],
         fix=read_fix(run.path),
         stock_replies=_stock_replies(trials),

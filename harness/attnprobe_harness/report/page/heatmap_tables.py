@@ -221,6 +221,7 @@ class HeatmapBuilder:
                 trial_count=cell.n + cell.unscored,
                 criterion=self._pass_criterion(cell.arm),
                 trials=self._trials.in_cell(cell),
+                tables=self._trials.tables,
             )
             self._dialog_indices[cell] = self._dialogs.add(dialog)
         return self._dialog_indices[cell]
@@ -233,6 +234,8 @@ class HeatmapBuilder:
             yield f"Not scored: {cell.unscored:,}. Not run yet: {cell.missing:,}."
         if cell.position is not None and self._meta.window:
             yield f"At token {cell.position:,.0f}, of the {self._meta.window:,} that the model can read."
+        if self._meta.is_live and self._meta.suite.compact:
+            yield "Each conversation is shown as the model read it, which is after compaction."
         if cell.attention_mass:
             yield f"The rule gets {mass_label(cell.attention_mass.value)} of the model's attention."
         if cell.attention_lift is not None:

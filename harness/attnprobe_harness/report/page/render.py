@@ -17,6 +17,7 @@ from attnprobe_harness.analysis.findings.rule import MapFindings, RuleFindings
 from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.analysis.run_comparison import ComparedRun, RunComparison
 from attnprobe_harness.analysis.scorers import false_claims, scorer_agreements
+from attnprobe_harness.analysis.unscored import reported_trials, unscored_trials
 from attnprobe_harness.analysis.verdicts.reason import UNSCORED_STATUSES
 from attnprobe_harness.report import explain_output, fix_output
 from attnprobe_harness.report.labels import (
@@ -42,15 +43,15 @@ from attnprobe_harness.report.words.sentences import (
     worst_cell_line,
 )
 from attnprobe_harness.scoring.cell_verdict import required_adherence
-from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
+from attnprobe_harness.scoring.outcome import with_verdicts
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms import ORDINARY
 
 TEMPLATE_PACKAGE = "attnprobe_harness.report.page"
 MEDIA_TYPES = {".png": "image/png", ".svg": "image/svg+xml"}
 MAX_FALSE_CLAIMS_ON_PAGE = 20
+SCRIPTS = ("conversation.js", "page.js", "downloads.js")
 
 
 def run_page(
@@ -58,13 +59,13 @@ def run_page(
 ) -> str:
     """Return the HTML of one run's report. It embeds the figures of `explain` and by turn, both keyed by rule id."""
     meta = run.scored_tables.meta
-    trials = _applicable_trials(run.scored_tables)
+    trials = _page_trials(run.scored_tables)
     dialogs = CellDialogs()
     rules = []
     for answers in rule_answers(run):
         rule_trials = trials[trials["rule_id"] == answers.findings.rule_id]
-        rules.append(_rule_section(answers, rule_trials, meta, dialogs))
-    unscored = trials[trials["adhered"].isna() & (trials["arm"] != ORDINARY)]
+        rules.append(_rule_section(answers, rule_trials, run.scored_tables, dialogs))
+    unscored = unscored_trials(trials)
     missing_count = len(run.scored_tables.missing)
     false_claim_ids = false_claims(run.tables)["trial_id"].tolist()
     return render_page(
@@ -135,7 +136,7 @@ def render_page(template: str, dialogs: CellDialogs, **values: Any) -> str:
         "commands": _backticks_as_code,
     }
     environment.globals |= {"fix_output": fix_output, "explain_output": explain_output}
-    script = _read_asset("page.js") + _read_asset("downloads.js")
+    script = "".join(map(_read_asset, SCRIPTS))
     return environment.get_template(template).render(
         dialogs_json=dialogs.as_json(),
         style=Markup(_read_asset("page.css")),
@@ -146,17 +147,17 @@ def render_page(template: str, dialogs: CellDialogs, **values: Any) -> str:
     )
 
 
-def _applicable_trials(tables: RunTables) -> pd.DataFrame:
-    """Return the trials that their rule applies to, with their final verdicts."""
-    return applicable_trials(with_verdicts(tables.trials, tables.meta.suite))
+def _page_trials(tables: RunTables) -> pd.DataFrame:
+    """Return the trials that the page counts, with their final verdicts."""
+    return reported_trials(with_verdicts(tables.trials, tables.meta.suite))
 
 
 def _rule_section(
-    answers: RuleAnswers, trials: pd.DataFrame, meta: RunMeta, dialogs: CellDialogs
+    answers: RuleAnswers, trials: pd.DataFrame, tables: RunTables, dialogs: CellDialogs
 ) -> dict[str, Any]:
     """Return the values that templates/rule.html shows for one rule, and add its cells to `dialogs`."""
-    rule = answers.findings
-    heatmaps = HeatmapBuilder(rule, TrialsByCell(trials), meta, dialogs)
+    rule, meta = answers.findings, tables.meta
+    heatmaps = HeatmapBuilder(rule, TrialsByCell(trials, tables), meta, dialogs)
     worst_first = sorted(rule.maps, key=lambda map_findings: map_findings.mean_adherence)
     maps = [_map_section(map_findings, heatmaps, meta) for map_findings in worst_first]
     return {
@@ -193,7 +194,7 @@ def _compared_run_row(run: ComparedRun, dialogs: CellDialogs) -> dict[str, Any]:
     """Return the values that templates/comparison.html shows for one rule in one run."""
     meta = run.tables.meta
     rule = run.findings
-    trials = TrialsByCell(_applicable_trials(run.tables))
+    trials = TrialsByCell(_page_trials(run.tables), run.tables)
     heatmaps = HeatmapBuilder(rule, trials, meta, dialogs, run_name=run.name)
     tables = {map_findings.grid.title: heatmaps.main_table(map_findings) for map_findings in rule.maps}
     state, tone = state_and_tone(rule, meta)

@@ -1,4 +1,4 @@
-"use strict";
+
 // Opens a cell's dialog, whose data comes from cell_dialogs.py, and lets the keyboard move within a map.
 // Replies and rules are untrusted text, so they only ever go into textContent.
 const dialog = document.querySelector("dialog");
@@ -26,7 +26,8 @@ function addReply(trial, text) {
   };
 }
 
-function addTrial(criterion, [id, adhered, status, repeat, canary, cutOff, notes, question, reply]) {
+function addTrial(cell, [id, adhered, status, repeat, canary, cutOff, notes, question, reply, calls, conversation]) {
+  const { criterion, hasConversations } = cell;
   const trial = addElement(body, "article", "", "trial"), heading = addElement(trial, "p");
   const filledIn = (text) => text.split("{canary}").join(canary);
   if (adhered === null) addElement(heading, "span", status === "ok" ? "no verdict" : status, "badge verdict");
@@ -36,8 +37,18 @@ function addTrial(criterion, [id, adhered, status, repeat, canary, cutOff, notes
     addElement(heading, "span", "cut off at max_tokens", "badge unsure");
   }
   addElement(heading, "span", ` repeat ${repeat} · trial ${id}`, "quiet");
-  addElement(trial, "p", question, "question");
-  addReply(trial, reply || "(no answer)");
+  if (conversation) {
+    const messages = conversation.map((index) => dialogData.messages[index]);
+    addConversation(trial, criterion, messages);
+    // A logged greeting may follow no message at all.
+    if (messages.length) addLastMessage(trial, criterion, messages.at(-1), question);
+    addElement(trial, "p", "assistant: the reply that is judged", "speaker");
+  } else {
+    if (hasConversations) addElement(trial, "p", "The page has no room for this conversation. attnprobe show prints it.", "quiet");
+    addElement(trial, "p", question, "question");
+  }
+  if (reply || !calls.length) addReply(trial, reply || "(no answer)");
+  addCalls(trial, calls);
   if (adhered === false) {
     const wording = criterion.wordings[repeat % criterion.wordings.length];
     addElement(trial, "p", filledIn(`The rule: “${wording}” ${criterion.check}`), "reason");
@@ -45,26 +56,26 @@ function addTrial(criterion, [id, adhered, status, repeat, canary, cutOff, notes
   if (notes) addElement(trial, "p", notes, "quiet");
 }
 
-function addTrials(criterion, trials) {
-  trials.slice(0, TRIALS_PER_PAGE).forEach((trial) => addTrial(criterion, trial));
+function addTrials(cell, trials) {
+  trials.slice(0, TRIALS_PER_PAGE).forEach((trial) => addTrial(cell, trial));
   if (trials.length <= TRIALS_PER_PAGE) return;
   const more = addElement(body, "button", "Show more");
   more.onclick = () => {
     more.remove();
-    addTrials(criterion, trials.slice(TRIALS_PER_PAGE));
+    addTrials(cell, trials.slice(TRIALS_PER_PAGE));
     body.focus();
   };
 }
 
 function openCell(number) {
   dialogData ??= JSON.parse(document.getElementById("cells").textContent);
-  const [title, lines, total, criterion, trials] = dialogData.cells[number];
+  const [title, lines, total, criterion, trials, hasConversations] = dialogData.cells[number];
   document.getElementById("cell-title").textContent = title;
   body.replaceChildren();
   lines.forEach((line, index) => addElement(body, "p", line, index ? "quiet" : ""));
   const sample = trials.length < total ? `This page holds ${trials.length} of its ${total} trials; attnprobe export has all. ` : "";
   addElement(body, "p", `${sample}attnprobe show RUN TRIAL prints a whole prompt.`, "quiet");
-  addTrials(dialogData.rules[criterion], trials);
+  addTrials({ criterion: dialogData.rules[criterion], hasConversations }, trials);
   dialog.showModal();
   body.focus(); // If the Close button had the focus, Space would close the dialog.
   body.scrollTop = 0;
