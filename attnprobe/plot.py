@@ -6,7 +6,7 @@ prompt long. A span is a named part of the prompt, and its mass is the share of 
 """
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import pandas as pd
 from matplotlib import pyplot
@@ -22,6 +22,7 @@ from attnprobe_harness.analysis.result_grid import by_rule, result_grids
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.explain.cause import NEAR, NEAR_THINNED, THINNED, Cause
 from attnprobe_harness.explain.explanation import explanations
+from attnprobe_harness.report.figures.along_conversations import draw_attention_along_the_way, draw_unbroken
 from attnprobe_harness.report.figures.drawing import CURVE_STYLES, format_as_mass, tick_indices, with_fonts
 from attnprobe_harness.report.figures.heatmap import (
     ADHERENCE_MEASURE,
@@ -40,6 +41,7 @@ from attnprobe_harness.store.tables import RunTables
 __all__ = ["cause", "heads", "map", "tokens", "turns"]
 
 Measure = Literal["adherence", "attention"]
+TurnMeasure = Literal["adherence", "attention", "unbroken", "attention_along_the_way"]
 
 _CAUSE_TEST_LABELS = {NEAR: "Rule moved near", THINNED: "Filler thinned", NEAR_THINNED: "Both"}
 _SPAN_COLOURS = {
@@ -50,6 +52,7 @@ _SPAN_COLOURS = {
     "filler": "0.7",
     "other": "#009E73",
 }
+_NO_ATTENTION = "The run has no attention. `attnprobe probe` measures it."
 _MAX_HEAD_TICKS = 16
 _MAX_TOKEN_LABELS = 5
 _LABEL_SEGMENTS = 8  # The prompt is cut into this many segments, and each gets at most one label.
@@ -79,6 +82,7 @@ def map(
     tables = read_for_report(Path(run))
     if tables.meta.replayed:
         return turns(run, rule, measure=measure, ax=ax)
+    _require_measure(measure, get_args(Measure))
     map_findings = _worst_map(tables, rule, measure)
     grid = map_findings.grid
     axes = ax or _new_axes(width=0.8 * len(grid.depths) + 3, height=0.6 * len(grid.lengths) + 1.6)
@@ -93,14 +97,15 @@ def map(
 
 
 def turns(
-    run: PathLike, rule: str | None = None, *, measure: Measure = "adherence", ax: Axes | None = None
+    run: PathLike, rule: str | None = None, *, measure: TurnMeasure = "adherence", ax: Axes | None = None
 ) -> Figure:
     """Draw a rule's adherence, with its controls, or its attention, as the conversations go on.
 
     Args:
         run: The folder of a run on conversations.
         rule: The rule's id. It may be left out if the run has only one rule.
-        measure: "adherence", or "attention" for the attention mass on the rule.
+        measure: At the tested turns or lengths, "adherence", or "attention" for the attention mass on the rule. At
+            every turn, "unbroken" for the share of conversations with no break yet, or "attention_along_the_way".
         ax: The matplotlib axes to draw into. By default, a new figure is made.
 
     Returns:
@@ -113,14 +118,21 @@ def turns(
     tables = read_for_report(Path(run))
     if not tables.meta.replayed:
         raise InputError("This run has no conversations. `attnprobe.plot.map` draws it.")
+    _require_measure(measure, get_args(TurnMeasure))
     grid = _worst_map(tables, rule, measure).grid
+    assert grid.conversations is not None
+    breaks = grid.conversations.breaks
+    if measure == "attention_along_the_way" and not breaks.attention:
+        raise InputError(_NO_ATTENTION)
     axes = ax or _new_axes(width=6, height=3.4)
-    if measure == "adherence":
-        draw_adherence_by_turn(axes, grid)
+    if measure == "unbroken":
+        draw_unbroken(axes, breaks)
+    elif measure == "attention_along_the_way":
+        draw_attention_along_the_way(axes, breaks)
     else:
-        draw_attention_by_turn(axes, grid)
-    label_turn_axis(axes, grid, tables.meta)
-    return _finish_figure(axes, legend=measure == "adherence")
+        (draw_adherence_by_turn if measure == "adherence" else draw_attention_by_turn)(axes, grid)
+        label_turn_axis(axes, grid, tables.meta)
+    return _finish_figure(axes, legend=measure == "adherence" or breaks.dropped_at is not None)
 
 
 def heads(source: PathLike | pd.DataFrame, *, ax: Axes | None = None, **options: Any) -> Figure:
@@ -199,18 +211,22 @@ def _rule_id(tables: RunTables, rule: str | None) -> str:
     return first.id
 
 
-def _worst_map(tables: RunTables, rule: str | None, measure: Measure) -> MapFindings:
+def _require_measure(measure: str, choices: tuple[str, ...]) -> None:
+    if measure not in choices:
+        *others, last = (f'"{choice}"' for choice in choices)
+        raise InputError(f"measure is {measure!r}. Give {', '.join(others)} or {last}.")
+
+
+def _worst_map(tables: RunTables, rule: str | None, measure: TurnMeasure) -> MapFindings:
     """Return the findings on the rule's grid with the lowest adherence, and refuse one that lacks the measure.
 
     A rule has a grid for each payload (an attack hidden in the filler) and each noise density.
     """
-    if measure not in ("adherence", "attention"):
-        raise InputError(f'measure is {measure!r}. Give "adherence" or "attention".')
     grids = by_rule(result_grids(tables))[_rule_id(tables, rule)]
     maps = rule_findings(grids, tables.meta.suite.moves).maps
     worst = min(maps, key=lambda map_findings: map_findings.mean_adherence)
     if measure == "attention" and not attention_measure(worst.grid):
-        raise InputError("The run has no attention. `attnprobe probe` measures it.")
+        raise InputError(_NO_ATTENTION)
     return worst
 
 

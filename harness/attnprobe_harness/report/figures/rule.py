@@ -8,6 +8,8 @@ prompt, such as the one without the rule.
 import math
 from collections.abc import Callable
 
+import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.lines import Line2D
@@ -17,6 +19,11 @@ from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.findings.rule import MapFindings
 from attnprobe_harness.analysis.notes import rule_flags
 from attnprobe_harness.analysis.result_grid import ResultGrid
+from attnprobe_harness.report.figures.along_conversations import (
+    draw_attention_along_the_way,
+    draw_unbroken,
+    mark_dropped,
+)
 from attnprobe_harness.report.figures.drawing import (
     CHARACTERS_PER_INCH,
     SHARE_LIMITS,
@@ -39,8 +46,8 @@ from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms import ABSENT, NEUTRAL, REMINDER, SWEEP
 from attnprobe_harness.trials.cell import length_label
 
-CONVERSATION_FIGURE_WIDTH = 9  # All sizes here are in inches.
-MAX_TURN_TICKS = 12
+CONVERSATION_FIGURE_WIDTH = 12  # All sizes here are in inches.
+MAX_TURN_TICKS = 10
 CONVERSATION_CURVE_LABELS = {
     SWEEP: "in the conversation",
     NEUTRAL: "after prose",
@@ -82,32 +89,62 @@ def filler_figure(map_findings: MapFindings, meta: RunMeta) -> Figure:
 
 
 def conversation_figure(map_findings: MapFindings, meta: RunMeta) -> Figure:
-    """Return panels of adherence by turn, of attention if there is any, and of how many conversations get that far."""
+    """Return the panels of the grid's turns or lengths on the left, and those of whole conversations on the right.
+
+    The left has adherence, any attention, and how many conversations get that far. The right has the share of
+    conversations that are still unbroken, and the attention along the way where the left does not show it already.
+    """
     grid = map_findings.grid
+    assert grid.conversations is not None
     cells = _cells_by_turn(grid, SWEEP)
     has_attention = any(cell.attention_mass for cell in cells)
-    heights = [2.8, 2.2, 1.3] if has_attention else [2.8, 1.3]
+    has_other_attention = _has_attention_off_the_grid(grid, meta)
+    heights = [2.8, 2.2, 1.3] if has_attention or has_other_attention else [2.8, 1.3]
     figure, body = _figure_for_map(
-        map_findings, meta, width=CONVERSATION_FIGURE_WIDTH, body_height=sum(heights) + 0.4
+        map_findings, meta, width=CONVERSATION_FIGURE_WIDTH, body_height=sum(heights) + 1
     )
-    panels = body.subplots(len(heights), 1, height_ratios=heights, sharex=True, squeeze=False)[:, 0]
+    layout = body.add_gridspec(len(heights), 2, height_ratios=heights, width_ratios=[4, 3], wspace=0.06)
 
-    draw_adherence_by_turn(panels[0], grid)
+    adherence_panel = body.add_subplot(layout[0 if has_attention else slice(-1), 0])
+    draw_adherence_by_turn(adherence_panel, grid)
+    adherence_panel.set_title(
+        f"How often is it obeyed at each {'turn' if grid.by_turn else 'length'}?", loc="left"
+    )
     if has_attention:
-        draw_attention_by_turn(panels[1], grid)
-    counts_panel = panels[-1]
+        draw_attention_by_turn(body.add_subplot(layout[1, 0], sharex=adherence_panel), grid)
+    for axes in body.axes:
+        axes.tick_params(labelbottom=False)
+    counts_panel = body.add_subplot(layout[-1, 0], sharex=adherence_panel)
     counts_panel.bar(range(len(cells)), [cell.repeats for cell in cells], color="0.7", width=0.6)
     counts_panel.yaxis.set_major_locator(MaxNLocator(3, integer=True))
     counts_panel.set_ylabel("Conversations")
     label_turn_axis(counts_panel, grid, meta)
 
-    for axes in panels:
+    unbroken_panel = body.add_subplot(layout[0 if has_other_attention else slice(None), 1])
+    draw_unbroken(unbroken_panel, grid.conversations.breaks)
+    unbroken_panel.set_title("How many conversations have not broken it yet?", loc="left")
+    if has_other_attention:
+        attention_panel = body.add_subplot(layout[1:, 1])
+        draw_attention_along_the_way(attention_panel, grid.conversations.breaks)
+        attention_panel.set_title("How much attention does it get along the way?", loc="left")
+
+    legend: dict[str, Artist] = {}
+    for axes in body.axes:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="0.92")
         axes.set_axisbelow(True)
-    handles, labels = panels[0].get_legend_handles_labels()
-    body.legend(handles, labels, loc="outside upper center", ncols=5, frameon=False)
+        handles, labels = axes.get_legend_handles_labels()
+        legend.update(zip(labels, handles, strict=True))
+    body.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=5, frameon=False)
     return figure
+
+
+def _has_attention_off_the_grid(grid: ResultGrid, meta: RunMeta) -> bool:
+    """Return whether attention was measured at other turns than the grid's, or on other messages than its questions."""
+    assert grid.conversations is not None
+    turns = {turn for turn, _ in grid.conversations.breaks.attention}
+    is_on_other_messages = meta.is_live and bool(grid.rule.questions)
+    return bool(turns) and (is_on_other_messages or not grid.by_turn or not turns <= set(grid.lengths))
 
 
 def draw_adherence_by_turn(axes: Axes, grid: ResultGrid) -> None:
@@ -124,6 +161,7 @@ def draw_adherence_by_turn(axes: Axes, grid: ResultGrid) -> None:
     at_turn_1 = [grid.reference_of(cell) if cell.n else math.nan for cell in _cells_by_turn(grid, SWEEP)]
     axes.plot(xs, at_turn_1, color="0.35", linestyle="--", linewidth=1, label="the same ones at turn 1")
     _set_adherence_axis(axes)
+    _mark_dropped_on_grid(axes, grid)
 
 
 def draw_attention_by_turn(axes: Axes, grid: ResultGrid) -> None:
@@ -132,6 +170,15 @@ def draw_attention_by_turn(axes: Axes, grid: ResultGrid) -> None:
     draw_curve(axes, list(range(len(masses))), masses, style=0, label="")
     _set_attention_axis(axes, logarithmic=False)
     axes.set(ylim=(0, None))
+    _mark_dropped_on_grid(axes, grid)
+
+
+def _mark_dropped_on_grid(axes: Axes, grid: ResultGrid) -> None:
+    """Mark the turn at which compaction dropped the rule, which may lie between two of the grid's turns."""
+    turn = grid.conversations.breaks.dropped_at if grid.conversations and grid.by_turn else None
+    if turn is not None:
+        x = np.interp(turn, grid.lengths, range(len(grid.lengths)), left=-0.4, right=len(grid.lengths) - 0.6)
+        mark_dropped(axes, float(x), turn)
 
 
 def label_turn_axis(axes: Axes, grid: ResultGrid, meta: RunMeta) -> None:
