@@ -8,7 +8,7 @@ import pandas as pd
 
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.store.meta import RunMeta
-from attnprobe_harness.trials.arms import HISTORY, SWEEP
+from attnprobe_harness.trials.arms import BASELINE, HISTORY, SWEEP
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,9 +23,14 @@ class DisturbedHistory:
     with_stopped_turns: int  # A turn is stopped when it has taken `max_steps` replies and would go on.
 
 
-def disturbances(trials: pd.DataFrame, meta: RunMeta) -> DisturbedHistory:
+def conversation_trials(trials: pd.DataFrame, rule: Rule) -> pd.DataFrame:
+    """Return one rule's trials along the conversations. With no questions, its baseline is their own first turn."""
+    return trials[trials["arm"].isin([SWEEP, HISTORY] if rule.questions else [SWEEP, HISTORY, BASELINE])]
+
+
+def disturbances(trials: pd.DataFrame, rule: Rule, meta: RunMeta) -> DisturbedHistory:
     """Count what disturbed one rule's live conversations, as far as they were tested."""
-    own = trials[trials["arm"].isin([SWEEP, HISTORY])]
+    own = conversation_trials(trials, rule)
     is_stopped = (own["step"] >= meta.suite.max_steps) & own["tool_calls"].notna()
     columns = ["history_replies", "history_cut_off", "history_unanswered"]
     # Each count only grows along a conversation, so its largest is that of the longest history.
@@ -58,9 +63,9 @@ class Breaks:
 
 def find_breaks(trials: pd.DataFrame, rule: Rule, meta: RunMeta) -> Breaks:
     """Return the breaks of one rule. `trials` are the rule's, with `adhered` saying whether each obeyed."""
-    own = trials[trials["arm"].isin([SWEEP, HISTORY])]
+    own = conversation_trials(trials, rule)
     # A reply that `when` leaves out has no say, even where it was checked.
-    judged = own[own["adhered"].notna() & ((own["arm"] == SWEEP) | (rule.when is None))]
+    judged = own[own["adhered"].notna() & ((own["arm"] != HISTORY) | (rule.when is None))]
     first_breaks = judged[~judged["adhered"]].groupby("repeat")["turn"].min()
     # The history's attention is on other messages than the questions, so the two are never mixed.
     along_the_way = own[own["arm"] == HISTORY] if rule.questions and meta.is_live else own

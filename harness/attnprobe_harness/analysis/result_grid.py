@@ -306,7 +306,7 @@ def _conversation_details(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> Co
         neutral_pairs=_neutral_pairs(trials, is_compacted=meta.is_live and meta.suite.compact is not None),
         short_lengths=_short_lengths(applicable_trials(trials)),
         breaks=find_breaks(trials, rule, meta),
-        disturbed=disturbances(trials, meta) if meta.is_live else None,
+        disturbed=disturbances(trials, rule, meta) if meta.is_live else None,
         failure_confound=failure_confound(meta, rule, trials),
         prose_had_a_reply=not meta.replayed.get("prose_has_no_reply"),
     )

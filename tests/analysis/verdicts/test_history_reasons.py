@@ -81,3 +81,9 @@ def test_the_share_still_unbroken_allows_for_conversations_that_end(tmp_path):
     breaks = findings(run(tmp_path, live_suite(tmp_path, records, controls=False), target)).turn_curve.breaks
     assert breaks.unbroken == [(1, 1), (2, 0.75), (3, 0.75), (4, 0.375)]
     assert (breaks.first_break, breaks.median_first_break) == (2, 2)
+
+
+def test_a_break_at_turn_1_is_counted_though_the_suite_does_not_list_it(tmp_path):
+    target = model(lambda request: "Ahoy! " * (turn_of(request) > 1) + answer(request))
+    tables = run(tmp_path, live_suite(tmp_path, [plain_chat(0, 3)], turns=[3]), target)
+    assert findings(tables).turn_curve.breaks.unbroken == [(1, 0), (2, 0), (3, 0)]

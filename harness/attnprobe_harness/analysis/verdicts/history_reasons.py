@@ -14,7 +14,7 @@ from attnprobe_harness.analysis.verdicts.reason import UNSCORED_STATUSES, Reason
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables
-from attnprobe_harness.trials.arms import HISTORY, SWEEP
+from attnprobe_harness.trials.arms import BASELINE, HISTORY, SWEEP
 
 # A verdict stands while no more than this share of the history's replies are cut off, and no more than this share of
 # the conversations have a call with no real result, or a turn that was stopped.
@@ -29,7 +29,7 @@ def history_reasons(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> Iter
         if broken < checked or unchecked:
             yield _logged_history_reason(meta, "keep the rule")
     if meta.is_live:
-        yield from _disturbance_reasons(disturbances(trials, meta), meta)
+        yield from _disturbance_reasons(disturbances(trials, rule, meta), meta)
         yield from _break_reasons(rule, trials)
         yield from _unreached_reasons(tables, rule, trials)
 
@@ -41,7 +41,7 @@ def failure_confound(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> Reason 
         return _logged_history_reason(meta, "break the rule") if broken or unchecked else None
     # The model's own replies led it to break a prohibition, and a real tool can fail too.
     if meta.is_live and rule.kind != "prohibition":
-        return next(_disturbance_reasons(disturbances(trials, meta), meta), None)
+        return next(_disturbance_reasons(disturbances(trials, rule, meta), meta), None)
     return None
 
 
@@ -52,7 +52,7 @@ def step_for_ended_conversations(meta: RunMeta, trials: pd.DataFrame) -> str | N
     has_no_answer = (
         (trials["response"].fillna("") == "") & trials["tool_calls"].isna() & (trials["finish"] != "stop")
     )
-    statuses = trials.loc[has_no_answer & trials["arm"].isin([SWEEP, HISTORY]), "status"]
+    statuses = trials.loc[has_no_answer & trials["arm"].isin([BASELINE, SWEEP, HISTORY]), "status"]
     if statuses.empty:
         return None
     status = statuses.mode().iloc[0]
@@ -125,11 +125,9 @@ def _break_reasons(rule: Rule, trials: pd.DataFrame) -> Iterator[Reason]:
             )
     elif len(broken):
         conversations = f"{broken['repeat'].nunique():,} of {trials['repeat'].nunique():,} conversations"
-        yield Reason(
-            "broken_in_history",
-            "fails",
-            f"The model's replies between the tested ones break it in {conversations}.",
-        )
+        example = f"`attnprobe show RUN {broken['trial_id'].iloc[0]}` prints one."
+        message = f"The model's replies between the tested ones break it in {conversations}. {example}"
+        yield Reason("broken_in_history", "fails", message)
 
 
 def _unreached_reasons(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> Iterator[Reason]:
