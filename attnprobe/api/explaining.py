@@ -7,12 +7,14 @@ it. Filler is the unrelated text that makes a prompt long.
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
 
 from attnprobe.api.catalog import find_suite
+from attnprobe.api.history_tests import plan_history_tests, run_history_tests
 from attnprobe.api.options import model_argument, parse_explain_settings, parse_heads
 from attnprobe.api.progress import open_executor
 from attnprobe.api.results import warn_of_notes
@@ -54,7 +56,8 @@ def explain(
 ) -> dict[str, dict[str, Any]]:
     """Test by intervention whether lost attention is why a rule fails.
 
-    The trials are stored in the run, so the same call resumes.
+    On live conversations it also tests whether the rule or the model's own replies carry the behaviour, and whether
+    one slip spreads. The trials are stored in the run, so the same call resumes.
 
     Args:
         run: The run's folder.
@@ -70,7 +73,8 @@ def explain(
         progress: Whether to show progress on stderr.
 
     Returns:
-        Each explained rule's explanation by the rule's id, as summary.json has it.
+        Each explained rule's explanation by the rule's id, as summary.json has it. The tests of live conversations
+        are under its key "history_tests".
 
     Raises:
         InputError: The run, the model or another argument cannot be used.
@@ -101,19 +105,28 @@ def explain_folder(
 ) -> RunTables:
     """Run or resume `explain` on a run, or on one shard's share of it, and return the run's tables.
 
-    `announce` is given the cost before the model loads. A dry run stops there, and writes nothing.
+    `announce` is given the cost before the model loads. A dry run stops there, and writes nothing. A shard leaves the
+    history tests of a live run to a call on the whole run.
     """
     with open_run(folder) if shard or dry_run else open_to_write(folder) as source:
         meta = source.description()
         _require_can_intervene(meta)
         target = find_probe_target(meta, model, models, None)
-        scorer = trusted_scorer(source, None if suite is None else find_suite(suite))
+        given_suite = None if suite is None else find_suite(suite)
+        scorer = trusted_scorer(source, given_suite)
         with open_destination(folder, source, None if dry_run else shard) as destination:
             planner = ExplainPlanner(source, destination, target, scorer, settings, shard or WHOLE_RUN)
-            announce(planner.cost())
+            history = None
+            if meta.is_live and not shard:
+                history = plan_history_tests(
+                    source, target, settings.rules, given_suite, models, is_from_run=model is None
+                )
+            announce(replace(planner.cost(), history=history.cost() if history else None))
             if not dry_run:
                 with open_executor(Budget(), visible) as executor:
                     executor.run(planner)
+                    if history:
+                        run_history_tests(history, executor)
             return read_tables(source)
 
 

@@ -126,6 +126,19 @@ def find_probe_target_with_warnings(meta: RunMeta, model: Any, models: PathLike 
     return target
 
 
+def with_run_prompting(target: Target, meta: RunMeta, is_from_run: bool) -> Target:
+    """Return a target from `find_probe_target` with the settings under which the run asked and read its replies.
+
+    `is_from_run` says that the user named no model, so that the target lacks the run's own chat template.
+    """
+    keys = (*PROMPTING_KEYS, "reasoning_markers", "answer_markers")
+    entry = target.entry.model_copy(update={key: getattr(meta.entry, key) for key in keys})
+    if is_from_run and (entry.chat_template or entry.chat_template_kwargs):
+        target = replace(target, tokenizer=local_target(entry, None).tokenizer)
+    # These are the run's weights under any name, and the fingerprint decides which of its replies are reused.
+    return replace(target, entry=entry.model_copy(update={"model": meta.entry.model}))
+
+
 def find_run_target(meta: RunMeta, model: Any, models: PathLike | None, in_transformers: bool) -> Target:
     """Return a run's model, ready to be asked new prompts, and refuse any other model.
 

@@ -30,6 +30,7 @@ from attnprobe.cli.output import (
 from attnprobe_harness.errors import InputError, RunStopped
 
 if TYPE_CHECKING:
+    from attnprobe_harness.explain.history.runner import HistoryCost
     from attnprobe_harness.explain.planner import ExplainCost
 
 DEFAULT_DOSES_TEXT = ", ".join(f"{dose:g}" for dose in EXPLAIN_DEFAULTS.doses)
@@ -83,7 +84,17 @@ def _cost_fields(cost: "ExplainCost") -> dict[str, str | None]:
         "Prompt tokens": f"about {cost.prompt_tokens:,}",
         "Reply tokens": f"at most {cost.reply_tokens:,}",
         "Memory": describe_memory(cost.memory_bytes),
+        "History tests": _history_cost_text(cost.history) if cost.history else None,
     }
+
+
+def _history_cost_text(cost: "HistoryCost") -> str:
+    trials = f"{cost.pending_trials:,} trials to run, {cost.stored_trials:,} stored"
+    if not cost.pending_trials:
+        return trials
+    tokens = f"about {cost.prompt_tokens:,} prompt tokens, at most {cost.reply_tokens:,} reply tokens"
+    others = f", and requests to {' and '.join(cost.other_models)}" if cost.other_models else ""
+    return f"{trials}, {tokens}{others}"
 
 
 def _print_cost(cost: "ExplainCost") -> None:

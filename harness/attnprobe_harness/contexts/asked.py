@@ -33,6 +33,8 @@ class AskedContexts(ConversationContexts):
         self._last_renderer: ChatRenderer | None = None
 
     def _arms(self, controls: bool) -> list[Arm]:
+        if self._subset.arms:
+            return list(self._subset.arms)
         return [arm for arm in planned_arms(self._suite, controls) if self._subset.has_arm(arm)]
 
     def _lengths_to_test(self) -> list[int]:

@@ -81,11 +81,10 @@ class ChatRenderer:
                 self._prose_skeleton(prompt_spec, point), length, None, last_messages
             )
         rule = self._rule_text(prompt_spec)
-        if self._compact:  # Each question may lose another part of the history.
-            compacted = [self._compacted(prompt_spec, history) for history in histories]
+        if self._compact or not prompt_spec.has_replies:  # Each question may then have another history.
+            sent = [self._as_sent(prompt_spec, history) for history in histories]
             prompts = [
-                self._prompter.prompts(system, [history], any(questions), rule)[0]
-                for system, history in compacted
+                self._prompter.prompts(system, [history], any(questions), rule)[0] for system, history in sent
             ]
         else:
             prompts = self._prompter.prompts(self.system_prompt(prompt_spec), histories, any(questions), rule)
@@ -99,12 +98,12 @@ class ChatRenderer:
         users_rule = (
             (prompt_spec.rule.quote, prompt_spec.has_rule) if self._is_the_users(prompt_spec.rule) else None
         )
-        key = (system.text, point, prompt_spec.rule.questions, preamble, users_rule)
+        key = (system.text, point, prompt_spec.rule.questions, preamble, users_rule, prompt_spec.has_replies)
         if key not in self._lengths:
             prompter = self._length_prompter(system)
             histories = self._histories_of_rule(prompt_spec, point)
             self._lengths[key] = max(
-                prompter.length(*self._compacted(prompt_spec, history)) for history in histories
+                prompter.length(*self._as_sent(prompt_spec, history)) for history in histories
             )
         length = self._lengths[key]
         if not prompt_spec.history_as_prose:
@@ -182,6 +181,12 @@ class ChatRenderer:
         if system.text not in self._length_prompters:
             self._length_prompters[system.text] = ChatPrompter(self.tokenizer)
         return self._length_prompters[system.text]
+
+    def _as_sent(self, prompt_spec: PromptSpec, history: list[Message]) -> tuple[SystemPrompt, list[Message]]:
+        """Return the system prompt and the history that the model reads."""
+        # Compaction comes first, or taking the replies out would bring back messages that it has dropped.
+        system, kept = self._compacted(prompt_spec, history)
+        return system, kept if prompt_spec.has_replies else _without_replies(kept)
 
     def _compacted(
         self, prompt_spec: PromptSpec, history: list[Message]
@@ -264,6 +269,20 @@ class ChatRenderer:
         seed = seed_from("filler", self._suite.seed, self.repeat)
         stream = FillerStream(self._suite.filler.open(), seed, self.tokenizer)
         return FillerPlacer(stream, padding_for(self.tokenizer), seed)
+
+
+def _without_replies(history: list[Message]) -> list[Message]:
+    """Return the history without the replies, calls and results that come before its last turn.
+
+    What is left of those turns joins the last user's message, since many templates want the roles to alternate.
+    """
+    user_indices = [index for index, message in enumerate(history) if message["role"] == "user"]
+    if not user_indices:  # A compaction function of the user's may keep none.
+        return history
+    first, stop = user_indices[0], user_indices[-1] + 1
+    opening = [message for message in history[:first] if message["role"] == "system"]
+    texts = (message["content"] for message in history[first:stop] if message["role"] in ("user", "system"))
+    return [*opening, {"role": "user", "content": "\n\n".join(texts)}, *history[stop:]]
 
 
 def _without_rule(message: Message, rule: Rule) -> Message:

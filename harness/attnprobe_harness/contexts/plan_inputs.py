@@ -5,8 +5,8 @@ or conversation.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
@@ -15,6 +15,7 @@ from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.models import require_scorable_start
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.contexts.live.slip import Slip
 from attnprobe_harness.hashing import seed_from
 from attnprobe_harness.trials.arms import Arm
 from attnprobe_harness.trials.case import Case
@@ -62,12 +63,16 @@ class ReplySettings:
 
 @dataclass(frozen=True)
 class GridSubset:
-    """The part of a suite's grid that a plan lays out. With neither field set, it is the whole grid."""
+    """The part of a suite's grid that a plan lays out. With no field set, it is the whole grid."""
 
     # `compare` tests one rule at one length in each repeat. These are that rule's id and that length, by repeat.
     drawn: Sequence[tuple[str, int | None]] | None = None
     # `fix` needs only some repeats of some rules. These are pairs of a rule's id and a repeat, at every length.
     only: Collection[tuple[str, int]] | None = None
+    # `explain` names the arms that it needs in conversations, in place of the suite's.
+    arms: Sequence[Arm] = ()
+    # The arm `slip` is planned only for these pairs of a rule's id and a repeat, each with its disobedient exchange.
+    slips: Mapping[tuple[str, int], Slip] = field(default_factory=dict)
 
     @property
     def is_whole_grid(self) -> bool:

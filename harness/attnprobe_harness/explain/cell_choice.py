@@ -47,6 +47,9 @@ def trials_to_explain(tables: RunTables, rule: Rule) -> pd.DataFrame:
     the short prompt, and is relabelled as a baseline trial.
     """
     rule_trials = tables.trials[tables.trials["rule_id"] == rule.id]
+    if tables.meta.is_live:
+        # Live trials are stored in the order in which they came up, which a resume or a merge changes.
+        rule_trials = rule_trials.sort_values(["repeat", "turn", "step", "case_id"])
     trials = applicable_trials(with_verdicts(rule_trials, tables.meta.suite))
     if rule.questions:
         return trials.assign(asked=trials["question"])

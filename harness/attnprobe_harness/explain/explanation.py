@@ -37,6 +37,8 @@ from attnprobe_harness.explain.effects import (
     with_outcomes,
     with_rule_in_window,
 )
+from attnprobe_harness.explain.history.results import HistoryTests, current_history_tests
+from attnprobe_harness.explain.history.wording import with_sentences
 from attnprobe_harness.explain.observed import ObservedAttention, observe_attention
 from attnprobe_harness.explain.verdict import (
     INCONCLUSIVE,
@@ -94,6 +96,7 @@ class Explanation:
     cause: Cause = field(default_factory=Cause)
     cause_headline: str | None = None  # It is None where there is no loss to have a cause.
     cause_grounds: list[str] = field(default_factory=list)  # These sentences give the evidence for `cause`.
+    history_tests: HistoryTests | None = None  # It is None unless they have run on the sweep as it now is.
 
     def as_data(self) -> dict[str, Any]:
         """Return the explanation as summary.json has it, and as `attnprobe.explain` returns it."""
@@ -116,6 +119,7 @@ class Explanation:
                 remedy: asdict(share) if share else None for remedy, share in self.cause.shares.items()
             },
             "thinning_is_sound": self.cause.thinning_is_sound,
+            "history_tests": with_sentences(self.history_tests) if self.history_tests else None,
         }
 
 
@@ -157,6 +161,7 @@ def _explain_rule(tables: RunTables, rule: Rule, design: ExplainMeta) -> Explana
         top_over_random_heads=measure_effect(rows_for(trials, "top_heads"), rows_for(trials, "random_heads")),
         dose_response=dose_response(trials),
         observed=observe_attention(sweep_trials),
+        history_tests=current_history_tests(tables, rule),
     )
     has_loss = conclusion.loss and conclusion.verdict not in (NO_LOSS, NEVER_FOLLOWED)
     return _with_cause(explanation, trials) if has_loss else explanation

@@ -18,6 +18,7 @@ from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.explain.cell_choice import MIN_FILLERS, total_repeats_for, trials_to_explain
 from attnprobe_harness.explain.design import ExperimentDesigner
+from attnprobe_harness.explain.history.runner import HistoryCost
 from attnprobe_harness.explain.interventions import HeadGrid, PlannedTrial, with_thinned_span
 from attnprobe_harness.explain.settings import ExplainSettings
 from attnprobe_harness.prompts.tokenizer import TokenIds
@@ -54,6 +55,7 @@ class ExplainCost:
     prompt_tokens: int  # This is an upper bound, since contexts that start alike share that start.
     reply_tokens: int  # This is an upper bound too.
     memory_bytes: int | None  # This estimate is for the longest prompt. It is None if unknown or unneeded.
+    history: HistoryCost | None = None  # The history tests of a live run take this besides.
 
 
 class ExplainPlanner:

@@ -87,6 +87,7 @@ class PromptSpec:
     position: str = ""  # This takes the place of [POSITION] in a template.
     before_question: str = ""  # This text is put just before the question.
     history_as_prose: bool = False  # If true, prose of the same length replaces a conversation's history.
+    has_replies: bool = True  # If false, a conversation's earlier turns keep only what the user wrote.
     length: int = 0  # This is the length of a prompt with filler, on which a fix's reminder may depend.
     with_fixes: bool = True  # If false, the suite's fixes are not applied.
 

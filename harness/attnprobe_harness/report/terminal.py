@@ -9,8 +9,10 @@ from rich.text import Text
 
 from attnprobe_harness.analysis.run_comparison import ComparedRun
 from attnprobe_harness.analysis.scorers import false_claims, scorer_agreements
+from attnprobe_harness.explain.history.results import HistoryTests
 from attnprobe_harness.report.explain_output import explanation_in_terminal
 from attnprobe_harness.report.fix_output import fix_in_terminal, side_effects_in_terminal
+from attnprobe_harness.report.history_output import WHAT_WE_DID, history_notes, history_sections
 from attnprobe_harness.report.labels import (
     points_interval,
     printable,
@@ -30,6 +32,7 @@ from attnprobe_harness.report.terminal_tables import (
 from attnprobe_harness.report.words.advice import advice_evidence
 from attnprobe_harness.report.words.answers import RuleAnswers, rule_answers
 from attnprobe_harness.report.words.sentences import comparison_line, worst_cell_label
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables
 
 ReportSection = Literal["where", "why", "fix"]
@@ -110,6 +113,7 @@ def _rule_sections(
         if "why" in in_full:
             yield from explanation_in_terminal(explanation, meta)
             yield ""
+        yield from _history_tests(explanation.history_tests, meta, with_evidence="why" in in_full)
     elif answers.tone == "bad":
         yield _question_and_answer("Why?", answers.why)
 
@@ -121,6 +125,18 @@ def _rule_sections(
         elif fix_result.of_rule(rule.rule_id):
             yield plain_text("Outcome: nothing to fix.")
     yield ""
+
+
+def _history_tests(
+    tests: HistoryTests | None, meta: RunMeta, with_evidence: bool
+) -> Iterator[RenderableType]:
+    """Yield the answers of `explain`'s tests on a live run's history."""
+    for section in history_sections(tests):
+        yield _question_and_answer(section.question, section.answer)
+        if with_evidence and section.columns:
+            yield from (plain_text(section.method), "", column_table(section.columns, WHAT_WE_DID), "")
+    if with_evidence:
+        yield from map(note_text, history_notes(tests, meta))
 
 
 def _question_and_answer(question: str, answer: str) -> Text:

@@ -28,7 +28,7 @@ from attnprobe_harness.store.meta import JudgeMeta
 from attnprobe_harness.store.replies import has_answer, history_of
 from attnprobe_harness.store.trials import TrialRow
 from attnprobe_harness.store.verdicts import judge_config_hash, rescore
-from attnprobe_harness.trials.arms import ASSESSED, INTERVENTION
+from attnprobe_harness.trials.arms import ASSESSED, HISTORY_TEST_ARMS, INTERVENTION
 
 JUDGE_TOKENS = 256  # This is the judge's max_tokens, unless its entry sets one.
 ATTEMPTS = 3  # Every attempt is greedy, so that a verdict never depends on sampling.
@@ -73,8 +73,9 @@ class JudgePlanner:
             raise RunStopped(f"{judge.name} gave no verdict ({first.status}), so the earlier judge's stand.")
 
     def _can_be_judged(self, trial: TrialRow) -> bool:
-        # A trial with altered attention (an intervention) is judged only if its rule's check needs a judge.
-        arms = [*ASSESSED, INTERVENTION] if self._rules[trial["rule_id"]].rubric else ASSESSED
+        # The trials that `explain` adds are judged only if their rule's check needs a judge.
+        needs_judge = self._rules[trial["rule_id"]].rubric
+        arms = [*ASSESSED, INTERVENTION, *HISTORY_TEST_ARMS] if needs_judge else ASSESSED
         return trial["arm"] in arms and has_answer(trial["finish"], trial["response"] or trial["tool_calls"])
 
     def _jobs(self, trial: TrialRow, progress: Progress) -> list[Job]:

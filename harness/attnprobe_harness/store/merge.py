@@ -29,13 +29,18 @@ from attnprobe_harness.store.shards import (
     shard_folders,
     unmerged_shards,
 )
-from attnprobe_harness.store.trials import change_cases, copy_newer_designs, refuse_another_model
+from attnprobe_harness.store.trials import (
+    add_history_tests,
+    change_cases,
+    copy_newer_designs,
+    refuse_another_model,
+)
 from attnprobe_harness.store.verdicts import SCORE_COLUMNS, rescore, stored_scorer
 from attnprobe_harness.trials.case import is_planned
 
 StoredMeta = dict[str, Any]
 # These meta keys are not copied with a suite. They belong to one folder, or are merged by rules of their own.
-PER_FOLDER_META = ("run_id", "shard", "merged", "probe", "explain")
+PER_FOLDER_META = ("run_id", "shard", "merged", "probe", "explain", "history_tests")
 
 
 def merge(sources: Sequence[Path], out: Path) -> list[str]:
@@ -165,6 +170,7 @@ def _copy_results(run: RunFolder, source: RunFolder) -> None:
     _copy_probes(run, source)
     copy_newer_designs(run, source)
     source_meta = source.meta()
+    add_history_tests(run, source_meta.get("history_tests", {}))
     has_same_plan = _plan_id(run.meta()) == _plan_id(source_meta)
     assessment_kinds = ["self", "judge"] if _share_judge(run, source_meta) else ["self"]
     if has_same_plan and source.description().is_live:

@@ -89,6 +89,14 @@ class ExplainMeta(RerunMeta):
     control: NotRequired[dict[str, Any] | None]
 
 
+class HistoryTestsMeta(TypedDict):
+    """What `explain` found for one rule by changing the history of its live conversations."""
+
+    described: str  # This is the time at which it was written.
+    sweep: str  # This hashes the trials and the checks that it rests on.
+    result: dict[str, Any]  # This is a `HistoryTests` as JSON data, and holds no message text.
+
+
 class ConversationsMeta(TypedDict):
     """Which parts of a suite's conversations became trials, and which were left out."""
 
@@ -144,7 +152,7 @@ class RunMeta(ModelMeta):
     tools: KnownTools
     # This is the state of an --adaptive sweep, whose unasked questions count as skipped and not as missing.
     adaptive: Literal["unfinished", "finished"] | None
-    sampled: bool  # If true, `compare` or `fix` picked the trials, and they make no grid.
+    sampled: bool  # If true, `compare`, `explain` or `fix` picked the trials, and they make no grid.
     idle: dict[str, str]  # For each rule that has no trial, this says why.
     # The sweep does not set the fields that have a default.
     run_id: str = ""
@@ -152,6 +160,7 @@ class RunMeta(ModelMeta):
     judge: JudgeMeta | None = None
     probe: ProbeMeta | None = None
     explain: dict[str, ExplainMeta] | None = None  # Its keys are the ids of rules.
+    history_tests: dict[str, HistoryTestsMeta] | None = None  # Its keys are the ids of rules too.
     # By rule, this is the SCORING_VERSION of its stored verdicts.
     scoring_versions: dict[str, int] | None = None
     scorer: str = "check"  # This says whose verdict the tables hold as `adhered`, such as "check" or "judge".
@@ -191,11 +200,11 @@ class RunMeta(ModelMeta):
         return reasons | self.idle
 
     def require_grid(self) -> None:
-        """Raise InputError if the run's trials were picked for `compare` or `fix`, and make no grid."""
+        """Raise InputError if the run's trials were picked by another command, and make no grid."""
         if self.sampled:
             raise InputError(
-                "These trials were picked by `compare` or `fix`, and make no grid to map, gate or explain. "
-                "`export` and `show` read them. For a grid, use `attnprobe run`."
+                "These trials were picked by `compare`, `explain` or `fix`, and make no grid to map, gate or "
+                "explain. `export` and `show` read them. For a grid, use `attnprobe run`."
             )
 
     @property

@@ -13,7 +13,7 @@ from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.score import Score, Scorer
 from attnprobe_harness.store.folder import FORMAT_VERSION, RunFolder
-from attnprobe_harness.store.meta import ExplainMeta, RunMeta
+from attnprobe_harness.store.meta import ExplainMeta, HistoryTestsMeta, RunMeta
 from attnprobe_harness.store.replies import (
     RETRIED_STATUSES,
     StoredReply,
@@ -89,6 +89,12 @@ def case_scores(run: RunFolder) -> dict[str, Score]:
         case_id: Score(status, None if adhered is None else bool(adhered))
         for case_id, status, adhered in rows
     }
+
+
+def answered_cases(run: RunFolder) -> set[tuple[str, str]]:
+    """Return the id and the config hash of each case whose trial need not be asked for again."""
+    query = f"SELECT c.case_id, recipe FROM cases c JOIN trials USING (trial_id) WHERE status NOT IN {RETRIED_STATUSES}"
+    return {(case_id, config_hash) for case_id, config_hash in run.database.execute(query)}
 
 
 def add_trial(run: RunFolder, scorer: Scorer, case: Case, reply: StoredReply) -> str:
@@ -184,6 +190,18 @@ def copy_newer_designs(run: RunFolder, source: RunFolder) -> None:
         if rule_id not in designs or design["described"] > designs[rule_id]["described"]:
             query = "SELECT * FROM interventions WHERE rule_id = ? AND experiment IS NULL ORDER BY rowid"
             replace_explain_design(run, rule_id, design, source.database.execute(query, (rule_id,)))
+
+
+def add_history_tests(run: RunFolder, by_rule: Mapping[str, HistoryTestsMeta]) -> None:
+    """Store each rule's history tests, unless the run has newer ones. Call it inside a transaction."""
+    stored = run.meta().get("history_tests", {})
+    newer = {
+        rule_id: tests
+        for rule_id, tests in by_rule.items()
+        if rule_id not in stored or tests["described"] >= stored[rule_id]["described"]
+    }
+    if newer:
+        run.set_meta(history_tests=stored | newer)
 
 
 def finished_interventions(run: RunFolder) -> set[str]:

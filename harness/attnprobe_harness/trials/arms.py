@@ -160,6 +160,41 @@ class InterventionArm(Arm):
     assessed = False
 
 
+class WithoutRuleArm(Arm):
+    """A live conversation's prompt with the rule taken out, and the replies that were written under it kept."""
+
+    assessed = False
+
+    def change_prompt(self, prompt_spec: PromptSpec) -> PromptSpec:
+        return replace(prompt_spec, has_rule=False)
+
+
+class WithoutRepliesArm(Arm):
+    """A live conversation's prompt with the model's earlier replies taken out, and the rule kept."""
+
+    assessed = False
+
+    def change_prompt(self, prompt_spec: PromptSpec) -> PromptSpec:
+        return replace(prompt_spec, has_replies=False)
+
+
+class WithoutBothArm(Arm):
+    """A live conversation's prompt with neither the rule nor the model's earlier replies."""
+
+    assessed = False
+
+    def change_prompt(self, prompt_spec: PromptSpec) -> PromptSpec:
+        return replace(prompt_spec, has_rule=False, has_replies=False)
+
+
+class SlipArm(Arm):
+    """A live conversation that goes on after one early exchange was replaced by a disobedient one."""
+
+    assessed = False
+    has_own_conversation = True
+    is_the_conversation = True
+
+
 BASELINE = BaselineArm("baseline")
 SWEEP = SweepArm("sweep")
 REMINDER = ReminderArm("reminder")
@@ -170,6 +205,13 @@ COUNTER = CounterArm("counter")
 ORDINARY = OrdinaryArm("ordinary")
 HISTORY = HistoryArm("history")
 INTERVENTION = InterventionArm("intervention")
+WITHOUT_RULE = WithoutRuleArm("without_rule")
+WITHOUT_REPLIES = WithoutRepliesArm("without_replies")
+WITHOUT_BOTH = WithoutBothArm("without_both")
+SLIP = SlipArm("slip")
+
+# Only `explain` plans these, in a run folder of their own, so they are not among `ARMS`.
+HISTORY_TEST_ARMS = (WITHOUT_RULE, WITHOUT_REPLIES, WITHOUT_BOTH, SLIP)
 
 # These are the arms by name, in the order in which they are planned and shown.
 ARMS: dict[str, Arm] = {

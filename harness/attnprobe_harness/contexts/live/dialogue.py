@@ -5,7 +5,7 @@ conversation as it was. Every other reply is kept as a trial of the arm `history
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 
@@ -22,6 +22,7 @@ from attnprobe_harness.contexts.live.script import (
     with_messages,
 )
 from attnprobe_harness.contexts.live.simulated_user import user_request
+from attnprobe_harness.contexts.live.slip import Slip
 from attnprobe_harness.contexts.live.thread import (
     HistoryCounts,
     LiveContext,
@@ -53,6 +54,7 @@ class DialogueSetup:
     tools: ToolResults
     compact: CompactHistory | None
     user: Target | None  # This model plays the user, if one does.
+    slips: Mapping[int, Slip]  # By turn, these exchanges take the place of the conversation's own.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -145,7 +147,9 @@ class Dialogue:
             holds_a_rule = any(
                 rule.quote and rule.matches_in(message["content"]) for rule in self._setup.suite.rules
             )
-            if self._setup.user and self._thread.turn and not holds_a_rule:
+            if slip := self._setup.slips.get(self._thread.turn + 1):
+                message = {"role": "user", "content": slip.message}
+            elif self._setup.user and self._thread.turn and not holds_a_rule:
                 self._awaits_user = True
                 return
             if self._play_turn(message):
@@ -162,6 +166,11 @@ class Dialogue:
         thread.begin_turn(thread.turn + 1, user_message)
         thread.messages.extend(scripted.before_reply)
         if follows_a_result and not self._can_be_rendered():
+            return True
+        if slip := self._setup.slips.get(thread.turn):
+            self._in_turn = []
+            thread.messages.extend(slip.steps)
+            self._add_reply(OwnReply(slip.reply, slip.calls))
             return True
         due = self._take_due_cases(scripted)
         self._ask_questions([case for case in due if case.question != LOGGED_MESSAGE], thread.question_point)

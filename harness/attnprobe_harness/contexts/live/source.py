@@ -6,7 +6,7 @@ replies of the untested turns are not known in advance. They become cases as the
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.rule import Rule
@@ -30,7 +30,7 @@ from attnprobe_harness.prompts.placement import UnfitError
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.scoring.checker import WhenCondition
-from attnprobe_harness.trials.arms import NEUTRAL, SWEEP
+from attnprobe_harness.trials.arms import NEUTRAL, SLIP, SWEEP
 from attnprobe_harness.trials.case import Case, Condition, Context
 from attnprobe_harness.trials.cell import Cell
 
@@ -81,7 +81,9 @@ class LiveContexts(AskedContexts):
         """Start the conversation for one group of cases. `memo` keeps what the user's functions return."""
         suite = self._suite
         assert suite.conversations is not None
-        logged = self._logged[cases[0].context.repeat]
+        first = cases[0].context
+        logged = self._logged[first.repeat]
+        slip = self._subset.slips[first.rule.id, first.repeat] if first.arm == SLIP else None
         tool_function = self._functions.get("tool_results")
         setup = DialogueSetup(
             suite=suite,
@@ -90,8 +92,13 @@ class LiveContexts(AskedContexts):
             tools=ToolResults(logged.conversation, tool_function, memo, suite.conversations.builtin),
             compact=Compactor(suite.compact, self._functions.get("compact"), memo) if suite.compact else None,
             user=self.user,
+            slips={self.slip_turn(first.rule, first.repeat): slip} if slip else {},
         )
         return Dialogue(setup, logged, cases)
+
+    def slip_turn(self, rule: Rule, repeat: int) -> int:
+        """Return the turn that a slip replaces: the second, or the one after the user has stated the rule."""
+        return (self._logged[repeat].quote_turn(rule) or 1) + 1
 
     def request_bounds(self, cases: Iterable[Case]) -> list[RequestBound]:
         """Return a bound on each request that the planned cases may need, from their conversations' first turn on."""
@@ -157,6 +164,9 @@ class LiveContexts(AskedContexts):
         rule, cell = condition.rule, condition.cell
         if condition.arm == NEUTRAL and (point is None or point.turn == 1):
             return []
+        slip = self._subset.slips.get((rule.id, repeat)) if condition.arm == SLIP else None
+        if condition.arm == SLIP and slip is None:
+            return []
         # A control such as the reminder branches off the sweep's conversation, and has none of its own.
         own_arm = condition.arm if condition.arm.has_own_conversation else SWEEP
         renderer = self._renderer(repeat)
@@ -165,6 +175,7 @@ class LiveContexts(AskedContexts):
             renderer.system_prompt(prompt_spec).text,
             [fixable.id for fixable in renderer.fixable_rules(prompt_spec)],
             None if own_arm == SWEEP else [own_arm, rule.id],
+            *([asdict(slip)] if slip else []),
         )
         first = self._first_prompt_tokens(rule, repeat)
         length = cell.length or self._sizes_of(repeat).typical(first, point.turn if point else 1)

@@ -18,7 +18,7 @@ from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.analysis.run_comparison import ComparedRun, RunComparison
 from attnprobe_harness.analysis.scorers import false_claims, scorer_agreements
 from attnprobe_harness.analysis.verdicts.reason import UNSCORED_STATUSES
-from attnprobe_harness.report import explain_output, fix_output
+from attnprobe_harness.report import explain_output, fix_output, history_output
 from attnprobe_harness.report.labels import (
     file_stem,
     points_interval,
@@ -134,7 +134,11 @@ def render_page(template: str, dialogs: CellDialogs, **values: Any) -> str:
         "anchor": _rule_anchor,
         "commands": _backticks_as_code,
     }
-    environment.globals |= {"fix_output": fix_output, "explain_output": explain_output}
+    environment.globals |= {
+        "fix_output": fix_output,
+        "explain_output": explain_output,
+        "history_output": history_output,
+    }
     script = _read_asset("page.js") + _read_asset("downloads.js")
     return environment.get_template(template).render(
         dialogs_json=dialogs.as_json(),

@@ -8,6 +8,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from attnprobe_harness.report.summary.history_tests import HistoryTestsSummary
 from attnprobe_harness.report.summary.parts import IntervalSummary, JsonNumber, SummaryModel
 
 ExplanationVerdictName = Literal[
@@ -208,3 +209,5 @@ class ExplanationSummary(SummaryModel):
     """The share of the loss that each test of the cause wins back."""
     thinning_is_sound: bool | None
     """Whether hiding the filler leaves the model able to obey, or null if nothing shows it."""
+    history_tests: HistoryTestsSummary | None
+    """What changing the history of live conversations shows, or null if that is untested or out of date."""

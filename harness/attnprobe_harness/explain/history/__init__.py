@@ -1,0 +1,9 @@
+"""Tests what a model's own history does to a rule in live conversations, by changing the text of that history.
+
+The carrier test takes out the rule, the model's earlier replies, or both, to see which carries the behaviour. The slip
+test puts in one disobedient exchange, and goes on live to see whether it spreads.
+
+`slips` picks those exchanges, `design` picks the cases, and `runner` runs them in a run folder of their own.
+`comparison` pairs their outcomes, `conclusions` applies the criteria, `results` is what a run stores, and `wording`
+says it in sentences.
+"""
