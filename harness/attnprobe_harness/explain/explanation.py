@@ -227,7 +227,17 @@ def _conclude(
         )
     if (tables.missing["rule_id"] == rule.id).any():
         return ExplainConclusion(INCONCLUSIVE, "The sweep is not finished. `attnprobe run` resumes it.")
+    if tables.meta.suite.compact and _lacks_rule_in_cells(sweep_trials, design):
+        return ExplainConclusion(INCONCLUSIVE, wording.DROPPED_BY_COMPACTION)
     return _conclude_from_sweep(sweep_trials, bool(design["cells"]), suite_repeats)
+
+
+def _lacks_rule_in_cells(sweep_trials: pd.DataFrame, design: ExplainMeta) -> bool:
+    """Return whether cells of conversations were chosen, and most of their prompts did not hold the rule."""
+    chosen = [CellDrop(**cell).length_or_turn for cell in design["cells"]]
+    swept = sweep_trials[sweep_trials["arm"] == SWEEP]
+    positions = swept.loc[swept["length"].fillna(swept["grid_turn"]).isin(chosen), "position"]
+    return bool(positions.isna().sum() > MAJORITY * len(positions))
 
 
 def _conclude_from_sweep(

@@ -44,6 +44,9 @@ SWEEP_HAS_CHANGED = (
 TERMS_IN_CONVERSATIONS = (
     "Here the filler is the history, no filler is turn 1, and a repeat is a conversation."
 )
+DROPPED_BY_COMPACTION = (
+    "Where the rule does worst, compaction had dropped it from the prompt, so it has no attention to restore."
+)
 NEEDS_MORE_DOCUMENTS = (
     "First give the filler more documents: some repeats read the same one, and count as one."
 )

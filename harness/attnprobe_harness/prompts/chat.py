@@ -88,13 +88,14 @@ class ChatPrompter:
         # A template may move the system prompt into the history, which then has no span of its own.
         if first and last and not any(first[0] <= start < last[1] for start, _ in parts.values()):
             parts[FILLER_BEFORE] = first[0], last[1]
+        encoding = self._encode(located.text)
         if rule_text and RULE not in parts and (matches := find_quote(rule_text, located.text)):
-            _add_rule(parts, *matches[0].span())
+            _add_rule(parts, encoding, *matches[0].span())
         ending_start = parts[QUESTION][1] if QUESTION in parts else -ENDING_CHARACTERS
         rendered = RenderedMessages(
             messages, located.text, parts, ending=located.text[ending_start:], context_end=None
         )
-        return TokenizedMessages(fills={}, rendered=rendered, encoding=self._encode(located.text))
+        return TokenizedMessages(fills={}, rendered=rendered, encoding=encoding)
 
     def _encode(self, text: str) -> Encoding:
         self._last_encoding = encode_reusing_prefix(
@@ -104,13 +105,16 @@ class ChatPrompter:
         return self._last_encoding
 
 
-def _add_rule(parts: dict[str, tuple[int, int]], start: int, stop: int) -> None:
+def _add_rule(parts: dict[str, tuple[int, int]], encoding: Encoding, start: int, stop: int) -> None:
     """Add the rule's range to the parts of a prompt. If it lies in the history, that is split around it."""
     parts[RULE] = start, stop
     first, last = parts.get(FILLER_BEFORE, (0, 0))
     if first <= start < last:
         del parts[FILLER_BEFORE]
-        pieces = {FILLER_BEFORE: (first, start), FILLER_AFTER: (stop, last)}
+        # A token may hold the rule's edge and the space beside it. No intervention on the history must reach it.
+        first_token, stop_token = encoding.span(start, stop)
+        before, after = int(encoding.ends[:first_token].max(initial=0)), int(encoding.ends[stop_token - 1])
+        pieces = {FILLER_BEFORE: (first, before), FILLER_AFTER: (after, last)}
         parts.update({label: piece for label, piece in pieces.items() if piece[0] < piece[1]})
 
 

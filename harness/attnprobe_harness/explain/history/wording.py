@@ -67,7 +67,7 @@ def slip_answer(tests: HistoryTests) -> str:
             "No, or not by much. After one reply that breaks the rule, a fall of "
             f"{LARGE_FALL * 100:.0f} points or more in later turns is ruled out."
         )
-    reason = _obstacle(test.after_slip) or "They show no fall, and do not rule out a large one."
+    reason = _obstacle(test.after_slip) or "They show no clear fall, and do not rule out a large one."
     return f"{CANNOT_TELL} {reason}"
 
 
