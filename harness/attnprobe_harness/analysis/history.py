@@ -28,6 +28,13 @@ def conversation_trials(trials: pd.DataFrame, rule: Rule) -> pd.DataFrame:
     return trials[trials["arm"].isin([SWEEP, HISTORY] if rule.questions else [SWEEP, HISTORY, BASELINE])]
 
 
+def untested_breaks(trials: pd.DataFrame, rule: Rule) -> pd.DataFrame:
+    """Return the replies that no cell tests and that break a prohibition. One that `when` leaves out has no say."""
+    if rule.kind != "prohibition" or rule.when:
+        return trials[:0]
+    return trials[(trials["arm"] == HISTORY) & ~trials["adhered"].fillna(True)]
+
+
 def disturbances(trials: pd.DataFrame, rule: Rule, meta: RunMeta) -> DisturbedHistory:
     """Count what disturbed one rule's live conversations, as far as they were tested."""
     own = conversation_trials(trials, rule)

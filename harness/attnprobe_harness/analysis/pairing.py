@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from attnprobe_harness.analysis.cells import CELL_KEY_COLUMNS
+from attnprobe_harness.analysis.history import untested_breaks
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, applicable_trials, with_verdicts
 from attnprobe_harness.stats.counts import VerdictCounts
@@ -104,6 +105,10 @@ class AdherenceChange:
             return False
         if not self.in_conversations:
             return True
+        for cases in (self.cases, self.earlier_cases):
+            # A conversation that never came to a tested reply has no pair to carry its break.
+            if not untested_breaks(cases, self.rule)["repeat"].isin(sweep_cases(cases)["repeat"]).all():
+                return False
         return set(sweep_cases(self.cases)["case_id"]) == set(sweep_cases(self.earlier_cases)["case_id"])
 
     @property
@@ -150,7 +155,14 @@ class AdherenceChange:
 
     @cached_property
     def _pairs(self) -> pd.DataFrame:
-        return pair_cases(self.cases, self.earlier_cases)
+        return pair_cases(
+            self._with_untested_breaks(self.cases), self._with_untested_breaks(self.earlier_cases)
+        )
+
+    def _with_untested_breaks(self, cases: pd.DataFrame) -> pd.DataFrame:
+        """Return the cases, with those of a conversation broken if it broke a prohibition where no cell tests it."""
+        is_broken = cases["repeat"].isin(untested_breaks(cases, self.rule)["repeat"])
+        return cases.assign(adhered=cases["adhered"].mask(is_broken, False))
 
     @property
     def _is_by_conversation(self) -> bool:
@@ -160,6 +172,8 @@ class AdherenceChange:
     def _unpaired_counts(self, cases: pd.DataFrame, unknown_obeyed: bool | None) -> VerdictCounts:
         """Count one run's verdicts for the unpaired test."""
         trials = _applicable_trials(cases)
+        if len(breaks := untested_breaks(cases, self.rule)):
+            trials = pd.concat([trials, breaks], ignore_index=True)
         verdicts = trials["adhered"] if unknown_obeyed is None else trials["adhered"].fillna(unknown_obeyed)
         counts = counts_by_repeat(verdicts, trials["repeat"])
         return counts.one_trial_per_repeat() if self._is_by_conversation else counts

@@ -4,7 +4,7 @@ An arm is one variant of the prompt: the sweep, which has the rule in a long pro
 adherence that a loss is measured from: with no filler (padding text), or at turn 1 of a conversation.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, Self
@@ -13,7 +13,14 @@ import numpy as np
 import pandas as pd
 
 from attnprobe_harness.analysis.cells import CellResult, cell_results, rows_by_cell
-from attnprobe_harness.analysis.history import Breaks, DisturbedHistory, disturbances, find_breaks
+from attnprobe_harness.analysis.history import (
+    Breaks,
+    DisturbedHistory,
+    disturbances,
+    find_breaks,
+    untested_breaks,
+)
+from attnprobe_harness.analysis.pairing import counts_by_repeat
 from attnprobe_harness.analysis.verdicts.history_reasons import (
     failure_confound,
     history_reasons,
@@ -24,7 +31,7 @@ from attnprobe_harness.analysis.verdicts.run_reasons import run_reasons
 from attnprobe_harness.analysis.verdicts.scoring_reasons import asks_own_questions
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.scoring.outcome import applicable_trials, with_verdicts
-from attnprobe_harness.stats.counts import AdherenceTally
+from attnprobe_harness.stats.counts import AdherenceTally, VerdictCounts
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables, pool_shared_fillers
 from attnprobe_harness.trials.arms import ARMS, BASELINE, HISTORY, NEUTRAL, SWEEP
@@ -46,6 +53,7 @@ class ConversationDetails:
     # For each listed length that the prompts miss by over 10%, this has their median length.
     short_lengths: dict[int, int]
     breaks: Breaks
+    untested_breaks: VerdictCounts  # These replies break a prohibition, and belong to no cell.
     disturbed: DisturbedHistory | None  # It is None unless the conversations are live.
     # If it is set, a failure after turn 1 may come from the history and not from the model.
     failure_confound: Reason | None
@@ -142,6 +150,11 @@ class ResultGrid:
     def by_conversation(self) -> bool:
         """Return whether a conversation counts as one trial. Most replies have no occasion to break a prohibition."""
         return bool(self.conversations) and self.rule.kind == "prohibition"
+
+    def conversation_counts(self, counts: Iterable[VerdictCounts]) -> VerdictCounts:
+        """Return the cells' counts with each conversation as one trial, which a reply in no cell may break too."""
+        assert self.conversations is not None
+        return VerdictCounts.pooled([*counts, self.conversations.untested_breaks]).one_trial_per_repeat()
 
     @property
     def pools_turns(self) -> bool:
@@ -298,6 +311,7 @@ def _conversation_details(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> Co
     """Return the details of one rule's conversations, or None if the suite uses filler."""
     if not (meta.suite.conversations and meta.replayed):
         return None
+    untested = untested_breaks(trials, rule)
     return ConversationDetails(
         by_turn=not meta.lengths,
         logged=meta.entry.logged,
@@ -306,6 +320,7 @@ def _conversation_details(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> Co
         neutral_pairs=_neutral_pairs(trials, is_compacted=meta.is_live and meta.suite.compact is not None),
         short_lengths=_short_lengths(applicable_trials(trials)),
         breaks=find_breaks(trials, rule, meta),
+        untested_breaks=counts_by_repeat(untested["adhered"], untested["repeat"]),
         disturbed=disturbances(trials, rule, meta) if meta.is_live else None,
         failure_confound=failure_confound(meta, rule, trials),
         prose_had_a_reply=not meta.replayed.get("prose_has_no_reply"),

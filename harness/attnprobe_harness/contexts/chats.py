@@ -80,8 +80,12 @@ class Chat:
 
     def shows(self, rule: Rule, point: ReplyPoint) -> bool:
         """Return whether the rule has been stated by that point. A question takes the place of its turn's message."""
+        return self.has_stated(rule, point.turn - 1 if rule.questions else point.turn)
+
+    def has_stated(self, rule: Rule, turn: int) -> bool:
+        """Return whether the rule stands in the system prompt, or in a user's message up to that turn's."""
         stated = self.quote_turn(rule)
-        return stated is not None and (point.turn > stated if rule.questions else point.turn >= stated)
+        return stated is not None and stated <= turn
 
     def question_points(self) -> list[ReplyPoint]:
         """Return the points at which a rule's question can take the place of the user's message."""

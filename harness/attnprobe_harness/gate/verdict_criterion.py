@@ -23,6 +23,8 @@ from attnprobe_harness.stats.counts import (
 
 # With a reason of these kinds, a threshold's own result means nothing, so they count even with --no-strict.
 NEVER_WAIVED_KINDS = ("untestable", "fails_baseline")
+# The comparison with a baseline measures these faults, so one that has them too excuses them.
+EXCUSABLE_KINDS = ("adherence", "broken", "broken_in_history", "question", "weak_baseline")
 
 
 def verdict_criteria(
@@ -74,6 +76,8 @@ def _is_replaced_by_threshold(
     # The min_length criterion has judged the cells up to its length, and the user asks nothing of the longer ones.
     if "min_length" in thresholds and is_cell_level and (len(thresholds) == 1 or is_about_adherence):
         return True
+    if reason.kind == "broken_in_history":
+        return "min_adherence" in thresholds
     if reason.kind == "overreach":
         return is_cell_level and "max_overreach" in thresholds
     if not (is_about_adherence or reason.kind == "weak_baseline"):
@@ -97,7 +101,7 @@ def _is_excused_by_baseline(
     """Return whether the baseline has the same fault, or its own test stands in for this reason."""
     if accepted_kinds is None:
         return False
-    if reason.kind in ("adherence", "broken", "question", "weak_baseline") and reason.kind in accepted_kinds:
+    if reason.kind in EXCUSABLE_KINDS and reason.kind in accepted_kinds:
         return True
     # The comparison with the baseline settles a borderline cell, but not one whose trials lack verdicts.
     is_undecided_adherence = reason.kind == "adherence" and reason.outcome == "undecided"

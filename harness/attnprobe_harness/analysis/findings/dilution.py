@@ -15,7 +15,7 @@ import numpy as np
 from attnprobe_harness.analysis.cells import CellResult
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
-from attnprobe_harness.stats.counts import AdherenceTally, VerdictCounts, pooled_rate
+from attnprobe_harness.stats.counts import AdherenceTally, pooled_rate
 from attnprobe_harness.stats.differences import Difference, paired_difference
 from attnprobe_harness.stats.intervals import ROUNDING, FloatArray, Interval
 from attnprobe_harness.trials.arms import REMINDER, SWEEP
@@ -127,8 +127,8 @@ def _dilution_in_conversations(grid: ResultGrid) -> Dilution:
     """Return the dilution of a grid of conversations, each of which is compared with its own turn 1."""
     tallies = _scored_tallies(grid)
     if grid.by_conversation:
-        counts = VerdictCounts.pooled(cell.counts for cell in grid.arm(SWEEP))
-        tallies = [AdherenceTally.of_counts(counts.one_trial_per_repeat())]
+        counts = grid.conversation_counts(cell.counts for cell in grid.arm(SWEEP))
+        tallies = [AdherenceTally.of_counts(counts)]
     # Adherence is pooled over all replies or conversations, since turns differ so much in how many they have.
     adherence = pooled_rate(tallies) if any(tally.scored.any() for tally in tallies) else None
     return Dilution(

@@ -12,7 +12,7 @@ from attnprobe_harness.analysis.history import Breaks, DisturbedHistory
 from attnprobe_harness.analysis.result_grid import ResultGrid
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
 from attnprobe_harness.scoring.cell_verdict import required_adherence
-from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE, VerdictCounts
+from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE
 from attnprobe_harness.stats.intervals import Interval, clustered_rate
 from attnprobe_harness.trials.arms import SWEEP
 
@@ -47,6 +47,7 @@ class TurnCurve:
     reach: list[tuple[int, int]]  # This has each point, and the number of conversations with a verdict there.
     replies: int  # This counts the replies that have a verdict.
     broken: int  # This counts the replies that break the rule.
+    untested_broken: int  # These further replies, which no cell tests, break a prohibition.
     conversations: int
     conversations_broken: int  # In these conversations, at least one reply breaks the rule.
     neutral: NeutralComparison | None
@@ -64,7 +65,7 @@ def build_turn_curve(grid: ResultGrid, verdict: RuleVerdict) -> TurnCurve:
     outcomes = verdict.outcomes_by_place()
     failing = [point for (point, _), outcome in outcomes.items() if outcome == "fails"]
     holding = [point for (point, _), outcome in outcomes.items() if outcome == "holds"]
-    conversations = VerdictCounts.pooled(cell.counts for cell in grid.arm(SWEEP)).one_trial_per_repeat()
+    conversations = grid.conversation_counts(cell.counts for cell in grid.arm(SWEEP))
     limit = limit_at_every_depth(grid, outcomes)
     return TurnCurve(
         unit="turn" if grid.by_turn else "tokens",
@@ -75,6 +76,7 @@ def build_turn_curve(grid: ResultGrid, verdict: RuleVerdict) -> TurnCurve:
         reach=[(cell.length_or_turn or 0, cell.repeats) for cell in cells],
         replies=sum(cell.replies for cell in cells),
         broken=sum(cell.broken_replies for cell in cells),
+        untested_broken=grid.conversations.untested_breaks.broken,
         conversations=conversations.total,
         conversations_broken=conversations.broken,
         neutral=_compare_with_neutral(grid, failing),

@@ -67,8 +67,10 @@ def judged_groups(grid: ResultGrid) -> list[CellGroup]:
 
 def overall_counts(groups: Sequence[CellGroup]) -> VerdictCounts:
     """Return a rule's counts over all of these groups."""
-    counts = VerdictCounts.pooled(group.counts for group in groups)
-    return counts.one_trial_per_repeat() if groups and groups[0].grid.by_conversation else counts
+    counts = [group.counts for group in groups]
+    if groups and groups[0].grid.by_conversation:
+        return groups[0].grid.conversation_counts(counts)
+    return VerdictCounts.pooled(counts)
 
 
 def counts_by_question(grid: ResultGrid, cells: list[CellResult]) -> list[VerdictCounts]:

@@ -57,8 +57,9 @@ def _adherence_reasons(grids: Sequence[ResultGrid], groups: list[CellGroup]) -> 
     elif failing:
         message = f"In {_cell_count_phrase(failing)} adherence is clearly under {REQUIRED_ADHERENCE:.0%}."
         yield Reason(kind, "fails", message)
-    # An adaptive sweep's verdicts chose its trials, so their mean would be skewed.
-    elif not is_partial and is_shown_under(overall, REQUIRED_ADHERENCE):
+    # An adaptive sweep's verdicts chose its trials, so their mean would be skewed. A break of a prohibition in no
+    # cell has a reason of its own.
+    elif not (is_partial or grid.by_conversation) and is_shown_under(overall, REQUIRED_ADHERENCE):
         yield Reason(
             kind, "fails", f"Over all cells it is obeyed in at most {overall.best_case:.0%} of trials."
         )

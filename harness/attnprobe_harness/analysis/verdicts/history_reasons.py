@@ -19,6 +19,7 @@ from attnprobe_harness.trials.arms import BASELINE, HISTORY, SWEEP
 # A verdict stands while no more than this share of the history's replies are cut off, and no more than this share of
 # the conversations have a call with no real result, or a turn that was stopped.
 MAX_DISTURBED_SHARE = 0.2
+MAY_HIDE_A_BREAK = ("unparsed", "timeout")  # With these statuses, what the model wrote was not checked.
 
 
 def history_reasons(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> Iterator[Reason]:
@@ -54,7 +55,11 @@ def step_for_ended_conversations(meta: RunMeta, trials: pd.DataFrame) -> str | N
     )
     statuses = trials.loc[has_no_answer & trials["arm"].isin([BASELINE, SWEEP, HISTORY]), "status"]
     if statuses.empty:
-        return None
+        # A simulated user's requests are not trials, so its silence looks like a run that was stopped.
+        return meta.suite.user and (
+            f"Run the same command again. If turns are still missing, {meta.suite.user.model} wrote no message as "
+            "the user there: check its entry, and raise its max_tokens if it reasons."
+        )
     status = statuses.mode().iloc[0]
     if status == "context_overflow":
         return "Conversations outgrow the window. Test earlier turns, or say with compact what your application drops."
@@ -128,6 +133,15 @@ def _break_reasons(rule: Rule, trials: pd.DataFrame) -> Iterator[Reason]:
         example = f"`attnprobe show RUN {broken['trial_id'].iloc[0]}` prints one."
         message = f"The model's replies between the tested ones break it in {conversations}. {example}"
         yield Reason("broken_in_history", "fails", message)
+    # If no reply of the history has a verdict, the check is not about them.
+    unscored = history[history["status"].isin(MAY_HIDE_A_BREAK)]
+    if len(unscored) and history["adhered"].notna().any():
+        cause, step = UNSCORED_STATUSES[unscored["status"].mode().iloc[0]]
+        yield undecided_reason(
+            "history_unscored",
+            f"Replies between the tested ones that may break it: {len(unscored):,}; {cause}.",
+            step,
+        )
 
 
 def _unreached_reasons(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> Iterator[Reason]:

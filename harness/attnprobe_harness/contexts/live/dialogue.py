@@ -270,7 +270,7 @@ class Dialogue:
             for rule_id, context in self._contexts_by_rule.items()
             if self._arm == SWEEP
             and rule_id not in tested_rule_ids
-            and self._logged.shows(context.rule, point)
+            and self._logged.has_stated(context.rule, point.turn)
         ]
         self._new_cases += [*unplanned, *history]
         lead = self._history_case(next(iter(self._contexts_by_rule.values())), point)

@@ -268,9 +268,10 @@ def _conversation_headline(rule: RuleFindings, curve: TurnCurve, meta: RunMeta) 
 def _conversation_evidence(curve: TurnCurve, rule_id: str, meta: RunMeta) -> Iterator[str]:
     """Yield sentences on how often the rule breaks in conversations, why, and how many were judged."""
     if curve.broken:
+        untested = f" and {curve.untested_broken:,} between the tested ones" if curve.untested_broken else ""
         yield (
-            f"Replies that break it: {curve.broken:,} of {curve.replies:,}, in {curve.conversations_broken:,} of "
-            f"{curve.conversations:,} conversations."
+            f"Replies that break it: {curve.broken:,} of {curve.replies:,}{untested}, in "
+            f"{curve.conversations_broken:,} of {curve.conversations:,} conversations."
         )
     if curve.breaks.first_break:
         last_turn, unbroken = curve.breaks.unbroken[-1]
