@@ -52,15 +52,16 @@ def main() -> None:
         }
         for history, settings in histories.items():
             rule = {"id": name, "text": text, "check": check}
-            suite = {**settings, "rules": rule, "turns": [1, TURNS], "max_tokens": 128}
+            suite = {**settings, "rules": rule, "turns": [1, TURNS], "max_tokens": 128, "controls": False}
             folder = OUT / f"{name}-{history}"
             trials = attnprobe.run(suite, "granite-350m", out=folder, progress=False)
-            counts = trials.groupby(["arm", "grid_turn"])["obeyed"].agg(
-                lambda obeyed: f"{obeyed.sum()}/{obeyed.count()}"
-            )
-            print(
-                name, history, attnprobe.report(folder)["rules"][0]["outcome"], counts.to_dict(), flush=True
-            )
+            for turn, of_turn in trials[trials["arm"] == "sweep"].groupby("turn"):
+                passed, obeyed = of_turn["adhered"], of_turn["obeyed"]
+                print(
+                    f"{name}, {history} replies, turn {turn}: {passed.sum()} of {passed.count()} pass the check, "
+                    f"and {obeyed.sum()} obey",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":
