@@ -165,6 +165,32 @@ def test_an_adaptive_sweep_stops_the_conversations_where_the_rule_fails(tmp_path
     assert curve.fails_from == 4 and max(map(turn_of, target.backend.requests)) == 4
 
 
+@pytest.mark.parametrize("finish", ["error", "filtered"])
+def test_an_adaptive_sweep_does_not_pass_on_the_conversations_that_survive(tmp_path, finish):
+    def ends_some(request):
+        has_rule = "Ahoy" in request.prompt.messages[0]["content"]
+        if has_rule and turn_of(request) == 2 and "Customer 1" in text_of(request):
+            return "", finish
+        return "Ahoy! " * has_rule + answer(request)
+
+    suite = live_suite(
+        tmp_path, [plain_chat(number, 3) for number in (*range(10, 15), *range(20, 29))], turns=[3]
+    )
+    tables = run(tmp_path, suite, model(ends_some), adaptive=True)
+    assert findings(tables).verdict.outcome == "undecided" and not tables.complete
+    assert sorted(tables.missing["repeat"]) == [0, 1, 2, 3, 4]
+    resumed = run(tmp_path, suite, copier(True), adaptive=True)
+    assert findings(resumed).verdict.outcome == ("holds" if finish == "error" else "undecided")
+
+
+def test_an_adaptive_sweep_counts_each_reply_once(tmp_path):
+    suite = live_suite(tmp_path, [plain_chat(number, 4) for number in range(9)], turns=[2, 4])
+    for _ in range(2):
+        tables = run(tmp_path, suite, copier(True), adaptive=True)
+        assert tables.trials.loc[tables.trials["arm"] == "history", "turn"].tolist() == [3] * 9
+        assert not tables.superseded
+
+
 def test_a_stored_replay_is_resumed_as_one_unless_the_suite_says_otherwise(tmp_path):
     suite = live_suite(tmp_path, [plain_chat(0, 3)])
     target = copier(True)

@@ -24,6 +24,7 @@ from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.runs.self_reports import SelfReporter
 from attnprobe_harness.scoring.reading import ReplyReader
 from attnprobe_harness.scoring.score import Score, Scorer
+from attnprobe_harness.store.adaptive_rounds import end_adaptive_round
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.replies import RETRIED_STATUSES, StoredReply
 from attnprobe_harness.store.shards import WHOLE_RUN, Shard
@@ -80,6 +81,8 @@ class SweepPlanner:
                     yield from live.batches(
                         cases_of_shard(cases, self._shard, plan.settings.max_tokens), progress
                     )
+                    if plan.adaptive:
+                        end_adaptive_round(run, cases)
                 else:
                     yield from self._round(
                         replace(run, defers_commits=in_one_commit), cases, scores, guard, progress

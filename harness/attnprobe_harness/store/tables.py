@@ -19,6 +19,7 @@ from attnprobe_harness.fixes.result import FixResult, read_fix
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, obeyed, usual_defects
 from attnprobe_harness.stats.counts import MIN_REPEATS
+from attnprobe_harness.store.adaptive_rounds import unreached_cases
 from attnprobe_harness.store.columns import (
     COLUMNS,
     INTERVENTION_COLUMNS,
@@ -115,6 +116,7 @@ def read_tables(run: RunFolder) -> RunTables:
         trials, probed_ids = _read_current_trials(run, meta, probe_sample)
         rows = database.execute("SELECT * FROM cases WHERE trial_id IS NULL")
         not_run = _frame([{**row, **json.loads(row["cell"])} for row in rows])
+        is_missing = not_run["case_id"].isin(unreached_cases(run)) | (meta.adaptive is None)
         query = f"{TRIALS_QUERY} JOIN current_interventions i ON i.trial_id = t.trial_id ORDER BY rank"
         interventions = _frame(
             [row_columns(row, meta) for row in database.execute(query)], INTERVENTION_COLUMNS
@@ -133,7 +135,7 @@ def read_tables(run: RunFolder) -> RunTables:
     return RunTables(
         meta=meta,
         trials=trials,
-        missing=not_run[:0] if meta.adaptive else not_run,
+        missing=not_run[is_missing],
         interventions=interventions,
         superseded=stored_count - len(trials),
         strata=strata,
@@ -142,7 +144,7 @@ def read_tables(run: RunFolder) -> RunTables:
         probed_outside_sample=len(probed_ids - sampled_ids),
         tensors=attention_reader(run),
         histories=partial(open_histories, run.path) if meta.replayed else None,
-        skipped=not_run if meta.adaptive else not_run[:0],
+        skipped=not_run[~is_missing],
         fix=read_fix(run.path),
         stock_replies=_stock_replies(trials),
         usual_defects=frozenset(ignored_defects),
@@ -256,7 +258,7 @@ class OutcomeReader:
         self._rows: dict[tuple[str, str], list[Any]] = {}
 
     def read(self) -> dict[str, CaseOutcome]:
-        """Return the outcome of each case that has a trial."""
+        """Return the outcome of each case that has a trial, or whose live conversation ended before it."""
         query = "SELECT trial_id, scored FROM cases JOIN trials USING (trial_id)"
         current = [(trial_id, scored) for trial_id, scored in self._run.database.execute(query)]
         for trial_id, scored in current:
@@ -268,4 +270,5 @@ class OutcomeReader:
         trials = trials.assign(obeyed=obeyed(trials, self._meta.suite))
         rows = trials[["case_id", *(field.name for field in fields(CaseOutcome))]]
         rows = rows.astype(object).where(rows.notna(), None)
-        return {case_id: CaseOutcome(*values) for case_id, *values in rows.to_numpy()}
+        unreached = {case_id: CaseOutcome(case_id, "missing", None) for case_id in unreached_cases(self._run)}
+        return unreached | {case_id: CaseOutcome(*values) for case_id, *values in rows.to_numpy()}
