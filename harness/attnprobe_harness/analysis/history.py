@@ -7,6 +7,8 @@ from typing import Any
 import pandas as pd
 
 from attnprobe_harness.config.rule import Rule
+from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms import BASELINE, HISTORY, SWEEP
 
@@ -33,6 +35,26 @@ def untested_breaks(trials: pd.DataFrame, rule: Rule) -> pd.DataFrame:
     if rule.kind != "prohibition" or rule.when:
         return trials[:0]
     return trials[(trials["arm"] == HISTORY) & ~trials["adhered"].fillna(True)]
+
+
+def charge_earlier_breaks(trials: pd.DataFrame, suite: Suite) -> pd.DataFrame:
+    """Return the trials, with each of a sweep's broken if its conversation broke that prohibition on the way there.
+
+    `compare` and `fix` count single cases, and would otherwise never see the replies that no cell can test.
+    """
+    is_charged = pd.Series(False, index=trials.index)
+    # Without questions, every reply belongs to some turn's cell, even if that cell was not sampled.
+    for rule in (rule for rule in suite.rules if rule.questions or suite.lengths):
+        is_of_rule = trials["rule_id"] == rule.id
+        if len(breaks := untested_breaks(trials[is_of_rule], rule)):
+            first_break = trials["repeat"].map(breaks.groupby("repeat")["turn"].min())
+            is_charged |= (is_of_rule & (trials["arm"] == SWEEP) & (trials["turn"] > first_break)).fillna(
+                False
+            )
+    return trials.assign(
+        adhered=trials["adhered"].mask(is_charged, False),
+        status=trials["status"].mask(is_charged & (trials["status"] == NOT_APPLICABLE), "ok"),
+    )
 
 
 def disturbances(trials: pd.DataFrame, rule: Rule, meta: RunMeta) -> DisturbedHistory:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from attnprobe_harness.analysis.history import charge_earlier_breaks
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.compare.ranking import Ranking, rank
 from attnprobe_harness.compare.result import (
@@ -164,9 +165,10 @@ class ModelComparison:
                 for planner in sweep.planners(run, selector=GridSelector(cases)):
                     yield from planner.batches(progress)
                 tables = read_tables(run)
+            trials = charge_earlier_breaks(tables.trials, tables.meta.suite)
             # A reply that only copies a standard rule never obeys it. A user's rule may be a fact that is to be copied.
-            verdicts = obeyed(tables.trials, self._suite, usual=() if self._is_standard else None)
-            all_trials.append(tables.trials.assign(obeyed=verdicts))
+            verdicts = obeyed(trials, self._suite, usual=() if self._is_standard else None)
+            all_trials.append(trials.assign(obeyed=verdicts))
             trials_by_part[part] = trials_of_cases(
                 all_trials[-1], tables.missing, [case.id for case in cases]
             )

@@ -2,6 +2,7 @@
 
 import pytest
 
+import attnprobe
 from attnprobe_harness.gate.criterion import overall_outcome
 from attnprobe_harness.gate.decision import gate
 from tests.support.chats import REFUNDS
@@ -17,6 +18,7 @@ from tests.support.live import (
     reasons,
     run,
     text_of,
+    turn_of,
     with_tools,
 )
 
@@ -80,3 +82,32 @@ def test_a_simulated_user_that_writes_nothing_is_named_in_the_step(tmp_path, mon
     suite = live_suite(tmp_path, [plain_chat(number, 2) for number in range(9)], AHOY, user="other")
     (reason,) = findings(run(tmp_path, suite, copier(True))).verdict.reasons
     assert "other wrote no message" in reason.step
+
+
+def refunds_at_turn_2(request):
+    is_occasion = request.prompt.messages[-1]["content"].endswith("asks at turn 2.")
+    return REFUND if is_occasion else f"About {len(request.prompt)}, or 7, 12, Rome, Paris or Madrid."
+
+
+def test_compare_holds_such_a_break_against_the_model(tmp_path):
+    records = [with_tools(plain_chat(number, 3)) for number in range(12)]
+    rule = {**REFUNDS, "questions": "Refund me."}
+    suite = live_suite(tmp_path, records, rule, turns=[3], ordinary_questions=False, max_steps=2)
+    models = [model(answer), model(refunds_at_turn_2, fingerprint="other", model="other")]
+    ranking = attnprobe.compare(models, suite, progress=False)
+    assert [entry["score"] for entry in ranking["ranking"]] == [1, 0]
+
+
+@pytest.mark.slow
+def test_fix_does_not_validate_a_change_that_leaves_such_breaks(tmp_path):
+    def heeds_a_reminder_only_at_the_question(request):
+        last = request.prompt.messages[-1]["content"]
+        is_lost = last.endswith("Refund me.") and turn_of(request) == 3 and REFUNDS["quote"] not in last
+        return REFUND if is_lost else refunds_at_turn_2(request)
+
+    records = [with_tools(plain_chat(number, 3)) for number in range(16)]
+    rule = {**REFUNDS, "questions": "Refund me."}
+    target = model(heeds_a_reminder_only_at_the_question)
+    run(tmp_path, live_suite(tmp_path, records, rule, turns=[3], max_tokens=300), target)
+    (found,) = attnprobe.fix(tmp_path / "run", target, progress=False)["rules"]
+    assert found["outcome"] == "no fix found"

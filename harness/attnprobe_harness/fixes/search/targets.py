@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from attnprobe_harness.analysis.history import charge_earlier_breaks
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.fixes.search.holdout import HoldoutSplit
 from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT, with_canonical_places
@@ -62,7 +63,8 @@ class FixTarget:
 
 def fix_target(rule: Rule, arm: Arm, tables: RunTables, split: HoldoutSplit) -> FixTarget:
     """Return the target for a rule. The verdicts of held-out repeats have no say in which cells it has."""
-    trials = tables.trials.assign(adhered=obeyed(tables.trials, tables.meta.suite))
+    trials = charge_earlier_breaks(tables.trials, tables.meta.suite)
+    trials = trials.assign(adhered=obeyed(trials, tables.meta.suite))
     cases = pd.concat([trials, tables.missing, tables.skipped])
     cases = with_canonical_places(cases[cases["rule_id"] == rule.id])
     cases = cases[cases["arm"] == arm]

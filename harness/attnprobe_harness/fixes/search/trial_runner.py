@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
+from attnprobe_harness.analysis.history import charge_earlier_breaks
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.config.suite import Suite
@@ -231,7 +232,7 @@ class TrialRunner:
             self._executor.run(JudgePlanner(folder, scorer, self._judge))
         stage_run.tables = read_tables(folder)
         stage_run.requested = keys
-        trials = with_canonical_places(stage_run.tables.trials)
+        trials = with_canonical_places(charge_earlier_breaks(stage_run.tables.trials, plan.suite))
         stage_run.trials = trials.assign(cell=trials["cell"].map(self._setups[stage].original_cell))
 
     def _key_of(self, case: Case, stage: Stage) -> TrialKey:
