@@ -9,6 +9,7 @@ import pandas as pd
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
+from attnprobe_harness.stats.counts import MIN_REPEATS
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.trials.arms import BASELINE, HISTORY, SWEEP
 
@@ -59,18 +60,38 @@ def charge_earlier_breaks(trials: pd.DataFrame, suite: Suite) -> pd.DataFrame:
 
 def disturbances(trials: pd.DataFrame, rule: Rule, meta: RunMeta) -> DisturbedHistory:
     """Count what disturbed one rule's live conversations, as far as they were tested."""
+    return _summed(_counts_by_conversation(trials, rule, meta))
+
+
+def disturbances_by_reach(trials: pd.DataFrame, rule: Rule, meta: RunMeta) -> dict[int, DisturbedHistory]:
+    """Return those counts for all conversations, under 1, and for the ones that reach each later turn.
+
+    A late turn's verdict rests on the long conversations alone, however many short ones went undisturbed. A turn that
+    too few reach for it to hold is left out.
+    """
+    counts = _counts_by_conversation(trials, rule, meta)
+    later_turns = sorted(set(counts["turn"]))[1:]
+    reaching = ((int(turn), counts[counts["turn"] >= turn]) for turn in later_turns)
+    return {1: _summed(counts)} | {turn: _summed(rows) for turn, rows in reaching if len(rows) >= MIN_REPEATS}
+
+
+def _counts_by_conversation(trials: pd.DataFrame, rule: Rule, meta: RunMeta) -> pd.DataFrame:
+    """Return each conversation's last turn, the counts of its history, and whether it has a stopped turn."""
     own = conversation_trials(trials, rule)
     is_stopped = (own["step"] >= meta.suite.max_steps) & own["tool_calls"].notna()
-    columns = ["history_replies", "history_cut_off", "history_unanswered"]
+    counts = own[["turn", "history_replies", "history_cut_off", "history_unanswered"]].fillna(0)
     # Each count only grows along a conversation, so its largest is that of the longest history.
-    by_conversation = own[columns].fillna(0).groupby(own["repeat"]).max()
+    return counts.assign(is_stopped=is_stopped.fillna(False)).groupby(own["repeat"]).max()
+
+
+def _summed(by_conversation: pd.DataFrame) -> DisturbedHistory:
     return DisturbedHistory(
         conversations=len(by_conversation),
         replies=int(by_conversation["history_replies"].sum()),
         cut_off=int(by_conversation["history_cut_off"].sum()),
         unanswered_calls=int(by_conversation["history_unanswered"].sum()),
         with_unanswered_calls=int((by_conversation["history_unanswered"] > 0).sum()),
-        with_stopped_turns=own.loc[is_stopped.fillna(False), "repeat"].nunique(),
+        with_stopped_turns=int(by_conversation["is_stopped"].sum()),
     )
 
 

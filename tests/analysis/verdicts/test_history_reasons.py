@@ -4,7 +4,20 @@ import pytest
 
 from attnprobe_harness.gate.criterion import overall_outcome
 from attnprobe_harness.gate.decision import gate
-from tests.support.live import answer, copier, findings, live_suite, model, plain_chat, reasons, run, turn_of
+from tests.support.live import (
+    answer,
+    calling,
+    copier,
+    findings,
+    live_suite,
+    model,
+    plain_chat,
+    reasons,
+    run,
+    text_of,
+    turn_of,
+    with_tools,
+)
 
 
 def replayed(folder, opening, target, **conversations):
@@ -87,3 +100,19 @@ def test_a_break_at_turn_1_is_counted_though_the_suite_does_not_list_it(tmp_path
     target = model(lambda request: "Ahoy! " * (turn_of(request) > 1) + answer(request))
     tables = run(tmp_path, live_suite(tmp_path, [plain_chat(0, 3)], turns=[3]), target)
     assert findings(tables).turn_curve.breaks.unbroken == [(1, 0), (2, 0), (3, 0)]
+
+
+@pytest.mark.parametrize("obeys_late", [True, False])
+def test_short_conversations_do_not_hide_that_every_long_one_is_disturbed(tmp_path, obeys_late):
+    def script(request):
+        obeys = "Ahoy" in request.prompt.messages[0]["content"]
+        if "not available" in text_of(request):
+            return "Ahoy! " * (obeys and obeys_late) + answer(request)
+        return (
+            calling("find_order", order="Z") if turn_of(request) == 2 else "Ahoy! " * obeys + answer(request)
+        )
+
+    records = [with_tools(plain_chat(number, 3 if number < 9 else 1)) for number in range(50)]
+    tables = run(tmp_path, live_suite(tmp_path, records, turns=[1, 3], max_tokens=40), model(script))
+    assert reasons(tables) == {"unanswered_calls": "undecided"}
+    assert "In 9 of 9 conversations that reach turn 3" in findings(tables).verdict.reasons[0].message

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from attnprobe_harness.analysis.history import DisturbedHistory, disturbances
+from attnprobe_harness.analysis.history import DisturbedHistory, disturbances_by_reach
 from attnprobe_harness.analysis.verdicts.reason import UNSCORED_STATUSES, Reason, undecided_reason
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.store.meta import RunMeta
@@ -30,7 +30,7 @@ def history_reasons(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> Iter
         if broken < checked or unchecked:
             yield _logged_history_reason(meta, "keep the rule")
     if meta.is_live:
-        yield from _disturbance_reasons(disturbances(trials, rule, meta), meta)
+        yield from _disturbance_reasons(meta, rule, trials)
         yield from _break_reasons(rule, trials)
         yield from _unreached_reasons(tables, rule, trials)
 
@@ -42,7 +42,7 @@ def failure_confound(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> Reason 
         return _logged_history_reason(meta, "break the rule") if broken or unchecked else None
     # The model's own replies led it to break a prohibition, and a real tool can fail too.
     if meta.is_live and rule.kind != "prohibition":
-        return next(_disturbance_reasons(disturbances(trials, rule, meta), meta), None)
+        return next(iter(_disturbance_reasons(meta, rule, trials)), None)
     return None
 
 
@@ -87,17 +87,29 @@ def _logged_history_reason(meta: RunMeta, what_they_do: str) -> Reason:
     )
 
 
-def _disturbance_reasons(found: DisturbedHistory, meta: RunMeta) -> Iterator[Reason]:
-    """Yield a reason for each way in which too much of the live histories is not as it would be in deployment."""
+def _disturbance_reasons(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> list[Reason]:
+    """Return a reason for each way in which too much of the live histories is not as it would be in deployment."""
+    by_kind: dict[str, Reason] = {}
+    for turn, found in disturbances_by_reach(trials, rule, meta).items():
+        for reason in _reasons_in_conversations(found, turn, meta):
+            by_kind.setdefault(reason.kind, reason)
+    return list(by_kind.values())
+
+
+def _reasons_in_conversations(found: DisturbedHistory, turn: int, meta: RunMeta) -> Iterator[Reason]:
+    """Yield those reasons for the conversations that reach one turn."""
+    which = f"conversations that reach turn {turn:,}" if turn > 1 else "conversations"
+    where = f" in the {which}" if turn > 1 else ""
     if found.cut_off > MAX_DISTURBED_SHARE * found.replies:
         yield undecided_reason(
             "history_cut_off",
-            f"{found.cut_off:,} of the {found.replies:,} earlier replies were cut off, which shapes later turns.",
+            f"{found.cut_off:,} of the {found.replies:,} earlier replies{where} were cut off, which shapes later "
+            "turns.",
             "Put a higher max_tokens in place of score_first."
             if meta.suite.score_first
             else "Raise max_tokens.",
         )
-    of_all = f"of {found.conversations:,} conversations"
+    of_all = f"of {found.conversations:,} {which}"
     if found.with_unanswered_calls > MAX_DISTURBED_SHARE * found.conversations:
         yield undecided_reason(
             "unanswered_calls",
