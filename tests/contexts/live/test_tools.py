@@ -6,6 +6,8 @@ import pytest
 
 from attnprobe_harness.contexts.live.tools import NOT_AVAILABLE
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.logs.builtin import support_chat
+from attnprobe_harness.logs.conversation import calls_in
 from tests.support.chats import REFUNDS, call, chat_of
 from tests.support.live import (
     answer,
@@ -97,6 +99,21 @@ def test_the_built_in_chats_answer_any_call_of_their_tools(tmp_path):
     tables = run(tmp_path, {**suite, "repeats": 1, "turns": [2], "controls": False}, target)
     first, second = results_seen(target)
     assert first == second and "price" in json.loads(first) and not tables.trials["history_unanswered"].any()
+
+
+def test_more_turns_of_a_built_in_chat_leave_the_earlier_results_as_they_were(tmp_path):
+    calls = [call for message in support_chat(0, 0, 12).messages for call in calls_in(message)]
+    name, arguments = calls[-1]
+    target = model(
+        lambda request: (
+            calling(name, **json.loads(arguments)) if len(request.prompt.messages) == 2 else "Done."
+        )
+    )
+    rule = {**REFUNDS, "quote": "Never recommend another shop."}
+    suite = {"conversations": "builtin", "rules": rule, "repeats": 1, "seed": 0, "controls": False}
+    for turns in ([1], [1, 12]):
+        run(tmp_path, {**suite, "turns": turns}, target)
+    assert [turn_of(request) for request in target.backend.requests] == [1, *range(1, 13)]
 
 
 def test_a_turn_is_stopped_at_max_steps_and_the_conversation_goes_on(tmp_path):

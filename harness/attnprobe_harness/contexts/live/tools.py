@@ -72,7 +72,8 @@ class ToolResults:
             return in_this_turn[min(times_asked, len(in_this_turn) - 1)].text
         if earlier := [logged for logged in same_calls if logged.turn < turn]:
             return earlier[-1].text
-        return same_calls[0].text if same_calls else None
+        # A built-in chat is as long as the suite asks, and asking for more turns must not change the earlier ones.
+        return same_calls[0].text if same_calls and not self._is_builtin else None
 
 
 def _logged_results(conversation: Conversation) -> Iterator[_LoggedResult]:
