@@ -20,6 +20,7 @@ from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.reading import Reading, ReplyReader
 from attnprobe_harness.scoring.score import SCORING_VERSION, Score, Scorer
 from attnprobe_harness.store.folder import RunFolder
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.replies import answer_hash, history_of, timestamp_now
 
 # Scoring sets these in the table of trials.
@@ -168,6 +169,13 @@ def _refuse_other_trials(run: RunFolder, edited: Suite) -> None:
     stored_ids = {rule.id for rule in meta.suite.rules}
     if added := [rule.id for rule in edited.rules if rule.id not in stored_ids]:
         raise InputError(f"The suite's rules have {added[0]}, which this run lacks. {advice}")
+    for rule in edited.rules if meta.is_live else ():
+        (stored,) = meta.suite.rules_named(rule.id)
+        if _tests_other_replies(stored, rule, meta):
+            raise InputError(
+                f"The suite changes the kind or applies of {rule.id}, and so which replies of a live conversation "
+                "it is tested on. Use `attnprobe run`, which asks only for those that the run lacks."
+            )
     if edited.conversations and not edited.rules_apart:  # The rules join the system prompt in their order.
         old_order = [rule.id for rule in meta.suite.rules if rule.text]
         new_order = [rule.id for rule in edited.rules if rule.text]
@@ -191,6 +199,14 @@ def _refuse_other_trials(run: RunFolder, edited: Suite) -> None:
                 f" If an option set it for this run, write {key}: {json.dumps(old.get(key))} in the suite."
             )
         raise InputError(message)
+
+
+def _tests_other_replies(stored: Rule, edited: Rule, meta: RunMeta) -> bool:
+    """Return whether a live run's trials of a rule would mislead under its edited version."""
+    if stored.questions:
+        return bool(meta.tools["offered"]) and stored.is_followed_through != edited.is_followed_through
+    # A prohibition's cells hold the unlisted turns too. A new prohibition is held to those as history.
+    return isinstance(meta.suite.turns, tuple) and stored.kind == "prohibition" != edited.kind
 
 
 def _is_same_setting(key: str, old: Any, new: Any) -> bool:
