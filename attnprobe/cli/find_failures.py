@@ -149,7 +149,8 @@ def _describe_cost(estimate: "SweepEstimate", is_served: bool) -> str | None:
 def _describe_judge(sweep: "PreparedSweep", estimate: "SweepEstimate") -> str | None:
     if sweep.judge is None:
         return None
-    cost = f", about {money(estimate.judge_cost)}" if estimate.judge_cost else ""
+    how = "about" if estimate.workload.likely_prompt_tokens is None else "at most"
+    cost = f", {how} {money(estimate.judge_cost)}" if estimate.judge_cost else ""
     return f"{sweep.judge.version}{cost}"
 
 

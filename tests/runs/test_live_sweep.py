@@ -3,14 +3,15 @@
 import pytest
 
 import attnprobe
+from attnprobe.api.scoring import score_folder
 from attnprobe.api.sweep import prepare, run_sweep
-from attnprobe_harness.errors import RunStopped
+from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.runs.workload import estimate_workload
+from attnprobe_harness.runs.workload import estimate_workload, judge_cost
 from attnprobe_harness.store.merge import merge
 from attnprobe_harness.store.shards import Shard
-from tests.support.chats import REFUNDS, chat_of
+from tests.support.chats import REFUNDS, call, chat_of
 from tests.support.live import (
     AHOY,
     answer,
@@ -23,7 +24,9 @@ from tests.support.live import (
     run,
     text_of,
     turn_of,
+    with_tools,
 )
+from tests.support.loopback import Loopback
 from tests.support.sweeps import stored_tables
 
 COLUMNS = ["case_id", "trial_id", "arm", "turn", "step", "response", "obeyed"]
@@ -154,6 +157,37 @@ def test_the_plan_bounds_what_the_wordiest_model_is_sent(tmp_path, settings):
     assert workload.prompt_tokens / 10 < sent <= workload.prompt_tokens
 
 
+@pytest.mark.parametrize("logged_at", [1, 4])
+def test_the_plan_allows_for_the_results_of_parallel_calls_from_any_turn_of_the_log(tmp_path, logged_at):
+    orders = "ABCDEF"
+    calls = [call("find_order", order, order=order)["tool_calls"][0] for order in orders]
+    results = [{"role": "tool", "tool_call_id": order, "content": "word " * 900} for order in orders]
+    record = with_tools(plain_chat(0, 4))
+    record["messages"][2 * logged_at : 2 * logged_at] = [{"role": "assistant", "tool_calls": calls}, *results]
+
+    def asks_for_all(request):
+        is_first = len(request.prompt.messages) == 2
+        return (
+            "".join(calling("find_order", order=order) for order in orders) if is_first else answer(request)
+        )
+
+    suite = live_suite(tmp_path, [record], turns=[3], max_steps=2, max_tokens=200, controls=False)
+    target = model(asks_for_all)
+    bound = estimate_workload(prepare(suite, target).plan).prompt_tokens
+    run(tmp_path, suite, target)
+    assert 15_000 < sum(len(request.prompt) for request in target.backend.requests) <= bound
+
+
+def test_the_judges_cost_covers_every_turn_that_a_prohibition_is_held_to(tmp_path):
+    rule = {**REFUNDS, "check": {"not": {"contains": "refunded"}}}
+    suite = live_suite(tmp_path, [plain_chat(0, 6)], rule, turns=[6], controls=False)
+    with Loopback() as server:
+        judge = server.entry(price={"input": 0, "output": 1_000_000}, max_tokens=1)
+        sweep = prepare(suite, model(answer), judge=judge)
+    trials = run(tmp_path, suite, model(answer)).trials
+    assert judge_cost(sweep.plan, sweep.judge) == (trials["arm"] != "history").sum() >= 6
+
+
 def test_an_adaptive_sweep_stops_the_conversations_where_the_rule_fails(tmp_path):
     target = model(
         lambda request: "Ahoy! " * (turn_of(request) < 3 and "Ahoy!" in text_of(request)) + answer(request)
@@ -189,6 +223,18 @@ def test_an_adaptive_sweep_counts_each_reply_once(tmp_path):
         tables = run(tmp_path, suite, copier(True), adaptive=True)
         assert tables.trials.loc[tables.trials["arm"] == "history", "turn"].tolist() == [3] * 9
         assert not tables.superseded
+
+
+@pytest.mark.parametrize(
+    ("stored", "edited"),
+    [({**ASKED, "kind": "instruction"}, ASKED), (REFUNDS, {**REFUNDS, "kind": "instruction"})],
+)
+def test_score_refuses_a_kind_that_is_tested_on_other_replies(tmp_path, stored, edited):
+    suite = live_suite(tmp_path, [chat_of(0, 2)], stored, turns=[2], max_tokens=60)
+    run(tmp_path, suite, model(agent))
+    score_folder(tmp_path / "run", suite, None, None, Budget())
+    with pytest.raises(InputError, match="which replies of a live conversation"):
+        score_folder(tmp_path / "run", {**suite, "rules": edited}, None, None, Budget())
 
 
 def test_a_stored_replay_is_resumed_as_one_unless_the_suite_says_otherwise(tmp_path):

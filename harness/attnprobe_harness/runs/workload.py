@@ -133,12 +133,18 @@ def judge_cost(plan: Plan, judge: Target) -> float | None:
         return None
     fixed_tokens = {rule.id: fixed_judge_tokens(plan.suite, rule, judge) for rule in plan.suite.rules}
     history_tokens = plan.source.judge_history_counter(judge.tokenizer)
+    live = plan.source.live()
 
     def cost(case: Case) -> float:
-        prompt_tokens = (
-            fixed_tokens[case.context.rule.id] + history_tokens(case.context) + plan.settings.max_tokens
+        # A live case may be scored on several steps and turns, each of which is judged.
+        histories = (
+            [bound.prompt_tokens for bound in live.case_bounds(case)]
+            if live
+            else [history_tokens(case.context)]
         )
-        return price.cost(prompt_tokens, judge.entry.max_tokens or JUDGE_TOKENS)
+        added_tokens = fixed_tokens[case.context.rule.id] + plan.settings.max_tokens
+        reply_tokens = judge.entry.max_tokens or JUDGE_TOKENS
+        return sum(price.cost(tokens + added_tokens, reply_tokens) for tokens in histories)
 
     return sum(cost(case) for case in plan.cases if case.arm.assessed)
 

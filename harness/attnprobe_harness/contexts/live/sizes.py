@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
+from operator import itemgetter
 
 from attnprobe_harness.contexts.conversations import LOGGED_MESSAGE, point_of
 from attnprobe_harness.contexts.live.script import scripted_turns
@@ -54,20 +55,23 @@ class ConversationSizes:
         # These lists are indexed by turn, and the first prompt holds turn 1's scripted messages already.
         scripted = [0] * (turns + 2)
         replied = [0] * (turns + 2)
-        longest_result = RESULT_TOKENS
         self._logged_steps = Counter(
             turn for turn, _, message in logged.turns() if message["role"] == "assistant"
         )
         for turn, _, message in logged.turns():
             if 0 < turn <= turns:
-                tokens = count(message)
-                (scripted if message["role"] in ("user", "system") else replied)[turn] += tokens
-                longest_result = max(longest_result, tokens if message["role"] == "tool" else 0)
+                (scripted if message["role"] in ("user", "system") else replied)[turn] += count(message)
         self._typical = [0, 0, *accumulate(replied[turn] + scripted[turn + 1] for turn in range(1, turns))]
 
         self._limits = limits
         self._goal_tokens = sum(count(message) for message in logged.messages if message["role"] == "user")
-        results = longest_result + MESSAGE_TOKENS if limits.steps > 1 else 0
+        # One reply may make several calls, and a call may get the result that a later turn of the log has.
+        logged_results = (
+            sum(count(message) + MESSAGE_TOKENS for message in messages)
+            for role, messages in groupby(logged.messages, itemgetter("role"))
+            if role == "tool"
+        )
+        results = max([RESULT_TOKENS + MESSAGE_TOKENS, *logged_results]) if logged.tools else 0
         self._step_tokens = limits.reply_tokens + MESSAGE_TOKENS + results
         self._steps = [
             0,

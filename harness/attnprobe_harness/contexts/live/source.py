@@ -5,7 +5,7 @@ replies of the untested turns are not known in advance. They become cases as the
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
 from attnprobe_harness.backends.protocol import Target
@@ -28,7 +28,6 @@ from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs.loading import LoadedLogs
 from attnprobe_harness.prompts.placement import UnfitError
 from attnprobe_harness.prompts.prompt import Prompt
-from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.scoring.checker import WhenCondition
 from attnprobe_harness.trials.arms import NEUTRAL, SLIP, SWEEP
 from attnprobe_harness.trials.case import Case, Condition, Context
@@ -108,26 +107,22 @@ class LiveContexts(AskedContexts):
                 bounds[bound.key] = bound
         return list(bounds.values())
 
-    def judge_history_counter(self, tokenizer: Tokenizer) -> Callable[[Context], int]:
-        def count(context: Context) -> int:
-            point = point_of(context)
-            first = self._first_prompt_tokens(context.rule, context.repeat)
-            return self._sizes_of(context.repeat).most(first, point.turn if point else 1)
-
-        return count
+    def case_bounds(self, case: Case, first: int | None = None) -> Iterator[RequestBound]:
+        """Yield a bound for each reply that a planned case is scored on, after a first prompt of `first` tokens."""
+        rule, repeat = case.context.rule, case.context.repeat
+        turn, _ = _turn_and_length(case)
+        if self._listed_turns and rule.kind == "prohibition" and not rule.questions:
+            turn = 1 + max((listed for listed in self._listed_turns if listed < turn), default=0)
+        first = first or self._first_prompt_tokens(rule, repeat)
+        return self._sizes_of(repeat).case_bounds(first, case, first_turn=turn)
 
     def _dialogue_bounds(self, cases: list[Case]) -> Iterator[RequestBound]:
         repeat = cases[0].context.repeat
-        sizes = self._sizes_of(repeat)
         longest_first = max(self._first_prompt_tokens(case.context.rule, repeat) for case in cases)
         first = longest_first + self._reserved_tokens + self._fix_tokens()
-        yield from sizes.history_bounds(first, max(cases, key=_turn_and_length))
+        yield from self._sizes_of(repeat).history_bounds(first, max(cases, key=_turn_and_length))
         for case in cases:
-            turn, _ = _turn_and_length(case)
-            rule = case.context.rule
-            if self._listed_turns and rule.kind == "prohibition" and not rule.questions:
-                turn = 1 + max((listed for listed in self._listed_turns if listed < turn), default=0)
-            yield from sizes.case_bounds(first, case, first_turn=turn)
+            yield from self.case_bounds(case, first)
 
     def _load_chats(self) -> LoadedLogs:
         log = super()._load_chats()
