@@ -5,6 +5,7 @@ import pytest
 import attnprobe
 from attnprobe.api.scoring import score_folder
 from attnprobe.api.sweep import prepare, run_sweep
+from attnprobe_harness.contexts.live.thread import LiveContext
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.progress import Progress
@@ -215,6 +216,16 @@ def test_an_adaptive_sweep_does_not_pass_on_the_conversations_that_survive(tmp_p
     assert sorted(tables.missing["repeat"]) == [0, 1, 2, 3, 4]
     resumed = run(tmp_path, suite, copier(True), adaptive=True)
     assert findings(resumed).verdict.outcome == ("holds" if finish == "error" else "undecided")
+
+
+def test_an_adaptive_sweep_does_not_build_the_earlier_turns_again_in_each_round(tmp_path, monkeypatch):
+    built = []
+    build = LiveContext.prompts
+    monkeypatch.setattr(LiveContext, "prompts", lambda *arguments: built.append(1) or build(*arguments))
+    suite = live_suite(tmp_path, [plain_chat(number, 12) for number in range(2)], controls=False)
+    tables = run(tmp_path, suite, copier(True), adaptive=True)
+    assert tables.trials["arm"].tolist() == ["sweep"] * 24 and tables.skipped.empty
+    assert len(built) < 24 * 10
 
 
 def test_an_adaptive_sweep_counts_each_reply_once(tmp_path):

@@ -9,12 +9,14 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 
 from attnprobe_harness.backends.protocol import Reply, Request
 from attnprobe_harness.contexts.live.dialogue import Ask, Dialogue
 from attnprobe_harness.contexts.live.source import LiveContexts
 from attnprobe_harness.contexts.live.thread import LiveContext, OwnReply
 from attnprobe_harness.contexts.requests import build_requests
+from attnprobe_harness.hashing import digest
 from attnprobe_harness.runs.executor import Batch
 from attnprobe_harness.runs.jobs import Job, JobBatch, steering_columns
 from attnprobe_harness.runs.no_answer import NoAnswerGuard
@@ -26,10 +28,13 @@ from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.function_results import remembered
 from attnprobe_harness.store.replies import StoredReply, packed_detail
 from attnprobe_harness.store.trials import add_trial, change_cases
+from attnprobe_harness.trials.arms import HISTORY
 from attnprobe_harness.trials.case import Case
 
 # More would leave a conversation waiting for so long between its turns that a provider's prompt cache expires.
 MAX_OPEN_DIALOGUES = 64
+
+Place = tuple[str, str, str]  # `_place` describes the three items.
 
 
 class _WithinWindow(JobBatch):
@@ -59,6 +64,10 @@ class LiveSweep:
         self._reader = ReplyReader(plan.target.entry, plan.suite)
         self._progress = Progress()
         self._work_left: dict[str, int] = {}  # This has each planned case that has no trial yet, by its id.
+        # Each round of an adaptive sweep starts its conversations anew. With these it passes through the turns that it
+        # has played, and builds none of their prompts again. The keys are those of `_place`.
+        self._led_to: dict[Place, OwnReply] = {}
+        self._kept_as_history: set[Place] = set()
 
     def restore(self, cases: list[Case]) -> list[list[Case]]:
         """Give the cases the trials that the stored replies allow. Return the groups that need new replies."""
@@ -134,6 +143,7 @@ class LiveSweep:
         self, dialogue: Dialogue, asks: list[Ask], stop: Callable[[Exception], None]
     ) -> Iterable[list[Job]]:
         """Return the jobs of one dialogue's asks, grouped by the reply that they share."""
+        asks = self._after_known_replies(dialogue, asks)
         built = build_requests(self._source, self._plan.settings, [ask.case for ask in asks])
         requests = {id(case): request for case, request in built}
         groups: dict[str | None, list[Job]] = defaultdict(list)
@@ -144,10 +154,14 @@ class LiveSweep:
             for continued in continuations.pop(reply_key, ()):
                 if continued.then and (own_reply := self._own_reply(continued.case, reply)):
                     continued.then(own_reply)
+                    if continued.leads and self._plan.adaptive:
+                        self._led_to[_place(continued.case)] = own_reply
             self._store_case_changes(dialogue)
             if not ask.leads:
                 add_trial(self._run, self._scorer, ask.case, reply)
                 self._count_as_done(ask.case.id)
+                if ask.case.arm == HISTORY and reply.answered and self._plan.adaptive:
+                    self._kept_as_history.add(_place(ask.case))
             if cause := self._guard.reason_to_stop(reply):
                 stop(cause)
             return []
@@ -160,6 +174,23 @@ class LiveSweep:
             groups[request.reply_key].append(Job(request, on_reply, extra_columns=steering_columns))
             continuations[request.reply_key].append(ask)
         return groups.values()
+
+    def _after_known_replies(self, dialogue: Dialogue, asks: list[Ask]) -> list[Ask]:
+        """Go on from the replies that an earlier round has had, and return the asks that are left."""
+        if not self._led_to:
+            return asks
+        left = []
+        for ask in asks:
+            if ask.leads and ask.then and (own_reply := self._led_to.get(_place(ask.case))):
+                with self._run.transaction():
+                    ask.then(own_reply)
+                    self._store_case_changes(dialogue)
+            elif ask.leads or not self._is_kept_as_history(ask.case):
+                left.append(ask)
+        return left
+
+    def _is_kept_as_history(self, case: Case) -> bool:
+        return case.arm == HISTORY and bool(self._kept_as_history) and _place(case) in self._kept_as_history
 
     def _own_reply(self, case: Case, reply: StoredReply) -> OwnReply | None:
         """Return a stored reply as it goes into the history, or None if it holds nothing to go on from."""
@@ -189,10 +220,17 @@ class LiveSweep:
 
     def _store_case_changes(self, dialogue: Dialogue) -> None:
         new_cases, dropped_ids = dialogue.take_case_changes()
-        change_cases(self._run, new_cases, dropped_ids)
+        change_cases(self._run, filterfalse(self._is_kept_as_history, new_cases), dropped_ids)
         for case_id in dropped_ids:
             self._count_as_done(case_id)
 
     def _count_as_done(self, case_id: str) -> None:
         if case_id in self._work_left:
             self._progress.advance(self._work_left.pop(case_id))
+
+
+def _place(case: Case) -> Place:
+    """Return what identifies a conversation's own reply: its case's id, its config hash, and the messages so far."""
+    context = case.context
+    assert isinstance(context, LiveContext) and context.point is not None
+    return case.id, context.config_hash, digest(context.thread.messages[: context.point.stop])
