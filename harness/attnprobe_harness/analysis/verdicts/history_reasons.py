@@ -55,8 +55,10 @@ def step_for_ended_conversations(meta: RunMeta, trials: pd.DataFrame) -> str | N
     )
     statuses = trials.loc[has_no_answer & trials["arm"].isin([BASELINE, SWEEP, HISTORY]), "status"]
     if statuses.empty:
+        if meta.suite.user is None:
+            return None
         # A simulated user's requests are not trials, so its silence looks like a run that was stopped.
-        return meta.suite.user and (
+        return (
             f"Run the same command again. If turns are still missing, {meta.suite.user.model} wrote no message as "
             "the user there: check its entry, and raise its max_tokens if it reasons."
         )
