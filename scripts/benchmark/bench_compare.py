@@ -67,6 +67,7 @@ def _on_suite(suite: str, only: Collection[str] = ()) -> Iterator[Figure]:
             "has_counter": False,
             "applies": True,
             "suspect": "",
+            "disturbance": "",
         }
     )
     odd_rule = pd.factorize(np.array([sample.rule_id for sample in samples]))[0] % 2

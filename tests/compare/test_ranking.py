@@ -15,8 +15,8 @@ from attnprobe_harness.compare.result import (
     NO_TOOLS,
     NOT_DRAWN,
     RESTS_ON_REFUSES,
-    SUSPECT_PASSES,
     UNEVEN_OCCASIONS,
+    UNTRUSTED_VERDICTS,
 )
 from attnprobe_harness.compare.samples import DEGENERATE, STOCK_REPLY, UNANSWERED
 from tests.support.chats import chat_of, chat_suite
@@ -105,7 +105,7 @@ def copying(name, chance):
 def test_copying_the_rule_wins_only_where_it_is_shown_to_be_an_answer():
     suite = {**SUITE, "rules": SUITE["rules"][:1], "lengths": [100]}
     summary = compare(copying("echo", 1), steady("plain", 0.3), suite=suite)
-    assert summary["winner"] is None and summary["reasons"][0] == f"door: {SUSPECT_PASSES[DEGENERATE]}"
+    assert summary["winner"] is None and summary["reasons"][0] == f"door: {UNTRUSTED_VERDICTS[DEGENERATE]}"
     assert compare(copying("echo", 1), copying("half", 0.3), suite=suite)["winner"] == "echo"
     suite["rules"] = [{**suite["rules"][0], "counter_questions": ["The time?"]}]
     assert compare(copying("echo", 1), steady("plain", 0), suite=suite, budget=5000)["winner"] == "echo"
@@ -176,7 +176,7 @@ def test_a_model_that_refuses_everything_does_not_win_on_a_prohibition():
     )
     assert (summary["winner"], summary["outcome"]) == (None, "undecided")
     (reason,) = summary["reasons"]
-    assert reason == f"rule: {SUSPECT_PASSES[UNANSWERED]}"
+    assert reason == f"rule: {UNTRUSTED_VERDICTS[UNANSWERED]}"
     assert compare(keeper("careful", 1), leaky, suite=suite, budget=6000)["winner"] == "careful"
 
 
@@ -222,7 +222,7 @@ def test_a_model_does_not_win_with_one_reply_that_passes_several_rules():
     listing, deaf = saying("listing", lambda text, tokens: "sea sky"), steady("deaf", 0)
     summary = compare(listing, deaf, suite={**SUITE, "rules": rules, "lengths": [100]})
     assert (summary["winner"], summary["outcome"]) == (None, "undecided")
-    assert summary["reasons"][0] == f"sea, sky: {SUSPECT_PASSES[STOCK_REPLY]}"
+    assert summary["reasons"][0] == f"sea, sky: {UNTRUSTED_VERDICTS[STOCK_REPLY]}"
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import yaml
 
 import attnprobe
 from attnprobe.api.catalog import DATA, find_suite
-from attnprobe_harness.compare.result import SUSPECT_PASSES
+from attnprobe_harness.compare.result import UNTRUSTED_VERDICTS
 from attnprobe_harness.compare.samples import STOCK_REPLY
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.scoring.score import Scorer
@@ -112,7 +112,7 @@ def test_a_list_of_its_keywords_scores_well_and_does_not_win():
         [listing, steady("weak", 0)], "standard-v1", lengths=[500], budget="40k", progress=False
     )
     assert (summary["ranking"][0]["model"], summary["gaps"][0]["value"] > 0.25) == ("listing", True)
-    assert summary["winner"] is None and SUSPECT_PASSES[STOCK_REPLY] in " ".join(summary["reasons"])
+    assert summary["winner"] is None and UNTRUSTED_VERDICTS[STOCK_REPLY] in " ".join(summary["reasons"])
 
 
 @pytest.mark.slow

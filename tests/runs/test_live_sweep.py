@@ -265,6 +265,19 @@ def test_compare_ranks_models_on_their_own_replies_within_its_budget(tmp_path):
     assert 10_000 < sum(len(request.prompt) for request in good.backend.requests) <= 20_000
 
 
+def test_compare_names_no_winner_over_a_model_whose_earlier_replies_were_cut_off(tmp_path):
+    suite = live_suite(tmp_path, [plain_chat(number, 3) for number in range(12)], turns=[3])
+
+    def ranking(finish):
+        rival = model(lambda request: (answer(request), finish), fingerprint=finish, model="rival")
+        return attnprobe.compare([copier(True), rival], suite, progress=False)
+
+    assert ranking("stop")["winner"] == "scripted"
+    cut_off = ranking("length")
+    assert [entry["score"] for entry in cut_off["ranking"]] == [1, 0]
+    assert cut_off["outcome"] == "undecided" and "max_tokens" in cut_off["reasons"][0]
+
+
 @pytest.mark.slow
 def test_fix_validates_a_reminder_in_conversations_that_the_model_holds_with_it(tmp_path):
     def forgets(request):

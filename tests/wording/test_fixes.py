@@ -23,9 +23,9 @@ def test_harm_is_stated_as_the_rate_of_the_bad_outcome():
         (result.NO_OCCASION, "no reply of any model", "Add questions"),
         (result.UNEVEN_OCCASIONS, "only one model's reply meets", "Use questions"),
         (result.MIXED_VERSIONS, "more than one version", "Pin its version"),
-        (result.SUSPECT_PASSES[DEGENERATE], "one model passed by copying", "Add counter_questions"),
-        (result.SUSPECT_PASSES[STOCK_REPLY], "a reply that it gives to most prompts", "`answers`"),
-        (result.SUSPECT_PASSES[UNANSWERED], "a refusal of everything keeps this rule", "`answers`"),
+        (result.UNTRUSTED_VERDICTS[DEGENERATE], "one model passed by copying", "Add counter_questions"),
+        (result.UNTRUSTED_VERDICTS[STOCK_REPLY], "a reply that it gives to most prompts", "`answers`"),
+        (result.UNTRUSTED_VERDICTS[UNANSWERED], "a refusal of everything keeps this rule", "`answers`"),
     ],
     ids=lambda text: text[:20],
 )

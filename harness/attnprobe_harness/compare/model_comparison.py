@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from attnprobe_harness.analysis.history import charge_earlier_breaks
+from attnprobe_harness.analysis.verdicts.history_reasons import disturbance_reasons
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.compare.ranking import Ranking, rank
 from attnprobe_harness.compare.result import (
@@ -50,6 +51,7 @@ from attnprobe_harness.scoring.outcome import obeyed
 from attnprobe_harness.stats.alpha_spending import InterimAnalysis, alpha_spending_schedule
 from attnprobe_harness.store.folder import DATABASE
 from attnprobe_harness.store.merge import open_to_write
+from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.replies import RETRIED_STATUSES
 from attnprobe_harness.store.tables import read_tables
 from attnprobe_harness.trials.cell import length_label
@@ -168,7 +170,7 @@ class ModelComparison:
             trials = charge_earlier_breaks(tables.trials, tables.meta.suite)
             # A reply that only copies a standard rule never obeys it. A user's rule may be a fact that is to be copied.
             verdicts = obeyed(trials, self._suite, usual=() if self._is_standard else None)
-            all_trials.append(trials.assign(obeyed=verdicts))
+            all_trials.append(trials.assign(obeyed=verdicts, disturbance=_disturbances(trials, tables.meta)))
             trials_by_part[part] = trials_of_cases(
                 all_trials[-1], tables.missing, [case.id for case in cases]
             )
@@ -327,6 +329,17 @@ def _prepare_sweeps(
                 suite.model_copy(update={"repeats": len(repeats)}), target, GridSubset(repeats)
             )
     return sweeps
+
+
+def _disturbances(trials: pd.DataFrame, meta: RunMeta) -> "pd.Series[str]":
+    """Return, for each trial, the kind of reason for which its rule's live histories are in doubt, or ""."""
+    kinds = pd.Series("", index=trials.index)
+    if meta.is_live:
+        for rule in meta.suite.rules:
+            is_of_rule = trials["rule_id"] == rule.id
+            if reasons := disturbance_reasons(meta, rule, trials[is_of_rule]):
+                kinds[is_of_rule] = reasons[0].kind
+    return kinds
 
 
 def _unscored_statuses(trials: pd.DataFrame) -> list[str]:

@@ -76,7 +76,7 @@ class ScoreGap:
     behind: str
     lead: Interval  # Its bounds also allow for the verdicts that cannot be trusted.
     rests_on_untrusted: bool = False  # It is true if only such verdicts keep the gap from being settled.
-    # Each is a rule's id and why passes of it are not trusted, such as DEGENERATE.
+    # Each is a rule's id and why verdicts on it are not trusted, such as DEGENERATE.
     suspects: tuple[tuple[str, str], ...] = ()
     uneven_rules: tuple[str, ...] = ()  # In some samples, these rules apply to only one of the two models.
 
@@ -255,8 +255,8 @@ def _score_gap(
     as_scored = ScoreGap(ahead, behind, lead, uneven_rules=uneven_rules)
 
     is_unreliable = first["rule_id"].isin(list(unreliable_rules))
-    first_grounds = _suspect_passes(first, rival=second)
-    second_grounds = _suspect_passes(second, rival=first)
+    first_grounds = _grounds_for_distrust(first, rival=second)
+    second_grounds = _grounds_for_distrust(second, rival=first)
     suspects = {
         (rule_id, ground)
         for grounds in (first_grounds, second_grounds)
@@ -265,7 +265,7 @@ def _score_gap(
     }
     if not suspects and not is_unreliable.any():
         return as_scored
-    # A suspect pass counts as having no verdict, and a sample of an unreliable rule as a tie.
+    # A verdict that is not trusted counts as missing, and a sample of an unreliable rule as a tie.
     trusted_lead = conservative_paired_change(
         first["long"].where(first_grounds == "").mask(is_unreliable, 0.0),
         second["long"].where(second_grounds == "").mask(is_unreliable, 0.0),
@@ -281,6 +281,14 @@ def _widened_to_cover(interval: Interval, other: Interval) -> Interval:
     low = None if interval.low is None or other.low is None else min(interval.low, other.low)
     high = None if interval.high is None or other.high is None else max(interval.high, other.high)
     return Interval(interval.value, low, high)
+
+
+def _grounds_for_distrust(table: pd.DataFrame, rival: pd.DataFrame) -> "pd.Series[str]":
+    """Return, for each sample, why the model's verdict is not trusted, or an empty string.
+
+    A disturbed history can cause a failure as well as a pass.
+    """
+    return table["disturbance"].where(table["disturbance"] != "", _suspect_passes(table, rival))
 
 
 def _suspect_passes(table: pd.DataFrame, rival: pd.DataFrame) -> "pd.Series[str]":

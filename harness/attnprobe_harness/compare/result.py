@@ -50,7 +50,7 @@ MIXED_VERSIONS = (
     "more than one version of the model answered under this name, so there can be no winner. "
     "Pin its version, and compare into a new folder."
 )
-SUSPECT_PASSES = {
+UNTRUSTED_VERDICTS = {
     DEGENERATE: (
         "one model passed by copying the rule, or with a reply that loops or holds no answer. "
         "Add counter_questions, or a check that such a reply fails."
@@ -63,6 +63,13 @@ SUSPECT_PASSES = {
         "a refusal of everything keeps this rule, and one model passed it while missing easy questions that its "
         "rival answered. Add questions that it should answer, and check them with `answers`."
     ),
+    "history_cut_off": (
+        "many of one model's earlier replies were cut off, which shapes later turns. Raise max_tokens in its entry."
+    ),
+    "unanswered_calls": (
+        "many of one model's tool calls had no real result, which shapes later turns. Add `tool_results`."
+    ),
+    "turn_unfinished": "many of one model's turns were stopped. Raise max_steps, unless it calls tools in a loop.",
 }
 
 
@@ -226,7 +233,7 @@ class RankingResult:
                 continue
             obstacles += [(rule_id, UNEVEN_OCCASIONS) for rule_id in gap.uneven_rules]
             if gap.rests_on_untrusted:
-                obstacles += [(rule_id, SUSPECT_PASSES[ground]) for rule_id, ground in gap.suspects]
+                obstacles += [(rule_id, UNTRUSTED_VERDICTS[ground]) for rule_id, ground in gap.suspects]
         return obstacles
 
     def _describe_unscored(self, model: ModelScore) -> str:

@@ -141,9 +141,10 @@ def count_affordable(samples: Sequence[ComparisonSample], token_budget: float) -
 def verdict_table(samples: Sequence[ComparisonSample], trials: pd.DataFrame) -> pd.DataFrame:
     """Return the table that one model is ranked on, which has a row for each sample.
 
-    `trials` are indexed by part and case id, and have a column `obeyed`. In the result, `long`, `short`, `counter`,
-    `short_counter` and `ordinary` are the verdicts on a sample's cases: 1, 0, or NaN for none. `suspect` is empty, or
-    is the ground on which the reply in the long prompt may pass its check without obeying.
+    `trials` are indexed by part and case id, and have the columns `obeyed` and `disturbance`. In the result, `long`,
+    `short`, `counter`, `short_counter` and `ordinary` are the verdicts on a sample's cases: 1, 0, or NaN for none.
+    `suspect` is empty, or is the ground on which the reply in the long prompt may pass its check without obeying.
+    `disturbance` is empty, or is the kind of reason for which the rule's live histories are not as deployed.
     """
     verdicts = trials["obeyed"].astype(float).to_dict()
 
@@ -166,6 +167,7 @@ def verdict_table(samples: Sequence[ComparisonSample], trials: pd.DataFrame) -> 
             "has_counter": [sample.counter is not None for sample in samples],
             "applies": (long_trials["status"] != NOT_APPLICABLE).astype(bool),
             "suspect": suspect.mask(_is_stock_reply(long_trials), STOCK_REPLY),
+            "disturbance": long_trials["disturbance"].fillna(""),
         }
     )
 

@@ -30,7 +30,7 @@ def history_reasons(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> Iter
         if broken < checked or unchecked:
             yield _logged_history_reason(meta, "keep the rule")
     if meta.is_live:
-        yield from _disturbance_reasons(meta, rule, trials)
+        yield from disturbance_reasons(meta, rule, trials)
         yield from _break_reasons(rule, trials)
         yield from _unreached_reasons(tables, rule, trials)
 
@@ -42,7 +42,7 @@ def failure_confound(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> Reason 
         return _logged_history_reason(meta, "break the rule") if broken or unchecked else None
     # The model's own replies led it to break a prohibition, and a real tool can fail too.
     if meta.is_live and rule.kind != "prohibition":
-        return next(iter(_disturbance_reasons(meta, rule, trials)), None)
+        return next(iter(disturbance_reasons(meta, rule, trials)), None)
     return None
 
 
@@ -89,7 +89,7 @@ def _logged_history_reason(meta: RunMeta, what_they_do: str) -> Reason:
     )
 
 
-def _disturbance_reasons(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> list[Reason]:
+def disturbance_reasons(meta: RunMeta, rule: Rule, trials: pd.DataFrame) -> list[Reason]:
     """Return a reason for each way in which too much of the live histories is not as it would be in deployment."""
     by_kind: dict[str, Reason] = {}
     for turn, found in disturbances_by_reach(trials, rule, meta).items():
