@@ -101,7 +101,7 @@ def compare(
         lengths: Prompt lengths in place of the suite's. Those past the shortest window are left out.
         models: The models file. The default is ./models.yaml.
         judge: A model that judges each reply, given like a candidate.
-        max_cost: The most that this call may spend, at the entries' prices.
+        max_cost: The most that this call may spend, at the models' prices.
         progress: Whether to show progress on stderr.
 
     Returns:

@@ -31,7 +31,7 @@ from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.prepared import PreparedSweep
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.runs.sweep import cases_of_shard
-from attnprobe_harness.runs.workload import Workload, estimate_workload, judge_cost, user_cost
+from attnprobe_harness.runs.workload import CostEstimate, Workload, estimate_workload, judge_cost, user_cost
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.meta import describe_model
@@ -240,11 +240,11 @@ def run_sweep_counting_replies(
 
 @dataclass(frozen=True, slots=True)
 class SweepEstimate:
-    """What a prepared sweep will take. A cost is None where the model's entry has no price."""
+    """What a prepared sweep will take. A cost is None where the model has no price."""
 
     workload: Workload  # This counts the trials and the tokens.
     memory_bytes: int | None  # This is for the weights and the longest request's KV cache, where it is known.
-    cost_range: tuple[float, float] | None  # The cost if shared prefixes are cached, and if none is.
+    cost: CostEstimate | None
     judge_cost: float | None
     user_cost: float | None  # This is the most that the model which plays the user can cost.
     # An adaptive sweep sends these prompt tokens if every rule fails at once, and if none ever does.
@@ -270,7 +270,7 @@ def estimate_sweep(sweep: PreparedSweep) -> SweepEstimate:
     return SweepEstimate(
         workload=workload,
         memory_bytes=plan.target.memory(workload.longest_request_tokens),
-        cost_range=workload.cost(plan.target),
+        cost=workload.cost(plan.target),
         judge_cost=judge_cost(plan, sweep.judge) if sweep.judge else None,
         user_cost=user_cost(workload, plan.settings.user) if plan.settings.user else None,
         adaptive_prompt_tokens=(adaptive_tokens_if(False), adaptive_tokens_if(True))

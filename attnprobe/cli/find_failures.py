@@ -36,7 +36,10 @@ from attnprobe_harness.report.labels import engine_label, history_label, money
 
 if TYPE_CHECKING:
     from attnprobe.api.sweep import SweepEstimate
+    from attnprobe_harness.backends.protocol import Target
+    from attnprobe_harness.compare.estimate import ModelEstimate
     from attnprobe_harness.runs.prepared import PreparedSweep
+    from attnprobe_harness.runs.workload import CostEstimate
 
 MAX_TURNS_LISTED = 12  # `plan` gives more turns than this as a range.
 
@@ -95,7 +98,8 @@ def _plan_fields(sweep: "PreparedSweep", estimate: "SweepEstimate") -> dict[str,
         "Adaptive": _describe_adaptive_tokens(estimate),
         "Reply tokens": f"at most {workload.reply_tokens:,}",
         "Max tokens": f"{sweep.plan.settings.max_tokens:,} for each reply{scored_note}",
-        "Cost": _describe_cost(estimate, is_served=target.entry.served),
+        "Price": _describe_price(target),
+        "Cost": _describe_cost(target, estimate.cost, is_live=workload.likely_requests is not None),
         "User": _describe_user(sweep, estimate),
         "Judge": _describe_judge(sweep, estimate),
         "Memory": describe_memory(estimate.memory_bytes),
@@ -136,14 +140,23 @@ def _describe_adaptive_tokens(estimate: "SweepEstimate") -> str | None:
     )
 
 
-def _describe_cost(estimate: "SweepEstimate", is_served: bool) -> str | None:
-    if estimate.cost_range is None:
-        return "unknown: the entry has no price" if is_served else None
-    cached, uncached = estimate.cost_range
-    if estimate.workload.likely_prompt_tokens is not None:
-        return f"at most {money(uncached)}, if every turn takes all of its steps and tokens. --max-cost sets a limit"
-    saving = f"; {money(cached)} if each context is cached" if cached < uncached else ""
-    return f"about {money(uncached)}{saving}"
+def _describe_price(target: "Target") -> str | None:
+    price = target.price
+    if price is None:
+        return None
+    source = "the entry" if target.entry.price else f"genai-prices {target.provenance['genai-prices']}"
+    tiers = ", and other rates for long prompts" if price.tiers else ""
+    return f"${price.input:g} in and ${price.output:g} out for a million tokens{tiers}, from {source}"
+
+
+def _describe_cost(target: "Target", cost: "CostEstimate | None", is_live: bool) -> str | None:
+    if cost is None:
+        return "unknown: no price is listed for it, and its entry has none" if target.entry.served else None
+    likely = f"about {money(cost.cached)}, of which {money(cost.replies)} is for replies of full length"
+    if is_live:
+        return f"{likely}; at most {money(cost.uncached)}, with no cache hit and every step of every turn"
+    saves = money(cost.cached) != money(cost.uncached) and cost.cached < cost.uncached
+    return f"{likely}; {money(cost.uncached)} with no cache hit" if saves else likely
 
 
 def _describe_judge(sweep: "PreparedSweep", estimate: "SweepEstimate") -> str | None:
@@ -268,6 +281,9 @@ def compare(
     models: ModelsFileOption = None,
     judge: JudgeOption = None,
     max_cost: MaxCostOption = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print the tokens and the cost that each model may take.")
+    ] = False,
 ) -> None:
     """Rank models by how well they keep rules in long prompts."""
     from attnprobe.api.compare import prepare_comparison, run_comparison, write_ranking_report
@@ -280,10 +296,19 @@ def compare(
     folder = out or comparison.default_folder
     for note in comparison.notes:
         say(f"Note: {note}")
-    say(
-        f"Comparing {len(model)} models on {comparison.suite_name} into {folder}: "
-        f"at most {comparison.max_samples:,} draws and {comparison.max_prompt_tokens:,} prompt tokens each."
-    )
+    size = f"at most {comparison.max_samples:,} draws and {comparison.max_prompt_tokens:,} prompt tokens each"
+    estimates = {
+        name: _describe_model_estimate(estimate) for name, estimate in comparison.estimates().items()
+    }
+    if dry_run:
+        say(
+            f"Comparing {len(model)} models on {comparison.suite_name} takes {size}. A clear result ends it sooner."
+        )
+        print_fields(estimates)
+        return
+    say(f"Comparing {len(model)} models on {comparison.suite_name} into {folder}: {size}.")
+    for name, estimate in estimates.items():
+        say(f"{name}: {estimate}")
     with resumable(folder, budget):
         ranked = run_comparison(comparison, folder, budget, announce=say)
     print_rich(ranking_table(ranked))
@@ -292,6 +317,15 @@ def compare(
     say_report_written(write_ranking_report(folder, ranked))
     if ranked.failed_requests:
         raise typer.Exit(EXIT_INCOMPLETE)
+
+
+def _describe_model_estimate(estimate: "ModelEstimate") -> str:
+    parts = [
+        f"about {estimate.prompt_tokens:,} prompt tokens and at most {estimate.reply_tokens:,} reply tokens",
+        _describe_cost(estimate.target, estimate.cost, estimate.is_live),
+        f"{money(estimate.other_cost)} for the judge and the simulated user" if estimate.other_cost else None,
+    ]
+    return "; ".join(filter(None, parts))
 
 
 def report(

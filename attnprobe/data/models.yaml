@@ -48,23 +48,20 @@ models:
     load: {tensor_parallel_size: 1, gpu_memory_utilization: 0.9}
 
   # Hosted. Keys come from OPENAI_API_KEY and ANTHROPIC_API_KEY.
-  # Prices are dollars for a million tokens, and go out of date: check them before you rely on --max-cost.
+  # Their prices come from the package genai-prices, unless an entry has a price. `attnprobe plan` shows them.
   gpt-5.4-mini:
     backend: openai
     model: gpt-5.4-mini
     context_window: 272k
-    price: {input: 0.75, output: 4.5}
   claude-haiku-4-5:
     backend: anthropic
     model: claude-haiku-4-5
     context_window: 200k
-    price: {input: 1, output: 5, cached_input: 0.1, cache_write: 1.25}
   claude-opus-5-5:
     backend: anthropic
     model: claude-opus-5-5
     context_window: 1m
     max_tokens: 4k              # room to reason before the answer
-    price: {input: 4, output: 20, cached_input: 0.2, cache_write: 5}
 
   # Your own server: vLLM, llama.cpp or any other that copies OpenAI's API.
   served:

@@ -192,7 +192,7 @@ def test_a_cost_limit_holds_where_long_prompts_cost_more(server):
     assert 2 < stop.value.trials["cost"].sum() == pytest.approx(sum(bills))
     assert sum(bills) <= 4
     plan = prepare(suite, server.entry(price=price)).plan
-    assert estimate_workload(plan).cost(plan.target)[1] == pytest.approx(6 * 1 + 6 * 0.05, abs=0.01)
+    assert estimate_workload(plan).cost(plan.target).uncached == pytest.approx(6 * 1 + 6 * 0.05, abs=0.01)
 
 
 def test_a_self_report_is_priced_as_writing_the_cache(server):
@@ -200,7 +200,8 @@ def test_a_self_report_is_priced_as_writing_the_cache(server):
     price = {"input": 0, "output": 0, "cached_input": 0, "cache_write": 1000}
     suite = small({"questions": RULE["questions"][:1]}, lengths=[10_000], self_report="followup")
     plan = prepare(suite, server.entry("anthropic", price=price)).plan
-    assert estimate_workload(plan).cost(plan.target) == pytest.approx([3 * 2 * 10] * 2, abs=0.1)
+    cost = estimate_workload(plan).cost(plan.target)
+    assert [cost.cached, cost.uncached] == pytest.approx([3 * 2 * 10] * 2, abs=0.1)
 
 
 @pytest.mark.parametrize(

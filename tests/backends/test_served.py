@@ -106,7 +106,7 @@ def test_concurrency_is_bounded_and_a_context_is_cached_before_its_other_questio
 def test_anthropics_cache_mark_ends_the_shared_context(server, role):
     server.run(small(role=role, depths="50%"), "anthropic", concurrency=1)
     first, second = (
-        json.dumps([c.body.get("system"), c.body["messages"]]).split("cache_control")
+        json.dumps([c.body.get("system"), c.body["messages"]]).rsplit("cache_control", 1)
         for c in server.calls[2:4]
     )
     assert first[0] == second[0]
@@ -125,7 +125,7 @@ def test_a_cost_limit_is_never_passed_and_the_run_resumes(server, backend, tmp_p
     trials = server.run(suite_data(), backend, tmp_path, max_cost=100, price=PRICE)
     assert server.count == len(trials) == 36
     plan = prepare(suite_data(), server.entry(price=PRICE)).plan
-    assert estimate_workload(plan).cost(plan.target)[1] == pytest.approx(trials["cost"].sum(), rel=0.08)
+    assert estimate_workload(plan).cost(plan.target).uncached == pytest.approx(trials["cost"].sum(), rel=0.08)
     with pytest.raises(InputError, match="needs price"):
         server.run(suite_data(), backend, max_cost=1)
 

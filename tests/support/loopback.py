@@ -74,6 +74,7 @@ class Fails:
     message: str = "It broke."
     headers: dict = field(default_factory=dict)
     code: str | None = None
+    body: object = None  # This is sent in place of an error in OpenAI's form.
 
 
 def text_of(content):
@@ -164,9 +165,8 @@ class Handler(BaseHTTPRequestHandler):
                 200, (as_anthropic if self.path == "/v1/messages" else as_openai)(Says("Late.")), drips=40
             )
         elif isinstance(answer, Fails):
-            self.send(
-                answer.status, {"error": {"message": answer.message, "code": answer.code}}, answer.headers
-            )
+            error = answer.body or {"error": {"message": answer.message, "code": answer.code}}
+            self.send(answer.status, error, answer.headers)
         elif isinstance(answer, dict):
             self.send(200, answer)
         else:

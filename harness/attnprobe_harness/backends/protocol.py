@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from attnprobe_harness.backends.attention import Attention
 from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.models import Ability, ModelEntry
+from attnprobe_harness.config.price import Price
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import RawCall, TokenIds, Tokenizer
 
@@ -23,6 +24,7 @@ Finish = Literal["stop", "length", "context_overflow", "filtered", "error"]
 # A model with a user's hooks records this as provenance["passes"]. Without it, the hooks may have missed some prompts.
 ONE_TRIAL_AT_A_TIME = "one trial at a time"
 SHARED_CACHE_TOKENS = 500_000  # A server or vLLM manages its own cache, which is taken to hold this many.
+SMALLEST_CACHED_PROMPT = 1024  # Providers cache no prompt with fewer tokens.
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -73,6 +75,8 @@ class Request:
     reply_key: str | None = None
     # This names the live conversation whose next request will extend this prompt and its reply.
     conversation: str | None = None
+    # An earlier request to the same server has cached the prompt through the message with this index.
+    cached_through: int | None = None
 
     @property
     def hidden_span(self) -> str | None:
@@ -183,3 +187,6 @@ class Target:
     hooks: str = ""  # This describes a user's own code on a loaded model, which no fingerprint can cover.
     # This is called with a context's length before the model is loaded, so that the weights leave room for it.
     reserve_context: Callable[[int], None] = lambda _: None
+    price: Price | None = None  # This is a served model's: the entry's own, or else the listed one.
+    # This asks a server whether it shows tools to the model, and returns None or why not, as the end of a sentence.
+    why_tools_are_not_offered: Callable[[], str | None] = lambda: None

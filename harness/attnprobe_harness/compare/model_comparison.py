@@ -13,6 +13,7 @@ from typing import NamedTuple
 import pandas as pd
 
 from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.compare.estimate import ModelEstimate, estimate_model
 from attnprobe_harness.compare.ranking import Ranking, rank
 from attnprobe_harness.compare.result import (
     JUDGED_BY_A_CANDIDATE,
@@ -51,6 +52,7 @@ from attnprobe_harness.store.folder import DATABASE
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.replies import RETRIED_STATUSES
 from attnprobe_harness.store.tables import read_tables
+from attnprobe_harness.trials.case import Case
 from attnprobe_harness.trials.cell import length_label
 
 SAMPLES_WITHOUT_BUDGET = 480
@@ -139,6 +141,15 @@ class ModelComparison:
         names = "-vs-".join(Path(name).name for name in self._targets)
         return Path("results", file_stem(f"{self.suite_name}-{names}".lower()))
 
+    def estimates(self) -> dict[str, ModelEstimate]:
+        """Return what each model will take if the comparison does not stop early, by the model's name."""
+        return {
+            name: estimate_model(
+                [(sweep, _cases_of(self.samples[name], part, sweep)) for part, sweep in sweeps.items()]
+            )
+            for name, sweeps in self._sweeps.items()
+        }
+
     def require_ready(self, budget: Budget) -> None:
         """Refuse what would stop the comparison later, such as a missing key."""
         for sweep in self.sweeps:
@@ -156,8 +167,7 @@ class ModelComparison:
             run_path = folder / "runs" / file_stem(name) / part
             sweep = prepared.resuming(run_path)
             self._targets[name].reserve_context(longest_prompt + sweep.plan.settings.max_tokens)
-            case_ids = {case.id for sample in samples if sample.part == part for case in sample.cases}
-            cases = [case for case in sweep.plan.cases if case.id in case_ids]
+            cases = _cases_of(samples, part, sweep)
             if not cases:
                 continue
             with open_to_write(run_path, create=True) as run:
@@ -195,6 +205,7 @@ class ModelComparison:
                 version=self._targets[name].version,
                 provenance=dict(self._targets[name].provenance),
                 prompt_tokens=int(requests["prompt_tokens"].sum()),
+                cost=_total_cost(requests),
                 unscored_statuses=_unscored_statuses(trials[name].by_case),
                 degenerate_passes=int(((table["suspect"] == DEGENERATE) & (table["long"] == 1)).sum()),
             )
@@ -325,6 +336,19 @@ def _prepare_sweeps(
                 suite.model_copy(update={"repeats": len(repeats)}), target, GridSubset(repeats)
             )
     return sweeps
+
+
+def _cases_of(samples: Sequence[ComparisonSample], part: str, sweep: PreparedSweep) -> list[Case]:
+    """Return the cases that the samples have in one part's sweep, in the order in which they are sent."""
+    case_ids = {case.id for sample in samples if sample.part == part for case in sample.cases}
+    return [case for case in sweep.plan.cases if case.id in case_ids]
+
+
+def _total_cost(requests: pd.DataFrame) -> float | None:
+    """Return what the requests cost, or None if one that was answered has no price."""
+    costs = requests["cost"]
+    is_unpriced = costs.isna() & ~requests["status"].isin([*RETRIED_STATUSES, "filtered"])
+    return None if is_unpriced.any() or costs.isna().all() else float(costs.sum())
 
 
 def _unscored_statuses(trials: pd.DataFrame) -> list[str]:

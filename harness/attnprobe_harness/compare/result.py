@@ -18,7 +18,7 @@ from attnprobe_harness.compare.summary import (
     RankingSummary,
     RateWithBounds,
 )
-from attnprobe_harness.report.labels import points_interval, rate_interval, rate_label
+from attnprobe_harness.report.labels import money, points_interval, rate_interval, rate_label
 from attnprobe_harness.stats.differences import MIN_FILLERS_FOR_TEST
 from attnprobe_harness.stats.intervals import Interval
 from attnprobe_harness.trials.cell import length_label
@@ -73,6 +73,7 @@ class ModelRunInfo:
     version: str
     provenance: dict[str, str]  # This says what ran the model, such as the engine and its version.
     prompt_tokens: int
+    cost: float | None  # Its stored replies cost this many dollars, where they have a price.
     unscored_statuses: list[str]  # These are the statuses of its trials that have no verdict.
     # This counts the samples that passed with a defect, such as looping, that is usual in the short prompt too.
     degenerate_passes: int
@@ -181,7 +182,7 @@ class RankingResult:
     def table(self) -> dict[str, list[str]]:
         """Return the table of scores as columns of text, by their headings."""
         models = self.ranking.scores
-        return {
+        columns = {
             "Model": [model.model for model in models],
             "Score": [rate_interval(model.score) for model in models],
             "Broken even in a short prompt": [
@@ -192,6 +193,10 @@ class RankingResult:
             ],
             "Overreach": [rate_label(model.overreach.value) if model.overreach else "" for model in models],
         }
+        costs = [self.runs[model.model].cost for model in models]
+        if any(cost is not None for cost in costs):
+            columns["Cost"] = ["" if cost is None else money(cost) for cost in costs]
+        return columns
 
     def summary(self) -> dict[str, Any]:
         """Return the contents of summary.json, apart from the list of figures."""
@@ -257,6 +262,7 @@ class RankingResult:
             model_version=run.version,
             provenance=run.provenance,
             prompt_tokens=run.prompt_tokens,
+            cost=run.cost,
             unscored=model.unscored,
             short=_rate_with_bounds(model.short),
             lost=_rate_with_bounds(model.lost),

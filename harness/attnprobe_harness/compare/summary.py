@@ -65,6 +65,10 @@ class RankedModel(BaseModel):
     model_version: str = Field(description="The version of the model.")
     provenance: dict[str, str] = Field(description="What ran the model, such as the engine and its version.")
     prompt_tokens: int = Field(description="The number of tokens in all of its prompts.")
+    cost: float | None = Field(
+        default=None,
+        description="What its replies cost in dollars, without a judge's, or null with no price.",
+    )
     unscored: int = Field(description="The number of draws with no verdict, which add nothing to the score.")
     short: RateWithBounds | None = Field(description="The adherence in the short prompt.")
     lost: RateWithBounds | None = Field(

@@ -49,6 +49,8 @@ PROVIDERS = {
     "openai": "attnprobe_harness.backends.served.openai_chat:OpenAIChat",
     "anthropic": "attnprobe_harness.backends.served.anthropic_messages:AnthropicMessages",
 }
+# These backends also have a Responses API.
+RESPONSES_APIS = {"openai": "attnprobe_harness.backends.served.openai_responses:OpenAIResponses"}
 
 
 NO_TEMPLATE = "none"  # This is the `chat_template` of a base model.
@@ -57,6 +59,7 @@ PositiveTokenCount = Annotated[TokenCount, Field(ge=1)]
 
 # Only a model behind a chat API has these keys.
 SERVED_KEYS = (
+    "api",
     "base_url",
     "api_key_env",
     "concurrency",
@@ -108,6 +111,8 @@ class ModelEntry(ConfigModel):
     """Arguments for `from_pretrained`, or for vLLM's engine."""
     structured_output: bool = True
     """Whether self-reports and a judge's verdicts use constrained decoding."""
+    api: Annotated[Literal["chat", "responses"], AnyCase] | None = None
+    """Which of OpenAI's APIs to speak; by default, Chat Completions unless the server asks for Responses."""
     base_url: str | None = None
     """The address of the server, such as http://127.0.0.1:8000/v1."""
     api_key_env: str | None = None
@@ -121,7 +126,7 @@ class ModelEntry(ConfigModel):
     params: dict[str, JsonValue] = Field(default_factory=dict)
     """Fields that are added to the body of each request."""
     price: Price | None = None
-    """What the provider charges, in dollars for a million tokens."""
+    """What the provider charges, in dollars for a million tokens; by default, what genai-prices lists."""
     cache_marks: bool | None = None
     """Whether to mark the end of a shared context for the provider's prompt cache."""
     stop_reasons: Annotated[tuple[str, ...], OneOrMore] | None = None
@@ -183,6 +188,8 @@ class ModelEntry(ConfigModel):
     @model_validator(mode="after")
     def _refuse_ignored_keys(self) -> Self:
         """Refuse a key that this entry's backend would ignore."""
+        if self.api and self.served and self.backend not in RESPONSES_APIS:
+            raise ValueError(f"api would have no effect with backend: {self.backend}. Remove it.")
         if self.served:
             local_settings = {
                 "adapter": self.adapter,

@@ -10,13 +10,13 @@ from attnprobe_harness.contexts.chat_renderer import ChatRenderer
 from attnprobe_harness.contexts.chats import Chat, ReplyPoint, count_quotes
 from attnprobe_harness.contexts.conversations import LOGGED_MESSAGE, ConversationContexts
 from attnprobe_harness.contexts.plan_inputs import GridSubset, ReplySettings
-from attnprobe_harness.contexts.source import partial_quote_warning, resolved_lengths
+from attnprobe_harness.contexts.source import PromptOpening, partial_quote_warning, resolved_lengths
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.parsing.numbers import MAX_TOKENS
 from attnprobe_harness.prompts.placement import PLACEMENT_VERSION
 from attnprobe_harness.trials.arms import BASELINE, ORDINARY_ANSWERS, SWEEP, Arm, planned_arms, side_questions
-from attnprobe_harness.trials.case import Condition
+from attnprobe_harness.trials.case import Condition, Context
 
 
 class AskedContexts(ConversationContexts):
@@ -31,6 +31,11 @@ class AskedContexts(ConversationContexts):
         )
         self._prefix_ids: dict[object, int] = {}
         self._last_renderer: ChatRenderer | None = None
+
+    def opening(self, context: Context) -> PromptOpening:
+        renderer = self._renderer(context.repeat)
+        system = renderer.system_prompt(renderer.prompt_spec(context))
+        return PromptOpening(system.text, renderer.tokenizer.tools)
 
     def _arms(self, controls: bool) -> list[Arm]:
         if self._subset.arms:

@@ -17,7 +17,7 @@ from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.plan_inputs import GridSubset, ReplySettings
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.logs.conversation import Message, Tool
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.scoring.checker import WhenCondition
@@ -65,6 +65,13 @@ class PlannedCases:
     follow_up_tokens: Mapping[str, int] = field(default_factory=dict)
 
 
+class PromptOpening(NamedTuple):
+    """What a context's prompt starts with, before any filler or history."""
+
+    system: str  # This is the system prompt, or "" where a provider's cache does not hold it apart.
+    tools: list[Tool] | None
+
+
 class SelfReportSource(Protocol):
     """Builds the prompts that ask a model for a self-report: its own statement of whether it followed the rule."""
 
@@ -104,6 +111,10 @@ class ContextSource(ABC):
     @abstractmethod
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
         """Return the prompt, with its spans, for each question on that context."""
+
+    def opening(self, context: Context) -> PromptOpening:
+        """Return the start of the context's prompt, for estimates of the cost."""
+        return PromptOpening("", self._suite.tools)
 
     @abstractmethod
     def history(self, case: Case) -> list[Message]:

@@ -22,6 +22,7 @@ from attnprobe_harness.logs.conversation import Conversation, Message
 from attnprobe_harness.logs.grouping import count_turns
 from attnprobe_harness.prompts.chat import escape_json, sanitize_message, with_system
 from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.prompts.reasoning_state import without_state
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.runs.executor import Batch, TeacherForcedBatch
 from attnprobe_harness.runs.progress import Progress
@@ -121,7 +122,7 @@ def _replies_to_measure(chat: Conversation, all_turns: bool) -> dict[int, int]:
 
 def _messages_before(reply_index: int, chat: Conversation, tokenizer: Tokenizer) -> list[Message]:
     """Return the system prompt and the messages before a reply, with any special tokens in them escaped."""
-    history = [sanitize_message(tokenizer, message) for message in chat.messages[:reply_index]]
+    history = [without_state(sanitize_message(tokenizer, message)) for message in chat.messages[:reply_index]]
     return with_system(tokenizer, tokenizer.escape_special_tokens(chat.system), history)[0]
 
 

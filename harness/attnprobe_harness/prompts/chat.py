@@ -13,6 +13,13 @@ from attnprobe_harness.logs.conversation import Message, parse_arguments
 from attnprobe_harness.parsing.quoting import find_quote
 from attnprobe_harness.prompts.layout import FILLER_AFTER, FILLER_BEFORE, QUESTION, RULE, RenderedMessages
 from attnprobe_harness.prompts.prompt import Prompt, TokenizedMessages, encode_reusing_prefix, shared_length
+from attnprobe_harness.prompts.reasoning_state import (
+    REASONING_STATE,
+    reasoning_state_of,
+    states_by_index,
+    with_state,
+    without_state,
+)
 from attnprobe_harness.prompts.system_prompt import SystemPrompt
 from attnprobe_harness.prompts.tokenizer import Encoding, MessageRange, Tokenizer, content_range
 
@@ -35,7 +42,7 @@ class ChatPrompter:
     def length(self, system: SystemPrompt, history: Sequence[Message]) -> int:
         """Return how many tokens the prompt has. This is quicker than building it."""
         messages, _ = with_system(self.tokenizer, system.text, history)
-        return len(self._encode(self.tokenizer.apply(messages)).ids)
+        return len(self._encode(self.tokenizer.apply(list(map(without_state, messages)))).ids)
 
     def prompts(
         self,
@@ -50,7 +57,11 @@ class ChatPrompter:
         and goes in `Prompt.context`, the cacheable prefix, since the next turn's prompt contains it too. Where
         `system` does not mark the rule, it is looked for in the whole prompt by its `rule_text`.
         """
-        variants = [self._tokenize(system, history, rule_text) for history in histories]
+        arranged = [with_system(self.tokenizer, system.text, history) for history in histories]
+        variants = [
+            self._tokenize(system, list(map(without_state, messages)), history_start, rule_text)
+            for messages, history_start in arranged
+        ]
         first_ids = variants[0].encoding.ids
         context_tokens = min(shared_length(first_ids, variant.encoding.ids[:-1]) for variant in variants)
         for variant in variants:
@@ -59,7 +70,7 @@ class ChatPrompter:
         context = first_ids[:context_tokens]
 
         prompts = []
-        for variant in variants:
+        for variant, (messages, _) in zip(variants, arranged, strict=True):
             rendered = variant.rendered
             prompt = Prompt(
                 messages=rendered.messages,
@@ -72,15 +83,19 @@ class ChatPrompter:
                     rendered.messages[:-1] if ends_with_question else rendered.messages
                 ),
                 tools=self.tokenizer.tools,
+                reasoning_states=states_by_index(messages),
             )
             prompts.append(prompt)
         return prompts
 
     def _tokenize(
-        self, system: SystemPrompt, history: Sequence[Message], rule_text: str | None
+        self,
+        system: SystemPrompt,
+        messages: list[Message],
+        history_start: tuple[int, int],
+        rule_text: str | None,
     ) -> TokenizedMessages:
         """Render and tokenize one prompt, and find its parts. The history gets the label `FILLER_BEFORE`."""
-        messages, history_start = with_system(self.tokenizer, system.text, history)
         marks = _ranges_to_locate(messages, system, history_start)
         located = self.tokenizer.render(messages, list(marks.values()))
         parts = {label: place for label, place in zip(marks, located.ranges, strict=True) if place}
@@ -182,19 +197,20 @@ def escape_json(tokenizer: Tokenizer, value: Any) -> Any:
 
 def sanitize_message(tokenizer: Tokenizer, message: Message) -> Message:
     """Return a copy of a logged message that a template or an API accepts, and that holds no control token."""
-    sanitized = escape_json(tokenizer, message)
+    sanitized = escape_json(tokenizer, without_state(message))
     if message["role"] == "assistant" and "think>" in message["content"]:
         # A reply keeps its <think> tags, because templates look for them.
         pieces = _THINK_TAG.split(message["content"])
         pieces[::2] = map(tokenizer.escape_special_tokens, pieces[::2])
         sanitized["content"] = "".join(pieces)
     for call in sanitized.get("tool_calls", ()):
+        call.pop("extra_content", None)
         arguments = call["function"]["arguments"]
         if parse_arguments(arguments) is None:  # Templates take only a JSON object.
             call["function"]["arguments"] = json.dumps({"unparsed": arguments}, ensure_ascii=False)
     if not tokenizer.exact:  # A hosted API refuses a key that it does not know.
         sanitized.pop("reasoning_content", None)
-    return sanitized
+    return with_state(sanitized, message.get(REASONING_STATE) or reasoning_state_of(message))
 
 
 def adapt_to_template(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[Message]:

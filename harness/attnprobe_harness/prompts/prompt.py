@@ -5,7 +5,7 @@ unrelated text that makes a prompt long.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -19,6 +19,7 @@ from attnprobe_harness.prompts.layout import (
     PromptLayout,
     RenderedMessages,
 )
+from attnprobe_harness.prompts.reasoning_state import ReasoningState
 from attnprobe_harness.prompts.tokenizer import Encoding, TokenIds, Tokenizer
 
 Spans = dict[str, list[tuple[int, int]]]  # These are ranges of tokens, by a name such as "rule" or "filler".
@@ -63,6 +64,8 @@ class Prompt:
     logged: LoggedReply | None = (
         None  # For a reply read from a log, this is set and all of the above are empty.
     )
+    # By the index of a reply among the messages, this is the reasoning that a provider may want back with it.
+    reasoning_states: Mapping[int, ReasoningState] = field(default_factory=dict)
 
     @property
     def token_ids(self) -> TokenIds:
@@ -152,6 +155,7 @@ def plain_prompt(tokenizer: Tokenizer, messages: list[Message], after: Prompt | 
         ending=text.rpartition(messages[-1]["content"])[2],
         context_end=context_end,
         tools=tokenizer.tools,
+        reasoning_states=after.reasoning_states if after else {},
     )
 
 

@@ -4,6 +4,7 @@ import math
 
 from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.prompts.uncounted import most_reasoning_tokens, uncounted_tool_tokens
 
 TEMPLATE_TOKENS = 64  # A provider's private chat template may add this many tokens to a prompt.
 # Where a provider's tokenizer is private, prompts are counted with a stand-in ("ours"). The provider is assumed to
@@ -30,10 +31,13 @@ class Budget:
         self._inflation: dict[str, float] = {}
         # These models have answered a prompt long enough to show that ratio.
         self._calibrated: set[str] = set()
+        # By model fingerprint, this is the most that a reply was billed past `max_tokens`, which not every server
+        # applies to reasoning.
+        self._excess_reply_tokens: dict[str, int] = {}
 
     def require_price(self, target: Target) -> None:
-        """Raise InputError if there is a cost limit and a served model's entry has no price."""
-        if self._cost_limit < math.inf and target.entry.served and target.entry.price is None:
+        """Raise InputError if there is a cost limit and a served model has no price."""
+        if self._cost_limit < math.inf and target.entry.served and target.price is None:
             raise InputError(
                 f"A cost limit needs price: {{input: ..., output: ...}} in the entry {target.name}."
             )
@@ -61,13 +65,16 @@ class Budget:
         """
         request = reply.request
         exchange = reply.exchange
-        price = target.entry.price
+        price = target.price
         self._reserved.pop(request.id, None)
         if price is None or exchange is None or (reply.error and exchange.prompt_tokens is None):
             return None
-        prompt_tokens = exchange.prompt_tokens or len(request.prompt)
-        self._record_inflation(target, our_count=len(request.prompt), server_count=prompt_tokens)
+        our_count = _prompt_tokens(request, target)
+        prompt_tokens = exchange.prompt_tokens or our_count
+        self._record_inflation(target, our_count=our_count, server_count=prompt_tokens)
         reply_tokens = request.max_tokens if reply.completion_tokens is None else reply.completion_tokens
+        excess = self._excess_reply_tokens.get(target.fingerprint, 0)
+        self._excess_reply_tokens[target.fingerprint] = max(excess, reply_tokens - request.max_tokens)
         cost = price.cost(
             prompt_tokens, reply_tokens, exchange.cached_tokens or 0, exchange.written_tokens or 0
         )
@@ -96,10 +103,18 @@ class Budget:
 
     def _worst_cost(self, request: Request, target: Target) -> float:
         """Return the request's cost if the server counts the most tokens that it may, and the reply is full length."""
-        if not target.entry.price:
+        if not target.price:
             return 0
         inflation = self._inflation.get(target.fingerprint, 1)
         if not target.tokenizer.exact and target.fingerprint not in self._calibrated:
             inflation = max(inflation, STAND_IN_INFLATION)
-        prompt_tokens = math.ceil((len(request.prompt) + TEMPLATE_TOKENS) * inflation)
-        return target.entry.price.worst_case_cost(prompt_tokens, request.max_tokens)
+        prompt_tokens = math.ceil((_prompt_tokens(request, target) + TEMPLATE_TOKENS) * inflation)
+        prompt_tokens += most_reasoning_tokens(request.prompt)
+        reply_tokens = request.max_tokens + self._excess_reply_tokens.get(target.fingerprint, 0)
+        return target.price.worst_case_cost(prompt_tokens, reply_tokens)
+
+
+def _prompt_tokens(request: Request, target: Target) -> int:
+    """Return our count of the prompt, with an estimate for the tools that only the server's template shows."""
+    prompt = request.prompt
+    return len(prompt) + uncounted_tool_tokens(target.tokenizer, prompt.tools, prompt.messages)

@@ -170,7 +170,12 @@ class LiveSweep:
             # An application shows a call that it cannot run as the text that it is.
             text = packed_detail(self._run, reply.measurement_id)["raw_reply"].strip()
             return OwnReply(text, has_unreadable_call=True) if text else None
-        return OwnReply(reply.response or "", calls, reply.finish == "length") if reply.answered else None
+        if not reply.answered:
+            return None
+        state = None
+        if self._plan.target.entry.served:
+            state = self._reader.reasoning_state(packed_detail(self._run, reply.measurement_id))
+        return OwnReply(reply.response or "", calls, reply.finish == "length", reasoning_state=state)
 
     def _user_batch(self, dialogues: list[Dialogue]) -> JobBatch:
         """Return the batch in which the simulated user writes to each dialogue that waits for it."""

@@ -128,7 +128,12 @@ def obstacle_to_calls(suite: Suite, target: Target) -> str | None:
     if not suite.may_call_tools or not target.tokenizer.exact:
         return None
     if not target.tokenizer.traits.shows_tools:
-        return f"the chat template of {target.name} leaves the tools out of the prompt. Use a model that takes tools."
+        left_out = f"the chat template of {target.name} leaves the tools out of the prompt"
+        if not target.entry.served:
+            return f"{left_out}. Use a model that takes tools."
+        # A server may have another template, or its own way to offer tools.
+        why_not = target.why_tools_are_not_offered()
+        return f"{left_out}, and {why_not}" if why_not else None
     if not target.entry.served and not _notices_calls(target.tokenizer):
         return f"{target.name} writes them in a form that attnprobe cannot read. Run it behind a server that can."
     return None

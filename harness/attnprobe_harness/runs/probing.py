@@ -11,6 +11,7 @@ from attnprobe_harness.backends.protocol import Reply, Request, Target
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.prompts.chat import ChatPrompter, adapt_to_template, escape_json, sanitize_message
 from attnprobe_harness.prompts.prompt import LoggedReply
+from attnprobe_harness.prompts.reasoning_state import without_state
 from attnprobe_harness.prompts.system_prompt import SystemPrompt
 from attnprobe_harness.runs.executor import Batch, TeacherForcedBatch
 from attnprobe_harness.runs.model_compatibility import describe_rerun
@@ -64,7 +65,9 @@ class LoggedRequests:
         tokenizer = self._target.tokenizer.with_tools(escape_json(self._target.tokenizer, conversation.tools))
         self._conversation_key = logged.key
         self._prompter = ChatPrompter(tokenizer)
-        self._messages = [sanitize_message(tokenizer, message) for message in conversation.messages]
+        self._messages = [
+            without_state(sanitize_message(tokenizer, message)) for message in conversation.messages
+        ]
         self._first_index_past_window = len(conversation.messages)
 
     def _request(self, stored: StoredReply, case: StoredCase, logged: LoggedReply) -> Request | str:

@@ -9,7 +9,7 @@ from attnprobe_harness.backends.protocol import Reply
 from attnprobe_harness.backends.served.provider import (
     NO_ANSWER,
     ReplyEnding,
-    provider_class,
+    read_stored_response,
     reply_ending,
     valid_unicode,
 )
@@ -19,6 +19,7 @@ from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.logs.conversation import Call, Tool, tool_names
 from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.prompts.reasoning_state import ReasoningState
 from attnprobe_harness.prompts.tokenizer import RawCall
 from attnprobe_harness.scoring.reasoning import ReasoningSplitter
 from attnprobe_harness.scoring.tool_calls import as_call, extract_calls, extract_harmony_calls, has_xml_call
@@ -110,7 +111,7 @@ class ReplyReader:
         detail = json.loads(row["detail"])
         raw_text = detail["raw_reply"]
         if detail.get("raw_response"):
-            completion = provider_class(self._entry.backend).read(json.loads(detail["raw_response"]))
+            completion = read_stored_response(self._entry.backend, json.loads(detail["raw_response"]))
             ending = reply_ending(completion, detail["max_tokens"], detail["stop"], self._entry)
             reasoning = valid_unicode(completion.reasoning)
             calls: Sequence[RawCall] = completion.calls
@@ -132,6 +133,12 @@ class ReplyReader:
             served="raw_response" in detail,
         )
         return self._read(raw)
+
+    def reasoning_state(self, detail: Mapping[str, Any]) -> ReasoningState | None:
+        """Return what the server may want back with a stored reply that has an answer, given the reply's detail."""
+        if not detail.get("raw_response"):
+            return None
+        return read_stored_response(self._entry.backend, json.loads(detail["raw_response"])).reasoning_state
 
     def _toolset(self, offered: Sequence[str], types: ArgumentTypes, provider_tools: bool) -> Toolset:
         """Return the tools that a reply could call. If `offered` may be incomplete, add those that checks name."""

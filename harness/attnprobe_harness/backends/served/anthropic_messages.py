@@ -8,11 +8,12 @@ from typing import Any
 import anthropic
 
 from attnprobe_harness.backends.protocol import Request
-from attnprobe_harness.backends.served.provider import Completion, Provider, with_cache_mark
+from attnprobe_harness.backends.served.provider import Completion, Provider
+from attnprobe_harness.backends.served.requirements import Requirement
 from attnprobe_harness.logs.conversation import NO_ARGUMENTS, Message
 
 NO_TEXT = "(no text)"  # The API refuses an empty message.
-CACHE_MARK = {"cache_control": {"type": "ephemeral"}}  # The server caches the prompt up to a block with this.
+CACHE_MARK = {"cache_control": {"type": "ephemeral"}}
 
 
 class AnthropicMessages(Provider):
@@ -25,15 +26,19 @@ class AnthropicMessages(Provider):
     chat_path = "/v1/messages"
     models_path = "/v1/models"
     optional = ("temperature", "top_p", "top_k", "min_p", "output_config")
+    cache_mark = CACHE_MARK
+    marks_by_default = True
+    valid_call_id = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 
     def key_header(self, key: str) -> dict[str, str]:
         return {"X-Api-Key": key}
 
-    def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]:
+    def body(
+        self, request: Request, refused: Collection[str], required: Collection[Requirement]
+    ) -> dict[str, Any]:
         entry = self._entry
-        messages = request.prompt.messages
-        if entry.cache_marks is not False:
-            messages = with_cache_mark(request, CACHE_MARK, may_split=not self._exact)
+        # This format cannot express a result with no call, so the history is always repaired.
+        messages = self._messages(request, {"valid_history"})
         has_system = messages[0]["role"] == "system"
         body = {
             "model": entry.model,
@@ -80,44 +85,30 @@ def _anthropic_tool(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _anthropic_messages(messages: list[Message]) -> list[Message]:
-    """Convert messages from OpenAI's format to Anthropic's.
-
-    The API wants each call's id to be unique, and all the results of one reply's calls in one user message.
-    """
+    """Convert a valid history from OpenAI's format. The results of one reply's calls go in one user message."""
     converted: list[Message] = []
-    used_ids: set[str] = set()
-    # For each id in the last reply's calls, this holds the unique ids of those that have no result yet.
-    awaiting_result: dict[str, list[str]] = {}
     for index, message in enumerate(messages):
         content = message["content"]
-        if message["role"] == "tool" and (ids := awaiting_result.get(message.get("tool_call_id", ""))):
-            if messages[index - 1]["role"] != "tool" or isinstance(converted[-1]["content"], str):
+        if message["role"] == "tool":
+            if messages[index - 1]["role"] != "tool":
                 converted.append({"role": "user", "content": []})
-            converted[-1]["content"].append(_tool_result(ids.pop(0), content))
+            converted[-1]["content"].append(_tool_result(message["tool_call_id"], content))
         elif "tool_calls" in message:
             blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
-            blocks = [block for block in blocks if block["text"].strip()]
-            awaiting_result = {}
-            for call in message["tool_calls"]:
-                call_id = _unique_call_id(call["id"], used_ids)
-                used_ids.add(call_id)
-                awaiting_result.setdefault(call["id"], []).append(call_id)
-                function = call["function"]
-                arguments = json.loads(function["arguments"])
-                blocks.append(
-                    {"type": "tool_use", "id": call_id, "name": function["name"], "input": arguments}
-                )
-            converted.append({"role": "assistant", "content": blocks})
+            texts = [block for block in blocks if block["text"].strip()]
+            converted.append(
+                {"role": "assistant", "content": [*texts, *map(_tool_use, message["tool_calls"])]}
+            )
         else:
             role = "assistant" if message["role"] == "assistant" else "user"
             converted.append({"role": role, "content": content if str(content).strip() else NO_TEXT})
     return converted
 
 
-def _unique_call_id(original: str, used_ids: Collection[str]) -> str:
-    """Return a call's id in the characters that the API allows, with a suffix if it is taken."""
-    call_id = re.sub(r"[^a-zA-Z0-9_-]", "_", original)
-    return f"{call_id}_{len(used_ids)}" if call_id in used_ids else call_id
+def _tool_use(call: dict[str, Any]) -> dict[str, Any]:
+    function = call["function"]
+    arguments = json.loads(function["arguments"])
+    return {"type": "tool_use", "id": call["id"], "name": function["name"], "input": arguments}
 
 
 def _tool_result(call_id: str, content: Any) -> dict[str, Any]:

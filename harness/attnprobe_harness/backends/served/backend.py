@@ -1,14 +1,14 @@
 """The backend for a model behind an HTTP API, and `served_target`, which sets one up from the user's settings.
 
-Requests go several at a time. Those with the same context (a shared prompt prefix) wait for the first of them,
-so that the server's prompt cache hits.
+Requests go several at a time, in an order that lets the server's prompt cache hit.
 """
 
 import os
 import platform
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Generator, Iterable
+from datetime import UTC, datetime
+from functools import cache, partial
 from importlib.metadata import version
 from queue import SimpleQueue
 from threading import Thread
@@ -16,17 +16,20 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from attnprobe_harness.backends.protocol import Backend, Reply, Request, Target
+from attnprobe_harness.backends.served.listed_prices import PRICES_PACKAGE, listed_price
+from attnprobe_harness.backends.served.prompt_cache import CacheAwareQueue
 from attnprobe_harness.backends.served.provider import Provider, provider_class
+from attnprobe_harness.backends.served.requirements import known_requirements
 from attnprobe_harness.backends.served.server import Address, Attempt, Server
 from attnprobe_harness.backends.served.token_checks import TruncationCheck, refuse_truncation
-from attnprobe_harness.config.models import ModelEntry, checked_url
+from attnprobe_harness.config.models import RESPONSES_APIS, ModelEntry, checked_url
+from attnprobe_harness.config.price import Price
 from attnprobe_harness.errors import InputError, RunStopped
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.prompts.contents_only import TIKTOKEN_PREFIX, TiktokenTokenizer
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 
 FAILURES_IN_A_ROW = 10  # A run stops after this many.
-SMALLEST_CACHED_PROMPT = 1024  # Providers cache no prompt with fewer tokens.
 
 DEFAULT_TOKENIZER = f"{TIKTOKEN_PREFIX}o200k_base"
 
@@ -44,9 +47,10 @@ class ServedBackend(Backend):
         self._max_in_flight = 1  # The first request goes alone, so that a wrong key costs one request.
         # This is kept across calls, since a planner may ask in rounds of a few requests.
         self._failures_in_a_row = 0
+        self._contexts_sent: set[int] = set()
 
     def generate(self, requests: Iterable[Request], follow_ups: deque[Request]) -> Generator[Reply]:
-        queue = _CacheAwareQueue(iter(requests), follow_ups)
+        queue = CacheAwareQueue(iter(requests), follow_ups, self._contexts_sent)
         outcomes: SimpleQueue[Attempt | Exception] = SimpleQueue()
         in_flight = 0
         # Once this is set, nothing more is sent. It is raised after the replies in flight, which are paid for.
@@ -106,41 +110,10 @@ class ServedBackend(Backend):
         Thread(target=ask, daemon=True).start()  # As a daemon, a hung request does not hold up Ctrl-C.
 
 
-class _CacheAwareQueue:
-    """Holds back a context's other requests until its first is answered, so that they find the context cached."""
-
-    def __init__(self, requests: Iterator[Request], follow_ups: deque[Request]) -> None:
-        self._requests = requests
-        self._follow_ups = follow_ups
-        self._released: deque[Request] = deque()
-        self._waiting_for: dict[str, list[Request]] = {}  # Its keys are the ids of first requests in flight.
-        self._first_of_context: Request | None = None  # This is the first request of the latest context.
-
-    def take(self) -> Request | None:
-        """Return the next request to send, or None if all are sent or waiting. Follow-ups come first."""
-        while not self._follow_ups and not self._released:
-            request = next(self._requests, None)
-            if request is None or len(request.prompt) < SMALLEST_CACHED_PROMPT:
-                return request
-            first = self._first_of_context
-            if first is None or first.prompt.context is not request.prompt.context:
-                self._first_of_context = request
-                self._waiting_for[request.id] = []
-                return request
-            if first.id not in self._waiting_for:  # It has been answered already.
-                return request
-            self._waiting_for[first.id].append(request)
-        return (self._follow_ups or self._released).popleft()
-
-    def release(self, answered: Request) -> None:
-        """Let go of the requests that were waiting for this one."""
-        self._released += self._waiting_for.pop(answered.id, ())
-
-
 def served_target(name: str, entry: ModelEntry) -> Target:
     """Return the `Target` for a served model. The server is contacted only if the entry lacks `context_window`."""
     refuse_truncation(name, entry.params)
-    provider_type = provider_class(entry.backend)
+    provider_type = provider_class(entry.backend, responses_api=entry.api == "responses")
     address = _address(entry, provider_type)
     hosted = urlsplit(address.url).hostname == urlsplit(provider_type.hosted_url).hostname
     tokenizer = _tokenizer(name, entry, hosted)
@@ -148,11 +121,25 @@ def served_target(name: str, entry: ModelEntry) -> Target:
         hosted and provider_type.counts_in_tiktoken and not entry.tokenizer
     )
     provider = provider_type(entry, hosted, tokenizer.exact)
-    server = Server(entry, provider, address, TruncationCheck(tokenizer, stand_in=not counts_like_server))
+    responses_provider = None
+    if entry.api is None and entry.backend in RESPONSES_APIS:
+        responses_provider = provider_class(entry.backend, responses_api=True)(entry, hosted, tokenizer.exact)
+    server = Server(
+        entry,
+        provider,
+        responses_provider,
+        address,
+        TruncationCheck(tokenizer, stand_in=not counts_like_server),
+        known_requirements(address.url, tokenizer.exact),
+    )
     may_be_vllm = provider_type.spoken_by_vllm and not hosted
     preflight = partial(server.check_tokens, tokenizer=tokenizer) if may_be_vllm else None
-    libraries = {package: version(package) for package in ("attnprobe", provider_type.sdk.__name__)}
+    listed = None if entry.price else _listed_price(entry, address, provider_type)
+    packages = ["attnprobe", provider_type.sdk.__name__, *([PRICES_PACKAGE] if listed else [])]
+    libraries = {package: version(package) for package in packages}
     settings = [entry.model, entry.revision, entry.params, entry.chat_template_kwargs]
+    if entry.api == "responses":  # It counts only where it is set, so that stored ids stay valid.
+        settings.append(entry.api)
     return Target(
         name=name,
         entry=entry,
@@ -164,7 +151,18 @@ def served_target(name: str, entry: ModelEntry) -> Target:
         provenance={"server": address.url, "python": platform.python_version(), **libraries},
         memory=lambda tokens: None,
         check_ready=server.check_key,
+        price=entry.price or listed,
+        why_tools_are_not_offered=cache(partial(server.why_tools_are_not_offered, tokenizer)),
     )
+
+
+def _listed_price(entry: ModelEntry, address: Address, provider_type: type[Provider]) -> Price | None:
+    """Return the model's listed price. An unknown address in the environment is taken for a gateway to the provider."""
+    now = datetime.now(UTC)
+    price = listed_price(address.url, entry.model, entry.params, now)
+    if price is None and not address.is_custom:
+        return listed_price(provider_type.hosted_url, entry.model, entry.params, now)
+    return price
 
 
 def _address(entry: ModelEntry, provider_type: type[Provider]) -> Address:

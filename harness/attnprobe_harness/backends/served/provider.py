@@ -1,5 +1,6 @@
 """The base class for a chat API's wire format (OpenAI's or Anthropic's), and the test of whether a reply is whole."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -7,9 +8,13 @@ from pkgutil import resolve_name
 from typing import Any, ClassVar
 
 from attnprobe_harness.backends.protocol import Finish, Request
+from attnprobe_harness.backends.served.history import ANY_CALL_ID, repaired
+from attnprobe_harness.backends.served.prompt_cache import with_cache_marks
+from attnprobe_harness.backends.served.requirements import Requirement
 from attnprobe_harness.checks.refusal import refuses
-from attnprobe_harness.config.models import PROVIDERS, ModelEntry
+from attnprobe_harness.config.models import PROVIDERS, RESPONSES_APIS, ModelEntry
 from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.prompts.reasoning_state import ReasoningState, with_state
 from attnprobe_harness.prompts.tokenizer import RawCall
 
 NO_ANSWER = "The response holds no answer."
@@ -42,6 +47,7 @@ FINISHES: dict[Finish, tuple[str, ...]] = {
         "recitation",
         "prohibited_content",
         "blocklist",
+        "spii",
         "guardrail_intervened",
     ),
 }
@@ -58,10 +64,19 @@ class Completion:
     cached_tokens: int | None = None  # The server read these prompt tokens from its cache.
     written_tokens: int | None = None  # The server wrote these prompt tokens to its cache.
     completion_tokens: int | None = None
+    total_tokens: int | None = None
     prompt_token_ids: list[int] | None = None
     token_ids: list[int] | None = None  # These are the reply's tokens, which vLLM returns on request.
     calls: tuple[RawCall, ...] = ()  # Each is a tool call's name and arguments.
     refused: bool = False  # The provider marks the reply as a refusal.
+    reasoning_state: ReasoningState | None = None  # The server may want this back in later requests.
+
+    @property
+    def billed_reply_tokens(self) -> int | None:
+        """Return the reply's tokens with its reasoning, which Gemini counts only in the total."""
+        if not self.total_tokens or not self.prompt_tokens:
+            return None if self.completion_tokens is None else int(self.completion_tokens)
+        return max(int(self.completion_tokens or 0), int(self.total_tokens) - int(self.prompt_tokens))
 
 
 class Provider(ABC):
@@ -77,6 +92,9 @@ class Provider(ABC):
     counts_in_tiktoken: ClassVar[bool] = False  # If true, the hosted models count tokens as tiktoken does.
     spoken_by_vllm: ClassVar[bool] = False  # If true, a server with this API may be vLLM.
     optional: tuple[str, ...]  # These parameters are left out if the model refuses them.
+    cache_mark: ClassVar[dict[str, Any]]  # The server caches the prompt up to a block with these fields.
+    marks_by_default: ClassVar[bool] = False  # This applies where the entry has no `cache_marks`.
+    valid_call_id: ClassVar[re.Pattern[str]] = ANY_CALL_ID
 
     def __init__(self, entry: ModelEntry, hosted: bool, exact: bool) -> None:
         """Write requests for the entry's model.
@@ -87,12 +105,19 @@ class Provider(ABC):
         self._hosted = hosted
         self._exact = exact
 
+    @property
+    def params(self) -> dict[str, Any]:
+        """Return the entry's `params`, as this API spells them."""
+        return self._entry.params
+
     @abstractmethod
     def key_header(self, key: str) -> dict[str, str]:
         """Return the HTTP header that carries an API key."""
 
     @abstractmethod
-    def body(self, request: Request, refused: Collection[str]) -> dict[str, Any]:
+    def body(
+        self, request: Request, refused: Collection[str], required: Collection[Requirement]
+    ) -> dict[str, Any]:
         """Return the request's JSON body. The caller drops the `refused` parameters, and those that are None."""
 
     @staticmethod
@@ -100,27 +125,27 @@ class Provider(ABC):
     def read(response: Any) -> Completion:
         """Read a response's JSON. For JSON of another shape, raise LookupError, TypeError or AttributeError."""
 
+    def _messages(self, request: Request, required: Collection[Requirement]) -> list[Message]:
+        """Return the request's messages with their reasoning states and cache marks, repaired if that is required."""
+        prompt = request.prompt
+        messages = [
+            with_state(message, prompt.reasoning_states.get(index))
+            for index, message in enumerate(prompt.messages)
+        ]
+        if self.marks_by_default if self._entry.cache_marks is None else self._entry.cache_marks:
+            messages = with_cache_marks(messages, request, self.cache_mark, may_split=not self._exact)
+        return repaired(messages, self.valid_call_id) if "valid_history" in required else messages
 
-def provider_class(backend: str) -> type[Provider]:
-    """Import and return the provider that a model entry's `backend` names."""
-    return resolve_name(PROVIDERS[backend])
+
+def provider_class(backend: str, responses_api: bool = False) -> type[Provider]:
+    """Import and return the provider that a model entry's `backend` names, or the one for its Responses API."""
+    return resolve_name((RESPONSES_APIS if responses_api else PROVIDERS)[backend])
 
 
-def with_cache_mark(request: Request, mark: dict[str, Any], may_split: bool) -> list[Message]:
-    """Return the request's messages, with the cache `mark` on the block that ends the shared prompt prefix.
-
-    Where that prefix ends inside a message, the message is split into two blocks only if `may_split`. A server
-    that joins blocks with a character of its own would spoil an exact token count.
-    """
-    messages = list(request.prompt.messages)
-    if request.has_shared_prefix and request.prompt.context_end:
-        index, end = request.prompt.context_end
-        content = messages[index]["content"]
-        if content.strip() and (may_split or end == len(content)):
-            rest = [{"type": "text", "text": content[end:]}] if end < len(content) else []
-            blocks = [{"type": "text", "text": content[:end], **mark}, *rest]
-            messages[index] = {**messages[index], "content": blocks}
-    return messages
+def read_stored_response(backend: str, response: Any) -> Completion:
+    """Read a response that a run has stored. One run may hold those of both of its backend's APIs."""
+    is_of_responses_api = backend in RESPONSES_APIS and "output" in response and "choices" not in response
+    return provider_class(backend, is_of_responses_api).read(response)
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,7 +163,8 @@ def reply_ending(
     """Decide whether a completion is whole, cut short, filtered or broken, and cut its text at any stop string."""
     text = valid_unicode(completion.text) or ""
     reason = str(completion.finish_reason or "")
-    finish = next((finish for finish, reasons in FINISHES.items() if reason.lower() in reasons), None)
+    word = reason.lower().partition(":")[0]  # Gemini adds a cause, as in "content_filter: RECITATION".
+    finish = next((finish for finish, reasons in FINISHES.items() if word in reasons), None)
     if reason in (entry.stop_reasons or ()):
         finish = "stop"
     if finish is None:

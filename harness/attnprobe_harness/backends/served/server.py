@@ -18,9 +18,13 @@ from attnprobe_harness.backends.served.provider import (
     reply_ending,
     valid_unicode,
 )
+from attnprobe_harness.backends.served.requirements import Requirement, shown_by_refusal
 from attnprobe_harness.backends.served.token_checks import TruncationCheck
+from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.errors import InputError, RunStopped
+from attnprobe_harness.prompts.prompt import plain_prompt
+from attnprobe_harness.prompts.template_probing import SAMPLE_QUESTION, SAMPLE_TOOL
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 
 # The SDKs insist on a key, and would otherwise send the one in the environment to any address.
@@ -36,6 +40,7 @@ PLAIN_HEADERS = (
     "user-agent",
     "anthropic-version",
 )
+SHORTEST_REPLY_LIMIT = 16  # The Responses API takes no lower limit on a reply's tokens.
 
 # vLLM fills a setting that is left out from the model's generation config, a repetition penalty included.
 VLLM_SAMPLING_OFF = {"top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
@@ -65,13 +70,22 @@ class Address:
 
 
 class Server:
-    """One model on one server. It remembers which parameters the model refuses, and whether the server is vLLM."""
+    """One model on one server. It remembers what the model refuses and requires, and whether the server is vLLM."""
 
     def __init__(
-        self, entry: ModelEntry, provider: Provider, address: Address, truncation_check: TruncationCheck
+        self,
+        entry: ModelEntry,
+        provider: Provider,
+        responses_provider: Provider | None,
+        address: Address,
+        truncation_check: TruncationCheck,
+        required: frozenset[Requirement],
     ) -> None:
+        """Speak through `provider`, or through `responses_provider` where the server asks for the Responses API."""
         self._entry = entry
         self._provider = provider
+        self._responses_provider = responses_provider
+        self._required = required
         self._address = address
         self._truncation_check = truncation_check
         self._refused: frozenset[str] = frozenset()
@@ -137,7 +151,7 @@ class Server:
             token_checks.VllmTokenCheck(tokenizer) if self._is_vllm and tokenizer.exact else None
         )
         if self._token_check and request.prompt.spans:
-            body = self._prepare_exchange(request, self._refused).request
+            body = self._prepare_exchange(request, self._required).request
             try:
                 server_ids = token_checks.vllm_tokenize(client, self._address.url, body)
             except (self._provider.sdk.APIError, ValueError, LookupError, TypeError):
@@ -145,15 +159,39 @@ class Server:
             if error := self._token_check.mismatch(request.prompt, server_ids):
                 raise error
 
+    def why_tools_are_not_offered(self, tokenizer: Tokenizer) -> str | None:
+        """Send one word with a tool and without, and return why the model would not see tools, or None if it would.
+
+        A server may accept tools and then drop them, and a model that never sees a tool passes for never calling it.
+        """
+        prompt = plain_prompt(tokenizer, [SAMPLE_QUESTION])
+        requests = [
+            Request("", replace(prompt, tools=tools), SHORTEST_REPLY_LIMIT, Sampling())
+            for tools in (None, [SAMPLE_TOOL])
+        ]
+        try:
+            with self.connect() as client:
+                replies = [self.ask(client, request).reply for request in requests]
+        except InputError as error:
+            return f"its server cannot be asked whether it adds them. {error}"
+        without_tool, with_tool = (
+            reply.exchange.prompt_tokens if reply.exchange else None for reply in replies
+        )
+        if with_tool is None:
+            failure = replies[-1].error
+            return f"a request with a tool to its server failed. {failure}" if failure else None
+        is_dropped = with_tool <= (without_tool or len(prompt))
+        return "so does its server. Use a model that takes tools." if is_dropped else None
+
     def ask(self, client: Any, request: Request) -> Attempt:
         """Send one request. A failure is not raised, and comes back as a reply that has an error."""
         sdk = self._provider.sdk
         began = time.perf_counter()
-        exchange = self._prepare_exchange(request, self._refused)
+        required = self._required  # Another thread may add to it while this request is in flight.
+        provider = self._provider_for(request, required)
+        exchange = self._prepare_exchange(request, required)
         try:
-            response = self._redacted(
-                client.post(self._provider.chat_path, body=exchange.request, cast_to=str)
-            )
+            response = self._redacted(client.post(provider.chat_path, body=exchange.request, cast_to=str))
         except sdk.APIConnectionError as error:
             cause = self._redacted(f"{error} {error.__cause__ or ''}".strip())
             unreachable = type(error.__cause__).__name__ == "ConnectError"
@@ -165,14 +203,28 @@ class Server:
         else:
             exchange = replace(exchange, response=response)
             try:
-                return self._read_completion(client, request, exchange, latency_s=time.perf_counter() - began)
+                return self._read_completion(client, provider, request, exchange, time.perf_counter() - began)
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 problem = f"The response is not a completion: {failures.provider_message(response)}"
                 return Attempt(_unanswered(request, exchange, began, problem), failed=True)
-        return self._handle_http_error(client, request, replace(exchange, response=response), status, began)
+        if (
+            missing := shown_by_refusal(status, failures.provider_message(response), request.prompt)
+            - required
+        ):
+            self._required |= missing
+            return self.ask(client, request)
+        exchange = replace(exchange, response=response)
+        return self._handle_http_error(client, provider, request, exchange, status, began)
+
+    def _provider_for(self, request: Request, required: frozenset[Requirement]) -> Provider:
+        """Return the API for a request. One that Chat Completions takes stays there, with its seed and its stops."""
+        is_refused = "responses_api" in required or (
+            "responses_api_for_tools" in required and request.prompt.tools
+        )
+        return self._responses_provider if is_refused and self._responses_provider else self._provider
 
     def _handle_http_error(
-        self, client: Any, request: Request, exchange: Exchange, status: int, began: float
+        self, client: Any, provider: Provider, request: Request, exchange: Exchange, status: int, began: float
     ) -> Attempt:
         """Return the attempt for an error response, or ask again without an optional parameter that it refuses."""
         response = exchange.response or ""
@@ -182,9 +234,7 @@ class Server:
             return Attempt(_unanswered(request, exchange, began, message, finish=kind))
         # A parameter that the user set in `params` is never dropped.
         droppable = [
-            name
-            for name in self._provider.optional
-            if name in exchange.request and name not in self._entry.params
+            name for name in provider.optional if name in exchange.request and name not in provider.params
         ]
         if name := failures.refused_parameter(status, response, droppable):
             self._refused |= {name}
@@ -192,16 +242,18 @@ class Server:
         reply = _unanswered(request, exchange, began, message)
         return Attempt(reply, failed=True, stop=self._reason_to_stop(kind, message))
 
-    def _prepare_exchange(self, request: Request, refused: frozenset[str]) -> Exchange:
-        """Return an exchange with the body to send: the provider's, without `refused`, and with the entry's params."""
-        body = self._provider.body(request, refused)
+    def _prepare_exchange(self, request: Request, required: frozenset[Requirement]) -> Exchange:
+        """Return an exchange with the body to send: the provider's, less what is refused, with the entry's params."""
+        provider = self._provider_for(request, required)
+        refused = self._refused
+        body = provider.body(request, refused, required)
         if self._is_vllm:
             body = {**VLLM_SAMPLING_OFF, "return_token_ids": True if self._token_check else None, **body}
         left_out = []
         for name in sorted(refused):
             if body.pop(name, None) is not None:
                 left_out.append(name)
-        for name, value in self._entry.params.items():
+        for name, value in provider.params.items():
             built = body.get(name)
             body[name] = {**value, **built} if isinstance(value, dict) and isinstance(built, dict) else value
         return Exchange(
@@ -209,11 +261,11 @@ class Server:
         )
 
     def _read_completion(
-        self, client: Any, request: Request, exchange: Exchange, latency_s: float
+        self, client: Any, provider: Provider, request: Request, exchange: Exchange, latency_s: float
     ) -> Attempt:
         """Return the attempt for a successful response, after checking that the server read the whole prompt."""
         response = json.loads(exchange.response or "")
-        completion = self._provider.read(response)
+        completion = provider.read(response)
         exchange = replace(
             exchange,
             model=valid_unicode(response.get("model")),
@@ -235,7 +287,7 @@ class Server:
             text=ending.text,
             finish=ending.finish,
             latency_s=latency_s,
-            completion_tokens=_int_or_none(completion.completion_tokens),
+            completion_tokens=completion.billed_reply_tokens,
             token_ids=token_ids,
             error=ending.error,
             reasoning=valid_unicode(completion.reasoning),
@@ -263,10 +315,12 @@ class Server:
 
     def _server_count(self, client: Any, request: Request) -> int | None:
         """Send a request only to learn how many tokens the server counts in it. Return None on any failure."""
-        body = self._prepare_exchange(request, self._refused).request
+        required = self._required
+        provider = self._provider_for(request, required)
+        body = self._prepare_exchange(request, required).request
         try:
-            response = json.loads(client.post(self._provider.chat_path, body=body, cast_to=str))
-            return _int_or_none(self._provider.read(response).prompt_tokens) or None
+            response = json.loads(client.post(provider.chat_path, body=body, cast_to=str))
+            return _int_or_none(provider.read(response).prompt_tokens) or None
         except (self._provider.sdk.APIError, ValueError, LookupError, TypeError, AttributeError):
             return None
 

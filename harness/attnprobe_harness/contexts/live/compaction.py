@@ -8,6 +8,7 @@ from attnprobe_harness.contexts.chats import how_many_fit
 from attnprobe_harness.contexts.live.user_functions import Memo, UserFunction
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.prompts.reasoning_state import with_states_restored, without_state
 
 ROLES = ("system", "user", "assistant", "tool")
 
@@ -26,8 +27,8 @@ class Compactor:
         """Return the system prompt and the history to send. `count_tokens` measures the prompt for a history."""
         if self._function:
             system_message = [{"role": "system", "content": system}] if system else []
-            result = self._function(self._memo, [[*system_message, *history]], {})
-            messages = _checked_messages(result, self._function.name)
+            result = self._function(self._memo, [[*system_message, *map(without_state, history)]], {})
+            messages = with_states_restored(_checked_messages(result, self._function.name), history)
             return (
                 (messages[0]["content"], messages[1:]) if messages[0]["role"] == "system" else ("", messages)
             )

@@ -9,7 +9,8 @@ from attnprobe_harness.contexts.conversations import LOGGED_MESSAGE, point_of
 from attnprobe_harness.contexts.live.script import scripted_turns
 from attnprobe_harness.logs.conversation import Conversation, Message, calls_in
 from attnprobe_harness.prompts.tokenizer import Tokenizer
-from attnprobe_harness.trials.case import Case
+from attnprobe_harness.trials.arms import NEUTRAL
+from attnprobe_harness.trials.case import Case, Context
 
 MESSAGE_TOKENS = 16  # A chat template is taken to put at most this many tokens around a message.
 TYPICAL_MESSAGE_TOKENS = 5
@@ -34,10 +35,12 @@ class RequestBound:
     """The most that one request of a live conversation can send."""
 
     key: tuple[object, ...]  # Requests with the same key are the same request, whichever case needs them.
+    context: Context
     prompt_tokens: int
     likely_tokens: int = (
         0  # This is its length if the model's turns are like the logged ones, or 0 if it is then not sent.
     )
+    repeated_tokens: int = 0  # Of `likely_tokens`, the request before it in the conversation had this many.
     is_for_the_user: bool = False  # If true, it goes to the model that plays the user.
 
 
@@ -101,7 +104,8 @@ class ConversationSizes:
             yield from self._turn_bounds(case, turn, start, likely, steps=self._steps[turn], branch=())
             if self._limits.user_tokens:
                 tokens = USER_INSTRUCTION_TOKENS + self._goal_tokens + self._most[turn + 1]
-                yield RequestBound((context.repeat, context.prompt_key, turn), tokens, is_for_the_user=True)
+                key = (context.repeat, context.prompt_key, turn)
+                yield RequestBound(key, context, tokens, is_for_the_user=True)
 
     def case_bounds(self, first: int, case: Case, first_turn: int) -> Iterator[RequestBound]:
         """Yield a bound for each of the case's own replies. It may cover the turns from `first_turn` to its own."""
@@ -126,7 +130,11 @@ class ConversationSizes:
         self, case: Case, turn: int, start: int, likely: int, steps: int, branch: tuple[object, ...]
     ) -> Iterator[RequestBound]:
         """Yield a bound for each step of a turn whose first prompt has at most `start` tokens."""
+        follows_a_turn = turn > 1 and case.arm != NEUTRAL
+        new_tokens = self._typical[turn] - self._typical[turn - 1] if follows_a_turn else likely
         for step in range(steps):
             tokens = min(start + step * self._step_tokens, self._limits.prompt_tokens)
             key = (case.context.repeat, case.context.prompt_key, turn, step, *branch)
-            yield RequestBound(key, tokens, likely if step < max(self._logged_steps[turn], 1) else 0)
+            likely_tokens = likely if step < max(self._logged_steps[turn], 1) else 0
+            repeated_tokens = likely_tokens if step else max(likely_tokens - new_tokens, 0)
+            yield RequestBound(key, case.context, tokens, likely_tokens, repeated_tokens)

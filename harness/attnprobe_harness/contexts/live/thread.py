@@ -10,18 +10,20 @@ from attnprobe_harness.contexts.conversations import LOGGED_MESSAGE, ChatContext
 from attnprobe_harness.contexts.live.tools import NOT_AVAILABLE, ToolResults
 from attnprobe_harness.logs.conversation import Call, Message, tool_call
 from attnprobe_harness.prompts.prompt import Prompt
+from attnprobe_harness.prompts.reasoning_state import ReasoningState, with_state, without_state
 from attnprobe_harness.prompts.steered import with_steered_spans
 from attnprobe_harness.trials.case import Case
 
 
 @dataclass(frozen=True, slots=True)
 class OwnReply:
-    """A reply of the model's, as it goes into the history. Its reasoning does not."""
+    """A reply of the model's, as it goes into the history. Its reasoning is not part of the text."""
 
     text: str
     calls: Sequence[Call] = ()
     is_cut_off: bool = False
     has_unreadable_call: bool = False  # If true, `text` is the whole reply as the model wrote it.
+    reasoning_state: ReasoningState | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,15 +75,14 @@ class Thread:
         for call in reply.calls:
             # Mistral's templates want nine letters and digits, and an id must be the same on a resume.
             call_id = f"c{len(self.messages) + len(calls):08}"
-            result = tools.result(
-                call, self.turn, self.calls_in_turn, self.chat.conversation.with_system_message()
-            )
+            history = list(map(without_state, self.chat.conversation.with_system_message()))
+            result = tools.result(call, self.turn, self.calls_in_turn, history)
             unanswered += result is None
             self.calls_in_turn.append(call)
             calls.append(tool_call(call_id, call["name"], call["arguments"]))
             content = NOT_AVAILABLE if result is None else result
             results.append({"role": "tool", "content": content, "tool_call_id": call_id})
-        message: Message = {"role": "assistant", "content": reply.text}
+        message = with_state({"role": "assistant", "content": reply.text}, reply.reasoning_state)
         self.messages.extend([message | {"tool_calls": calls} if calls else message, *results])
         self.step += 1
         self.counts = HistoryCounts(
