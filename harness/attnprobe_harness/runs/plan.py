@@ -131,6 +131,8 @@ def obstacle_to_calls(suite: Suite, target: Target) -> str | None:
         left_out = f"the chat template of {target.name} leaves the tools out of the prompt"
         if not target.entry.served:
             return f"{left_out}. Use a model that takes tools."
+        if not any(rule.reads_calls for rule in suite.rules):  # Asking the server costs two requests.
+            return f"{left_out}. Run a suite with that rule, to ask the server whether it offers them."
         # A server may have another template, or its own way to offer tools.
         why_not = target.why_tools_are_not_offered()
         return f"{left_out}, and {why_not}" if why_not else None
