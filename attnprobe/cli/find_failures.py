@@ -324,7 +324,9 @@ def _describe_model_estimate(estimate: "ModelEstimate") -> str:
     parts = [
         f"about {estimate.prompt_tokens:,} prompt tokens and at most {estimate.reply_tokens:,} reply tokens",
         _describe_cost(estimate.target, estimate.cost, estimate.is_live),
-        f"{money(estimate.other_cost)} for the judge and the simulated user" if estimate.other_cost else None,
+        f"up to {money(estimate.other_cost)} for any judge and simulated user"
+        if estimate.other_cost
+        else None,
     ]
     return "; ".join(filter(None, parts))
 

@@ -1,4 +1,4 @@
-"""A real llama.cpp server, through both SDKs."""
+"""A real llama.cpp server, through both SDKs and all three APIs."""
 
 import os
 
