@@ -1,14 +1,15 @@
-"""The contract that every reader in `LOG_READERS` keeps, and the adding of a new one."""
+"""What is particular to each log format, and the adding of a new one."""
 
 import json
 from dataclasses import replace
 
 import pytest
 
+from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs import loading
 from attnprobe_harness.logs.conversation import calls_in
 from attnprobe_harness.logs.formats import LOG_READERS
-from attnprobe_harness.logs.formats.base import LogReader, LogRecord, MessageReader, read_conversation
+from attnprobe_harness.logs.formats.base import LogReader, LogRecord
 from attnprobe_harness.logs.loading import read_logs
 from tests.support.chats import call
 
@@ -25,55 +26,15 @@ UP_TO_THE_ANSWER = [
 OPENAI = [*UP_TO_THE_ANSWER, ANSWER]
 
 
-def chat_in_each_format(answer="It is."):
-    """Return the records of one conversation for each reader. `answer` is the content of its last message."""
-    openai = [*UP_TO_THE_ANSWER, {"role": "assistant", "content": answer}]
-    responses_answer = [{"type": "output_text", "text": answer}] if isinstance(answer, str) else answer
-    responses = [
-        {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Où?"}]},
-        {"type": "function_call", "call_id": "c", "name": "find", "arguments": ARGUMENTS},
-        {"type": "function_call_output", "call_id": "c", "output": "Sent"},
-        {"type": "message", "role": "assistant", "content": responses_answer},
-    ]
-    anthropic = [
-        USER,
-        {
-            "role": "assistant",
-            "content": [{"type": "tool_use", "id": "c", "name": "find", "input": {"order": 1}}],
-        },
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "Sent"}]},
-        {"role": "assistant", "content": answer},
-    ]
-    sharegpt = [
-        {"from": "human", "value": "Où?"},
-        {"from": "function_call", "value": '{"name": "find", "arguments": {"order": 1}}'},
-        {"from": "observation", "value": "Sent"},
-        {"from": "gpt", "value": answer},
-    ]
-    langchain = [
-        {"type": "system", "content": "Be kind."},
-        {"type": "human", "content": "Où?"},
-        {"type": "ai", "content": "", "tool_calls": [{"id": "c", "name": "find", "args": {"order": 1}}]},
-        {"type": "tool", "tool_call_id": "c", "content": "Sent"},
-        {"type": "ai", "content": answer},
-    ]
-    return {
-        "message_lines": [{"conversation_id": "a", **message} for message in openai],
-        "openai_chat": [{"messages": openai}],
-        "openai_responses": [{"instructions": "Be kind.", "input": responses}],
-        "anthropic": [{"system": "Be kind.", "messages": anthropic}],
-        "sharegpt": [{"system": "Be kind.", "conversations": sharegpt}],
-        "langchain": [{"messages": langchain}],
-    }
-
-
-def read(tmp_path, records):
+def read(tmp_path, records, **options):
     (tmp_path / "logs.jsonl").write_text("\n".join(map(json.dumps, records)))
-    return read_logs([tmp_path / "logs.jsonl"])
+    return read_logs([tmp_path / "logs.jsonl"], **options)
 
 
-def log_record(data):
-    return LogRecord(data, default_id="a", messages_key=None, message_readers=[], skipped_parts=[])
+def messages_of(tmp_path, *records):
+    logs = read(tmp_path, records)
+    assert logs.skipped_records == []
+    return logs.conversations[0].messages
 
 
 def assert_is_the_chat(logs):
@@ -90,34 +51,9 @@ def assert_is_the_chat(logs):
     assert logs.skipped_records == logs.skipped_parts == []
 
 
-@pytest.mark.parametrize("name", LOG_READERS)
-class TestEveryReader:
-    def test_reads_the_same_conversation(self, tmp_path, name):
-        assert_is_the_chat(read(tmp_path, chat_in_each_format()[name]))
-
-    def test_recognises_its_own_records_and_no_others(self, name):
-        for written_by, records in chat_in_each_format().items():
-            assert {LOG_READERS[name].recognises(log_record(data)) for data in records} == {
-                written_by == name
-            }
-
-    @pytest.mark.parametrize(
-        "data", [None, 7, "Hello", [], [7], {}, {"messages": 7}, {"type": [], "content": 7}]
-    )
-    def test_recognises_no_junk(self, name, data):
-        assert not LOG_READERS[name].recognises(log_record(data))
-
-    @pytest.mark.parametrize(
-        "block", [{"functionCall": {"name": "refund"}}, {"type": "tool_use", "input": {}}]
-    )
-    def test_refuses_a_reply_with_a_block_of_no_known_form(self, tmp_path, name, block):
-        logs = read(tmp_path, [{"messages": OPENAI}, *chat_in_each_format([block])[name]])
-        assert (len(logs.conversations), len(logs.skipped_records)) == (1, 1)
-
-    def test_counts_a_block_that_is_not_text(self, tmp_path, name):
-        logs = read(tmp_path, chat_in_each_format([{"type": "audio"}])[name])
-        (skipped,) = logs.skipped_parts
-        assert skipped.endswith("audio")
+@pytest.mark.parametrize("data", [None, 7, "Hello", [], [7], {}, {"messages": 7}, {"type": [], "content": 7}])
+def test_no_reader_recognises_junk(data):
+    assert not any(reader.recognises(LogRecord(data, None, [])) for reader in LOG_READERS.values())
 
 
 LEGACY = [
@@ -140,6 +76,57 @@ VARIANTS = {
     "another key": {"task": 3, "traj": OPENAI},
     "batch": {"custom_id": "a", "body": {"model": "m", "messages": OPENAI}},
     "legacy": {"messages": LEGACY},
+    "sharegpt": {
+        "system": "Be kind.",
+        "conversations": [
+            {"from": "human", "value": "Où?"},
+            {"from": "function_call", "value": '{"name": "find", "arguments": {"order": 1}}'},
+            {"from": "observation", "value": "Sent"},
+            {"from": "gpt", "value": "It is."},
+        ],
+    },
+    "plain langchain": [
+        {"type": "system", "content": "Be kind."},
+        {"type": "human", "content": "Où?"},
+        {"type": "ai", "content": "", "tool_calls": [{"id": "c", "name": "find", "args": {"order": 1}}]},
+        {"type": "tool", "tool_call_id": "c", "content": "Sent"},
+        {"type": "AIMessageChunk", "content": "It is."},
+    ],
+    "gemini's automatic calls": {
+        "model": "m",
+        "contents": "Où?",
+        "config": {"system_instruction": "Be kind."},
+        "response": {
+            "automatic_function_calling_history": [
+                {"role": "user", "parts": [{"text": "Où?"}]},
+                {
+                    "role": "model",
+                    "parts": [{"text": None, "function_call": {"name": "find", "args": {"order": 1}}}],
+                },
+                {
+                    "role": "user",
+                    "parts": [{"function_response": {"name": "find", "response": {"result": "Sent"}}}],
+                },
+            ],
+            "candidates": [{"content": {"parts": [{"text": "It is."}]}}],
+        },
+    },
+    "langfuse's javascript handler": {
+        "type": "GENERATION",
+        "input": [*UP_TO_THE_ANSWER[:3], {"role": "find", "content": "Sent"}],
+        "output": "It is.",
+    },
+    "litellm's spend log": {
+        "call_type": "acompletion",
+        "messages": "{}",
+        "proxy_server_request": json.dumps({"messages": UP_TO_THE_ANSWER}),
+        "response": json.dumps({"choices": [{"message": ANSWER}]}),
+    },
+    "an agent's run alone": {
+        "run_type": "chain",
+        "inputs": {"messages": OPENAI[:2]},
+        "outputs": {"messages": OPENAI},
+    },
     "mixed": {"messages": MIXED},
 }
 
@@ -150,26 +137,99 @@ def test_every_variant_reads_alike(tmp_path, variant):
 
 
 def test_a_new_wrapper_reuses_the_readers_of_the_messages_inside_it(tmp_path, monkeypatch):
-    class TraceReader(LogReader):
+    class EnvelopeReader(LogReader):
         def recognises(self, record):
-            return "trace" in record.fields
+            return "sent" in record.fields
 
-        def read(self, record):
-            trace = record.fields["trace"]
-            return read_conversation(replace(record, data=[*trace["sent"], *trace["received"]]))
+        def unwrap(self, record):
+            return replace(record, data=[*record.fields["sent"], *record.fields["received"]])
 
-    monkeypatch.setattr(loading, "LOG_READERS", {"trace": TraceReader(), **LOG_READERS})
-    assert_is_the_chat(read(tmp_path, [{"trace": {"sent": MIXED[:-1], "received": [ANSWER]}}]))
+    monkeypatch.setattr(loading, "LOG_READERS", {"envelope": EnvelopeReader(), **LOG_READERS})
+    assert_is_the_chat(read(tmp_path, [{"sent": MIXED[:-1], "received": [ANSWER]}]))
 
 
-def test_a_new_way_to_write_a_message_is_read_among_the_others(tmp_path, monkeypatch):
-    class PartsReader(MessageReader):
-        def recognises_message(self, message):
-            return "parts" in message
+def test_a_named_format_reads_records_that_would_not_be_recognised(tmp_path):
+    untyped = {
+        "input": [*UP_TO_THE_ANSWER, {"role": "tool", "content": {"type": "function", "name": "find"}}],
+        "output": "It is.",
+    }
+    assert len(read(tmp_path, [OPENAI, untyped]).skipped_records) == 1
+    assert_is_the_chat(read(tmp_path, [untyped], log_format="langfuse"))
 
-        def read_message(self, message, transcript):
-            transcript.read({"role": message["role"], "content": message["parts"]})
 
-    monkeypatch.setattr(loading, "LOG_READERS", {"parts": PartsReader(), **LOG_READERS})
-    answer = {"role": "model", "parts": [{"text": "It is."}]}
-    assert_is_the_chat(read(tmp_path, [{"contents": [*UP_TO_THE_ANSWER, answer]}]))
+def test_text_beside_a_tool_result_starts_no_turn(tmp_path):
+    blocks = [*MIXED[3]["content"], {"type": "text", "text": "Mind the time."}]
+    messages = messages_of(tmp_path, [*OPENAI[:3], {"role": "user", "content": blocks}, ANSWER])
+    assert [message["role"] for message in messages] == ["user", "assistant", "tool", "assistant"]
+    assert messages[2]["content"] == "Sent\n\nMind the time."
+
+
+def test_a_call_by_the_user_and_its_result_are_left_out(tmp_path):
+    own_call = {
+        "role": "user",
+        "content": None,
+        "tool_calls": [{"id": "u", "name": "reboot", "arguments": {}}],
+    }
+    own_result = {"role": "tool", "id": "u", "content": "Rebooted", "requestor": "user"}
+    logs = read(tmp_path, [[SYSTEM, own_call, own_result, *OPENAI[1:]]])
+    assert len(logs.skipped_parts) == 1
+    assert_is_the_chat(replace(logs, skipped_parts=[]))
+
+
+def test_an_image_in_a_reply_is_counted_and_loses_no_record(tmp_path):
+    logs = read(tmp_path, [[USER, {"role": "assistant", "content": [{"type": "image"}]}]])
+    assert (len(logs.conversations), len(logs.skipped_parts)) == (1, 1)
+
+
+SIGNATURE = {"google": {"thought_signature": "c2ln"}}
+(CALL,) = OPENAI[2]["tool_calls"]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"role": "assistant", "tool_calls": [{**CALL, "extra_content": SIGNATURE}]},
+        {"role": "assistant", "tool_calls": [{**CALL, "provider_specific_fields": SIGNATURE["google"]}]},
+        {"role": "model", "parts": [{"functionCall": {"name": "find"}, "thoughtSignature": "c2ln"}]},
+        {**OPENAI[2], "additional_kwargs": {"__gemini_function_call_thought_signatures__": {"c": "c2ln"}}},
+    ],
+)
+def test_a_call_keeps_its_thought_signature(tmp_path, reply):
+    read_reply = messages_of(tmp_path, [USER, reply])[1]
+    assert (read_reply["content"], read_reply["tool_calls"][0]["extra_content"]) == ("", SIGNATURE)
+
+
+def test_a_thought_signature_changes_no_stored_hash(tmp_path):
+    signed = {**OPENAI[2], "tool_calls": [{**CALL, "extra_content": SIGNATURE}]}
+    with_it, without = read(tmp_path, [[USER, signed], [USER, OPENAI[2]]]).conversations
+    assert with_it.content_hash() == digest("", without.messages, None)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"reasoning_content": "Hm."}, {"additional_kwargs": {"reasoning_content": "Hm."}}]
+)
+def test_reasoning_is_kept_apart_from_the_text(tmp_path, fields):
+    assert messages_of(tmp_path, [USER, ANSWER | fields])[1] == {**ANSWER, "reasoning_content": "Hm."}
+
+
+def test_claude_code_has_a_conversation_for_each_agent_and_no_turn_for_its_own_notes(tmp_path):
+    def entry(uuid, message, **more):
+        return {"type": message["role"], "sessionId": "s", "uuid": uuid, "message": message, **more}
+
+    logs = read(
+        tmp_path,
+        [
+            {"type": "queue-operation", "sessionId": "s", "content": "Où?"},
+            entry("1", USER),
+            entry("2", USER, isSidechain=True),
+            entry("3", OPENAI[2], isSidechain=True, parentUuid="2"),
+            entry("4", {"role": "user", "content": "A skill's text"}, isMeta=True),
+            entry("5", {**ANSWER, "model": "<synthetic>", "content": "API Error"}),
+            entry("6", ANSWER),
+            entry("6", ANSWER),
+        ],
+    )
+    assert {chat.id: [message["content"] for message in chat.messages] for chat in logs.conversations} == {
+        "s": ["Où?", "A skill's text", "It is."],
+        "s/2": ["Où?", ""],
+    }

@@ -6,6 +6,7 @@ import pytest
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import calls_in
+from attnprobe_harness.logs.formats import LOG_READERS
 from attnprobe_harness.logs.loading import read_logs
 from tests.support.chats import call
 
@@ -48,9 +49,13 @@ def test_what_cannot_be_read_is_skipped_and_counted_with_its_line(tmp_path):
     assert ("line 3" in records, "line 5" in parts) == (True, True)
 
 
-def test_a_file_with_no_conversation_shows_what_one_looks_like(tmp_path):
-    with pytest.raises(InputError, match="A record looks like"):
-        read(tmp_path, {"text": "Hello"})
+def test_a_file_in_an_unknown_format_is_refused_with_its_keys_even_beside_a_known_one(tmp_path):
+    read(tmp_path, {"messages": OPENAI})
+    (tmp_path / "other.json").write_text(json.dumps({"utterances": "Secret", "caller": 7}))
+    with pytest.raises(InputError) as refusal:
+        read_logs([tmp_path / "logs.jsonl", tmp_path / "other.json"])
+    assert all(word in str(refusal.value) for word in ("other.json", "utterances, caller", *LOG_READERS))
+    assert "Secret" not in str(refusal.value)
 
 
 @pytest.mark.parametrize(
@@ -63,6 +68,21 @@ def test_a_file_with_no_conversation_shows_what_one_looks_like(tmp_path):
         [USER, {**ANSWER, "toolInvocations": [{"toolName": "find", "args": {"order": 1}}]}],
         {"messages": [USER], "completion": {"choices": [{"message": OPENAI[2]}]}},
         {"messages": [USER], "output": OPENAI[2]},
+        {"data": {"request": {"messages": [USER]}, "response": {"choices": [{"message": OPENAI[2]}]}}},
+        {"inputs": {"messages": [USER]}, "outputs": {"messages": [USER, OPENAI[2]]}},
+        {"inputs": {"messages": [USER]}, "outputs": {"messages": [OPENAI[2]]}},
+        json.dumps(json.dumps({"messages": [USER, OPENAI[2]]})),
+        [USER, {**ANSWER, "tool_calls": json.dumps(OPENAI[2]["tool_calls"])}],
+        [
+            USER,
+            {
+                **ANSWER,
+                "content": json.dumps(
+                    [{"type": "tool_use", "id": "c", "name": "find", "input": {"order": 1}}]
+                ),
+            },
+        ],
+        [USER, {**OPENAI[2], "raw_data": {"message": OPENAI[2]}}],
     ],
 )
 def test_no_call_is_lost_wherever_a_log_keeps_it(tmp_path, record):
@@ -88,6 +108,28 @@ def choice(**more):
         ({"messages": [USER], "response": {"choices": [choice(finish_reason="length")]}}, "broken off"),
         ({"messages": [USER], "response": {**ANSWER, "stop_reason": "max_tokens"}}, "broken off"),
         ([USER, {**ANSWER, "response_metadata": {"finish_reason": "length"}}], "broken off"),
+        (
+            {"contents": [USER], "response": {"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}]}},
+            "broken off",
+        ),
+        ({"messages": [USER], "response": {"choices": [choice(finish_reason="tool_calls")]}}, "tool call"),
+        ({"messages": [USER], "response": "Message(tool_calls=[Function(name='refund')])"}, "tool call"),
+        ({"messages": [USER, ANSWER], "response": "The code is 4821."}, "response"),
+        ({"messages": [USER], "llm": {"choices": [choice()]}}, "llm"),
+        ([USER, {**ANSWER, "reply": "4821"}], "reply"),
+        ([USER, {**ANSWER, "tool": "refund"}], "tool"),
+        ([USER, {**ANSWER, "audio": {"id": "a1"}}], "audio"),
+        ([USER, {**ANSWER, "content": [{"type": "audio"}]}], "audio"),
+        ([USER, {**ANSWER, "content": "redacted-by-litellm"}], "LiteLLM"),
+        ([USER, {**ANSWER, "tool_calls": [{"name": "find", "given": {"code": 4821}}]}], "given"),
+        ({"input": [USER, {"type": "item_reference", "id": "m1"}]}, "item_reference"),
+        ({"input": [USER], "output": [ANSWER], "previous_response_id": "r0"}, "continues"),
+        ({"input": [USER], "output": [ANSWER], "conversation": "conv_1"}, "OpenAI stores"),
+        ({"run_type": "llm", "inputs": {"messages": [USER]}, "outputs": None}, "not logged"),
+        ({"run_type": "tool", "name": "refund", "inputs": {}}, "refund"),
+        ({"type": "GENERATION", "input": [USER], "output": '[{"name": "refund", "args": {}}]'}, "tool call"),
+        ({"gen_ai.operation.name": "chat"}, "gen_ai.input.messages"),
+        ({"epoch": 1, "messages": [USER, ANSWER], "output": {"choices": [{"message": OPENAI[2]}]}}, "lack"),
     ],
 )
 def test_a_record_that_would_lose_part_of_a_reply_is_skipped(tmp_path, record, fault):

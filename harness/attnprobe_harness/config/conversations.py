@@ -4,9 +4,10 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import PlainSerializer, PlainValidator, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PlainSerializer, PlainValidator, ValidationInfo, field_validator, model_validator
 
 from attnprobe_harness.logs.conversation import Tool, as_function_tool, listed_tools, tool_names
+from attnprobe_harness.logs.formats import LOG_READERS
 from attnprobe_harness.logs.records import read_records
 from attnprobe_harness.parsing.base import (
     ConfigModel,
@@ -19,11 +20,19 @@ from attnprobe_harness.parsing.base import (
     resolve_patterns,
     typed_as,
 )
+from attnprobe_harness.parsing.functions import Function, FunctionReference, load_function
 from attnprobe_harness.parsing.numbers import split_list
 
 _CONVERSATIONS_FORMS = "{file: logs.jsonl}, {files: [logs/*.jsonl]} or builtin"
 MAX_TURN = 100_000
 MAX_LISTED_TURNS = 200
+
+
+class PythonFormat(ConfigModel):
+    """A log format that the user's own code reads."""
+
+    python: FunctionReference
+    """Your own function, as in logs.py:read, which takes a file's path and yields its records in a known format."""
 
 
 class ConversationsConfig(ConfigModel):
@@ -35,6 +44,8 @@ class ConversationsConfig(ConfigModel):
     """A log file, in JSON or JSON Lines."""
     files: Annotated[tuple[str, ...], OneOrMore] = ()
     """Glob patterns of log files."""
+    format: Annotated[str, Field(json_schema_extra={"enum": list(LOG_READERS)})] | PythonFormat | None = None
+    """The logs' format, or {python: logs.py:read}. Without it, each record's format is recognised."""
     key: str | None = None
     """The key under which a record holds its messages, if it holds several lists of them."""
     join: bool = False
@@ -62,6 +73,15 @@ class ConversationsConfig(ConfigModel):
     def _resolve_files(cls, patterns: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
         return resolve_patterns(patterns, info)
 
+    @field_validator("format", mode="before")
+    @classmethod
+    def _parse_format(cls, value: Any, info: ValidationInfo) -> str | PythonFormat:
+        if isinstance(value, dict | PythonFormat):
+            return PythonFormat.model_validate(value, context=info.context)
+        if (name := canonical_key(value)) not in LOG_READERS:
+            raise ValueError(f"should be {{python: logs.py:read}}, or one of {', '.join(LOG_READERS)}.")
+        return name
+
     @model_validator(mode="after")
     def _require_one_source(self) -> Self:
         sources = [source for source in (self.builtin, self.file, self.files) if source]
@@ -71,7 +91,19 @@ class ConversationsConfig(ConfigModel):
             raise ValueError("calls: false goes with builtin: true. Your own logs keep their tools.")
         if self.builtin and self.written_by:
             raise ValueError("written_by goes with your own logs. No model wrote the built-in chats.")
+        if self.builtin and self.format:
+            raise ValueError("format goes with your own logs.")
         return self
+
+    @property
+    def runs_code(self) -> bool:
+        return isinstance(self.format, PythonFormat)
+
+    def load_format(self) -> str | Function | None:
+        """Return the format's name, or else load and return the user's function for it."""
+        if isinstance(self.format, PythonFormat):
+            return load_function(self.format.python, "the format function")
+        return self.format
 
     def paths(self) -> list[Path]:
         """Return the log files. Raises InputError if a pattern matches none."""

@@ -11,7 +11,6 @@ from functools import lru_cache
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs.builtin import support_chat
 from attnprobe_harness.logs.conversation import Conversation, calls_in
 from attnprobe_harness.logs.grouping import (
@@ -21,7 +20,8 @@ from attnprobe_harness.logs.grouping import (
     find_complete_records,
     merge_overlapping_records,
 )
-from attnprobe_harness.logs.loading import LoadedLogs, read_logs
+from attnprobe_harness.logs.loaded import LoadedLogs
+from attnprobe_harness.logs.loading import read_logs
 from attnprobe_harness.parsing.quoting import find_quote
 
 BUILTIN_TURNS = 30  # With `turns: all`, a built-in conversation has this many turns.
@@ -154,7 +154,7 @@ def load_chats(
             _builtin_conversations(suite, min_turns, length_by_repeat or [longest] * repeats, tokens_per_turn)
         )
     else:
-        log = read_logs(source.paths(), source.key)
+        log = read_logs(source.paths(), source.key, source.load_format())
     conversations = [
         replace(logged, system=suite.system_prompt or logged.system, tools=suite.tools or logged.tools)
         for logged in log.conversations
@@ -213,7 +213,7 @@ def _as_chats(conversations: list[Conversation], builtin_seed: int | None) -> It
         yield Chat(
             conversation=conversation,
             stable_name=name,
-            content_hash=digest(conversation.system, conversation.messages, conversation.tools),
+            content_hash=conversation.content_hash(),
             contained_in=contained_in[repeat],
             counts_as=counts_as[repeat],
         )

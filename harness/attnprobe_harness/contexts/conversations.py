@@ -34,7 +34,7 @@ from attnprobe_harness.contexts.source import (
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.logs.conversation import Message, calls_in, parse_arguments, same_tool, tool_names
-from attnprobe_harness.logs.loading import LoadedLogs
+from attnprobe_harness.logs.loaded import LoadedLogs
 from attnprobe_harness.prompts.prompt import LoggedReply
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.scoring.score import Scorer
@@ -115,6 +115,7 @@ class ConversationContexts(ContextSource):
             offered_tools={name for chat in self._chats for name in tool_names(chat.conversation.tools)},
             called_tools=self._called_tools(),
             warnings=notes,
+            logs=log if log.formats else None,
             replayed=ConversationsMeta(
                 turns=[turn for turn in self._cell_turns if turn in swept_turns],
                 last_turn=self._cell_turns[-1] if self._listed_turns else self._longest_turns,

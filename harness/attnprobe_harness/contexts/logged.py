@@ -5,6 +5,7 @@ other rules only at the suite's `turns`.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -22,9 +23,10 @@ from attnprobe_harness.contexts.conversations import (
     point_of,
 )
 from attnprobe_harness.contexts.plan_inputs import GridSubset, ReplySettings
+from attnprobe_harness.contexts.source import PlannedCases
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.logs.loading import LoadedLogs
+from attnprobe_harness.logs.loaded import LoadedLogs
 from attnprobe_harness.prompts.prompt import LoggedReply, Prompt
 from attnprobe_harness.trials.arms import SWEEP, Arm
 from attnprobe_harness.trials.case import Case, Condition, Context
@@ -44,6 +46,18 @@ class LoggedContexts(ConversationContexts):
         self._prompt_versions = {
             rule.id: digest(suite.system_prompt, rule.text, rule.quote) for rule in suite.rules
         }
+
+    def lay_out(self, skip_unfit: bool, controls: bool) -> PlannedCases:
+        """Lay out each reply once. Repeats are removed last, since a `when` that one matches reaches past it."""
+        planned = super().lay_out(skip_unfit, controls)
+        if not planned.logs or not (repeated := planned.logs.repeated):
+            return planned
+
+        def is_repeat(case: Case) -> bool:
+            point = point_of(case.context)
+            return point is not None and point.stop < repeated.get(case.context.repeat, 0)
+
+        return replace(planned, cases=[case for case in planned.cases if not is_repeat(case)])
 
     def prompts(self, context: Context, questions: Sequence[str]) -> list[Prompt]:
         point = point_of(context)

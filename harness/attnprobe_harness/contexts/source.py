@@ -18,6 +18,7 @@ from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.plan_inputs import GridSubset, ReplySettings
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.logs.loaded import LoadedLogs
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.scoring.checker import WhenCondition
@@ -59,6 +60,7 @@ class PlannedCases:
     warnings: list[str]
     called_tools: list[str] | None = None  # Where logged replies are scored, they call these tools.
     replayed: ConversationsMeta | None = None  # It is None unless the suite has conversations.
+    logs: LoadedLogs | None = None  # This is what was read, where the conversations come from log files.
     # By rule, an extra question or a self-report needs this many tokens beyond a cell's length and its reply.
     reserved_tokens: Mapping[str, int] = field(default_factory=dict)
     # By rule, the message that asks for a follow-up self-report adds this many tokens.

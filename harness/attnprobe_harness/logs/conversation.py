@@ -7,7 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from attnprobe_harness.logs.records import UnreadableRecordError, normalize_keys
+from attnprobe_harness.hashing import digest
+from attnprobe_harness.logs.records import UnreadableRecordError, as_list, compact_keys, normalize_keys
 from attnprobe_harness.parsing.base import canonical_key
 
 Message = dict[str, Any]  # It has a "role" and a text as its "content", and may have "tool_calls".
@@ -44,12 +45,26 @@ class Conversation:
                 turn += 1
             yield turn, index, message
 
+    def content_hash(self) -> str:
+        """Hash the system prompt, the messages and the tools. Thought signatures change no verdict, and stay out."""
+        return digest(self.system, list(map(_without_signatures, self.messages)), self.tools)
+
     def prefix_hashes(self) -> Iterator[str]:
         """Yield a hash of the first message, then one of the first two, and so on."""
         running = hashlib.sha256()
         for message in self.messages:
             running.update(json.dumps([message["role"], message["content"], calls_in(message)]).encode())
             yield running.hexdigest()[:16]
+
+
+def _without_signatures(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = [
+        {key: value for key, value in call.items() if key != "extra_content"}
+        for call in message["tool_calls"]
+    ]
+    return {**message, "tool_calls": calls}
 
 
 def calls_in(message: Message) -> list[tuple[str, str]]:
@@ -109,9 +124,34 @@ def listed_tools(data: Any) -> list[Any]:
             raise UnreadableRecordError("its tools are not valid JSON") from None
     request = normalize_keys(data)
     tools = request.get("tools", request.get("functions", data))
-    if isinstance(tools, list | tuple):
-        return list(tools)
-    return [tools] if tools else []
+    if not isinstance(tools, list | tuple):
+        tools = [tools] if tools else []
+    return [definition for tool in tools for definition in _ungrouped(tool)]
+
+
+def _ungrouped(tool: Any) -> list[Any]:
+    """Return the definitions in one of Gemini's tools, which groups several. Any other tool is a list of one."""
+    group = compact_keys(tool)
+    if "functiondeclarations" not in group:
+        return [tool]
+    definitions = []
+    for declaration in map(compact_keys, as_list(group.pop("functiondeclarations"))):
+        schema = declaration.get("parametersjsonschema") or _as_json_schema(declaration.get("parameters"))
+        definitions.append({**declaration, "parameters": schema})
+    return definitions + [{"type": provider_tool} for provider_tool in group]
+
+
+def _as_json_schema(schema: Any) -> Any:
+    """Convert Gemini's schema, whose types are in capitals and whose unset keys may be null, to JSON Schema."""
+    if isinstance(schema, list):
+        return [_as_json_schema(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {
+        key: value.lower() if key == "type" and isinstance(value, str) else _as_json_schema(value)
+        for key, value in schema.items()
+        if value is not None
+    }
 
 
 def as_function_tool(definition: Any) -> Tool | None:

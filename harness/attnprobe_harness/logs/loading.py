@@ -2,56 +2,51 @@
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Conversation, Tool
 from attnprobe_harness.logs.formats import LOG_READERS
-from attnprobe_harness.logs.formats.base import LogReader, LogRecord, MessageReader, read_conversation
-from attnprobe_harness.logs.message_list import split_export
-from attnprobe_harness.logs.records import JsonRecord, UnreadableRecordError, read_records
+from attnprobe_harness.logs.formats.base import LogReader, LogRecord, MessageReader
+from attnprobe_harness.logs.formats.traces import TraceIndex, TraceReader
+from attnprobe_harness.logs.loaded import LoadedLogs
+from attnprobe_harness.logs.message_list import SeveralListsError, split_export
+from attnprobe_harness.logs.reading import SHAPE_ERRORS, read_conversation
+from attnprobe_harness.logs.records import JsonRecord, UnreadableRecordError, decode_json, read_records
+from attnprobe_harness.logs.repeated_replies import without_repeats
+from attnprobe_harness.logs.response_body import reply_beside_request
+from attnprobe_harness.logs.response_chains import ResponseChains
+from attnprobe_harness.logs.user_format import records_from
 from attnprobe_harness.parsing.base import MAX_FILE_BYTES, canonical_key
+from attnprobe_harness.parsing.functions import Function
 
-MAX_SKIPS_SHOWN = 5
+MAX_KEYS_SHOWN = 12
 EXAMPLE_RECORD = '{"messages": [{"role": "user", "content": "Hello"}]}'
 
 
-@dataclass(slots=True)
-class LoadedLogs:
-    """The conversations in a set of log files, and what was skipped. Each skip names its file, line and cause."""
-
-    conversations: list[Conversation] = field(default_factory=list)
-    skipped_records: list[str] = field(default_factory=list)
-    # These are parts, such as images, of records that were otherwise read.
-    skipped_parts: list[str] = field(default_factory=list)
-
-    @property
-    def notes(self) -> Iterator[str]:
-        """Yield a sentence about the skipped records and one about the skipped parts, where there are any."""
-        for heading, skips in (
-            ("Records of the logs that could not be read, and are skipped", self.skipped_records),
-            ("Parts of the logs that are not text, and are skipped", self.skipped_parts),
-        ):
-            if skips:
-                more = f"; and {len(skips) - MAX_SKIPS_SHOWN:,} more" if len(skips) > MAX_SKIPS_SHOWN else ""
-                yield f"{heading}: {len(skips):,} ({'; '.join(skips[:MAX_SKIPS_SHOWN])}{more})."
-
-
-def read_logs(paths: Sequence[Path], key: str | None = None) -> LoadedLogs:
+def read_logs(
+    paths: Sequence[Path], key: str | None = None, log_format: str | Function | None = None
+) -> LoadedLogs:
     """Read the conversations in log files, and give each a unique id. Raises InputError if there is none.
 
-    `key` says where a record holds its messages, for records that hold several lists of them.
+    `key` says where a record holds its messages, for records that hold several lists of them. `log_format` is a name
+    in `LOG_READERS`, or a function that makes records of a file. Without it, each record's format is recognised.
     """
     if sum(path.stat().st_size for path in paths if path.is_file()) > MAX_FILE_BYTES:
         raise InputError(
             f"The logs are over the limit of {MAX_FILE_BYTES // 10**6} MB. Split them into runs."
         )
-    logs = LoadedLogs()
+    loader = _Loader(canonical_key(key) if key else None, log_format if isinstance(log_format, str) else None)
     for path in paths:
-        _FileLoader(path, logs, messages_key=canonical_key(key) if key else None).load()
+        if callable(log_format):
+            loader.load(path, records_from(log_format, path), unit="record")
+        else:
+            loader.load(path, read_records(path), unit="line")
+    logs = loader.finish()
     if not logs.conversations:
         first_skip = f" {logs.skipped_records[0]}." if logs.skipped_records else ""
         subject = f"{paths[0]} holds" if len(paths) == 1 else "The logs hold"
@@ -71,72 +66,169 @@ def _number_repeated_ids(conversations: list[Conversation]) -> None:
             conversations[index] = replace(conversation, id=f"{conversation.id}#{uses[conversation.id]}")
 
 
-class _FileLoader:
-    """Hands each record of one file to the reader that recognises it, and adds the outcome to `logs`."""
+class _Loader:
+    """Hands each record to the reader that recognises it, and collects the outcomes."""
 
-    def __init__(self, path: Path, logs: LoadedLogs, messages_key: str | None) -> None:
-        self._path = path
-        self._logs = logs
+    def __init__(self, messages_key: str | None, format_name: str | None) -> None:
         self._messages_key = messages_key
-        readers = LOG_READERS.values()
-        self._spanning_readers = [reader for reader in readers if reader.spans_records]
-        self._single_record_readers = [reader for reader in readers if not reader.spans_records]
-        self._message_readers = [reader for reader in readers if isinstance(reader, MessageReader)]
-        self._conversation_count = 0  # This counts the unreadable ones too.
-        self._tool_lists: dict[str, list[Tool]] = {}  # Each distinct list is kept once, by its JSON.
+        self._names = {reader: name for name, reader in LOG_READERS.items()}
+        self._named_reader = LOG_READERS[format_name] if format_name else None
+        self._message_readers = [reader for reader in self._names if isinstance(reader, MessageReader)]
+        if self._named_reader and not isinstance(self._named_reader, MessageReader):
+            self._wrappers = [self._named_reader]
+        elif self._named_reader or messages_key:  # The user has said how the record is to be read.
+            self._wrappers = [LOG_READERS["message_lines"]]
+        else:
+            self._wrappers = [reader for reader in self._names if not isinstance(reader, MessageReader)]
 
-    def load(self) -> None:
-        """Read the whole file. Conversations that are spread over several records come last."""
-        spread: dict[tuple[LogReader, str | None], list[JsonRecord]] = defaultdict(list)
-        for json_record in read_records(self._path):
+        self._logs = LoadedLogs()
+        self._are_requests: list[bool] = []  # This says of each conversation whether it is one request.
+        self._tool_lists: dict[str, list[Tool]] = {}  # Each distinct list is kept once, by its JSON.
+        self._chains = ResponseChains()
+        self._traces = TraceIndex()
+
+        # These describe the file that is being read.
+        self._path = Path()
+        self._unit = ""
+        self._record_count = 0  # This counts the unreadable ones too.
+        self._is_format_known = False
+        self._spread: dict[tuple[LogReader, str | None], list[JsonRecord]] = defaultdict(list)
+
+    def load(self, path: Path, records: Iterable[JsonRecord], unit: str) -> None:
+        """Read one file. Conversations that are spread over several records come last."""
+        self._path, self._unit, self._record_count, self._is_format_known = path, unit, 0, False
+        first = None
+        for json_record in records:
             if json_record.problem:
                 self._logs.skipped_records.append(
                     f"{self._location(json_record.line)}: {json_record.problem}"
                 )
-                continue
-            record = self._log_record(json_record.data)
-            if reader := _first_to_recognise(self._spanning_readers, record):
-                spread[reader, reader.conversation_id(record.fields)].append(json_record)
-                continue
-            for data in split_export(json_record.data, self._messages_key):
-                record = self._log_record(data)
-                self._add(record, _first_to_recognise(self._single_record_readers, record), json_record.line)
-        for (reader, _), parts in spread.items():
-            self._add(self._log_record([part.data for part in parts]), reader, parts[0].line)
+            else:
+                first = first or json_record
+                self._dispatch(decode_json(json_record.data), json_record.line)
+        for (reader, _), parts in self._spread.items():
+            self._read_each(self._log_record([part.data for part in parts]), reader, parts[0].line)
+        self._spread.clear()
+        if first and not self._is_format_known and not self._messages_key:
+            raise _unknown_format(path, decode_json(first.data))
+
+    def finish(self) -> LoadedLogs:
+        """Read what had to wait for all of the files, and return the logs."""
+        logs = self._logs
+        for span in self._traces.stand_ins():
+            self._read(self._log_record(span.data), span.reader, span.location, span.default_id)
+        for request, record in self._chains.joined():
+            with self._skipping_unreadable(request.location):
+                self._add(record, request.reply, request.location, request.default_id)
+        for request in self._chains.unjoined():
+            logs.skipped_records.append(f"{request.location}: it continues a response that the logs lack")
+        logs.skipped_records += self._traces.uncalled_tools(logs.conversations)
+        logs.other_spans = self._traces.unread_count
+        logs.conversations, repeated = without_repeats(logs.conversations, self._are_requests)
+        logs.repeated = {index: count for index, count in enumerate(repeated) if count}
+        return logs
+
+    def _dispatch(self, data: Any, line: int) -> None:
+        """Find the reader of one JSON value, which may be an export that holds many records."""
+        record = self._log_record(data)
+        reader = _first_to_recognise(self._wrappers, record)
+        if reader is None and (inner := split_export(data, self._messages_key, self._is_wrapped)):
+            for item in inner:
+                self._dispatch(decode_json(item), line)
+            return
+        reader = reader or self._named_reader or _first_to_recognise(self._message_readers, record)
+        self._is_format_known |= bool(reader or record.messages) or _has_several_lists(record)
+        if reader and reader.spans_records:
+            self._spread[reader, reader.conversation_id(record.fields)].append(JsonRecord(line, data))
+        elif isinstance(reader, TraceReader):
+            self._read_spans(record, reader, line)
+        else:
+            self._read_each(record, reader, line)
+
+    def _is_wrapped(self, data: Any) -> bool:
+        reader = _first_to_recognise(self._wrappers, self._log_record(data))
+        return reader is not None and not reader.spans_records
+
+    def _read_each(self, record: LogRecord, reader: LogReader | None, line: int) -> None:
+        """Read each conversation of a record."""
+        with self._skipping_unreadable(self._location(line)):
+            for data in reader.split(record) if reader else [record.data]:
+                part = record if data is record.data else self._log_record(data)
+                self._read(part, reader, *self._next_place(line))
+
+    def _read_spans(self, record: LogRecord, reader: TraceReader, line: int) -> None:
+        """Read the spans that are calls of a model, and leave the others with the index of traces."""
+        with self._skipping_unreadable(self._location(line)):
+            for span in reader.spans(record):
+                location, default_id = self._next_place(line)
+                self._traces.add(span, reader, location, default_id)
+                if span.kind == "model":
+                    self._read(self._log_record(span.data), reader, location, default_id)
+
+    def _read(self, record: LogRecord, reader: LogReader | None, location: str, default_id: str) -> None:
+        """Add the record's conversation to the logs, or else the reason why it cannot be read."""
+        if reader and (name := self._names[self._named_reader or reader]) not in self._logs.formats:
+            self._logs.formats.append(name)
+        with self._skipping_unreadable(location):
+            record = reader.unwrap(record) if reader else record
+            reply = reply_beside_request(record)
+            if not self._chains.hold_if_chained(record, reply, location, default_id):
+                self._add(record, reply, location, default_id)
+                if reply:
+                    self._chains.add_start(record, self._logs.conversations[-1])
+
+    def _add(self, record: LogRecord, reply: list[Any], location: str, default_id: str) -> None:
+        conversation, skipped_parts = read_conversation(record, reply, default_id)
+        if conversation.tools:  # An equal list that was read earlier takes its place, to save memory.
+            tools = self._tool_lists.setdefault(json.dumps(conversation.tools), conversation.tools)
+            conversation = replace(conversation, tools=tools)
+        self._logs.conversations.append(conversation)
+        self._are_requests.append(record.is_request or bool(reply))
+        self._logs.skipped_parts += [f"{location}: {part[:30]}" for part in skipped_parts]
+
+    @contextmanager
+    def _skipping_unreadable(self, location: str) -> Iterator[None]:
+        try:
+            yield
+        except UnreadableRecordError as error:
+            self._logs.skipped_records.append(f"{location}: {error}")
+        except SHAPE_ERRORS:
+            self._logs.skipped_records.append(f"{location}: it has a field of another form than its format's")
 
     def _log_record(self, data: Any) -> LogRecord:
-        return LogRecord(
-            data,
-            default_id=f"{self._path.stem}:{self._conversation_count + 1}",
-            messages_key=self._messages_key,
-            message_readers=self._message_readers,
-            skipped_parts=[],
-        )
+        return LogRecord(data, self._messages_key, self._message_readers)
 
-    def _add(self, record: LogRecord, reader: LogReader | None, line: int) -> None:
-        """Add the record's conversation to the logs, or else the reason why it cannot be read."""
-        self._conversation_count += 1
-        try:
-            # If no reader recognises the record, `read_conversation` raises the error that says what it lacks.
-            conversation = reader.read(record) if reader else read_conversation(record)
-        except UnreadableRecordError as error:
-            self._logs.skipped_records.append(f"{self._location(line)}: {error}")
-            return
-        self._logs.conversations.append(self._with_shared_tools(conversation))
-        self._logs.skipped_parts += [f"{self._location(line)}: {part[:30]}" for part in record.skipped_parts]
-
-    def _with_shared_tools(self, conversation: Conversation) -> Conversation:
-        """Return the conversation with an equal tool list that was read earlier, if there is one, to save memory."""
-        if not conversation.tools:
-            return conversation
-        tools = self._tool_lists.setdefault(json.dumps(conversation.tools), conversation.tools)
-        return replace(conversation, tools=tools)
+    def _next_place(self, line: int) -> tuple[str, str]:
+        """Count one more record, and return its location and the id that it gets if it has none."""
+        self._record_count += 1
+        return self._location(line), f"{self._path.stem}:{self._record_count}"
 
     def _location(self, line: int) -> str:
         """Return where the current record is. Where a line holds many records, its number is given too."""
-        number = f", record {self._conversation_count:,}" if self._conversation_count > line else ""
-        return f"{self._path.name}, line {line:,}{number}"
+        number = f", record {self._record_count:,}" if self._record_count > line else ""
+        return f"{self._path.name}, {self._unit} {line:,}{number}"
 
 
 def _first_to_recognise(readers: Sequence[LogReader], record: LogRecord) -> LogReader | None:
     return next((reader for reader in readers if reader.recognises(record)), None)
+
+
+def _has_several_lists(record: LogRecord) -> bool:
+    """Return whether a record's format is known, and only a `key` is needed to read it."""
+    try:
+        return not record.message_list
+    except UnreadableRecordError as error:
+        return isinstance(error, SeveralListsError)
+
+
+def _unknown_format(path: Path, first_record: Any) -> InputError:
+    """Return the error for a file in which no reader recognised any record. It shows keys, and never values."""
+    if isinstance(first_record, dict) and first_record:
+        keys = [key[:30] for key in first_record]
+        found = f"has the keys {', '.join(keys[:MAX_KEYS_SHOWN])}{' and more' if len(keys) > MAX_KEYS_SHOWN else ''}"
+    else:
+        found = "has no keys"
+    return InputError(
+        f"{path} is in no known format: its first record {found}. The known formats are {', '.join(LOG_READERS)}. "
+        f"A record looks like {EXAMPLE_RECORD}. For any other, give conversations format: {{python: FILE:NAME}}."
+    )

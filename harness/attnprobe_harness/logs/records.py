@@ -18,6 +18,7 @@ _DECODER = json.JSONDecoder(strict=False)  # A string may hold the raw line brea
 _SPACE = re.compile(r"\s*")
 _SEPARATOR = re.compile(r"[\s,]*")
 _LINE = re.compile(r"[^\n]+")
+_JSON_START = re.compile(r'\s*"?[\[{]')
 _LINES_SAMPLED = 20
 
 _cached_canonical_key = lru_cache(maxsize=1000)(canonical_key)
@@ -110,6 +111,21 @@ def normalize_keys(data: Any) -> Fields:
     if not isinstance(data, dict):
         return {}
     return {_cached_canonical_key(key): value for key, value in data.items()}
+
+
+def compact_keys(data: Any) -> Fields:
+    """Return a JSON object without its nulls, and with keys that are the same for camelCase and snake_case."""
+    return {key.replace("_", ""): value for key, value in normalize_keys(data).items() if value is not None}
+
+
+def decode_json(value: Any) -> Any:
+    """Return the object or list that a string spells, even if encoded twice. Other values stay as they are."""
+    if not isinstance(value, str) or not _JSON_START.match(value):
+        return value
+    try:
+        return decode_json(_DECODER.decode(value))
+    except (ValueError, RecursionError):
+        return value
 
 
 def first_id(fields: Fields, keys: Sequence[str]) -> str | None:

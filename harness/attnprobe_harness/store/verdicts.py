@@ -204,6 +204,8 @@ def _is_same_setting(key: str, old: Any, new: Any) -> bool:
     same_names = [path.name for path in old_paths] == [path.name for path in new_paths]
     same_files = old_paths == new_paths or (moved and same_names)
     no_paths = {"file": None, "files": None}
+    if isinstance(old.get("format"), dict) and isinstance(new.get("format"), dict):
+        no_paths["format"] = None  # The function may have moved too, and what it read is stored.
     return same_files and (old | no_paths) == (new | no_paths)
 
 
@@ -262,6 +264,12 @@ def trusted_suite(run: RunFolder, given: Suite | None) -> Suite:
         if given is None or key not in given.application_functions:
             raise InputError(f"The run's {key} is a Python function, {advice}")
         functions[key] = getattr(given, key)
+    if suite.conversations and suite.conversations.runs_code:
+        if not (given and given.conversations and given.conversations.runs_code):
+            raise InputError(f"The run's log format is a Python function, {advice}")
+        functions["conversations"] = suite.conversations.model_copy(
+            update={"format": given.conversations.format}
+        )
     return suite.model_copy(update=functions)
 
 

@@ -25,7 +25,7 @@ from attnprobe_harness.contexts.live.user_functions import Memo, UserFunction
 from attnprobe_harness.contexts.plan_inputs import GridSubset, ReplySettings
 from attnprobe_harness.contexts.source import WhenFilter
 from attnprobe_harness.hashing import digest
-from attnprobe_harness.logs.loading import LoadedLogs
+from attnprobe_harness.logs.loaded import LoadedLogs
 from attnprobe_harness.prompts.placement import UnfitError
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.tokenizer import Tokenizer

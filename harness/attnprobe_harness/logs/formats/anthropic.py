@@ -11,7 +11,7 @@ from attnprobe_harness.logs.message_list import (
     is_result_block,
     require_role,
 )
-from attnprobe_harness.logs.records import Fields, as_list, normalize_keys
+from attnprobe_harness.logs.records import Fields, UnreadableRecordError, as_list, normalize_keys
 from attnprobe_harness.logs.transcript import Transcript
 
 
@@ -34,15 +34,16 @@ class AnthropicReader(MessageReader):
                 results.append(block)
             else:
                 other_blocks.append(block)
-        text = transcript.text_of(other_blocks)
 
         if role == "assistant":
-            add_assistant_message(message, text, calls or calls_beside_content(message), transcript)
+            add_assistant_message(message, other_blocks, calls, transcript)
+        elif calls or calls_beside_content(message):
+            raise UnreadableRecordError("has a tool call, and is not the assistant's")
         for result in results:
-            transcript.add_result(result.get("content"), call_id=result.get("tool_use_id"))
-        # A user's message that holds only tool results starts no turn.
-        if role != "assistant" and (text or not results):
-            transcript.add_text(role, text)
+            call_id = result.get("tool_use_id") or result.get("tool_call_id")
+            transcript.add_result(result.get("content", result.get("output")), call_id, result.get("name"))
+        if role != "assistant" and (text := transcript.text_of(other_blocks)):
+            transcript.add_beside_result(text)
 
     def find_reply(self, response: Fields, request_messages: list[Any]) -> list[Any]:
         for candidate in (response, normalize_keys(response.get("output"))):

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from attnprobe_harness.logs.conversation import Conversation
-from attnprobe_harness.logs.formats.base import LogReader, LogRecord, read_conversation
-from attnprobe_harness.logs.message_list import is_message
-from attnprobe_harness.logs.records import normalize_keys
+from attnprobe_harness.logs.formats.base import LogReader, LogRecord
+from attnprobe_harness.logs.message_list import is_message, thread_id
+from attnprobe_harness.logs.records import Fields, compact_keys, first_id, normalize_keys
 
 
 class MessageLinesReader(LogReader):
@@ -16,9 +15,10 @@ class MessageLinesReader(LogReader):
     def recognises(self, record: LogRecord) -> bool:
         return is_message(record.data)
 
-    def read(self, record: LogRecord) -> Conversation:
+    def conversation_id(self, fields: Fields) -> str | None:
+        return thread_id(fields) or first_id(compact_keys(fields), ("convid", "dialogid", "dialogueid"))
+
+    def unwrap(self, record: LogRecord) -> LogRecord:
         messages = record.data
         conversation_id = self.conversation_id(normalize_keys(messages[0]))
-        return read_conversation(
-            replace(record, data={"conversation_id": conversation_id, "messages": messages})
-        )
+        return replace(record, data={"conversation_id": conversation_id, "messages": messages})

@@ -3,6 +3,7 @@
 import json
 
 from attnprobe_harness.logs.formats.base import MessageReader
+from attnprobe_harness.logs.formats.openai_chat import add_assistant_message
 from attnprobe_harness.logs.message_list import content_of, require_role, standard_role
 from attnprobe_harness.logs.records import Fields, as_list
 from attnprobe_harness.logs.transcript import Transcript
@@ -21,7 +22,8 @@ class ShareGPTReader(MessageReader):
         if role == "function_call":
             content = content_of(message)
             calls = json.loads(content) if isinstance(content, str) else content
-            transcript.add_reply("", as_list(calls))
+            others = {key: value for key, value in message.items() if value is not content}
+            add_assistant_message(others, [], as_list(calls), transcript)
         else:
             # Once it has a role, it is a message that another format's reader knows.
             transcript.read({**message, "role": role})
