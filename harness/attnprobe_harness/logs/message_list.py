@@ -49,6 +49,7 @@ _REQUEST_KEYS = (
 )  # These may hold a request that was saved as JSON text.
 _CALL_ID_KEYS = frozenset(("id", "call_id", "tool_use_id", "toolCallId"))
 _RESPONSE_KEYS = ("response", "completion", "output", "outputs")
+_SAVED_MESSAGES = re.compile(r'\s*"?[\[{].*?"role\\?"\s*:', re.DOTALL)
 _MAX_NESTING = 3  # Messages are looked for in this many levels of a record.
 _ITEMS_SAMPLED = 3  # A list is judged by this many of its first items.
 
@@ -136,10 +137,15 @@ def _message_lists_in(
     for outer, parent in level:
         # The Responses API and Gemini's SDK take a lone question as plain text.
         for key in ("input", "contents"):
-            if isinstance(parent.get(key), str) and parent.keys() & {"instructions", "model"}:
+            if is_plain_text(parent.get(key)) and parent.keys() & {"instructions", "model"}:
                 question = {"role": "user", "content": parent[key]}
                 lists.setdefault(key, MessageList(key, outer | _without(parent, key), [question]))
     return lists
+
+
+def is_plain_text(value: Any) -> bool:
+    """Return whether the value is text, and not messages that were saved as JSON, whether whole or cut short."""
+    return isinstance(value, str) and not _SAVED_MESSAGES.match(value)
 
 
 def starts_alike(shorter: list[Any], longer: list[Any]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from attnprobe_harness.logs.completeness import holds_reply
+from attnprobe_harness.logs.completeness import holds_reply, tools_called_inside
 from attnprobe_harness.logs.formats.base import LogReader, LogRecord
 from attnprobe_harness.logs.message_list import has_tool_blocks, is_message
 from attnprobe_harness.logs.records import Fields, UnreadableRecordError, as_list, first_id, normalize_keys
@@ -13,6 +13,7 @@ from attnprobe_harness.logs.records import Fields, UnreadableRecordError, as_lis
 _MESSAGE_TYPES = ("user", "assistant")
 # These entries have no session's id.
 _KEY_BY_TYPE = {"summary": "leafuuid", "file-history-snapshot": "snapshot"}
+_LONE_TYPES = (*_KEY_BY_TYPE, "queue-operation", "system", "progress", "attachment")
 
 
 class ClaudeCodeReader(LogReader):
@@ -45,10 +46,13 @@ class ClaudeCodeReader(LogReader):
                 parent = first_id(entry, ["parentuuid"])
                 agent = first_id(entry, ["agentid"]) or (parent and agent_by_uuid.get(parent)) or uuid
             agent_by_uuid[uuid] = agent
-            if entry.get("type") in _MESSAGE_TYPES or (
-                entry.get("type") != "attachment" and holds_reply(entry)
-            ):
+            if entry.get("type") in _MESSAGE_TYPES or _may_hold_a_reply(entry):
                 entries_by_agent[agent].append(entry)
+        # With no message in their session, such entries may be another application's, and hold its replies.
+        if not entries_by_agent and any(
+            normalize_keys(entry).get("type") not in _LONE_TYPES for entry in record.data
+        ):
+            raise UnreadableRecordError("it is an entry of a session that has no messages")
         return [{"agent": agent, "entries": entries} for agent, entries in entries_by_agent.items()]
 
     def unwrap(self, record: LogRecord) -> LogRecord:
@@ -56,6 +60,11 @@ class ClaudeCodeReader(LogReader):
         session = self.conversation_id(entries[0])
         name = "/".join(filter(None, (session, record.data["agent"])))
         return replace(record, data={"conversation_id": name, "messages": _messages(entries)})
+
+
+def _may_hold_a_reply(entry: Fields) -> bool:
+    """Return whether an entry that is no message has a reply or a call in it. An attachment is the model's input."""
+    return entry.get("type") != "attachment" and (holds_reply(entry) or bool(tools_called_inside(entry)))
 
 
 def _unnested(entry: Fields) -> Fields:

@@ -9,7 +9,14 @@ from attnprobe_harness.logs.formats.base import LogRecord
 from attnprobe_harness.logs.formats.traces import Span, SpanKind, TraceReader, as_request
 from attnprobe_harness.logs.message_list import standard_role, thread_id
 from attnprobe_harness.logs.reading import ID_KEYS
-from attnprobe_harness.logs.records import as_list, compact_keys, decode_json, first_id, normalize_keys
+from attnprobe_harness.logs.records import (
+    Fields,
+    as_list,
+    compact_keys,
+    decode_json,
+    first_id,
+    normalize_keys,
+)
 
 _OTHER_TYPES = ("SPAN", "EVENT", "AGENT", "CHAIN", "RETRIEVER", "EVALUATOR", "EMBEDDING", "GUARDRAIL")
 _KINDS: dict[str, SpanKind] = {"GENERATION": "model", "TOOL": "tool", **dict.fromkeys(_OTHER_TYPES, "other")}
@@ -22,7 +29,7 @@ class LangfuseReader(TraceReader):
         fields = record.fields
         if "observations" in fields:
             return "trace" in fields or fields.keys() >= {"input", "output"}
-        is_observation = str(fields.get("type")) in _KINDS and "content" not in fields
+        is_observation = _type_of(fields) in _KINDS and "content" not in fields
         return is_observation and not fields.keys().isdisjoint(("input", "output", "traceid", "trace_id"))
 
     def spans(self, record: LogRecord) -> Iterator[Span]:
@@ -37,7 +44,7 @@ class LangfuseReader(TraceReader):
         for observation in observations:
             fields = compact_keys(observation)
             yield Span(
-                kind=_KINDS.get(str(fields.get("type")), "model"),
+                kind=_KINDS.get(_type_of(fields), "model"),
                 trace_id=first_id(fields, ["traceid"]) or first_id(trace, ["id"]),
                 name=str(fields.get("name")),
                 output=fields.get("output"),
@@ -58,6 +65,10 @@ class LangfuseReader(TraceReader):
             "tool_calls": fields.get("toolcallnames"),
         }
         return as_request(record, request, fields.get("output"), settings, fields.get("level") == "ERROR")
+
+
+def _type_of(observation: Fields) -> str:
+    return str(observation.get("type")).strip().upper()
 
 
 def _without_definitions(request: Any) -> tuple[Any, list[Any]]:

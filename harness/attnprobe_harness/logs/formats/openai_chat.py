@@ -16,6 +16,8 @@ from attnprobe_harness.logs.message_list import (
 from attnprobe_harness.logs.records import Fields, UnreadableRecordError, as_list, decode_json, normalize_keys
 from attnprobe_harness.logs.transcript import Transcript, name_and_arguments
 
+_KEYS_WITH_CALLS = frozenset((*CALL_KEYS, "additional_kwargs"))
+
 
 class OpenAIChatReader(MessageReader):
     """Reads messages that have a role, with any tool calls beside their content, and replies under `choices`."""
@@ -86,6 +88,8 @@ def add_assistant_message(
 
 def calls_beside_content(message: Fields) -> list[Any]:
     """Return a message's tool calls. LangChain may keep them under `additional_kwargs`, or in both places."""
+    if _KEYS_WITH_CALLS.isdisjoint(message):
+        return []
     own, extra = (
         [
             decode_json(call)

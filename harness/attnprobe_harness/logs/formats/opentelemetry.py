@@ -61,7 +61,7 @@ class OpenTelemetryReader(TraceReader):
                 kind=_kind(attributes),
                 trace_id=first_id(context, ["traceid"]),
                 name=str(attributes.get("gen_ai.tool.name") or span.get("name")),
-                output=attributes.get("gen_ai.output.messages"),
+                output=attributes.get("gen_ai.output.messages", attributes),
                 data={
                     "id": first_id(context, ["spanid"]),
                     "attributes": attributes,

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from attnprobe_harness.logs.completeness import holds_reply, tools_called_inside
 from attnprobe_harness.logs.conversation import Conversation, calls_in
 from attnprobe_harness.logs.formats.base import LogReader, LogRecord
-from attnprobe_harness.logs.message_list import is_message
+from attnprobe_harness.logs.message_list import is_message, is_plain_text
 from attnprobe_harness.logs.records import Fields, decode_json, normalize_keys
 
 SpanKind = Literal["model", "tool", "other"]
@@ -95,7 +95,7 @@ def as_request(
     `settings` are fields, such as `id` and `tools`, that the span holds elsewhere. The request's own come first.
     """
     body = decode_json(request)
-    if isinstance(body, str):
+    if is_plain_text(body):
         body = [{"role": "user", "content": body}]
     if isinstance(body, list) or is_message(body):
         body = {"messages": body if isinstance(body, list) else [body]}
