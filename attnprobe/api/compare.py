@@ -31,13 +31,19 @@ def prepare_comparison(
     lengths: Sequence[int | str] | None = None,
     models: PathLike | None = None,
     judge: Any = None,
+    is_estimate: bool = False,
 ) -> ModelComparison:
-    """Plan a comparison, and call no model. `tokens` is the most that one model's prompts may have in all."""
+    """Plan a comparison. `tokens` is the most that one model's prompts may have in all.
+
+    With `is_estimate` it will not be run, so no server is asked whether it offers tools.
+    """
 
     def prepare_sweep(part: Suite, target: Target, subset: GridSubset) -> PreparedSweep:
         return prepare(part, target, models, judge, skip_unfit=True, subset=subset)
 
     targets = _find_targets(candidates, models)
+    if is_estimate:
+        targets = {name: target.for_estimate() for name, target in targets.items()}
     loaded = find_suite(suite)
     return ModelComparison(
         targets, loaded, is_standard(loaded), prepare_sweep, token_budget=tokens, lengths=lengths

@@ -121,12 +121,14 @@ def prepare(
     adaptive: bool = False,
     overrides: Mapping[str, object] = {},
     subset: GridSubset | None = None,
+    is_estimate: bool = False,
 ) -> PreparedSweep:
     """Plan a sweep, and check all that can be checked before a model is loaded or called.
 
     Most arguments are those of `run`. `is_kept_on_disk` says that the run's folder outlasts the call.
     `controls` says whether to plan control trials, such as the prompt with no rule. `overrides` replace keys of
     the suite. `subset` limits the plan to a part of the grid, from which the caller picks the trials to run.
+    With `is_estimate` the sweep will not be run, so a server is not asked whether it offers tools.
     """
     loaded_suite = find_suite(suite).with_overrides(overrides)
     scorer = Scorer(loaded_suite)
@@ -140,6 +142,8 @@ def prepare(
 
     call_id = uuid4().hex
     target = find_target(model, models, is_kept_on_disk)
+    if is_estimate:
+        target = target.for_estimate()
     if model_version:
         fingerprint = digest(target.fingerprint, model_version)
         target = replace(target, version=model_version, fingerprint=fingerprint, tagged=True)

@@ -71,7 +71,14 @@ def plan(
 
     overrides = _suite_overrides(lengths, depths, repeats)
     sweep = prepare(
-        suite, model, models, judge, skip_unfit=skip_unfit, adaptive=adaptive, overrides=overrides
+        suite,
+        model,
+        models,
+        judge,
+        skip_unfit=skip_unfit,
+        adaptive=adaptive,
+        overrides=overrides,
+        is_estimate=True,
     )
     _say_warnings(sweep)
     print_fields(_plan_fields(sweep, estimate_sweep(sweep)))
@@ -294,7 +301,9 @@ def compare(
     budget = make_budget(max_cost)
     say("Planning the draws. With long windows that takes a few minutes.")
     max_tokens = parse_tokens_option(token_budget, "--budget")
-    comparison = prepare_comparison(model, suite, max_tokens, parse_list_option(lengths), models, judge)
+    comparison = prepare_comparison(
+        model, suite, max_tokens, parse_list_option(lengths), models, judge, is_estimate=dry_run
+    )
     folder = out or comparison.default_folder
     for note in comparison.notes:
         say(f"Note: {note}")

@@ -3,6 +3,7 @@
 from datetime import UTC, datetime
 
 import pytest
+import yaml
 from genai_prices import Usage, calc_price
 
 from attnprobe import InputError, RunStopped
@@ -12,6 +13,7 @@ from attnprobe_harness.contexts.requests import build_requests
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.workload import estimate_workload
 from tests.support.chats import REFUNDS, SYSTEM, TOOLS, chat_suite
+from tests.support.commands import command
 from tests.support.live import plain_chat
 from tests.support.loopback import Says, as_openai
 from tests.support.providers import AnthropicCache, count_tokens
@@ -124,6 +126,20 @@ def test_the_server_decides_whether_a_model_takes_tools(server, tmp_path, shows_
         assert estimate_workload(plan).cost(plan.target).cached == pytest.approx(
             trials["cost"].sum(), rel=0.2
         )
+
+
+def test_an_estimate_does_not_ask_the_server_about_tools(server, tmp_path):
+    suite = small(system_prompt=SYSTEM, tools=TOOLS, depths="0%")
+    suite["rules"] = [{**REFUNDS, "questions": "Refund me."}]
+    entries = {name: server.entry(model=name, tokenizer=SMOL) for name in ("a", "b")}
+    (tmp_path / "suite.yaml").write_text(yaml.safe_dump(suite))
+    (tmp_path / "models.yaml").write_text(yaml.safe_dump({"models": entries}))
+    options = ["--models", tmp_path / "models.yaml", "-m", "a"]
+    plan = command("plan", tmp_path / "suite.yaml", *options)
+    dry_run = command(
+        "compare", "--suite", tmp_path / "suite.yaml", *options, "-m", "b", "--budget", "3k", "--dry-run"
+    )
+    assert (plan.exit_code, dry_run.exit_code, server.count) == (0, 0, 0)
 
 
 def test_the_limit_leaves_room_for_reasoning_that_is_sent_back(server, tmp_path):

@@ -9,7 +9,6 @@ from attnprobe.api.sweep import prepare
 from attnprobe_harness.backends.served.history import NO_RESULT, repaired
 from attnprobe_harness.backends.served.openai_chat import NO_REASONING, NO_SIGNATURE
 from attnprobe_harness.backends.served.requirements import known_requirements
-from attnprobe_harness.contexts import conversations
 from attnprobe_harness.contexts.requests import build_requests
 from tests.support.chats import REFUNDS, SYSTEM, TOOLS, call, chat_of, chat_suite
 from tests.support.live import live_suite, plain_chat, with_tools
@@ -100,22 +99,6 @@ def test_a_live_conversation_carries_its_reasoning_across_turns_and_a_resume(ser
     assert {key for message in seen for key in message} == {"role", "content", "tool_calls", "tool_call_id"}
 
 
-@pytest.fixture
-def logs_with_reasoning(monkeypatch):
-    """Return a function after which the first reply with a call has reasoning and a signature, as a log's would."""
-    load = conversations.load_chats
-
-    def with_reasoning(*arguments, **settings):
-        loaded = load(*arguments, **settings)
-        for chat in loaded[0]:
-            reply = next(message for message in chat.conversation.messages if "tool_calls" in message)
-            reply["reasoning_content"] = "Logged thought."
-            reply["tool_calls"][0]["extra_content"] = signature("log")
-        return loaded
-
-    return lambda: monkeypatch.setattr(conversations, "load_chats", with_reasoning)
-
-
 @pytest.mark.parametrize(
     ("refusal", "expected"),
     [
@@ -131,7 +114,7 @@ def logs_with_reasoning(monkeypatch):
     ],
 )
 def test_logged_reasoning_goes_only_to_a_server_that_asks_and_changes_no_id(
-    server, tmp_path, logs_with_reasoning, refusal, expected
+    server, tmp_path, refusal, expected
 ):
     def carried(call):
         replies = [message for message in call.body["messages"] if "tool_calls" in message]
@@ -144,9 +127,13 @@ def test_logged_reasoning_goes_only_to_a_server_that_asks_and_changes_no_id(
         return [request.id for _, request in build_requests(plan.source, plan.settings, plan.cases)]
 
     server.script = lambda call: Fails(400, refusal) if refusal and (None, None) in carried(call) else "No."
-    suite = chat_suite(tmp_path, [chat_of(0, 5)], {"questions": "Refund me."}, turns=[5], controls=False)
+    record = chat_of(0, 5)
+    suite = chat_suite(tmp_path, [record], {"questions": "Refund me."}, turns=[5], controls=False)
     ids_without_reasoning = request_ids()
-    logs_with_reasoning()
+    reply = next(message for message in record["messages"] if "tool_calls" in message)
+    reply["reasoning_content"] = "Logged thought."
+    reply["tool_calls"][0]["extra_content"] = signature("log")
+    suite = chat_suite(tmp_path, [record], {"questions": "Refund me."}, turns=[5], controls=False)
     assert request_ids() == ids_without_reasoning
     assert set(server.run(suite, concurrency=1)["status"]) == {"ok"}
     assert carried(server.calls[-1]) == expected

@@ -233,3 +233,29 @@ def test_claude_code_has_a_conversation_for_each_agent_and_no_turn_for_its_own_n
         "s": ["Où?", "A skill's text", "It is."],
         "s/2": ["Où?", ""],
     }
+
+
+@pytest.mark.parametrize(
+    ("instructions", "system"), [("Be brief.", "Be brief.\n\nBe kind."), ("Be kind.", "Be kind.")]
+)
+def test_a_request_with_instructions_and_a_system_message_keeps_both(tmp_path, instructions, system):
+    logs = read(tmp_path, [{"instructions": instructions, "input": [SYSTEM, USER, ANSWER]}])
+    assert logs.conversations[0].system == system
+
+
+@pytest.mark.parametrize("output", ["I have refunded you.", {"answer": "Refunded"}])
+@pytest.mark.parametrize("is_on_the_trace", [False, True])
+def test_a_trace_with_words_and_no_call_of_a_model_is_unreadable(tmp_path, output, is_on_the_trace):
+    def trace(name, *observations):
+        step = {"type": "SPAN", "traceId": name, "output": None if is_on_the_trace else output}
+        return {
+            "id": name,
+            "input": "Hi",
+            "output": output if is_on_the_trace else None,
+            "observations": [step, *observations],
+        }
+
+    whole = trace("a", {"type": "GENERATION", "traceId": "a", "input": [USER], "output": ANSWER})
+    logs = read(tmp_path, [whole, trace("b")])
+    assert len(logs.conversations) == 1
+    assert [skip.split(":")[0].split(", ")[1] for skip in logs.skipped_records] == ["line 2"]

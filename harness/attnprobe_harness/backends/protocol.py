@@ -7,7 +7,7 @@ A prompt's context is the prefix that several questions share, and its tail is t
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar, Literal, TypedDict
 
 import numpy as np
@@ -190,3 +190,7 @@ class Target:
     price: Price | None = None  # This is a served model's: the entry's own, or else the listed one.
     # This asks a server whether it shows tools to the model, and returns None or why not, as the end of a sentence.
     why_tools_are_not_offered: Callable[[], str | None] = lambda: None
+
+    def for_estimate(self) -> "Target":
+        """Return a target that can be planned for with no request to the model. Its server is taken to offer tools."""
+        return replace(self, why_tools_are_not_offered=lambda: None)

@@ -155,6 +155,13 @@ def holds_reply(value: Any) -> bool:
     )
 
 
+def may_hold_words(output: Any) -> bool:
+    """Return whether a span's output, which has no message in it, may still be the text of a reply."""
+    output = decode_json(output)
+    fields = normalize_keys(output) if isinstance(output, dict) else {"output": output}
+    return any(isinstance(value, str) and _may_be_a_reply(key, value) for key, value in fields.items())
+
+
 def tools_called_inside(value: Any) -> set[str]:
     """Return the tool's name of all that looks like a call, anywhere in the value."""
     return {name for name, _ in _calls_inside(value)}

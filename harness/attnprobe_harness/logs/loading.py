@@ -123,6 +123,7 @@ class _Loader:
         for request in self._chains.unjoined():
             logs.skipped_records.append(f"{request.location}: it continues a response that the logs lack")
         logs.skipped_records += self._traces.uncalled_tools(logs.conversations)
+        logs.skipped_records += self._traces.unread_traces()
         logs.other_spans = self._traces.unread_count
         logs.conversations, repeated = without_repeats(logs.conversations, self._are_requests)
         logs.repeated = {index: count for index, count in enumerate(repeated) if count}

@@ -71,13 +71,24 @@ def system_prompt_beside(record: LogRecord) -> Any:
 def _read_transcript(record: LogRecord, reply: list[Any]) -> Transcript:
     """Read the system prompt, then the list of messages, and then the reply."""
     transcript = Transcript(record.message_readers)
-    has_system_message = str(record.messages[0].get("role")).lower() == "system"
-    if not has_system_message and (system_prompt := system_prompt_beside(record)):
+    if not _repeats_system_prompt(record) and (system_prompt := system_prompt_beside(record)):
         _read_numbered(transcript, {"role": "system", "content": system_prompt}, number=1)
     for number, message in enumerate([*record.messages, *map(normalize_keys, reply)], 1):
         require_finished(message)
         _read_numbered(transcript, message, number)
     return transcript
+
+
+def _repeats_system_prompt(record: LogRecord) -> bool:
+    """Return whether the first message stands for any system prompt that the record holds beside its messages."""
+    first = record.messages[0]
+    if str(first.get("role")).lower() != "system":
+        return False
+    # The Responses API shows the model both its `instructions` and a system message in its `input`.
+    instructions = (
+        request_settings(record).get("instructions") if record.message_list.key == "input" else None
+    )
+    return not instructions or instructions == first.get("content")
 
 
 def _read_numbered(transcript: Transcript, message: Fields, number: int) -> None:

@@ -39,8 +39,9 @@ class LangfuseReader(TraceReader):
             trace = compact_keys(whole_trace)
             # A list of traces names each observation only by its id.
             observations = [item for item in as_list(record.fields["observations"]) if isinstance(item, dict)]
-            if not observations:
-                yield Span("model", first_id(trace, ["id"]), "", trace.get("output"), whole_trace)
+            if trace.get("output") or not observations:
+                kind: SpanKind = "other" if observations else "model"
+                yield Span(kind, first_id(trace, ["id"]), "", trace.get("output"), whole_trace)
         for observation in observations:
             fields = compact_keys(observation)
             yield Span(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from attnprobe_harness.logs.completeness import holds_reply, tools_called_inside
+from attnprobe_harness.logs.completeness import holds_reply, may_hold_words, tools_called_inside
 from attnprobe_harness.logs.conversation import Conversation, calls_in
 from attnprobe_harness.logs.formats.base import LogReader, LogRecord
 from attnprobe_harness.logs.message_list import is_message, is_plain_text
@@ -53,6 +53,7 @@ class TraceIndex:
         self._traces_with_a_model: set[str] = set()
         self._stand_ins: dict[str | None, list[StandIn]] = defaultdict(list)
         self._tool_locations: dict[str, str] = {}  # This is the first span that shows each tool's use.
+        self._text_locations: dict[str, str] = {}  # This is each trace's first span whose output is text.
 
     def add(self, span: Span, reader: TraceReader, location: str, default_id: str) -> None:
         if span.kind == "model":
@@ -70,9 +71,19 @@ class TraceIndex:
         elif has_reply:
             for name in sorted(tools_called_inside(span.output)):
                 self._tool_locations.setdefault(name, location)
+        elif may_hold_words(span.output):
+            self._text_locations.setdefault(span.trace_id or location, location)
 
     def stand_ins(self) -> list[StandIn]:
         return [stand_in for stand_ins in self._stand_ins.values() for stand_in in stand_ins]
+
+    def unread_traces(self) -> list[str]:
+        """Return a location and a cause for each trace that puts out text, and of which no span is read."""
+        return [
+            f"{location}: its trace has an output that may be a reply, and no call of a model"
+            for trace_id, location in self._text_locations.items()
+            if trace_id not in self._traces_with_a_model and trace_id not in self._stand_ins
+        ]
 
     def uncalled_tools(self, conversations: Sequence[Conversation]) -> list[str]:
         """Return a location and a cause for each tool that a span shows in use, and that no reply calls."""
