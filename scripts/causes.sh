@@ -12,8 +12,7 @@ for suite in smol-360m smol-360m-deep granite-350m smol-135m; do
     attnprobe explain "results/causes/$suite" --cells 1 --dose 0
 done
 
-attnprobe run results/study/causes/granite-350m-chat.yaml --model granite-350m --out results/causes/granite-350m-chat
-# The doses give `fix` a bias to try. The fix in conversations is docs/tutorials/agent.md.
+# The doses give `fix` a bias to try.
 attnprobe explain results/causes/smol-360m --cells 1 --dose 2 --dose 4
 find_fix results/causes/smol-360m
 attnprobe run results/study/causes/smol-360m-overreach.yaml --model smol-360m --out results/causes/smol-360m-overreach
