@@ -19,6 +19,18 @@ def request(words, system=SYSTEM, **more):
     return {"messages": history, "response": reply, **more}
 
 
+def link(words, previous=None, **more):
+    """Return a request to the Responses API. Its response's id is its reply's letter."""
+    _, question, *reply = chat(words)
+    fields = {"id": words[-1], "instructions": SYSTEM, "previous_response_id": previous}
+    return fields | {"input": [question], "output": reply, **more}
+
+
+def read(tmp_path, records):
+    write_logs(tmp_path / "logs.jsonl", records)
+    return read_logs([tmp_path / "logs.jsonl"])
+
+
 def plan_of(tmp_path, records, **rule):
     suite = {
         "conversations": write_logs(tmp_path / "logs.jsonl", records),
@@ -47,6 +59,28 @@ def plan_of(tmp_path, records, **rule):
         ([chat("Aa"), chat("AaBb")], "ab", 1),
         ([chat("Aa"), chat("AaBb"), chat("AaCc")], "aaabc", 2),
         ([{"chat_id": 1, "messages": chat("Aa")}, {"chat_id": 2, "messages": chat("AaBb")}], "aab", 1),
+        ([request("Aa", session_id="s", id=number) for number in (1, 2, 2)], "aa", 1),
+        (
+            [request(words, session_id=name) for words, name in (("Aa", "x"), ("Aa", "y"), ("AaBb", "y"))],
+            "aab",
+            1,
+        ),
+        (
+            [request(words, f"{SYSTEM} {words}", session_id=words) for words in ("AaBb", "Aa", "AaBbCc")],
+            "abc",
+            1,
+        ),
+        ([request(words, session_id=words) for words in ("Aa", "AaBb", "AaBc")], "abc", 1),
+        ([request(words, session_id=words) for words in ("Aa", "AaBb", "AaCc")], "aabc", 2),
+        (
+            [request("Aa", f"{SYSTEM} 2"), *(request(words) for words in ("Aa", "AaBb", "AaBc"))],
+            "aabc",
+            2,
+        ),
+        ([request(words, session_id="s") for words in ("Aa", "aBb", "bCc")], "abc", 1),
+        ([request("Aa", tools=TOOLS), request("AaBb")], "ab", 1),
+        ([link("Aa", instructions=f"{SYSTEM} 1"), link("Bb", "a"), link("Cc", "b")], "abc", 1),
+        ([link("Aa"), link("Bb", "a", id="r"), link("Bc", "a", id="r"), link("Bc", "a", id="r")], "abc", 1),
     ],
     ids=[
         "any order",
@@ -61,6 +95,16 @@ def plan_of(tmp_path, records, **rule):
         "reply appended",
         "whole chats that open alike",
         "two ids",
+        "asked twice in a session",
+        "another session opens alike",
+        "a session and a system prompt for each request",
+        "a session for each retry",
+        "sessions that go on differently",
+        "retry of one of two customers",
+        "windows that open with a reply",
+        "tools withdrawn",
+        "other instructions at the start of a chain",
+        "retry in a chain under one id",
     ],
 )
 def test_each_reply_is_one_trial(tmp_path, records, replies, conversations):
@@ -88,3 +132,27 @@ def test_a_chain_of_responses_is_joined_across_files_and_keeps_each_request_s_in
         ("Be rude.", 8),
     ]
     assert (logs.repeated, logs.skipped_records) == ({1: 6}, [])
+
+
+def test_a_refusal_stays_marked_in_the_request_that_continues_it(tmp_path):
+    refused = request("Aa") | {"response": {"role": "assistant", "content": None, "refusal": "a"}}
+    (merged,) = read(tmp_path, [refused, request("AaBb")]).conversations
+    assert merged.refusals == ["a"]
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [request("Aa", tools=TOOLS), request("AaBb", tools=TOOLS), request("AaBbCc")],
+        [link("Aa", tools=TOOLS), link("Bb", "a", tools=TOOLS), link("Cc", "b")],
+    ],
+)
+def test_a_request_keeps_the_tools_that_a_later_one_withdraws(tmp_path, records):
+    logs = read(tmp_path, records)
+    assert [(len(found.messages), found.tools) for found in logs.conversations] == [(4, TOOLS), (6, None)]
+    assert logs.counts()["replies"] == 3
+
+
+def test_a_chain_is_not_joined_over_a_reply_that_is_not_logged(tmp_path):
+    logs = read(tmp_path, [link("Aa"), link("B", "a"), link("Cc", "B")])
+    assert logs.skipped_records == ["logs.jsonl, line 3: it continues a response that the logs lack"]

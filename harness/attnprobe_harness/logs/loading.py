@@ -18,7 +18,7 @@ from attnprobe_harness.logs.message_list import SeveralListsError, split_export
 from attnprobe_harness.logs.reading import SHAPE_ERRORS, read_conversation
 from attnprobe_harness.logs.records import JsonRecord, UnreadableRecordError, decode_json, read_records
 from attnprobe_harness.logs.repeated_replies import without_repeats
-from attnprobe_harness.logs.response_body import reply_beside_request
+from attnprobe_harness.logs.response_body import reply_beside_request, request_id
 from attnprobe_harness.logs.response_chains import ResponseChains
 from attnprobe_harness.logs.user_format import records_from
 from attnprobe_harness.parsing.base import MAX_FILE_BYTES, canonical_key
@@ -82,7 +82,7 @@ class _Loader:
             self._wrappers = [reader for reader in self._names if not isinstance(reader, MessageReader)]
 
         self._logs = LoadedLogs()
-        self._are_requests: list[bool] = []  # This says of each conversation whether it is one request.
+        self._request_ids: list[str | None] = []  # This has None for a conversation that is no request.
         self._tool_lists: dict[str, list[Tool]] = {}  # Each distinct list is kept once, by its JSON.
         self._chains = ResponseChains()
         self._traces = TraceIndex()
@@ -117,6 +117,8 @@ class _Loader:
         logs = self._logs
         for span in self._traces.stand_ins():
             self._read(self._log_record(span.data), span.reader, span.location, span.default_id)
+        for index, thread in self._chains.continued_starts():
+            logs.conversations[index] = replace(logs.conversations[index], thread=thread)
         for request, record in self._chains.joined():
             with self._skipping_unreadable(request.location):
                 self._add(record, request.reply, request.location, request.default_id)
@@ -125,7 +127,7 @@ class _Loader:
         logs.skipped_records += self._traces.uncalled_tools(logs.conversations)
         logs.skipped_records += self._traces.unread_traces()
         logs.other_spans = self._traces.unread_count
-        logs.conversations, repeated = without_repeats(logs.conversations, self._are_requests)
+        logs.conversations, repeated = without_repeats(logs.conversations, self._request_ids)
         logs.repeated = {index: count for index, count in enumerate(repeated) if count}
         return logs
 
@@ -176,7 +178,8 @@ class _Loader:
             if not self._chains.hold_if_chained(record, reply, location, default_id):
                 self._add(record, reply, location, default_id)
                 if reply:
-                    self._chains.add_start(record, self._logs.conversations[-1])
+                    conversations = self._logs.conversations
+                    self._chains.add_start(record, conversations[-1], len(conversations) - 1)
 
     def _add(self, record: LogRecord, reply: list[Any], location: str, default_id: str) -> None:
         conversation, skipped_parts = read_conversation(record, reply, default_id)
@@ -184,7 +187,7 @@ class _Loader:
             tools = self._tool_lists.setdefault(json.dumps(conversation.tools), conversation.tools)
             conversation = replace(conversation, tools=tools)
         self._logs.conversations.append(conversation)
-        self._are_requests.append(record.is_request or bool(reply))
+        self._request_ids.append(request_id(record) if record.is_request or reply else None)
         self._logs.skipped_parts += [f"{location}: {part[:30]}" for part in skipped_parts]
 
     @contextmanager

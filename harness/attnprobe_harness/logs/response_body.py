@@ -18,7 +18,13 @@ from attnprobe_harness.logs.message_list import (
     standard_role,
     starts_alike,
 )
-from attnprobe_harness.logs.records import Fields, UnreadableRecordError, decode_json, normalize_keys
+from attnprobe_harness.logs.records import (
+    Fields,
+    UnreadableRecordError,
+    decode_json,
+    first_id,
+    normalize_keys,
+)
 
 _ENVELOPE_KEYS = ("body", "output", "outputs", "message", "messages")
 _BLOCK_TYPES = ("text", "thinking", "tool_use", "tool-call")
@@ -60,6 +66,12 @@ def response_fields(record: LogRecord) -> Fields:
         decode_json(fields.get("response") or fields.get("outputs") or fields.get("output"))
     )
     return normalize_keys(decode_json(response.get("body"))) or response or fields
+
+
+def request_id(record: LogRecord) -> str:
+    """Return the ids that tell a request from the others of its session, or "" if it has none."""
+    ids = first_id(record.fields, ["request_id", "id"]), first_id(response_fields(record), ["id"])
+    return " ".join(filter(None, ids))
 
 
 def _reply_in(value: Any, record: LogRecord) -> list[Any]:
