@@ -90,6 +90,15 @@ def test_a_self_report_is_constrained_and_cached_tokens_are_billed_as_such(serve
             ("On", "filtered"),
         ),
         (as_response("On", status="incomplete"), ("On", "error")),
+        (as_response("On", {**CALL, "status": "incomplete"}), ("On", "error")),
+        (as_response("One.", {"type": "agent_message", "text": "Two."}), ("One.", "error")),
+        (
+            as_response(
+                "One.", {"type": "message", "content": [{"type": "output_audio", "transcript": "Two."}]}
+            ),
+            ("One.", "error"),
+        ),
+        (as_response({"type": "mcp_list_tools", "tools": []}, "One."), ("One.", "stop")),
         (as_response(status="queued"), ("", "error")),
         (
             as_response({"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}),
@@ -107,3 +116,8 @@ def test_a_failed_response_is_no_reply():
     assert classify(status_in_body(json.dumps(blocked)), json.dumps(blocked)) == "filtered"
     with pytest.raises(LookupError):
         OpenAIResponses.read(blocked)
+
+
+def test_a_call_that_waits_for_approval_is_a_call():
+    response = as_response("One moment.", {**CALL, "type": "mcp_approval_request"})
+    assert OpenAIResponses.read(response).calls == ((CALL["name"], CALL["arguments"]),)

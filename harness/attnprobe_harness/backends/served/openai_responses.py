@@ -14,6 +14,9 @@ Item = dict[str, Any]  # This is one part of a request's input or of a response'
 
 # These parameters of Chat Completions are fields of an object here.
 NESTED_PARAMS = {"reasoning_effort": ("reasoning", "effort"), "verbosity": ("text", "verbosity")}
+# These items hold nothing that the model said or did.
+WORDLESS_TYPES = ("reasoning", "mcp_list_tools", "compaction")
+CALL_TYPES = ("mcp_approval_request", "program")  # These are calls too, although their names do not say so.
 
 
 class OpenAIResponses(OpenAIApi):
@@ -64,17 +67,44 @@ class OpenAIResponses(OpenAIApi):
         has_state = any(item.get("encrypted_content") or item.get("phase") for item in items)
         return Completion(
             text=_text_of(output) or refusal or None,
-            finish_reason=(response.get("incomplete_details") or {}).get("reason") or response.get("status"),
+            finish_reason=_finish_reason(response),
             reasoning="\n".join(part["text"] for part in thoughts) or None,
             prompt_tokens=usage.get("input_tokens"),
             cached_tokens=cache_usage.get("cached_tokens"),
             written_tokens=cache_usage.get("cache_write_tokens"),
             completion_tokens=usage.get("output_tokens"),
             total_tokens=usage.get("total_tokens"),
-            calls=tuple(_raw_call(item) for item in output if item["type"].endswith("_call")),
+            calls=tuple(_raw_call(item) for item in output if _is_call(item)),
+            unread=next(_unread_types(output), None),
             refused=bool(refusal),
             reasoning_state=ReasoningState(items=items) if has_state else None,
         )
+
+
+def _finish_reason(response: dict[str, Any]) -> str | None:
+    """Return why the response ended. It is whole only if its messages and its calls of functions are too."""
+    reason = (response.get("incomplete_details") or {}).get("reason") or response.get("status")
+    if reason not in (None, "completed"):
+        return reason
+    statuses = (
+        item.get("status") for item in response["output"] if item["type"] in ("message", "function_call")
+    )
+    return "incomplete" if "incomplete" in statuses else reason
+
+
+def _is_call(item: Item) -> bool:
+    return item["type"].endswith("_call") or item["type"] in CALL_TYPES
+
+
+def _unread_types(output: list[Item]) -> Iterator[str]:
+    """Yield the type of each item, and of each part of a message, that is neither read nor known to be wordless."""
+    for item in output:
+        is_result = item["type"].endswith("_output")  # This comes from one of the provider's own tools.
+        if not (item["type"] in ("message", *WORDLESS_TYPES) or _is_call(item) or is_result):
+            yield item["type"]
+    for part in _parts(output, "message"):
+        if part["type"] not in ("output_text", "refusal", "reasoning_text"):
+            yield str(part["type"])
 
 
 def _parts(items: list[Item], item_type: str, key: str = "content") -> list[dict[str, Any]]:

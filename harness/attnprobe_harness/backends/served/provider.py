@@ -69,6 +69,9 @@ class Completion:
     token_ids: list[int] | None = None  # These are the reply's tokens, which vLLM returns on request.
     calls: tuple[RawCall, ...] = ()  # Each is a tool call's name and arguments.
     refused: bool = False  # The provider marks the reply as a refusal.
+    unread: str | None = (
+        None  # This is the type of a part that is not understood, and may hold words or a call.
+    )
     reasoning_state: ReasoningState | None = None  # The server may want this back in later requests.
 
     @property
@@ -172,6 +175,10 @@ def reply_ending(
             "If that is this server's word for a whole reply, add it to stop_reasons in the model's entry."
         )
         return ReplyEnding(text, "error", f"{UNKNOWN_FINISH} {reason[:60]!r}. {advice}")
+    if completion.unread:
+        return ReplyEnding(
+            text, "error", f"The reply has a part of the unknown type {completion.unread[:60]!r}."
+        )
     # Some servers say "stop" whatever ended the reply. A count far past the limit shows that it cut nothing.
     if finish == "stop" and completion.completion_tokens in (max_tokens, max_tokens + 1):
         finish = "length"
