@@ -8,7 +8,7 @@ from genai_prices import Usage, calc_price
 
 from attnprobe import InputError, RunStopped
 from attnprobe.api.sweep import prepare
-from attnprobe_harness.backends.served.listed_prices import listed_price
+from attnprobe_harness.backends.served.listed_prices import gateway_price, listed_price
 from attnprobe_harness.contexts.requests import build_requests
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.workload import estimate_workload
@@ -74,6 +74,13 @@ def test_an_entrys_own_price_wins_and_a_server_of_ones_own_has_no_listed_one(ser
     assert server.run(suite, price={"input": 2, "output": 0}, **hosted)["cost"][0] == pytest.approx(2 / 1000)
     with pytest.raises(InputError, match="price"):
         server.run(suite, model="gpt-5.4-mini", max_cost=1)
+
+
+def test_only_a_gateway_gets_the_providers_own_price():
+    hosted = "https://api.openai.com/v1"
+    assert gateway_price("http://127.0.0.1/v1", hosted, "gpt-5.4", {}, NOW).input == 2.5
+    assert gateway_price("http://127.0.0.1/v1", hosted, "gpt-oss-120b", {}, NOW) is None
+    assert gateway_price("https://openrouter.ai/api/v1", hosted, "gpt-5.4", {}, NOW) is None
 
 
 def long_chats(folder, turns, words, history):

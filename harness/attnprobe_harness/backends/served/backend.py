@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from attnprobe_harness.backends.protocol import Backend, Reply, Request, Target
-from attnprobe_harness.backends.served.listed_prices import PRICES_PACKAGE, listed_price
+from attnprobe_harness.backends.served.listed_prices import PRICES_PACKAGE, gateway_price, listed_price
 from attnprobe_harness.backends.served.prompt_cache import CacheAwareQueue
 from attnprobe_harness.backends.served.provider import Provider, provider_class
 from attnprobe_harness.backends.served.requirements import known_requirements
@@ -161,7 +161,7 @@ def _listed_price(entry: ModelEntry, address: Address, provider_type: type[Provi
     now = datetime.now(UTC)
     price = listed_price(address.url, entry.model, entry.params, now)
     if price is None and not address.is_custom:
-        return listed_price(provider_type.hosted_url, entry.model, entry.params, now)
+        return gateway_price(address.url, provider_type.hosted_url, entry.model, entry.params, now)
     return price
 
 

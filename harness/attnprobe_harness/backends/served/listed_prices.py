@@ -1,5 +1,6 @@
 """Looks up a hosted model's price in the table that comes with the package genai-prices. Nothing is downloaded."""
 
+import re
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
@@ -16,6 +17,23 @@ RATE_KEYS = {
 }
 # These request parameters choose another price list.
 PRICED_PARAMS = ("service_tier", "speed", "inference_geo", "search_type")
+OPEN_MODELS = "gpt-oss"  # The table lists these under OpenAI, but they run on other servers.
+
+
+def gateway_price(
+    url: str, hosted_url: str, model: str, params: Mapping[str, Any], now: datetime
+) -> Price | None:
+    """Return the price at `hosted_url`, if `url` can be taken for a gateway to it.
+
+    It cannot if it is another provider's address, or if the model's weights are open.
+    """
+    from genai_prices.data import providers
+
+    if model.lower().startswith(OPEN_MODELS) or any(
+        re.match(provider.api_pattern, url) for provider in providers
+    ):
+        return None
+    return listed_price(hosted_url, model, params, now)
 
 
 def listed_price(url: str, model: str, params: Mapping[str, Any], now: datetime) -> Price | None:
