@@ -10,7 +10,8 @@ from attnprobe_harness.backends.served.history import NO_RESULT, repaired
 from attnprobe_harness.backends.served.openai_chat import NO_REASONING, NO_SIGNATURE
 from attnprobe_harness.backends.served.requirements import known_requirements
 from attnprobe_harness.contexts.requests import build_requests
-from tests.support.chats import REFUNDS, SYSTEM, TOOLS, call, chat_of, chat_suite
+from attnprobe_harness.logs.loading import read_logs
+from tests.support.chats import REFUNDS, SYSTEM, TOOLS, call, chat_of, chat_suite, write_logs
 from tests.support.live import live_suite, plain_chat, with_tools
 from tests.support.loopback import Fails
 from tests.support.providers import ReasoningAgent, as_response, calls_and_results, history_fault, signature
@@ -149,3 +150,13 @@ def test_logged_reasoning_goes_only_to_a_server_that_asks_and_changes_no_id(
 )
 def test_the_known_hosts_need_no_refusal(url, required):
     assert known_requirements(url, exact=True) == required
+
+
+def test_parallel_calls_that_are_logged_as_two_replies_each_get_their_own_result(tmp_path):
+    function = {"name": "look_up", "arguments": "{}"}
+    calls = [{"role": "assistant", "tool_calls": [{"id": name, "function": function}]} for name in "ab"]
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "ab"]
+    write_logs(tmp_path / "logs.jsonl", [[{"role": "user", "content": "Q"}, *calls, *results]])
+    (logged,) = read_logs([tmp_path / "logs.jsonl"]).conversations
+    sent = [(message["content"], message.get("tool_call_id")) for message in repaired(logged.messages)]
+    assert sent == [("Q", None), ("", None), ("A", "a"), ("", None), ("B", "b")]

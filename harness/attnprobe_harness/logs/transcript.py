@@ -49,6 +49,7 @@ class Transcript:
         self._readers = readers
         self._calls: list[dict[str, Any]] = []
         self._unanswered_calls: list[dict[str, Any]] = []  # These are of the latest reply only.
+        self._earlier_call_ids: set[str] = set()  # These are the earlier replies' unanswered calls.
         self._result_count = 0
         self._user_call_ids: list[str] = []  # These are the user's own calls that wait for a result.
 
@@ -70,6 +71,7 @@ class Transcript:
     def add_reply(self, text: str, calls: list[Any], reasoning: Any = None) -> None:
         """Add an assistant's message. Its `calls` may be in any API's form."""
         message: Message = {"role": "assistant", "content": text}
+        self._earlier_call_ids.update(call["id"] for call in self._unanswered_calls)
         self._unanswered_calls = []
         self._user_call_ids = []
         if calls:
@@ -109,7 +111,10 @@ class Transcript:
         message: Message = {"role": "tool", "content": self._result_text(content)}
         with_that_id = [call for call in self._unanswered_calls if call["id"] == str(call_id)]
         with_that_name = [call for call in self._unanswered_calls if call["function"]["name"] == tool_name]
-        if candidates := with_that_id or with_that_name or self._unanswered_calls:
+        if not with_that_id and str(call_id) in self._earlier_call_ids:
+            message["tool_call_id"] = str(call_id)
+            self._earlier_call_ids.remove(str(call_id))
+        elif candidates := with_that_id or with_that_name or self._unanswered_calls:
             answered = candidates[0]
             message["tool_call_id"] = answered["id"]
             self._unanswered_calls.remove(answered)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import count
+from itertools import count, groupby
 
 from attnprobe_harness.logs.conversation import Message
 
@@ -14,7 +14,8 @@ def repaired(messages: Sequence[Message], valid_id: re.Pattern[str] = ANY_CALL_I
     """Return the messages so that each call has an id of its own, and is directly followed by one result.
 
     A call with no result gets a placeholder, and a result with no call becomes a user's message. A valid history
-    stays as it is. No repair depends on a later reply, so a longer history still finds its start in the cache.
+    stays as it is. No repair depends on a reply after a result or a question, so a longer history still
+    finds its start in the cache.
     """
     used_ids: set[str] = set()
 
@@ -27,27 +28,28 @@ def repaired(messages: Sequence[Message], valid_id: re.Pattern[str] = ANY_CALL_I
         return call_id
 
     history: list[Message] = []
-    for first, *following in _split_before_replies(messages):
-        calls, results = [], []
-        for call in first.get("tool_calls", ()):
-            call_id = unique_id(call["id"])
-            calls.append({**call, "id": call_id})
-            results.append({**_take_result(following, call["id"]), "tool_call_id": call_id})
-        history.append({**first, "tool_calls": calls} if calls else _without_tool_role(first))
-        history += [*results, *map(_without_tool_role, following)]
+    for replies, following in _runs(messages):
+        for reply in replies:
+            calls, results = [], []
+            for call in reply.get("tool_calls", ()):
+                call_id = unique_id(call["id"])
+                calls.append({**call, "id": call_id})
+                results.append({**_take_result(following, call["id"]), "tool_call_id": call_id})
+            history += [{**reply, "tool_calls": calls} if calls else reply, *results]
+        history += map(_without_tool_role, following)
     return history
 
 
-def _split_before_replies(messages: Sequence[Message]) -> Iterator[list[Message]]:
-    """Yield the messages in runs, starting a new one at each of the assistant's."""
-    run: list[Message] = []
-    for message in messages:
-        if run and message["role"] == "assistant":
-            yield run
-            run = []
-        run.append(message)
-    if run:
-        yield run
+def _runs(messages: Sequence[Message]) -> Iterator[tuple[list[Message], list[Message]]]:
+    """Yield each run of the assistant's messages, with the others up to its next. Parallel calls may be such a run."""
+    replies: list[Message] = []
+    for is_reply, run in groupby(messages, lambda message: message["role"] == "assistant"):
+        if is_reply:
+            replies = list(run)
+        else:
+            yield replies, list(run)
+            replies = []
+    yield replies, []
 
 
 def _take_result(messages: list[Message], call_id: str) -> Message:
