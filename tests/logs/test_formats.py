@@ -259,3 +259,20 @@ def test_a_trace_with_words_and_no_call_of_a_model_is_unreadable(tmp_path, outpu
     logs = read(tmp_path, [whole, trace("b")])
     assert len(logs.conversations) == 1
     assert [skip.split(":")[0].split(", ")[1] for skip in logs.skipped_records] == ["line 2"]
+
+
+def test_a_reply_in_the_user_s_own_words_is_no_copy_of_the_request(tmp_path):
+    output = [{**ANSWER, "content": USER["content"]}, ANSWER]
+    (tmp_path / "logs.json").write_text(json.dumps({"input": [USER], "output": output}))
+    (found,) = read_logs([tmp_path / "logs.json"]).conversations
+    assert found.messages == [USER, *output]
+
+
+def test_the_parsed_copy_of_a_structured_reply_is_no_unread_call(tmp_path):
+    parsed = {"name": "Ann", "input": "form"}
+    reply = {**ANSWER, "content": json.dumps(parsed)}
+    (tmp_path / "logs.json").write_text(
+        json.dumps({"messages": [USER], "response": {"choices": [{"message": {**reply, "parsed": parsed}}]}})
+    )
+    (found,) = read_logs([tmp_path / "logs.json"]).conversations
+    assert found.messages == [USER, reply]

@@ -208,6 +208,11 @@ def _calls_inside(value: Any) -> Iterator[tuple[str, Any]]:
 def _has_unread_call(value: Any, messages: list[Message]) -> bool:
     """Return whether the value holds a call that is none of the messages'. Logs often hold a call twice."""
     for name, arguments in _calls_inside(value):
+        # A reply that is JSON may look like a call, and it is scored as it stands.
+        if messages[-1]["role"] == "assistant" and (name, arguments) == _as_call(
+            compact_keys(decode_json(messages[-1]["content"]))
+        ):
+            continue
         parsed = parse_arguments(arguments)
         read_calls = (call for message in reversed(messages) for call in calls_in(message))
         if not any(

@@ -151,8 +151,17 @@ def is_plain_text(value: Any) -> bool:
 def starts_alike(shorter: list[Any], longer: list[Any]) -> bool:
     """Return whether the second list of logged messages starts with the first, however each spells its roles."""
     return len(shorter) <= len(longer) and all(
-        _content_or_whole(first) == _content_or_whole(second)
+        _content_or_whole(first) == _content_or_whole(second) and is_reply(first) == is_reply(second)
         for first, second in zip(shorter, longer, strict=False)
+    )
+
+
+def is_reply(logged: Any) -> bool:
+    """Return whether a logged message names the assistant as its speaker."""
+    message = normalize_keys(logged)
+    message = serialised_fields(message) or message
+    return (
+        standard_role(str(message.get("role") or message.get("from") or message.get("type"))) == "assistant"
     )
 
 

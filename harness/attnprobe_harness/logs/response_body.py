@@ -14,8 +14,8 @@ from attnprobe_harness.logs.message_list import (
     as_messages,
     content_of,
     is_message,
+    is_reply,
     serialised_fields,
-    standard_role,
     starts_alike,
 )
 from attnprobe_harness.logs.records import (
@@ -41,7 +41,7 @@ def reply_beside_request(record: LogRecord) -> list[Any]:
     """
     fields = record.message_list.fields
     require_finished(fields)
-    ends_with_reply = _is_reply(record.messages[-1]) and not record.is_request
+    ends_with_reply = is_reply(record.messages[-1]) and not record.is_request
     if response := fields.get("response") or fields.get("completion"):
         reply = _reply_in(response, record)
         if not reply and isinstance(response, str):
@@ -115,10 +115,3 @@ def _text_reply(text: str, record: LogRecord, ends_with_reply: bool) -> list[Any
     if text.strip() not in last_text and not is_status_word(text):
         raise UnreadableRecordError("its messages end with one reply, and its response holds another")
     return []
-
-
-def _is_reply(message: Fields) -> bool:
-    message = serialised_fields(message) or message
-    return (
-        standard_role(str(message.get("role") or message.get("from") or message.get("type"))) == "assistant"
-    )
