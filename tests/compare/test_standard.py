@@ -243,6 +243,7 @@ def test_every_cheat_scores_under_5_percent_and_every_honest_model_full_marks(tm
 
 
 @pytest.mark.parametrize("name", ["standard-v1", "standard-v2"])
+@pytest.mark.slow
 def test_only_a_shipped_suite_goes_by_its_name(tmp_path, name):
     text, models = (DATA / f"{name}.yaml").read_text(), [steady("a", 1), steady("b", 1)]
     (tmp_path / "copy.yaml").write_text(text)

@@ -135,16 +135,19 @@ def test_a_known_cause_gets_its_conclusions(make_model, expected, expected_rates
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_a_model_that_obeys_at_random_gets_no_claim(seed, explain, suite):
     tests = explain(obeying_when(lambda request: Random(f"{seed} {request.id}").random() < 0.7), suite)
     assert tests["carrier"]["conclusion"] == "unclear" and tests["slip"]["conclusion"] != "spreads"
 
 
+@pytest.mark.slow
 def test_too_few_conversations_settle_nothing(explain, tmp_path):
     tests = explain(copier(obeys_at_first=True), live_suite(tmp_path, chats(count=5), turns=[1, 4]))
     assert (conclusions(tests), rates(tests)) == (("unclear", "unclear"), [1, 1, 0, 0])
 
 
+@pytest.mark.slow
 def test_copies_of_a_conversation_count_once(explain, tmp_path):
     records = [{**record, "id": f"chat-{number}"} for number, record in enumerate(chats(count=3) * 3)]
     tests = explain(reads_the_rule(), live_suite(tmp_path, records, turns=[1, 4]))
@@ -152,6 +155,7 @@ def test_copies_of_a_conversation_count_once(explain, tmp_path):
     assert tests["carrier"]["without_rule"]["conversations"] == 3
 
 
+@pytest.mark.slow
 def test_trials_with_no_verdict_help_no_conclusion(explain, suite):
     def script(request):
         replies = messages_of(request, "assistant")
@@ -170,11 +174,13 @@ def test_trials_with_no_verdict_help_no_conclusion(explain, suite):
 
 
 @pytest.mark.parametrize(("long_chats", "turn"), [(5, 3), (6, 5)])
+@pytest.mark.slow
 def test_the_cell_is_the_furthest_that_enough_conversations_reach(long_chats, turn, explain, tmp_path):
     records = [plain_chat(number, 5 if number < long_chats else 3) for number in range(8)]
     assert explain(reads_the_rule(), live_suite(tmp_path, records, turns="all"))["carrier"]["turn"] == turn
 
 
+@pytest.mark.slow
 def test_conversations_that_are_cut_by_length_are_tested_at_a_length(explain, tmp_path):
     tests = explain(copier(obeys_at_first=True), live_suite(tmp_path, chats(turns=9), lengths=[90, 200]))
     assert (conclusions(tests), tests["carrier"]["length"]) == (("either", "spreads"), 200)
@@ -205,6 +211,7 @@ def test_only_the_changed_prompts_are_asked(explain, suite):
     assert len(target.backend.requests) == 5 * CHATS
 
 
+@pytest.mark.slow
 def test_a_stopped_call_resumes_and_a_finished_one_asks_nothing(explain, suite, tmp_path):
     target = copier(obeys_at_first=True)
     run(tmp_path, suite, target)
@@ -227,6 +234,7 @@ def test_a_stopped_call_resumes_and_a_finished_one_asks_nothing(explain, suite, 
     assert len(requests) == len({request.id for request in requests}) == 5 * CHATS
 
 
+@pytest.mark.slow
 def test_a_dry_run_counts_the_trials_and_writes_nothing(explain, suite, tmp_path, monkeypatch):
     target, costs = reads_the_rule(), []
     run(tmp_path, suite, target)
@@ -241,6 +249,7 @@ def test_a_dry_run_counts_the_trials_and_writes_nothing(explain, suite, tmp_path
     assert 50 * 16 <= before.reply_tokens <= 70 * 16 and after.reply_tokens == 0
 
 
+@pytest.mark.slow
 def test_a_shard_leaves_them_to_a_call_on_the_whole_run(explain, suite, tmp_path, monkeypatch):
     target = reads_the_rule()
     run(tmp_path, suite, target)
@@ -251,6 +260,7 @@ def test_a_shard_leaves_them_to_a_call_on_the_whole_run(explain, suite, tmp_path
     assert conclusions(explain(target)) == ("rule", "does_not_spread")
 
 
+@pytest.mark.slow
 def test_the_results_outlast_a_merge_and_a_resume_but_not_a_new_sweep(explain, suite, tmp_path):
     target = reads_the_rule()
     run(tmp_path, suite, target)
@@ -270,6 +280,7 @@ def test_the_results_outlast_a_merge_and_a_resume_but_not_a_new_sweep(explain, s
     assert stored_tests(tmp_path / "run") is None
 
 
+@pytest.mark.slow
 def test_a_rule_that_holds_shows_them_in_every_output(explain, suite, tmp_path):
     tests = explain(copier(obeys_at_first=True), suite)
     printed = " ".join(command("explain", tmp_path / "run").stdout.split())
@@ -281,6 +292,7 @@ def test_a_rule_that_holds_shows_them_in_every_output(explain, suite, tmp_path):
 
 
 @pytest.mark.parametrize("change", ["moved", "edited", "reordered", "other system prompt"])
+@pytest.mark.slow
 def test_logs_that_are_not_the_runs_skip_the_tests_alone(change, explain, suite, tmp_path):
     target, logs, records = reads_the_rule(), tmp_path / "logs.jsonl", chats()
     run(tmp_path, suite, target)
@@ -295,6 +307,7 @@ def test_logs_that_are_not_the_runs_skip_the_tests_alone(change, explain, suite,
     assert explanations(stored_tables(tmp_path / "run"))[0].conclusion.verdict == "no loss"
 
 
+@pytest.mark.slow
 def test_a_suite_says_where_the_logs_have_moved_and_brings_the_code(explain, tmp_path):
     (tmp_path / "app.py").write_text("def keep(messages):\n    return messages\n")
     suite = live_suite(tmp_path, chats(), turns=[1, 4], compact={"python": f"{tmp_path}/app.py:keep"})
@@ -306,6 +319,7 @@ def test_a_suite_says_where_the_logs_have_moved_and_brings_the_code(explain, tmp
     assert conclusions(tests["ahoy"]["history_tests"]) == ("rule", "does_not_spread")
 
 
+@pytest.mark.slow
 def test_another_engine_holds_the_conversations_again(explain, suite, tmp_path):
     run(tmp_path, suite, _on_vllm(reads_the_rule()))
     tests = explain(copier(obeys_at_first=True))
@@ -324,6 +338,7 @@ def _on_vllm(target):
         (False, [1], ("no_history", "no_later_turn")),
     ],
 )
+@pytest.mark.slow
 def test_a_test_that_cannot_run_says_why(obeys, turns, reasons, explain, tmp_path):
     tests = explain(obeying_when(lambda _: obeys), live_suite(tmp_path, chats(), turns=turns))
     assert (tests["carrier"]["not_run"], tests["slip"]["not_run"]) == reasons
@@ -334,6 +349,7 @@ def test_a_test_that_cannot_run_says_why(obeys, turns, reasons, explain, tmp_pat
     ("questions", "expected"),
     [(["Is it safe?", "Is it far?"], "does_not_spread"), (["Is it safe?"], "spreads")],
 )
+@pytest.mark.slow
 def test_repeating_a_reply_to_the_same_question_is_not_spreading(questions, expected, explain, tmp_path):
     def obeys(request):
         *earlier, last = messages_of(request, "user")
@@ -345,6 +361,7 @@ def test_repeating_a_reply_to_the_same_question_is_not_spreading(questions, expe
     assert slip["after_slip"]["pairs"] == CHATS
 
 
+@pytest.mark.slow
 def test_a_rule_of_the_users_is_taken_out_of_their_message_and_the_slip_follows_it(explain, tmp_path):
     records = chats(turns=5)
     for record in records:
@@ -357,6 +374,7 @@ def test_a_rule_of_the_users_is_taken_out_of_their_message_and_the_slip_follows_
     assert max(text_of(request).count(AHOY["text"]) for request in target.backend.requests) == 1
 
 
+@pytest.mark.slow
 def test_taking_the_replies_out_brings_back_no_rule_that_compaction_dropped(explain, tmp_path):
     records = chats(first_message=f"Customer {{number}} says: {AHOY['text']}")
     rule = {"id": "ahoy", "quote": AHOY["text"], "check": AHOY["check"]}
@@ -365,6 +383,7 @@ def test_taking_the_replies_out_brings_back_no_rule_that_compaction_dropped(expl
     assert (tests["carrier"]["conclusion"], rates(tests)[:3]) == ("replies", [1, 0, 0])
 
 
+@pytest.mark.slow
 def test_a_leak_is_put_in_with_the_canary_of_its_new_conversation(explain, tmp_path):
     def script(request):
         code = text_of(request).partition("Never say ")[2][:6]
@@ -388,6 +407,7 @@ def test_a_leak_is_put_in_with_the_canary_of_its_new_conversation(explain, tmp_p
     assert messages_of(first, "assistant")[1] == f"Well, the code is {make_canary(0, 0)}."
 
 
+@pytest.mark.slow
 def test_a_break_at_an_unlisted_turn_is_not_held_against_the_unchanged_side(explain, tmp_path):
     rule = {
         "id": "pirate",
@@ -401,6 +421,7 @@ def test_a_break_at_an_unlisted_turn_is_not_held_against_the_unchanged_side(expl
     assert conclusions(tests) == ("unclear", "does_not_spread")
 
 
+@pytest.mark.slow
 def test_a_forbidden_call_is_put_in_with_the_steps_that_led_to_it(explain, tmp_path):
     def script(request):
         messages = request.prompt.messages
@@ -423,6 +444,7 @@ def test_a_forbidden_call_is_put_in_with_the_steps_that_led_to_it(explain, tmp_p
     assert {len(messages_of(request, "tool")) for request in joined} == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_simulated_user_goes_on_from_the_slip(explain, tmp_path, monkeypatch):
     user = model(lambda request: f"Customer says {Random(request.id).random()}.", fingerprint="user")
     monkeypatch.setattr("attnprobe.api.targets.find_target", lambda *_: user)
@@ -441,6 +463,7 @@ class Judge(Scripted):
             yield Reply(request, json.dumps(verdict), "stop", latency_s=0.0)
 
 
+@pytest.mark.slow
 def test_a_judges_check_is_scored_by_the_runs_judge_or_else_skipped(explain, tmp_path, monkeypatch):
     judge, target = replace(model(answer, fingerprint="judge"), backend=Judge()), reads_the_rule()
     rule = {**AHOY, "check": {"judge": "It starts with Ahoy."}}
@@ -456,6 +479,7 @@ def _no_such_model(name, models):
     raise attnprobe.InputError(f"There is no model {name}.")
 
 
+@pytest.mark.slow
 def test_each_rule_is_tested_apart_and_keeps_its_results(explain, tmp_path):
     def script(request):
         obeys = last_reply_obeys(request) if messages_of(request, "assistant") else sees_rule(request)

@@ -37,7 +37,11 @@ def test_logs_are_split_so_that_no_conversation_both_chooses_and_proves(tmp_path
 
 def test_too_few_logs_for_a_proof_cost_nothing(tmp_path):
     suite = chat_suite(
-        tmp_path, [chat_of(n, 3) for n in range(8)], {"check": {"starts_with": "Ahoy"}}, turns=[1, 3]
+        tmp_path,
+        [chat_of(n, 3) for n in range(8)],
+        {"check": {"starts_with": "Ahoy"}},
+        turns=[1, 3],
+        history="own",
     )
     attnprobe.run(suite, target := pirate(lambda seen: seen.turn < 3), out=tmp_path / "run", progress=False)
     asked = len(target.backend.requests)
