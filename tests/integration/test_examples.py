@@ -90,19 +90,23 @@ def test_a_pages_examples_run(page, workspace, tmp_path, monkeypatch):
             assert result.exit_code in ((0, 1, 3) if step[0] == "fix" else (0,)), (step, result.output)
 
 
-def test_the_agent_tutorial_ends_in_a_gate_that_passes(tmp_path, monkeypatch):
-    """A random model keeps no rule, so this page gets a scripted one, which keeps it when it is reminded."""
+def test_the_agent_tutorial_finds_a_loss_that_fails_the_gate(tmp_path, monkeypatch):
+    """A random model keeps no rule, so this page gets a scripted one, which keeps it only in early turns."""
+
+    def forgets(call):
+        is_asked = "about slugs?" in call.texts[-1] and "copper" in call.texts[0]
+        return "Use copper tape." if is_asked and call.turn < 4 else f"I am sorry, at turn {call.turn}."
+
     monkeypatch.chdir(tmp_path)
-    with Loopback(
-        lambda call: "Ahoy!" if "Ahoy" in call.texts[0 if call.turn < 3 else -1] else "No."
-    ) as server:
-        Path("models.yaml").write_text(yaml.safe_dump({"models": {"granite-350m": server.entry()}}))
+    exit_codes = {}
+    with Loopback(forgets) as server:
+        Path("models.yaml").write_text(yaml.safe_dump({"models": {"smol-360m": server.entry()}}))
         for step in EXAMPLES[AGENT]:
             if isinstance(step, tuple):
                 Path(step[0]).write_text(step[1], encoding="utf-8")
-            else:
-                assert command(*(word for word in step if word != "--steer")).exit_code == 0, step
-    assert step[0] == "gate"
+            elif step[0] != "explain":  # It needs weights, and the dilution tutorial runs it.
+                exit_codes[step[0]] = command(*step).exit_code
+    assert exit_codes == {"run": 0, "fix": 1, "gate": 1}
 
 
 def test_the_demo_goes_through_its_three_steps(tiny_folder, tmp_path):

@@ -141,7 +141,8 @@ def describe_evidence(
     if evidence.share:
         sentences.append(f"Beyond the placebo, that wins back {_in_percent(evidence.share)} of the loss.")
     sentences.append(
-        f"We also took attention away from the rule in the short prompt, which cost {_in_points(evidence.starving)}."
+        f"We also took attention away from the rule in the short prompt, which cost {_in_points(evidence.starving)}, "
+        "apart from any replies that it made degenerate."
     )
     sentences.append(_closing_sentence(evidence, pairs, repeats_needed))
     return " ".join(sentences)

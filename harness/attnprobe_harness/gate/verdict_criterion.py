@@ -63,7 +63,7 @@ def verdict_criteria(
 def _pass_message(waived_reasons: list[Reason]) -> str:
     """Return the message of a pass, which says so if the report's own verdict is a failure."""
     if failures := [reason.message for reason in waived_reasons if reason.outcome == "fails"]:
-        return f"The report says that it fails, and this gate's own limits allow that. {' '.join(failures)}"
+        return f"The report says that it fails. This gate leaves that to the limits that you set. {' '.join(failures)}"
     return "Nothing else speaks against a pass." if waived_reasons else "The rule holds."
 
 

@@ -95,7 +95,7 @@ def test_a_model_that_obeys_60_percent_everywhere_does_not_pass(tmp_path):
     assert {exit_code(tables, **limits) for limits in ({}, {"min_length": 200}, {"max_dilution": 0.1})} == {1}
     assert run_findings(tables)[0].is_often_broken
     code, output = gated(tables, min_adherence=0.5)
-    assert (code, "this gate's own limits allow that" in output) == (0, True)
+    assert (code, "The report says that it fails" in output) == (0, True)
 
 
 def test_too_few_repeats_pass_nothing_and_the_step_that_is_named_settles_it(tmp_path):
