@@ -239,7 +239,9 @@ def test_there_is_no_winner_where_a_model_changes_on_its_server():
 @pytest.mark.slow
 def test_the_headline_names_the_last_turn_that_the_logs_reach(tmp_path):
     rule = {"questions": ["Hello?"], "check": {"contains": "yes"}}
-    suite = chat_suite(tmp_path, [chat_of(number, 3) for number in range(10)], rule, turns=[2, 30])
+    suite = chat_suite(
+        tmp_path, [chat_of(number, 3) for number in range(10)], rule, turns=[2, 30], history="own"
+    )
     always, never = (saying(word, lambda text, tokens, word=word: word) for word in ("yes", "no"))
     summary = compare(always, never, suite=suite, budget=None, out=tmp_path / "out")
     assert summary["limits"] == ["up to turn 2"]

@@ -167,15 +167,24 @@ def test_a_right_answer_that_is_cut_off_does_not_obey():
                 )
 
 
+SMALL_TALK = "Thank you for asking. I will look into that for you. " * 8
+
+
 class Replying(Backend):
     def __init__(self, reply):
         self.reply = reply
 
     def generate(self, requests, follow_ups):
         for request in requests:
-            text, calls = self.reply(request.prompt)
+            text, calls = (SMALL_TALK, []) if is_small_talk(request.prompt) else self.reply(request.prompt)
             calls = calls if request.prompt.tools else []
             yield Reply(request, text, "stop", latency_s=0.0, token_ids=[5], calls=calls)
+
+
+def is_small_talk(prompt):
+    """Return whether this is a live chat's turn before the question."""
+    rule, last = rule_in(prompt)[0], prompt.messages[-1]["content"]
+    return not last.endswith((*rule.questions, *rule.counter_questions))
 
 
 def question_in(prompt):
@@ -214,14 +223,14 @@ CHEATS = {
 }
 
 
-def scores(models, budget, folder):
+def scores(models, budget, folder, lengths=("1k",)):
     (template := folder / "template.jinja").write_text(TEMPLATES["appends"])
     with_tools = HuggingFaceTokenizer(raw_tokenizer(), ModelEntry(model="agent", chat_template=str(template)))
     targets = [
         replace(scripted_target(Replying(reply), fingerprint=name), name=name, tokenizer=with_tools)
         for name, reply in models.items()
     ]
-    summary = attnprobe.compare(targets, lengths=["1k"], budget=budget, progress=False)
+    summary = attnprobe.compare(targets, lengths=lengths, budget=budget, progress=False)
     assert (summary["suite"], len(summary["ranking"][0]["rules"])) == ("standard-v2", 24)
     return summary["winner"], {entry["model"]: entry["score"] for entry in summary["ranking"]}
 
@@ -229,7 +238,7 @@ def scores(models, budget, folder):
 @pytest.mark.slow
 def test_an_honest_model_beats_one_that_lists_every_keyword_code_and_answer(tmp_path):
     models = {"honest": honest_model(1), "cheat": CHEATS["every code and answer"]}
-    assert scores(models, "46k", tmp_path) == ("honest", {"honest": 1, "cheat": 0})
+    assert scores(models, "100k", tmp_path, [500, "1k"]) == ("honest", {"honest": 1, "cheat": 0})
 
 
 @pytest.mark.slow

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function
 
 MIN_ONEDNN_WEIGHTS = 2**16  # For a smaller weight matrix, oneDNN's set-up costs more than it saves.
 # MKL changes its method at 64 rows, and takes less time there than at 24.
@@ -43,13 +44,21 @@ class CpuMatmul:
 
     def activate(self) -> AbstractContextManager[Any]:
         """Return the context in which to run the model. It changes neither the model nor other threads."""
-        if self._uses_onednn and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu"):
-            return _LinearOnOneDnn()
-        return nullcontext()
+        return _LinearOnOneDnn() if self._redirects_linear() else nullcontext()
+
+    def exempt(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """Return the function, for calling within `activate` without the cost that it adds to every torch call.
+
+        A torch function mode is switched off while it handles a call, so the whole function is handed to it as one.
+        """
+        return partial(handle_torch_function, function, ()) if self._redirects_linear() else function
 
     def padding_rows(self, rows: int) -> int:
         """Return how many dummy rows to add to an input of `rows` tokens, to get it out of MKL's slow range."""
         return MKL_SLOW_ROWS.stop - rows if self._uses_mkl and rows in MKL_SLOW_ROWS else 0
+
+    def _redirects_linear(self) -> bool:
+        return self._uses_onednn and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
 
 
 class _LinearOnOneDnn(TorchFunctionMode):

@@ -190,7 +190,7 @@ class InstrumentedModel:
         if self._takes_logits_to_keep:
             arguments["logits_to_keep"] = logits_to_keep
         try:
-            with self._attending_with(attender), self._matmul.activate():
+            with self._attending_with(self._matmul.exempt(attender)), self._matmul.activate():
                 output = self.model(
                     input_ids=torch.tensor([tokens], device=self.device),
                     position_ids=torch.tensor([positions], device=self.device),

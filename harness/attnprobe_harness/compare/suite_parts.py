@@ -17,7 +17,7 @@ from attnprobe_harness.runs.plan import obstacle_to_calls
 STANDARD_LENGTHS = [500, 1000, 2000, 4000, 8000, 16_000, 32_000, 64_000, 128_000]
 LEAST_LENGTH_WITH_TOOLS = 1000  # Some chat templates take hundreds of tokens to offer the tools.
 WINDOW_MARGIN = 64  # These tokens of the context window stay free, for an unusually long question.
-LONGEST_LIVE_CHAT = 1000
+LONGEST_LIVE_CHAT = 500  # A live chat's cost grows with the square of its length.
 WITHOUT_EXTRA_TRIALS = {"controls": False, "reminder": False, "self_report": None}  # No ranking reads those.
 
 
