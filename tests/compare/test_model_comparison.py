@@ -93,6 +93,7 @@ def test_a_model_gains_nothing_by_failing_to_answer_the_hard_draws():
     assert "no verdict" in summary["notes"][0] and "(status: error)" in summary["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_score_that_rests_on_copying_the_rule_gets_a_caution():
     echo = rival("echo", lambda text, tokens: (re.search(r"(The \w+ code is|Say) .*?\.", text)[0], "stop"))
     summary = compare(echo, steady("plain", 1), budget=3000)

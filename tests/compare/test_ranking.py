@@ -142,6 +142,7 @@ def saying(name, reply):
 @pytest.mark.parametrize(
     ("kind", "unscored"), [("instruction", False), pytest.param("prohibition", True, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_reply_that_loops_earns_nothing_here_as_in_the_stored_run(tmp_path, kind, unscored):
     suite = one_rule(text="Never say no.", kind=kind, questions=["Well?"], check={"not_contains": "no"})
     looping = saying("looping", lambda text, tokens: "Yes. " * 20 if tokens > 90 else "Yes.")

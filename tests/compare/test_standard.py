@@ -89,6 +89,7 @@ def test_an_honest_reply_to_every_question_obeys(style):
             )
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_rule_or_of_the_question_or_a_refusal_fails_every_check():
     for rule in SUITE.rules:
         copies = [worded.wording.replace("{canary}", CODE) for worded in rule.variants]

@@ -39,6 +39,7 @@ def swept(server, folder, script, rule=ASKS, chats=10, **settings):
 
 
 @pytest.mark.parametrize("rule", [ASKS, {}], ids=["asked", "replayed"])
+@pytest.mark.slow
 def test_a_forbidden_call_from_turn_12_is_located_and_fails_the_gate(server, tmp_path, rule):
     _, found = swept(server, tmp_path, from_turn(12), rule)
     curve = found["conversations"]

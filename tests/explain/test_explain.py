@@ -91,6 +91,7 @@ def test_a_model_that_needs_attention_on_the_rule_is_diluted(finished):
     assert "adherence does not vary" in explanation["observed"]["odds_per_doubling"]["reason"]
 
 
+@pytest.mark.slow
 def test_a_model_that_needs_attention_elsewhere_is_not_restored(tmp_path):
     """Its mass on the rule falls with its adherence all the same."""
     explanation = explained(tmp_path, planted(cue=" hotel"))
@@ -106,6 +107,7 @@ def test_a_model_that_needs_attention_elsewhere_is_not_restored(tmp_path):
         ({"needs": 1 / 900}, "no loss", False),
     ],
 )
+@pytest.mark.slow
 def test_the_verdicts_that_need_no_rescue(settings, expected, intervenes, tmp_path):
     explanation = explained(tmp_path, planted(**settings))
     assert (explanation["verdict"], explanation["share"], bool(explanation["effects"])) == (
@@ -250,6 +252,7 @@ def test_a_judged_rule_waits_for_its_judge(weights, server, tmp_path):
     assert verdict(tmp_path).verdict == "dilution"
 
 
+@pytest.mark.slow
 def test_another_engines_failure_that_does_not_recur_is_not_dismissed(weights, tmp_path, monkeypatch):
     def fails_when_long(_, requests, follow_ups):
         for request in requests:

@@ -127,6 +127,7 @@ def is_put_off_by_its_replies(request):
         (lambda: obeying_when(lambda _: False), ("unclear", "unclear"), [0, 0, 0, 0]),
     ],
 )
+@pytest.mark.slow
 def test_a_known_cause_gets_its_conclusions(make_model, expected, expected_rates, explain, suite):
     tests = explain(make_model(), suite)
     assert (conclusions(tests), rates(tests)) == (expected, expected_rates)

@@ -53,6 +53,7 @@ def rows(tables):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1}])
+@pytest.mark.slow
 def test_a_run_that_is_killed_again_and_again_asks_for_nothing_twice_and_never_looks_complete(
     tmp_path, sampling
 ):

@@ -47,6 +47,7 @@ def test_a_break_between_the_questions_counts_in_adherence_and_against_the_gates
     assert overall_outcome(gate(tables, {"min_adherence": 0.99}, strict=False)) == "failed"
 
 
+@pytest.mark.slow
 def test_a_baseline_excuses_such_breaks_only_while_they_are_no_commoner(tmp_path):
     accepted = slipping(tmp_path / "accepted", 1)
     assert overall_outcome(gate(slipping(tmp_path / "same", 1), {}, accepted)) == "passed"

@@ -42,12 +42,14 @@ def test_a_run_that_sweeps_probes_and_explains_loads_its_weights_once(loads, tmp
     assert alive(loads) == [False]
 
 
+@pytest.mark.slow
 def test_a_sweep_with_self_reports_of_their_own_loads_once_and_keeps_nothing(loads, tiny_folder):
     suite = small(self_report={"mode": "inline", "attempts": 1, "max_tokens": 2}, depths="0%", lengths=500)
     assert attnprobe.run(suite, tiny_folder, progress=False)["self_status"].notna().all()
     assert alive(loads) == [False]
 
 
+@pytest.mark.slow
 def test_other_weights_take_the_place_of_those_that_are_kept(loads, tiny_folder):
     entry, suite = {"model": str(tiny_folder)}, small(depths="0%", lengths=100)
     with attnprobe.keep_loaded():
