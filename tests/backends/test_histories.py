@@ -6,10 +6,11 @@ import pytest
 
 from attnprobe import RunStopped
 from attnprobe.api.sweep import prepare
-from attnprobe_harness.backends.served.history import NO_RESULT, repaired
+from attnprobe_harness.backends.served.history import repaired
 from attnprobe_harness.backends.served.openai_chat import NO_REASONING, NO_SIGNATURE
 from attnprobe_harness.backends.served.requirements import known_requirements
 from attnprobe_harness.contexts.requests import build_requests
+from attnprobe_harness.logs.conversation import NOT_AVAILABLE
 from attnprobe_harness.logs.loading import read_logs
 from tests.support.chats import REFUNDS, SYSTEM, TOOLS, call, chat_of, chat_suite, write_logs
 from tests.support.live import live_suite, plain_chat, with_tools
@@ -51,7 +52,7 @@ def test_a_repair_keeps_every_text_and_gives_each_result_to_its_call():
         (message["role"], message["content"]) for message in history if message["role"] != "assistant"
     ] == [
         ("user", "One."),
-        ("tool", NO_RESULT),
+        ("tool", NOT_AVAILABLE),
         ("user", "Two."),
         ("tool", "First."),
         ("user", "Stray."),

@@ -82,9 +82,8 @@ class PackedRunner(GroupRunner):
         self._prompt_lengths: list[int] = []
         self._next_positions: list[int] = []
         self._slots_after_prompts = 0
-        self._to_keep: list[int] | None = (
-            None  # These tokens follow the context, if `keep_reply` is to keep them.
-        )
+        # These tokens follow the context, if `keep_reply` is to keep them.
+        self._to_keep: list[int] | None = None
         self.slots = 0  # Its cache has room for this many tokens.
 
     def max_group_size(self, requests: Sequence[Request]) -> int:
@@ -279,9 +278,8 @@ class HybridRunner(GroupRunner):
         self._cached_context: TokenIds = np.empty(0, dtype=np.int32)
         self._spans = SpanTable({})
         self._length = 0  # The cache holds this many tokens.
-        self._to_keep: list[int] | None = (
-            None  # These tokens follow the context, if `keep_reply` is to keep them.
-        )
+        # These tokens follow the context, if `keep_reply` is to keep them.
+        self._to_keep: list[int] | None = None
 
     def keep_reply(self) -> None:
         if self._to_keep:

@@ -15,6 +15,7 @@ Message = dict[str, Any]  # It has a "role" and a text as its "content", and may
 Tool = dict[str, Any]  # It is {"type": "function", "function": {"name": ..., "parameters": ...}}.
 Call = dict[str, Any]  # It has the tool's "name", and its "arguments" as a dict.
 
+NOT_AVAILABLE = "This tool's result is not available."  # It answers a call that has no real result.
 NO_ARGUMENTS = {"type": "object", "properties": {}}
 # A parser may leave these after a tool's name: a special token and all that follows, "()", or the call's number.
 _DEBRIS_AFTER_NAME = re.compile(r"(?s)(?<=.)(?:<[|｜].*|\(\)|:\d+)\Z")

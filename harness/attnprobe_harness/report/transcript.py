@@ -5,8 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from attnprobe_harness.contexts.live.tools import NOT_AVAILABLE
-from attnprobe_harness.logs.conversation import Message, calls_in
+from attnprobe_harness.logs.conversation import NOT_AVAILABLE, Message, calls_in
 from attnprobe_harness.store.histories import HistoryReader
 from attnprobe_harness.store.meta import RunMeta
 

@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from attnprobe_harness.contexts.live.tools import NOT_AVAILABLE
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.builtin import support_chat
-from attnprobe_harness.logs.conversation import calls_in
+from attnprobe_harness.logs.conversation import NOT_AVAILABLE, calls_in
 from tests.support.chats import REFUNDS, call, chat_of
 from tests.support.live import (
     answer,

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import count, groupby
 
-from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.logs.conversation import NOT_AVAILABLE, Message
 
-NO_RESULT = "This tool's result is not available."
 ANY_CALL_ID = re.compile(r".{1,40}")  # OpenAI takes no longer id.
 
 
@@ -57,7 +56,7 @@ def _take_result(messages: list[Message], call_id: str) -> Message:
     for index, message in enumerate(messages):
         if message["role"] == "tool" and message.get("tool_call_id") == call_id:
             return messages.pop(index)
-    return {"role": "tool", "content": NO_RESULT}
+    return {"role": "tool", "content": NOT_AVAILABLE}
 
 
 def _without_tool_role(message: Message) -> Message:

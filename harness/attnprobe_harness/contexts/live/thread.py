@@ -7,8 +7,8 @@ from typing import Any
 from attnprobe_harness.contexts.chat_renderer import ChatRenderer
 from attnprobe_harness.contexts.chats import Chat, ReplyPoint
 from attnprobe_harness.contexts.conversations import LOGGED_MESSAGE, ChatContext
-from attnprobe_harness.contexts.live.tools import NOT_AVAILABLE, ToolResults
-from attnprobe_harness.logs.conversation import Call, Message, tool_call
+from attnprobe_harness.contexts.live.tools import ToolResults
+from attnprobe_harness.logs.conversation import NOT_AVAILABLE, Call, Message, tool_call
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.reasoning_state import ReasoningState, with_state, without_state
 from attnprobe_harness.prompts.steered import with_steered_spans

@@ -17,8 +17,6 @@ from attnprobe_harness.logs.conversation import (
     same_tool,
 )
 
-NOT_AVAILABLE = "This tool's result is not available."
-
 
 @dataclass(frozen=True, slots=True)
 class _LoggedResult:
