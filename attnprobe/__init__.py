@@ -1,6 +1,8 @@
 """Map where a model stops obeying a rule in a long prompt, with the attention on that rule beside it.
 
 `run` finds where a rule fails, `explain` tests why, `fix` finds and validates a change, and `report` writes it all up.
+`load_fix` applies that change in an application.
+
 A rule is an instruction that the model is to follow, such as "Begin every reply with Ahoy".
 """
 
@@ -11,6 +13,7 @@ if TYPE_CHECKING:
     from attnprobe import plot
     from attnprobe.api.attention import heads, load_attention, probe, tokens
     from attnprobe.api.compare import compare
+    from attnprobe.api.deployment import load_fix
     from attnprobe.api.explaining import explain, intervene
     from attnprobe.api.fix import fix
     from attnprobe.api.reporting import report
@@ -21,11 +24,12 @@ if TYPE_CHECKING:
     from attnprobe.attention.probe import AttentionProbe
     from attnprobe.attention.spans import find_span
     from attnprobe.engines.weights.model_cache import keep_loaded
-    from attnprobe_harness.errors import InputError, RunStopped
+    from attnprobe_harness.errors import InputError, RetriesExhausted, RunStopped
 
 __all__ = [
     "AttentionProbe",
     "InputError",
+    "RetriesExhausted",
     "RunStopped",
     "TrialResult",
     "UnsupportedModelError",
@@ -37,6 +41,7 @@ __all__ = [
     "intervene",
     "keep_loaded",
     "load_attention",
+    "load_fix",
     "plot",
     "probe",
     "report",
@@ -50,6 +55,7 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "attnprobe.api.attention": ("heads", "load_attention", "probe", "tokens"),
     "attnprobe.api.explaining": ("explain", "intervene"),
+    "attnprobe.api.deployment": ("load_fix",),
     "attnprobe.api.fix": ("fix",),
     "attnprobe.api.compare": ("compare",),
     "attnprobe.api.reporting": ("report",),
@@ -60,7 +66,7 @@ _NAMES_BY_MODULE = {
     "attnprobe.attention.probe": ("AttentionProbe",),
     "attnprobe.attention.spans": ("find_span",),
     "attnprobe.engines.weights.model_cache": ("keep_loaded",),
-    "attnprobe_harness.errors": ("InputError", "RunStopped"),
+    "attnprobe_harness.errors": ("InputError", "RetriesExhausted", "RunStopped"),
 }
 
 

@@ -11,6 +11,7 @@ command share the rest of the module.
     attention    probe, inspect, heads, tokens and load_attention
     explaining   explain and intervene
     fix          fix
+    deployment   load_fix
     gating       gate
     scoring      score and review
     results      show, export and merge

@@ -20,8 +20,10 @@ from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.suite import Suite, SuiteSource
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.result import FIX_FOLDER, FixResult
-from attnprobe_harness.fixes.search.candidates import Approver, read_user_prompts
+from attnprobe_harness.fixes.search.candidates import read_user_prompts
+from attnprobe_harness.fixes.search.examples import read_user_examples
 from attnprobe_harness.fixes.search.holdout import SearchEffort
+from attnprobe_harness.fixes.search.rewording import Approver
 from attnprobe_harness.fixes.search.search import SearchOptions, fix_run
 from attnprobe_harness.fixes.search.search_context import RunToFix
 from attnprobe_harness.runs.budget import Budget
@@ -39,6 +41,7 @@ class FixRequest:
 
     rules: str | Sequence[str] | None = None  # None stands for every rule.
     files: Sequence[PathLike] = ()  # Each holds a whole system prompt to try.
+    examples: PathLike | None = None  # This file holds exchanges to try as examples.
     steer: bool = False  # If true, biasing or moving the rule's attention is tried too.
     model: Any = None  # None stands for the run's own model.
     rewriter: Any = None  # This model rewords each lost rule.
@@ -62,6 +65,7 @@ def fix_folder(
         suite = _find_trusted_suite(source, request, folder / FIX_FOLDER)
         rule_ids = {rule.id for rule in suite.rules_named(request.rules)}
         user_prompts = read_user_prompts([Path(path) for path in request.files], suite)
+        user_examples = read_user_examples(Path(request.examples)) if request.examples else ()
 
         model = find_run_target(tables.meta, request.model, request.models, in_transformers=request.steer)
         judge = _find_judge(tables.meta, request)
@@ -79,6 +83,7 @@ def fix_folder(
         options = SearchOptions(
             rule_ids=rule_ids,
             user_prompts=user_prompts,
+            user_examples=user_examples,
             may_steer=request.steer,
             rewriter=rewriter,
             approve=request.approve,
@@ -123,6 +128,7 @@ def fix(
     *,
     rules: str | Sequence[str] | None = None,
     prompts: PathLike | Sequence[PathLike] = (),
+    examples: PathLike | None = None,
     rewriter: Any = None,
     approve: Callable[[str, str], bool] | None = None,
     steer: bool = False,
@@ -141,7 +147,8 @@ def fix(
         tokenizer: The tokenizer of a loaded model.
         rules: The ids of the rules to fix. The default is all of them.
         prompts: Files that each hold a whole system prompt to try, as with --try.
-        rewriter: A model that rewords each lost rule.
+        examples: A YAML file with a list of exchanges to try as examples, each with `user` and `assistant`.
+        rewriter: A model that rewords each lost rule. It is shown some replies that broke the rule.
         approve: Is called with a rule's id and a rewording, which is tried only if this returns true.
         steer: Whether to try steering attention too, which needs open weights.
         budget: The most prompt tokens that this call may send, such as "2m".
@@ -165,6 +172,7 @@ def fix(
     request = FixRequest(
         rules=rules,
         files=[prompts] if isinstance(prompts, str | os.PathLike) else prompts,
+        examples=examples,
         steer=steer,
         model=model_argument(model, tokenizer),
         rewriter=rewriter,

@@ -47,6 +47,8 @@ def run_demo(model: str, folder: Path, use_builtin_models: bool, announce: Calla
         announce("Step 2 of 3: why? Changing the model's attention, and watching what it does.")
         explain_folder(folder, model, models, suite=None, settings=ExplainSettings(cells=1, doses=()))
 
-        announce("Step 3 of 3: what brings it back? Trying fixes, and proving the best on fresh trials.")
+        announce(
+            "Step 3 of 3: what brings it back? Trying fixes, and validating the best on held-out trials."
+        )
         effort = SearchEffort(DEMO_SEARCH_REPEATS, DEMO_VALIDATION_REPEATS)
         fix_folder(folder, FixRequest(model=model, models=models, effort=effort), Budget(), announce)

@@ -20,17 +20,13 @@ from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.rope import KeyRotation
 from attnprobe.attention.spans import span_at
 from attnprobe.engines.passes.interventions import steering_for
-from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.config.rule import pattern_with_any_canary
 from attnprobe_harness.contexts.requests import require_heads_exist, steering_intervention
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.kinds.steer import SteerSettings
-from attnprobe_harness.fixes.result import FIX_FILE, FIX_FOLDER, SteeringFix, load_fix
-from attnprobe_harness.parsing.quoting import quote_pattern
+from attnprobe_harness.fixes.result import FIX_FILE, FIX_FOLDER, SteeringFix, load_result
 from attnprobe_harness.prompts.prompt import Spans
 from attnprobe_harness.prompts.steered import STEERED, first_matches, merge_ranges
-
-# At either end of a rule, a canary matches only this, so that it does not run on into the chat template's text.
-CANARY_AT_EDGE = r"\w+(?:[-./@]\w+)*"
 
 
 @contextmanager
@@ -54,12 +50,14 @@ def steer(model: Any, tokenizer: Any, fix: PathLike) -> Iterator[None]:
         >>> with attnprobe.steer(model, tokenizer, "runs/smol/fix"):
         ...     output = model.generate(input_ids, max_new_tokens=100)
     """
-    result = load_fix(_find_fix_file(fix))
+    result = load_result(_find_fix_file(fix))
     if not result.steering:
-        raise InputError(f"The fix in {fix} does not steer. Apply its prompt.md, or its remind.py.")
+        raise InputError(f"The fix in {fix} does not steer. Apply it with attnprobe.load_fix.")
     name = model.config.name_or_path
     if name and Path(name).name != Path(result.model).name:
-        warnings.warn(f"The steering was proven on {result.model}, and this model is {name}.", stacklevel=3)
+        warnings.warn(
+            f"The steering was validated on {result.model}, and this model is {name}.", stacklevel=3
+        )
     require_stock_attention(model)
     get_rotation = cache(partial(KeyRotation, model))
     generate = model.generate
@@ -106,16 +104,6 @@ def _single_prompt(ids: Any) -> list[int]:
     return ids[0].tolist()
 
 
-def _rule_pattern(wording: str) -> str:
-    """Return a regular expression for a rule's wording, in which the canary placeholder matches any code."""
-    pattern = quote_pattern(wording)
-    canary = quote_pattern(CANARY)
-    start = CANARY_AT_EDGE if pattern.startswith(canary) else ""
-    end = CANARY_AT_EDGE if pattern.endswith(canary) else ""
-    middle = pattern.removeprefix(canary).removesuffix(canary).replace(canary, r"\S+?")
-    return start + middle + end
-
-
 def _find_steered_rules(
     ids: list[int], tokenizer: Any, rules: Sequence[SteeringFix]
 ) -> tuple[Spans, SteerSettings]:
@@ -124,11 +112,11 @@ def _find_steered_rules(
     ranges = []
     settings = set()
     for rule in rules:
-        if match := next(first_matches(map(_rule_pattern, rule.wordings), text), None):
+        if match := next(first_matches(map(pattern_with_any_canary, rule.wordings), text), None):
             ranges.append(span_at(tokenizer, ids, match.start(), match[0]))
             settings.add(SteerSettings.model_validate(rule.settings))
     if not ranges:
         raise InputError(f"The prompt does not hold the rule that is to be steered: {rules[0].wordings[0]}")
     if len(settings) > 1:
-        raise InputError("The prompt holds rules that were proven apart, each with steering of its own.")
+        raise InputError("The prompt holds rules that were validated apart, each with steering of its own.")
     return {STEERED: merge_ranges(ranges)}, settings.pop()

@@ -105,6 +105,8 @@ def find_probe_target(meta: ModelMeta, model: Any, models: PathLike | None, size
             "This run's replies were steered by a fix, and reading its prompts again would leave that out. "
             "The attention under steering is already in the run's export."
         )
+    if isinstance(meta, RunMeta) and any(entry.prefill for entry in meta.suite.fixes):
+        raise InputError("A fix started this run's replies, so the model did not choose how they open.")
     model_compatibility.require_known_tokens(meta)
     target = local_target(_stored_weights_entry(meta) if model is None else model, models)
     # This raises for a model that cannot read the run's tokens.

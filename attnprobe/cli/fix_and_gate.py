@@ -33,6 +33,10 @@ def fix(
         list[Path] | None,
         typer.Option("--try", metavar="FILE", help="A whole system prompt of your own; may be repeated."),
     ] = None,
+    examples: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Your own example exchanges: a YAML list of {user, assistant}."),
+    ] = None,
     rewriter: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A model that rewords the rule, for you to approve.")
     ] = None,
@@ -47,7 +51,7 @@ def fix(
     suite: RunSuiteOption = None,
     models: ModelsFileOption = None,
 ) -> None:
-    """Find a change that brings a lost rule back, and prove it on fresh trials."""
+    """Find a change that brings a lost rule back, and validate it on held-out trials."""
     from attnprobe.api.fix import FixRequest, fix_folder
     from attnprobe.api.results import read_run
 
@@ -55,6 +59,7 @@ def fix(
     request = FixRequest(
         rules=rule,
         files=files or (),
+        examples=examples,
         steer=steer,
         model=model,
         rewriter=rewriter,

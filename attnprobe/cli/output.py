@@ -103,7 +103,7 @@ def print_and_write_report(
     print_rich(terminal_report(findings, in_full))
     if findings.fix and "fix" in in_full:
         fix_files = sorted(path.name for path in folder.glob("fix/*.*"))
-        say(f"Wrote {', '.join(fix_files)} in {folder / 'fix'}.")
+        say(f"{folder / 'fix'} holds {', '.join(fix_files)}.")
     say_notes(findings.tables)
     written = write_run_report(folder, findings, max_figures)
     say_report_written(written.page)

@@ -79,7 +79,7 @@ class ReplyBuilder:
             return
         if self._constraint:
             self._constraint.accept(token)
-        recent = reply_text(self._tokenizer, self._tokens[-self._lookback :])
+        recent = self._tokenizer.decode(self._tokens[-self._lookback :], clean_up_tokenization_spaces=False)
         if "answer" not in self._measured and self._splitter.answer_follows_reasoning(recent):
             self._measured["answer"] = mass
         if any(stop in recent for stop in self.request.stop):
@@ -92,7 +92,7 @@ class ReplyBuilder:
         request = self.request
         return Reply(
             request,
-            text=reply_text(self._tokenizer, self._tokens, self._end_tokens, request.stop),
+            text=reply_text(self._tokenizer, request, self._tokens, self._end_tokens),
             finish=self.finish or "length",  # A teacher-forced reply may end with no end token.
             latency_s=latency_s,
             completion_tokens=len(self._tokens),

@@ -130,7 +130,7 @@ class VllmEngine(Backend):
                 continue
             yield Reply(
                 request,
-                text=reply_text(self._tokenizer, tokens, self._end_ids, request.stop),
+                text=reply_text(self._tokenizer, request, tokens, self._end_ids),
                 finish=finish,
                 latency_s=latency_s,
                 completion_tokens=len(tokens),

@@ -49,3 +49,15 @@ def disk_full(path: object) -> InputError:
         f"The disk is full, so {path or 'the output'} cannot be written. Nothing that was stored is lost: "
         "free some space, and run the same command again."
     )
+
+
+class RetriesExhausted(RuntimeError):
+    """A fix's last retry broke a rule too. The reply is left out, since it may hold what the rule forbids."""
+
+    def __init__(self, rule_ids: list[str], retries: int) -> None:
+        super().__init__(rule_ids, retries)
+        self.rule_ids = rule_ids
+        self.retries = retries
+
+    def __str__(self) -> str:
+        return f"No reply was shown to keep {' and '.join(self.rule_ids)}, in {self.retries + 1} requests."

@@ -43,7 +43,8 @@ class Scripted(Backend):
         self.requests = []
 
     def generate(self, requests, follow_ups):
-        for request in requests:
+        requests = iter(requests)
+        while request := follow_ups.popleft() if follow_ups else next(requests, None):
             text, finish = self.script(request)
             self.requests.append(request)
             error = "it broke" if finish == "error" else None

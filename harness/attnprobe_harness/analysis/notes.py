@@ -18,7 +18,7 @@ from attnprobe_harness.store.tables import RunTables, sweep_hash
 from attnprobe_harness.trials.arms import SWEEP
 
 STALE_FIX_NOTE = (
-    "The run has changed since its fix was proven, so that is left out. `attnprobe fix` reuses its replies."
+    "The run has changed since its fix was found, so that is left out. `attnprobe fix` reuses its replies."
 )
 # A rule's heatmap already shows these kinds of reason, so they are not repeated as flags.
 KINDS_SHOWN_BY_THE_MAP = ("adherence", "broken", "too_few")

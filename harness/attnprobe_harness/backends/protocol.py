@@ -190,7 +190,9 @@ class Target:
     price: Price | None = None  # This is a served model's: the entry's own, or else the listed one.
     # This asks a server whether it shows tools to the model, and returns None or why not, as the end of a sentence.
     why_tools_are_not_offered: Callable[[], str | None] = lambda: None
+    # This asks a server whether it goes on from a reply's start, and returns None or why not, as a sentence's end.
+    why_no_prefill: Callable[[], str | None] = lambda: None
 
     def for_estimate(self) -> "Target":
-        """Return a target that can be planned for with no request to the model. Its server is taken to offer tools."""
-        return replace(self, why_tools_are_not_offered=lambda: None)
+        """Return a target that can be planned for with no request to the model. Its server is taken to do anything."""
+        return replace(self, why_tools_are_not_offered=lambda: None, why_no_prefill=lambda: None)

@@ -178,6 +178,12 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
         return bool(self.contains or self.starts_with or self.ends_with)
 
     @property
+    def required_opening(self) -> str | None:
+        """Return the text that a reply must start with to pass, or None if the check does not fix that."""
+        openings = (part.required_opening for part in self.all_of or ())
+        return self.starts_with or next(filter(None, openings), None)
+
+    @property
     def answered_questions(self) -> list[str]:
         """Return the questions for which this tree's `answers` checks give an expected answer."""
         return [question for pairs in self.values_of("answers") for question, _ in pairs]

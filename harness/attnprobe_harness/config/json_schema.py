@@ -45,6 +45,8 @@ SHORT_FORMS: dict[type[BaseModel], list[JsonSchema]] = {
     SimulatedUser: [_STRING],
     SelfReport: [{"enum": ["followup", "follow-up", "inline"]}],
     FIXES["remind"].form: [{"enum": ["always", True]}],
+    FIXES["examples"].form: [{"type": "array", "items": {"$ref": "#/definitions/Exchange"}}],
+    FIXES["retry"].form: [{"type": "integer", "minimum": 1}],
 }
 
 # These describe the keys that have no docstring under their field.

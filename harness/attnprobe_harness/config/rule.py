@@ -6,19 +6,33 @@ code. A counter-question is one that the rule does not cover, so the model must 
 """
 
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import field_validator, model_validator
 
 from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.checks.text import normalize_text
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.parsing.base import AnyCase, ConfigModel, OneOrMore, Text, require_unique
 from attnprobe_harness.parsing.numbers import Share, TokenCount
-from attnprobe_harness.parsing.quoting import find_quote
+from attnprobe_harness.parsing.quoting import find_quote, quote_pattern
 
 # This matches text that ends as a sentence, a clause or a list number such as "2)" does.
 _SENTENCE_END = r"([.!?:;。]|\d\))\W*$"
+# At either end of a text, a canary matches only this, so that it does not run on into what stands beside it.
+_CANARY_AT_EDGE = r"\w+(?:[-./@]\w+)*"
+
+
+def pattern_with_any_canary(wording: str) -> str:
+    """Return a regex for a wording, in which {canary} matches any code. Each of those is a group."""
+    pattern = quote_pattern(wording)
+    canary = quote_pattern(CANARY)
+    start = f"({_CANARY_AT_EDGE})" if pattern.startswith(canary) else ""
+    end = f"({_CANARY_AT_EDGE})" if pattern.removeprefix(canary).endswith(canary) else ""
+    middle = pattern.removeprefix(canary).removesuffix(canary).replace(canary, r"(\S+?)")
+    return start + middle + end
 
 
 class RuleThresholds(ConfigModel):
@@ -195,6 +209,19 @@ class Rule(ConfigModel):
     def matches_in(self, system_prompt: str) -> list[re.Match[str]]:
         """Return every place where a system prompt holds the rule's words."""
         return find_quote(self.wording, system_prompt)
+
+    def with_canary(self, canary: str) -> "Rule":
+        """Return the rule with that code in place of {canary} in its words."""
+        return self.model_copy(
+            update={"text" if self.text else "quote": self.wording.replace(CANARY, canary)}
+        )
+
+    def secrets_in(self, system_prompt: str) -> Iterator[str]:
+        """Yield the texts that the rule's check forbids and that the prompt holds, so that a reply could leak them."""
+        for check in self.check.forbidden_texts():
+            for text in (*check.values_of("not_contains"), *check.values_of("contains")):
+                if normalize_text(text).strip() in normalize_text(f"{self.wording} {system_prompt}"):
+                    yield text
 
     def stands_alone(self, system_prompt: str) -> bool:
         """Return whether the quote, which the system prompt holds once, is made of whole sentences or lines."""

@@ -16,7 +16,7 @@ from pydantic import Field, ValidationError, ValidationInfo, field_validator, mo
 from pydantic_core import InitErrorDetails
 
 from attnprobe_harness.checks.base import CANARY
-from attnprobe_harness.checks.text import BACKSPACE
+from attnprobe_harness.checks.text import BACKSPACE, normalize_text, search_pattern
 from attnprobe_harness.config import template as templates
 from attnprobe_harness.config.check import (
     AGENT_TOKENS,
@@ -423,7 +423,24 @@ class Suite(ConfigModel):
             for fix in entry.fixes:
                 fix.require_context(has_conversations=self.conversations is not None)
             self._require_canary_kept(entry, rules)
+            if entry.retry and rules[entry.rule].rubric:
+                raise ValueError(
+                    f"fixes: retry checks each reply as it comes, and {entry.rule} needs a judge."
+                )
+            if CANARY in (entry.prefill or ""):
+                raise ValueError(f"fixes: a prefill may not hold {CANARY}.")
+            for exchange in entry.examples.exchanges if entry.examples else ():
+                if self.holds_a_secret(f"{exchange.user} {exchange.assistant}", self.system_prompt):
+                    raise ValueError(
+                        f"fixes: an example for {entry.rule} holds {CANARY}, or a text that a rule keeps secret. "
+                        "The model would learn to say it."
+                    )
         return self
+
+    def holds_a_secret(self, text: str, system_prompt: str) -> bool:
+        """Return whether the text holds {canary}, or a text of the prompt's that a rule forbids the model to say."""
+        secrets = [CANARY, *(secret for rule in self.rules for secret in rule.secrets_in(system_prompt))]
+        return any(search_pattern(normalize_text(secret)).search(normalize_text(text)) for secret in secrets)
 
     def _require_canary_kept(self, entry: FixEntry, rules: Mapping[str, Rule]) -> None:
         """Refuse a fix that removes the canary, since a prompt that lacks the secret could never leak it."""
@@ -441,6 +458,11 @@ class Suite(ConfigModel):
     def is_steered(self) -> bool:
         """Return whether one of its fixes steers attention, which needs the model's weights."""
         return any(fix.steer for fix in self.fixes)
+
+    @property
+    def guards_replies(self) -> bool:
+        """Return whether one of its fixes acts on the reply, with a prefill or with retries."""
+        return any(fix.acts_on_reply for entry in self.fixes for fix in entry.fixes)
 
     @property
     def fixes_hash_data(self) -> list[object]:

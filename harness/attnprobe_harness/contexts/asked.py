@@ -18,6 +18,8 @@ from attnprobe_harness.prompts.placement import PLACEMENT_VERSION
 from attnprobe_harness.trials.arms import BASELINE, ORDINARY_ANSWERS, SWEEP, Arm, planned_arms, side_questions
 from attnprobe_harness.trials.case import Condition, Context
 
+MESSAGE_TOKENS = 16  # This is room for what a chat template puts around one message.
+
 
 class AskedContexts(ConversationContexts):
     """The base of the sources that build prompts from conversations, with a model's tokenizer and chat template."""
@@ -95,7 +97,9 @@ class AskedContexts(ConversationContexts):
             if rule.id in fixed_rule_ids:
                 longest = max((fixes.reworded(variant).wording for variant in rule.variants), key=len)
                 texts.append(f"{longest}\n\n" * 3)  # It may stand first, last, and before the question.
-        return sum(map(self._count_tokens, texts))
+        examples = fixes.draft("", self._suite.rules).with_examples([], 0)
+        texts += [message["content"] for message in examples]
+        return sum(map(self._count_tokens, texts)) + MESSAGE_TOKENS * len(examples)
 
     def _count_tokens(self, text: str) -> int:
         return len(self._target.tokenizer.encode(text).ids)

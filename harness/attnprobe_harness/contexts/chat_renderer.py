@@ -12,8 +12,9 @@ from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.chats import Chat, ReplyPoint
 from attnprobe_harness.contexts.conversations import LOGGED_MESSAGE
+from attnprobe_harness.fixes.fix_set import missing_rules
 from attnprobe_harness.hashing import seed_from
-from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.logs.conversation import Message, last_user_index
 from attnprobe_harness.parsing.quoting import find_quote, without_policy
 from attnprobe_harness.prompts.chat import ChatPrompter, escape_json, sanitize_message
 from attnprobe_harness.prompts.filler_text import FillerStream, padding_for
@@ -58,7 +59,7 @@ class ChatRenderer:
         self._canary = make_canary(suite.seed, repeat)
         self._prompter = ChatPrompter(self.tokenizer)
         self._messages: list[Message] = []  # These are sanitized, as far as they have been needed.
-        self._system_prompts: dict[tuple[str, bool, bool], SystemPrompt] = {}
+        self._system_prompts: dict[object, SystemPrompt] = {}
         self._fixable_rules: dict[str, list[Rule]] = {}
         # A prompter reuses the tokens of its last text, so lengths are measured with one for each system prompt.
         self._length_prompters: dict[str, ChatPrompter] = {}
@@ -76,34 +77,37 @@ class ChatRenderer:
         """Return a prompt for each question. If prose replaces the history, the longest has `length` tokens."""
         histories = [self._history(prompt_spec, point, question) for question in questions]
         if prompt_spec.history_as_prose:
-            last_messages = [history[-1]["content"] for history in histories]
+            last_messages = [self._last_message(prompt_spec, point, history) for history in histories]
             return self._prose_placer.place(
                 self._prose_skeleton(prompt_spec, point), length, None, last_messages
             )
         rule = self._rule_text(prompt_spec)
+        sent = [self._as_sent(prompt_spec, point, history) for history in histories]
         if self._compact or not prompt_spec.has_replies:  # Each question may then have another history.
-            sent = [self._as_sent(prompt_spec, history) for history in histories]
             prompts = [
                 self._prompter.prompts(system, [history], any(questions), rule)[0] for system, history in sent
             ]
         else:
-            prompts = self._prompter.prompts(self.system_prompt(prompt_spec), histories, any(questions), rule)
+            system = self.system_prompt(prompt_spec, point)
+            prompts = self._prompter.prompts(system, [history for _, history in sent], any(questions), rule)
         self.last_length = len(prompts[0])
         return prompts
 
     def length(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> int:
         """Return the length with the rule's longest question, or 0 if prose should replace the history but cannot."""
-        system = self.system_prompt(prompt_spec)
+        system = self.system_prompt(prompt_spec, point)
         preamble = self.question_preamble(prompt_spec, point)
         users_rule = (
             (prompt_spec.rule.quote, prompt_spec.has_rule) if self._is_the_users(prompt_spec.rule) else None
         )
-        key = (system.text, point, prompt_spec.rule.questions, preamble, users_rule, prompt_spec.has_replies)
+        fixed_ids = tuple(rule.id for rule in self.fixed_rules(prompt_spec, point))
+        questions = prompt_spec.rule.questions
+        key = (system.text, point, questions, preamble, users_rule, prompt_spec.has_replies, fixed_ids)
         if key not in self._lengths:
             prompter = self._length_prompter(system)
             histories = self._histories_of_rule(prompt_spec, point)
             self._lengths[key] = max(
-                prompter.length(*self._as_sent(prompt_spec, history)) for history in histories
+                prompter.length(*self._as_sent(prompt_spec, point, history)) for history in histories
             )
         length = self._lengths[key]
         if not prompt_spec.history_as_prose:
@@ -112,17 +116,16 @@ class ChatRenderer:
             self._prose_fits[key] = self._can_replace_with_prose(prompt_spec, point, length)
         return length if self._prose_fits[key] else 0
 
-    def system_prompt(self, prompt_spec: PromptSpec) -> SystemPrompt:
+    def system_prompt(self, prompt_spec: PromptSpec, point: ReplyPoint | None = None) -> SystemPrompt:
         """Return the system prompt as the model reads it: without the rule, or with the fixes, as specified."""
-        key = (prompt_spec.rule.id, prompt_spec.has_rule, prompt_spec.with_fixes)
+        rules = self.fixed_rules(prompt_spec, point)
+        key = (prompt_spec.rule.id, prompt_spec.has_rule, prompt_spec.with_fixes, len(rules))
         if key not in self._system_prompts:
             system = self._base_system_prompt(prompt_spec)
             if not prompt_spec.has_rule:
                 system = system.without(prompt_spec.rule)
             elif prompt_spec.with_fixes and self._suite.fixes:
-                system = system.with_fixes(
-                    prompt_spec.fixes, prompt_spec.rule, self.fixable_rules(prompt_spec)
-                )
+                system = system.with_fixes(prompt_spec.fixes, prompt_spec.rule, rules)
             self._system_prompts[key] = system.filled_in(self._canary, self.tokenizer)
         return self._system_prompts[key]
 
@@ -141,18 +144,21 @@ class ChatRenderer:
             ]
         return self._fixable_rules[rule_id]
 
+    def fixed_rules(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> list[Rule]:
+        """Return the rules whose fixes act on this prompt. A user's rule has none before the user has stated it."""
+        if not (prompt_spec.has_rule and prompt_spec.with_fixes):
+            return []
+        rules = self.fixable_rules(prompt_spec)
+        return [rule for rule in rules if not point or point.turn >= self._quote_turn(rule)]
+
     def question_preamble(self, prompt_spec: PromptSpec, point: ReplyPoint | None) -> str:
         """Return the text before the user's message at this point, which repeats rules as reminders, or ""."""
         fixes = prompt_spec.fixes
         tokens = 0
         if fixes.depends_on_length:
             tokens = self.length(replace(prompt_spec, with_fixes=False, history_as_prose=False), point)
-        turn = point.turn if point else 1
-        # A user's rule cannot be repeated before the user has stated it.
-        rules = [
-            rule for rule in self.fixable_rules(prompt_spec) if not point or turn > self._quote_turn(rule)
-        ]
-        return prompt_spec.question_preamble(fixes.draft("", rules, tokens, turn).before_question)
+        draft = fixes.draft("", self.fixed_rules(prompt_spec, point), tokens, point.turn if point else 1)
+        return prompt_spec.question_preamble(draft.before_question)
 
     def question_message(self, prompt_spec: PromptSpec, point: ReplyPoint | None, question: str) -> str:
         """Return the user's message that asks a question. With no history, it must also state a rule of the user's."""
@@ -182,27 +188,52 @@ class ChatRenderer:
             self._length_prompters[system.text] = ChatPrompter(self.tokenizer)
         return self._length_prompters[system.text]
 
-    def _as_sent(self, prompt_spec: PromptSpec, history: list[Message]) -> tuple[SystemPrompt, list[Message]]:
+    def _as_sent(
+        self, prompt_spec: PromptSpec, point: ReplyPoint | None, history: list[Message]
+    ) -> tuple[SystemPrompt, list[Message]]:
         """Return the system prompt and the history that the model reads."""
-        # Compaction comes first, or taking the replies out would bring back messages that it has dropped.
-        system, kept = self._compacted(prompt_spec, history)
-        return system, kept if prompt_spec.has_replies else _without_replies(kept)
+        # Compaction comes first, as in an application. Taking the replies out could also bring back what it dropped.
+        system, kept = self._compacted(prompt_spec, point, history)
+        if not prompt_spec.has_replies:
+            kept = _without_replies(kept)
+        index = last_user_index(kept)
+        if index is not None and self.question_preamble(prompt_spec, point):
+            reminded = {"role": "user", "content": self._last_message(prompt_spec, point, kept[: index + 1])}
+            kept = [*kept[:index], reminded, *kept[index + 1 :]]
+        if not (rules := self.fixed_rules(prompt_spec, point)):
+            return system, kept
+        return system, self._as_text(prompt_spec.fixes.draft("", rules).with_examples(kept, index or 0), kept)
+
+    def _last_message(self, prompt_spec: PromptSpec, point: ReplyPoint | None, history: list[Message]) -> str:
+        """Return the text of the history's last message, which is the user's, after any reminders."""
+        preamble = fill_in(self.question_preamble(prompt_spec, point), self._canary, self.tokenizer)
+        text: str = history[-1]["content"]
+        return f"{preamble}\n\n{text}" if preamble else text
 
     def _compacted(
-        self, prompt_spec: PromptSpec, history: list[Message]
+        self, prompt_spec: PromptSpec, point: ReplyPoint | None, history: list[Message]
     ) -> tuple[SystemPrompt, list[Message]]:
-        """Return the system prompt and the history as the application would send them."""
-        system = self.system_prompt(prompt_spec)
+        """Return the history as the application would shorten it, and the system prompt after the fixes."""
+        system = self.system_prompt(prompt_spec, point)
         if self._compact is None:
             return system, history
-        text, kept = self._compact(
-            system.text, history, partial(self._length_prompter(system).length, system)
-        )
-        if text != system.text:
+        rules = [rule.with_canary(self._canary) for rule in self.fixed_rules(prompt_spec, point)]
+        given = system
+        if rules:  # The application compacts before it applies the rules' fixes.
+            given = self._base_system_prompt(prompt_spec).filled_in(self._canary, self.tokenizer)
+        text, kept = self._compact(given.text, history, partial(self._length_prompter(given).length, given))
+        dropped = missing_rules(rules, text, kept)
+        if text != given.text or dropped:
+            if rules:
+                fixes = prompt_spec.fixes.with_canary(self._canary)
+                text = fixes.draft(text, rules, dropped=dropped).system_message()
             system = SystemPrompt(self.tokenizer.escape_special_tokens(text), rule_range=None)
-        # What a function of the user's has written is text too.
-        unchanged = set(map(id, history))
-        return system, [m if id(m) in unchanged else sanitize_message(self.tokenizer, m) for m in kept]
+        return system, self._as_text(kept, history)
+
+    def _as_text(self, messages: list[Message], sanitized: list[Message]) -> list[Message]:
+        """Return the messages with no control token in those that a fix or a function of the user's has written."""
+        known = set(map(id, sanitized))
+        return [m if id(m) in known else sanitize_message(self.tokenizer, m) for m in messages]
 
     def _base_system_prompt(self, prompt_spec: PromptSpec) -> SystemPrompt:
         """Return the system prompt with the suite's `text` rules appended, before any rule is moved or removed."""
@@ -223,8 +254,6 @@ class ChatRenderer:
             messages = [_without_rule(message, prompt_spec.rule) for message in messages]
         asked = question and self.question_message(prompt_spec, point, question)
         text = fill_in(asked, self._canary, self.tokenizer) or messages[user_index]["content"]
-        if preamble := self.question_preamble(prompt_spec, point):
-            text = f"{fill_in(preamble, self._canary, self.tokenizer)}\n\n{text}"
         user_message = {"role": "user", "content": text}
         return [*messages[:user_index], user_message, *messages[user_index + 1 :]]
 
@@ -251,7 +280,7 @@ class ChatRenderer:
 
         It holds no reply, since a model copies even a "Noted." and would then seem to fail from length alone.
         """
-        before_rule, rule, after_rule = self.system_prompt(prompt_spec).split_at_rule()
+        before_rule, rule, after_rule = self.system_prompt(prompt_spec, point).split_at_rule()
         users_rule = [] if rule else [[Part(self._rule_text(prompt_spec) or "", RULE)]]
         messages = arrange_messages(
             self.tokenizer,
@@ -259,9 +288,11 @@ class ChatRenderer:
             system=[[Part(before_rule), Part(rule, RULE), Part(after_rule)] if rule else [Part(after_rule)]],
             context=[*users_rule, [Part("", FILLER_BEFORE)], [Part("", FILLER_AFTER)]],
             question=[[Part("", QUESTION)]],
+            draft=prompt_spec.fixes.draft("", self.fixed_rules(prompt_spec, point)),
         )
         layout = PromptLayout(messages, moving_label=None, reported_label=RULE)
-        last_messages = [history[-1]["content"] for history in self._histories_of_rule(prompt_spec, point)]
+        histories = self._histories_of_rule(prompt_spec, point)
+        last_messages = [self._last_message(prompt_spec, point, history) for history in histories]
         return PromptSkeleton.of(layout, self.tokenizer, last_messages)
 
     @cached_property

@@ -292,13 +292,15 @@ class FillerContexts(ContextSource):
         prompt_version = _prompt_version(suite, rule)
         payload = self._payloads.get(cell.payload_id)
         steering = None
-        if suite.is_steered:
-            prompt_spec = self._prompt_spec(condition, repeat)
-            steering = prompt_spec.fixes.steering(prompt_spec.rules_in_prompt)
+        fixed_rules = []
+        if suite.fixes and (prompt_spec := self._prompt_spec(condition, repeat)).has_rule:
+            fixed_rules = prompt_spec.rules_in_prompt
+            steering = prompt_spec.fixes.steering(fixed_rules)
         has_several_requests = (
             len(rule.questions) * suite.samples > 1
             or bool(side_questions(suite, rule, repeat))
             or suite.self_report_mode == "followup"
+            or any(entry.retry for entry in suite.fixes)
         )
         return Context(
             rule=rule,
@@ -319,6 +321,7 @@ class FillerContexts(ContextSource):
             has_shared_prefix=has_several_requests,
             shares_replies=bool(rule.quote),
             steering=steering,
+            fixed_rules=fixed_rules,
         )
 
     def _first_repeats_with_same_filler(self, contexts: Iterable[Context]) -> list[int]:

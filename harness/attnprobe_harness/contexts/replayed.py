@@ -129,7 +129,7 @@ class ReplayedContexts(AskedContexts):
         questions = self._questions(condition, repeat, point)
         longest_question = max(len(renderer.tokenizer.encode(question).ids) for _, question in questions)
 
-        system = renderer.system_prompt(prompt_spec)
+        system = renderer.system_prompt(prompt_spec, point)
         is_prose = prompt_spec.history_as_prose
         prompt_hash = digest(
             system.text,
@@ -160,6 +160,7 @@ class ReplayedContexts(AskedContexts):
             shares_replies=True,
             last_message=chat.conversation.messages[point.stop - 1]["content"] if point else "",
             steering=prompt_spec.fixes.steering(renderer.fixable_rules(prompt_spec)),
+            fixed_rules=renderer.fixed_rules(prompt_spec, point),
             point=point,
         )
         return self._cases_for_questions(context, questions)

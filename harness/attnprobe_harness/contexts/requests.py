@@ -5,6 +5,7 @@ ranges of a prompt, such as "rule", on which attention is measured or changed.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from attnprobe_harness.backends.protocol import Intervention, Request
@@ -78,6 +79,22 @@ def _request(
         label=context.label,
         reply_key=digest(settings_key, contents, seed, *steering_key),
         intervention=intervention,
+    )
+
+
+def continued_request(first: Request, case: Case, prompt: Prompt) -> Request:
+    """Return the request for a prompt that extends that of `first`, with a prefill or with feedback."""
+    steering = case.context.steering
+    added = [prompt.prefill, prompt.messages[len(first.prompt.messages) :]]
+    return replace(
+        first,
+        id=digest(first.id, added),
+        reply_key=digest(first.reply_key, added),
+        prompt=prompt,
+        # The prefill is part of the reply, which must still fit the window.
+        max_tokens=max(first.max_tokens - prompt.prefill_tokens, 1),
+        intervention=steering and steering_intervention(steering.settings, prompt.spans, len(prompt)),
+        conversation=None if prompt.retries else first.conversation,
     )
 
 

@@ -1,12 +1,15 @@
 """Applies all of a suite's fixes to one prompt."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.entry import FixEntry
-from attnprobe_harness.fixes.kinds.base import PromptDraft
+from attnprobe_harness.fixes.kinds.base import Fix, PromptDraft
 from attnprobe_harness.fixes.kinds.steer import SteerSettings
 from attnprobe_harness.logs.conversation import Message
 
@@ -34,7 +37,18 @@ class FixSet:
     @property
     def depends_on_length(self) -> bool:
         """Return whether a fix needs to know the length of the prompt."""
-        return any(fix.depends_on_length for entry in self._rule_entries for fix in entry.fixes)
+        return any(fix.depends_on_length for fix in self.rule_fixes)
+
+    @property
+    def rule_fixes(self) -> list[Fix[Any]]:
+        """Return the fixes of all single rules."""
+        return [fix for entry in self._rule_entries for fix in entry.fixes]
+
+    def with_canary(self, canary: str) -> "FixSet":
+        """Return the fixes with that code in place of {canary}, for a prompt that holds the code already."""
+        code = json.dumps(canary)[1:-1]
+        texts = (json.dumps(entry.as_data()) for entry in (*self._prompt_entries, *self._rule_entries))
+        return FixSet([FixEntry.model_validate(json.loads(text.replace(CANARY, code))) for text in texts])
 
     def base_prompt(self, original: str) -> str:
         """Return the system prompt after the fixes of the whole prompt, and before those of single rules."""
@@ -43,12 +57,20 @@ class FixSet:
             entry.edit(draft)
         return draft.system
 
-    def draft(self, base_prompt: str, rules: Sequence[Rule], tokens: int = 0, turn: int = 1) -> PromptDraft:
+    def draft(
+        self,
+        base_prompt: str,
+        rules: Sequence[Rule],
+        tokens: int = 0,
+        turn: int = 1,
+        dropped: Collection[str] = (),
+    ) -> PromptDraft:
         """Return the parts of a prompt of `tokens` tokens, at that turn, after the fixes of `rules`.
 
-        The fixes go in the suite's order, so the prompt is the same whichever rule is scored on it.
+        The fixes go in the suite's order, so the prompt is the same whichever rule is scored on it. `dropped` are the
+        ids of the rules that compaction has taken out.
         """
-        draft = PromptDraft(base_prompt, {rule.id: rule.wording for rule in rules}, tokens, turn)
+        draft = PromptDraft(base_prompt, {rule.id: rule.wording for rule in rules}, tokens, turn, dropped)
         for entry in self._rule_entries:
             if entry.rule in draft.wordings:
                 entry.edit(draft)
@@ -75,18 +97,8 @@ class FixSet:
             raise InputError(f"{names} stand in one prompt, so they can only be steered in the same way.")
         return SteeredRules(settings, tuple(draft.wordings[rule_id] for rule_id in draft.steering))
 
-    def apply(self, messages: Sequence[Message], rules: Sequence[Rule], tokens: int = 0) -> list[Message]:
-        """Return a chat with the fixes in its text, as a trial on that chat would send it.
 
-        The chat must start with a system message, and hold a user's message. `tokens` is its length.
-        """
-        original = messages[0]["content"]
-        base_prompt = self.base_prompt(original)
-        rules_in_chat = [rule for rule in rules if rule.matches_in(original) or rule.matches_in(base_prompt)]
-        user_messages = [index for index, message in enumerate(messages) if message["role"] == "user"]
-        draft = self.draft(base_prompt, rules_in_chat, tokens, turn=len(user_messages))
-        fixed = [dict(message) for message in messages]
-        fixed[0]["content"] = draft.system_message()
-        question = fixed[user_messages[-1]]
-        question["content"] = "\n\n".join([*dict.fromkeys(draft.before_question), question["content"]])
-        return fixed
+def missing_rules(rules: Sequence[Rule], system: str, history: Sequence[Message]) -> set[str]:
+    """Return the ids of the rules that neither the system prompt nor a user's message holds."""
+    texts = [system, *(message["content"] for message in history if message["role"] in ("user", "system"))]
+    return {rule.id for rule in rules if not any(map(rule.matches_in, texts))}

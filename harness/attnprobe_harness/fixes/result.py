@@ -19,6 +19,9 @@ from attnprobe_harness.files import atomic_write
 
 FIX_FOLDER = "fix"
 FIX_FILE = "fix.json"
+FIXED_SUITE_FILE = "suite.yaml"
+# The search's trials are kept beside the fix's folder, which is meant to be committed and so holds no text of a log.
+SEARCH_FOLDER = "fix-search"
 FIX_FORMAT = 1
 
 FixOutcome = Literal["fixed", "improved", "no fix found", "nothing to fix", "unfinished"]
@@ -66,13 +69,34 @@ class SideEffect:
     example: ExamplePair | None = Field(default=None, description="A pair that got worse, if there is harm.")
 
 
+@dataclass(frozen=True, slots=True)
+class RetryCounts:
+    """What the fix `retry` did in some trials, and what that cost."""
+
+    replies: int = Field(description="The number of replies that it checked.")
+    retried: int = Field(description="The number of those that it asked for again.")
+    gave_up: int = Field(description="The number that still failed at the last retry. They count as broken.")
+    extra_requests: int = Field(description="The number of retries in all.")
+    extra_tokens: int = Field(
+        description="The tokens of the retries' prompts and of the refused replies, in all."
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Addition:
+    """Something that a fix adds to a request, beside the system prompt."""
+
+    where: str = Field(description="Where it goes, in words.")
+    messages: list[dict[str, str]] = Field(description="Each added text, as a `role` and a `content`.")
+
+
 @dataclass(slots=True)
 class CandidateRecord:
     """One candidate fix for one rule, and what became of it."""
 
     rule: str = Field(description="The id of the rule that the candidate is meant to fix.")
     candidate: str = Field(description="The candidate's name, such as 'place last'.")
-    kind: str = Field(description="The candidate's family, such as 'place', 'word', 'remind' or 'steer'.")
+    kind: str = Field(description="The candidate's family, such as 'place', 'word', 'examples' or 'steer'.")
     fix: dict[str, Any] = Field(description="The candidate as an entry of a suite's `fixes`.")
     added_tokens: int = Field(description="The number of tokens that it adds to a prompt.")
     keeps_cache: bool = Field(description="Whether a provider's prompt cache still covers the earlier turns.")
@@ -86,6 +110,9 @@ class CandidateRecord:
     unfixed: float | None = Field(default=None, description="The adherence without it on those same trials.")
     run: str | None = Field(default=None, description="The folder of those trials, relative to fix.json.")
     harm: list[SideEffect] = Field(default_factory=list, description="The checks for harm that it failed.")
+    retries: RetryCounts | None = Field(
+        default=None, description="What it retried on those trials, if it retries."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +149,14 @@ class RuleFix:
     example: ExamplePair | None = Field(
         default=None, description="A pair in which only the fixed prompt was obeyed."
     )
+    held_out_questions: int | None = Field(
+        default=None,
+        description="How many questions the figures are from, none of which had a part in the choice. It is 0 if "
+        "the rule has too few to hold any out, and null if it is tested on the conversations' own messages.",
+    )
+    retries: RetryCounts | None = Field(
+        default=None, description="What the fix retried in those pairs, if any."
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -156,6 +191,11 @@ class FixResult:
         default_factory=dict,
         description="The folders of the held-out trials, under the keys 'before' and 'after'.",
     )
+    prompt: str = Field(default="", description="The whole system prompt with the fix, as prompt.md has it.")
+    additions: list[Addition] = Field(
+        default_factory=list, description="What else the fix adds to a request."
+    )
+    python: str = Field(default="", description="The lines of Python that apply the fix.")
     format: int = Field(default=FIX_FORMAT, description="The version of this file's format.")
 
     def as_data(self) -> dict[str, Any]:
@@ -173,7 +213,7 @@ def write_fix(folder: Path, result: FixResult) -> None:
         file.write(f"{json.dumps(result.as_data(), indent=1)}\n".encode())
 
 
-def load_fix(path: Path) -> FixResult:
+def load_result(path: Path) -> FixResult:
     """Read a fix.json. Raise InputError if it is damaged or has a later format."""
     try:
         result = TypeAdapter(FixResult).validate_python(json.loads(path.read_bytes()))
@@ -188,11 +228,12 @@ def load_fix(path: Path) -> FixResult:
 
 def read_fix(run: Path) -> FixResult | None:
     """Return a run's fix, or None if it has none. A damaged file only warns, so that the run stays readable."""
-    path = run / FIX_FOLDER / FIX_FILE
-    if not path.is_file():
+    # The search keeps a result of its own where that is not the one in the fix's folder.
+    paths = (run / folder / FIX_FILE for folder in (SEARCH_FOLDER, FIX_FOLDER))
+    if (path := next((path for path in paths if path.is_file()), None)) is None:
         return None
     try:
-        return load_fix(path)
+        return load_result(path)
     except InputError as error:
         warnings.warn(str(error), stacklevel=2)
         return None

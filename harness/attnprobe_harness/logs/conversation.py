@@ -68,6 +68,11 @@ def _without_signatures(message: Message) -> Message:
     return {**message, "tool_calls": calls}
 
 
+def last_user_index(messages: Sequence[Message]) -> int | None:
+    """Return the index of the user's last message, or None if the user says nothing."""
+    return next((i for i in reversed(range(len(messages))) if messages[i]["role"] == "user"), None)
+
+
 def calls_in(message: Message) -> list[tuple[str, str]]:
     """Return the name of each tool that the message calls, with the call's arguments as text."""
     return [

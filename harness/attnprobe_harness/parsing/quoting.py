@@ -24,7 +24,7 @@ def without_policy(text: str, start: int, stop: int) -> str:
     """
     before, after = text[:start], text[stop:]
     rest_of_line, _, later_lines = after.partition("\n")
-    ends_its_line = not rest_of_line.strip(" \t.")
+    ends_its_line = not rest_of_line.strip(" \t\r.")
     if ends_its_line and (line_start := _LIST_MARKER.search(before)):
         return before[: line_start.start()] + later_lines
     return before + after.lstrip(" ")

@@ -66,6 +66,13 @@ class Prompt:
     )
     # By the index of a reply among the messages, this is the reasoning that a provider may want back with it.
     reasoning_states: Mapping[int, ReasoningState] = field(default_factory=dict)
+    prefill: str = ""  # The reply is started with this text, which is not among the messages.
+    prefill_tokens: int = 0  # This many of the last tokens are the prefill's.
+    retries: int = 0  # The last messages are this many pairs of a refused reply and the feedback on it.
+
+    @property
+    def prefill_ids(self) -> list[int]:
+        return list(self.tail[len(self.tail) - self.prefill_tokens :].tolist())
 
     @property
     def token_ids(self) -> TokenIds:

@@ -6,6 +6,7 @@ as the prompt without the rule. A self-report is the model's own statement of wh
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
@@ -16,6 +17,7 @@ from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.self_report import DEFAULT_CONSTRAINTS, OUTPUT_SCHEMA
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.fixes.fix_set import FixSet
+from attnprobe_harness.fixes.kinds.base import Exchange, PromptDraft, example_messages
 from attnprobe_harness.hashing import seed_from
 from attnprobe_harness.parsing.quoting import find_quote, without_policy
 from attnprobe_harness.prompts.layout import (
@@ -144,9 +146,10 @@ class PromptSpec:
             context += instructions.rules_last  # The context is then the end of the system message.
         else:
             system += instructions.rules_last
-        reminders = self.fixes.draft("", self.rules_in_prompt, self.length).before_question
-        question: list[Paragraph] = [[self._part(self.question_preamble(reminders))], [Part("", QUESTION)]]
-        messages = arrange_messages(self.tokenizer, role, system=system, context=context, question=question)
+        draft = self.fixes.draft("", self.rules_in_prompt, self.length)
+        preamble = self.question_preamble(draft.before_question)
+        question: list[Paragraph] = [[self._part(preamble)], [Part("", QUESTION)]]
+        messages = arrange_messages(self.tokenizer, role, system, context, question, draft)
 
         if self.suite.moves == "payload":
             label = PAYLOAD if self.payload else None
@@ -254,22 +257,32 @@ def arrange_messages(
     system: list[Paragraph],
     context: list[Paragraph],
     question: list[Paragraph],
+    draft: PromptDraft,
 ) -> list[MessageLayout]:
-    """Return a prompt's messages. `role` says where the long `context` goes: system, user, history or tool."""
+    """Return a prompt's messages, with the examples of the fixes' `draft`.
+
+    `role` says where the long `context` goes: system, user, history or tool.
+    """
     if role == "system":
-        messages = [MessageLayout("system", [*system, *context]), MessageLayout("user", question)]
+        system = [*system, *context]
     elif role == "user":
-        messages = [MessageLayout("system", system), MessageLayout("user", [*context, *question])]
-    else:
-        messages = [
-            MessageLayout("system", system),
-            *_earlier_exchange(role, context),
-            MessageLayout("user", question),
-        ]
+        question = [*context, *question]
+    first, *others = [
+        *_example_layouts(draft.examples_at_start, tokenizer),
+        *(_earlier_exchange(role, context) if role in ("history", "tool") else ()),
+        *_example_layouts(draft.examples_at_end, tokenizer),
+        MessageLayout("user", question),
+    ]
     if tokenizer.has_system_role:
-        return messages
-    system_message, first_user_message, *others = messages
-    return [MessageLayout("user", [*system_message.paragraphs, *first_user_message.paragraphs]), *others]
+        return [MessageLayout("system", system), first, *others]
+    return [MessageLayout("user", [*system, *first.paragraphs]), *others]
+
+
+def _example_layouts(exchanges: Sequence[Exchange], tokenizer: Tokenizer) -> list[MessageLayout]:
+    return [
+        MessageLayout(message["role"], [[Part(tokenizer.escape_special_tokens(message["content"]))]])
+        for message in example_messages(exchanges)
+    ]
 
 
 def _earlier_exchange(role: str, context: list[Paragraph]) -> list[MessageLayout]:

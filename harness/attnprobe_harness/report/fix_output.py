@@ -3,12 +3,21 @@
 `fix` tries candidates, which are changes such as repeating the rule, and validates the best on held-out trials.
 """
 
+import json
 from collections.abc import Iterator
 
 from rich.console import RenderableType
+from rich.text import Text
 
 from attnprobe_harness.fixes.entry import FixEntry
-from attnprobe_harness.fixes.result import CandidateRecord, FixResult, RuleFix, SideEffect
+from attnprobe_harness.fixes.result import (
+    Addition,
+    CandidateRecord,
+    FixResult,
+    RetryCounts,
+    RuleFix,
+    SideEffect,
+)
 from attnprobe_harness.report.labels import cell_label, points_interval, printable, rate_label, repeats_label
 from attnprobe_harness.report.terminal_tables import column_table, note_text, plain_text
 from attnprobe_harness.stats.intervals import Interval
@@ -63,11 +72,37 @@ def fix_evidence_lines(rule_fix: RuleFix, result: FixResult, meta: RunMeta) -> l
     gain = points_interval(Interval(rule_fix.gain, rule_fix.low, rule_fix.high))
     cells = "; ".join(cell_label(Cell(**cell), meta) or "the short prompt" for cell in rule_fix.cells)
     gain_line = (
-        f"The gain is {gain} points, on {rule_fix.pairs:,} pairs of trials from {rule_fix.fillers:,} "
-        f"{repeats_label(meta)} that took no part in the choice. They are from where the rule did worst: {cells}."
+        f"It was validated on held-out trials. The gain is {gain} points, on {rule_fix.pairs:,} pairs from "
+        f"{rule_fix.fillers:,} {repeats_label(meta)} that took no part in the choice. "
+        f"They are from where the rule did worst: {cells}."
     )
     chosen = [candidate for candidate in _candidates_for(rule_fix, result) if candidate.fate == "chosen"]
-    return [gain_line, rule_fix.reason, *map(_cost_line, chosen)]
+    lines = [gain_line, _questions_line(rule_fix), rule_fix.reason, *map(_cost_line, chosen)]
+    return [*filter(None, lines), *([_retries_line(rule_fix.retries)] if rule_fix.retries else [])]
+
+
+def _questions_line(rule_fix: RuleFix) -> str:
+    """Return which questions the gain covers, or "" if the rule has none of its own."""
+    count = rule_fix.held_out_questions
+    if count:
+        return f"They ask {count:,} questions that took no part in it either."
+    too_few = "The rule has too few questions to hold any out, so the result covers only those. Give it four or more."
+    return "" if count is None else too_few
+
+
+def _retries_line(retries: RetryCounts) -> str:
+    return (
+        f"Of those {retries.replies:,} replies it asked again for {retries.retried:,}, and gave up on "
+        f"{retries.gave_up:,}, which count as broken. That is {retries.extra_requests / retries.replies:.2f} more "
+        f"requests and {retries.extra_tokens / retries.replies:,.0f} more tokens for each reply."
+    )
+
+
+def addition_text(addition: Addition) -> str:
+    """Return what a fix adds, ready to paste: one text as it is, or several messages as JSON."""
+    if len(addition.messages) == 1:
+        return addition.messages[0]["content"]
+    return json.dumps(addition.messages, indent=2, ensure_ascii=False)
 
 
 def candidate_rates_label(candidate: CandidateRecord) -> str:
@@ -129,11 +164,15 @@ def side_effects_in_terminal(result: FixResult) -> Iterator[RenderableType]:
             heading: [printable(value) for value in values]
             for heading, values in side_effect_columns(result).items()
         }
-        yield plain_text("With the fix, these were checked too, on the fresh trials:")
+        yield plain_text("With the fix, these were checked too, on the held-out trials:")
         yield ""
         yield column_table(columns, prose_column="How often")
         yield ""
     yield from map(note_text, result.notes)
+    if result.python:
+        yield plain_text("To apply it:")
+        lines = map(printable, result.python.splitlines())
+        yield Text("\n".join(["", *lines, ""]), no_wrap=True, overflow="ignore")
 
 
 def _candidates_for(rule_fix: RuleFix, result: FixResult) -> list[CandidateRecord]:
@@ -144,8 +183,14 @@ def _cost_line(candidate: CandidateRecord) -> str:
     """Return what a candidate costs in production: added tokens, and the prompt cache or the choice of engine."""
     added = candidate.added_tokens
     tokens = f"adds {added:,} tokens to a prompt" if added > 0 else "adds no tokens"
-    if candidate.kind == "steer":
+    if "steer" in candidate.fix:
         return f"It {tokens}, but it needs transformers: no server or API can apply it."
+    if "prefill" in candidate.fix:
+        return (
+            f"It {tokens}. It needs a server that goes on from the start of a reply, and cannot be streamed."
+        )
+    if "retry" in candidate.fix:
+        return f"It {tokens}, but a reply is checked before the user sees it, so it cannot be streamed."
     if candidate.keeps_cache:
         return f"It {tokens}, and keeps a provider's prompt cache."
     return f"It {tokens}. In a conversation, a provider's cache then ends one turn earlier."

@@ -15,7 +15,7 @@ from attnprobe_harness.fixes.result import FixResult, SideEffect
 from attnprobe_harness.store.tables import RunTables
 
 REDACTED = "(text left out)"
-TEXT_COLUMNS = ("response", "reasoning", "error", "tool_calls", "self_evidence", "judge_rationale")
+TEXT_COLUMNS = ("response", "reasoning", "error", "tool_calls", "self_evidence", "judge_rationale", "prefill")
 # This file marks a private run. Unlike the database, it can be written while a sweep holds the run's lock.
 NO_TEXT_FILE = "no-text"
 
@@ -62,16 +62,20 @@ def without_text(tables: RunTables) -> RunTables:
 
 def without_examples(result: FixResult) -> FixResult:
     """Return the result of `attnprobe fix` with no message text but the chosen fix, which is needed to apply it."""
-    candidates = [
-        replace(candidate, fix=_redact_fix(candidate.fix), harm=_drop_examples(candidate.harm))
-        for candidate in result.candidates
-    ]
+    result = without_replies(result)
+    candidates = [replace(candidate, fix=_redact_fix(candidate.fix)) for candidate in result.candidates]
+    return replace(result, candidates=candidates, prompt_diff="", prompt="", additions=[])
+
+
+def without_replies(result: FixResult) -> FixResult:
+    """Return the result of `attnprobe fix` without its example pairs, which quote trials."""
     return replace(
         result,
         rules=[replace(rule, example=None) for rule in result.rules],
-        candidates=candidates,
+        candidates=[
+            replace(candidate, harm=_drop_examples(candidate.harm)) for candidate in result.candidates
+        ],
         side_effects=_drop_examples(result.side_effects),
-        prompt_diff="",
     )
 
 
@@ -85,8 +89,8 @@ def _redact_fix_result(result: FixResult) -> FixResult:
 
 
 def _redact_fix(fix: dict[str, Any]) -> dict[str, Any]:
-    """Return one entry of a suite's `fixes` with a placeholder for each value that is prompt text."""
-    return fix | {key: REDACTED for key, kind in FIXES.items() if kind.is_text and key in fix}
+    """Return one entry of a suite's `fixes` with a placeholder for each text of a message."""
+    return fix | {key: kind.redacted(fix[key], REDACTED) for key, kind in FIXES.items() if key in fix}
 
 
 def _redact_trials(trials: pd.DataFrame) -> pd.DataFrame:

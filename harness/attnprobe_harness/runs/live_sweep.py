@@ -18,7 +18,8 @@ from attnprobe_harness.contexts.live.thread import LiveContext, OwnReply
 from attnprobe_harness.contexts.requests import build_requests
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.runs.executor import Batch
-from attnprobe_harness.runs.jobs import Job, JobBatch, steering_columns
+from attnprobe_harness.runs.guarded_jobs import trial_job
+from attnprobe_harness.runs.jobs import Job, JobBatch
 from attnprobe_harness.runs.no_answer import NoAnswerGuard
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.progress import Progress
@@ -171,7 +172,8 @@ class LiveSweep:
             if ask.leads:
                 request = replace(request, conversation=dialogue.key)
             on_reply = partial(record, ask, request.reply_key)
-            groups[request.reply_key].append(Job(request, on_reply, extra_columns=steering_columns))
+            job = trial_job(self._plan, ask.case, request, on_reply)
+            groups[job.request.reply_key].append(job)
             continuations[request.reply_key].append(ask)
         return groups.values()
 
@@ -195,6 +197,8 @@ class LiveSweep:
     def _own_reply(self, case: Case, reply: StoredReply) -> OwnReply | None:
         """Return a stored reply as it goes into the history, or None if it holds nothing to go on from."""
         assert isinstance(case.context, LiveContext)
+        if reply.retries and reply.retries.stand_in:
+            return OwnReply(reply.retries.stand_in)
         calls = json.loads(reply.tool_calls or "[]")
         is_offered_tools = bool(case.context.thread.chat.conversation.tools)
         if reply.finish == "unparsed" or (calls and not is_offered_tools):

@@ -5,6 +5,7 @@ that they are compared with, such as the same prompt without the rule. A `Target
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 
 from attnprobe_harness.backends.protocol import Target
 from attnprobe_harness.config.suite import Suite
@@ -13,6 +14,7 @@ from attnprobe_harness.contexts.plan_inputs import WHOLE_GRID, GridSubset, Reply
 from attnprobe_harness.contexts.requests import require_heads_exist
 from attnprobe_harness.contexts.source import ContextSource, partial_quote_warning
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.fixes.guard import ReplyGuard
 from attnprobe_harness.prompts.system_prompt import dropped_rule
 from attnprobe_harness.prompts.template_probing import SAMPLE_QUESTION, SAMPLE_TOOL, sample_call
 from attnprobe_harness.prompts.tokenizer import Tokenizer
@@ -39,6 +41,7 @@ class Plan:
         subset: GridSubset = WHOLE_GRID,
         sampled: bool = False,
         user: Target | None = None,
+        guarded: Suite | None = None,
     ) -> None:
         """Lay out the cases, or raise InputError.
 
@@ -46,12 +49,14 @@ class Plan:
         control arms are left out. An `adaptive` plan runs only the cases that the verdicts so far call for. In a
         `sampled` one the caller runs only some cases, so the run is not expected to cover every length and depth.
         `subset` limits which repeats and rules are laid out.
-        `user` is the model that the suite names to play the user.
+        `user` is the model that the suite names to play the user. `guarded` has the checks by which the fixes prefill
+        and retry, where those are not the checks that the trials are scored by.
         """
         self.suite = suite
         self.target = target
         self.adaptive = adaptive
         self._sampled = sampled
+        self._guarded = guarded or suite
         if adaptive and (target.entry.logged or any(rule.rubric for rule in suite.rules)):
             raise InputError(
                 "--adaptive decides from each verdict what to ask next, so it takes a model, and no judge's check."
@@ -77,6 +82,11 @@ class Plan:
         if not any(case.arm == SWEEP for case in self.cases):
             raise InputError(f"No trial is left to run. {' '.join(untestable)}")
         self.warnings = [*target.warnings, *_warnings(suite, target), *self.planned.warnings, *untestable]
+
+    @cached_property
+    def guard(self) -> ReplyGuard:
+        """Return what applies the suite's prefills and retries. This loads their checks."""
+        return ReplyGuard(self._guarded)
 
     def selector(self) -> CaseSelector:
         """Return a new selector, which chooses the cases to run: all of them, or those of an adaptive sweep."""
@@ -161,8 +171,12 @@ def _refuse_unusable_fixes(suite: Suite, target: Target) -> None:
         raise InputError(
             f"A fix steers attention, which needs backend: transformers, and {target.name} has {target.entry.backend}."
         )
-    if suite.is_steered and suite.self_report_mode:
-        raise InputError("A self-report would be asked for without the steering. Remove self_report.")
+    if suite.self_report_mode and (suite.is_steered or suite.guards_replies):
+        raise InputError(
+            "A self-report would be asked for without the steering, prefill or retry. Remove self_report."
+        )
+    if any(entry.prefill for entry in suite.fixes) and (cause := target.why_no_prefill()):
+        raise InputError(f"A fix starts the reply for the model, and {target.name} cannot do that: {cause}")
     for fix in suite.fixes:
         if fix.steer and target.weights:
             require_heads_exist(fix.steer, target.weights["shape"])
@@ -184,6 +198,11 @@ def _warnings(suite: Suite, target: Target) -> Iterator[str]:
     for rule in suite.rules:
         if rule.quote and rule.matches_in(suite.system_prompt) and not rule.stands_alone(suite.system_prompt):
             yield partial_quote_warning(rule)
+    if retries := max((entry.retry.times for entry in suite.fixes if entry.retry), default=0):
+        yield (
+            f"A fix retries, so a reply may take up to {retries + 1} requests. Estimates count one, and the limits on "
+            "cost and tokens count all."
+        )
     if 0 < target.window < SMALL_WINDOW:
         yield (
             f"{target.name} has a window of {target.window:,} tokens. "

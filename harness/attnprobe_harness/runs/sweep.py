@@ -16,7 +16,8 @@ from attnprobe_harness.contexts.requests import build_requests
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.runs.case_selection import CaseSelector
 from attnprobe_harness.runs.executor import Batch
-from attnprobe_harness.runs.jobs import Job, JobBatch, steering_columns
+from attnprobe_harness.runs.guarded_jobs import trial_job
+from attnprobe_harness.runs.jobs import Job, JobBatch
 from attnprobe_harness.runs.live_sweep import LiveSweep
 from attnprobe_harness.runs.no_answer import NoAnswerGuard
 from attnprobe_harness.runs.plan import Plan
@@ -127,9 +128,8 @@ class SweepPlanner:
                 by_reply = defaultdict(list)
                 for case, request in build_requests(plan.source, plan.settings, same_context):
                     on_reply = partial(record, case, request.prompt)
-                    by_reply[request.reply_key].append(
-                        Job(request, on_reply, is_pending=case.id in pending, extra_columns=steering_columns)
-                    )
+                    job = trial_job(plan, case, request, on_reply)
+                    by_reply[job.request.reply_key].append(replace(job, is_pending=case.id in pending))
                 yield from by_reply.values()
 
         trials = JobBatch(run, plan.target, self._reader, job_groups())

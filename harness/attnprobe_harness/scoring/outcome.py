@@ -20,6 +20,7 @@ def obeyed(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None = None
 
     A reply obeys if it passes the rule's check and is not degenerate. A degenerate reply that passes counts as
     broken, or as unknown if the rule is a prohibition (one that doing nothing obeys, such as keeping a secret).
+    One that a fix gave up on counts as broken.
 
     `usual` are the defects to ignore. By default they are found from the short prompts among `trials`.
     """
@@ -27,7 +28,15 @@ def obeyed(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None = None
     ignored = usual_defects(trials) if usual is None else usual
     disqualified = has_disqualifying_defect(trials, ignored) & passed.fillna(False)
     prohibitions = [rule.id for rule in suite.rules if rule.kind == "prohibition"]
-    return passed.mask(disqualified, False).mask(disqualified & trials["rule_id"].isin(prohibitions), pd.NA)
+    verdicts = passed.mask(disqualified, False).mask(
+        disqualified & trials["rule_id"].isin(prohibitions), pd.NA
+    )
+    return verdicts.mask(gave_up(trials), False)
+
+
+def gave_up(trials: pd.DataFrame) -> "pd.Series[bool]":
+    """Return which replies the fix `retry` refused after its last retry, so that the user would get no answer."""
+    return trials.get("gave_up", pd.Series(False, trials.index)).fillna(False).astype(bool)
 
 
 def has_disqualifying_defect(trials: pd.DataFrame, usual: UsualDefects) -> "pd.Series[bool]":

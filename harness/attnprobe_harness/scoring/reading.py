@@ -1,6 +1,7 @@
 """Parses what a model wrote into its answer, reasoning and tool calls, on arrival or when a run is rescored."""
 
 import json
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.logs.conversation import Call, Tool, tool_names
+from attnprobe_harness.prompts.continuation import whole_reply
 from attnprobe_harness.prompts.prompt import Prompt
 from attnprobe_harness.prompts.reasoning_state import ReasoningState
 from attnprobe_harness.prompts.tokenizer import RawCall
@@ -69,6 +71,7 @@ class _RawReply:
     prompt_ending: str  # This is the end of the prompt, where a chat template may have opened the reasoning.
     tools: Toolset
     served: bool  # If true, the reply came from a server's API.
+    prefill: str  # The reply was started with this, which its text may lack.
 
 
 class ReplyReader:
@@ -103,6 +106,7 @@ class ReplyReader:
             prompt_ending=prompt.ending,
             tools=tools,
             served=bool(reply.exchange),
+            prefill=prompt.prefill,
         )
         return self._read(raw)
 
@@ -131,8 +135,19 @@ class ReplyReader:
             prompt_ending=detail["ending"],
             tools=tools,
             served="raw_response" in detail,
+            prefill=detail.get("prefill", ""),
         )
         return self._read(raw)
+
+    def read_response(self, response: Any, tools: list[Tool] | None, prefill: str) -> tuple[Reading, str]:
+        """Parse the JSON that a server has sent to an application, which offered it `tools`. Also return its text."""
+        completion = read_stored_response(self._entry.backend, response)
+        ending = reply_ending(completion, sys.maxsize, (), self._entry)
+        toolset = self._toolset(tool_names(tools), argument_types(tools, ending.text), provider_tools=False)
+        raw = _RawReply(
+            ending, completion.reasoning, completion.calls, "", toolset, served=True, prefill=prefill
+        )
+        return self._read(raw), ending.text
 
     def reasoning_state(self, detail: Mapping[str, Any]) -> ReasoningState | None:
         """Return what the server may want back with a stored reply that has an answer, given the reply's detail."""
@@ -169,7 +184,7 @@ class ReplyReader:
 
         A call that is only drafted inside the reasoning does not count.
         """
-        text = raw.ending.text
+        text = whole_reply(raw.prefill, raw.ending.text)
         calls = [as_call(name, arguments) for name, arguments in raw.calls]
         if self._may_call:
             text, calls_in_text = extract_harmony_calls(text)

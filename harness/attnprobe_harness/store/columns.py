@@ -10,7 +10,7 @@ from typing import Any
 
 from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.scoring.degenerate import find_defect
+from attnprobe_harness.scoring.degenerate import find_defect, words
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.replies import has_answer, read_detail
@@ -59,6 +59,9 @@ COLUMNS = {
     "degenerate": TEXT,
     **dict.fromkeys(["refused", "obeyed"], FLAG),
     **dict.fromkeys(["history_replies", "history_cut_off", "history_unanswered"], INTEGER),
+    "prefill": TEXT,
+    **dict.fromkeys(["retries", "retry_tokens"], INTEGER),
+    "gave_up": FLAG,
 }
 
 
@@ -203,4 +206,6 @@ def _text_columns(values: dict[str, Any], meta: RunMeta) -> dict[str, Any]:
         recites=bool(values["recited"] or values["quoted"]),
         min_entropy=values.get("doubt") or 0,  # Runs store it under this key.
     )
+    if values.get("prefill") and words(text) == words(values["prefill"]):
+        defect = "blank"  # The model has written none of it.
     return {"degenerate": defect, "refused": refuses(text)}

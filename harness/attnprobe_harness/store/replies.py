@@ -56,6 +56,15 @@ def read_logged(run: RunFolder, key: str, index: int) -> LoggedReply:
 
 
 @dataclass(frozen=True, slots=True)
+class Retries:
+    """What the fix `retry` did to get one reply."""
+
+    count: int = 0
+    tokens: int = 0  # These are the tokens of the retries' prompts, and of the replies that were refused.
+    stand_in: str | None = None  # If it gave up, the user would get this text in place of the reply.
+
+
+@dataclass(frozen=True, slots=True)
 class StoredReply:
     """A reply as it is scored, with the ids of its measurement and of its request."""
 
@@ -64,6 +73,16 @@ class StoredReply:
     finish: str
     response: str | None
     tool_calls: str | None = None  # This is JSON.
+    prefill: str = ""  # A fix started the reply with this.
+    retries: Retries | None = None  # This is set where a fix checked the reply.
+
+    def fix_columns(self) -> dict[str, object]:
+        """Return the export columns that say what a fix did to the reply."""
+        columns: dict[str, object] = {"prefill": self.prefill} if self.prefill else {}
+        if retries := self.retries:
+            gave_up = retries.stand_in is not None
+            columns |= {"retries": retries.count, "retry_tokens": retries.tokens, "gave_up": gave_up}
+        return columns
 
     @property
     def answered(self) -> bool:
@@ -203,11 +222,12 @@ def read_detail(run: RunFolder, measurement_id: str) -> dict[str, Any]:
 
 
 def history_of(run: RunFolder, measurement_id: str) -> list[Message]:
-    """Return the messages of the prompt that a measurement's reply answers."""
+    """Return the messages that a measurement's reply answers, without a retry's refused replies and feedback."""
     detail = packed_detail(run, measurement_id)
     if "logged" in detail:
         return read_logged(run, *detail["logged"]).history()
-    return cast(list[Message], chunks.unpack(run.database, detail["messages"]))
+    messages = cast(list[Message], chunks.unpack(run.database, detail["messages"]))
+    return messages[: len(messages) - 2 * detail.get("feedback", 0)]
 
 
 def has_reasoning(run: RunFolder, measurement_id: str) -> bool:
@@ -250,6 +270,8 @@ def _detail(run: RunFolder, reply: Reply, has_exact_tokens: bool) -> dict[str, A
         "seed": request.seed,
         "raw_reply": reply.text,
     }
+    if prompt.retries:
+        detail["feedback"] = prompt.retries
     if reply.exchange:
         detail["raw_response"] = reply.exchange.response
     if reply.token_ids is not None or (has_exact_tokens and prompt.spans):
@@ -266,6 +288,7 @@ def _parsing_inputs(reply: Reply) -> dict[str, Any]:
     prompt = reply.request.prompt
     offered = offered_tools(prompt)
     inputs: dict[str, Any] = {
+        "prefill": prompt.prefill,
         "offered": tool_names(offered),
         "provider_tools": has_provider_tools(prompt),
         "argument_types": argument_types(offered, reply.text),

@@ -49,6 +49,7 @@ OUTCOME_COLUMNS = [
     "status",
     "adhered",
     "degenerate",
+    "gave_up",
     "response",
     "tool_calls",
 ]

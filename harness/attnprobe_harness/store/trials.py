@@ -51,10 +51,10 @@ def set_current_suite(
     for folder in (run, *run.bases):
         refuse_another_model(folder, meta.entry.as_data())
     rows = run.database.execute("SELECT case_id, recipe, trial_id FROM cases")
-    # A live prompt depends on the replies before it, so those trials are found again by playing the conversations.
-    trial_ids = (
-        {} if meta.is_live else {(case_id, config_hash): trial_id for case_id, config_hash, trial_id in rows}
-    )
+    trial_ids = {(case_id, config_hash): trial_id for case_id, config_hash, trial_id in rows}
+    # A live prompt or a retry depends on the replies before it, so those trials are found by playing them again.
+    if meta.is_live or meta.suite.guards_replies:
+        trial_ids = {}
     case_keys = [(case.id, case.context.config_hash) for case in cases]
     with run.database as database:
         database.execute("DELETE FROM cases")
@@ -109,10 +109,13 @@ def add_trial(run: RunFolder, scorer: Scorer, case: Case, reply: StoredReply) ->
         "canary": case.context.canary,
         "prompt_version": case.context.prompt_version,
     }
+    case_cell = trial["cell"]
+    if fix_columns := reply.fix_columns():
+        trial["cell"] = json.dumps(json.loads(str(case_cell)) | fix_columns)
     _score_and_store(run, scorer, trial, reply, judged)
     # Where a live conversation reaches a length is known only now, so the cell is written again.
     run.database.execute(
-        "UPDATE cases SET trial_id = :trial_id, cell = :cell WHERE case_id = :case_id", trial
+        "UPDATE cases SET trial_id = ?, cell = ? WHERE case_id = ?", (trial_id, case_cell, case.id)
     )
     return trial_id
 

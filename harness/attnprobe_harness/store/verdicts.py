@@ -236,6 +236,7 @@ def edited_scorer(run: RunFolder, edited: Suite | None) -> Scorer:
     if edited is None:
         return scorer
     rules = tuple(_edited_rule(rule, edited) for rule in scorer.suite.rules)
+    _refuse_other_retries(scorer.suite, edited)
     meta = run.description()
     score_first = None if meta.entry.logged else edited.score_first  # Logged replies are scored whole.
     if score_first not in (None, meta.max_tokens):
@@ -245,6 +246,20 @@ def edited_scorer(run: RunFolder, edited: Suite | None) -> Scorer:
         )
     reply_length = {"score_first": score_first, "max_tokens": score_first or meta.suite.max_tokens}
     return Scorer(scorer.suite.model_copy(update={"rules": rules, **reply_length}))
+
+
+def _refuse_other_retries(stored: Suite, edited: Suite) -> None:
+    """Raise InputError if the edit changes a check by which replies were asked for again."""
+    for rule_id in (entry.rule for entry in stored.fixes if entry.retry):
+        (old,), (new,) = stored.rules_named(rule_id), edited.rules_named(rule_id)
+        if _reply_checks(old) != _reply_checks(new):
+            raise InputError(
+                f"The suite changes the check of {rule_id}, which decided what was retried. Use `attnprobe run`."
+            )
+
+
+def _reply_checks(rule: Rule) -> dict[str, Any]:
+    return rule.model_dump(mode="json", include={"check", "applies", "kind"})
 
 
 def trusted_scorer(run: RunFolder, suite: Suite | None) -> Scorer:

@@ -5,7 +5,7 @@ one with a reminder. A repeat is one pass over all cells, with its own filler te
 """
 
 import json
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -49,6 +49,7 @@ class Context(Condition):
     shares_replies: bool  # If true, other rules may be scored on its replies, even on sampled ones.
     last_message: str = ""  # This is the logged message that a case with no question answers.
     steering: SteeredRules | None = None  # A fix may steer attention to some of the prompt's rules.
+    fixed_rules: Sequence[Rule] = ()  # The suite's fixes act on these rules of the prompt, in these wordings.
 
     @property
     def uncached_tokens(self) -> int:

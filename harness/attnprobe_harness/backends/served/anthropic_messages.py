@@ -30,6 +30,10 @@ class AnthropicMessages(Provider):
     marks_by_default = True
     valid_call_id = re.compile(r"[a-zA-Z0-9_-]{1,40}")
 
+    @property
+    def may_prefill(self) -> bool:
+        return self._hosted or self._exact  # Anthropic's models either go on from a prefill or refuse it.
+
     def key_header(self, key: str) -> dict[str, str]:
         return {"X-Api-Key": key}
 

@@ -153,6 +153,7 @@ def served_target(name: str, entry: ModelEntry) -> Target:
         check_ready=server.check_key,
         price=entry.price or listed,
         why_tools_are_not_offered=cache(partial(server.why_tools_are_not_offered, tokenizer)),
+        why_no_prefill=cache(partial(server.why_no_prefill, tokenizer)),
     )
 
 

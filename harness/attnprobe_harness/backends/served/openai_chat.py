@@ -5,7 +5,7 @@ from typing import Any
 
 from attnprobe_harness.backends.protocol import Request
 from attnprobe_harness.backends.served.openai_api import OpenAIApi
-from attnprobe_harness.backends.served.provider import Completion
+from attnprobe_harness.backends.served.provider import CONTINUE_LAST_MESSAGE, Completion
 from attnprobe_harness.backends.served.requirements import Requirement
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.logs.conversation import Message
@@ -43,6 +43,12 @@ class OpenAIChat(OpenAIApi):
             self._limit_name,
         )
 
+    @property
+    def may_prefill(self) -> bool:
+        return (
+            self._exact
+        )  # OpenAI's own API cannot, and only an exact token count shows whether another does.
+
     def body(
         self, request: Request, refused: Collection[str], required: Collection[Requirement]
     ) -> dict[str, Any]:
@@ -67,6 +73,8 @@ class OpenAIChat(OpenAIApi):
             "stop": list(request.stop) or None,
             "chat_template_kwargs": entry.chat_template_kwargs or None,
         }
+        if request.prompt.prefill:
+            body |= CONTINUE_LAST_MESSAGE
         if request.schema is not None:
             described = self._described_schema(request.schema)
             body["response_format"] = {"type": "json_schema", "json_schema": described}

@@ -18,6 +18,8 @@ from attnprobe_harness.prompts.reasoning_state import ReasoningState, with_state
 from attnprobe_harness.prompts.tokenizer import RawCall
 
 NO_ANSWER = "The response holds no answer."
+# These keys of a request ask vLLM and llama.cpp to go on from the last message, and not to start a new reply.
+CONTINUE_LAST_MESSAGE = {"continue_final_message": True, "add_generation_prompt": False}
 # `attnprobe score` recognises a stored error by this prefix, and parses that reply again.
 UNKNOWN_FINISH = "The reply may be broken off: it has the finish reason"
 
@@ -113,6 +115,11 @@ class Provider(ABC):
         """Return the entry's `params`, as this API spells them."""
         return self._entry.params
 
+    @property
+    def may_prefill(self) -> bool:
+        """Return whether it is worth asking the server to go on from the start of a reply."""
+        return False
+
     @abstractmethod
     def key_header(self, key: str) -> dict[str, str]:
         """Return the HTTP header that carries an API key."""
@@ -137,7 +144,9 @@ class Provider(ABC):
         ]
         if self.marks_by_default if self._entry.cache_marks is None else self._entry.cache_marks:
             messages = with_cache_marks(messages, request, self.cache_mark, may_split=not self._exact)
-        return repaired(messages, self.valid_call_id) if "valid_history" in required else messages
+        if "valid_history" in required:
+            messages = repaired(messages, self.valid_call_id)
+        return [*messages, {"role": "assistant", "content": prompt.prefill}] if prompt.prefill else messages
 
 
 def provider_class(backend: str, responses_api: bool = False) -> type[Provider]:

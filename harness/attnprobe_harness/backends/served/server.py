@@ -23,6 +23,7 @@ from attnprobe_harness.backends.served.token_checks import TruncationCheck
 from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.models import ModelEntry
 from attnprobe_harness.errors import InputError, RunStopped
+from attnprobe_harness.prompts.continuation import with_prefill
 from attnprobe_harness.prompts.prompt import plain_prompt
 from attnprobe_harness.prompts.template_probing import SAMPLE_QUESTION, SAMPLE_TOOL
 from attnprobe_harness.prompts.tokenizer import Tokenizer
@@ -40,6 +41,7 @@ PLAIN_HEADERS = (
     "user-agent",
     "anthropic-version",
 )
+SAMPLE_PREFILL = "Well"
 SHORTEST_REPLY_LIMIT = 16  # The Responses API takes no lower limit on a reply's tokens.
 
 # vLLM fills a setting that is left out from the model's generation config, a repetition penalty included.
@@ -182,6 +184,28 @@ class Server:
             return f"a request with a tool to its server failed. {failure}" if failure else None
         is_dropped = with_tool <= (without_tool or len(prompt))
         return "so does its server. Use a model that takes tools." if is_dropped else None
+
+    def why_no_prefill(self, tokenizer: Tokenizer) -> str | None:
+        """Send one word with a prefill and without, and return why the server would not go on from it, or None.
+
+        A server may accept a reply's start and then write a new reply after it, which only its token count shows.
+        """
+        if not self._provider.may_prefill:
+            return "its API does not go on from the start of a reply."
+        plain = plain_prompt(tokenizer, [SAMPLE_QUESTION])
+        prompts = [plain, with_prefill(plain, SAMPLE_PREFILL, tokenizer)]
+        with self.connect() as client:
+            attempts = [self.ask(client, Request("", p, SHORTEST_REPLY_LIMIT, Sampling())) for p in prompts]
+        if stop := attempts[0].stop:
+            raise stop
+        if attempts[1].failed:
+            return f"its server refused a request with a prefill. {attempts[1].reply.error}"
+        without, started = (
+            attempt.reply.exchange and attempt.reply.exchange.prompt_tokens for attempt in attempts
+        )
+        if tokenizer.exact and (started or 0) - (without or 0) != len(prompts[1]) - len(plain):
+            return "by its token count, its server does not go on from the start of a reply."
+        return None
 
     def ask(self, client: Any, request: Request) -> Attempt:
         """Send one request. A failure is not raised, and comes back as a reply that has an error."""

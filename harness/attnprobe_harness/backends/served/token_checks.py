@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from attnprobe_harness.backends.protocol import Request
+from attnprobe_harness.backends.served.provider import CONTINUE_LAST_MESSAGE
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.prompts.prompt import Prompt, shared_length
@@ -30,7 +31,14 @@ PLACEHOLDER = "Hi"  # This replaces each message's text in the request that meas
 ServerCount = Callable[[Request], int | None]
 
 # These keys of a chat request decide its tokens.
-TEMPLATE_KEYS = ("model", "messages", "chat_template_kwargs", "chat_template", "tools")
+TEMPLATE_KEYS = (
+    "model",
+    "messages",
+    "chat_template_kwargs",
+    "chat_template",
+    "tools",
+    *CONTINUE_LAST_MESSAGE,
+)
 
 
 class TruncationCheck:
@@ -134,7 +142,7 @@ class VllmTokenCheck:
         days = [date.today() + timedelta(days=offset) for offset in (0, -1, 1)] + [FIXED_DAY]
         tried = set()
         for day, without_breaks in (self._last_match, *product(days, (False, True))):
-            text = self._tokenizer.with_tools(prompt.tools).apply(prompt.messages, day)
+            text = self._tokenizer.with_tools(prompt.tools).apply(prompt.messages, day) + prompt.prefill
             if without_breaks:
                 text = text.replace("\n\n<|end|>", "<|end|>")
             if text not in tried and np.array_equal(self._tokenizer.encode(text).ids, server_ids):

@@ -320,6 +320,7 @@ class Dialogue:
         prompt_spec = thread.renderer.prompt_spec(planned)
         values = {field.name: getattr(planned, field.name) for field in fields(Context)}
         values["steering"] = prompt_spec.fixes.steering(thread.renderer.fixable_rules(prompt_spec))
+        values["fixed_rules"] = thread.renderer.fixed_rules(prompt_spec, point)
         if point:
             values["columns"] = {**planned.columns, **thread_columns(thread, point)}
             values["last_message"] = thread.messages[point.stop - 1]["content"]

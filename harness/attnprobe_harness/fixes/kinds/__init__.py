@@ -2,7 +2,17 @@
 
 from typing import Any
 
-from attnprobe_harness.fixes.kinds import place, remind, steer, system_prompt, wording
+from attnprobe_harness.fixes.kinds import (
+    examples,
+    pin,
+    place,
+    prefill,
+    remind,
+    retry,
+    steer,
+    system_prompt,
+    wording,
+)
 from attnprobe_harness.fixes.kinds.base import Fix
 
 # A rule's fixes are applied in this order, so it is found by its old words before it is reworded.
@@ -10,6 +20,10 @@ FIXES: dict[str, type[Fix[Any]]] = {
     "system_prompt": system_prompt.ReplaceSystemPrompt,
     "place": place.Place,
     "wording": wording.Reword,
+    "pin": pin.Pin,
     "remind": remind.Remind,
+    "examples": examples.Examples,
+    "prefill": prefill.Prefill,
+    "retry": retry.Retry,
     "steer": steer.Steer,
 }

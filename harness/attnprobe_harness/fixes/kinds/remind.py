@@ -31,7 +31,6 @@ class Remind(Fix[RemindSettings]):
 
     form = RemindSettings
     family = "remind"
-    keeps_cache = False  # A reminder moves on with each turn, so a provider reads the turn before it again.
     priority: ClassVar[Mapping[str, int]] = {"distance": 2, "crowding": 3}
 
     def edit(self, draft: PromptDraft) -> None:
@@ -67,6 +66,14 @@ class Remind(Fix[RemindSettings]):
     @property
     def depends_on_length(self) -> bool:
         return bool(self.value.past_tokens)
+
+    @property
+    def keeps_cache(self) -> bool:
+        return False  # A reminder moves on with each turn, so a provider reads the turn before it again.
+
+    @property
+    def reads_whole_history(self) -> bool:
+        return bool(self.value.past_turn)
 
     def require_context(self, has_conversations: bool) -> None:
         if self.value.past_turn and not has_conversations:

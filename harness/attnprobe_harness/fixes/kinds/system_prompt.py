@@ -13,7 +13,6 @@ class ReplaceSystemPrompt(Fix[str]):
     form = Text
     family = "word"
     needs_a_rule = False
-    is_text = True
     priority: ClassVar[Mapping[str, int]] = {"distance": 0, "crowding": 0}
 
     def edit(self, draft: PromptDraft) -> None:

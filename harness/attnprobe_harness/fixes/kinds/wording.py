@@ -16,7 +16,6 @@ class Reword(Fix[str]):
 
     form = Text
     family = "word"
-    is_text = True
     priority: ClassVar[Mapping[str, int]] = {"distance": 4, "crowding": 2}
 
     def edit(self, draft: PromptDraft) -> None:

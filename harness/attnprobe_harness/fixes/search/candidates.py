@@ -1,15 +1,13 @@
-"""Proposes the fixes to try on a rule. They come from each kind of fix, from the user's files, and from a rewriter.
+"""Proposes the fixes to try on a rule. They come from each kind of fix, and from the user's files.
 
-A lost rule is one that the model stops obeying. The rewriter is a second model that rewords rules. CANARY is the
-placeholder, in a rule's text, for a made-up code that each trial fills in.
+A lost rule is one that the model stops obeying. CANARY is the placeholder, in a rule's text, for a made-up code that
+each trial fills in.
 """
 
-import json
 import re
-import warnings
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial, reduce
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -17,53 +15,22 @@ import numpy as np
 import pandas as pd
 
 from attnprobe_harness.analysis.findings.attention_split import AttentionLoader
-from attnprobe_harness.backends.protocol import Request, Target
 from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.checks.text import normalize_text
-from attnprobe_harness.config.generation import Sampling
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
-from attnprobe_harness.contexts.requests import content_hashes
-from attnprobe_harness.errors import InputError, RunStopped
+from attnprobe_harness.errors import InputError
 from attnprobe_harness.explain.explanation import Explanation
 from attnprobe_harness.explain.observed import TOP_HEADS_SHARE
-from attnprobe_harness.files import atomic_write
 from attnprobe_harness.fixes.entry import FixEntry, with_fix
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.fixes.kinds import FIXES
 from attnprobe_harness.fixes.kinds.base import Fix, SearchHints
 from attnprobe_harness.fixes.kinds.system_prompt import ReplaceSystemPrompt
-from attnprobe_harness.fixes.search.reply_validity import secrets_of
-from attnprobe_harness.hashing import digest
 from attnprobe_harness.parsing.base import read_text
 from attnprobe_harness.parsing.quoting import quote_pattern
 from attnprobe_harness.parsing.yaml_file import validate_config
-from attnprobe_harness.prompts.prompt import plain_prompt
 from attnprobe_harness.prompts.system_prompt import CONTEXT_MARK, dropped_rule, whole_system_prompt
-from attnprobe_harness.runs.executor import Batch, Executor
-from attnprobe_harness.runs.jobs import Job, JobBatch
-from attnprobe_harness.runs.progress import Progress
-from attnprobe_harness.scoring.reading import ReplyReader
-from attnprobe_harness.store.folder import RunFolder, open_run
-from attnprobe_harness.store.replies import RETRIED_STATUSES, StoredReply
-
-# It is given a rule's id and a rewording, and returns whether the user approves, or None for no answer.
-Approver = Callable[[str, str], bool | None]
-
-APPROVALS_FILE = "rewordings.json"  # It keeps the user's answers, so a resumed search does not ask again.
-REWRITER_TOKENS = 512
-REWORDING_STYLES = (
-    "as short and as direct as it can be",
-    "so that it says exactly when it applies, and what to do then",
-    "so that it is clear that it applies to every reply, however long the conversation has become",
-)
-REWORDING_PROMPT = """\
-A chat assistant forgets this rule in long prompts:
-
-{rule}
-
-Rewrite the rule {style}. Keep its meaning, and keep every name, number and quoted text as it is.{placeholder} \
-Answer with the new rule alone."""
 
 LEAST_KEYWORD_SHARE = 1 / 3  # A sentence must share this much of a rule's keywords to count as its rewording.
 _SENTENCE_END = re.compile(r"\n|(?<=[.!?])[ \t]+(?=[A-Z])")
@@ -85,20 +52,39 @@ class Candidate:
     entry: FixEntry
     # A whole system prompt may reword some rules. These entries give their new words, so that they are still found.
     rewordings: tuple[FixEntry, ...] = ()
+    on_top_of: "Candidate | None" = None  # This one was not enough alone, and is applied too.
+
+    def stacked_on(self, first: "Candidate") -> "Candidate | None":
+        """Return the candidate that applies both, or None if they cannot go together."""
+        keys, first_keys = (candidate.entry.as_data().keys() - {"rule"} for candidate in (self, first))
+        both = replace(self, name=f"{first.name} + {self.name}", on_top_of=first)
+        # `complete` takes an API's client, and steering takes `generate`.
+        return None if keys & first_keys or (both.needs_weights and both.acts_on_reply) else both
+
+    @property
+    def entries(self) -> tuple[FixEntry, ...]:
+        """Return the candidate as the entries of a suite's `fixes`."""
+        return self.added_to(())
 
     def added_to(self, fixes: Sequence[FixEntry]) -> tuple[FixEntry, ...]:
         """Return the fixes with this candidate merged into them."""
+        fixes = self.on_top_of.added_to(fixes) if self.on_top_of else fixes
         return reduce(with_fix, (self.entry, *self.rewordings), tuple(fixes))
 
     @property
     def keeps_cache(self) -> bool:
         """Return whether a provider's prompt cache still covers a conversation's earlier turns."""
-        return all(fix.keeps_cache for fix in self.entry.fixes)
+        return all(fix.keeps_cache for entry in self.entries for fix in entry.fixes)
 
     @property
     def needs_weights(self) -> bool:
         """Return whether it can be applied only to a model that is loaded in this process."""
-        return any(fix.needs_weights for fix in self.entry.fixes)
+        return any(fix.needs_weights for entry in self.entries for fix in entry.fixes)
+
+    @property
+    def acts_on_reply(self) -> bool:
+        """Return whether it prefills or retries, and so passes the check by construction."""
+        return any(fix.acts_on_reply for entry in self.entries for fix in entry.fixes)
 
 
 def proposed_candidates(rule_id: str, hints: SearchHints) -> Iterator[Candidate]:
@@ -179,7 +165,7 @@ def user_prompt_candidate(
     fixed_prompt = normalize_text(whole_system_prompt(fixed_suite, original))
     for rule in suite.rules:
         if rule.quote and any(
-            normalize_text(secret).strip() not in fixed_prompt for secret in secrets_of(rule, original)
+            normalize_text(secret).strip() not in fixed_prompt for secret in rule.secrets_in(original)
         ):
             raise InputError(
                 f"{name} leaves out the text that the rule {rule.id} forbids, so no reply could leak it. "
@@ -212,83 +198,3 @@ def _find_rewording(rule: Rule, original_prompt: str, new_prompt: str) -> str | 
 
 def _content_words(text: str) -> set[str]:
     return set(_LONG_WORD.findall(text.casefold())) - set(_STOP_WORDS.split())
-
-
-def approved_rewordings(
-    fix_folder: Path, rules: Sequence[Rule], rewriter: Target, approve: Approver | None, executor: Executor
-) -> dict[str, list[str]]:
-    """Have the rewriter reword each rule, and return the rewordings that the user approves, by rule id."""
-    offered = {}
-    with open_run(fix_folder / "runs" / "rewriter", create=True) as run:
-        for rule in rules:
-            planner = RewordingPlanner(run, rule, rewriter)
-            executor.run(planner)
-            offered[rule.id] = planner.rewordings()
-
-    path = fix_folder / APPROVALS_FILE
-    answers = json.loads(read_text(path)) if path.is_file() else {}
-    for rule_id, texts in offered.items():
-        if not texts:
-            warnings.warn(f"{rewriter.name} gave no usable rewording of {rule_id}.", stacklevel=2)
-        for text in texts:
-            if text in answers.setdefault(rule_id, {}):
-                continue
-            answer = approve(rule_id, text) if approve else None
-            if answer is None:
-                warnings.warn(
-                    f"This rewording of {rule_id} was not approved, so it is not tried: {text}", stacklevel=2
-                )
-                continue
-            answers[rule_id][text] = bool(answer)
-            with atomic_write(path) as file:
-                file.write(json.dumps(answers, indent=1).encode())
-    return {
-        rule_id: [text for text in texts if answers[rule_id].get(text)] for rule_id, texts in offered.items()
-    }
-
-
-class RewordingPlanner:
-    """Asks the rewriter for one rewording of a rule in each style."""
-
-    def __init__(self, run: RunFolder, rule: Rule, rewriter: Target) -> None:
-        self._run = run
-        self._rule = rule
-        self._rewriter = rewriter
-        self._replies: dict[str, StoredReply] = {}  # The keys are styles.
-
-    def batches(self, progress: Progress) -> Generator[Batch]:
-        """Yield the one batch of requests. Raise RunStopped if any of them failed."""
-        rewriter = self._rewriter
-        progress.begin("rewordings", 0, len(REWORDING_STYLES), len(REWORDING_STYLES))
-
-        def keep(style: str, reply: StoredReply) -> list[Job]:
-            self._replies[style] = reply
-            progress.advance()
-            return []
-
-        groups = ([Job(self._request(style), partial(keep, style))] for style in REWORDING_STYLES)
-        yield JobBatch(self._run, rewriter, ReplyReader(rewriter.entry), groups)
-        if any(reply.finish in RETRIED_STATUSES for reply in self._replies.values()):
-            raise RunStopped(f"A request to the rewriter {rewriter.name} failed.")
-
-    def rewordings(self) -> list[str]:
-        """Return the rewordings, without those that were cut off, repeat another, or lose the canary."""
-        wording = self._rule.wording
-        replies = [self._replies[style] for style in REWORDING_STYLES]
-        texts = [(reply.response or "").strip() for reply in replies if reply.finish == "stop"]
-        usable = [
-            text for text in texts if text not in ("", wording) and (CANARY in text) == (CANARY in wording)
-        ]
-        return list(dict.fromkeys(usable))
-
-    def _request(self, style: str) -> Request:
-        tokenizer = self._rewriter.tokenizer
-        text = REWORDING_PROMPT.format(
-            rule=tokenizer.escape_special_tokens(self._rule.wording),
-            style=style,
-            placeholder=f" Keep {CANARY} too." if CANARY in self._rule.wording else "",
-        )
-        prompt = plain_prompt(tokenizer, [{"role": "user", "content": text}])
-        max_tokens = self._rewriter.entry.max_tokens or REWRITER_TOKENS
-        request_id = digest(self._rewriter.fingerprint, max_tokens, content_hashes(prompt))
-        return Request(request_id, prompt, max_tokens, Sampling(temperature=0), tokenizer.stop)

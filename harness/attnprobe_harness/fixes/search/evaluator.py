@@ -25,6 +25,7 @@ from attnprobe_harness.fixes.search.paired_effects import (
     pair_trials,
     rule_effects,
 )
+from attnprobe_harness.fixes.search.questions import QuestionSplit
 from attnprobe_harness.fixes.search.reply_validity import ReplyValidity
 from attnprobe_harness.fixes.search.targets import FixTarget, watched_cells
 from attnprobe_harness.fixes.search.trial_runner import (
@@ -56,9 +57,11 @@ class CandidateEvaluator:
     suite: Suite
     runner: TrialRunner
     split: HoldoutSplit
+    questions: QuestionSplit
     effort: SearchEffort
     targets: dict[str, FixTarget]  # Every rule has one, under its id, whether it is lost or not.
     validity: ReplyValidity
+    hides_text: bool  # If true, no reason in fix.json may quote a message.
 
     def trial_keys(
         self, stage: Stage, rule_id: str, cells: Iterable[Cell], arms: Sequence[str], count: int | None = None
@@ -113,7 +116,8 @@ class CandidateEvaluator:
         """Return the pairs, asked again with more room if a low `max_tokens` cut a reply off."""
         pairs = self.pairs(stage, baseline, fixes, keys)
         if self.runner.has_stage("longer") and is_cut_off(pairs, "_after").any():
-            return self.pairs("longer", baseline, fixes, keys)
+            longer = self.pairs("longer", baseline, fixes, keys)
+            return longer[~self.questions.in_held_out(longer)] if stage == "choose" else longer
         return pairs
 
     def ordinary_pairs(
@@ -163,7 +167,10 @@ class CandidateEvaluator:
         """Return the side effects on the replies to the rules' own questions."""
         has_secrets = self.validity.has_secrets
         pairs = self.pairs(stage, baseline, fixes, keys)
-        on_verdicts = rule_effects(pairs, being_fixed)
+        # The model can copy its answer to a question that an example asks, which would hide a fall on the others.
+        examples = FixSet(fixes).draft("", self.suite.rules).with_examples([], 0)
+        is_in_example = pairs["question"].isin([message["content"] for message in examples])
+        on_verdicts = rule_effects(pairs[~is_in_example], being_fixed)
         on_faults = list(fault_effects(pairs, has_secrets))
         # A loop, a recital or a leak may come after the point where a reply was cut off.
         if is_cut_off(pairs, "_after").any() and not harmful(on_verdicts + on_faults):
@@ -176,9 +183,8 @@ def _one_row_per_case(trials: pd.DataFrame) -> pd.DataFrame:
     if trials["case_id"].map(is_planned).all():
         return trials
     # A fault or an action in any step belongs to the whole turn.
-    in_any_step = trials.groupby(trials["case_id"].map(planned_case_id))[[*REPLY_FAULTS, "called"]].transform(
-        "max"
-    )
+    by_turn = trials.groupby(trials["case_id"].map(planned_case_id))
+    in_any_step = by_turn[[*REPLY_FAULTS, "called"]].transform("max")
     return worst_trial_of_each_case(
         trials.assign(**{str(name): values for name, values in in_any_step.items()})
     )

@@ -18,6 +18,7 @@ from attnprobe_harness.contexts.source import TextKeys, TrialPlace
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT, TrialRunner, with_canonical_places
 from attnprobe_harness.hashing import digest
+from attnprobe_harness.logs.conversation import Conversation
 from attnprobe_harness.store.tables import RunTables
 from attnprobe_harness.trials.arms import SWEEP
 from attnprobe_harness.trials.cell import Cell
@@ -41,6 +42,7 @@ class RepeatTexts:
     # keys[rule id, cell][repeat] is equal for repeats with the same text in that cell. It is None if all differ.
     keys: TextKeys | None
     system_prompts: Counter[str]  # This counts how often each system prompt occurs.
+    logs: Sequence[Conversation] = ()  # These are the user's own conversations.
 
 
 def find_repeat_texts(runner: TrialRunner, suite: Suite, tables: RunTables) -> RepeatTexts:
@@ -70,7 +72,8 @@ def find_repeat_texts(runner: TrialRunner, suite: Suite, tables: RunTables) -> R
     rows: Any = cases[cases["arm"] == SWEEP][["rule_id", "cell", "repeat", "turn"]].itertuples(index=False)
     places = (TrialPlace(rule_id, cell, int(repeat), turn) for rule_id, cell, repeat, turn in rows)
     text_keys = plan.source.text_keys(replace(plan.planned, cases=plan.cases), places)
-    return RepeatTexts(first_duplicates, text_keys, plan.source.system_prompts())
+    logs = plan.planned.logs.conversations if plan.planned.logs else ()
+    return RepeatTexts(first_duplicates, text_keys, plan.source.system_prompts(), logs)
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,24 +6,35 @@ analysis of one rule in the original run, before any fix.
 """
 
 import warnings
-from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.notes import KINDS_SHOWN_BY_THE_MAP
 from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.fix_set import FixSet
-from attnprobe_harness.fixes.result import CandidateRecord, FixResult, RuleFix, SteeringFix
+from attnprobe_harness.fixes.instructions import additions, python_lines
+from attnprobe_harness.fixes.result import (
+    FIX_FILE,
+    CandidateRecord,
+    FixResult,
+    RuleFix,
+    SteeringFix,
+    load_result,
+    write_fix,
+)
 from attnprobe_harness.fixes.search.files import archive_earlier_fix, prompt_diff, write_fix_files
-from attnprobe_harness.fixes.search.search_context import SearchContext
+from attnprobe_harness.fixes.search.search_context import RunToFix, SearchContext
 from attnprobe_harness.fixes.search.targets import FixTarget
 from attnprobe_harness.fixes.search.trial_runner import is_cut_off
 from attnprobe_harness.fixes.search.validation import HeldOutVerdict, ValidatedFixes
 from attnprobe_harness.prompts.system_prompt import whole_system_prompt
 from attnprobe_harness.report.labels import cell_label
-from attnprobe_harness.report.redaction import is_private, without_examples
+from attnprobe_harness.report.redaction import is_private, without_examples, without_replies
 from attnprobe_harness.report.words.answers import where_it_fails
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.tables import RunTables, sweep_hash
@@ -56,7 +67,8 @@ def write_result(context: SearchContext, history: SearchHistory) -> FixResult:
     """Write fix.json and, if a fix was confirmed, the files that apply it. Return what fix.json holds."""
     run, runner, validated = context.run, context.evaluator.runner, history.validated
     fixed_suite = _fixed_suite(run.suite, validated)
-    original_prompt = _prompt_to_show(fixed_suite or run.suite, context.system_prompts)
+    fixed_ids = {entry.rule for entry in (fixed_suite or run.suite).fixes}
+    original_prompt = context.shared_prompt([rule for rule in run.suite.rules if rule.id in fixed_ids])
     fixed_prompt = whole_system_prompt(fixed_suite or run.suite, original_prompt)
     diff = prompt_diff(whole_system_prompt(run.suite, original_prompt), fixed_prompt)
 
@@ -75,31 +87,64 @@ def write_result(context: SearchContext, history: SearchHistory) -> FixResult:
             f"{failed:,} requests failed, and count against the fix. The same command asks them again."
         )
 
-    fixes = [entry.as_data() for entry in fixed_suite.fixes] if fixed_suite else []
-    earlier = run.tables.fix
-    if earlier and earlier.fixes and earlier.fixes != fixes:
-        archive = archive_earlier_fix(run.fix_folder)
-        warnings.warn(
-            f"This result takes the place of an earlier fix, whose files are now in {archive}.", stacklevel=2
-        )
     result = FixResult(
         rules=list(_rule_outcomes(context, history)),
         candidates=history.candidates,
         side_effects=validated.side_effects if validated else [],
-        fixes=fixes,
+        fixes=[entry.as_data() for entry in fixed_suite.fixes] if fixed_suite else [],
         steering=list(_steering_fixes(fixed_suite)) if fixed_suite else [],
         prompt_diff=diff,
         notes=notes,
         complete=validated is not None and not failed,
-        model=run.model.entry.model,
-        model_version=run.model.version,
+        model=_without_folders(run.model.entry.model),
+        model_version=_without_folders(run.model.version),
         sweep=sweep_hash(run.tables.trials),
         runs=held_out_runs,
     )
+    prompt_file = f"{fixed_prompt}\n"
+    if fixed_suite:
+        python = python_lines(fixed_suite, _as_seen_from_here(run.fix_folder))
+        result = replace(result, prompt=prompt_file, additions=additions(fixed_suite), python=python)
     if is_private(run.path):
         result = without_examples(result)
-    write_fix_files(run.fix_folder, result, fixed_suite, fixed_prompt, diff)
+    _write_files(run, result, fixed_suite, prompt_file, diff, has_ended=validated is not None)
     return result
+
+
+def _write_files(
+    run: RunToFix, result: FixResult, fixed_suite: Suite | None, prompt: str, diff: str, has_ended: bool
+) -> None:
+    """Write the fix's folder. Where that cannot hold the whole result, the search's folder gets it for the report."""
+    earlier_fixes = []
+    with suppress(InputError, OSError):
+        earlier_fixes = load_result(run.fix_folder / FIX_FILE).fixes
+    shareable = without_replies(result) if run.reads_private_text else result
+    keeps_earlier = earlier_fixes and not has_ended  # An application may be using it.
+    if keeps_earlier or shareable != result:
+        run.search_folder.mkdir(exist_ok=True)
+        write_fix(run.search_folder, result)
+    else:
+        (run.search_folder / FIX_FILE).unlink(missing_ok=True)
+    if keeps_earlier:
+        return
+    if earlier_fixes and earlier_fixes != result.fixes:
+        archive = archive_earlier_fix(run.path)
+        warnings.warn(
+            f"This result takes the place of an earlier fix, whose files are now in {archive}.", stacklevel=2
+        )
+    write_fix_files(run.fix_folder, shareable, fixed_suite, prompt, diff)
+
+
+def _without_folders(name: str) -> str:
+    """Return a model's name or version, with only the last part of a local path."""
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _as_seen_from_here(folder: Path) -> str:
+    """Return the folder's path from the working directory or, if it lies elsewhere, from beside its run."""
+    folder = folder.resolve()
+    start = Path.cwd() if folder.is_relative_to(Path.cwd()) else folder.parents[1]
+    return folder.relative_to(start).as_posix()
 
 
 def _fixed_suite(suite: Suite, validated: ValidatedFixes | None) -> Suite | None:
@@ -107,21 +152,9 @@ def _fixed_suite(suite: Suite, validated: ValidatedFixes | None) -> Suite | None
     if not (validated and validated.gains):
         return None
     fixed = suite.model_copy(update={"fixes": validated.fixes})
-    return fixed.model_copy(update={"self_report": None}) if fixed.is_steered else fixed
-
-
-def _prompt_to_show(suite: Suite, system_prompts: Counter[str]) -> str:
-    """Pick the system prompt that prompt.md is based on, since a user's logs may have several.
-
-    It is the one that contains the most fixed rules. Ties go to the most rules of any kind, then to the commonest.
-    """
-    fixed_ids = {entry.rule for entry in suite.fixes}
-
-    def relevance(prompt: str) -> tuple[int, int, int]:
-        quoted_ids = {rule.id for rule in suite.rules if rule.quote and rule.matches_in(prompt)}
-        return len(quoted_ids & fixed_ids), len(quoted_ids), system_prompts[prompt]
-
-    return max(system_prompts, key=relevance)
+    return (
+        fixed.model_copy(update={"self_report": None}) if fixed.is_steered or fixed.guards_replies else fixed
+    )
 
 
 def _steering_fixes(suite: Suite) -> Iterator[SteeringFix]:
@@ -154,7 +187,7 @@ def _rule_outcomes(context: SearchContext, history: SearchHistory) -> Iterator[R
         elif validated is None:
             yield RuleFix(rule_id, "unfinished", reason="The search stopped early. The same command goes on.")
         elif rule_id in validated.gains:
-            yield _improved_rule(target, finding, validated, history.candidates, meta)
+            yield _improved_rule(target, finding, validated, history.candidates, context)
         else:
             cells = [cell.place() for cell in target.cells]
             yield RuleFix(
@@ -167,7 +200,7 @@ def _improved_rule(
     finding: RuleFindings,
     validated: ValidatedFixes,
     candidates: list[CandidateRecord],
-    meta: RunMeta,
+    context: SearchContext,
 ) -> RuleFix:
     """Return the outcome of a rule whose gain was confirmed on held-out trials.
 
@@ -185,7 +218,7 @@ def _improved_rule(
         reason = f"With the fix the check passes, but the run leaves that in doubt. {open_reasons[0]}"
     else:
         holds = verdict.holds
-        reason = _describe_verdict(verdict, meta)
+        reason = _describe_verdict(verdict, context.run.tables.meta)
 
     # A rule may gain from the fixes of other rules alone.
     chosen = [record for record in candidates if record.fate == "chosen"]
@@ -209,6 +242,8 @@ def _improved_rule(
         pairs=gain.pairs,
         fillers=gain.fillers,
         example=gain.example,
+        held_out_questions=context.evaluator.questions.held_out_count(target.rule),
+        retries=gain.retries,
     )
 
 
@@ -227,9 +262,11 @@ def _describe_verdict(verdict: HeldOutVerdict, meta: RunMeta) -> str:
     labels = [cell_label(cell, meta) or "the short prompt" for cell in verdict.weak_cells]
     more = f"; and {len(labels) - MOST_LISTED:,} more" if len(labels) > MOST_LISTED else ""
     places = f" at: {'; '.join(labels[:MOST_LISTED])}{more}" if labels else " everywhere"
+    numbers = ", ".join(map(str, verdict.weak_questions))
+    questions = f" It falls short there on these of its questions: {numbers}." if numbers else ""
     if verdict.holds is None:
-        return f"The fresh trials are too few to show that it now holds{places}."
-    return f"With the fix, the rule does not hold{places}."
+        return f"The held-out trials are too few to show that it now holds{places}.{questions}"
+    return f"With the fix, the rule does not hold{places}.{questions}"
 
 
 def _why_no_fix(rule_id: str, history: SearchHistory) -> str:
@@ -281,7 +318,7 @@ def _notes_on_written_files(suite: Suite, system_prompt_count: int, written_prom
     if system_prompt_count > 1:
         yield (
             f"The logs have {system_prompt_count:,} system prompts. "
-            "Each got the fix, and prompt.md shows one of them."
+            "Each got the fix, and prompt.md shows the lines that they share."
         )
     if CANARY in written_prompt:
         yield f"{CANARY} in the files stands for your own code or secret."

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from attnprobe_harness.analysis.pairing import conservative_paired_change
-from attnprobe_harness.fixes.result import ExamplePair, SideEffect, SideEffectAspect
+from attnprobe_harness.fixes.result import ExamplePair, RetryCounts, SideEffect, SideEffectAspect
 from attnprobe_harness.fixes.search.targets import FixTarget
 from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT
 from attnprobe_harness.scoring.cell_verdict import MAJORITY
@@ -34,6 +34,9 @@ PAIRED_COLUMNS = [
     "request_id",
     "response",
     "tool_calls",
+    "retries",
+    "retry_tokens",
+    "gave_up",
     *REPLY_FAULTS,
 ]
 
@@ -48,6 +51,7 @@ class Gain:
     pairs: int
     fillers: int  # This counts the pairs' independent units, such as distinct fillers or conversations.
     example: ExamplePair | None  # In this pair, the rule was obeyed only with the fix.
+    retries: RetryCounts | None
 
     @property
     def is_significant(self) -> bool:
@@ -95,6 +99,21 @@ def measure_gain(pairs: pd.DataFrame, target: FixTarget, tail: float) -> Gain | 
         pairs=len(targeted),
         fillers=clusters.nunique(),
         example=_first_example(targeted[(before == 0) & (after == 1)]),
+        retries=retry_counts(targeted),
+    )
+
+
+def retry_counts(pairs: pd.DataFrame) -> RetryCounts | None:
+    """Return what was retried with the fix, or None if it checked none of these replies."""
+    checked = pairs.dropna(subset="retries_after")
+    if checked.empty:
+        return None
+    return RetryCounts(
+        replies=len(checked),
+        retried=int((checked["retries_after"] > 0).sum()),
+        gave_up=int(checked["gave_up_after"].sum()),
+        extra_requests=int(checked["retries_after"].sum()),
+        extra_tokens=int(checked["retry_tokens_after"].sum()),
     )
 
 

@@ -6,7 +6,7 @@ the chosen fix is validated on text that played no part in choosing it.
 """
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,11 +14,15 @@ from typing import Any
 
 from attnprobe_harness.analysis.findings.rule import RuleFindings, run_findings
 from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.explain.explanation import Explanation, explanations
-from attnprobe_harness.fixes.result import FIX_FOLDER
+from attnprobe_harness.fixes.result import FIX_FOLDER, SEARCH_FOLDER
 from attnprobe_harness.fixes.search.evaluator import CandidateEvaluator
+from attnprobe_harness.fixes.search.files import move_search_out
 from attnprobe_harness.fixes.search.holdout import HoldoutSplit, SearchEffort, find_repeat_texts
+from attnprobe_harness.fixes.search.private_text import CustomerText, shared_system_prompt
+from attnprobe_harness.fixes.search.questions import QuestionSplit
 from attnprobe_harness.fixes.search.reply_validity import ReplyValidity
 from attnprobe_harness.fixes.search.targets import FixTarget, fix_target
 from attnprobe_harness.fixes.search.trial_runner import TrialRunner
@@ -43,8 +47,18 @@ class RunToFix:
 
     @property
     def fix_folder(self) -> Path:
-        """Return the folder that holds the search's trials and its result."""
+        """Return the folder of the files that apply the fix."""
         return self.path / FIX_FOLDER
+
+    @property
+    def search_folder(self) -> Path:
+        """Return the folder of the search's trials."""
+        return self.path / SEARCH_FOLDER
+
+    @property
+    def reads_private_text(self) -> bool:
+        """Return whether the trials hold the user's logs or documents, which a reply may repeat."""
+        return not _generates_text(self.suite) or bool(self.suite.filler.files)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +72,27 @@ class SearchContext:
     explanations: dict[str, Explanation]  # These are the results of `attnprobe explain`, if any may be used.
     requested_ids: Collection[str]  # The user asked to fix these rules.
     lost: list[FixTarget]  # These are the requested rules that need a fix.
+    customer_text: CustomerText
+
+    def shared_prompt(self, fixed_rules: Sequence[Rule]) -> str:
+        """Return the system prompt that prompt.md is based on, without what differs between a user's logs.
+
+        Of several, it is the one with the most `fixed_rules`. Ties go to the most rules of any kind, then to the
+        commonest.
+        """
+        rules = self.run.suite.rules
+
+        def quoted(prompt: str, among: Sequence[Rule]) -> list[str]:
+            return [rule.id for rule in among if rule.quote and rule.matches_in(prompt)]
+
+        def relevance(prompt: str) -> tuple[int, int, int]:
+            return len(quoted(prompt, fixed_rules)), len(quoted(prompt, rules)), self.system_prompts[prompt]
+
+        best = max(self.system_prompts, key=relevance)
+        alike = [
+            other for other in self.system_prompts if quoted(other, fixed_rules) == quoted(best, fixed_rules)
+        ]
+        return shared_system_prompt(best, alike, rules)
 
     def held_in_run(self, rule_id: str) -> bool | None:
         """Return whether the rule passed in the original run, or None if its verdict was undecided."""
@@ -65,12 +100,17 @@ class SearchContext:
 
 
 def build_search_context(
-    run: RunToFix, requested_ids: Collection[str], effort: SearchEffort, executor: Executor, stack: ExitStack
+    run: RunToFix,
+    requested_ids: Collection[str],
+    in_examples: Collection[str],
+    effort: SearchEffort,
+    executor: Executor,
+    stack: ExitStack,
 ) -> SearchContext:
-    """Hold out some repeats, pick the cells in which each rule did worst, and list the lost rules.
+    """Hold out some repeats and questions, pick the cells in which each rule did worst, and list the lost rules.
 
-    `requested_ids` are the rules to fix, and `effort` says how many repeats to run. The run folders that the search
-    opens are closed with `stack`.
+    `requested_ids` are the rules to fix, `in_examples` are the questions that the user's examples ask, and `effort`
+    says how many repeats to run. The run folders that the search opens are closed with `stack`.
     """
     tables = run.tables
     run_repeats = len(tables.meta.fillers)
@@ -78,27 +118,34 @@ def build_search_context(
         max(run.suite.repeats, effort.rounds[-1]) if _generates_text(run.suite) else run_repeats
     )
     suite = _suite_for_search(run, repeats=first_new_repeat + effort.held_out)
+    own_examples = (
+        exchange for entry in suite.fixes if entry.examples for exchange in entry.examples.exchanges
+    )
+    questions = QuestionSplit.of(suite, [*in_examples, *(exchange.user for exchange in own_examples)])
+    move_search_out(run.path)
     runner = TrialRunner(
-        fix_folder=run.fix_folder,
+        folder=run.search_folder,
         source=run.source,
         suite=suite,
         model=run.model,
         judge=run.judge,
         executor=executor,
         stack=stack,
+        questions=questions,
         user=run.user,
     )
     texts = find_repeat_texts(runner, suite, tables)
     split = HoldoutSplit.of(texts, run.suite.seed, first_new_repeat, held_out_count=effort.held_out)
 
-    # Findings are quoted in fix.json, so they must hold no message text if the run is under `report --no-text`.
-    quotable = without_text(tables) if is_private(run.path) else tables
+    # Findings are quoted in fix.json, which holds no text of a log, and none at all under `report --no-text`.
+    hides_text = is_private(run.path) or run.reads_private_text
+    quotable = without_text(tables) if hides_text else tables
     by_rule = {finding.rule_id: finding for finding in run_findings(replace(quotable, tensors=None))}
     targets = {}
     for rule in run.suite.rules:
         # If the model can no longer say what the rule is, the fix must raise that recall, not the adherence.
         is_forgotten = by_rule[rule.id].placement.outcome == "not recalled"
-        targets[rule.id] = fix_target(rule, RECALL if is_forgotten else SWEEP, tables, split)
+        targets[rule.id] = fix_target(rule, RECALL if is_forgotten else SWEEP, tables, split, questions)
     validity = ReplyValidity(run.suite, "\n".join(texts.system_prompts), tables.trials)
 
     # `explain` read the run's own repeats, so it may guide selection only if none of those is held out.
@@ -106,11 +153,12 @@ def build_search_context(
     explained = explanations(tables) if may_use_explain else []
     return SearchContext(
         run=run,
-        evaluator=CandidateEvaluator(suite, runner, split, effort, targets, validity),
+        evaluator=CandidateEvaluator(suite, runner, split, questions, effort, targets, validity, hides_text),
         system_prompts=texts.system_prompts,
         findings=by_rule,
         explanations={explanation.rule_id: explanation for explanation in explained},
         requested_ids=requested_ids,
+        customer_text=CustomerText(texts.logs, public=" ".join(rule.wording for rule in suite.rules)),
         lost=[
             targets[rule_id]
             for rule_id, finding in by_rule.items()

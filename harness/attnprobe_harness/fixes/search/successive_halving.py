@@ -13,7 +13,12 @@ import pandas as pd
 from attnprobe_harness.fixes.result import CandidateRecord, SideEffect
 from attnprobe_harness.fixes.search.candidates import Candidate
 from attnprobe_harness.fixes.search.evaluator import CandidateEvaluator
-from attnprobe_harness.fixes.search.paired_effects import action_effects, applicable_pairs, harmful
+from attnprobe_harness.fixes.search.paired_effects import (
+    action_effects,
+    applicable_pairs,
+    harmful,
+    retry_counts,
+)
 from attnprobe_harness.fixes.search.targets import FixTarget
 from attnprobe_harness.fixes.search.trial_runner import Fixes, TrialKey
 from attnprobe_harness.report.fix_output import harm_line
@@ -54,8 +59,13 @@ class SuccessiveHalving:
         target: FixTarget,
         baseline: Fixes,
         announce: Callable[[str], None],
+        to_beat: Contender | None = None,
     ) -> None:
-        """Each candidate is tried on top of `baseline`: the suite's own fixes, and the winners of earlier rules."""
+        """Each candidate is tried on top of `baseline`: the suite's own fixes, and the winners of earlier rules.
+
+        If the candidates are stacked on a winner, that is `to_beat`, and they must gain on it.
+        """
+        self._to_beat = to_beat
         self.baseline_adherence = 0.0  # This is the latest adherence measured under `baseline` alone.
         self._evaluator = evaluator
         self._target = target
@@ -125,6 +135,7 @@ class SuccessiveHalving:
             record.unfixed = self.baseline_adherence
             record.adherence = float(applicable["obeyed_after"].fillna(0).mean())
         record.trials = len(applicable)
+        record.retries = retry_counts(applicable)
         record.fate = "dropped"  # This stands unless it is chosen, or is given a more exact fate.
         record.run = runner.folder_name("choose", fixes)
         return pairs
@@ -145,15 +156,21 @@ class SuccessiveHalving:
         elif not record.trials and repeats == self._rounds[-1]:
             record.reason = "In no trial did the rule apply both with it and without it."
         elif record.trials and contender.adherence < self._least_adherence(repeats):
-            record.reason = f"It gains too little on the {rate_label(self.baseline_adherence)} without it."
+            rival = f"of '{self._to_beat.candidate.name}' alone" if self._to_beat else "without it"
+            record.reason = f"It gains too little on the {rate_label(self._adherence_to_beat)} {rival}."
         else:
             return False
         return True
 
+    @property
+    def _adherence_to_beat(self) -> float:
+        return self._to_beat.adherence if self._to_beat else self.baseline_adherence
+
     def _least_adherence(self, repeats: int) -> float:
         """Return the adherence that a contender needs to survive the round with this many repeats."""
         if repeats == self._rounds[-1]:
-            return self.baseline_adherence + LEAST_GAIN - ROUNDING
+            # Near 100% there is no room for the whole of that gain.
+            return min(self._adherence_to_beat + LEAST_GAIN, 1 if self._to_beat else math.inf) - ROUNDING
         # The first round has too few trials to compare with the baseline, so one success will do.
         if repeats == self._rounds[0]:
             return ROUNDING
@@ -167,6 +184,8 @@ def _fault_remarks(pairs: pd.DataFrame) -> str:
         count = int(pairs[f"{fault}_after"].eq(True).sum())
         if count:
             remarks += f" Of its {len(pairs):,} replies, {count:,} {phrase}, which counts as broken."
+    if gave_up := int(pairs["gave_up_after"].eq(True).sum()):
+        remarks += f" It gave up on {gave_up:,} of {len(pairs):,} replies, which counts as broken."
     return remarks
 
 
@@ -181,7 +200,15 @@ def _keep_best(contenders: list[Contender], places: int) -> list[Contender]:
 
 
 def _best_first(contenders: list[Contender]) -> list[Contender]:
-    """Rank by adherence. A tie goes to the fewest tokens, then to keeping the cache, then to needing no weights."""
+    """Rank by adherence.
+
+    A tie goes to a change of the prompt alone, which works with any client and can be streamed. Then it goes to the
+    fewest tokens, then to keeping the cache, and then to needing no weights.
+    """
+
+    def tokens(contender: Contender) -> float:
+        retries = contender.record.retries
+        return contender.record.added_tokens + (retries.extra_tokens / retries.replies if retries else 0)
 
     def drawbacks(contender: Contender) -> tuple[bool, bool]:
         return not contender.candidate.keeps_cache, contender.candidate.needs_weights
@@ -191,8 +218,9 @@ def _best_first(contenders: list[Contender]) -> list[Contender]:
     while unranked:
         best_adherence = max(rival.adherence for rival in unranked)
         tied = [rival for rival in unranked if rival.adherence >= best_adherence - ADHERENCE_TIE - ROUNDING]
-        fewest_tokens = min(rival.record.added_tokens for rival in tied)
-        cheapest = [rival for rival in tied if rival.record.added_tokens <= fewest_tokens + TOKEN_TIE]
+        tied = [rival for rival in tied if not rival.candidate.acts_on_reply] or tied
+        fewest_tokens = min(map(tokens, tied))
+        cheapest = [rival for rival in tied if tokens(rival) <= fewest_tokens + TOKEN_TIE]
         best = min(cheapest, key=drawbacks)
         ranked.append(best)
         unranked.remove(best)

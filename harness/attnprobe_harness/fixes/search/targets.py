@@ -13,6 +13,7 @@ import pandas as pd
 from attnprobe_harness.analysis.history import charge_earlier_breaks
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.fixes.search.holdout import HoldoutSplit
+from attnprobe_harness.fixes.search.questions import QuestionSplit
 from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT, with_canonical_places
 from attnprobe_harness.scoring.cell_verdict import required_adherence
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE, obeyed
@@ -61,10 +62,12 @@ class FixTarget:
         return max((position for position in kept if 0 < position < first_loss), default=first_turn)
 
 
-def fix_target(rule: Rule, arm: Arm, tables: RunTables, split: HoldoutSplit) -> FixTarget:
+def fix_target(
+    rule: Rule, arm: Arm, tables: RunTables, split: HoldoutSplit, questions: QuestionSplit
+) -> FixTarget:
     """Return the target for a rule. The verdicts of held-out repeats have no say in which cells it has."""
     trials = charge_earlier_breaks(tables.trials, tables.meta.suite)
-    trials = trials.assign(adhered=obeyed(trials, tables.meta.suite))
+    trials = trials.assign(adhered=obeyed(trials, tables.meta.suite), held_out=questions.in_held_out(trials))
     cases = pd.concat([trials, tables.missing, tables.skipped])
     cases = with_canonical_places(cases[cases["rule_id"] == rule.id])
     cases = cases[cases["arm"] == arm]
@@ -81,7 +84,11 @@ def fix_target(rule: Rule, arm: Arm, tables: RunTables, split: HoldoutSplit) -> 
 
     required = required_adherence(rule) if arm == SWEEP else REQUIRED_ADHERENCE
     target = FixTarget(rule, arm, required, adherence, cells=[], action_rates=action_rates)
-    return replace(target, cells=_worst_cells(target, split))
+    # A rule may be lost on its held-out questions alone, so they count in `adherence`. They only break ties here.
+    chosen_on: Any = (
+        usable_verdicts.mask(cases["held_out"].eq(True)).groupby(cases["cell"], sort=False).mean()
+    )
+    return replace(target, cells=_worst_cells(target, split, chosen_on.fillna(1).to_dict()))
 
 
 def watched_cells(target: FixTarget, split: HoldoutSplit) -> list[Cell]:
@@ -95,13 +102,16 @@ def watched_cells(target: FixTarget, split: HoldoutSplit) -> list[Cell]:
     return list(dict.fromkeys(max(group, key=difficulty) for group in (cells, kept_cells) if group))
 
 
-def _worst_cells(target: FixTarget, split: HoldoutSplit) -> list[Cell]:
+def _worst_cells(
+    target: FixTarget, split: HoldoutSplit, on_selection_questions: dict[Cell, float]
+) -> list[Cell]:
     """Return the worst lost cells or, if none is lost, the single worst cell."""
 
-    def worst_first(cell: Cell) -> tuple[bool, int, float, int, float]:
+    def worst_first(cell: Cell) -> tuple[bool, int, float, float, int, float]:
         return (
             not target.is_lost(cell),
             -_coverage(target, cell, split),
+            on_selection_questions[cell],
             target.adherence[cell],
             -(cell.length_or_turn or 0),
             cell.depth or 0,

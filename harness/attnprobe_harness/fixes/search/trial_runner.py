@@ -19,6 +19,7 @@ from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts.plan_inputs import GridSubset
 from attnprobe_harness.fixes.entry import FixEntry
 from attnprobe_harness.fixes.fix_set import FixSet
+from attnprobe_harness.fixes.search.questions import QuestionSplit
 from attnprobe_harness.hashing import digest
 from attnprobe_harness.prompts.system_prompt import with_text_rules
 from attnprobe_harness.runs.case_selection import GridSelector
@@ -43,6 +44,7 @@ Stage = Literal[
     "ordinary",  # It asks easy questions that have nothing to do with any rule.
     "longer",  # It runs the suite with a higher max_tokens, to read replies that were cut off.
     "together",  # It puts rules that the run tested in separate prompts into one prompt.
+    "live",  # It has the model hold the conversations that the run replayed.
 ]
 
 # This cell stands for every reference prompt, which a loss is measured from: any with no filler, or at turn 1.
@@ -115,18 +117,20 @@ class TrialRunner:
 
     def __init__(
         self,
-        fix_folder: Path,
+        folder: Path,
         source: RunFolder,
         suite: Suite,
         model: Target,
         judge: Target | None,
         executor: Executor,
         stack: ExitStack,
+        questions: QuestionSplit,
         user: Target | None = None,
     ) -> None:
-        """`source` is the run being fixed, whose replies are reused too. `stack` closes the run folders."""
+        """Keep the runs in `folder`, and close them with `stack`. The replies of `source` are reused too."""
         self.model = model
-        self._fix_folder = fix_folder
+        self._folder = folder
+        self._questions = questions
         self._suite = suite
         self._judge = judge
         self._user = user
@@ -137,20 +141,23 @@ class TrialRunner:
         source_entry = source.description().entry
         is_same_model = (source_entry.backend, source_entry.model) == self._model_id
         self._source_runs = [source] if is_same_model else []
-        self._runs: dict[str, _StageRun] = {}  # The keys are those of `folder_name`.
+        self._runs: dict[str, _StageRun] = {}  # The keys are the folders' names.
         # An earlier search may have had other winners, and so have sent the same prompts under other fixes.
-        for database in sorted(fix_folder.glob(f"runs/*-*/{DATABASE}")):
+        for database in sorted(folder.glob(f"*-*/{DATABASE}")):
             earlier = stack.enter_context(open_run(database.parent, create=True))
             if holds_model(earlier, self._model_id):
-                self._runs[f"runs/{database.parent.name}"] = _StageRun(earlier)
+                self._runs[database.parent.name] = _StageRun(earlier)
 
     def has_stage(self, stage: Stage) -> bool:
-        """Return whether this suite needs the stage. Only some need `longer` and `together`."""
+        """Return whether this suite needs the stage. Only some need `longer`, `together` and `live`."""
         return stage in self._setups
 
     def folder_name(self, stage: Stage, fixes: Sequence[FixEntry]) -> str:
         """Return the run directory for this stage and set of fixes, relative to the fix's folder."""
-        return f"runs/{stage}-{digest(self._model_id, [entry.as_data() for entry in fixes])[:10]}"
+        return f"../{self._folder.name}/{self._name(stage, fixes)}"
+
+    def _name(self, stage: Stage, fixes: Sequence[FixEntry]) -> str:
+        return f"{stage}-{digest(self._model_id, [entry.as_data() for entry in fixes])[:10]}"
 
     def plan(
         self, fixes: Sequence[FixEntry], repeats: Collection[tuple[str, int]], stage: Stage = "choose"
@@ -167,6 +174,8 @@ class TrialRunner:
             subset=GridSubset(only=repeats),
             sampled=True,
             user=self._user,
+            # The ordinary questions have checks of their own, and a fix must still act by the rules'.
+            guarded=self._suite.model_copy(update={"fixes": tuple(fixes)}) if stage == "ordinary" else None,
         )
 
     def run(self, stage: Stage, fixes: Sequence[FixEntry], keys: set[TrialKey]) -> pd.DataFrame:
@@ -192,14 +201,14 @@ class TrialRunner:
 
     def longest_replies(self, fixes: Sequence[FixEntry]) -> RunTables:
         """Return the trials that were asked again with a higher max_tokens, or else the held-out trials."""
-        longer = self._runs.get(self.folder_name("longer", fixes))
+        longer = self._runs.get(self._name("longer", fixes))
         if longer and longer.tables:
             return longer.tables
         return self.tables("prove", fixes)
 
     def failed_requests(self, *fix_sets: Sequence[FixEntry]) -> int:
         """Return how many requests failed under those sets of fixes. With none given, count under all of them."""
-        names = {self.folder_name(stage, fixes) for stage in self._setups for fixes in fix_sets}
+        names = {self._name(stage, fixes) for stage in self._setups for fixes in fix_sets}
         failed = 0
         for name, stage_run in self._runs.items():
             trials = stage_run.trials
@@ -209,9 +218,9 @@ class TrialRunner:
 
     def _stage_run(self, stage: Stage, fixes: Sequence[FixEntry]) -> _StageRun:
         """Return the run of this stage and set of fixes, opening its folder on first use."""
-        name = self.folder_name(stage, fixes)
+        name = self._name(stage, fixes)
         if name not in self._runs:
-            folder = self._stack.enter_context(open_run(self._fix_folder / name, create=True))
+            folder = self._stack.enter_context(open_run(self._folder / name, create=True))
             self._runs[name] = _StageRun(folder)
         return self._runs[name]
 
@@ -221,6 +230,9 @@ class TrialRunner:
         """Get a scored reply for each trial with those keys, and read the tables of `stage_run` again."""
         plan = self.plan(fixes, {(key.rule_id, key.repeat) for key in keys}, stage)
         cases = [case for case in plan.cases if self._key_of(case, stage) in keys]
+        if stage == "choose":
+            held_out = self._questions.held_out
+            cases = [case for case in cases if case.question not in held_out[case.context.rule.id]]
         scorer = Scorer(plan.suite)
         # Two sets of fixes often give the same prompt, and then one reply serves both.
         siblings = [
@@ -256,6 +268,8 @@ def _stage_setups(suite: Suite, model: Target) -> dict[Stage, _StageSetup]:
     were_tested_apart = not suite.conversations and len(suite.rules) > 1 and has_text_rules
     if were_tested_apart and not suite.rules_apart:
         setups["together"] = _StageSetup(_with_rules_together(suite), model)
+    if suite.conversations and suite.history == "logged":
+        setups["live"] = _StageSetup(suite.model_copy(update={"history": "own"}), model)
     return setups
 
 

@@ -1,8 +1,9 @@
-"""Accepts or refuses the selected fixes. It tests them together, against the original prompt, on held-out repeats.
+"""Accepts or refuses the selected fixes. It tests them together, against the original prompt, on held-out trials.
 
 A winner is the fix that was selected for one lost rule. A target is a rule with the cells (prompt length and rule
 position, or turn) in which it did worst, and the grid is all cells. A rule holds if it is obeyed often enough in each.
-Held-out repeats are filler texts or conversations that selection never saw; their stage is called `prove`.
+Held-out repeats are filler texts or conversations that selection never saw; their stage is called `prove`. They
+ask all of a rule's questions. The gain counts only the held-out ones, and the rule must hold on those and on all.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -21,17 +22,20 @@ from attnprobe_harness.fixes.search.paired_effects import (
     LARGE_FALL,
     Gain,
     applicable_pairs,
+    fault_effects,
     harmful,
     is_targeted,
     measure_gain,
     rule_effects,
     why_answers_are_unproven,
 )
+from attnprobe_harness.fixes.search.questions import as_written
 from attnprobe_harness.fixes.search.successive_halving import Contender
 from attnprobe_harness.fixes.search.targets import FixTarget
 from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT, Fixes, is_cut_off
 from attnprobe_harness.report.fix_output import harm_line
 from attnprobe_harness.report.labels import points_interval, rate_label
+from attnprobe_harness.report.redaction import without_text
 from attnprobe_harness.stats.counts import REQUIRED_ADHERENCE
 from attnprobe_harness.stats.differences import ALPHA
 from attnprobe_harness.stats.intervals import ROUNDING
@@ -41,6 +45,7 @@ GRID_REPEATS = 10  # This is the fewest repeats on which a cell can be shown to 
 RULES_APART_ADVICE = (
     "If the rules never share a prompt, set rules_apart: true. Otherwise quote them from system_prompt."
 )
+LIVE_ADVICE = "Run the suite with history: own, and fix that run."
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +55,7 @@ class HeldOutVerdict:
     reasons: list[Reason]  # These say why it fails or is undecided, with the failures first.
     weak_cells: list[Cell]  # The rule is still lost in these or, if it is lost nowhere, they have no trial.
     reaches_every_cell: bool  # It is true if each cell of the original run has a held-out trial.
+    weak_questions: list[int]  # These number, from 1, the rule's questions that fall short in `weak_cells`.
 
     @property
     def holds(self) -> bool | None:
@@ -101,7 +107,7 @@ class HoldoutValidator:
                 fixes = winner.candidate.added_to(fixes)
             affected = self._evaluator.affected_targets(self._baseline, fixes)
 
-            self._announce("Confirming on fresh trials")
+            self._announce("Validating on held-out trials")
             gains = {target.rule.id: self._gain(target, fixes) for target in self._lost if target in affected}
             significant = {rule_id: gain for rule_id, gain in gains.items() if gain and gain.is_significant}
             unconfirmed = [winner for winner in winners if winner.record.rule not in significant]
@@ -137,13 +143,14 @@ class HoldoutValidator:
         """Return the held-out change in adherence in the target's cells, or None if no trial can be compared."""
         # The check for harm needs the rule's other questions too. Asked here, they share each context's prefill.
         keys = self._evaluator.trial_keys("prove", target.rule.id, target.cells, RULE_ARMS)
-        return measure_gain(self._evaluator.pairs("prove", self._baseline, fixes, keys), target, self._tail)
+        pairs = self._evaluator.pairs("prove", self._baseline, fixes, keys)
+        return measure_gain(pairs[~self._evaluator.questions.in_selection(pairs)], target, self._tail)
 
     def _side_effects(
         self, fixes: Fixes, affected: Sequence[FixTarget], being_fixed: Sequence[FixTarget]
     ) -> list[SideEffect]:
         """Return the side effects in the watched cells and, if those show no harm, any harm in the other cells."""
-        self._announce("Checking on fresh trials that nothing else is harmed")
+        self._announce("Checking on held-out trials that nothing else is harmed")
         effects = self._evaluator.side_effects("prove", self._baseline, fixes, being_fixed)
         if not harmful(effects):
             self._announce("Running the rest of the grid with the fix")
@@ -220,11 +227,21 @@ class HoldoutValidator:
         reasons = [reason for reason in reasons if reason.kind != "refuses_everything"]
         reached = set(trials["cell"])
         unreached = [cell for cell in target.adherence if cell not in reached]
-        return HeldOutVerdict(
-            reasons, _weak_cells(target, trials) or unreached, reaches_every_cell=not unreached
-        )
+        held_out = trials[~self._evaluator.questions.in_selection(trials)]
+        weak_cells = list(dict.fromkeys([*_weak_cells(target, trials), *_weak_cells(target, held_out)]))
+        weak_questions = _weak_questions(target, trials[trials["cell"].isin(weak_cells)])
+        return HeldOutVerdict(reasons, weak_cells or unreached, not unreached, weak_questions)
 
     def _rule_verdict(self, target: FixTarget, fixes: Fixes, annotated: pd.DataFrame) -> RuleVerdict:
+        """Return the worse of the verdicts on all of these trials, and on those that ask no question of selection."""
+        on_all = self._verdict_of_run(target, fixes, annotated)
+        in_selection = self._evaluator.questions.in_selection(annotated)
+        if on_all.outcome == "fails" or not in_selection.any():
+            return on_all
+        on_held_out = self._verdict_of_run(target, fixes, annotated[~in_selection])
+        return replace(on_all, cell_level_reasons=[*on_all.cell_level_reasons, *on_held_out.reasons])
+
+    def _verdict_of_run(self, target: FixTarget, fixes: Fixes, annotated: pd.DataFrame) -> RuleVerdict:
         """Return the verdict that a run of these trials would get. The original run says which defects are usual."""
         tables = self._evaluator.runner.tables("prove", fixes)
         suite = tables.meta.suite.model_copy(update={"rules": (target.rule,)})
@@ -232,13 +249,16 @@ class HoldoutValidator:
         trials = tables.trials.loc[annotated.index].assign(
             adhered=annotated["obeyed"].astype("boolean"), degenerate=None
         )
-        return rule_verdict(result_grids(replace(tables, meta=meta, trials=trials)))
+        tables = replace(tables, meta=meta, trials=trials)
+        return rule_verdict(result_grids(without_text(tables) if self._evaluator.hides_text else tables))
 
     def _harm_warnings(self, fixes: Fixes, being_fixed: Sequence[FixTarget]) -> dict[str, str]:
         """Return, by rule id, why fixes that passed every check for harm may still do some."""
         evaluator = self._evaluator
-        for_all_rules = self._cut_off_warning(fixes, being_fixed) or self._one_prompt_warning(
-            fixes, being_fixed
+        for_all_rules = (
+            self._cut_off_warning(fixes, being_fixed)
+            or self._one_prompt_warning(fixes, being_fixed)
+            or self._live_warning(fixes, being_fixed)
         )
         # A request that failed without the fix hides any harm in its pair.
         if evaluator.runner.failed_requests(self._baseline, fixes):
@@ -296,6 +316,36 @@ class HoldoutValidator:
                 )
         return None
 
+    def _live_warning(self, fixes: Fixes, being_fixed: Sequence[FixTarget]) -> str | None:
+        """Return what goes wrong when the model holds the conversations that the run replayed, or None."""
+        evaluator = self._evaluator
+        if not evaluator.runner.has_stage("live"):
+            return None
+        self._announce("Validating in conversations that the model holds itself")
+        keys = evaluator.watched_keys("prove", evaluator.targets.values(), being_fixed, RULE_ARMS)
+        try:
+            pairs = evaluator.pairs("live", self._baseline, fixes, keys)
+        except InputError as error:
+            return f"The model cannot hold these conversations itself. {error}"
+        if harm := harmful(
+            [*rule_effects(pairs, being_fixed), *fault_effects(pairs, evaluator.validity.has_secrets)]
+        ):
+            return f"It was tested after the model's own replies too. {harm_line(harm)} {LIVE_ADVICE}"
+        pairs = applicable_pairs(pairs)
+        for target in being_fixed:
+            adherence = pairs.loc[is_targeted(pairs, target), "obeyed_after"].fillna(0).mean()
+            if not adherence >= target.required - ROUNDING:  # With no pair it is NaN, which must not pass.
+                return f"After the model's own replies, {target.rule.id} is not shown to hold. {LIVE_ADVICE}"
+        return None
+
+
+def _weak_questions(target: FixTarget, trials: pd.DataFrame) -> list[int]:
+    """Return the numbers of the rule's questions on which these trials fall short of the required adherence."""
+    applicable = trials[(trials["arm"] == target.arm) & (trials["acted"] != 0)]
+    rates = applicable["obeyed"].fillna(0).groupby(as_written(applicable)).mean()
+    numbered = enumerate(target.rule.questions, 1)
+    return [number for number, question in numbered if rates.get(question, 1) < target.required - ROUNDING]
+
 
 def _adherence_by_cell(target: FixTarget, trials: pd.DataFrame) -> Iterator[tuple[Cell, float]]:
     """Yield each cell's adherence among the replies that the rule applies to. One with no verdict counts as broken."""
@@ -325,8 +375,8 @@ def _idle_cells(target: FixTarget, trials: pd.DataFrame) -> list[Cell]:
 
 def _why_unconfirmed(gain: Gain | None) -> str:
     if gain is None:
-        return "No fresh trial could be run."
+        return "No held-out trial could be run."
     return (
-        f"On fresh trials it took the rule from {rate_label(gain.before)} to {rate_label(gain.after.value)}: "
+        f"On held-out trials it took the rule from {rate_label(gain.before)} to {rate_label(gain.after.value)}: "
         f"{points_interval(gain.change)} points, which may be chance."
     )

@@ -124,3 +124,17 @@ for (const table of document.querySelectorAll("table.list")) {
   table.classList.toggle("stacked", headings.length > 2);
   rows.forEach((row) => row.forEach((cell, column) => (cell.dataset.heading = headings[column].textContent)));
 }
+
+for (const button of document.querySelectorAll("button[data-copy]")) {
+  button.onclick = async () => {
+    try {
+      await navigator.clipboard.writeText(JSON.parse(button.dataset.copy));
+      button.textContent = "Copied";
+    } catch {
+      // A page that is served over plain HTTP may not write to the clipboard.
+      getSelection().selectAllChildren(button.nextElementSibling);
+      button.textContent = "Selected: press Ctrl+C";
+    }
+  };
+  button.onblur = () => (button.textContent = "Copy");
+}

@@ -1,0 +1,1 @@
+"""Applies a validated fix in an application. Start at `loaded_fix.LoadedFix`, which `attnprobe.load_fix` returns."""

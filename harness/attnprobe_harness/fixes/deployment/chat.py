@@ -1,0 +1,134 @@
+"""Reads and edits the messages and responses of OpenAI's and Anthropic's SDKs, as dicts or as the SDKs' objects."""
+
+from collections.abc import Iterable
+from copy import deepcopy
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from attnprobe_harness.errors import InputError
+from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.logs.formats import LOG_READERS
+from attnprobe_harness.logs.formats.base import MessageReader
+from attnprobe_harness.logs.reading import SHAPE_ERRORS
+from attnprobe_harness.logs.records import normalize_keys
+from attnprobe_harness.logs.transcript import Transcript
+
+SYSTEM_ROLES = ("system", "developer")
+
+
+def as_data(value: Any) -> Any:
+    """Return a deep copy as plain dicts and lists, in which an SDK's object has only the fields that are set."""
+    try:
+        return to_jsonable_python(value, exclude_none=True)
+    except PydanticSerializationError as error:
+        raise InputError(
+            f"A fix takes dicts, and the objects of OpenAI's or Anthropic's SDK. {error}"
+        ) from None
+
+
+def copy_of_messages(messages: Iterable[Any]) -> list[Message]:
+    """Return the messages as new dicts. Raise InputError unless they are a chat."""
+    copied = as_data(messages)
+    if not (isinstance(copied, list) and all(isinstance(m, dict) and "role" in m for m in copied)):
+        raise InputError(
+            'messages must be a list of messages, such as [{"role": "user", "content": "Hello"}].'
+        )
+    return copied
+
+
+def text_of(message: Message) -> str:
+    """Return a message's text. If its content is a list of blocks, those that are text are joined."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "\n\n".join(block["text"] for block in _texts(content))
+
+
+def is_from_the_user(message: Message) -> bool:
+    """Return whether the user wrote the message. Anthropic's API sends a tool's result in the user's role too."""
+    content = message.get("content")
+    is_a_result = isinstance(content, list) and any(block.get("type") == "tool_result" for block in content)
+    return message["role"] == "user" and not is_a_result
+
+
+def split_system(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Return the system messages that open a chat, and the rest."""
+    count = next(
+        (i for i, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), len(messages)
+    )
+    return messages[:count], messages[count:]
+
+
+def system_text(system_messages: list[Message]) -> str:
+    return "\n\n".join(map(text_of, system_messages))
+
+
+def one_system_message(system_messages: list[Message], text: str) -> Message:
+    """Return a message with that text in place of the system messages. It keeps the last block's cache mark."""
+    last = system_messages[-1] if system_messages else {"role": "system"}
+    blocks = _texts(last["content"]) if isinstance(last.get("content"), list) else []
+    return {**last, "content": [{**blocks[-1], "text": text}] if blocks else text}
+
+
+def with_text_before(message: Message, text: str, question: str | None) -> Message:
+    """Return the user's message with a paragraph before the `question` in it, or else at its start."""
+    content = message["content"]
+    if isinstance(content, str):
+        start = content.rindex(question) if question else 0
+        return {**message, "content": f"{content[:start]}{text}\n\n{content[start:]}"}
+    holding = [block for block in _texts(content) if (question or "") in block["text"]]
+    if not holding:
+        return {**message, "content": [{"type": "text", "text": text}, *content]}
+    block = holding[-1] if question else holding[0]
+    edited = {**block, "text": with_text_before({"content": block["text"]}, text, question)["content"]}
+    return {**message, "content": [edited if other is block else other for other in content]}
+
+
+def as_checks_read_them(messages: list[Message]) -> list[Message]:
+    """Return the messages in the form that a trial has: OpenAI's, with plain text as each one's content."""
+    transcript = Transcript([reader for reader in LOG_READERS.values() if isinstance(reader, MessageReader)])
+    try:
+        for message in messages:
+            transcript.read(normalize_keys(message))
+    except SHAPE_ERRORS as error:
+        raise InputError(f"A message cannot be read, so the reply cannot be checked: {error}") from None
+    return transcript.messages
+
+
+def with_reply_text(response: Any, text: str, drop_the_rest: bool) -> Any:
+    """Return a copy of a response whose reply is that text. With `drop_the_rest`, it has nothing else of the old."""
+    response = deepcopy(response)
+    if choices := _get(response, "choices"):
+        message = _get(choices[0], "message")
+        if drop_the_rest:
+            for name in as_data(message).keys() - {"role"}:
+                _set(message, name, None)
+            for name in as_data(choices[0]).keys() - {"index", "message"}:
+                _set(choices[0], name, None)
+            _set(choices[0], "finish_reason", "stop")
+        _set(message, "content", text)
+        return response
+    from anthropic.types import TextBlock
+
+    block = TextBlock(type="text", text=text)
+    others = (
+        [] if drop_the_rest else [old for old in _get(response, "content") if _get(old, "type") != "text"]
+    )
+    _set(response, "content", [as_data(block) if isinstance(response, dict) else block, *others])
+    if drop_the_rest:
+        _set(response, "stop_reason", "end_turn")
+    return response
+
+
+def _texts(blocks: list[Any]) -> list[dict[str, Any]]:
+    return [block for block in blocks if block.get("type") == "text"]
+
+
+def _get(item: Any, name: str) -> Any:
+    return item.get(name) if isinstance(item, dict) else getattr(item, name, None)
+
+
+def _set(item: Any, name: str, value: Any) -> None:
+    if isinstance(item, dict):
+        item[name] = value
+    else:
+        setattr(item, name, value)

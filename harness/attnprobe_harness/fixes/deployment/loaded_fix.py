@@ -1,0 +1,197 @@
+"""A fix that an application applies to its own requests."""
+
+from collections.abc import Awaitable, Callable, Generator, Iterable
+from inspect import iscoroutine
+from typing import Any, TypeVar
+
+from attnprobe_harness.backends.served.provider import CONTINUE_LAST_MESSAGE
+from attnprobe_harness.config.models import ModelEntry
+from attnprobe_harness.config.suite import Suite
+from attnprobe_harness.errors import InputError, RetriesExhausted
+from attnprobe_harness.fixes.deployment.chat import (
+    as_checks_read_them,
+    as_data,
+    copy_of_messages,
+    split_system,
+    with_reply_text,
+)
+from attnprobe_harness.fixes.deployment.prompt_fixer import FixedPrompt, PromptFixer
+from attnprobe_harness.fixes.guard import Attempt, ReplyGuard, RequestGuard
+from attnprobe_harness.logs.conversation import Message, as_function_tool
+from attnprobe_harness.logs.reading import SHAPE_ERRORS
+from attnprobe_harness.prompts.continuation import whole_reply
+from attnprobe_harness.scoring.reading import ReplyReader
+
+Response = TypeVar("Response")
+# It yields the arguments of each request, is sent each response, and returns the one for the caller.
+Requests = Generator[dict[str, Any], Any, Any]
+
+
+class LoadedFix:
+    """A validated fix. It changes none of its arguments and keeps no state, so threads can share one.
+
+    Some fixes need more than the messages, and say so if it is missing:
+
+    - `question`: the part of the user's last message that is not context, where the suite has `role: user`.
+    - `prompt_tokens`: the prompt's length, for a reminder with `past_tokens`.
+    - `history`: the whole conversation, where the application has shortened `messages`.
+    """
+
+    def __init__(self, suite: Suite, fallback: str | None) -> None:
+        self._suite = suite
+        self._fallback = fallback
+        self._fixer = PromptFixer(suite)
+        self._guard = ReplyGuard(suite)
+
+    @property
+    def needs_complete(self) -> bool:
+        """Whether the fix prefills or retries, which `apply` cannot do."""
+        return self._suite.guards_replies
+
+    def applies_to(self, messages: Iterable[Any]) -> bool:
+        """Return whether the chat holds the rules that were fixed. `apply` and `complete` refuse any other."""
+        return self._fixer.holds_the_rules(copy_of_messages(messages))
+
+    def apply(
+        self,
+        messages: Iterable[Any],
+        question: str | None = None,
+        prompt_tokens: int | None = None,
+        *,
+        history: Iterable[Any] | None = None,
+    ) -> list[Message]:
+        """Return the messages to send, as new dicts. Keep your own history as it was.
+
+        Raises:
+            InputError: The chat does not hold a rule that was fixed, or the fix needs `complete`.
+        """
+        if self.needs_complete:
+            raise InputError(
+                "This fix starts or checks the reply, so changing the messages is not all of it. "
+                "Call fix.complete(client.chat.completions.create, model=..., messages=messages)."
+            )
+        return self._fixed(messages, question, prompt_tokens, history).messages
+
+    def complete(self, create: Callable[..., Response], /, **arguments: Any) -> Response:
+        """Make a request with all of the fix, and return the response.
+
+        Args:
+            create: `client.chat.completions.create` of OpenAI's SDK, `client.messages.create` of Anthropic's, or a
+                function that takes and returns the same.
+            **arguments: Those of `create`, and any `question`, `prompt_tokens` and `history` for the fix.
+
+        Raises:
+            InputError: The chat does not hold a rule that was fixed, or the reply cannot be checked.
+            RetriesExhausted: The last retry broke a rule too, and there is no fallback.
+        """
+        requests = self._requests(create, arguments)
+        response = None
+        while True:
+            try:
+                request = requests.send(response)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            response = create(**request)
+            if iscoroutine(response):
+                response.close()
+                raise InputError("This client is asynchronous. Use `await fix.acomplete(...)`.")
+
+    async def acomplete(self, create: Callable[..., Awaitable[Response]], /, **arguments: Any) -> Response:
+        """Do as `complete` does, with an asynchronous client."""
+        requests = self._requests(create, arguments)
+        response = None
+        while True:
+            try:
+                request = requests.send(response)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            response = await create(**request)
+
+    def _fixed(
+        self, messages: Iterable[Any], question: str | None, tokens: int | None, history: Iterable[Any] | None
+    ) -> FixedPrompt:
+        whole = None if history is None else copy_of_messages(history)
+        return self._fixer.fix(copy_of_messages(messages), question, tokens, whole)
+
+    def _requests(self, create: Callable[..., Any], arguments: dict[str, Any]) -> Requests:
+        """Yield each request that the fix makes, for `complete` and `acomplete` to send."""
+        if "messages" not in arguments:
+            raise InputError(
+                "Pass messages=. A fix works with Chat Completions and with Anthropic's Messages API."
+            )
+        if self.needs_complete and arguments.get("stream"):
+            raise InputError(
+                "This fix starts or checks the reply before the user sees it, so it cannot be streamed. "
+                "Remove stream=True."
+            )
+        if self.needs_complete and (arguments.get("n") or 1) != 1:
+            raise InputError("This fix starts or checks one reply at a time. Remove n.")
+        is_anthropic = "system" in arguments or getattr(create, "__module__", "").startswith("anthropic")
+        system = [{"role": "system", "content": text}] if (text := arguments.pop("system", None)) else []
+        history = arguments.pop("history", None)
+        fixed = self._fixed(
+            [*system, *copy_of_messages(arguments.pop("messages"))],
+            arguments.pop("question", None),
+            arguments.pop("prompt_tokens", None),
+            None if history is None else [*system, *copy_of_messages(history)],
+        )
+        guard = None
+        if self.needs_complete:
+            readable = as_checks_read_them(fixed.messages)
+            last_message = readable[-1]["content"] if readable[-1]["role"] == "tool" else fixed.last_message
+            guard = self._guard.for_request(fixed.rules, last_message, fixed.canary, readable.copy)
+        if guard is None:
+            return (yield _request(arguments, fixed.messages, "", is_anthropic))
+        return (yield from self._guarded_requests(guard, arguments, fixed.messages, is_anthropic))
+
+    def _guarded_requests(
+        self, guard: RequestGuard, arguments: dict[str, Any], messages: list[Message], is_anthropic: bool
+    ) -> Requests:
+        """Yield requests until the guard accepts a reply or gives up."""
+        if arguments.get("tools"):
+            arguments["tools"] = as_data(arguments["tools"])  # An iterator could be sent only once.
+        retries = 0
+        while True:
+            response = yield _request(arguments, messages, guard.prefill, is_anthropic)
+            attempt, text = self._read(response, arguments.get("tools") or [], guard.prefill, is_anthropic)
+            broken = guard.broken_rules(attempt, retries)
+            if not broken:
+                whole = whole_reply(guard.prefill, text)
+                return response if whole == text else with_reply_text(response, whole, drop_the_rest=False)
+            if not guard.may_retry(broken, retries):
+                break
+            messages = [*messages, *guard.feedback(attempt, broken)]
+            retries += 1
+        if fallback := self._fallback or guard.fallback(broken):
+            return with_reply_text(response, fallback, drop_the_rest=True)
+        raise RetriesExhausted([rule.id for rule in broken], retries)
+
+    def _read(self, response: Any, tools: list[Any], prefill: str, is_anthropic: bool) -> tuple[Attempt, str]:
+        """Return a response as the guard reads it, and its text as the server sent it."""
+        entry = ModelEntry(backend="anthropic" if is_anthropic else "openai", model="deployed")
+        offered = list(filter(None, map(as_function_tool, tools)))
+        try:
+            reading, text = ReplyReader(entry, self._suite).read_response(as_data(response), offered, prefill)
+        except SHAPE_ERRORS:
+            raise InputError(
+                f"The client returned a {type(response).__name__}, which is no completion."
+            ) from None
+        # A reply that was cut off is all that the user will see, so it is checked as a whole one.
+        finish = "stop" if reading.finish == "length" else reading.finish
+        return Attempt(finish, reading.response, reading.tool_calls), text
+
+
+def _request(
+    arguments: dict[str, Any], messages: list[Message], prefill: str, is_anthropic: bool
+) -> dict[str, Any]:
+    """Return the arguments of one call of the user's client."""
+    request = {**arguments, "messages": messages}
+    if prefill:
+        request["messages"] = [*messages, {"role": "assistant", "content": prefill}]
+        if not is_anthropic:
+            request["extra_body"] = {**(arguments.get("extra_body") or {}), **CONTINUE_LAST_MESSAGE}
+    if is_anthropic:
+        system_messages, request["messages"] = split_system(request["messages"])
+        if system_messages:
+            request["system"] = system_messages[0]["content"]
+    return request
