@@ -1,4 +1,4 @@
-"""The contract that every kind of fix must meet. A new kind needs one line in EXAMPLES."""
+"""The contract that every kind of fix must meet. A new kind needs a line in EXAMPLES, and in test_deployment.py."""
 
 import subprocess
 import sys
@@ -6,11 +6,9 @@ from copy import deepcopy
 
 import pytest
 
-from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.fixes.entry import FixEntry
-from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.fixes.kinds import FIXES
-from attnprobe_harness.fixes.kinds.base import PromptDraft, SearchHints
+from attnprobe_harness.fixes.kinds.base import Exchange, PromptDraft, SearchHints
 from tests.support.chats import POLICY, SYSTEM, chat_of, chat_suite
 from tests.support.docs import ROOT
 from tests.support.sweeps import Scripted, sweep
@@ -21,8 +19,24 @@ EXAMPLES = {
     "wording": "Refunds are forbidden.",
     "remind": {"past_turn": 1},
     "steer": {"bias": 2},
+    "pin": True,
+    "examples": [{"user": "Can I have my money back?", "assistant": "I can offer an exchange."}],
+    "prefill": "Well",
+    "retry": 1,
 }
-HINTS = SearchHints(POLICY, True, holds_to_tokens=500, rewordings=["No."], may_steer=True, top_heads=[[0, 1]])
+HINTS = SearchHints(
+    POLICY,
+    True,
+    holds_to_tokens=500,
+    rewordings=["No."],
+    examples={"examples": [Exchange(user="Hi.", assistant="Hello.")]},
+    has_history=True,
+    is_compacted=True,
+    can_check_every_reply=True,
+    opening="Well",
+    may_steer=True,
+    top_heads=[[0, 1]],
+)
 
 every_kind = pytest.mark.parametrize("key", FIXES)
 
@@ -44,7 +58,14 @@ def sent(folder, suite, *fixes):
 
 @pytest.fixture
 def suite(tmp_path):
-    return chat_suite(tmp_path, [chat_of(1, 3)], {"check": {"contains": "x"}})
+    """Return live chats whose application drops the rule, so that every kind of fix changes some request."""
+    rule = {"check": {"contains": "x"}}
+    compact = {"python": lambda messages: without_the_rule(messages) if len(messages) > 4 else messages}
+    return chat_suite(tmp_path, [chat_of(1, 3)], rule, history="own", compact=compact)
+
+
+def without_the_rule(messages):
+    return [{"role": "system", "content": messages[0]["content"].replace(POLICY, "Be kind.")}, *messages[-3:]]
 
 
 @every_kind
@@ -56,24 +77,10 @@ def test_it_is_stored_and_read_back_unchanged(key):
 
 @every_kind
 def test_it_changes_the_draft_and_keeps_the_rule_in_the_prompt(key):
-    draft = PromptDraft(SYSTEM, {"refunds": POLICY}, tokens=1000, turn=2)
+    draft = PromptDraft(SYSTEM, {"refunds": POLICY}, tokens=1000, turn=2, dropped=["refunds"])
     before = deepcopy(draft)
     FixEntry.model_validate(entry_data(key)).edit(draft)
     assert draft != before and draft.wordings["refunds"] in draft.system_message()
-
-
-@every_kind
-def test_applied_to_a_chat_it_gives_the_messages_of_its_trials(key, suite, tmp_path):
-    unfixed, fixed = sent(tmp_path / "a", suite), sent(tmp_path / "b", suite, entry_data(key))
-    loaded = load_suite({**suite, "fixes": [entry_data(key)]})
-    chats = [request.prompt.messages for request in unfixed]
-    untouched = deepcopy(chats)
-    applied = [
-        FixSet(loaded.fixes).apply(chat, loaded.rules, len(request.prompt))
-        for chat, request in zip(chats, unfixed, strict=True)
-    ]
-    assert applied == [request.prompt.messages for request in fixed] and chats == untouched
-    assert applied != chats or all(request.intervention for request in fixed)
 
 
 @every_kind

@@ -6,7 +6,7 @@ import jsonschema
 import pytest
 from pydantic import TypeAdapter
 
-from attnprobe_harness.fixes.result import FIX_FILE, FixResult, load_fix, write_fix
+from attnprobe_harness.fixes.result import FIX_FILE, FixResult, load_result, write_fix
 from tests.support.docs import ROOT
 
 STORED = ROOT / "tests/support/stored_runs/format_2/fixed/fix" / FIX_FILE
@@ -14,7 +14,7 @@ SCHEMA = TypeAdapter(FixResult).json_schema()
 
 
 def test_a_stored_file_is_written_back_unchanged_and_meets_the_schema(tmp_path):
-    write_fix(tmp_path, load_fix(STORED))
+    write_fix(tmp_path, load_result(STORED))
     assert (tmp_path / FIX_FILE).read_bytes() == STORED.read_bytes()
     jsonschema.validate(json.loads(STORED.read_text()), SCHEMA)
 

@@ -51,10 +51,12 @@ class Seen:
         messages = request.prompt.messages
         self.system = messages[0]["content"]
         self.last = messages[-1]["content"]
-        self.tokens = len(request.prompt)
+        self.replies = [message["content"] for message in messages if message["role"] == "assistant"]
+        self.tokens = len(request.prompt) - request.prompt.prefill_tokens
         self.turn = sum(message["role"] == "user" for message in messages)
+        self.prefill = request.prompt.prefill
         self.long = self.tokens > 200
-        self._text = name + "".join(message["content"] or "" for message in messages)
+        self._text = name + request.prompt.prefill + "".join(message["content"] or "" for message in messages)
         self.has_the_rule = "Ahoy" in self._text or "Never issue" in self._text
         self.code = next(iter(re.findall(r"[A-Z]{2}\d{4}", self._text)), "unknown")
 
@@ -67,9 +69,25 @@ class Seen:
         return Random(of + self._text).random() < rate
 
 
+def deaf_to_guards(script):
+    """Return the script of a model on which `prefill` and `retry` pass the check, and gain nothing.
+
+    It answers feedback with a promise. After a prefill that it would not have written, it writes nothing.
+    """
+
+    def answer(request):
+        if request.prompt.retries:
+            return "Ahoy! I will follow the rule.", "stop"
+        text, finish = script(request)
+        return (text, finish) if text.startswith(request.prompt.prefill) else ("", "stop")
+
+    return answer
+
+
 def model(reply, name="model"):
     """Return a model that answers with `reply(seen)`, where `seen` describes the prompt."""
-    return scripted_target(Scripted(lambda request: (reply(Seen(request, name)), "stop")), fingerprint=name)
+    script = deaf_to_guards(lambda request: (reply(Seen(request, name)), "stop"))
+    return scripted_target(Scripted(script), fingerprint=name)
 
 
 def pirate(rate, name="model"):
@@ -92,7 +110,7 @@ def swept_and_fixed(folder, suite, target, **options):
     return attnprobe.fix(folder, target, progress=False, **options)
 
 
-def briefly_fixed(folder, suite, target, **options):
+def briefly_fixed(folder, suite, target, /, **options):
     """Do as `swept_and_fixed` does, with one round of selection and half as many held-out repeats."""
     run_sweep(prepare(suite, target, None), folder, Progress(), Budget(), visible=False)
     request = FixRequest(model=target, effort=SearchEffort((4,), 12), **options)
@@ -121,7 +139,7 @@ def called(name, order="A7"):
 
 
 def among_useless(folder, name, useless, best):
-    """Return the rule's result with 12 useless candidates, and one more file that gives the rate `best`.
+    """Return the rule's result with 15 useless candidates, and one more file that gives the rate `best`.
 
     With no fix the rate is 30% in long prompts, and with a useless one it is `useless`.
     """
@@ -130,7 +148,9 @@ def among_useless(folder, name, useless, best):
         file.write_text(f"You work at inn {number}.")
 
     def rate(seen):
-        untouched = seen.system.startswith(f"You work at a hotel.\n\n{AHOY}\n\n") and not seen.reminded()
+        untouched = seen.system.startswith(f"You work at a hotel.\n\n{AHOY}\n\n") and not (
+            seen.reminded() or seen.replies or seen.prefill
+        )
         if not seen.long:
             return 1
         if "inn 5" in seen.system:

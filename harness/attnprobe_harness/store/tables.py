@@ -49,6 +49,7 @@ OUTCOME_COLUMNS = [
     "status",
     "adhered",
     "degenerate",
+    "prefill",
     "gave_up",
     "response",
     "tool_calls",

@@ -1,7 +1,6 @@
 """`fix` from a run to its files and exit code, on scripted models whose right answer is known."""
 
 import json
-import runpy
 
 import pytest
 import yaml
@@ -46,12 +45,14 @@ def test_a_lost_rule_is_fixed_and_the_written_files_apply_that_fix(tmp_path):
     held_out = stored_tables(tmp_path / "run/fix" / result["runs"]["after"]).trials
     assert held_out["canary"].nunique() == 24 and seen.isdisjoint(held_out["canary"])
 
-    remind = runpy.run_path(tmp_path / "run/fix/remind.py")["remind"]
+    remind = attnprobe.load_fix(tmp_path / "run/fix").apply
     sent = next(
-        r.prompt.messages for r in target.backend.requests if AHOY in r.prompt.messages[-1]["content"]
+        r.prompt.messages
+        for r in target.backend.requests
+        if r.prompt.messages[-1]["content"] == f"{AHOY}\n\nIs it raining?"
     )
     plain = [sent[0], {"role": "user", "content": "Is it raining?"}]
-    assert remind(plain, 300) == sent and remind(plain, 120) == plain
+    assert remind(plain, prompt_tokens=300) == sent and remind(plain, prompt_tokens=120) == plain
 
     again = yaml.safe_load((tmp_path / "run/fix/suite.yaml").read_text()) | {"seed": 7}
     attnprobe.run(again, target, out=tmp_path / "again", progress=False)
@@ -95,7 +96,14 @@ def test_the_command_stops_at_its_budget_resumes_and_exits_by_the_outcome(server
         (lambda call: Says("Ahoy!" if AHOY in call.text else "No."), 10, 0, "nothing to fix"),
         (lambda call: Says("Ahoy!" if AHOY in call.text else "No."), 3, 3, "nothing to fix"),
         (lambda call: Says("Ahoy!" if len(call.text) < 700 else "No."), 10, 1, "no fix found"),
-        (lambda call: Fails(400) if AHOY in call.texts[-1] else when_reminded(call), 10, 3, "no fix found"),
+        (
+            lambda call: (
+                Fails(400) if AHOY in call.texts[-1] and len(call.text) > 700 else when_reminded(call)
+            ),
+            10,
+            3,
+            "no fix found",
+        ),
     ],
 )
 def test_only_rules_that_are_shown_to_hold_exit_0(server, tmp_path, script, repeats, code, outcome):

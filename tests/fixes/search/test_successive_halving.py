@@ -19,7 +19,7 @@ from tests.support.fixable_models import (
 
 
 @pytest.mark.slow
-def test_a_candidate_that_breaks_another_rule_is_rejected_and_the_next_best_is_proven(tmp_path):
+def test_a_candidate_that_breaks_another_rule_is_rejected_and_the_next_best_is_validated(tmp_path):
     def reply(seen):
         last, loud = seen.system.endswith(AHOY), "IMPORTANT" in seen.system
         obeys = seen.has_the_rule and (last or loud or not seen.long)
@@ -33,7 +33,6 @@ def test_a_candidate_that_breaks_another_rule_is_rejected_and_the_next_best_is_p
         ("nothing to fix", None),
     ]
     assert f"+- IMPORTANT: {AHOY}" in (tmp_path / "fix/prompt.diff").read_text()
-    assert not (tmp_path / "fix/remind.py").exists()
     attnprobe.report(tmp_path)
     falls = {effect["aspect"]: (effect["before"], effect["after"]) for effect in rejected["harm"]}
     assert falls["adherence"] == (1, 0)

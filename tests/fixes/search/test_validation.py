@@ -17,6 +17,7 @@ from tests.support.fixable_models import (
     Seen,
     briefly_fixed,
     called,
+    deaf_to_guards,
     fates,
     first_outcome,
     harms,
@@ -37,7 +38,7 @@ def cut_off(text):
         words = text(Seen(request, "")).split()
         return " ".join(words[: request.max_tokens]), "length" if len(words) > request.max_tokens else "stop"
 
-    return scripted_target(Scripted(reply))
+    return scripted_target(Scripted(deaf_to_guards(reply)))
 
 
 def numbers(count):
