@@ -67,7 +67,8 @@ def test_a_fix_that_fails_on_one_question_names_it(tmp_path):
     )
     result = briefly_fixed(tmp_path, suite_of(RULE, lengths=[300]), target)
     assert first_outcome(result) == ("improved", False)
-    assert f"of its questions: {QUESTIONS.index(weak) + 1}." in result["rules"][0]["reason"]
+    reason = result["rules"][0]["reason"]
+    assert f"question {QUESTIONS.index(weak) + 1}" in reason and "300 tokens" in reason
 
 
 @pytest.mark.slow

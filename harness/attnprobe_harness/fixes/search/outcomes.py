@@ -257,11 +257,11 @@ def _describe_verdict(verdict: HeldOutVerdict, meta: RunMeta) -> str:
     """Return a sentence on whether the rule holds with the fix, and if not, why or where."""
     if verdict.holds:
         return "With the fix, the rule holds in every cell of the grid."
-    if verdict.reasons and verdict.reasons[0].kind not in KINDS_SHOWN_BY_THE_MAP:
-        return f"With the fix: {verdict.reasons[0].text}"
     labels = [cell_label(cell, meta) or "the short prompt" for cell in verdict.weak_cells]
     more = f"; and {len(labels) - MOST_LISTED:,} more" if len(labels) > MOST_LISTED else ""
     places = f" at: {'; '.join(labels[:MOST_LISTED])}{more}" if labels else " everywhere"
+    if verdict.reasons and verdict.reasons[0].kind not in KINDS_SHOWN_BY_THE_MAP:
+        return f"With the fix: {verdict.reasons[0].text}" + (f" It falls short{places}." if labels else "")
     numbers = ", ".join(map(str, verdict.weak_questions))
     questions = f" It falls short there on these of its questions: {numbers}." if numbers else ""
     if verdict.holds is None:
