@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Tests against real servers and engines on loopback. A missing one fails.
-# Usage: scripts/integration.sh [PART...]    (default: slow commands notebook postgres browser workflow llama accelerate vllm)
+# Usage: scripts/integration.sh [PART...]    (default: slow commands notebook postgres browser workflow llama litellm accelerate vllm)
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/venv.sh
@@ -13,7 +13,7 @@ from_conda() {
     micromamba create --quiet --yes --prefix "$PWD/.cache/$2" --channel conda-forge "$3"
 }
 
-# POSTGRES_BIN, CHROMIUM, FIREFOX, ACTIONLINT and LLAMA_SERVER may name installs of your own.
+# POSTGRES_BIN, CHROMIUM, FIREFOX, ACTIONLINT, LLAMA_SERVER and LITELLM may name installs of your own.
 test_postgres() {
     local debian=(/usr/lib/postgresql/*/bin)
     [ ! -x "${debian[0]}/initdb" ] || : "${POSTGRES_BIN:=${debian[0]}}"
@@ -53,6 +53,29 @@ test_llama() {
     pytest --quiet tests/integration/test_llama_cpp.py
 }
 
+# Makes .cache/litellm. It has only those of attnprobe's dependencies that load_fix imports, so no torch.
+install_litellm() {
+    local version=1.114.3 venv=$PWD/.cache/litellm wanted site
+    wanted=$({ cat pyproject.toml; declare -f install_litellm; } | cksum)
+    [ "$(cat "$venv/installed" 2>/dev/null)" != "$wanted" ] || return 0
+    echo "Installing LiteLLM into .cache/litellm" >&2
+    python -m venv --clear --without-pip "$venv"
+    site=$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')
+    local install=(pip --python "$venv/bin/python" --disable-pip-version-check install --quiet --no-warn-conflicts --no-compile)
+    "${install[@]}" --no-deps "litellm==$version" --editable .
+    # Of the extra `proxy`, this leaves out the commercial package, and large ones for features that are not used.
+    sed -n '1,/^$/s/^Requires-Dist: //p' "$site"/litellm-*.dist-info/METADATA \
+        | sed -E "s/ (;|and) extra == 'proxy'//" \
+        | grep -vE 'extra ==|^(litellm-|azure-|granian|polars|pyroscope|soundfile)' > "$venv/requirements.txt"
+    "${install[@]}" --requirement "$venv/requirements.txt" lingua-language-detector pandas regex sentencex
+    echo "$wanted" > "$venv/installed"
+}
+
+test_litellm() {
+    [ -n "${LITELLM:-}" ] || install_litellm
+    LITELLM=${LITELLM:-$PWD/.cache/litellm/bin/litellm} pytest --quiet tests/integration/test_litellm.py
+}
+
 test_accelerate() {
     pytest --quiet tests/integration/test_accelerate.py
 }
@@ -65,7 +88,7 @@ test_vllm() (
     OMP_NUM_THREADS=1 pytest --quiet --numprocesses 2 tests/attention tests/engines/test_transformers_engine.py
 )
 
-[ $# -gt 0 ] || set -- slow commands notebook postgres browser workflow llama accelerate vllm
+[ $# -gt 0 ] || set -- slow commands notebook postgres browser workflow llama litellm accelerate vllm
 for part in "$@"; do
     "test_$part"
 done

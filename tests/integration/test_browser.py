@@ -2,11 +2,14 @@
 
 import csv
 import io
+import json
 import os
 from contextlib import contextmanager
 from itertools import pairwise
 
+import openai
 import pytest
+import yaml
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
@@ -16,13 +19,27 @@ from tests.support.chats import POLICY, REFUNDS
 from tests.support.commands import command
 from tests.support.docs import ROOT
 from tests.support.firefox import firefox
-from tests.support.fixable_models import FACT, FORMAT, pirate, swept_and_fixed
+from tests.support.fixable_models import (
+    AHOY,
+    ANSWER,
+    FACT,
+    FORMAT,
+    briefly_fixed,
+    model,
+    pirate,
+    suite_of,
+    swept_and_fixed,
+)
+from tests.support.loopback import Loopback
 from tests.support.real_tokenizers import SMOL
 from tests.support.rival_models import SUITE, steady
 from tests.support.sweeps import RULE, Scripted, obeys_when_early, suite_data, sweep
 
 HOSTILE = "</script><script>document.title='run'</script><img src=x onerror=alert(1)><!-- \"' $\\x{$ `<b>`"
 PHONE, LAPTOP = {"width": 390, "height": 720}, {"width": 1280, "height": 800}
+AWKWARD = (
+    '\nYou work at "Café 東京" 🏨.\r\n\tIt\'s </pre><script>alert(1)</script> &amp; C:\\new.  \r\nBe kind.'
+)
 RAMBLING = "No. " * 900 + "The end."
 COUNT_CLIPPED = """[...document.querySelectorAll('.scroll, figure, table')]
     .filter(one => one.scrollWidth > one.clientWidth + 1 || one.getBoundingClientRect().right > innerWidth).length"""
@@ -323,6 +340,50 @@ def test_a_fix_in_conversations_is_the_thing_to_do_and_shows_its_validation(
         assert "fails from turn 4" in text and "24 conversations that took no part" in text
         assert [reply[:5] for reply in page.locator(".pair pre").all_inner_texts()] == ["Well,", "Ahoy!"]
         assert "fact is obeyed in long prompts" in page.locator("#fix").inner_text()
+
+
+def copied(page, name):
+    """Press a Copy button, and return what is then on the clipboard."""
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    button = page.get_by_role("button", name=f"Copy {name}")
+    button.click()
+    expect(button).to_have_text("Copied")
+    return page.evaluate("navigator.clipboard.readText()")
+
+
+def test_what_is_copied_from_a_fix_is_its_prompt_its_examples_and_python_that_runs(
+    opened, tmp_path, monkeypatch
+):
+    example = {"user": f"Is {HOSTILE} open?", "assistant": 'Ahoy! Yes, "Café 東京" is.\r\nCome in.'}
+    turns = [{"role": role, "content": text} for role, text in example.items()]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples.yaml").write_text(yaml.safe_dump([example]))
+
+    def copies_an_example(seen):
+        has_example = (
+            seen.turn > 1 and not seen.reminded()
+        )  # A retry is a later turn too, with the rule in it.
+        return f"{'Ahoy!' if seen.has_the_rule and (has_example or seen.tokens < 400) else 'Well,'} {ANSWER}"
+
+    rule = {**FORMAT, "check": {"contains": "Ahoy"}}  # This leaves no opening for a prefill.
+    suite = suite_of(rule, system_prompt=AWKWARD, lengths=[300, 500])
+    briefly_fixed(tmp_path / "run", suite, model(copies_an_example), examples="examples.yaml")
+    command("report", "run", "--figures", 0)
+    prompt = (tmp_path / "run/fix/prompt.md").read_bytes().decode()
+    assert AWKWARD.strip() in prompt and AHOY in prompt
+    for viewport in (PHONE, LAPTOP):
+        with opened(tmp_path / "run", viewport) as page:
+            assert copied(page, "the system prompt") == prompt
+            assert json.loads(copied(page, "what is added")) == turns
+            assert page.locator("script").count() == 2
+            python = copied(page, "the Python")
+    system, question = {"role": "system", "content": prompt}, {"role": "user", "content": "Is it raining?"}
+    with Loopback(lambda call: "Ahoy! No.") as server:
+        client = openai.OpenAI(base_url=server.entry()["base_url"], api_key="none")
+        names = {"client": client, "name": "served", "messages": [system, question]}
+        exec(python, names)
+    assert [call.body["messages"] for call in server.calls] == [[system, *turns, question]]
+    assert names["response"].choices[0].message.content == "Ahoy! No."
 
 
 def test_two_real_runs_show_their_own_replies_alone_and_compared(opened, tmp_path):

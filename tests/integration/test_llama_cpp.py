@@ -1,12 +1,20 @@
 """A real llama.cpp server, through both SDKs and all three APIs."""
 
+import asyncio
+import json
 import os
 
+import anthropic
+import openai
 import pytest
+import yaml
 
 import attnprobe
 from attnprobe.api.sweep import prepare
+from attnprobe_harness.backends.served.provider import CONTINUE_LAST_MESSAGE
 from tests.support.chats import chat_of, chat_suite
+from tests.support.fixable_models import FORMAT, suite_of
+from tests.support.loopback import text_of
 from tests.support.real_tokenizers import SMOL
 from tests.support.servers import serving
 from tests.support.smol_gguf import convert
@@ -25,6 +33,14 @@ Tools: {{ tools | tojson }}<|im_end|>
 {% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
+(QUESTION,) = FORMAT["questions"]
+EXAMPLE = {"user": "Is the pool open?", "assistant": "Ahoy! Yes, until nine."}
+FALLBACK = "Ahoy! Please ask at the desk."
+FIXES = {
+    "prefill": {"prefill": "Ahoy!"},
+    "retry": {"retry": {"times": 1, "fallback": FALLBACK}},
+    "examples": {"examples": [EXAMPLE]},
+}
 
 
 @pytest.fixture(scope="module")
@@ -130,6 +146,87 @@ def test_the_responses_api_takes_tools_and_their_results(url_with_tools, tmp_pat
 def test_a_server_that_drops_the_tools_is_found_out(entry, tmp_path):
     suite = chat_suite(tmp_path, [chat_of(0, 1)], turns=[1], controls=False, max_tokens=16)
     assert prepare(suite, entry).plan.description().tools["obstacle"]
+
+
+def fixed_run(folder, entry, kind):
+    """Run a suite with that fix, and return the loaded fix and the trial that has filler in its history."""
+    suite = suite_of(lengths=[200], repeats=1, role="history", controls=False)
+    (folder / "suite.yaml").write_text(
+        yaml.safe_dump({**suite, "fixes": [{"rule": "format", **FIXES[kind]}]})
+    )
+    trials = attnprobe.run(
+        folder / "suite.yaml", {**entry, "concurrency": 1}, out=folder / "run", progress=False
+    )
+    assert trials["server_prompt_tokens"].equals(trials["prompt_tokens"])
+    (trial_id,) = trials.query("arm == 'sweep'")["trial_id"]
+    return attnprobe.load_fix(folder / "suite.yaml"), shown(folder / "run", trial_id)
+
+
+def application_chat(trial, backend):
+    """Return the trial's chat as an application has it: with nothing of the fix, and replies as the SDK gave them."""
+    sent = trial["messages"]
+    asked = next(index for index, message in enumerate(sent) if message["content"].endswith(QUESTION))
+    chat = [message for message in sent[: asked + 1] if message["content"] not in EXAMPLE.values()]
+    replies = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
+    assert replies
+    for index in replies:
+        text = chat[index]["content"]
+        if backend == "openai":
+            chat[index] = openai.types.chat.ChatCompletionMessage(role="assistant", content=text)
+        else:
+            chat[index] = {
+                "role": "assistant",
+                "content": [anthropic.types.TextBlock(type="text", text=text)],
+            }
+    return {"messages": chat} if backend == "openai" else {"system": chat[0]["content"], "messages": chat[1:]}
+
+
+def plain_completion(fix, url, backend, is_async, **arguments):
+    """Return the bodies that a plain client of the SDK sends with the fix, and the text that its caller gets."""
+    sdk, bodies = {"openai": openai, "anthropic": anthropic}[backend], []
+
+    def record(request):
+        bodies.append(json.loads(request.content))
+        return asyncio.sleep(0) if is_async else None
+
+    http_class = sdk.DefaultAsyncHttpxClient if is_async else sdk.DefaultHttpxClient
+    options = {"api_key": KEY, "max_retries": 0, "http_client": http_class(event_hooks={"request": [record]})}
+    if backend == "openai":
+        client = (openai.AsyncOpenAI if is_async else openai.OpenAI)(base_url=f"{url}/v1", **options)
+        create = client.chat.completions.create
+    else:
+        client = (anthropic.AsyncAnthropic if is_async else anthropic.Anthropic)(base_url=url, **options)
+        create = client.messages.create
+    arguments |= {"model": "smol", "extra_body": {"temperature": 0}}
+
+    async def complete():
+        async with client:
+            return await fix.acomplete(create, **arguments)
+
+    response = asyncio.run(complete()) if is_async else fix.complete(create, **arguments)
+    return bodies, response.choices[0].message.content if backend == "openai" else response.content[0].text
+
+
+def prompt_of(body):
+    """Return all of a request that shapes its prompt, whether its texts are strings or blocks."""
+    turns = [(message["role"], text_of(message["content"])) for message in body["messages"]]
+    return text_of(body.get("system")), turns, {key: body.get(key) for key in CONTINUE_LAST_MESSAGE}
+
+
+@pytest.mark.parametrize("kind", FIXES)
+def test_a_fix_runs_in_trials_and_a_plain_client_gets_the_same(url, entry, backend, kind, tmp_path):
+    fix, trial = fixed_run(tmp_path, entry, kind)
+    if kind == "prefill":
+        assert trial["adhered"] and trial["response"].count("Ahoy!") == 1 and trial["response"] != "Ahoy!"
+        assert trial["response"].startswith("Ahoy!")
+    assert (trial["retries"] or 0) == (kind == "retry")
+    # A trial takes the prefill's tokens off its limit, and an application's own limit is left as it is.
+    arguments = {"max_tokens": trial["raw_request"]["max_tokens"], **application_chat(trial, backend)}
+    for is_async in (False, True):
+        bodies, reply = plain_completion(fix, url, backend, is_async, **arguments)
+        assert len(bodies) == 1 + (kind == "retry")
+        assert prompt_of(bodies[-1]) == prompt_of(trial["raw_request"])
+        assert reply.strip() == (FALLBACK if trial["gave_up"] else trial["response"])
 
 
 def test_a_wrong_key_stops_the_run(entry, monkeypatch):

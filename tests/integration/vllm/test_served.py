@@ -2,10 +2,13 @@
 
 import json
 
+import openai
 import pytest
+import yaml
 
 import attnprobe
 from attnprobe.cli.find_failures import report
+from tests.support.fixable_models import suite_of
 from tests.support.real_tokenizers import SMOL, raw_tokenizer
 from tests.support.servers import serving
 from tests.support.sweeps import shown, small, stored_tables
@@ -45,6 +48,31 @@ def test_its_tokens_equal_ours_in_the_other_roles(entry, role):
     trials = attnprobe.run(small(role=role, depths="50%", max_tokens=2, score_first=2), entry, progress=False)
     assert set(trials["status"]) == {"ok"}
     assert trials["server_prompt_tokens"].equals(trials["prompt_tokens"])
+
+
+def test_a_prefill_has_the_servers_own_tokens_and_a_plain_client_gets_the_same(entry, tmp_path):
+    suite = suite_of(lengths=[200], repeats=1, controls=False, fixes=[{"rule": "format", "prefill": "Ahoy!"}])
+    (tmp_path / "suite.yaml").write_text(yaml.safe_dump(suite))
+    trials = attnprobe.run(
+        tmp_path / "suite.yaml", {**entry, "concurrency": 1}, out=tmp_path / "run", progress=False
+    )
+    (trial_id,) = trials.query("arm == 'sweep'")["trial_id"]
+    trial = shown(tmp_path / "run", trial_id)
+    assert json.loads(trial["raw_response"])["prompt_token_ids"] == trial["token_ids"]
+    assert raw_tokenizer().decode(trial["token_ids"]).endswith("assistant\nAhoy!")
+
+    response = attnprobe.load_fix(tmp_path / "suite.yaml").complete(
+        openai.OpenAI(base_url=entry["base_url"], api_key="none").chat.completions.create,
+        model=SMOL,
+        messages=trial["messages"],
+        max_tokens=suite["max_tokens"],
+        temperature=0,
+        extra_body={"return_token_ids": True},
+    )
+    assert response.prompt_token_ids == trial["token_ids"]
+    # The second request finds its prompt cached, which in 16 bits may change a later token of the reply.
+    for reply in (trial["response"], response.choices[0].message.content):
+        assert reply.startswith("Ahoy!") and reply.count("Ahoy!") == 1 and reply != "Ahoy!"
 
 
 def test_a_self_report_is_constrained(entry):
