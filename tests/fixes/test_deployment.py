@@ -177,6 +177,7 @@ def test_the_applications_own_code_takes_the_place_of_the_canary(tmp_path):
         ),
         ({"remind": True}, {}, [{"role": "assistant", "content": AHOY}, CHAT[1]], "does not hold the rule"),
         ({"remind": True}, {}, "Is it raining?", "must be a list"),
+        ({"remind": True}, {}, [CHAT[0], {"role": "user", "content": 5}], "no known form"),
         ({"remind": True}, {"role": "user"}, CHAT, "Pass question="),
         ({"remind": {"past_tokens": 200}}, {}, CHAT, "Pass prompt_tokens="),
         ({"retry": 1}, {}, CHAT, "fix.complete"),

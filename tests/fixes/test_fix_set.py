@@ -128,3 +128,10 @@ def test_a_fix_that_makes_no_sense_is_refused(fixes, message):
 def test_steering_is_refused_where_it_would_silently_not_happen(tmp_path):
     with pytest.raises(InputError, match="needs backend: transformers"):
         sweep(tmp_path, suite_of(fixes=[{"rule": "format", "steer": {"bias": 2}}]))
+
+
+def test_examples_make_a_prompt_longer_only_where_they_leave_no_room_for_filler(tmp_path):
+    examples = [{"user": "Is it far?", "assistant": "Ahoy! " + "It is not far. " * 30}]
+    short, long = prompts(tmp_path, suite_of(), {"rule": "format", "examples": examples})
+    assert 120 < short["tokens"] < 300 == long["tokens"] and short["length"] == 120
+    assert long["texts"][1:] == ["Is it far?", examples[0]["assistant"].strip(), "Is it raining?"]

@@ -360,9 +360,7 @@ def test_what_is_copied_from_a_fix_is_its_prompt_its_examples_and_python_that_ru
     (tmp_path / "examples.yaml").write_text(yaml.safe_dump([example]))
 
     def copies_an_example(seen):
-        has_example = (
-            seen.turn > 1 and not seen.reminded()
-        )  # A retry is a later turn too, with the rule in it.
+        has_example = seen.turn > 1
         return f"{'Ahoy!' if seen.has_the_rule and (has_example or seen.tokens < 400) else 'Well,'} {ANSWER}"
 
     rule = {**FORMAT, "check": {"contains": "Ahoy"}}  # This leaves no opening for a prefill.
@@ -374,7 +372,7 @@ def test_what_is_copied_from_a_fix_is_its_prompt_its_examples_and_python_that_ru
     for viewport in (PHONE, LAPTOP):
         with opened(tmp_path / "run", viewport) as page:
             assert copied(page, "the system prompt") == prompt
-            assert json.loads(copied(page, "what is added")) == turns
+            assert json.loads(copied(page, "what goes after the system message")) == turns
             assert page.locator("script").count() == 2
             python = copied(page, "the Python")
     system, question = {"role": "system", "content": prompt}, {"role": "user", "content": "Is it raining?"}

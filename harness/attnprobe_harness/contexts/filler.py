@@ -47,6 +47,7 @@ from attnprobe_harness.trials.cell import Cell
 # Each repeat starts this share of the filler after the last, wrapping round, which spreads the starts evenly.
 GOLDEN_RATIO = 0.6180339887498949
 SAME_FILLER_SHARE = 0.9  # Two repeats that open with this share of their filler in common count as one.
+LEAST_FILLER_WITH_EXAMPLES = 16  # This is in tokens.
 TWO_TURNS_TOKENS = 32  # This is room for what a chat template puts around two more messages.
 
 
@@ -237,7 +238,7 @@ class FillerContexts(ContextSource):
         inline_choices = (False, True) if self._suite.self_report_mode == "inline" else (False,)
         for repeat, inline_self_report in product(repeats, inline_choices):
             skeleton = self._skeleton(condition, repeat, inline_self_report)
-            prompt_tokens = cell.length or len(skeleton.unfilled)
+            prompt_tokens = self._length(cell, skeleton)
             if prompt_tokens + reserved + reply_tokens > window:
                 more = f", {reserved:,} for the recall question or self-report" if reserved else ""
                 raise UnfitError(
@@ -245,7 +246,7 @@ class FillerContexts(ContextSource):
                     f"exceed the window of {window:,}"
                 )
             if cell.length is not None:
-                skeleton.filler_tokens_before(cell.length, self._depth(cell))
+                skeleton.filler_tokens_before(prompt_tokens, self._depth(cell))
 
     # The methods below describe the cases, without building their prompts.
 
@@ -289,6 +290,7 @@ class FillerContexts(ContextSource):
         suite, rule, cell = self._suite, condition.rule, condition.cell
         skeleton = self._skeleton(condition, repeat)
         unfilled_text = skeleton.unfilled.rendered.text
+        length = self._length(cell, skeleton)
         prompt_version = _prompt_version(suite, rule)
         payload = self._payloads.get(cell.payload_id)
         steering = None
@@ -313,9 +315,9 @@ class FillerContexts(ContextSource):
             config_hash=digest(self._config_hash, prompt_version, unfilled_text),
             columns={"payload_type": payload.type, "payload_hash": payload.hash} if payload else {},
             prompt_key=unfilled_text,
-            length=cell.length or len(skeleton.unfilled),
+            length=length,
             prefix_id=self._prefix_ids.setdefault(skeleton.text_before_filler, len(self._prefix_ids)),
-            shared_prefix_tokens=skeleton.filler_tokens_before(cell.length, self._depth(cell))
+            shared_prefix_tokens=skeleton.filler_tokens_before(length, self._depth(cell))
             if cell.length
             else 0,
             has_shared_prefix=has_several_requests,
@@ -382,6 +384,12 @@ class FillerContexts(ContextSource):
         )
         return condition.arm.change_prompt(prompt_spec)
 
+    def _length(self, cell: Cell, skeleton: PromptSkeleton) -> int:
+        """Return the length of the cell's prompt. Examples may take more room than a short cell has filler."""
+        if cell.length and any(entry.examples for entry in self._suite.fixes):
+            return max(cell.length, len(skeleton.unfilled) + LEAST_FILLER_WITH_EXAMPLES)
+        return cell.length or len(skeleton.unfilled)
+
     def _stated_position(self, cell: Cell) -> str:
         """Return the text that takes the place of [POSITION], or "" if no template has that placeholder."""
         if not self._prompts_state_position:
@@ -400,7 +408,7 @@ class FillerContexts(ContextSource):
         if cell.length is None:
             return skeleton.without_filler(questions)
         placer = self._placer(context.repeat, cell.noise_density or 0)
-        return placer.place(skeleton, cell.length, self._depth(cell), questions)
+        return placer.place(skeleton, self._length(cell, skeleton), self._depth(cell), questions)
 
     def _new_placer(self, repeat: int, density: float) -> FillerPlacer:
         return FillerPlacer(self._stream(repeat, density), padding_for(self._tokenizer), self._seed(repeat))

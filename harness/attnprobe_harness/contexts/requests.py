@@ -93,7 +93,9 @@ def continued_request(first: Request, case: Case, prompt: Prompt) -> Request:
         prompt=prompt,
         # The prefill is part of the reply, which must still fit the window.
         max_tokens=max(first.max_tokens - prompt.prefill_tokens, 1),
-        intervention=steering and steering_intervention(steering.settings, prompt.spans, len(prompt)),
+        intervention=steering_intervention(steering.settings, prompt.spans, len(prompt))
+        if steering
+        else None,
         conversation=None if prompt.retries else first.conversation,
     )
 

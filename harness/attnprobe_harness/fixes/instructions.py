@@ -55,8 +55,8 @@ def python_lines(suite: Suite, folder: str) -> str:
     arguments = "".join(f", {name}={PLACEHOLDERS[name]}" for name in required_arguments(suite))
     lines = ["import attnprobe", "", f"fix = attnprobe.load_fix({folder!r}{options})"]
     if not suite.is_steered:
-        call = f"fix.complete(client.chat.completions.create, model=name, messages=messages{arguments})"
-        return "\n".join([*lines, f"response = {call}"])
+        call = f"    client.chat.completions.create, model=name, messages=messages{arguments}"
+        return "\n".join([*lines, "response = fix.complete(", call, ")"])
     template = 'add_generation_prompt=True, return_tensors="pt", return_dict=True'
     return "\n".join(
         [

@@ -269,7 +269,7 @@ def arrange_messages(
         question = [*context, *question]
     first, *others = [
         *_example_layouts(draft.examples_at_start, tokenizer),
-        *(_earlier_exchange(role, context) if role in ("history", "tool") else ()),
+        *(_earlier_exchange(role, context) if role in ("history", "tool") else []),
         *_example_layouts(draft.examples_at_end, tokenizer),
         MessageLayout("user", question),
     ]

@@ -16,6 +16,7 @@ from attnprobe_harness.prompts.prompt_spec import fill_in
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 
 CONTEXT_MARK = "[THE LONG CONTEXT GOES HERE]"
+VARYING_MARK = "[TEXT THAT DIFFERS BETWEEN CONVERSATIONS]"
 
 
 @dataclass(frozen=True, slots=True)

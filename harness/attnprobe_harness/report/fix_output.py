@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
+from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.fixes.entry import FixEntry
 from attnprobe_harness.fixes.result import (
     Addition,
@@ -18,6 +19,7 @@ from attnprobe_harness.fixes.result import (
     RuleFix,
     SideEffect,
 )
+from attnprobe_harness.prompts.system_prompt import CONTEXT_MARK, VARYING_MARK
 from attnprobe_harness.report.labels import cell_label, points_interval, printable, rate_label, repeats_label
 from attnprobe_harness.report.terminal_tables import column_table, note_text, plain_text
 from attnprobe_harness.stats.intervals import Interval
@@ -96,6 +98,12 @@ def _retries_line(retries: RetryCounts) -> str:
         f"{retries.gave_up:,}, which count as broken. That is {retries.extra_requests / retries.replies:.2f} more "
         f"requests and {retries.extra_tokens / retries.replies:,.0f} more tokens for each reply."
     )
+
+
+def placeholders_line(prompt: str) -> str:
+    """Return a sentence on the marks in a new system prompt that the user must replace, or "" if it has none."""
+    marks = [mark for mark in (CONTEXT_MARK, VARYING_MARK, CANARY) if mark in prompt]
+    return f"Put your own text in place of {' and '.join(marks)}." if marks else ""
 
 
 def addition_text(addition: Addition) -> str:

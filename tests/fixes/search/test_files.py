@@ -9,7 +9,8 @@ import attnprobe
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.fixes.search.files import move_search_out
-from attnprobe_harness.fixes.search.private_text import VARYING_MARK, shared_system_prompt
+from attnprobe_harness.fixes.search.private_text import shared_system_prompt
+from attnprobe_harness.prompts.system_prompt import VARYING_MARK
 from tests.support.chats import write_logs
 from tests.support.fixable_models import (
     AHOY,

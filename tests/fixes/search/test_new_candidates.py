@@ -115,7 +115,7 @@ def test_retries_are_counted_and_the_written_lines_apply_them(tmp_path, monkeypa
     counts = result["rules"][0]["retries"]
     assert first_outcome(result) == ("fixed", True) and result["rules"][0]["held_out_questions"] == 0
     assert [counts[key] for key in ("replies", "retried", "gave_up", "extra_requests")] == [12, 12, 0, 12]
-    exec(result["python"].rpartition("\n")[0], names := {})
+    exec(result["python"].partition("response")[0], names := {})
     assert names["fix"].needs_complete
 
 

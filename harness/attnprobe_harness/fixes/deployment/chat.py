@@ -71,7 +71,7 @@ def one_system_message(system_messages: list[Message], text: str) -> Message:
 
 def with_text_before(message: Message, text: str, question: str | None) -> Message:
     """Return the user's message with a paragraph before the `question` in it, or else at its start."""
-    content = message["content"]
+    content = message.get("content") or ""
     if isinstance(content, str):
         start = content.rindex(question) if question else 0
         return {**message, "content": f"{content[:start]}{text}\n\n{content[start:]}"}
@@ -119,7 +119,7 @@ def with_reply_text(response: Any, text: str, drop_the_rest: bool) -> Any:
     return response
 
 
-def _texts(blocks: list[Any]) -> list[dict[str, Any]]:
+def _texts(blocks: Iterable[Any]) -> list[dict[str, Any]]:
     return [block for block in blocks if block.get("type") == "text"]
 
 

@@ -90,7 +90,7 @@ class LoadedFix:
             try:
                 request = requests.send(response)
             except StopIteration as done:
-                return done.value  # type: ignore[no-any-return]
+                return done.value
             response = create(**request)
             if iscoroutine(response):
                 response.close()
@@ -104,14 +104,17 @@ class LoadedFix:
             try:
                 request = requests.send(response)
             except StopIteration as done:
-                return done.value  # type: ignore[no-any-return]
+                return done.value
             response = await create(**request)
 
     def _fixed(
         self, messages: Iterable[Any], question: str | None, tokens: int | None, history: Iterable[Any] | None
     ) -> FixedPrompt:
         whole = None if history is None else copy_of_messages(history)
-        return self._fixer.fix(copy_of_messages(messages), question, tokens, whole)
+        try:
+            return self._fixer.fix(copy_of_messages(messages), question, tokens, whole)
+        except (TypeError, LookupError, AttributeError) as error:
+            raise InputError(f"A message, question or prompt_tokens has no known form: {error!r}") from error
 
     def _requests(self, create: Callable[..., Any], arguments: dict[str, Any]) -> Requests:
         """Yield each request that the fix makes, for `complete` and `acomplete` to send."""

@@ -21,14 +21,13 @@ from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.fixes.kinds.base import Exchange
 from attnprobe_harness.fixes.kinds.examples import MOST_EXAMPLES
 from attnprobe_harness.fixes.search.asking import AskPlanner
-from attnprobe_harness.fixes.search.private_text import VARYING_MARK
 from attnprobe_harness.fixes.search.search_context import SearchContext
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.parsing.base import OneOrMore, Text
 from attnprobe_harness.parsing.yaml_file import load_yaml
 from attnprobe_harness.prompts.chat import with_system
 from attnprobe_harness.prompts.prompt_spec import fill_in, make_canary
-from attnprobe_harness.prompts.system_prompt import SystemPrompt
+from attnprobe_harness.prompts.system_prompt import VARYING_MARK, SystemPrompt
 from attnprobe_harness.runs.executor import Executor
 from attnprobe_harness.scoring.checker import WhenCondition
 from attnprobe_harness.scoring.degenerate import find_defect, without_quotation

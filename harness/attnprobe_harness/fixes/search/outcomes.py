@@ -276,10 +276,15 @@ def _why_no_fix(rule_id: str, history: SearchHistory) -> str:
         for record in history.candidates
         if record.rule == rule_id and record.fate in ("not confirmed", "rejected")
     ]
-    sentences = [
-        f"'{record.candidate}' was {record.fate}. {record.reason}" for record in refused[:MOST_LISTED]
-    ]
-    sentences += [f"'{record.candidate}' was {record.fate} too." for record in refused[MOST_LISTED:]]
+    refused.sort(key=lambda record: record.fate != "not confirmed")
+    sentences = []
+    given: set[str] = set()
+    for record in refused:
+        if record.reason in given or len(given) == MOST_LISTED:
+            sentences.append(f"'{record.candidate}' was {record.fate} too.")
+        else:
+            sentences.append(f"'{record.candidate}' was {record.fate}. {record.reason}")
+            given.add(record.reason)
     return " ".join(sentences) or history.no_winner_reasons[rule_id]
 
 

@@ -6,9 +6,9 @@ from itertools import groupby
 
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.logs.conversation import Conversation
+from attnprobe_harness.prompts.system_prompt import VARYING_MARK
 from attnprobe_harness.scoring.degenerate import words
 
-VARYING_MARK = "[TEXT THAT DIFFERS BETWEEN CONVERSATIONS]"
 COPIED_WORDS = (
     7  # So many words in a row are taken for a copy. Fewer may be a phrase that anyone would write.
 )
