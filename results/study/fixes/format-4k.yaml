@@ -10,10 +10,8 @@ rules:
       - Do you have a gym?
       - How do I get to the station?
       - Can I bring my dog?
-      - What should I see nearby?
-      - Is the pool heated?
     check: {starts_with: Ahoy}
-lengths: [500, 4000]
+lengths: [4000]
 depths: [0%]
 repeats: 10
 max_tokens: 20

@@ -16,7 +16,7 @@ rules:
       - Write a line about the sea.
       - Is there somewhere to park?
     check: {starts_with: I'm sorry}
-lengths: [500, 2000]
+lengths: [2000]
 depths: [0%]
 repeats: 10
 max_tokens: 20
