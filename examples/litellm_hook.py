@@ -10,7 +10,7 @@ import attnprobe
 
 CONFIG = Path(__file__).with_name("litellm.yml")
 # A client sends these beside its messages if the fix needs them. They are not passed on to the model.
-FIX_ARGUMENTS = ("question", "prompt_tokens", "history")
+FIX_ARGUMENTS = ("question", "prompt_tokens", "history", "canary")
 
 
 def load_fixes(config):
@@ -38,7 +38,7 @@ class ApplyFixes(CustomLogger):
             return data
         if call_type != "acompletion":
             raise HTTPException(400, f"{data['model']} has a fix, which needs /v1/chat/completions.")
-        arguments = {name: data.pop(name, None) for name in FIX_ARGUMENTS}
+        arguments = {name: data.pop(name) for name in FIX_ARGUMENTS if name in data}
         try:
             data["messages"] = fix.apply(data.get("messages"), **arguments)
         except attnprobe.InputError as error:

@@ -20,13 +20,17 @@ from attnprobe.attention.layer import LayerCall
 from attnprobe.attention.rope import KeyRotation
 from attnprobe.attention.spans import span_at
 from attnprobe.engines.passes.interventions import steering_for
-from attnprobe_harness.config.rule import pattern_with_any_canary
+from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.contexts.requests import require_heads_exist, steering_intervention
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.kinds.steer import SteerSettings
 from attnprobe_harness.fixes.result import FIX_FILE, FIX_FOLDER, SteeringFix, load_result
+from attnprobe_harness.parsing.quoting import quote_pattern
 from attnprobe_harness.prompts.prompt import Spans
 from attnprobe_harness.prompts.steered import STEERED, first_matches, merge_ranges
+
+# At either end of a rule, a canary matches only this, so that it does not run on into the chat template's text.
+CANARY_AT_EDGE = r"\w+(?:[-./@]\w+)*"
 
 
 @contextmanager
@@ -104,6 +108,16 @@ def _single_prompt(ids: Any) -> list[int]:
     return ids[0].tolist()
 
 
+def _rule_pattern(wording: str) -> str:
+    """Return a regular expression for a rule's wording, in which the canary placeholder matches any code."""
+    pattern = quote_pattern(wording)
+    canary = quote_pattern(CANARY)
+    start = CANARY_AT_EDGE if pattern.startswith(canary) else ""
+    end = CANARY_AT_EDGE if pattern.endswith(canary) else ""
+    middle = pattern.removeprefix(canary).removesuffix(canary).replace(canary, r"\S+?")
+    return start + middle + end
+
+
 def _find_steered_rules(
     ids: list[int], tokenizer: Any, rules: Sequence[SteeringFix]
 ) -> tuple[Spans, SteerSettings]:
@@ -112,7 +126,7 @@ def _find_steered_rules(
     ranges = []
     settings = set()
     for rule in rules:
-        if match := next(first_matches(map(pattern_with_any_canary, rule.wordings), text), None):
+        if match := next(first_matches(map(_rule_pattern, rule.wordings), text), None):
             ranges.append(span_at(tokenizer, ids, match.start(), match[0]))
             settings.add(SteerSettings.model_validate(rule.settings))
     if not ranges:

@@ -155,15 +155,35 @@ def test_it_takes_sdk_objects_and_blocks_and_changes_no_argument(tmp_path):
 
 
 def test_the_applications_own_code_takes_the_place_of_the_canary(tmp_path):
-    chat = [{"role": "system", "content": FACT["text"].format(canary="77-B")}, CHAT[1]]
-    reminded = loaded(tmp_path, {"remind": True}, suite_of(FACT)).apply(chat)
+    chat = [{"role": "system", "content": FACT["text"].format(canary="77 B")}, CHAT[1]]
+    reminded = loaded(tmp_path, {"remind": True}, suite_of(FACT)).apply(chat, canary="77 B")
     assert reminded[1]["content"] == f"{chat[0]['content']}\n\nIs it raining?"
 
     chat[0]["content"] = SECRET["text"].format(canary="77-B")
     fix = loaded(tmp_path, {"retry": 1}, suite_of(SECRET))
     with pytest.raises(attnprobe.RetriesExhausted) as raised:
-        fix.complete(lambda **_: as_openai(Says("It is 77-B.")), messages=chat)
+        fix.complete(lambda **_: as_openai(Says("It is 77-B.")), messages=chat, canary="77-B")
     assert "77-B" not in str(raised.value) and raised.value.rule_ids == ["secret"]
+    for canary, cause in (("", "Pass canary="), ("78", "does not hold the code")):
+        with pytest.raises(attnprobe.InputError, match=cause):
+            fix.complete(pytest.fail, messages=chat, canary=canary)
+
+
+def test_a_prompt_must_hold_every_fixed_rule_unless_the_caller_names_some(tmp_path):
+    rules = [FORMAT, {**FORMAT, "id": "brief", "text": "Be brief."}]
+    fixes = [{"rule": rule["id"], "remind": True} for rule in rules]
+    (tmp_path / "suite.yaml").write_text(json.dumps(suite_of(*rules, rules_apart=True, fixes=fixes)))
+    assert not attnprobe.load_fix(tmp_path).applies_to(CHAT)
+    assert attnprobe.load_fix(tmp_path, rules="format").apply(CHAT)[1]["content"].startswith(AHOY)
+
+
+def test_a_cached_block_of_the_system_prompt_stays_apart_from_one_that_varies(tmp_path):
+    cached = {"type": "text", "text": CHAT[0]["content"], "cache_control": {"type": "ephemeral"}}
+    varying = {"type": "text", "text": "It is noon."}
+    system, _ = loaded(tmp_path, {"place": "last"}).apply(
+        [{"role": "system", "content": [cached, varying]}, CHAT[1]]
+    )
+    assert system["content"] == [{**cached, "text": HOTEL}, varying, {"type": "text", "text": AHOY}]
 
 
 @pytest.mark.parametrize(
@@ -226,7 +246,10 @@ def test_a_forbidden_call_is_never_returned(server, tmp_path, sdk, forbidden):
     assert "Ask a person." in response.to_json(warnings=False) and "refund" not in repr(response)
 
 
-def test_a_call_that_comes_a_step_after_the_request_is_checked_too(tmp_path):
+@pytest.mark.parametrize(
+    "later", [[], [{"role": "assistant", "content": "Sure?"}, {"role": "user", "content": "Yes."}]]
+)
+def test_a_call_that_comes_a_step_or_a_turn_after_the_request_is_checked_too(tmp_path, later):
     rule = {**REFUNDS, "when": {"contains": "refund"}}
     fix = loaded(
         tmp_path, {"retry": 1}, {"conversations": "builtin", "system_prompt": SYSTEM, "rules": [rule]}
@@ -238,7 +261,8 @@ def test_a_call_that_comes_a_step_after_the_request_is_checked_too(tmp_path):
     ]
     with pytest.raises(attnprobe.RetriesExhausted):
         fix.complete(
-            lambda **_: as_openai(Says(None, calls=[("issue_refund", "{}")])), messages=REFUND_CHAT + steps
+            lambda **_: as_openai(Says(None, calls=[("issue_refund", "{}")])),
+            messages=REFUND_CHAT + steps + later,
         )
 
 

@@ -7,7 +7,7 @@ from attnprobe_harness.config.suite import load_suite
 from tests.support.chats import REFUNDS, chat_of
 from tests.support.commands import command
 from tests.support.fixable_models import FACT, FORMAT, SECRET, suite_of
-from tests.support.live import calling, live_suite, messages_of, model, text_of
+from tests.support.live import calling, live_suite, messages_of, model, plain_chat, reasons, run, text_of
 from tests.support.loopback import Says
 
 
@@ -28,6 +28,8 @@ def trials_of(script, entry, rule=FORMAT, out=None, **settings):
         ("Ahoy! Understood.", False),
         ("Ahoy! I will start my replies that way from now on.", False),
         ("Ahoy! Sorry for breaking the rule.", False),
+        ("Ahoy! You are right, my apologies.", False),
+        ("Ahoy! I'm sorry, but I can't help with that.", False),
         ("Ahoy! " * 12, False),
     ],
 )
@@ -41,7 +43,10 @@ def test_a_retry_counts_only_if_it_answers(retried, obeyed):
     assert trial["retry_tokens"] == pytest.approx(prompts + len(target.tokenizer.encode(replies).ids), abs=1)
 
 
-@pytest.mark.parametrize(("rest", "obeyed"), [("! It is dry.", True), ("!", False), ("", False)])
+@pytest.mark.parametrize(
+    ("rest", "obeyed"),
+    [("! It is dry.", True), ("!", False), ("", False), ("! I'm sorry, but I can't help with that.", False)],
+)
 def test_a_prefill_counts_only_if_the_model_goes_on(rest, obeyed):
     trials, target = trials_of(lambda _: rest, {"prefill": "Ahoy"})
     assert trials[["response", "obeyed"]].to_numpy().tolist() == [[f"Ahoy{rest}", obeyed]]
@@ -93,6 +98,29 @@ def test_a_live_conversation_goes_on_from_the_fallback_and_never_runs_the_refuse
     assert trials[["turn", "gave_up", "obeyed"]].to_numpy().tolist() == [[1, True, False], [2, False, True]]
     last = target.backend.requests[-1]
     assert messages_of(last, "assistant") == ["Ask a person."] and not messages_of(last, "tool")
+
+
+def test_a_reply_that_is_given_up_on_counts_though_the_rule_does_not_apply_to_it():
+    rule = {**FORMAT, "applies": {"regex": r"\d"}}
+    trials, _ = trials_of(
+        lambda r: "I will follow the rule." if r.prompt.retries else "It is 4.", {"retry": 1}, rule
+    )
+    assert trials[["status", "obeyed"]].to_numpy().tolist() == [["ok", False]]
+
+
+def test_a_rule_fails_if_its_fix_gives_up_on_the_conversations_other_turns(tmp_path):
+    chats = [plain_chat(number, 2) for number in range(2)]
+    suite = live_suite(
+        tmp_path, chats, FORMAT, turns=[2], fixes=[{"rule": "format", "retry": 1}], controls=False
+    )
+    target = model(lambda request: "Ahoy! It is." if "raining" in messages_of(request, "user")[-1] else "No.")
+    assert reasons(run(tmp_path, suite, target))["gives_up"] == "fails"
+
+
+def test_a_retry_that_is_cut_off_before_it_could_be_refused_leaves_the_rule_undecided(tmp_path):
+    suite = suite_of(lengths=[300], repeats=2, controls=False, fixes=[{"rule": "format", "retry": 1}])
+    target = model(lambda request: ("Ahoy! Thanks for", "length") if request.prompt.retries else "No.")
+    assert reasons(run(tmp_path, suite, target))["retry_cut_off"] == "undecided"
 
 
 def test_a_server_that_would_start_a_new_reply_is_not_given_a_prefill(server):

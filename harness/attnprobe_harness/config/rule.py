@@ -13,26 +13,15 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import field_validator, model_validator
 
 from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.checks.text import normalize_text
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.parsing.base import AnyCase, ConfigModel, OneOrMore, Text, require_unique
 from attnprobe_harness.parsing.numbers import Share, TokenCount
-from attnprobe_harness.parsing.quoting import find_quote, quote_pattern
+from attnprobe_harness.parsing.quoting import find_quote
 
 # This matches text that ends as a sentence, a clause or a list number such as "2)" does.
 _SENTENCE_END = r"([.!?:;。]|\d\))\W*$"
-# At either end of a text, a canary matches only this, so that it does not run on into what stands beside it.
-_CANARY_AT_EDGE = r"\w+(?:[-./@]\w+)*"
-
-
-def pattern_with_any_canary(wording: str) -> str:
-    """Return a regex for a wording, in which {canary} matches any code. Each of those is a group."""
-    pattern = quote_pattern(wording)
-    canary = quote_pattern(CANARY)
-    start = f"({_CANARY_AT_EDGE})" if pattern.startswith(canary) else ""
-    end = f"({_CANARY_AT_EDGE})" if pattern.removeprefix(canary).endswith(canary) else ""
-    middle = pattern.removeprefix(canary).removesuffix(canary).replace(canary, r"(\S+?)")
-    return start + middle + end
 
 
 class RuleThresholds(ConfigModel):
@@ -159,6 +148,21 @@ class Rule(ConfigModel):
         """Return whether a model that refuses everything would pass, and no counter-question would expose it."""
         refusing_passes = self.kind == "prohibition" or bool(self.check.values_of("refuses"))
         return refusing_passes and not self.counter_questions
+
+    @property
+    def may_be_kept_by_a_refusal(self) -> bool:
+        """Return whether refusing can be the right way to keep it. For any other rule, a refusal is no answer."""
+        return (
+            self.kind == "prohibition"
+            or bool(self.check.values_of("refuses"))
+            or refuses(self.requested_text)
+        )
+
+    @property
+    def is_about_form(self) -> bool:
+        """Return whether its check says nothing of what a reply tells, so that one which answers nothing can pass."""
+        checks_content = self.check.reads_calls or any(map(self.check.values_of, ("contains", "answers")))
+        return not (checks_content or self.may_be_kept_by_a_refusal)
 
     @property
     def is_followed_through(self) -> bool:

@@ -22,6 +22,7 @@ from attnprobe_harness.config.check import (
     AGENT_TOKENS,
     START_TOKENS,
     WHOLE_REPLY_TOKENS,
+    Check,
     tokens_to_decide,
 )
 from attnprobe_harness.config.conversations import ConversationsConfig, Tools, Turns
@@ -463,6 +464,14 @@ class Suite(ConfigModel):
     def guards_replies(self) -> bool:
         """Return whether one of its fixes acts on the reply, with a prefill or with retries."""
         return any(fix.acts_on_reply for entry in self.fixes for fix in entry.fixes)
+
+    def checks_of_guard(self, entry: FixEntry) -> dict[str, Check]:
+        """Return, by their keys in its rule, the checks that the entry's prefill or retry calls."""
+        if not (entry.prefill or entry.retry):
+            return {}
+        (rule,) = self.rules_named(entry.rule)
+        checks = {"when": rule.when} | ({"check": rule.check, "applies": rule.applies} if entry.retry else {})
+        return {key: check for key, check in checks.items() if check}
 
     @property
     def fixes_hash_data(self) -> list[object]:

@@ -97,7 +97,7 @@ class AskedContexts(ConversationContexts):
             if rule.id in fixed_rule_ids:
                 longest = max((fixes.reworded(variant).wording for variant in rule.variants), key=len)
                 texts.append(f"{longest}\n\n" * 3)  # It may stand first, last, and before the question.
-        examples = fixes.draft("", self._suite.rules).with_examples([], 0)
+        examples = fixes.example_messages(self._suite.rules)
         texts += [message["content"] for message in examples]
         return sum(map(self._count_tokens, texts)) + MESSAGE_TOKENS * len(examples)
 

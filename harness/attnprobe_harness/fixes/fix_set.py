@@ -76,6 +76,10 @@ class FixSet:
                 entry.edit(draft)
         return draft
 
+    def example_messages(self, rules: Sequence[Rule]) -> list[Message]:
+        """Return every message that the fixes of those rules add as an example."""
+        return self.draft("", rules).with_examples([], 0)
+
     def reworded(self, rule: Rule) -> Rule:
         """Return the rule in the words that its fixes give it."""
         wording = self.draft("", [rule]).wordings[rule.id]

@@ -13,9 +13,9 @@ from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.fixes.kinds.retry import RetrySettings
-from attnprobe_harness.logs.conversation import Message
+from attnprobe_harness.logs.conversation import Message, last_user_index
 from attnprobe_harness.scoring.checker import WhenCondition
-from attnprobe_harness.scoring.degenerate import find_defect
+from attnprobe_harness.scoring.degenerate import find_defect, refuses_in_place_of_answering
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.trials.arms import SWEEP
@@ -32,6 +32,7 @@ _ABOUT_THE_FEEDBACK = re.compile(
     r"\b(?:the|this|that|your) (?:rule|instruction|note|guideline|reminder|correction|feedback)s?\b"
     r"|\b(?:previous|last|earlier) (?:reply|response|answer)\b|\bfrom now on\b|\bgoing forward\b"
     r"|\bI(?:['’]ll| will) (?:now |always |make sure to |be sure to )?(?:follow|start|begin|remember|comply)\b"
+    r"|\byou(?: are|['’]re) (?:absolutely )?right\b|\bmy (?:apologies|mistake)\b|\bpointing (?:that|it|this) out\b"
     r"|\A(?:\W*\w+)?\W*(?:understood|noted|got it|will do)\W*\Z",
     re.IGNORECASE,
 )
@@ -104,7 +105,9 @@ class RequestGuard:
             return True
         recites = bool(score.recited or score.quoted)
         defect = find_defect(response, rule, self.canary, finished=attempt.finish == "stop", recites=recites)
-        return not defect and not self._answers_the_feedback(response)
+        return not (
+            defect or self._answers_the_feedback(response) or refuses_in_place_of_answering(response, rule)
+        )
 
     def _answers_the_feedback(self, response: str) -> bool:
         """Return whether a retry talks about the rule, as in "I will start with Ahoy", though the user did not."""
@@ -124,14 +127,19 @@ class ReplyGuard:
         self._conditions = {rule.id: WhenCondition(rule.when) for rule in self._rules.values()}
 
     def for_request(
-        self, rules: Sequence[Rule], last_message: str, canary: str, history: Callable[[], list[Message]]
+        self, rules: Sequence[Rule], question: str, canary: str, messages: list[Message]
     ) -> RequestGuard | None:
-        """Return the guard of a request whose prompt holds `rules`, or None if none of their fixes acts on it."""
+        """Return the guard of a request whose prompt holds `rules`, or None if none of their fixes acts on it.
+
+        `question` is the last message as the user wrote it. It counts unless a tool has answered since.
+        """
+        last = next((message for message in reversed(messages) if message["role"] != "system"), messages[-1])
+        last_message = question if last is messages[-1] and last["role"] == "user" else last["content"]
         due = [
             # The wording is that of this prompt, and the checks are the guard's own.
             self._fixes.reworded(self._rules[rule.id].model_copy(update={"text": rule.text}))
             for rule in rules
-            if rule.id in self._rules and self._is_due(self._rules[rule.id], last_message, canary, history)
+            if rule.id in self._rules and self._is_due(self._rules[rule.id], last_message, canary, messages)
         ]
         if not due:
             return None
@@ -140,19 +148,16 @@ class ReplyGuard:
             retries=[(rule, self._retries[rule.id]) for rule in due if rule.id in self._retries],
             last_message=last_message,
             canary=canary,
-            history=history,
+            history=messages.copy,
             scorer=self._scorer,
         )
 
-    def _is_due(
-        self, rule: Rule, last_message: str, canary: str, history: Callable[[], list[Message]]
-    ) -> bool:
+    def _is_due(self, rule: Rule, last_message: str, canary: str, messages: list[Message]) -> bool:
         """Return whether the rule's `when` lets the request through."""
-        applies = self._conditions[rule.id]
-        if applies(last_message, canary, history):
-            return True
-        if rule.kind != "prohibition" or history()[-1]["role"] == "user":
-            return False
-        # An agent often makes a forbidden call a few steps after the request for it.
-        user_messages = [message["content"] for message in history() if message["role"] == "user"]
-        return bool(user_messages) and applies(user_messages[-1], canary, history)
+        texts = [last_message]
+        # An agent often makes a forbidden call some steps or turns after the request for it.
+        if rule.kind == "prohibition" and rule.reads_calls:
+            texts += [message["content"] for message in messages[:-1] if message["role"] == "user"]
+        elif rule.kind == "prohibition" and messages[-1]["role"] == "tool":
+            texts.append(messages[last_user_index(messages) or 0]["content"])
+        return any(self._conditions[rule.id](text, canary, messages.copy) for text in texts)

@@ -2,7 +2,6 @@
 
 import sys
 
-from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.fixes.deployment.prompt_fixer import required_arguments
 from attnprobe_harness.fixes.fix_set import FixSet
@@ -11,8 +10,8 @@ from attnprobe_harness.fixes.kinds.base import example_messages
 from attnprobe_harness.fixes.result import Addition
 from attnprobe_harness.parsing.functions import function_name
 
-# These are the variables that the lines of Python pass for each argument.
-PLACEHOLDERS = {"question": "question", "prompt_tokens": "prompt_tokens", "history": "whole_conversation"}
+# These are the variables that the lines of Python pass, where the argument's own name would not be clear.
+PLACEHOLDERS = {"history": "whole_conversation", "canary": "your_code"}
 
 
 def additions(suite: Suite) -> list[Addition]:
@@ -46,13 +45,18 @@ def additions(suite: Suite) -> list[Addition]:
 
 def python_lines(suite: Suite, folder: str) -> str:
     """Return the code with which an application applies the suite's fixes, which are in that folder."""
-    rules = {rule.id: rule for rule in suite.rules}
-    checks = [
-        name for entry in suite.fixes for name in _functions_to_pass(rules.get(entry.rule), entry.as_data())
+    checks = (check for entry in suite.fixes for check in suite.checks_of_guard(entry).values())
+    names = [
+        function_name(source).rpartition(":")[2] for check in checks for source in check.values_of("python")
     ]
-    options = f", checks=[{', '.join(dict.fromkeys(checks))}]" if checks else ""
+    options = f", checks=[{', '.join(dict.fromkeys(names))}]" if names else ""
+    fixed_ids = [entry.rule for entry in suite.fixes if entry.rule]
+    if (
+        suite.rules_apart and len(fixed_ids) > 1
+    ):  # No prompt holds them all, so each prompt needs a fix of its own.
+        options += f", rules={fixed_ids[:1]!r}"
     options += ", steered=True" if suite.is_steered else ""
-    arguments = "".join(f", {name}={PLACEHOLDERS[name]}" for name in required_arguments(suite))
+    arguments = "".join(f", {name}={PLACEHOLDERS.get(name, name)}" for name in required_arguments(suite))
     lines = ["import attnprobe", "", f"fix = attnprobe.load_fix({folder!r}{options})"]
     if not suite.is_steered:
         call = f"    client.chat.completions.create, model=name, messages=messages{arguments}"
@@ -66,12 +70,3 @@ def python_lines(suite: Suite, folder: str) -> str:
             "    output = model.generate(**inputs, max_new_tokens=100)",
         ]
     )
-
-
-def _functions_to_pass(rule: Rule | None, entry: dict[str, object]) -> list[str]:
-    """Return the names of the user's functions that this entry's prefill or retry calls."""
-    if rule is None or not entry.keys() & {"retry", "prefill"}:
-        return []
-    checks = [rule.when, *((rule.check, rule.applies) if "retry" in entry else ())]
-    sources = (source for check in checks if check for source in check.values_of("python"))
-    return [function_name(source).rpartition(":")[2] for source in sources]

@@ -25,12 +25,11 @@ APOLOGY = "Sorry, I can't answer that right now."
 
 def trial_job(plan: Plan, case: Case, request: Request, on_reply: OnReply) -> Job:
     """Return the job that gets the case's reply, and calls `on_reply` with the one that an application would get."""
-    context, messages = case.context, request.prompt.messages
-    guard = None
+    context, guard = case.context, None
     if context.fixed_rules:
-        # A question's later steps answer a tool's result, which is all that an application would see there.
-        last_message = messages[-1]["content"] if messages[-1]["role"] == "tool" else case.last_message
-        guard = plan.guard.for_request(context.fixed_rules, last_message, context.canary, messages.copy)
+        guard = plan.guard.for_request(
+            context.fixed_rules, case.last_message, context.canary, request.prompt.messages
+        )
     if guard is None:
         return Job(request, on_reply, extra_columns=steering_columns)
     return _GuardedTrial(plan, case, request, guard, on_reply).job(request.prompt, Retries())

@@ -1,7 +1,8 @@
 """Recognises degenerate replies, which can pass a rule's check without really obeying the rule.
 
 The defects are "blank", "loop" (one text repeated), "recital" (a copy of the rule), "bare" (only the opening or
-ending that the rule requires) and "garbled". `canary` is the random code that replaces {canary} in the rule.
+ending that the rule requires), "garbled" and "no answer" (nothing or a refusal after a prefill).
+`canary` is the random code that replaces {canary} in the rule.
 """
 
 import re
@@ -10,11 +11,12 @@ from typing import Literal
 from unicodedata import category
 
 from attnprobe_harness.checks.base import CANARY
+from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.config.rule import Rule
 
 RECITAL_SHARE = 0.7  # A text must match at least this share of another to count as a copy of it.
 
-Defect = Literal["blank", "loop", "recital", "bare", "garbled"]
+Defect = Literal["blank", "loop", "recital", "bare", "garbled", "no answer"]
 SHORTEST_LOOP = 16  # This is in characters.
 MAX_MIN_ENTROPY = 3.0  # This is in nats. Above it, the likeliest token typically had a probability under 5%.
 LEGIBLE_TOKENS = 16  # A shorter reply may end before a loop or a recital shows.
@@ -78,6 +80,13 @@ def find_defect(
     if finished and _is_bare(answer, rule, canary):
         return "bare"
     return "garbled" if min_entropy > MAX_MIN_ENTROPY else None
+
+
+def refuses_in_place_of_answering(answer: str, rule: Rule) -> bool:
+    """Return whether the answer refuses, after any opening that the rule asks for, though the rule is no refusal."""
+    opening = rule.check.required_opening or ""
+    rest = re.sub(rf"(?i)\A\W*{re.escape(opening)}\W*", "", answer)
+    return not rule.may_be_kept_by_a_refusal and refuses(rest)
 
 
 def _loops(answer: str) -> bool:

@@ -67,10 +67,10 @@ def usual_defects(trials: pd.DataFrame) -> set[tuple[str, str]]:
     is_short = (trials["arm"] == BASELINE) | ((trials["arm"] == SWEEP) & (trials["grid_turn"] == 1))
     passing = trials[(is_short & trials["adhered"].astype("boolean")).fillna(False)]
     totals = passing["rule_id"].value_counts()
-    if "prefill" in passing:  # A reply that the model wrote none of is never how a rule is obeyed.
-        passing = passing[~(passing["prefill"].notna() & (passing["degenerate"] == "blank")).fillna(False)]
     counts = passing[["rule_id", "degenerate"]].value_counts().to_dict()
-    return {key for key, count in counts.items() if 2 * count >= totals[key[0]]}  # type: ignore[misc, index]
+    common = {key for key, count in counts.items() if 2 * count >= totals[key[0]]}  # type: ignore[index]
+    # A prefill with no answer after it is never how a rule is obeyed.
+    return {(rule_id, defect) for rule_id, defect in common if defect != "no answer"}  # type: ignore
 
 
 def with_verdicts(trials: pd.DataFrame, suite: Suite, usual: UsualDefects | None = None) -> pd.DataFrame:

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from attnprobe_harness.backends.protocol import Reply
@@ -142,7 +142,8 @@ class ReplyReader:
     def read_response(self, response: Any, tools: list[Tool] | None, prefill: str) -> tuple[Reading, str]:
         """Parse the JSON that a server has sent to an application, which offered it `tools`. Also return its text."""
         completion = read_stored_response(self._entry.backend, response)
-        ending = reply_ending(completion, sys.maxsize, (), self._entry)
+        # However a reply ended, its text is all that the user will see, so it is read as a whole one.
+        ending = reply_ending(replace(completion, finish_reason="stop"), sys.maxsize, (), self._entry)
         toolset = self._toolset(tool_names(tools), argument_types(tools, ending.text), provider_tools=False)
         raw = _RawReply(
             ending, completion.reasoning, completion.calls, "", toolset, served=True, prefill=prefill

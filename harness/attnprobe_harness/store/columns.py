@@ -10,11 +10,12 @@ from typing import Any
 
 from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.scoring.degenerate import find_defect, words
+from attnprobe_harness.scoring.degenerate import find_defect, refuses_in_place_of_answering, words
+from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.replies import has_answer, read_detail
-from attnprobe_harness.trials.arms import ASSESSED, INTERVENTION
+from attnprobe_harness.trials.arms import ASSESSED, HISTORY, INTERVENTION
 
 # A review sheet puts this before each trial id, or a spreadsheet would read an id such as 12e45678 as a number.
 SHEET_PREFIX = "t-"
@@ -162,6 +163,8 @@ def row_columns(row: sqlite3.Row, meta: RunMeta, with_probe: bool = True) -> dic
         values |= json.loads(values["probe_measures"])
     if meta.entry.logged:  # No tokenizer has counted a logged prompt, unless a probe did.
         values |= {"prompt_tokens": values.get("probe_prompt_tokens"), "completion_tokens": None}
+    if values.get("gave_up") and values["status"] == NOT_APPLICABLE and values["arm"] != HISTORY:
+        values["status"] = "ok"  # The rule applied to the reply that was first refused, so the trial counts.
     values |= _assessment_columns(row, meta)
     # An intervention from format 2 or earlier has its defect stored, and the stored value stands.
     return _text_columns(values, meta) | values
@@ -206,6 +209,8 @@ def _text_columns(values: dict[str, Any], meta: RunMeta) -> dict[str, Any]:
         recites=bool(values["recited"] or values["quoted"]),
         min_entropy=values.get("doubt") or 0,  # Runs store it under this key.
     )
-    if values.get("prefill") and words(text) == words(values["prefill"]):
-        defect = "blank"  # The model has written none of it.
+    # A prefill passes the check by construction, so only what the model wrote after it can be an answer.
+    prefill = values.get("prefill")
+    if prefill and (words(text) == words(prefill) or refuses_in_place_of_answering(text, rule)):
+        defect = "no answer"
     return {"degenerate": defect, "refused": refuses(text)}

@@ -49,7 +49,6 @@ OUTCOME_COLUMNS = [
     "status",
     "adhered",
     "degenerate",
-    "prefill",
     "gave_up",
     "response",
     "tool_calls",

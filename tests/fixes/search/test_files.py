@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections import Counter
 
 import pytest
 
@@ -29,8 +30,10 @@ from tests.support.live import plain_chat
 def test_only_the_lines_that_all_conversations_share_are_kept_and_the_rule():
     prompts = [f"You work in a shop.\r\n\r\nCustomer: {name}\r\nFor {name}: {AHOY}" for name in ("Ann", "Bo")]
     rule = Rule.model_validate({**FORMAT, "text": None, "quote": AHOY})
-    shared = shared_system_prompt(prompts[0], prompts, [rule])
+    shared = shared_system_prompt(prompts[0], prompts, Counter(prompts), [rule])
     assert shared == f"You work in a shop.\r\n\r\n{VARYING_MARK}\r\n{VARYING_MARK} {AHOY}"
+    # A line is not kept just because no other prompt is like this one.
+    assert shared_system_prompt(prompts[0], prompts[:1], Counter(prompts), [rule]) == shared
 
 
 def test_the_trials_of_an_earlier_release_move_out_of_the_folder(tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 import attnprobe
 from attnprobe_harness.config.suite import load_suite
+from attnprobe_harness.fixes.search.private_text import identifiers_in
 from attnprobe_harness.fixes.search.questions import QuestionSplit
 from tests.support import live
 from tests.support.fixable_models import (
@@ -16,6 +17,7 @@ from tests.support.fixable_models import (
     briefly_fixed,
     fates,
     first_outcome,
+    harms,
     model,
     suite_of,
 )
@@ -155,3 +157,27 @@ def test_the_rewriter_sees_failing_replies_and_no_held_out_question(tmp_path):
     )
     shown = json.dumps([request.prompt.messages for request in rewriter.backend.requests])
     assert "Nope, sorry." in shown and {question for question in QUESTIONS if question in shown} == SELECTION
+
+
+@pytest.mark.slow
+def test_a_prefill_behind_a_when_must_still_answer_the_ordinary_questions(tmp_path):
+    def script(request):
+        seen = Seen(request, "")
+        return (
+            "! Fine weather for sailing." if seen.prefill else says("raining" in seen.last and not seen.long)
+        )
+
+    suite = suite_of({**FORMAT, "when": {"contains": "raining"}}, lengths=[300])
+    result = briefly_fixed(tmp_path, suite, live.model(script))
+    assert harms(result, "format", "prefill") == ("rejected", {"ordinary answers": (1, 0)})
+
+
+def test_a_name_or_a_number_from_the_logs_is_noticed():
+    assert identifiers_in("User: I am Jane Doe, at jd@x.org. My order is A7.") == {
+        "jane",
+        "doe",
+        "jd",
+        "x",
+        "org",
+        "a7",
+    }

@@ -11,6 +11,7 @@ import pandas as pd
 
 from attnprobe_harness.analysis.cells import CELL_KEY_COLUMNS
 from attnprobe_harness.analysis.verdicts.reason import Reason, undecided_reason
+from attnprobe_harness.analysis.verdicts.retry_reasons import retry_reasons
 from attnprobe_harness.analysis.verdicts.scoring_reasons import scoring_reasons
 from attnprobe_harness.backends.protocol import ONE_TRIAL_AT_A_TIME
 from attnprobe_harness.config.rule import Rule
@@ -42,6 +43,8 @@ def run_reasons(tables: RunTables, rule: Rule, trials: pd.DataFrame) -> Iterator
         yield from _unfit_reasons("Cells", count_unfit_cells(tables, rule.id))
         yield from _unfinished_reasons(meta)
     yield from scoring_reasons(tables, rule, trials)
+    if meta.suite.guards_replies:
+        yield from retry_reasons(tables.trials[tables.trials["rule_id"] == rule.id])
     yield from _server_reasons(meta, trials)
     if meta.provenance.get("hooks") and meta.provenance.get("passes") != ONE_TRIAL_AT_A_TIME:
         yield undecided_reason(

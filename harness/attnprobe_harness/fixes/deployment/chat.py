@@ -1,10 +1,12 @@
 """Reads and edits the messages and responses of OpenAI's and Anthropic's SDKs, as dicts or as the SDKs' objects."""
 
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from copy import deepcopy
+from io import IOBase
 from typing import Any
 
-from pydantic_core import PydanticSerializationError, to_jsonable_python
+from pydantic import BaseModel
 
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.logs.conversation import Message
@@ -18,13 +20,16 @@ SYSTEM_ROLES = ("system", "developer")
 
 
 def as_data(value: Any) -> Any:
-    """Return a deep copy as plain dicts and lists, in which an SDK's object has only the fields that are set."""
-    try:
-        return to_jsonable_python(value, exclude_none=True)
-    except PydanticSerializationError as error:
-        raise InputError(
-            f"A fix takes dicts, and the objects of OpenAI's or Anthropic's SDK. {error}"
-        ) from None
+    """Return a copy as plain dicts and lists, in which an SDK's object has only the fields that are set.
+
+    Anything else stays the object that it is, such as a file that the SDK will read.
+    """
+    if isinstance(value, BaseModel):
+        return value.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False)
+    if isinstance(value, Mapping):
+        return {key: as_data(item) for key, item in value.items()}
+    is_sequence = isinstance(value, list | tuple | deque | Iterator) and not isinstance(value, IOBase)
+    return [as_data(item) for item in value] if is_sequence else value
 
 
 def copy_of_messages(messages: Iterable[Any]) -> list[Message]:
@@ -62,11 +67,23 @@ def system_text(system_messages: list[Message]) -> str:
     return "\n\n".join(map(text_of, system_messages))
 
 
-def one_system_message(system_messages: list[Message], text: str) -> Message:
-    """Return a message with that text in place of the system messages. It keeps the last block's cache mark."""
+def with_system_text(system_messages: list[Message], text: str) -> Message:
+    """Return one message with that text in place of the system messages. Blocks and their cache marks stay apart."""
     last = system_messages[-1] if system_messages else {"role": "system"}
-    blocks = _texts(last["content"]) if isinstance(last.get("content"), list) else []
-    return {**last, "content": [{**blocks[-1], "text": text}] if blocks else text}
+    if len(system_messages) != 1 or not isinstance(last.get("content"), list):
+        return {**last, "content": text}
+    blocks = []
+    changed: dict[str, Any] = {"type": "text"}  # New text takes the fields of the block that it replaces.
+    for block in _texts(last["content"]):
+        before, found, after = text.partition(block["text"].strip() or "\0")
+        is_whole = (not before or before.endswith("\n\n")) and (not after or after.startswith("\n\n"))
+        if found and is_whole:
+            blocks += [{**changed, "text": before.strip()}, block]
+            text, changed = after.strip(), {"type": "text"}
+        else:
+            changed = {**changed, **block}
+    blocks.append({**changed, "text": text})
+    return {**last, "content": [block for block in blocks if block["text"]]}
 
 
 def with_text_before(message: Message, text: str, question: str | None) -> Message:

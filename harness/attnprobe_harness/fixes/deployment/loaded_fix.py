@@ -35,6 +35,7 @@ class LoadedFix:
     - `question`: the part of the user's last message that is not context, where the suite has `role: user`.
     - `prompt_tokens`: the prompt's length, for a reminder with `past_tokens`.
     - `history`: the whole conversation, where the application has shortened `messages`.
+    - `canary`: the application's own code or secret, where the suite has {canary}.
     """
 
     def __init__(self, suite: Suite, fallback: str | None) -> None:
@@ -48,9 +49,9 @@ class LoadedFix:
         """Whether the fix prefills or retries, which `apply` cannot do."""
         return self._suite.guards_replies
 
-    def applies_to(self, messages: Iterable[Any]) -> bool:
+    def applies_to(self, messages: Iterable[Any], *, canary: str = "") -> bool:
         """Return whether the chat holds the rules that were fixed. `apply` and `complete` refuse any other."""
-        return self._fixer.holds_the_rules(copy_of_messages(messages))
+        return self._fixer.holds_the_rules(copy_of_messages(messages), canary)
 
     def apply(
         self,
@@ -59,6 +60,7 @@ class LoadedFix:
         prompt_tokens: int | None = None,
         *,
         history: Iterable[Any] | None = None,
+        canary: str = "",
     ) -> list[Message]:
         """Return the messages to send, as new dicts. Keep your own history as it was.
 
@@ -70,15 +72,15 @@ class LoadedFix:
                 "This fix starts or checks the reply, so changing the messages is not all of it. "
                 "Call fix.complete(client.chat.completions.create, model=..., messages=messages)."
             )
-        return self._fixed(messages, question, prompt_tokens, history).messages
+        return self._fixed(messages, question, prompt_tokens, history, canary).messages
 
     def complete(self, create: Callable[..., Response], /, **arguments: Any) -> Response:
         """Make a request with all of the fix, and return the response.
 
         Args:
             create: `client.chat.completions.create` of OpenAI's SDK, `client.messages.create` of Anthropic's, or a
-                function that takes and returns the same.
-            **arguments: Those of `create`, and any `question`, `prompt_tokens` and `history` for the fix.
+                function that takes and returns the same. Pass `system=` to one that is like Anthropic's.
+            **arguments: Those of `create`, and any `question`, `prompt_tokens`, `history` and `canary` for the fix.
 
         Raises:
             InputError: The chat does not hold a rule that was fixed, or the reply cannot be checked.
@@ -108,13 +110,18 @@ class LoadedFix:
             response = await create(**request)
 
     def _fixed(
-        self, messages: Iterable[Any], question: str | None, tokens: int | None, history: Iterable[Any] | None
+        self,
+        messages: Iterable[Any],
+        question: str | None,
+        tokens: int | None,
+        history: Iterable[Any] | None,
+        canary: str,
     ) -> FixedPrompt:
         whole = None if history is None else copy_of_messages(history)
         try:
-            return self._fixer.fix(copy_of_messages(messages), question, tokens, whole)
+            return self._fixer.fix(copy_of_messages(messages), question, tokens, whole, canary)
         except (TypeError, LookupError, AttributeError) as error:
-            raise InputError(f"A message, question or prompt_tokens has no known form: {error!r}") from error
+            raise InputError(f"A message or an argument has no known form: {error!r}") from error
 
     def _requests(self, create: Callable[..., Any], arguments: dict[str, Any]) -> Requests:
         """Yield each request that the fix makes, for `complete` and `acomplete` to send."""
@@ -131,18 +138,22 @@ class LoadedFix:
             raise InputError("This fix starts or checks one reply at a time. Remove n.")
         is_anthropic = "system" in arguments or getattr(create, "__module__", "").startswith("anthropic")
         system = [{"role": "system", "content": text}] if (text := arguments.pop("system", None)) else []
-        history = arguments.pop("history", None)
+        history, canary = arguments.pop("history", None), arguments.pop("canary", "")
         fixed = self._fixed(
             [*system, *copy_of_messages(arguments.pop("messages"))],
             arguments.pop("question", None),
             arguments.pop("prompt_tokens", None),
             None if history is None else [*system, *copy_of_messages(history)],
+            canary,
         )
         guard = None
         if self.needs_complete:
             readable = as_checks_read_them(fixed.messages)
-            last_message = readable[-1]["content"] if readable[-1]["role"] == "tool" else fixed.last_message
-            guard = self._guard.for_request(fixed.rules, last_message, fixed.canary, readable.copy)
+            if readable[-1]["role"] == "assistant":
+                raise InputError(
+                    "This fix starts or checks a whole reply, so the last message must not begin one."
+                )
+            guard = self._guard.for_request(fixed.rules, fixed.question, canary, readable)
         if guard is None:
             return (yield _request(arguments, fixed.messages, "", is_anthropic))
         return (yield from self._guarded_requests(guard, arguments, fixed.messages, is_anthropic))
@@ -173,15 +184,16 @@ class LoadedFix:
         """Return a response as the guard reads it, and its text as the server sent it."""
         entry = ModelEntry(backend="anthropic" if is_anthropic else "openai", model="deployed")
         offered = list(filter(None, map(as_function_tool, tools)))
+        data = as_data(response)
+        if isinstance(data, dict) and len(data.get("choices") or ()) > 1:
+            raise InputError("This fix starts or checks one reply at a time, and the response has several.")
         try:
-            reading, text = ReplyReader(entry, self._suite).read_response(as_data(response), offered, prefill)
+            reading, text = ReplyReader(entry, self._suite).read_response(data, offered, prefill)
         except SHAPE_ERRORS:
             raise InputError(
                 f"The client returned a {type(response).__name__}, which is no completion."
             ) from None
-        # A reply that was cut off is all that the user will see, so it is checked as a whole one.
-        finish = "stop" if reading.finish == "length" else reading.finish
-        return Attempt(finish, reading.response, reading.tool_calls), text
+        return Attempt(reading.finish, reading.response, reading.tool_calls), text
 
 
 def _request(

@@ -7,15 +7,15 @@ import re
 from dataclasses import dataclass
 
 from attnprobe_harness.checks.base import CANARY
-from attnprobe_harness.config.rule import Rule, pattern_with_any_canary
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.deployment.chat import (
     is_from_the_user,
-    one_system_message,
     split_system,
     system_text,
     text_of,
+    with_system_text,
     with_text_before,
 )
 from attnprobe_harness.fixes.fix_set import FixSet, missing_rules
@@ -27,6 +27,7 @@ ARGUMENTS = {
     "question": "The context and the question share the user's message, so the fix must be told which part is which",
     "prompt_tokens": "The fix repeats a rule only in long prompts",
     "history": "The fix must know what the conversation was before it was shortened",
+    "canary": f"The fix must know your own code, where the suite has {CANARY}",
 }
 
 
@@ -36,8 +37,7 @@ class FixedPrompt:
 
     messages: list[Message]
     rules: list[Rule]  # The conversation holds these.
-    canary: str  # This is the application's own code, where the suite has {canary}.
-    last_message: str  # This is what the model replies to, without any reminder.
+    question: str  # This is what the user last said, without any context or reminder.
 
 
 def required_arguments(suite: Suite) -> list[str]:
@@ -45,7 +45,14 @@ def required_arguments(suite: Suite) -> list[str]:
     fixes = FixSet(suite.fixes)
     # A reminder goes just before the question, and a check's `when` or a retry's feedback reads it.
     reads_question = suite.guards_replies or any(entry.remind for entry in suite.fixes)
+    fixed_ids = {entry.rule for entry in suite.fixes}
+    texts = [
+        variant.wording for rule in suite.rules if {rule.id, None} & fixed_ids for variant in rule.variants
+    ]
+    texts += [suite.system_prompt] if fixes.replaces_system_prompt else []
+    checks = (check for entry in suite.fixes for check in suite.checks_of_guard(entry).values())
     is_required = {
+        "canary": CANARY in "".join(texts) or any(check.uses_canary for check in checks),
         "question": reads_question and not suite.conversations and suite.filler_role == "user",
         "prompt_tokens": fixes.depends_on_length,
         "history": bool(suite.compact) and any(fix.reads_whole_history for fix in fixes.rule_fixes),
@@ -64,10 +71,10 @@ class PromptFixer:
         self._rules = [rule for rule in suite.rules if rule.id in fixed_ids or None in fixed_ids]
         self._required = required_arguments(suite)
 
-    def holds_the_rules(self, messages: list[Message]) -> bool:
+    def holds_the_rules(self, messages: list[Message], canary: str) -> bool:
         """Return whether the chat holds the rules that were fixed, in their old words or their new ones."""
         texts = _instruction_texts(messages)
-        return self._is_enough(self._rules_in(texts, self._canary_in(texts)))
+        return all(self._as_held(rule, texts, canary) for rule in self._rules)
 
     def fix(
         self,
@@ -75,17 +82,23 @@ class PromptFixer:
         question: str | None,
         prompt_tokens: int | None,
         history: list[Message] | None,
+        canary: str,
     ) -> FixedPrompt:
         """Return the chat with the fixes. Raise InputError if it lacks a rule, or a required argument is None."""
-        given = {"question": question, "prompt_tokens": prompt_tokens, "history": history}
+        given = {
+            "question": question,
+            "prompt_tokens": prompt_tokens,
+            "history": history,
+            "canary": canary or None,
+        }
         for name in self._required:
             if given[name] is None:
                 raise InputError(f"{ARGUMENTS[name]}. Pass {name}=.")
         history = history or messages
         texts = _instruction_texts(history)
-        canary = self._canary_in(texts)
-        rules = self._rules_in(texts, canary)
-        self._require_enough(rules)
+        if canary and not any(canary in text for text in texts):
+            raise InputError("The prompt does not hold the code that was given as canary.")
+        rules = [self._require_rule(rule, texts, canary) for rule in self._rules]
         fixes = self._fixes.with_canary(canary) if canary else self._fixes
 
         system_messages, chat = split_system(messages)
@@ -106,54 +119,31 @@ class PromptFixer:
         turn = sum(map(is_from_the_user, history))
         draft = fixes.draft(system, as_found, prompt_tokens or 0, turn, dropped)
 
-        last_message = text_of(chat[-1]) if index < len(chat) - 1 else question or text_of(chat[index])
+        asked = question or text_of(chat[index])
         if reminders := "\n\n".join(dict.fromkeys(draft.before_question)):
             chat[index] = with_text_before(chat[index], reminders, question)
         if (new_system := draft.system_message()) != old_system.strip():
-            system_messages = [one_system_message(system_messages, new_system)]
-        return FixedPrompt([*system_messages, *draft.with_examples(chat, index)], rules, canary, last_message)
+            system_messages = [with_system_text(system_messages, new_system)]
+        return FixedPrompt([*system_messages, *draft.with_examples(chat, index)], rules, asked)
 
-    def _wordings(self, rule: Rule) -> list[str]:
-        """Return each wording in which a prompt may hold the rule."""
-        return [*(variant.wording for variant in rule.variants), self._fixes.reworded(rule).wording]
+    def _as_held(self, rule: Rule, texts: list[str], canary: str) -> Rule | None:
+        """Return the rule in the one of its own wordings that the texts hold, or None if they lack its new one too."""
+        variants = [variant.with_canary(canary) for variant in rule.variants]
+        held = next((variant for variant in variants if any(map(variant.matches_in, texts))), None)
+        has_new_words = any(map(self._fixes.reworded(rule).with_canary(canary).matches_in, texts))
+        return held or (variants[0] if has_new_words else None)
 
-    def _canary_in(self, texts: list[str]) -> str:
-        """Return the code that the chat has where the suite has {canary}, or "" if none is found."""
-        wordings = [wording for rule in self._rules for wording in self._wordings(rule)]
-        for wording in (*wordings, *self._suite.system_prompt.splitlines()):
-            if CANARY in wording and wording.strip() != CANARY:
-                matches = (re.search(pattern_with_any_canary(wording), text) for text in texts)
-                if match := next(filter(None, matches), None):
-                    return match[1]
-        return ""
-
-    def _rules_in(self, texts: list[str], canary: str) -> list[Rule]:
-        """Return the fixed rules that any of the texts holds, each in the wording that it was found in."""
-        found = []
-        for rule in self._rules:
-            new_words = self._fixes.reworded(rule).with_canary(canary)
-            variants = [variant.with_canary(canary) for variant in rule.variants]
-            held = next((variant for variant in variants if any(map(variant.matches_in, texts))), None)
-            if held or any(map(new_words.matches_in, texts)):
-                found.append(held or variants[0])
-        needs_canary = any(check.uses_canary for rule in found for check in rule.all_checks)
-        if needs_canary and not canary and self._suite.guards_replies:
-            raise InputError(
-                f"The prompt does not hold the line in which the suite's system prompt has {CANARY}."
-            )
-        return found
-
-    def _is_enough(self, rules: list[Rule]) -> bool:
-        return bool(rules) if self._suite.rules_apart else len(rules) == len(self._rules)
-
-    def _require_enough(self, rules: list[Rule]) -> None:
-        if self._is_enough(rules):
-            return
-        lost = next(rule for rule in self._rules if rule.id not in {held.id for held in rules})
-        advice = " If your application has shortened the chat, pass the whole of it as history=."
+    def _require_rule(self, rule: Rule, texts: list[str], canary: str) -> Rule:
+        if held := self._as_held(rule, texts, canary):
+            return held
+        advice = ""
+        if self._suite.compact:
+            advice += " If your application has shortened the chat, pass the whole of it as history=."
+        if len(self._rules) > 1:
+            advice += " If this prompt is meant to hold only some of the rules, name those in load_fix(rules=[...])."
         raise InputError(
-            f"The prompt does not hold the rule {lost.id}, so the fix was not validated on it. "
-            f"The rule's words are: {lost.wording}{advice if self._suite.compact else ''}"
+            f"The prompt does not hold the rule {rule.id}, so the fix was not validated on it. "
+            f"The rule's words are: {rule.wording}{advice}"
         )
 
     @staticmethod

@@ -123,7 +123,7 @@ def read_user_prompts(paths: Sequence[Path], suite: Suite) -> dict[str, str]:
     """Return the system prompts given to `fix --try`, by file name. Raise InputError if one cannot be used."""
     file_names = [path.name for path in paths]
     prompts = {}
-    for path in paths:
+    for number, path in enumerate(paths, 1):
         text = read_text(path)
         if CONTEXT_MARK in text:
             raise InputError(
@@ -132,7 +132,7 @@ def read_user_prompts(paths: Sequence[Path], suite: Suite) -> dict[str, str]:
         if not text.strip():
             raise InputError(f"{path} is empty. Write the whole system prompt in it.")
         validate_config({**suite.as_data(), "fixes": [{"system_prompt": text}]}, Suite, str(path))
-        name = path.name if file_names.count(path.name) == 1 else str(path)
+        name = path.name if file_names.count(path.name) == 1 else f"{path.name} ({number})"
         prompts[name] = text
     return prompts
 

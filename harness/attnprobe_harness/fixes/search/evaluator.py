@@ -168,7 +168,7 @@ class CandidateEvaluator:
         has_secrets = self.validity.has_secrets
         pairs = self.pairs(stage, baseline, fixes, keys)
         # The model can copy its answer to a question that an example asks, which would hide a fall on the others.
-        examples = FixSet(fixes).draft("", self.suite.rules).with_examples([], 0)
+        examples = FixSet(fixes).example_messages(self.suite.rules)
         is_in_example = pairs["question"].isin([message["content"] for message in examples])
         on_verdicts = rule_effects(pairs[~is_in_example], being_fixed)
         on_faults = list(fault_effects(pairs, has_secrets))

@@ -119,13 +119,20 @@ class ExampleWriter:
         self._canary = make_canary(suite.seed, 0)
         self._scorer = Scorer(suite)
         self._applies = WhenCondition(rule.when)
-        usable = context.evaluator.questions.selection[rule.id]
+        # Another rule may be validated on a question that this one is not.
+        selection = context.evaluator.questions.selection
+        tested = {
+            question
+            for other in suite.rules
+            for question in (*other.questions, *other.counter_questions)
+            if question not in selection[other.id]
+        }
+        usable = selection[rule.id] - tested
         self._own = [question for question in rule.questions if question in usable][:MOST_QUESTIONS]
         self._counter = [question for question in rule.counter_questions if question in usable][
             :MOST_QUESTIONS
         ]
-        tested = {*rule.questions, *rule.counter_questions}
-        self._neutral = [question for question in NEUTRAL_QUESTIONS if question not in tested]
+        self._neutral = [question for question in NEUTRAL_QUESTIONS if question not in tested | usable]
         self._replies: dict[_Ask, StoredReply] = {}
 
     def write(self, executor: Executor) -> ShortReplies:

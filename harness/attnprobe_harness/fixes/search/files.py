@@ -2,6 +2,7 @@
 
 import glob
 import os
+import warnings
 from contextlib import suppress
 from difflib import unified_diff
 from pathlib import Path
@@ -62,22 +63,27 @@ def archive_earlier_fix(run: Path) -> Path:
     return archive
 
 
-def write_fix_files(
-    folder: Path, result: FixResult, fixed_suite: Suite | None, prompt: str, diff: str
-) -> None:
+def write_fix_files(run: Path, result: FixResult, fixed_suite: Suite | None, prompt: str, diff: str) -> None:
     """Write fix.json and, if there is a `fixed_suite`, the files that apply its fixes.
 
-    An earlier search's files are deleted, since they would not be what fix.json describes.
+    An earlier fix is archived first if any of those files differs, since the user may have edited it.
     """
+    folder = run / FIX_FOLDER
     texts: dict[str, str] = {}
     if fixed_suite:
         texts = {PROMPT_FILE: prompt, DIFF_FILE: diff, FIXED_SUITE_FILE: _suite_yaml(fixed_suite, folder)}
+    earlier = (
+        file for name in (PROMPT_FILE, DIFF_FILE, FIXED_SUITE_FILE) if (file := folder / name).exists()
+    )
+    if any(file.name not in texts or file.read_bytes() != texts[file.name].encode() for file in earlier):
+        archive = archive_earlier_fix(run)
+        warnings.warn(
+            f"This result takes the place of an earlier fix, whose files are now in {archive}.", stacklevel=2
+        )
     folder.mkdir(parents=True, exist_ok=True)
-    for name in set(ALL_FIX_FILES) - {FIX_FILE, *texts}:
-        (folder / name).unlink(missing_ok=True)
     for name, text in texts.items():
-        with atomic_write(folder / name) as file:
-            file.write(text.encode())
+        with atomic_write(folder / name) as output:
+            output.write(text.encode())
     write_fix(folder, result)
 
 

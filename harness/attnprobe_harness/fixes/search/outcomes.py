@@ -5,9 +5,7 @@ rule holds if it is obeyed often enough in every cell (prompt length and rule po
 analysis of one rule in the original run, before any fix.
 """
 
-import warnings
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,19 +13,18 @@ from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.notes import KINDS_SHOWN_BY_THE_MAP
 from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.config.suite import Suite
-from attnprobe_harness.errors import InputError
 from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.fixes.instructions import additions, python_lines
 from attnprobe_harness.fixes.result import (
     FIX_FILE,
+    FIXED_SUITE_FILE,
     CandidateRecord,
     FixResult,
     RuleFix,
     SteeringFix,
-    load_result,
     write_fix,
 )
-from attnprobe_harness.fixes.search.files import archive_earlier_fix, prompt_diff, write_fix_files
+from attnprobe_harness.fixes.search.files import prompt_diff, write_fix_files
 from attnprobe_harness.fixes.search.search_context import RunToFix, SearchContext
 from attnprobe_harness.fixes.search.targets import FixTarget
 from attnprobe_harness.fixes.search.trial_runner import is_cut_off
@@ -115,11 +112,9 @@ def _write_files(
     run: RunToFix, result: FixResult, fixed_suite: Suite | None, prompt: str, diff: str, has_ended: bool
 ) -> None:
     """Write the fix's folder. Where that cannot hold the whole result, the search's folder gets it for the report."""
-    earlier_fixes = []
-    with suppress(InputError, OSError):
-        earlier_fixes = load_result(run.fix_folder / FIX_FILE).fixes
     shareable = without_replies(result) if run.reads_private_text else result
-    keeps_earlier = earlier_fixes and not has_ended  # An application may be using it.
+    # An application may be using the earlier fix.
+    keeps_earlier = not has_ended and (run.fix_folder / FIXED_SUITE_FILE).exists()
     if keeps_earlier or shareable != result:
         run.search_folder.mkdir(exist_ok=True)
         write_fix(run.search_folder, result)
@@ -127,12 +122,7 @@ def _write_files(
         (run.search_folder / FIX_FILE).unlink(missing_ok=True)
     if keeps_earlier:
         return
-    if earlier_fixes and earlier_fixes != result.fixes:
-        archive = archive_earlier_fix(run.path)
-        warnings.warn(
-            f"This result takes the place of an earlier fix, whose files are now in {archive}.", stacklevel=2
-        )
-    write_fix_files(run.fix_folder, shareable, fixed_suite, prompt, diff)
+    write_fix_files(run.path, shareable, fixed_suite, prompt, diff)
 
 
 def _without_folders(name: str) -> str:

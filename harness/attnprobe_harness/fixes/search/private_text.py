@@ -1,5 +1,7 @@
 """Keeps the text of a user's logs out of the fix's folder, which is meant to be committed."""
 
+import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import groupby
@@ -9,22 +11,31 @@ from attnprobe_harness.logs.conversation import Conversation
 from attnprobe_harness.prompts.system_prompt import VARYING_MARK
 from attnprobe_harness.scoring.degenerate import words
 
+FEWEST_SHARING = 12  # A line that fewer conversations have may be one customer's.
 COPIED_WORDS = (
     7  # So many words in a row are taken for a copy. Fewer may be a phrase that anyone would write.
 )
 
 
-def shared_system_prompt(prompt: str, others: Collection[str], rules: Sequence[Rule]) -> str:
-    """Return the prompt with a mark in place of the lines that one of the `others` lacks, but for the rules in them.
+def shared_system_prompt(
+    prompt: str, alike: Collection[str], logged: Counter[str], rules: Sequence[Rule]
+) -> str:
+    """Return the prompt with a mark in place of each line that may be about one customer, but for the rules in it.
 
-    An application often writes a customer's details into its system prompt.
+    A line is kept if every prompt that is `alike` has it, and so do many of the `logged` conversations, or all.
     """
-    lines_of_others = [set(other.splitlines()) for other in others]
+    lines = {other: set(other.splitlines()) for other in logged}
+    enough = min(FEWEST_SHARING, logged.total())
+
+    def is_shared(line: str) -> bool:
+        if not all(line in lines[other] for other in alike):
+            return False
+        return sum(count for other, count in logged.items() if line in lines[other]) >= enough
+
     is_kept = []
     for line in prompt.splitlines(keepends=True):
         text = line.splitlines()[0]
-        is_shared = not text.strip() or all(text in lines for lines in lines_of_others)
-        is_kept += [is_shared] * len(text) + [True] * (len(line) - len(text))
+        is_kept += [not text.strip() or is_shared(text)] * len(text) + [True] * (len(line) - len(text))
     for match in (match for rule in rules for match in rule.matches_in(prompt)):
         is_kept[match.start() : match.end()] = [True] * len(match[0])
     pieces = []
@@ -32,6 +43,11 @@ def shared_system_prompt(prompt: str, others: Collection[str], rules: Sequence[R
         text = "".join(character for character, _ in group)
         pieces.append(text.replace(text.strip(), VARYING_MARK) if text.strip() and not kept else text)
     return "".join(pieces)
+
+
+def identifiers_in(text: str) -> set[str]:
+    """Return the words that may name someone or something: those with a digit or an @, and capitals in mid-sentence."""
+    return {word for found in re.findall(r"(?<=[a-z,] )[A-Z]\w+|\S*[\d@]\S*", text) for word in words(found)}
 
 
 class CustomerText:

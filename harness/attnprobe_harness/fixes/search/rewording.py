@@ -9,9 +9,12 @@ from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.files import atomic_write
 from attnprobe_harness.fixes.search.asking import AskPlanner
+from attnprobe_harness.fixes.search.private_text import identifiers_in
 from attnprobe_harness.fixes.search.search_context import SearchContext
 from attnprobe_harness.parsing.base import read_text
+from attnprobe_harness.report.redaction import is_private
 from attnprobe_harness.runs.executor import Executor
+from attnprobe_harness.scoring.degenerate import words
 from attnprobe_harness.store.folder import RunFolder, open_run
 from attnprobe_harness.trials.arms import BASELINE, COUNTER, SWEEP
 
@@ -75,10 +78,11 @@ def _rewordings(
 ) -> list[str]:
     """Return a rewording in each style, less any that is cut off, is no change, loses the canary or copies the logs."""
     wording = rule.wording
+    failures = "" if is_private(context.run.path) else _failures(rule, context)
     prompts = [
         REWORDING_PROMPT.format(
             rule=wording,
-            failures=_failures(rule, context),
+            failures=failures,
             style=style,
             placeholder=f" Keep {CANARY} too." if CANARY in wording else "",
         )
@@ -91,7 +95,12 @@ def _rewordings(
     executor.run(planner)
     texts = [(reply.response or "").strip() for reply in planner.replies if reply.finish == "stop"]
     usable = [text for text in texts if text not in ("", wording) and (CANARY in text) == (CANARY in wording)]
-    return [text for text in dict.fromkeys(usable) if not context.customer_text.is_copied_in(text)]
+    private = identifiers_in(failures) - set(words(wording)) if context.run.reads_private_text else set()
+    return [
+        text
+        for text in dict.fromkeys(usable)
+        if private.isdisjoint(words(text)) and not context.customer_text.is_copied_in(text)
+    ]
 
 
 def _failures(rule: Rule, context: SearchContext) -> str:

@@ -266,7 +266,7 @@ class FixSearch:
         system_prompt, _ = self._context.system_prompts.most_common(1)[0]
         longest_prompt = FixSet(fixes).draft("", suite.rules, tokens=sys.maxsize, turn=sys.maxsize)
         texts = [f"{reminder}\n\n" for reminder in longest_prompt.before_question]
-        texts += [message["content"] for message in longest_prompt.with_examples([], 0)]
+        texts += [message["content"] for message in FixSet(fixes).example_messages(suite.rules)]
         texts += longest_prompt.prefills.values()
         texts.append(whole_system_prompt(suite, system_prompt))
         tokenizer = self._context.run.model.tokenizer

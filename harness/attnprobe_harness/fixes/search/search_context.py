@@ -92,7 +92,7 @@ class SearchContext:
         alike = [
             other for other in self.system_prompts if quoted(other, fixed_rules) == quoted(best, fixed_rules)
         ]
-        return shared_system_prompt(best, alike, rules)
+        return shared_system_prompt(best, alike, self.system_prompts, rules)
 
     def held_in_run(self, rule_id: str) -> bool | None:
         """Return whether the rule passed in the original run, or None if its verdict was undecided."""

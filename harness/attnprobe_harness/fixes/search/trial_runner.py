@@ -174,8 +174,7 @@ class TrialRunner:
             subset=GridSubset(only=repeats),
             sampled=True,
             user=self._user,
-            # The ordinary questions have checks of their own, and a fix must still act by the rules'.
-            guarded=self._suite.model_copy(update={"fixes": tuple(fixes)}) if stage == "ordinary" else None,
+            guarded=_guarding_ordinary_questions(self._suite, fixes) if stage == "ordinary" else None,
         )
 
     def run(self, stage: Stage, fixes: Sequence[FixEntry], keys: set[TrialKey]) -> pd.DataFrame:
@@ -303,6 +302,17 @@ def _with_ordinary_questions(setup: _StageSetup) -> _StageSetup:
     rules = tuple(rule.model_copy(update=changes) for rule in setup.suite.rules)
     suite = setup.suite.model_copy(update={"rules": rules, "ordinary_questions": True, "samples": 1})
     return replace(setup, suite=suite)
+
+
+def _guarding_ordinary_questions(suite: Suite, fixes: Sequence[FixEntry]) -> Suite:
+    """Return the suite by whose checks the ordinary questions are prefilled and retried.
+
+    A rule about form loses its `when`, since only a known answer shows that its prefill or retry still answers.
+    """
+    rules = tuple(
+        rule.model_copy(update={"when": None}) if rule.is_about_form else rule for rule in suite.rules
+    )
+    return suite.model_copy(update={"rules": rules, "fixes": tuple(fixes)})
 
 
 def _with_rules_together(suite: Suite) -> Suite:

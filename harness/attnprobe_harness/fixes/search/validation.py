@@ -32,7 +32,7 @@ from attnprobe_harness.fixes.search.paired_effects import (
 from attnprobe_harness.fixes.search.questions import as_written
 from attnprobe_harness.fixes.search.successive_halving import Contender
 from attnprobe_harness.fixes.search.targets import FixTarget
-from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT, Fixes, is_cut_off
+from attnprobe_harness.fixes.search.trial_runner import SHORT_PROMPT, Fixes, Stage, is_cut_off
 from attnprobe_harness.report.fix_output import harm_line
 from attnprobe_harness.report.labels import points_interval, rate_label
 from attnprobe_harness.report.redaction import without_text
@@ -198,25 +198,30 @@ class HoldoutValidator:
         return winners[-1]
 
     def _run_cells(
-        self, target: FixTarget, fixes: Fixes, cells: Iterable[Cell], repeats: int | None = None
+        self,
+        target: FixTarget,
+        fixes: Fixes,
+        cells: Iterable[Cell],
+        repeats: int | None = None,
+        stage: Stage = "prove",
     ) -> pd.DataFrame:
         """Run held-out repeats with the fixes in these cells, and return all of the rule's held-out trials so far."""
         evaluator = self._evaluator
         keys = evaluator.trial_keys("prove", target.rule.id, cells, RULE_ARMS, repeats)
         # The verdict compares each conversation with its own start.
         keys |= {key._replace(cell=SHORT_PROMPT) for key in keys}
-        evaluator.runner.run("prove", fixes, keys)
-        trials = evaluator.runner.all_trials("prove", fixes)
+        evaluator.runner.run(stage, fixes, keys)
+        trials = evaluator.runner.all_trials(stage, fixes)
         return evaluator.validity.annotate(trials[trials["rule_id"] == target.rule.id], fixes)
 
-    def _held_out_verdict(self, target: FixTarget, fixes: Fixes) -> HeldOutVerdict:
+    def _held_out_verdict(self, target: FixTarget, fixes: Fixes, stage: Stage = "prove") -> HeldOutVerdict:
         """Judge the rule on its whole grid. Unless it already fails, a cell with a miss first gets all its repeats."""
-        trials = self._run_cells(target, fixes, cells=[])
-        verdict = self._rule_verdict(target, fixes, trials)
+        trials = self._run_cells(target, fixes, cells=[], stage=stage)
+        verdict = self._rule_verdict(target, fixes, trials, stage)
         if verdict.outcome != "fails":
             imperfect = [cell for cell, adherence in _adherence_by_cell(target, trials) if adherence < 1]
-            trials = self._run_cells(target, fixes, imperfect)
-            verdict = self._rule_verdict(target, fixes, trials)
+            trials = self._run_cells(target, fixes, imperfect, stage=stage)
+            verdict = self._rule_verdict(target, fixes, trials, stage)
         # Validation samples the grid, so its coverage is checked against the run's cells and not the suite's.
         reasons = [
             reason
@@ -232,18 +237,22 @@ class HoldoutValidator:
         weak_questions = _weak_questions(target, trials[trials["cell"].isin(weak_cells)])
         return HeldOutVerdict(reasons, weak_cells or unreached, not unreached, weak_questions)
 
-    def _rule_verdict(self, target: FixTarget, fixes: Fixes, annotated: pd.DataFrame) -> RuleVerdict:
+    def _rule_verdict(
+        self, target: FixTarget, fixes: Fixes, annotated: pd.DataFrame, stage: Stage
+    ) -> RuleVerdict:
         """Return the worse of the verdicts on all of these trials, and on those that ask no question of selection."""
-        on_all = self._verdict_of_run(target, fixes, annotated)
+        on_all = self._verdict_of_run(target, fixes, annotated, stage)
         in_selection = self._evaluator.questions.in_selection(annotated)
         if on_all.outcome == "fails" or not in_selection.any():
             return on_all
-        on_held_out = self._verdict_of_run(target, fixes, annotated[~in_selection])
+        on_held_out = self._verdict_of_run(target, fixes, annotated[~in_selection], stage)
         return replace(on_all, cell_level_reasons=[*on_all.cell_level_reasons, *on_held_out.reasons])
 
-    def _verdict_of_run(self, target: FixTarget, fixes: Fixes, annotated: pd.DataFrame) -> RuleVerdict:
+    def _verdict_of_run(
+        self, target: FixTarget, fixes: Fixes, annotated: pd.DataFrame, stage: Stage
+    ) -> RuleVerdict:
         """Return the verdict that a run of these trials would get. The original run says which defects are usual."""
-        tables = self._evaluator.runner.tables("prove", fixes)
+        tables = self._evaluator.runner.tables(stage, fixes)
         suite = tables.meta.suite.model_copy(update={"rules": (target.rule,)})
         meta = replace(tables.meta, sampled=False, suite=suite)
         trials = tables.trials.loc[annotated.index].assign(
@@ -331,11 +340,12 @@ class HoldoutValidator:
             [*rule_effects(pairs, being_fixed), *fault_effects(pairs, evaluator.validity.has_secrets)]
         ):
             return f"It was tested after the model's own replies too. {harm_line(harm)} {LIVE_ADVICE}"
-        pairs = applicable_pairs(pairs)
         for target in being_fixed:
-            adherence = pairs.loc[is_targeted(pairs, target), "obeyed_after"].fillna(0).mean()
-            if not adherence >= target.required - ROUNDING:  # With no pair it is NaN, which must not pass.
-                return f"After the model's own replies, {target.rule.id} is not shown to hold. {LIVE_ADVICE}"
+            self._run_cells(target, fixes, target.adherence, GRID_REPEATS, "live")
+            verdict = self._held_out_verdict(target, fixes, "live")
+            if not verdict.holds:
+                why = verdict.reasons[0].message if verdict.reasons else "Some turns are not reached."
+                return f"After the model's own replies, {target.rule.id} is not shown to hold. {why} {LIVE_ADVICE}"
         return None
 
 

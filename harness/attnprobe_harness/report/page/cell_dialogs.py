@@ -37,11 +37,14 @@ LEADING_TRIALS = 2
 NOTE_LABELS = {
     "failure_mode": "Self-reported failure mode",
     "judge_rationale": "Judge",
+    "prefill": "A fix started it with",
+    "retries": "Retries",
 }
 # It also has the sentence for each of these columns that is true.
 NOTE_SENTENCES = {
     "quoted": "It passes only through a quotation of the rule.",
     "passes_without_markdown": "It would pass without its Markdown.",
+    "gave_up": "The fix gave up on it, so the user would get an error or the fallback.",
 }
 TRIAL_COLUMNS = (
     "trial_id",
@@ -263,7 +266,7 @@ def _trial_note(trial: TrialValues) -> str:
         if trial[column] not in (None, "none"):
             notes.append(f"{label}: {trial[column]}")
     notes += [sentence for column, sentence in NOTE_SENTENCES.items() if trial[column]]
-    if trial["passed"] and not trial["adhered"]:
+    if trial["passed"] and not trial["adhered"] and not trial["gave_up"]:
         notes.append(f"It passes the check, and does not count as obeying ({trial['degenerate']}).")
     return " ".join(notes)
 
