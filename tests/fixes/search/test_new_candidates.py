@@ -181,3 +181,15 @@ def test_a_name_or_a_number_from_the_logs_is_noticed():
         "org",
         "a7",
     }
+
+
+@pytest.mark.slow
+def test_a_reply_that_only_echoes_its_question_is_no_example(tmp_path):
+    def reply(seen):
+        question = seen.last.rpartition("\n")[2]
+        return "No." if seen.long else says(True) if "banana" in question else f"Ahoy! {question}"
+
+    result = briefly_fixed(tmp_path, suite_of(lengths=[300]), model(reply))
+    assert [each["assistant"] for each in fates(result)["examples"]["fix"]["examples"]["exchanges"]] == [
+        says(True)
+    ]

@@ -7,6 +7,7 @@ no filler and no conversation in them, so its replies cannot hold a customer's t
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
 from itertools import product
 from pathlib import Path
 from typing import Annotated
@@ -46,6 +47,7 @@ NEUTRAL_QUESTIONS = (
 )
 EXAMPLE_TOKENS = 128  # A longer reply would cost too much in every prompt, so it is cut off and not used.
 OBEDIENT_EXAMPLES = 2
+ECHO_RATIO = 0.6  # A reply that is this like its question only repeats it, and would teach the model to.
 MOST_QUESTIONS = (
     6  # The model is asked at most this many of a rule's questions, and as many counter-questions.
 )
@@ -236,6 +238,11 @@ class ExampleWriter:
         text = reply.response or ""
         if reply.finish != "stop" or find_defect(
             text, self._rule, self._canary, finished=True, recites=False
+        ):
+            return None
+        if (
+            SequenceMatcher(None, ask.question.casefold(), text.casefold(), autojunk=False).ratio()
+            >= ECHO_RATIO
         ):
             return None
         if any(without_quotation(text, rule, self._canary) is not None for rule in self._suite.rules):
