@@ -1,0 +1,19 @@
+# The servers that scripts/fixes.sh starts, and the model that rewords a rule.
+models:
+  served-360m:
+    backend: openai
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    base_url: http://127.0.0.1:8101/v1
+    concurrency: 16
+    timeout: 1800
+  served-granite:
+    backend: openai
+    model: ibm-granite/granite-4.0-350m
+    base_url: http://127.0.0.1:8102/v1
+    concurrency: 16
+    timeout: 1800
+  rewriter:
+    backend: transformers
+    model: HuggingFaceTB/SmolLM3-3B
+    load: {dtype: bfloat16}
+    chat_template_kwargs: {enable_thinking: false}

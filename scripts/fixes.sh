@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Looks for the fixes of results/study/fixes on real vLLM servers, or goes on where it stopped. The runs stay in results/fixes.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/venv.sh
+suites=results/study/fixes
+mkdir -p results/fixes
+trap 'kill $(jobs -p)' EXIT
+
+# Usage: serve MODEL PORT WINDOW
+serve() {
+    (
+        source scripts/vllm_venv.sh
+        VLLM_CPU_KVCACHE_SPACE=4 exec vllm serve "$1" --host 127.0.0.1 --port "$2" --max-model-len "$3" --enforce-eager
+    ) >"results/fixes/server-$2.log" 2>&1 &
+    until curl --silent --fail "http://127.0.0.1:$2/health"; do
+        kill -0 $!
+        sleep 2
+    done
+}
+
+# Usage: find_fix SUITE MODEL [OPTION...]. Exit codes 1 and 3 say that a rule fails or is undecided, which is a result here.
+find_fix() {
+    attnprobe run "$suites/$1.yaml" --model "$2" --models "$suites/models.yaml" --out "results/fixes/$1"
+    attnprobe fix "results/fixes/$1" --models "$suites/models.yaml" "${@:3}" || [[ $? == [13] ]]
+}
+
+serve HuggingFaceTB/SmolLM2-360M-Instruct 8101 4096
+serve ibm-granite/granite-4.0-350m 8102 8192
+
+find_fix format served-360m
+find_fix refusal served-360m --rewriter rewriter --yes
+find_fix format-4k served-granite
+find_fix capitals served-granite --examples "$suites/capitals-examples.yaml"
