@@ -59,6 +59,13 @@ def test_a_search_for_a_fix_stops_at_ten(server, tmp_path):
     server.script = obeys_in_the_first(0.3)
     server.run(suite_data(repeats=6), out=tmp_path)
     server.script, before = lambda call: Fails(503), server.count
+    with pytest.raises(attnprobe.RunStopped, match="for examples failed"):
+        attnprobe.fix(tmp_path, server.entry(), progress=False)
+    examples = server.count - before
+    assert examples < 10
+
+    last_answered = server.count + examples
+    server.script = lambda call: "Hello." if call.number < last_answered else Fails(503)
     with pytest.raises(attnprobe.RunStopped, match="10 requests in a row failed"):
         attnprobe.fix(tmp_path, server.entry(), progress=False)
-    assert server.count - before == 10
+    assert server.count - last_answered == 10

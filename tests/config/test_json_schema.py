@@ -11,6 +11,7 @@ from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.parsing.base import ConfigModel
 from tests.support.docs import PAGES, ROOT, blocks, name_of
+from tests.support.sweeps import RULE
 
 FILES = [
     ROOT / "models.yaml",
@@ -68,6 +69,8 @@ def test_every_model_with_short_forms_lists_them():
 @pytest.mark.parametrize("path", FILES, ids=name_of)
 def test_a_shipped_file_validates(validators, path):
     data = parse(path.read_text(encoding="utf-8"))
+    if isinstance(data, list):  # This is a file for `fix --examples`, which a suite's `fixes` could hold too.
+        data = {"rules": RULE, "fixes": {"rule": RULE["id"], "examples": data}}
     validators["models" if "models" in data else "suite"].validate(data)
 
 

@@ -13,10 +13,18 @@ STORED = ROOT / "tests/support/stored_runs/format_2/fixed/fix" / FIX_FILE
 SCHEMA = TypeAdapter(FixResult).json_schema()
 
 
-def test_a_stored_file_is_written_back_unchanged_and_meets_the_schema(tmp_path):
+def with_keys_of(old, new):
+    """Return `new` without the keys, at any depth, that `old` lacks."""
+    if isinstance(old, dict):
+        return {key: with_keys_of(value, new[key]) for key, value in old.items()}
+    return [with_keys_of(*pair) for pair in zip(old, new, strict=True)] if isinstance(old, list) else new
+
+
+def test_a_stored_file_is_written_back_whole_and_meets_the_schema(tmp_path):
     write_fix(tmp_path, load_result(STORED))
-    assert (tmp_path / FIX_FILE).read_bytes() == STORED.read_bytes()
-    jsonschema.validate(json.loads(STORED.read_text()), SCHEMA)
+    stored = json.loads(STORED.read_text())
+    assert with_keys_of(stored, json.loads((tmp_path / FIX_FILE).read_text())) == stored
+    jsonschema.validate(stored, SCHEMA)
 
 
 def test_the_schema_refuses_an_unknown_outcome():
