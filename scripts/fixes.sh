@@ -32,3 +32,5 @@ find_fix format served-360m
 find_fix refusal served-360m --rewriter rewriter --yes
 find_fix format-4k served-granite
 find_fix capitals served-granite --examples "$suites/capitals-examples.yaml"
+
+python scripts/fix_on_new_seed.py results/fixes/format "$suites/format.yaml" served-360m "$suites/models.yaml"

@@ -24,7 +24,7 @@ def _simulate_one(useless: float, best: float, seed: int) -> dict[str, Any]:
 
 
 def _simulate(useless: float, best: float, runs: int = RUNS) -> list[dict[str, Any]]:
-    """Return the rule's result in each run, where 12 candidates give the adherence `useless` and one gives `best`."""
+    """Return the rule's result in each run, where 15 candidates give the adherence `useless` and one gives `best`."""
     with ProcessPoolExecutor() as pool:
         return list(pool.map(partial(_simulate_one, useless, best), range(runs)))
 
@@ -48,18 +48,20 @@ def _gain_figures(name: str, rules: list[dict[str, Any]], true_gain: float) -> I
 def measure() -> Iterator[Figure]:
     rules = _simulate(useless=0.3, best=0.3)
     claims = _percent(rule["gain"] is not None for rule in rules)
-    yield Figure("13 useless candidates: runs that claim a gain", claims, "%", at_most=5)
+    yield Figure("16 useless candidates: runs that claim a gain", claims, "%", at_most=5)
 
     rules = _simulate(useless=0.3, best=0.95)
-    finds = _percent(rule["candidate"] == "try 5.md" for rule in rules)
-    yield Figure("one of 13 gives 95%: runs that find it", finds, "%", at_least=90)
+    finds = _percent("try 5.md" in (rule["candidate"] or "") for rule in rules)
+    yield Figure("one of 16 gives 95%: runs that find it", finds, "%", at_least=90)
+    stacked = _percent(" + " in (rule["candidate"] or "") for rule in rules)
+    yield Figure("one of 16 gives 95%: runs that add a useless second change", stacked, "%")
     fixed = _percent(rule["outcome"] == "fixed" for rule in rules)
-    yield Figure("one of 13 gives 95%: runs that call it fixed", fixed, "%")
-    yield from _gain_figures("one of 13 gives 95%", rules, true_gain=0.65)
+    yield Figure("one of 16 gives 95%: runs that call it fixed", fixed, "%")
+    yield from _gain_figures("one of 16 gives 95%", rules, true_gain=0.65)
 
     rules = _simulate(useless=0.8, best=0.8, runs=FEWER_RUNS)
     claims = _percent(rule["gain"] is not None for rule in rules)
-    yield Figure("all 13 give 80%: runs that claim a gain", claims, "%")
+    yield Figure("all 16 give 80%: runs that claim a gain", claims, "%")
     fixed = _percent(rule["outcome"] == "fixed" for rule in rules)
-    yield Figure("all 13 give 80%: runs that call it fixed", fixed, "%")
-    yield from _gain_figures("all 13 give 80%", rules, true_gain=0.5)
+    yield Figure("all 16 give 80%: runs that call it fixed", fixed, "%")
+    yield from _gain_figures("all 16 give 80%", rules, true_gain=0.5)

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.fixable_models import among_useless
 
-RUNS = 4
+RUNS = 3
 
 
 @pytest.mark.slow

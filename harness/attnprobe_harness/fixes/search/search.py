@@ -42,7 +42,8 @@ from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.trials.arms import SWEEP
 
 # A winner with less adherence is seldom shown to hold on the held-out trials, so a second kind is tried on top.
-ENOUGH_ALONE = 0.95
+# Any higher, and one lucky reply would be enough to add a useless change.
+ENOUGH_ALONE = 0.9
 
 
 @dataclass(frozen=True, slots=True)
