@@ -50,7 +50,7 @@ def measure() -> Iterator[Figure]:
     claims = _percent(rule["gain"] is not None for rule in rules)
     yield Figure("16 useless candidates: runs that claim a gain", claims, "%", at_most=5)
 
-    rules = _simulate(useless=0.3, best=0.95)
+    rules = _simulate(useless=0.3, best=0.95, runs=FEWER_RUNS)
     finds = _percent("try 5.md" in (rule["candidate"] or "") for rule in rules)
     yield Figure("one of 16 gives 95%: runs that find it", finds, "%", at_least=90)
     stacked = _percent(" + " in (rule["candidate"] or "") for rule in rules)

@@ -42,7 +42,7 @@ from attnprobe_harness.stats.intervals import ROUNDING
 from attnprobe_harness.trials.arms import SWEEP
 
 # A winner with less adherence is seldom shown to hold on the held-out trials, so a second kind is tried on top.
-# Any higher, and one lucky reply would be enough to add a useless change.
+# With a higher limit, one lucky reply would be enough to add a useless change.
 ENOUGH_ALONE = 0.9
 
 
