@@ -11,7 +11,6 @@ from attnprobe_harness.config.suite import load_suite
 from attnprobe_harness.errors import InputError
 from attnprobe_harness.parsing.base import ConfigModel
 from tests.support.docs import PAGES, ROOT, blocks, name_of
-from tests.support.sweeps import RULE
 
 FILES = [
     ROOT / "models.yaml",
