@@ -25,12 +25,18 @@ find_fix() {
     attnprobe fix "results/fixes/$1" --models "$suites/models.yaml" "${@:3}" || [[ $? == [13] ]]
 }
 
-serve HuggingFaceTB/SmolLM2-360M-Instruct 8101 4096
-serve ibm-granite/granite-4.0-350m 8102 8192
+# Only one server runs at a time, to save memory.
+stop_serving() { kill $!; wait $! || true; }
 
+serve HuggingFaceTB/SmolLM2-360M-Instruct 8101 4096
 find_fix format served-360m
-find_fix refusal served-360m --rewriter rewriter --yes
+python scripts/fix_on_new_seed.py results/fixes/format "$suites/format.yaml" served-360m "$suites/models.yaml"
+stop_serving
+
+serve ibm-granite/granite-4.0-350m 8102 8192
 find_fix format-4k served-granite
 find_fix capitals served-granite --examples "$suites/capitals-examples.yaml"
+stop_serving
 
-python scripts/fix_on_new_seed.py results/fixes/format "$suites/format.yaml" served-360m "$suites/models.yaml"
+serve HuggingFaceTB/SmolLM3-3B 8103 8192
+find_fix refusal smol-360m --rewriter rewriter --yes

@@ -1,4 +1,4 @@
-# The servers that scripts/fixes.sh starts, and the model that rewords a rule.
+# The servers that scripts/fixes.sh starts.
 models:
   served-360m:
     backend: openai
@@ -13,7 +13,8 @@ models:
     concurrency: 16
     timeout: 1800
   rewriter:
-    backend: transformers
+    backend: openai
     model: HuggingFaceTB/SmolLM3-3B
-    load: {dtype: bfloat16}
+    base_url: http://127.0.0.1:8103/v1
     chat_template_kwargs: {enable_thinking: false}
+    timeout: 1800
