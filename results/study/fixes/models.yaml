@@ -1,4 +1,4 @@
-# The servers that scripts/fixes.sh starts.
+# The models of scripts/fixes.sh, which starts their servers.
 models:
   served-360m:
     backend: openai
@@ -12,6 +12,9 @@ models:
     base_url: http://127.0.0.1:8102/v1
     concurrency: 16
     timeout: 1800
+  smol-360m:
+    model: HuggingFaceTB/SmolLM2-360M-Instruct
+    load: {dtype: bfloat16}
   rewriter:
     backend: openai
     model: HuggingFaceTB/SmolLM3-3B
