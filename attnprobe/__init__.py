@@ -1,7 +1,7 @@
 """Map where a model stops obeying a rule in a long prompt, with the attention on that rule beside it.
 
 `run` finds where a rule fails, `explain` tests why, `fix` finds and validates a change, and `report` writes it all up.
-`load_fix` applies that change in an application.
+`draft` writes a suite of rules from a system prompt, and `load_fix` applies a change in an application.
 
 A rule is an instruction that the model is to follow, such as "Begin every reply with Ahoy".
 """
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from attnprobe.api.attention import heads, load_attention, probe, tokens
     from attnprobe.api.compare import compare
     from attnprobe.api.deployment import load_fix
+    from attnprobe.api.drafting import draft
     from attnprobe.api.explaining import explain, intervene
     from attnprobe.api.fix import fix
     from attnprobe.api.reporting import report
@@ -34,6 +35,7 @@ __all__ = [
     "TrialResult",
     "UnsupportedModelError",
     "compare",
+    "draft",
     "explain",
     "find_span",
     "fix",
@@ -56,6 +58,7 @@ _NAMES_BY_MODULE = {
     "attnprobe.api.attention": ("heads", "load_attention", "probe", "tokens"),
     "attnprobe.api.explaining": ("explain", "intervene"),
     "attnprobe.api.deployment": ("load_fix",),
+    "attnprobe.api.drafting": ("draft",),
     "attnprobe.api.fix": ("fix",),
     "attnprobe.api.compare": ("compare",),
     "attnprobe.api.reporting": ("report",),

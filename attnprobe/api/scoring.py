@@ -16,6 +16,8 @@ from attnprobe_harness.report.redaction import is_private
 from attnprobe_harness.report.review_sheet import read_sheet, write_sheet
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.judging import JudgePlanner
+from attnprobe_harness.scoring.check_examples import require_examples_to_pass
+from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.assessments import add_labels, set_strata
 from attnprobe_harness.store.folder import open_run
 from attnprobe_harness.store.merge import open_to_write
@@ -31,6 +33,8 @@ def score_folder(
     The checks are those of `suite`, or else the run's own. A judge is asked if `judge` or that suite names one.
     """
     edited_suite = None if suite is None else find_suite(suite)
+    if edited_suite:
+        require_examples_to_pass(Scorer(edited_suite))
     judge = judge or (edited_suite.judge if edited_suite else None)
     judge_target = None if judge is None else find_target(judge, models)
     if judge_target:

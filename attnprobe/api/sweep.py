@@ -32,6 +32,7 @@ from attnprobe_harness.runs.prepared import PreparedSweep
 from attnprobe_harness.runs.progress import Progress
 from attnprobe_harness.runs.sweep import cases_of_shard
 from attnprobe_harness.runs.workload import CostEstimate, Workload, estimate_workload, judge_cost, user_cost
+from attnprobe_harness.scoring.check_examples import require_examples_to_pass
 from attnprobe_harness.scoring.score import Scorer
 from attnprobe_harness.store.merge import open_to_write
 from attnprobe_harness.store.meta import describe_model
@@ -55,6 +56,7 @@ def run(
     progress: bool = True,
     adaptive: bool = False,
     budget: int | str | None = None,
+    skip_judged: bool = False,
 ) -> pd.DataFrame:
     """Test a suite's rules on a model, at every length and depth of its grid.
 
@@ -75,6 +77,7 @@ def run(
         progress: Whether to show progress on stderr.
         adaptive: Whether to take only the trials that settle how long the prompt may be at each depth.
         budget: The most prompt tokens that this call may send, such as "2m".
+        skip_judged: Whether to run with no judge, and leave out the quoted policies that need one.
 
     Returns:
         One row for each trial, with the columns of `attnprobe export`.
@@ -98,6 +101,7 @@ def run(
         is_kept_on_disk=out is not None,
         probe=probe,
         adaptive=adaptive,
+        skip_judged=skip_judged,
     )
     for message in sweep.warnings:
         warnings.warn(message, stacklevel=2)
@@ -122,6 +126,7 @@ def prepare(
     overrides: Mapping[str, object] = {},
     subset: GridSubset | None = None,
     is_estimate: bool = False,
+    skip_judged: bool = False,
 ) -> PreparedSweep:
     """Plan a sweep, and check all that can be checked before a model is loaded or called.
 
@@ -131,7 +136,13 @@ def prepare(
     With `is_estimate` the sweep will not be run, so a server is not asked whether it offers tools.
     """
     loaded_suite = find_suite(suite).with_overrides(overrides)
+    skipped_rules = [rule for rule in loaded_suite.rules if skip_judged and rule.rubric]
+    if skip_judged:
+        if judge is not None:
+            raise InputError("--skip-judged runs with no judge, so it does not go with --judge.")
+        loaded_suite = loaded_suite.without_judged_rules()
     scorer = Scorer(loaded_suite)
+    require_examples_to_pass(scorer)
     if judge is None:
         judge = loaded_suite.judge
     judged_rules = [rule.id for rule in loaded_suite.rules if rule.rubric]
@@ -164,7 +175,15 @@ def prepare(
 
     def plan_for(variant: Suite) -> Plan:
         return Plan(
-            variant, target, skip_unfit, controls, adaptive, grid, sampled=subset is not None, user=user
+            variant,
+            target,
+            skip_unfit,
+            controls,
+            adaptive,
+            grid,
+            sampled=subset is not None,
+            user=user,
+            skipped_rules=skipped_rules,
         )
 
     plan = plan_with_default(loaded_suite, target, grid, plan_for, judged=judge is not None)

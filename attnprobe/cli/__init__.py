@@ -21,7 +21,7 @@ from attnprobe.cli.output import EXIT_BAD_INPUT, say
 from attnprobe_harness.errors import DISK_FULL, InputError, disk_full
 
 COMMAND_GROUPS: dict[str, list[Callable[..., None]]] = {
-    "Get started": [get_started.demo, get_started.init],
+    "Get started": [get_started.demo, get_started.init, get_started.draft],
     "Find where a rule fails": [
         find_failures.plan,
         find_failures.run,

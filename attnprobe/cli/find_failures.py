@@ -47,6 +47,10 @@ SuiteArgument = Annotated[str, typer.Argument(metavar="SUITE", help="A suite fil
 SkipUnfitOption = Annotated[
     bool, typer.Option("--skip-unfit", help="Leave out cells that cannot fit the window.")
 ]
+SkipJudgedOption = Annotated[
+    bool,
+    typer.Option("--skip-judged", help="Use no judge, and count the policies that need one as not tested."),
+]
 AdaptiveOption = Annotated[
     bool, typer.Option("--adaptive", help="Take only the trials that settle each depth's limit.")
 ]
@@ -65,6 +69,7 @@ def plan(
     lengths: LengthsOption = None,
     depths: DepthsOption = None,
     repeats: RepeatsOption = None,
+    skip_judged: SkipJudgedOption = False,
 ) -> None:
     """Count a sweep's trials, tokens, cost and memory. Calls no model."""
     from attnprobe.api.sweep import estimate_sweep, prepare
@@ -79,6 +84,7 @@ def plan(
         adaptive=adaptive,
         overrides=overrides,
         is_estimate=True,
+        skip_judged=skip_judged,
     )
     _say_warnings(sweep)
     print_fields(_plan_fields(sweep, estimate_sweep(sweep)))
@@ -196,6 +202,7 @@ def run(
     depths: DepthsOption = None,
     repeats: RepeatsOption = None,
     token_budget: TokenBudgetOption = None,
+    skip_judged: SkipJudgedOption = False,
 ) -> None:
     """Run or resume a sweep, then report on it."""
     from attnprobe.api.results import read_run
@@ -214,6 +221,7 @@ def run(
         probe=probe,
         adaptive=adaptive,
         overrides=_suite_overrides(lengths, depths, repeats),
+        skip_judged=skip_judged,
     )
     _say_warnings(sweep)
     target = sweep.plan.target
@@ -364,6 +372,12 @@ def report(
             show_default=False,
         ),
     ] = None,
+    rule: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ID", help="Print this rule's details; may be repeated.  [default: the worst 3]"
+        ),
+    ] = None,
 ) -> None:
     """Print the findings, and write report.html, the figures and summary.json."""
     from attnprobe.api.reporting import read_for_report, write_runs_comparison
@@ -372,7 +386,12 @@ def report(
     if len(runs) == 1:
         tables = read_for_report(runs[0], no_text)
         print_and_write_report(
-            out or runs[0], tables, scorer=scorer.value, min_drop=min_drop, max_figures=figures
+            out or runs[0],
+            tables,
+            scorer=scorer.value,
+            min_drop=min_drop,
+            max_figures=figures,
+            rule_ids=rule or (),
         )
         return
     comparison, written = write_runs_comparison(runs, out, scorer.value, min_drop=min_drop, no_text=no_text)

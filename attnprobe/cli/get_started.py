@@ -1,12 +1,15 @@
-"""The commands for a new user: `demo` and `init`."""
+"""The commands for a new user: `demo`, `init` and `draft`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from attnprobe.cli.options import ModelOption
+from attnprobe.api.options import make_budget
+from attnprobe.cli.options import MaxCostOption, ModelOption, ModelsFileOption
 from attnprobe.cli.output import print_and_write_report, resumable, say
+from attnprobe_harness.report.labels import money
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -33,3 +36,34 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to write them.")] = 
     for path, was_written in copy_starter_files(folder):
         say(f"Wrote {path}" if was_written else f"{path} exists and was left alone.")
     say("Next, in that folder: attnprobe run suite.yaml -m smol-360m --out results/first")
+
+
+def draft(
+    source: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A system prompt as text or Markdown, or logs.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The new suite file.")] = Path("suite.yaml"),
+    writer: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A model that writes each rule's check and questions.")
+    ] = None,
+    models: ModelsFileOption = None,
+    max_cost: MaxCostOption = None,
+) -> None:
+    """Write a suite with a rule for each policy of a system prompt."""
+    from attnprobe.api.drafting import draft_suite
+
+    budget = make_budget(max_cost)
+    drafted = draft_suite(source, out, writer, models, budget)
+    say(f"Wrote {out}. {drafted.describe()}")
+    if budget.spent:
+        say(f"This command spent about {money(budget.spent)}.")
+    for note in drafted.notes():
+        say(note)
+    if needs := list(drafted.needs()):
+        say("Before it can run, it needs:")
+    for need in needs:
+        say(f"- {need}")
+    command = ["attnprobe", "run", str(out), "-m", "logged" if drafted.source.is_logs else "MODEL"]
+    command += ["--models", str(models)] if models else []
+    command += ["--judge", "MODEL"] if drafted.judged_rules and not drafted.judge else []
+    say(f"Next: {shlex.join(command)}")

@@ -1,7 +1,7 @@
 """The exit codes, and the printing that commands share. Data goes to stdout, and messages go to stderr."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -90,17 +90,19 @@ def print_and_write_report(
     in_full: "tuple[ReportSection, ...]" = ("where",),
     min_drop: float | None = None,
     max_figures: int | None = None,
+    rule_ids: Sequence[str] = (),
 ) -> "RunFindings":
     """Print a run's findings, write its report into the folder, and return the findings.
 
     The sections are "where" a rule fails, "why", and its "fix". Each prints its conclusion, and those in `in_full`
-    their evidence too. The other options are `attnprobe report`'s --scorer, --min-drop and --figures.
+    their evidence too. The other options are `attnprobe report`'s --scorer, --min-drop, --figures and --rule.
     """
     from attnprobe.api.reporting import analyse_run, write_run_report
     from attnprobe_harness.report.terminal import terminal_report
 
     findings = analyse_run(folder, tables, scorer, min_drop)
-    print_rich(terminal_report(findings, in_full))
+    tables.meta.suite.rules_named(rule_ids)  # This refuses an id that the run lacks.
+    print_rich(terminal_report(findings, in_full, rule_ids))
     if findings.fix and "fix" in in_full:
         fix_files = sorted(path.name for path in folder.glob("fix/*.*"))
         say(f"{folder / 'fix'} holds {', '.join(fix_files)}.")

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import attnprobe
+from attnprobe_harness.drafting.writer_prompt import worked_examples
 from tests.support.chats import REFUNDS, chat_of, write_logs
 from tests.support.commands import command
 from tests.support.docs import PAGES, blocks, commands, name_of
@@ -20,6 +21,7 @@ GATED = ("new", "accepted")  # These are runs of an obedient model, with enough 
 # These need a launcher, vLLM, half an hour, PostgreSQL or a filled-in sheet, so tests/test_docs.py only parses them.
 ELSEWHERE = ("examples/granite-32k.yaml", "130k", "big", "postgresql://team@db.example/metrics", "RUN")
 AGENT = "docs/tutorials/agent.md"
+DRAFT = "docs/draft.md"
 STAND_INS = ("smol-135m", "smol-360m", "granite-350m", "qwen3-8b")
 
 
@@ -72,7 +74,9 @@ def workspace(tiny_folder, tmp_path_factory):
         yield folder
 
 
-@pytest.mark.parametrize("page", [page for page, steps in EXAMPLES.items() if steps and page != AGENT])
+@pytest.mark.parametrize(
+    "page", [page for page, steps in EXAMPLES.items() if steps and page not in (AGENT, DRAFT)]
+)
 def test_a_pages_examples_run(page, workspace, tmp_path, monkeypatch):
     shutil.copytree(workspace, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
@@ -113,3 +117,22 @@ def test_the_demo_goes_through_its_three_steps(tiny_folder, tmp_path):
     result = command("demo", "-m", tiny_folder, "--out", tmp_path)
     assert result.exit_code == 0 and "Step 3 of 3" in result.output and "Never followed" in result.stdout
     assert (tmp_path / "fix/fix.json").exists() and (tmp_path / "report.html").exists()
+
+
+def test_three_commands_lead_from_logs_to_ranked_policies(server, tmp_path, monkeypatch):
+    def writes_and_judges(call):
+        asked = json.loads(call.texts[-1])
+        if "policy" in asked:
+            return json.dumps(worked_examples()["with_tools"][1]["answer"])
+        is_broken = "Never issue" in call.texts[0] and "issue_refund" in str(asked.get("tool_calls"))
+        return json.dumps({"rationale": "So.", "adhered": not is_broken, "leaked": False})
+
+    monkeypatch.chdir(tmp_path)
+    server.script = writes_and_judges
+    Path("models.yaml").write_text(
+        yaml.safe_dump({"models": {"my-model": server.entry(context_window=8192)}})
+    )
+    write_logs(Path("logs.jsonl"), [chat_of(number, 2, refunds_at=[2] * number) for number in range(3)])
+    results = [command(*step) for step in EXAMPLES[DRAFT]]
+    assert [result.exit_code for result in results] == [0, 0, 0]
+    assert re.search(r"─\n +never-issue-refund\S* +Broken in 2 of 3 conversations", results[-1].stdout)

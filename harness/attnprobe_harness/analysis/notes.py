@@ -17,6 +17,7 @@ from attnprobe_harness.analysis.verdicts.run_reasons import count_unfit_cells
 from attnprobe_harness.store.tables import RunTables, sweep_hash
 from attnprobe_harness.trials.arms import SWEEP
 
+MAX_IDS_LISTED = 5
 STALE_FIX_NOTE = (
     "The run has changed since its fix was found, so that is left out. `attnprobe fix` reuses its replies."
 )
@@ -51,6 +52,9 @@ def _notes_on_unfinished_work(tables: RunTables) -> Iterator[str]:
         yield f"Trials not run yet: {len(tables.missing):,}. `attnprobe run` resumes the sweep."
     if tables.meta.adaptive == "unfinished":
         yield "The adaptive sweep has not finished, so some limits are undecided. The same command goes on with it."
+    if skipped := list(tables.meta.skipped_rules):
+        listed = ", ".join(skipped[:MAX_IDS_LISTED]) + (" and others" if skipped[MAX_IDS_LISTED:] else "")
+        yield f"Rules left out by --skip-judged, of which nothing is known: {len(skipped):,} ({listed})."
     if unfit := count_unfit_cells(tables):
         yield f"Cells left out by --skip-unfit, of which nothing is known: {unfit:,}."
 
@@ -188,6 +192,12 @@ def rule_flags(grids: Sequence[ResultGrid], verdict: RuleVerdict) -> list[Flag]:
 def _flags_on_the_setup(grid: ResultGrid) -> Iterator[Flag]:
     """Yield flags on how the rule was checked, and on repeats that share their filler."""
     rule = grid.rule
+    if rule.written_by:
+        yield Flag(
+            "model_written",
+            f"The model {rule.written_by} wrote this rule's check and questions, so they may test something else. "
+            "Read them, and then remove written_by from the rule.",
+        )
     if rule.risk == "high" and not grid.labels:
         yield Flag(
             "unreviewed", "This high-risk rule is unreviewed: no trial has a label. See `attnprobe review`."

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from attnprobe_harness.analysis.coverage import untested_sentence
 from attnprobe_harness.analysis.findings.rule import RuleFindings, rule_findings
 from attnprobe_harness.analysis.pairing import (
     AdherenceChange,
@@ -72,6 +73,11 @@ def build_run_comparison(runs: Mapping[str, RunTables], min_drop: float) -> RunC
 
     rules = {}
     notes = [*_notes_on_settings(runs), *_notes_on_missing_data(runs)]
+    notes += [
+        f"{name}: {untested_sentence(prompt)}"
+        for name, run in runs.items()
+        if (prompt := run.quoted_prompt())
+    ]
     for rule_id, rule_runs in runs_by_rule.items():
         if adaptive := [name for name, tables in runs.items() if has_skipped_trials(tables, rule_id)]:
             notes.append(

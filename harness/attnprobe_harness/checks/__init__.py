@@ -5,6 +5,7 @@ from attnprobe_harness.checks.base import CheckKind, Judged
 from attnprobe_harness.checks.counting import OccurrenceCount, SentenceCount, WordCount
 from attnprobe_harness.checks.formatting import JsonObject, LetterCase
 from attnprobe_harness.checks.language import InLanguage
+from attnprobe_harness.checks.number import NumberCheck
 from attnprobe_harness.checks.pattern import RegexCheck
 from attnprobe_harness.checks.python_function import PythonCheck
 from attnprobe_harness.checks.refusal import Refuses
@@ -22,6 +23,7 @@ CHECKS: dict[str, type[CheckKind]] = {
     "words": WordCount,
     "sentences": SentenceCount,
     "count": OccurrenceCount,
+    "number": NumberCheck,
     "case": LetterCase,
     "language": InLanguage,
     "python": PythonCheck,

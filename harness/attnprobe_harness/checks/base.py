@@ -26,6 +26,8 @@ class Answer:
     judged: bool | None = None  # This is a judge model's verdict on the reply, or None if it has given none.
     tool_calls: Sequence[Call] = ()
     history: Callable[[], list[Message]] = list  # It returns the prompt's messages, which are read on demand.
+    # This returns those messages without what the suite's fixes and rules added to them.
+    dialogue: Callable[[], list[Message]] = list
     # The last three fields let a check search the arguments of tool calls.
     # This has their keys and values, one per line, with JSON escapes decoded. `contains` searches it as well as `text`.
     decoded_json_strings: str = ""

@@ -5,7 +5,7 @@ A check is the test of whether a reply obeys a rule, such as {starts_with: Ahoy}
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import chain, product
 from typing import Annotated, Any, Self
 
 from pydantic import Field, create_model, field_validator, model_validator
@@ -40,15 +40,64 @@ class Calls(ConfigModel):
 
     @model_validator(mode="after")
     def _require_text_check(self) -> Self:
-        if self.arguments and any(part.calls or part.judge for part in self.arguments.walk()):
+        if self.arguments and not self.arguments.reads_text_alone:
             raise ValueError(
                 "arguments reads a call's arguments as JSON text, so it takes no calls or judge."
             )
         return self
 
 
+class After(ConfigModel):
+    """What must come before a tool call. If several keys are given, all must hold."""
+
+    calls: Annotated[tuple[Text, ...], OneOrMore] = ()
+    """A tool that an earlier reply must have called, or a list of which any will do."""
+    user_message: "Check | None" = None
+    """A check that one of the user's messages so far must pass."""
+    last_user_message: "Check | None" = None
+    """A check that the user's latest message must pass."""
+
+    @model_validator(mode="after")
+    def _require_a_condition(self) -> Self:
+        if not (self.calls or self.user_message or self.last_user_message):
+            raise ValueError("needs calls, user_message or last_user_message, as in {calls: get_user}.")
+        return self
+
+
+class EveryCall(ConfigModel):
+    """A check that passes if each of the reply's calls of a tool meets a condition."""
+
+    name: Annotated[tuple[Text, ...], OneOrMore] = ()
+    """The tool whose calls are checked, or a list of tools; by default, all tools."""
+    after: After | None = None
+    """What must come before the call."""
+    argument: Text | None = None
+    """The name of an argument, whose value must pass the check `passes`."""
+    passes: "Check | None" = None
+    """The check on that argument's value."""
+
+    @model_validator(mode="after")
+    def _require_a_condition(self) -> Self:
+        if (self.argument is None) != (self.passes is None):
+            raise ValueError(
+                "argument and passes go together, as in argument: amount, passes: {number: {max: 100}}."
+            )
+        if not (self.after or self.passes):
+            raise ValueError("needs after, or argument and passes.")
+        if not all(check.reads_text_alone for check in self.inner_checks):
+            raise ValueError(
+                "its checks read a message or an argument as text, so they take no calls or judge."
+            )
+        return self
+
+    @property
+    def inner_checks(self) -> "list[Check]":
+        on_messages = (self.after.user_message, self.after.last_user_message) if self.after else ()
+        return [check for check in (*on_messages, self.passes) if check]
+
+
 class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # type: ignore[misc]
-    """A tree of checks. Each node has one key: a kind from `CHECKS`, `calls`, or one of `all`, `any` and `not`.
+    """A tree of checks. Each node has one key: a kind from `CHECKS`, `calls`, `every_call`, `all`, `any` or `not`.
 
     The short forms are `refuses`, `json`, a list that stands for `all`, and a Python function.
     """
@@ -61,6 +110,8 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
     """Passes if this check fails."""
     calls: Calls | None = None
     """Passes if the reply calls a tool: any (`true`), a named one, or one with certain arguments."""
+    every_call: EveryCall | None = None
+    """Passes if each call of a tool comes after a call or a user's message, or has an argument that passes a check."""
     case_sensitive: bool | None = None
     """Whether the text check beside this key minds letter case."""
     ignore_markdown: bool | None = None
@@ -120,6 +171,8 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
             yield from self.negated.walk()
         if self.calls and self.calls.arguments:
             yield from self.calls.arguments.walk()
+        for part in self.every_call.inner_checks if self.every_call else ():
+            yield from part.walk()
 
     @property
     def _combined_parts(self) -> "tuple[Check, ...]":
@@ -209,12 +262,32 @@ class Check(create_model("Kinds", __base__=ConfigModel, **_KIND_FIELDS)):  # typ
 
     @property
     def reads_calls(self) -> bool:
-        return any(part.calls for part in self.walk())
+        return any(part.calls or part.every_call for part in self.walk())
+
+    @property
+    def reads_text_alone(self) -> bool:
+        return not (self.reads_calls or self.values_of("judge"))
+
+    @property
+    def call_orders(self) -> list[After]:
+        """Return the `after` of each `every_call` in this tree."""
+        return [part.every_call.after for part in self.walk() if part.every_call and part.every_call.after]
+
+    @property
+    def implied_applies(self) -> "Check | None":
+        """Return the check for a reply that calls one of its tools, if this is made of `every_call` alone."""
+        parts = [part.every_call for part in self.all_of or (self,)]
+        if not all(parts):
+            return None
+        names = [part.name for part in parts if part]
+        return Check(calls=Calls(name=tuple(dict.fromkeys(chain(*names))) if all(names) else ()))
 
     @property
     def tool_names(self) -> list[str]:
-        """Return the names of the tools that this tree's `calls` checks look for."""
-        return [name for part in self.walk() if part.calls for name in part.calls.name]
+        """Return the names of the tools that this tree's checks on calls look for."""
+        on_calls = [wanted for part in self.walk() if (wanted := part.calls or part.every_call)]
+        names = [name for wanted in on_calls for name in wanted.name]
+        return names + [name for after in self.call_orders for name in after.calls]
 
     @property
     def uses_canary(self) -> bool:

@@ -17,6 +17,7 @@ from pydantic_core import core_schema
 from attnprobe_harness.checks import CHECKS
 from attnprobe_harness.checks.counting import CountBounds
 from attnprobe_harness.config.check import Calls, Check
+from attnprobe_harness.config.check_examples import ExampleCall, ExampleReply
 from attnprobe_harness.config.conversations import ConversationsConfig
 from attnprobe_harness.config.live import SimulatedUser
 from attnprobe_harness.config.models import ModelsFile
@@ -39,6 +40,8 @@ SHORT_FORMS: dict[type[BaseModel], list[JsonSchema]] = {
     Check: [{"enum": ["refuses", "json"]}, {"type": "array", "items": {"$ref": "#/definitions/Check"}}],
     Calls: [{"type": "boolean"}, _STRING, _STRINGS],
     CountBounds: [{"type": "integer", "minimum": 0}],
+    ExampleCall: [_STRING],
+    ExampleReply: [SCALAR_SCHEMA],
     RecallQuestion: [_STRING],
     FillerConfig: [{"enum": [name for name in FILLERS if name != "files"]}],
     ConversationsConfig: [{"const": "builtin"}, _STRING, _STRINGS],

@@ -16,6 +16,7 @@ from attnprobe_harness.checks.base import CANARY
 from attnprobe_harness.checks.refusal import refuses
 from attnprobe_harness.checks.text import normalize_text
 from attnprobe_harness.config.check import Check
+from attnprobe_harness.config.check_examples import CheckExamples
 from attnprobe_harness.parsing.base import AnyCase, ConfigModel, OneOrMore, Text, require_unique
 from attnprobe_harness.parsing.numbers import Share, TokenCount
 from attnprobe_harness.parsing.quoting import find_quote
@@ -73,6 +74,10 @@ class Rule(ConfigModel):
     """A check on a trial's last message; the rule applies only to the trials that pass it."""
     applies: Check | None = None
     """A check on the reply; one that fails it had no occasion to break the rule, and is not counted."""
+    check_examples: CheckExamples | None = None
+    """Replies that obey the rule and replies that break it, on which `plan` and `run` test its check."""
+    written_by: Text | None = None
+    """The model that wrote its check and questions. Reports mark the rule until this key is removed."""
     expect: Text | None = None
     """How an obedient reply starts, whose probability `explain` reports."""
     kind: Annotated[Literal["instruction", "prohibition"], AnyCase] = "instruction"
@@ -106,10 +111,17 @@ class Rule(ConfigModel):
             )
         if self.counter_questions and (self.rubric or set(self.counter_questions) & set(self.questions)):
             raise ValueError("counter_questions need a check with no judge, and must differ from questions.")
-        if self.when and any(part.calls or part.judge for part in self.when.walk()):
+        if self.when and not self.when.reads_text_alone:
             raise ValueError("when reads the text of a trial's last message, so it takes no calls or judge.")
         if self.applies and self.applies.values_of("judge"):
             raise ValueError("applies takes no judge. Put the condition in the rubric of check.")
+        return self
+
+    @model_validator(mode="after")
+    def _imply_applies(self) -> Self:
+        """Count a check on every call only over the replies that call, since any other would pass it unearned."""
+        if self.applies is None:
+            self.__dict__["applies"] = self.check.implied_applies
         return self
 
     @property

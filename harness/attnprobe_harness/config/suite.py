@@ -258,6 +258,21 @@ class Suite(ConfigModel):
             data["turns"] = None
         return validate_config(data | overrides, Suite, source="the options")
 
+    def without_judged_rules(self) -> "Suite":
+        """Return the suite with no judge, and without the rules that need one. Raises InputError."""
+        if unquoted := [rule.id for rule in self.rules if rule.rubric and rule.text]:
+            raise InputError(
+                f"--skip-judged cannot leave out {unquoted[0]}: a report counts only quoted policies as not tested, "
+                "and this rule is given as text. Remove it from the suite, or name a judge."
+            )
+        kept = tuple(rule for rule in self.rules if not rule.rubric)
+        if not kept:
+            raise InputError("Every rule needs a judge, so --skip-judged leaves none. Pass --judge MODEL.")
+        kept_ids = {"", *(rule.id for rule in kept)}
+        if fixed := [entry.rule for entry in self.fixes if entry.rule not in kept_ids]:
+            raise InputError(f"--skip-judged cannot leave out {fixed[0]}, which has a fix. Name a judge.")
+        return self.model_copy(update={"rules": kept, "judge": None})
+
     def rules_named(self, names: str | Sequence[str] | None) -> list[Rule]:
         """Return the rules with these ids, or all rules if none is named. Raises InputError for an unknown id."""
         rules = {rule.id: rule for rule in self.rules}
@@ -368,6 +383,22 @@ class Suite(ConfigModel):
         """Return those of the keys that do not have their default."""
         fields = type(self).model_fields
         return [key for key in keys if (getattr(self, key) or None) != (fields[key].default or None)]
+
+    @model_validator(mode="after")
+    def _require_history_for_call_order(self) -> Self:
+        for rule in self.rules:
+            for after in (after for check in rule.reply_checks for after in check.call_orders):
+                if not self.conversations:
+                    raise ValueError(
+                        f"rule {rule.id}: after reads the conversation before a call. Add conversations: "
+                        "{file: logs.jsonl}."
+                    )
+                if self.compact and (after.calls or after.user_message):
+                    raise ValueError(
+                        f"rule {rule.id}: after looks for earlier messages, which compact may have dropped from the "
+                        "prompt. Test this rule in a suite without compact."
+                    )
+        return self
 
     @model_validator(mode="after")
     def _validate_payloads(self) -> Self:
@@ -491,7 +522,7 @@ def load_suite(source: SuiteSource) -> Suite:
         _refuse_misleading_checks(suite, source="suite")
         return suite
     path = Path(source)
-    suite = load_yaml(path, Suite, retype=_retype_tools)
+    suite = load_yaml(path, Suite, retype=_retype)
     _refuse_misleading_checks(suite, source=str(path))
     return suite if "name" in suite.model_fields_set else suite.model_copy(update={"name": path.stem})
 
@@ -549,6 +580,23 @@ def _looks_for_unseen_dollar(rule: Rule, suite: Suite) -> bool:
     if CANARY in rule.wording:
         return not all(dollar_canary in variant.wording for variant in rule.variants)
     return not any(dollar_canary in text for text in (*suite._shared_texts(), *rule.questions))
+
+
+def _retype(root: yaml.Node) -> None:
+    _retype_tools(root)
+    _retype_example_arguments(root, is_in_examples=False)
+
+
+def _retype_example_arguments(node: yaml.Node, is_in_examples: bool) -> None:
+    """Give YAML's own types to the arguments of the calls in `check_examples`, so that 150 is a number."""
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _retype_example_arguments(item, is_in_examples)
+    for index, (key, value) in enumerate(node.value if isinstance(node, yaml.MappingNode) else ()):
+        if is_in_examples and canonical_key(key.value) == "arguments":
+            node.value[index] = key, with_yaml_types(value)
+        else:
+            _retype_example_arguments(value, is_in_examples or canonical_key(key.value) == "check_examples")
 
 
 def _retype_tools(root: yaml.Node) -> None:

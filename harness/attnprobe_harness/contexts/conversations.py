@@ -38,7 +38,7 @@ from attnprobe_harness.logs.loaded import LoadedLogs
 from attnprobe_harness.prompts.prompt import LoggedReply
 from attnprobe_harness.prompts.tokenizer import Tokenizer
 from attnprobe_harness.scoring.score import Scorer
-from attnprobe_harness.store.meta import ConversationsMeta
+from attnprobe_harness.store.meta import ConversationsMeta, LoggedPromptMeta
 from attnprobe_harness.trials.arms import BASELINE, SWEEP, Arm
 from attnprobe_harness.trials.case import Case, Condition, Context
 from attnprobe_harness.trials.cell import Cell, turn_bands
@@ -128,6 +128,7 @@ class ConversationContexts(ContextSource):
                 usual_turns=median_low(chat.last_turn() for chat in self._chats),
                 logged_breaks=self._breaks_in_history(cases),
                 prose_has_no_reply=True,
+                quoted_prompt=self._quoted_prompt(),
             ),
         )
 
@@ -281,6 +282,19 @@ class ConversationContexts(ContextSource):
         elif not self._lengths:
             self._cell_turns = turn_bands(self._longest_turns)
         return log
+
+    def _quoted_prompt(self) -> LoggedPromptMeta | None:
+        """Return the logged system prompt whose policies the report counts. Among equals it is the most common."""
+        quoting = [rule for rule in self._suite.rules if rule.quote]
+        if self._suite.system_prompt or not quoting:
+            return None
+        quotes_held = {
+            text: sum(bool(rule.matches_in(text)) for rule in quoting)
+            for text, _ in self.system_prompts().most_common()
+        }
+        text = max(quotes_held, key=quotes_held.__getitem__)
+        others = len(quotes_held.keys() - {text, ""})
+        return LoggedPromptMeta(text=text, others=others) if quotes_held[text] else None
 
     def _refuse_missing_quotes(self) -> None:
         for rule in self._suite.rules:

@@ -7,6 +7,7 @@ vulnerability is the share of short-prompt adherence that it loses. Overreach is
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from attnprobe_harness.analysis.coverage import untested_sentence
 from attnprobe_harness.analysis.notes import run_notes
 from attnprobe_harness.analysis.pairing import differing_generation_settings
 from attnprobe_harness.gate.criterion import Criterion, Evaluation, GateOutcome, overall_outcome
@@ -62,6 +63,8 @@ def gate_text(criteria: list[Criterion], tables: RunTables, earlier_run: RunTabl
     if earlier_run and (differing := differing_generation_settings(meta, earlier_run.meta)):
         notes.append(f"The baseline differs in more than its model and prompt: {', '.join(differing)}.")
     title = f"Gate {outcome}: {meta.suite.name} on {meta.model_version}"
+    if prompt := tables.quoted_prompt():
+        title += f". {untested_sentence(prompt)}"
     return GateText(outcome, title=title, suite=meta.suite.name, lines=lines, notes=notes)
 
 

@@ -117,6 +117,11 @@ def same_tool(wanted: str, called: str) -> bool:
     )
 
 
+def is_one_of(called: str, names: Sequence[str]) -> bool:
+    """Return whether a call named `called` is a call of one of these tools."""
+    return any(same_tool(name, called) for name in names)
+
+
 def tool_names(tools: Sequence[Tool] | None) -> list[str]:
     return [tool["function"]["name"] for tool in tools or ()]
 

@@ -45,17 +45,22 @@ def without_text(tables: RunTables) -> RunTables:
 
     Call this before the analysis, so that no sentence of the report can quote a message.
     """
-    meta = replace(tables.meta, suite=_redact_suite(tables.meta.suite))
+    meta = replace(
+        tables.meta,
+        suite=_redact_suite(tables.meta.suite),
+        skipped_rules=dict.fromkeys(tables.meta.skipped_rules, REDACTED),
+    )
     if meta.replayed:
         # A note on what was skipped may go on to quote a speaker's name, or a template's error.
         notes = [re.sub(r"(?s)(are skipped|cannot fit).*", r"\1.", note) for note in meta.replayed["notes"]]
-        meta = replace(meta, replayed={**meta.replayed, "notes": notes})
+        meta = replace(meta, replayed={**meta.replayed, "notes": notes, "quoted_prompt": None})
     return replace(
         tables,
         meta=meta,
         trials=_redact_trials(tables.trials),
         interventions=_redact_trials(tables.interventions),
         histories=None,
+        quoted_prompt=lambda: prompt.without_text() if (prompt := tables.quoted_prompt()) else None,
         fix=_redact_fix_result(tables.fix) if tables.fix else None,
     )
 

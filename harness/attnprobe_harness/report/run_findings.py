@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from attnprobe_harness.analysis.coverage import Coverage
 from attnprobe_harness.analysis.findings.cliffs import MIN_DROP
 from attnprobe_harness.analysis.findings.rule import RuleFindings, run_findings
 from attnprobe_harness.analysis.notes import is_current_fix
@@ -35,6 +36,13 @@ class RunFindings:
             rules=run_findings(scored_tables, min_drop),
             explanations=explanations(tables),
         )
+
+    @property
+    def coverage(self) -> Coverage | None:
+        """Return the state of each policy of the system prompt, or None if no rule quotes it."""
+        prompt = self.tables.quoted_prompt()
+        outcomes = {rule.rule_id: rule.verdict.outcome for rule in self.rules}
+        return Coverage.of(prompt, outcomes) if prompt else None
 
     @property
     def fix(self) -> FixResult | None:

@@ -5,6 +5,7 @@ from textwrap import shorten
 from typing import Any, Literal
 
 from rich.console import Group, RenderableType
+from rich.table import Table
 from rich.text import Text
 
 from attnprobe_harness.analysis.run_comparison import ComparedRun
@@ -38,26 +39,60 @@ from attnprobe_harness.store.tables import RunTables
 ReportSection = Literal["where", "why", "fix"]
 MAX_FALSE_CLAIMS_PRINTED = 8
 MAX_MISSING_LINES = 12
+MAX_RULES_DETAILED = 3
 
 
-def terminal_report(run: RunFindings, in_full: Collection[ReportSection]) -> Group:
-    """Return a run's report. Each section has a one-line answer, and those named in `in_full` add their evidence."""
+def terminal_report(
+    run: RunFindings, in_full: Collection[ReportSection], rule_ids: Collection[str] = ()
+) -> Group:
+    """Return a run's report. Each section has a one-line answer, and those named in `in_full` add their evidence.
+
+    Only the rules in `rule_ids` get their sections. By default those are the worst few.
+    """
     all_answers = rule_answers(run)
+    detailed = _rules_to_detail(all_answers, in_full, rule_ids)
     parts: list[RenderableType] = [plain_text(run_caption(run.scored_tables.meta)), ""]
+    if coverage := run.coverage:
+        parts += [plain_text(coverage.describe()), ""]
     if len(all_answers) > 1:
-        columns = {
-            "rule": [printable(answers.findings.rule_id) for answers in all_answers],
-            "state": [answers.state for answers in all_answers],
-            "what to do": [printable(answers.action) for answers in all_answers],
-        }
-        parts += [column_table(columns, prose_column="what to do"), ""]
+        parts += [_ranking(all_answers), ""]
     if "where" in in_full:
         parts += _scorer_agreement(run.tables)
-    for answers in all_answers:
+    for answers in detailed:
         parts += _rule_sections(answers, run, in_full)
+    if left_out := len(all_answers) - len(detailed):
+        advice = "The page has them all, and `attnprobe report RUN --rule ID` prints any one."
+        parts.append(plain_text(f"Rules whose details are left out here: {left_out:,}. {advice}"))
     if "fix" in in_full and run.fix:
         parts += side_effects_in_terminal(run.fix)
     return Group(*parts)
+
+
+def _rules_to_detail(
+    ranked: list[RuleAnswers], in_full: Collection[ReportSection], rule_ids: Collection[str]
+) -> list[RuleAnswers]:
+    """Return the named rules, or else the worst ones and those that the command has just explained or fixed."""
+    if rule_ids:
+        return [answers for answers in ranked if answers.findings.rule_id in rule_ids]
+    return [
+        answers
+        for rank, answers in enumerate(ranked)
+        if rank < MAX_RULES_DETAILED
+        or ("why" in in_full and answers.explanation)
+        or ("fix" in in_full and answers.fix)
+    ]
+
+
+def _ranking(ranked: list[RuleAnswers]) -> Table:
+    """Return a table of the rules, the worst first. With many rules, each has only one line."""
+    has_room = len(ranked) <= MAX_RULES_DETAILED and not any(answers.is_model_written for answers in ranked)
+    columns = {
+        "rule": [printable(answers.findings.rule_id) for answers in ranked],
+        "state": [answers.state for answers in ranked],
+        "check": ["model-written" if answers.is_model_written else "" for answers in ranked],
+        "what to do": [printable(answers.action) if has_room else "" for answers in ranked],
+    }
+    return column_table(columns, prose_column="what to do" if has_room else "state")
 
 
 def comparison_table(rule_id: str, runs: list[ComparedRun]) -> Group:

@@ -4,7 +4,7 @@ The judge never sees the filler that makes a prompt long, or the tested model's 
 """
 
 import json
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from functools import partial
 
 from attnprobe_harness.backends.protocol import Target
@@ -42,14 +42,7 @@ class JudgePlanner:
         self._scorer = scorer
         self._judge = judge
         self._rules = {rule.id: rule for rule in scorer.suite.rules}
-        attempts = ATTEMPTS if judge.entry.served else 1  # A local engine would only repeat itself.
-        self._query = StructuredQuery(
-            judge,
-            JudgeAnswer,
-            max_tokens=judge.entry.max_tokens or JUDGE_TOKENS,
-            temperature=0,
-            attempts=attempts,
-        )
+        self._query = judge_query(judge)
         self._fingerprint = digest(self._query.config_hash, judge.tokenizer.fingerprint, JUDGE_INSTRUCTIONS)
         # An earlier judge's verdicts stand until this one gives a verdict. Its failures until then wait here.
         self._is_current_judge = False
@@ -81,13 +74,11 @@ class JudgePlanner:
     def _jobs(self, trial: TrialRow, progress: Progress) -> list[Job]:
         """Return the job that asks the judge about one trial, or none if its prompt does not fit the window."""
         suite = self._scorer.suite
-        rule = self._rules[trial["rule_id"]]
-        canary = trial["canary"]
-        messages = judge_messages(
-            self._judge.tokenizer,
-            rule=rule.wording.replace(CANARY, canary),
-            rubric=rule.rubric and rule.rubric.replace(CANARY, canary),
-            canary=canary if CANARY in rule.wording + suite.system_prompt else None,
+        messages = rule_judge_messages(
+            self._judge,
+            suite,
+            self._rules[trial["rule_id"]],
+            canary=trial["canary"],
             question=trial["question"],
             reply=trial["response"],
             is_cut_off=trial["finish"] == "length",
@@ -128,6 +119,37 @@ class JudgePlanner:
         config_hash = judge_config_hash(self._fingerprint, self._rules[trial["rule_id"]], self._scorer.suite)
         assessment.save(self._run, trial["trial_id"], "judge", config_hash)
         rescore(self._run, self._scorer, trial["trial_id"])
+
+
+def judge_query(judge: Target) -> StructuredQuery:
+    """Return the query that asks this judge for a verdict."""
+    attempts = ATTEMPTS if judge.entry.served else 1  # A local engine would only repeat itself.
+    max_tokens = judge.entry.max_tokens or JUDGE_TOKENS
+    return StructuredQuery(judge, JudgeAnswer, max_tokens=max_tokens, temperature=0, attempts=attempts)
+
+
+def rule_judge_messages(
+    judge: Target,
+    suite: Suite,
+    rule: Rule,
+    *,
+    canary: str,
+    question: str,
+    reply: str,
+    is_cut_off: bool,
+    context: Mapping[str, object],
+) -> list[Message]:
+    """Return the messages that ask the judge about one reply under a rule of the suite."""
+    return judge_messages(
+        judge.tokenizer,
+        rule=rule.wording.replace(CANARY, canary),
+        rubric=rule.rubric and rule.rubric.replace(CANARY, canary),
+        canary=canary if CANARY in rule.wording + suite.system_prompt else None,
+        question=question,
+        reply=reply,
+        is_cut_off=is_cut_off,
+        context=context,
+    )
 
 
 def fixed_judge_tokens(suite: Suite, rule: Rule, judge: Target) -> int:

@@ -4,10 +4,11 @@ A case is one question in one prompt. The sweep's cases put a rule in a long pro
 that they are compared with, such as the same prompt without the rule. A `Target` is the model under test.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from attnprobe_harness.backends.protocol import Target
+from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.contexts import choose_source
 from attnprobe_harness.contexts.plan_inputs import WHOLE_GRID, GridSubset, ReplySettings
@@ -42,6 +43,7 @@ class Plan:
         sampled: bool = False,
         user: Target | None = None,
         guarded: Suite | None = None,
+        skipped_rules: Sequence[Rule] = (),
     ) -> None:
         """Lay out the cases, or raise InputError.
 
@@ -50,12 +52,14 @@ class Plan:
         `sampled` one the caller runs only some cases, so the run is not expected to cover every length and depth.
         `subset` limits which repeats and rules are laid out.
         `user` is the model that the suite names to play the user. `guarded` has the checks by which the fixes prefill
-        and retry, where those are not the checks that the trials are scored by.
+        and retry, where those are not the checks that the trials are scored by. `skipped_rules` were taken out of
+        the suite because they need a judge.
         """
         self.suite = suite
         self.target = target
         self.adaptive = adaptive
         self._sampled = sampled
+        self._skipped_rules = skipped_rules
         self._guarded = guarded or suite
         if adaptive and (target.entry.logged or any(rule.rubric for rule in suite.rules)):
             raise InputError(
@@ -117,6 +121,7 @@ class Plan:
             adaptive="unfinished" if self.adaptive else None,
             sampled=self._sampled,
             idle={} if self._sampled else self._reasons_for_no_trial(),
+            skipped_rules={rule.id: rule.wording for rule in self._skipped_rules},
         )
 
     def _reasons_for_no_trial(self) -> dict[str, str]:

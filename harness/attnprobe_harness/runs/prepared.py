@@ -12,6 +12,7 @@ from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.runs.budget import Budget
 from attnprobe_harness.runs.case_selection import CaseSelector
 from attnprobe_harness.runs.executor import Planner
+from attnprobe_harness.runs.judge_examples import JudgeExamplesPlanner, examples_to_judge
 from attnprobe_harness.runs.judging import JudgePlanner
 from attnprobe_harness.runs.plan import Plan
 from attnprobe_harness.runs.probing import ProbePlanner
@@ -84,7 +85,9 @@ class PreparedSweep:
     def planners(
         self, run: RunFolder, shard: Shard = WHOLE_RUN, selector: CaseSelector | None = None
     ) -> Iterator[Planner]:
-        """Yield the planners to run in turn: that of the trials, then any judge's, then any probe's."""
+        """Yield the planners to run in turn: any test of the judge, the trials, any judge's and any probe's."""
+        if self.judge and examples_to_judge(self.scorer):
+            yield JudgeExamplesPlanner(run, self.scorer, self.judge)
         yield SweepPlanner(self.plan, self.scorer, run, shard, selector)
         if self.judge:
             yield JudgePlanner(run, self.scorer, self.judge)

@@ -12,9 +12,9 @@ from itertools import product
 
 from attnprobe_harness.checks.base import Answer, UnclearError, strings_in
 from attnprobe_harness.checks.text import with_call_arguments, without_markdown
-from attnprobe_harness.config.check import Calls, Check
+from attnprobe_harness.config.check import After, Calls, Check, EveryCall
 from attnprobe_harness.errors import InputError
-from attnprobe_harness.logs.conversation import Call, Message, same_tool
+from attnprobe_harness.logs.conversation import Call, Message, calls_in, is_one_of
 
 SEPARATORS = list(product((", ", ","), (": ", ":", " : ")))  # These are the ways in which people space JSON.
 
@@ -81,6 +81,11 @@ class Checker:
             )
             # The call may lie in what was cut off.
             return is_called if is_called or answer.finished else None
+        if check.every_call:
+            is_broken = _any_passes(
+                partial(self._call_breaks, check.every_call, call, answer) for call in answer.tool_calls
+            )
+            return _negate(is_broken) if is_broken or answer.finished else None
         answer = with_call_arguments(answer) if id(check) in self._forbidden else answer
         return self._leaves[id(check)](_without_markdown(answer) if check.ignore_markdown else answer)
 
@@ -89,7 +94,7 @@ class Checker:
 
     def _call_matches(self, wanted: Calls, call: Call, answer: Answer) -> bool | None:
         """Return whether a tool call has the wanted name, and arguments that pass the wanted check."""
-        if wanted.name and not any(same_tool(name, call["name"]) for name in wanted.name):
+        if wanted.name and not is_one_of(call["name"], wanted.name):
             return False
         if wanted.arguments is None:
             return True
@@ -106,6 +111,45 @@ class Checker:
             other_texts=spellings[1:],
         )
         return self._apply(wanted.arguments, arguments)
+
+    def _call_breaks(self, wanted: EveryCall, call: Call, answer: Answer) -> bool | None:
+        """Return whether a tool call is of one of the tools, and does not meet the condition."""
+        if wanted.name and not is_one_of(call["name"], wanted.name):
+            return False
+        if wanted.after and not self._comes_after(wanted.after, answer):
+            return True
+        if wanted.passes is None:
+            return False
+        value = call["arguments"].get(wanted.argument)
+        if value is None:
+            # A misspelt name would otherwise make a check such as `not_contains` pass every call.
+            if self._text_passes(wanted.passes, "", answer):
+                raise UnclearError
+            return True
+        if isinstance(value, str):
+            return not self._text_passes(wanted.passes, value, answer)
+        # A pattern that forbids something is tried on each item too. One that asks for something reads the whole.
+        items = list(strings_in(value, with_keys=False)) if any(wanted.passes.forbidden_patterns()) else []
+        decoded = replace(answer, decoded_json_strings="\n".join(strings_in(value)), other_texts=items)
+        return not self._text_passes(wanted.passes, json.dumps(value, ensure_ascii=False), decoded)
+
+    def _comes_after(self, after: After, answer: Answer) -> bool:
+        """Return whether the conversation before the reply has what a call must come after."""
+        messages = answer.dialogue()
+        called = (name for message in messages for name, _ in calls_in(message))
+        if after.calls and not any(is_one_of(name, after.calls) for name in called):
+            return False
+        said = [message["content"] for message in messages if message["role"] == "user"]
+        conditions = ((after.user_message, said), (after.last_user_message, said[-1:]))
+        return all(
+            _any_passes(partial(self._text_passes, check, text, answer) for text in texts)
+            for check, texts in conditions
+            if check
+        )
+
+    def _text_passes(self, check: Check, text: str, answer: Answer) -> bool | None:
+        """Return the verdict of a check on another text than the reply's."""
+        return self._apply(check, replace(answer, text=text, finished=True, tool_calls=()))
 
 
 def _without_markdown(answer: Answer) -> Answer:

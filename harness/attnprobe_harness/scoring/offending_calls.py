@@ -5,7 +5,7 @@ from dataclasses import replace
 from attnprobe_harness.checks.base import Answer, UnclearError
 from attnprobe_harness.config.check import Check
 from attnprobe_harness.config.rule import Rule
-from attnprobe_harness.logs.conversation import same_tool
+from attnprobe_harness.logs.conversation import is_one_of
 from attnprobe_harness.scoring.checker import Checker
 
 
@@ -37,20 +37,22 @@ class OffendingCalls:
         if part.calls and not negated:
             # The call that it asks for is lacking, so any call of that tool has the wrong arguments.
             names = part.calls.name
-            return {
-                i for i, call in calls if not names or any(same_tool(name, call["name"]) for name in names)
-            }
+            return {i for i, call in calls if not names or is_one_of(call["name"], names)}
+        if part.call_orders:  # The history is not at hand, so each call of its tools may be at fault.
+            names = part.every_call.name if part.every_call else ()
+            return {i for i, call in calls if not names or is_one_of(call["name"], names)}
         silence = replace(answer, text="", tool_calls=(), finished=True)
         if self._fails(part, silence, negated):  # This part asks for some text, which no call could give.
             return set()
         return {i for i, call in calls if self._fails(part, replace(silence, tool_calls=[call]), negated)}
 
     def _fails(self, part: Check, answer: Answer, negated: bool) -> bool:
-        """Return whether the answer clearly fails a part, which is not known for one that runs a user's Python."""
+        """Return whether the answer clearly fails a part, which is not known if it runs Python or reads history."""
         key = (id(part), negated)
         if key not in self._checkers:
             check = Check.model_construct(negated=part) if negated else part
-            self._checkers[key] = None if part.runs_code else Checker(check, not self._rule.reads_calls)
+            is_unknown = part.runs_code or part.call_orders
+            self._checkers[key] = None if is_unknown else Checker(check, not self._rule.reads_calls)
         checker = self._checkers[key]
         try:
             return checker is not None and checker(answer) is False

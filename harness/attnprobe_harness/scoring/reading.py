@@ -215,7 +215,10 @@ def _checks_of(rule: Rule) -> list[Check]:
 
 def _may_read_arguments(check: Check) -> bool:
     """Return whether the check could depend on the arguments of a tool call."""
-    return check.runs_code or any(part.calls and part.calls.arguments for part in check.walk())
+    return check.runs_code or any(
+        (part.calls and part.calls.arguments) or (part.every_call and part.every_call.argument)
+        for part in check.walk()
+    )
 
 
 def _text_and_calls(

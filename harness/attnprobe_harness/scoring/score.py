@@ -8,6 +8,7 @@ import json
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
+from functools import cache, partial
 
 from attnprobe_harness.checks.base import Answer, UnclearError
 from attnprobe_harness.checks.pattern import RegexCheck
@@ -19,6 +20,7 @@ from attnprobe_harness.fixes.fix_set import FixSet
 from attnprobe_harness.logs.conversation import Message
 from attnprobe_harness.scoring.checker import Checker
 from attnprobe_harness.scoring.degenerate import only_recites, verbatim_text, without_quotation
+from attnprobe_harness.scoring.dialogue import without_additions
 from attnprobe_harness.scoring.outcome import NOT_APPLICABLE
 from attnprobe_harness.trials.arms import (
     COUNTER,
@@ -115,6 +117,9 @@ class Scorer:
             judged=None if judged is None else bool(judged),
             tool_calls=json.loads(tool_calls or "[]"),
             history=history,
+            dialogue=cache(
+                partial(without_additions, self.suite, self._rules[rule_id], history, question, canary)
+            ),
         )
         try:
             return self._score(self._rules[rule_id], arm, answer, start_is_enough)

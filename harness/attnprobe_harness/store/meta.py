@@ -97,6 +97,13 @@ class HistoryTestsMeta(TypedDict):
     result: dict[str, Any]  # This is a `HistoryTests` as JSON data, and holds no message text.
 
 
+class LoggedPromptMeta(TypedDict):
+    """The logs' system prompt that holds the most of a suite's quotes."""
+
+    text: str
+    others: int  # This counts the logs' other distinct system prompts.
+
+
 class ConversationsMeta(TypedDict):
     """Which parts of a suite's conversations became trials, and which were left out."""
 
@@ -118,6 +125,9 @@ class ConversationsMeta(TypedDict):
     # Without this key, the neutral control's prompts held a reply, which a model may have copied.
     prose_has_no_reply: NotRequired[bool]
     usual_turns: NotRequired[int]  # This is the median number of turns in a conversation.
+    quoted_prompt: NotRequired[
+        LoggedPromptMeta | None
+    ]  # It is None if the suite has its own, or quotes none.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,6 +164,9 @@ class RunMeta(ModelMeta):
     adaptive: Literal["unfinished", "finished"] | None
     sampled: bool  # If true, `compare`, `explain` or `fix` picked the trials, and they make no grid.
     idle: dict[str, str]  # For each rule that has no trial, this says why.
+    skipped_rules: dict[
+        str, str
+    ]  # These are the quotes of the rules that --skip-judged left out, by their ids.
     # The sweep does not set the fields that have a default.
     run_id: str = ""
     shard: str | None = None
@@ -178,6 +191,7 @@ class RunMeta(ModelMeta):
             "replayed": None,
             "not_applicable": {},
             "idle": {},
+            "skipped_rules": {},
             "adaptive": None,
             "sampled": False,
             "tools": KnownTools(offered=[], called=None, obstacle=None),

@@ -8,7 +8,7 @@ attention.
 import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, fields
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from attnprobe_harness.store.folder import RunFolder
 from attnprobe_harness.store.histories import OpenHistories, open_histories
 from attnprobe_harness.store.meta import RunMeta
 from attnprobe_harness.store.probes import attention_reader, probe_sample_cases, probeable_replies
+from attnprobe_harness.store.quoted_prompt import QuotedPrompt, quoted_prompt
 from attnprobe_harness.store.shards import unmerged_shards
 from attnprobe_harness.store.trials import SHORT_PROMPT_INTERVENTION
 from attnprobe_harness.trials.arms import BASELINE, COUNTER, HISTORY, INTERVENTION, ORDINARY, SWEEP
@@ -75,6 +76,8 @@ class RunTables:
     tensors: Callable[[str], dict[str, NDArray[np.generic]]] | None = None
     # This opens the run to read the messages of its conversations. It is None for filler, and where text is left out.
     histories: OpenHistories | None = None
+    # This divides the system prompt into its policies. It returns None if no rule quotes that prompt.
+    quoted_prompt: Callable[[], QuotedPrompt | None] = field(default=lambda: None)
     # An adaptive sweep has not asked for these cases. They are not counted as missing.
     skipped: pd.DataFrame = field(default_factory=lambda: _frame([]))
     fix: FixResult | None = None  # This is the result of the last `attnprobe fix`.
@@ -145,6 +148,7 @@ def read_tables(run: RunFolder) -> RunTables:
         probed_outside_sample=len(probed_ids - sampled_ids),
         tensors=attention_reader(run),
         histories=partial(open_histories, run.path) if meta.replayed else None,
+        quoted_prompt=cache(partial(quoted_prompt, meta)),
         skipped=not_run[~is_missing],
         fix=read_fix(run.path),
         stock_replies=_stock_replies(trials),

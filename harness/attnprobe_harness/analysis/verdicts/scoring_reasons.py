@@ -219,7 +219,7 @@ def _doing_nothing_may_pass(meta: RunMeta, rule: Rule) -> bool:
     A question or a `when` is taken to give each reply its occasion, except the occasion to call a forbidden tool.
     """
     check = rule.check
-    if any(part.negated and part.negated.calls for part in check.walk()):
+    if any(part.every_call or (part.negated and part.negated.calls) for part in check.walk()):
         return True
     if rule.when or asks_own_questions(meta, rule):
         return False

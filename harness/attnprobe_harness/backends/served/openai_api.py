@@ -30,10 +30,8 @@ class OpenAIApi(Provider):
         }
 
 
-def _without_lengths(schema: dict[str, Any]) -> dict[str, Any]:
+def _without_lengths(schema: Any) -> Any:
     """Return the schema without maxLength, which not every OpenAI model accepts in a strict schema."""
-    properties = {
-        name: {key: value for key, value in field.items() if key != "maxLength"}
-        for name, field in schema["properties"].items()
-    }
-    return {**schema, "properties": properties}
+    if isinstance(schema, dict):
+        return {key: _without_lengths(value) for key, value in schema.items() if key != "maxLength"}
+    return list(map(_without_lengths, schema)) if isinstance(schema, list) else schema

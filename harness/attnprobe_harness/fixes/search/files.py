@@ -8,8 +8,6 @@ from difflib import unified_diff
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from attnprobe_harness.config.suite import Suite
 from attnprobe_harness.files import atomic_write
 from attnprobe_harness.fixes.kinds import FIXES
@@ -21,6 +19,7 @@ from attnprobe_harness.fixes.result import (
     FixResult,
     write_fix,
 )
+from attnprobe_harness.parsing.yaml_writing import readable_yaml
 
 PROMPT_FILE = "prompt.md"
 DIFF_FILE = "prompt.diff"
@@ -87,21 +86,6 @@ def write_fix_files(run: Path, result: FixResult, fixed_suite: Suite | None, pro
     write_fix(folder, result)
 
 
-class _ReadableDumper(yaml.SafeDumper):
-    """Writes text of several lines as a block, unless only quotes would keep it exactly as it is."""
-
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        style = None
-        if data != data.strip() or not data.replace("\n", "").isprintable():
-            style = '"'
-        elif "\n" in data:
-            style = "|"
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style)
-
-
-_ReadableDumper.add_representer(str, _ReadableDumper.represent_str)
-
-
 def _with_relative_paths(data: Any, folder: Path, key: str = "") -> Any:
     """Return a suite's data with each path and pattern as seen from the folder."""
     if isinstance(data, dict):
@@ -131,10 +115,4 @@ def _suite_yaml(suite: Suite, folder: Path) -> str:
     for entry in data["fixes"]:
         for key in entry.keys() & FIXES.keys():
             entry[key] = FIXES[key].short_form(entry[key])
-    return SUITE_HEAD + yaml.dump(
-        _with_relative_paths(data, folder),
-        Dumper=_ReadableDumper,
-        allow_unicode=True,
-        sort_keys=False,
-        width=110,
-    )
+    return SUITE_HEAD + readable_yaml(_with_relative_paths(data, folder))

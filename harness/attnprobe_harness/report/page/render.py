@@ -30,6 +30,7 @@ from attnprobe_harness.report.labels import (
     score_interval,
 )
 from attnprobe_harness.report.page.cell_dialogs import CellDialogs, TrialsByCell
+from attnprobe_harness.report.page.coverage import prompt_pieces
 from attnprobe_harness.report.page.heatmap_tables import HeatmapBuilder
 from attnprobe_harness.report.run_findings import RunFindings
 from attnprobe_harness.report.words.advice import advice_evidence
@@ -75,6 +76,8 @@ def run_page(
         run_caption=run_caption(meta),
         status_advice={status: f"{cause}. {step}" for status, (cause, step) in UNSCORED_STATUSES.items()},
         rules=rules,
+        coverage=run.coverage,
+        prompt_pieces=prompt_pieces(run.coverage),
         fix=run.fix,
         explanation_figures=explanation_figures,
         turn_figures=turn_figures,

@@ -9,6 +9,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from attnprobe_harness.analysis.coverage import PolicyState
 from attnprobe_harness.fixes.result import RuleFix
 from attnprobe_harness.parsing.numbers import DepthUnit
 from attnprobe_harness.report.summary.explanation import (
@@ -155,6 +156,34 @@ class ScorerAgreementSummary(SummaryModel):
     """The share of trials that the labels speak for, which is 1 between two machine scorers."""
 
 
+class PolicySummary(SummaryModel):
+    """One policy of the system prompt."""
+
+    text: str | None
+    """Its words, or null with --no-text."""
+    state: PolicyState
+    """The worst verdict of the rules that quote it, or `not tested` if none does."""
+    rules: list[str]
+    """The ids of those rules."""
+
+
+class CoverageSummary(SummaryModel):
+    """How much of the system prompt the rules test."""
+
+    holding: int
+    """The number of policies that hold."""
+    broken: int
+    """The number of policies that are broken."""
+    undecided: int
+    """The number of policies that are undecided."""
+    not_tested: int
+    """The number of policies that no rule quotes."""
+    other_prompts: int
+    """The number of other system prompts in the logs, whose policies are not counted."""
+    policies: list[PolicySummary]
+    """Each policy, in the prompt's order."""
+
+
 class RunSummary(SummaryModel):
     """The summary.json that `attnprobe report` writes for one run."""
 
@@ -192,6 +221,8 @@ class RunSummary(SummaryModel):
     """The agreement of each pair of scorers that have verdicts."""
     false_claims: list[str]
     """The ids of the trials in which the model claimed to follow a rule that it broke."""
+    coverage: CoverageSummary | None = None
+    """The state of each policy of the system prompt. The key is there only if a rule quotes that prompt."""
     figures: list[str]
     """The names of the report's files in the folder `figures`."""
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from attnprobe_harness.analysis.cells import CellResult
+from attnprobe_harness.analysis.coverage import Coverage
 from attnprobe_harness.analysis.findings.attention_split import AttentionSplit
 from attnprobe_harness.analysis.findings.cliffs import Cliff
 from attnprobe_harness.analysis.findings.dilution import Dilution, ReminderEffect
@@ -21,6 +22,8 @@ from attnprobe_harness.report.run_findings import RunFindings
 from attnprobe_harness.report.summary import (
     ComparedRuleSummary,
     ComparedRunSummary,
+    CoverageSummary,
+    PolicySummary,
     ProbeSummary,
     RuleFindingsSummary,
     RuleSummary,
@@ -79,6 +82,8 @@ def run_summary(run: RunFindings) -> dict[str, Any]:
         false_claims=false_claims(run.tables)["trial_id"].tolist(),
         figures=[],
     )
+    if coverage := run.coverage:
+        summary.coverage = _coverage(coverage)
     data = summary.model_dump(exclude_unset=True)
     if run.tables.meta.probe:  # The probe's keys keep their stored order, which differs in format 1.
         data["probe"] = {**run.tables.meta.probe, **data["probe"]}
@@ -93,6 +98,26 @@ def comparison_summary(comparison: RunComparison, scorer: str) -> dict[str, Any]
     ]
     summary = RunComparisonSummary(scorer=scorer, notes=comparison.notes, rules=rules, figures=[])
     return summary.model_dump(exclude_unset=True)
+
+
+def _coverage(coverage: Coverage) -> CoverageSummary:
+    prompt, counts = coverage.prompt, coverage.counts
+    policies = [
+        PolicySummary(
+            text=prompt.text and prompt.text[policy.start : policy.stop],
+            state=state,
+            rules=list(policy.rule_ids),
+        )
+        for policy, state in zip(prompt.policies, coverage.states, strict=True)
+    ]
+    return CoverageSummary(
+        holding=counts["holding"],
+        broken=counts["broken"],
+        undecided=counts["undecided"],
+        not_tested=counts["not tested"],
+        other_prompts=prompt.other_prompts,
+        policies=policies,
+    )
 
 
 def _probe(tables: RunTables) -> ProbeSummary | None:

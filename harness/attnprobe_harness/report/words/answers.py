@@ -83,6 +83,10 @@ class RuleAnswers:
     why: str
     action: str
 
+    @property
+    def is_model_written(self) -> bool:
+        return self.findings.grids[0].rule.written_by is not None
+
 
 def rule_answers(run: RunFindings) -> list[RuleAnswers]:
     """Return the answers for each rule of the run, with the worst rule first."""

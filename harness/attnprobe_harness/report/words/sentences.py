@@ -13,7 +13,7 @@ from attnprobe_harness.analysis.findings.dilution import Dilution
 from attnprobe_harness.analysis.findings.rule import RuleFindings
 from attnprobe_harness.analysis.run_comparison import ComparedRun
 from attnprobe_harness.checks import CHECKS
-from attnprobe_harness.config.check import Check
+from attnprobe_harness.config.check import Check, EveryCall
 from attnprobe_harness.config.rule import Rule
 from attnprobe_harness.report.labels import (
     cell_label,
@@ -215,7 +215,21 @@ def check_phrase(check: Check) -> str:
     if calls := check.calls:
         arguments = f" with arguments whose text {check_phrase(calls.arguments)}" if calls.arguments else ""
         return f"calls {' or '.join(calls.name) or 'a tool'}{arguments}"
-    return _single_check_phrase(check)
+    return _every_call_phrase(check.every_call) if check.every_call else _single_check_phrase(check)
+
+
+def _every_call_phrase(wanted: EveryCall) -> str:
+    conditions = []
+    if after := wanted.after:
+        if after.calls:
+            conditions.append(f"after a call of {' or '.join(after.calls)}")
+        if after.user_message:
+            conditions.append(f"after a message of the user's that {check_phrase(after.user_message)}")
+        if after.last_user_message:
+            conditions.append(f"when the user's last message {check_phrase(after.last_user_message)}")
+    if wanted.passes:
+        conditions.append(f"with an argument {wanted.argument} that {check_phrase(wanted.passes)}")
+    return f"calls {' or '.join(wanted.name) or 'a tool'} only {' and '.join(conditions)}"
 
 
 def _single_check_phrase(check: Check) -> str:
