@@ -51,7 +51,8 @@ def test_its_tokens_equal_ours_in_the_other_roles(entry, role):
 
 
 def test_a_prefill_has_the_servers_own_tokens_and_a_plain_client_gets_the_same(entry, tmp_path):
-    suite = suite_of(lengths=[200], repeats=1, controls=False, fixes=[{"rule": "format", "prefill": "Ahoy!"}])
+    prefill = "Ahoy! It"  # After "Ahoy!" alone, this model ends its reply.
+    suite = suite_of(lengths=[200], repeats=1, controls=False, fixes=[{"rule": "format", "prefill": prefill}])
     (tmp_path / "suite.yaml").write_text(yaml.safe_dump(suite))
     trials = attnprobe.run(
         tmp_path / "suite.yaml", {**entry, "concurrency": 1}, out=tmp_path / "run", progress=False
@@ -59,7 +60,7 @@ def test_a_prefill_has_the_servers_own_tokens_and_a_plain_client_gets_the_same(e
     (trial_id,) = trials.query("arm == 'sweep'")["trial_id"]
     trial = shown(tmp_path / "run", trial_id)
     assert json.loads(trial["raw_response"])["prompt_token_ids"] == trial["token_ids"]
-    assert raw_tokenizer().decode(trial["token_ids"]).endswith("assistant\nAhoy!")
+    assert raw_tokenizer().decode(trial["token_ids"]).endswith(f"assistant\n{prefill}")
 
     response = attnprobe.load_fix(tmp_path / "suite.yaml").complete(
         openai.OpenAI(base_url=entry["base_url"], api_key="none").chat.completions.create,
@@ -72,7 +73,7 @@ def test_a_prefill_has_the_servers_own_tokens_and_a_plain_client_gets_the_same(e
     assert response.prompt_token_ids == trial["token_ids"]
     # The second request finds its prompt cached, which in 16 bits may change a later token of the reply.
     for reply in (trial["response"], response.choices[0].message.content):
-        assert reply.startswith("Ahoy!") and reply.count("Ahoy!") == 1 and reply != "Ahoy!"
+        assert reply.startswith(f"{prefill} ") and reply.count(prefill) == 1
 
 
 def test_a_self_report_is_constrained(entry):
