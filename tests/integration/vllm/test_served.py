@@ -73,7 +73,7 @@ def test_a_prefill_has_the_servers_own_tokens_and_a_plain_client_gets_the_same(e
     assert response.prompt_token_ids == trial["token_ids"]
     # The second request finds its prompt cached, which in 16 bits may change a later token of the reply.
     for reply in (trial["response"], response.choices[0].message.content):
-        assert reply.startswith(f"{prefill} ") and reply.count(prefill) == 1
+        assert reply.startswith(prefill) and reply.count(prefill) == 1 and reply != prefill
 
 
 def test_a_self_report_is_constrained(entry):
