@@ -14,10 +14,10 @@ from attnprobe_harness.analysis.unscored import unscored_trials
 from attnprobe_harness.analysis.verdicts.reason import UNSCORED_STATUSES
 from attnprobe_harness.analysis.verdicts.rule import RuleVerdict
 from attnprobe_harness.analysis.verdicts.run_reasons import count_unfit_cells
+from attnprobe_harness.parsing.base import first_few
 from attnprobe_harness.store.tables import RunTables, sweep_hash
 from attnprobe_harness.trials.arms import SWEEP
 
-MAX_IDS_LISTED = 5
 STALE_FIX_NOTE = (
     "The run has changed since its fix was found, so that is left out. `attnprobe fix` reuses its replies."
 )
@@ -53,7 +53,7 @@ def _notes_on_unfinished_work(tables: RunTables) -> Iterator[str]:
     if tables.meta.adaptive == "unfinished":
         yield "The adaptive sweep has not finished, so some limits are undecided. The same command goes on with it."
     if skipped := list(tables.meta.skipped_rules):
-        listed = ", ".join(skipped[:MAX_IDS_LISTED]) + (" and others" if skipped[MAX_IDS_LISTED:] else "")
+        listed = first_few(skipped)
         yield f"Rules left out by --skip-judged, of which nothing is known: {len(skipped):,} ({listed})."
     if unfit := count_unfit_cells(tables):
         yield f"Cells left out by --skip-unfit, of which nothing is known: {unfit:,}."

@@ -8,14 +8,13 @@ from attnprobe_harness.drafting.drafted_rule import DraftedRule
 from attnprobe_harness.drafting.rule_ids import rule_ids
 from attnprobe_harness.drafting.source import DraftSource
 from attnprobe_harness.errors import InputError
+from attnprobe_harness.parsing.base import first_few
 from attnprobe_harness.parsing.policies import find_policies
 from attnprobe_harness.parsing.quoting import find_quote
 
 MAX_POLICIES = 1000
-MAX_IDS_LISTED = 5
-CHARACTERS_PER_TOKEN = (
-    2  # Few texts take more tokens than this gives, so the shorter length has room for filler.
-)
+# Few texts take more tokens than this gives, so the shorter length has room for filler.
+CHARACTERS_PER_TOKEN = 2
 SHORTEST_LENGTH = 2000
 REPEATED = "The prompt holds these words more than once, and a rule's quote must be in one place."
 
@@ -91,7 +90,7 @@ class Draft:
         """Yield a sentence for each thing that the suite needs before it can run."""
         unasked = [rule.id for rule in self.rules if "questions" not in (rule.keys or {})]
         if unasked and not self.source.is_logs:
-            listed = ", ".join(unasked[:MAX_IDS_LISTED]) + (" and others" if unasked[MAX_IDS_LISTED:] else "")
+            listed = first_few(unasked)
             yield (
                 f"Questions for {len(unasked):,} of its rules ({listed}): what a user might say that puts the "
                 "policy to the test. Write them, or draft again with --writer MODEL, or from your logs."

@@ -44,12 +44,10 @@ class WriterPlanner:
         attempts = 2 if writer.entry.served else 1  # A local engine would only repeat itself.
         self._query = StructuredQuery(writer, self._answer_type, max_tokens, temperature=0, attempts=attempts)
         self.rules = [replace(rule, comment=NOT_ASKED) for rule in plain]
-        self.answered: set[int] = (
-            set()
-        )  # The writer has given a well-formed answer on the rules at these indices.
-        self._refused: dict[
-            int, tuple[str, str]
-        ] = {}  # By a rule's index, this is an answer and its problem.
+        # The writer has given a well-formed answer on the rules at these indices.
+        self.answered: set[int] = set()
+        # By a rule's index, this is an answer and its problem.
+        self._refused: dict[int, tuple[str, str]] = {}
 
     def batches(self, progress: Progress) -> Generator[Batch]:
         yield self._batch(dict.fromkeys(range(len(self._plain))), "policies", progress)

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any
@@ -21,6 +21,7 @@ from pydantic_core import CoreSchema
 
 from attnprobe_harness.errors import InputError
 
+MAX_NAMES_LISTED = 5
 MAX_FILE_BYTES = 200_000_000
 MAX_TEXT_CHARACTERS = 10_000_000  # A longer text in a prompt would take minutes to tokenize.
 
@@ -206,3 +207,8 @@ TextOrEmpty = Annotated[
     typed_as(SCALAR_SCHEMA, FILE_REFERENCE_SCHEMA),
 ]
 Text = Annotated[TextOrEmpty, AfterValidator(_require_not_empty)]
+
+
+def first_few(names: Sequence[str]) -> str:
+    """Return the first names with commas between them, and "and others" if there are more."""
+    return ", ".join(names[:MAX_NAMES_LISTED]) + (" and others" if names[MAX_NAMES_LISTED:] else "")

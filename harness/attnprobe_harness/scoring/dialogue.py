@@ -22,9 +22,8 @@ def without_additions(
     """Return the history without the fixes' examples and reminders, and without the words of the rule under test."""
     fixes = FixSet(suite.fixes)
     messages = _without_examples(history(), fixes.example_messages(suite.rules))
-    if (
-        question and messages and messages[-1]["role"] == "user"
-    ):  # Filler or a reminder may share that message.
+    # Filler or a reminder may share the last message.
+    if question and messages and messages[-1]["role"] == "user":
         messages[-1] = {"role": "user", "content": question}
     elif (index := last_user_index(messages)) is not None:
         text = messages[index]["content"]

@@ -15,9 +15,8 @@ from attnprobe_harness.store.meta import RunMeta
 _WORD = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}]|\w+")
 MIN_POLICY_WORDS = 2  # What quotes leave of a policy is one of its own, if it has this many words.
 
-Quote = tuple[
-    int, int, str
-]  # A rule's quote is at this start and stop of the prompt. The last is the rule's id.
+# A rule's quote is at this start and stop of the prompt. The last is the rule's id.
+Quote = tuple[int, int, str]
 
 
 @dataclass(frozen=True, slots=True)
